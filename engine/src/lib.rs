@@ -1,0 +1,1 @@
+//! One-sided remote memory access over pure-Rust RDMA drivers.

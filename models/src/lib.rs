@@ -1,0 +1,1 @@
+//! Virtual NICs that stand beneath the real providers.

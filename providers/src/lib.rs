@@ -1,0 +1,6 @@
+//! The verbs API and the drivers behind it.
+
+#[doc(hidden)]
+pub mod racy;
+#[doc(hidden)]
+pub mod seam;

@@ -1,0 +1,93 @@
+//! Internal: access to memory that a device or a peer may write at the same moment.
+//!
+//! Under a race, `memcpy` and volatile accesses are undefined in Rust, and so are atomics of mixed
+//! sizes. These functions are inline assembly, which the compiler must treat as it would a series
+//! of relaxed one-byte atomics: a race can tear a value and do nothing worse. None of them is
+//! moved across another, or across any other access to memory, by the compiler.
+
+#[cfg_attr(target_arch = "x86_64", path = "x86_64.rs")]
+#[cfg_attr(target_arch = "aarch64", path = "aarch64.rs")]
+mod arch;
+
+#[cfg(not(all(
+    target_os = "linux",
+    target_endian = "little",
+    any(target_arch = "x86_64", target_arch = "aarch64")
+)))]
+compile_error!("Bellpull runs on little-endian Linux, on x86-64 and aarch64");
+
+pub use arch::{compare_swap, copy, fetch_add};
+
+/// An integer that the CPU loads and stores in one access.
+pub trait Word: Copy {
+    /// Loads the word whole. Later loads of this thread are not satisfied before it.
+    ///
+    /// # Safety
+    ///
+    /// `from` must be aligned and mapped for reading.
+    unsafe fn load(from: *const Self) -> Self;
+
+    /// Stores the word whole, after every earlier access of this thread.
+    ///
+    /// # Safety
+    ///
+    /// `to` must be aligned and mapped for writing, with no Rust reference to it alive.
+    unsafe fn store(to: *mut Self, value: Self);
+}
+
+/// Fills `to` from shared memory.
+///
+/// # Safety
+///
+/// `from` must be mapped for reading `to.len()` bytes.
+#[inline]
+pub unsafe fn read(from: *const u8, to: &mut [u8]) {
+    // SAFETY: the caller vouches for `from`, and nothing may overlap a `&mut` slice.
+    unsafe { copy(from, to.as_mut_ptr(), to.len()) }
+}
+
+/// Copies `from` into shared memory.
+///
+/// # Safety
+///
+/// `to` must be mapped for writing `from.len()` bytes, with no Rust reference to them alive.
+#[inline]
+pub unsafe fn write(to: *mut u8, from: &[u8]) {
+    // SAFETY: the caller vouches for `to`, which no reference overlaps, so `from` does not.
+    unsafe { copy(from.as_ptr(), to, from.len()) }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn copies_exactly_the_bytes_asked_for() {
+        let source: Vec<u8> = (0..600u32).map(|i| (i % 251) as u8 + 1).collect();
+        for len in 0..=520 {
+            for skew in [0, 1, 7] {
+                let mut target = vec![0u8; 600];
+                // SAFETY: `skew + len` is within `target`, which is not borrowed meanwhile.
+                unsafe { write(target.as_mut_ptr().add(skew), &source[3..3 + len]) };
+                let mut expected = vec![0u8; 600];
+                expected[skew..skew + len].copy_from_slice(&source[3..3 + len]);
+                assert_eq!(target, expected, "{len} bytes at {skew}");
+            }
+        }
+    }
+
+    #[test]
+    fn atomics_return_the_previous_value() {
+        let mut word = u64::MAX;
+        let word = &raw mut word;
+        // SAFETY: `word` points to an aligned local.
+        unsafe {
+            assert_eq!(fetch_add(word, 3), u64::MAX);
+            assert_eq!(compare_swap(word, 1, 9), 2);
+            assert_eq!(compare_swap(word, 2, 9), 2);
+            assert_eq!(u64::load(word), 9);
+            u16::store(word.cast(), 0x0102);
+            assert_eq!((u8::load(word.cast()), u32::load(word.cast())), (2, 0x0102));
+        }
+    }
+}

@@ -1,0 +1,3 @@
+//! The `bellpull` command.
+
+fn main() {}
