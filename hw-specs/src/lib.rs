@@ -4,3 +4,25 @@
 
 #![no_std]
 #![forbid(unsafe_code)]
+
+mod layout;
+pub mod mlx5;
+pub mod rxe;
+pub mod uverbs;
+
+pub use layout::Layout;
+
+/// Every mirror of a C struct in this crate.
+pub fn layouts() -> impl Iterator<Item = &'static Layout> {
+    [
+        uverbs::ioctl::LAYOUTS,
+        uverbs::commands::LAYOUTS,
+        uverbs::records::LAYOUTS,
+        mlx5::abi::LAYOUTS,
+        mlx5::wqe::LAYOUTS,
+        mlx5::cqe::LAYOUTS,
+        rxe::LAYOUTS,
+    ]
+    .into_iter()
+    .flatten()
+}

@@ -1,0 +1,86 @@
+//! Work queue entries, from `infiniband/mlx5dv.h`. They are big-endian.
+//!
+//! A send entry is a control segment, a remote address if the operation has one, atomic operands
+//! if it has those, and then data segments or inline data. A receive entry is data segments alone.
+
+use zerocopy::big_endian::{U16, U32, U64};
+
+use crate::layout::{constants, layouts};
+
+/// The send ring's unit, the basic block, in bytes.
+pub const SEND_WQE_BB: usize = 64;
+
+/// The unit of a segment and of the control segment's `ds`, in bytes.
+pub const SEGMENT: usize = 16;
+
+/// The bits of `qpn_ds` that count segments.
+pub const DS_MASK: u32 = 0x3f;
+
+/// Marks a byte count as that of inline data.
+pub const INLINE_SEG: u32 = 1 << 31;
+
+/// The key that ends a receive entry's list early.
+pub const INVALID_LKEY: u32 = 0x100;
+
+layouts! {
+    /// Opens every send entry. Its first eight bytes are also the doorbell.
+    struct CtrlSeg = "mlx5_wqe_ctrl_seg", 16 {
+        /// Modifier in bits 24-31, the entry's block counter in 8-23, opcode in 0-7.
+        opmod_idx_opcode: U32,
+        /// Queue pair number in bits 8-31, size in segments in 0-5.
+        qpn_ds: U32,
+        signature: u8 = 8,
+        dci_stream_channel_id: U16,
+        fm_ce_se: u8 = 11,
+        imm: U32 = 12,
+    }
+
+    /// The target of a write, a read or an atomic.
+    struct RaddrSeg = "mlx5_wqe_raddr_seg", 16 {
+        raddr: U64,
+        rkey: U32 = 8,
+        reserved: U32,
+    }
+
+    /// The operands of an atomic.
+    struct AtomicSeg = "mlx5_wqe_atomic_seg", 16 {
+        swap_add: U64,
+        compare: U64 = 8,
+    }
+
+    /// A piece of local memory.
+    struct DataSeg = "mlx5_wqe_data_seg", 16 {
+        /// Zero means 2 GiB.
+        byte_count: U32,
+        lkey: U32,
+        addr: U64 = 8,
+    }
+
+    /// Precedes inline data, which is padded with it to whole segments.
+    struct InlDataSeg = "mlx5_wqe_inl_data_seg", 4 {
+        /// The length, with [`INLINE_SEG`].
+        byte_count: U32,
+    }
+}
+
+constants! {
+    /// What a send entry asks for.
+    mod opcode: u8 = "MLX5_OPCODE_" {
+        NOP = 0x00,
+        RDMA_WRITE = 0x08,
+        RDMA_WRITE_IMM = 0x09,
+        SEND = 0x0a,
+        SEND_IMM = 0x0b,
+        RDMA_READ = 0x10,
+        ATOMIC_CS = 0x11,
+        ATOMIC_FA = 0x12,
+    }
+
+    /// Bits of [`CtrlSeg::fm_ce_se`].
+    mod ctrl: u8 = "MLX5_WQE_CTRL_" {
+        SOLICITED = 1 << 1,
+        CQ_UPDATE = 2 << 2,
+        INITIATOR_SMALL_FENCE = 1 << 5,
+        FENCE = 4 << 5,
+    }
+}
