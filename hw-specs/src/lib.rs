@@ -4,6 +4,7 @@
 
 #![no_std]
 #![forbid(unsafe_code)]
+#![allow(missing_debug_implementations, reason = "zerocopy derives marker types for each field")]
 
 mod layout;
 pub mod mlx5;
