@@ -1,3 +1,27 @@
-//! Development tasks.
+//! Development tasks, run as `cargo xtask TASK`.
 
-fn main() {}
+mod guest;
+mod tool;
+
+use std::process::ExitCode;
+
+use clap::Parser;
+
+/// Development tasks for the Bellpull workspace.
+#[derive(Parser)]
+#[command(bin_name = "cargo xtask")]
+enum Task {
+    /// Boot a Linux guest with rxe0 up, and run the device suites or a command in it
+    Guest(guest::Options),
+}
+
+/// The status when the task itself fails, as with `env` and `timeout`.
+const TASK_FAILED: u8 = 125;
+
+fn main() -> ExitCode {
+    let Task::Guest(options) = Task::parse();
+    ExitCode::from(guest::run(&options).unwrap_or_else(|error| {
+        eprintln!("xtask: {error:#}");
+        TASK_FAILED
+    }))
+}

@@ -1,0 +1,130 @@
+//! What the guest is to run, as a shell script.
+
+use std::env;
+use std::fmt::Write;
+use std::path::Path;
+use std::process::{Command, Stdio};
+
+use anyhow::{Context, Result, ensure};
+use serde_json::Value;
+use shlex::{try_join, try_quote};
+
+use crate::tool;
+
+/// The directories whose integration tests take their devices from the environment.
+const SUITE_PACKAGES: [&str; 3] = ["tests", "engine", "tools/cli"];
+
+/// The one target among them that drives the compiler, and no device.
+const HOST_ONLY: &str = "compile_fail";
+
+/// Variables that start like this follow the job into the guest.
+const INHERITED: [&str; 3] = ["BELLPULL_", "RUST_", "PROPTEST_"];
+
+/// A script that runs `words` in the current directory.
+pub fn command(words: &[String]) -> Result<String> {
+    let command = try_join(words.iter().map(String::as_str))?;
+    Ok(format!("{}cd {} && exec {command}\n", environment()?, quote(&env::current_dir()?)?))
+}
+
+/// Builds the suites, and returns a script that runs them all and fails if any did.
+pub fn suites(only: &[String], filter: Option<&str>) -> Result<String> {
+    let mut suites = build()?;
+    for name in only {
+        let names: Vec<_> = suites.iter().map(|suite| &suite.name).collect();
+        ensure!(names.contains(&name), "no suite is called {name}; there are {names:?}");
+    }
+    suites.retain(|suite| only.is_empty() || only.contains(&suite.name));
+    ensure!(!suites.is_empty(), "the workspace has no suite for the guest");
+
+    let mut script = environment()? + "failed=\n";
+    for Suite { name, directory, executable } in &suites {
+        let command = try_join([executable.as_str()].into_iter().chain(filter))?;
+        let directory = try_quote(directory)?;
+        writeln!(script, "echo 'guest: running {name}'")?;
+        writeln!(script, "cd {directory} && {command} || failed=\"$failed {name}\"")?;
+    }
+    Ok(script + "[ -z \"$failed\" ] || { echo \"guest: failed:$failed\" >&2; exit 1; }\n")
+}
+
+fn environment() -> Result<String> {
+    let mut script = String::from(
+        "export BELLPULL_TEST_DEVICES=rxe0 BELLPULL_TEST_GUEST=1 HOME=/root LANG=C.UTF-8\n",
+    );
+    writeln!(script, "export PATH={}", quote(env::join_paths(tool::search_path())?.as_ref())?)?;
+    for (name, value) in env::vars_os() {
+        let (Some(name), Some(value)) = (name.to_str(), value.to_str()) else { continue };
+        if INHERITED.iter().any(|prefix| name.starts_with(prefix)) {
+            writeln!(script, "export {}", try_quote(&format!("{name}={value}"))?)?;
+        }
+    }
+    Ok(script)
+}
+
+fn quote(path: &Path) -> Result<String> {
+    let text = path.to_str().with_context(|| format!("{} is not UTF-8", path.display()))?;
+    Ok(try_quote(text)?.into_owned())
+}
+
+struct Suite {
+    name: String,
+    directory: String,
+    executable: String,
+}
+
+/// Builds as `cargo test --workspace` does, so that each finds the other's work done.
+fn build() -> Result<Vec<Suite>> {
+    let workspace = Path::new(env!("CARGO_MANIFEST_DIR")).join("../..").canonicalize()?;
+    let mut cargo = Command::new(env::var_os("CARGO").unwrap_or("cargo".into()));
+    cargo.args(["test", "--workspace", "--no-run", "--quiet"]);
+    cargo.arg("--message-format=json-render-diagnostics");
+    let messages = tool::text(cargo.current_dir(&workspace).stderr(Stdio::inherit()))?;
+    let mut suites: Vec<_> = messages.lines().filter_map(|line| suite(line, &workspace)).collect();
+    suites.sort_by(|a, b| a.name.cmp(&b.name));
+    Ok(suites)
+}
+
+/// The suite that one of cargo's messages announces, if it does.
+fn suite(message: &str, workspace: &Path) -> Option<Suite> {
+    let message: Value = serde_json::from_str(message).ok()?;
+    let name = message["target"]["name"].as_str()?;
+    let directory = Path::new(message["manifest_path"].as_str()?).parent()?;
+    let wanted = message["target"]["kind"][0] == "test"
+        && name != HOST_ONLY
+        && SUITE_PACKAGES.iter().any(|package| directory == workspace.join(package));
+    let executable = message["executable"].as_str().filter(|_| wanted)?;
+    Some(Suite {
+        name: name.into(),
+        directory: directory.to_str()?.into(),
+        executable: executable.into(),
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn words_reach_the_command_unchanged() {
+        let words = ["printf", "%s|", "two words", "it's", "$HOME", "*", "", "a\nb"];
+        let script = command(&words.map(String::from)).unwrap();
+        let printed = tool::text(Command::new("sh").args(["-c", &script])).unwrap();
+        assert_eq!(printed, "two words|it's|$HOME|*||a\nb|");
+    }
+
+    #[test]
+    fn only_integration_tests_that_use_devices_are_suites() {
+        let picked = |package: &str, kind: &str, name: &str| {
+            let message = serde_json::json!({
+                "manifest_path": format!("/w/{package}/Cargo.toml"),
+                "target": { "kind": [kind], "name": name },
+                "executable": "/w/target/t",
+            });
+            suite(&message.to_string(), Path::new("/w")).is_some()
+        };
+        assert!(picked("tests", "test", "conformance"));
+        assert!(picked("tools/cli", "test", "transfer"));
+        assert!(!picked("tools/cli", "bin", "bellpull"));
+        assert!(!picked("tests", "test", HOST_ONLY));
+        assert!(!picked("roce", "test", "loss"));
+    }
+}
