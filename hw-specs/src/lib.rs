@@ -8,6 +8,7 @@
 
 mod layout;
 pub mod mlx5;
+pub mod roce;
 pub mod rxe;
 pub mod uverbs;
 
