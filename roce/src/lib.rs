@@ -1,3 +1,44 @@
 //! The RoCE v2 reliable-connection transport, and a driver that runs it over UDP.
 //!
 //! This crate is internal to Bellpull, and its items may change in any release.
+//!
+//! ```text
+//!   Device      one lock, and the thread that drives when nobody polls
+//!     Nic       one step: doorbells, packets out, packets in, timers
+//!       Transport ── Host     the protocol, over the device's own rings and memory
+//!       link                  injected faults, then UDP sockets
+//! ```
+//!
+//! A software device implements [`Host`] and hands it to [`Device::open`]. The [`Transport`] has
+//! no socket and no clock, so a test can also run it alone, on virtual time.
+
+#![deny(unsafe_code)]
+
+mod config;
+mod counters;
+mod device;
+mod host;
+pub mod icrc;
+pub mod link;
+pub mod packet;
+mod qp;
+mod requester;
+mod responder;
+mod sequence;
+mod timers;
+mod train;
+mod transport;
+mod turn;
+
+pub use bellpull_hw_specs::roce::{Psn, RnrTimer};
+
+pub use config::{Mtu, Path, QpConfig, QpError, QpState, QpStatus, Receiving, Rights, Sending};
+pub use counters::Counters;
+pub use device::{Control, Device, Nic, Options, Progress};
+pub use host::{
+    Access, Atomic, Denied, Event, Host, MAX_INLINE, MAX_SGE, Notice, Operation, Place, Received,
+    RecvCompletion, RecvWqe, Remote, SendCompletion, SendWqe, Sge, Start, Status,
+};
+pub use link::{Faults, LocalGid};
+pub use train::{Route, Train};
+pub use transport::{NumberHasher, Transport};

@@ -1,0 +1,242 @@
+//! A running device: who drives it, and how the others get a word in.
+
+mod background;
+mod nic;
+
+use std::net::SocketAddr;
+use std::ops::{Deref, DerefMut};
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU32};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, TryLockError};
+use std::thread::{self, JoinHandle};
+use std::{fmt, io, process};
+
+use bellpull_hw_specs::roce::UDP_PORT;
+
+use self::background::Bell;
+pub use self::nic::Nic;
+use crate::link::local_gids;
+use crate::{Faults, Host, LocalGid};
+
+/// How to open a device.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Options {
+    /// The one address to bind. By default: every address, on a port that the kernel picks.
+    pub address: Option<SocketAddr>,
+    /// Who drives the device.
+    pub progress: Progress,
+    /// What to do to outgoing packets.
+    pub faults: Faults,
+    /// The socket buffer to ask for, in bytes. `net.core.rmem_max` caps what is granted.
+    pub socket_buffer: usize,
+    /// Whether to send many packets in one call, where the kernel can.
+    pub offload: bool,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self {
+            address: None,
+            progress: Progress::Shared,
+            faults: Faults::default(),
+            socket_buffer: 4 << 20,
+            offload: true,
+        }
+    }
+}
+
+/// Who drives a device.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Progress {
+    /// Whoever calls [`Device::poll`], and a thread of its own while nobody does.
+    Shared,
+    /// Only its own thread, as if it were silicon.
+    Thread,
+    /// Only [`Device::poll`]. There is no thread.
+    Manual,
+}
+
+/// A [`Host`] on the network. Dropping it stops its thread, and then drops the host.
+pub struct Device<H: Host> {
+    shared: Arc<Shared<H>>,
+    thread: Option<JoinHandle<()>>,
+    /// The process that has the thread.
+    owner: u32,
+    local: SocketAddr,
+    gids: Vec<LocalGid>,
+}
+
+struct Shared<H: Host> {
+    nic: Mutex<Nic<H>>,
+    /// How many control operations want the lock. Drivers stand back for them: a mutex alone
+    /// would let a spinning poller take it again and again.
+    waiting: AtomicU32,
+    /// Whether anybody has polled since the thread last looked.
+    polled: AtomicBool,
+    progress: Progress,
+    bell: Bell,
+}
+
+impl<H: Host> Shared<H> {
+    /// The lock, if nobody else has it or waits for it.
+    #[inline]
+    fn try_drive(&self) -> Option<MutexGuard<'_, Nic<H>>> {
+        if self.waiting.load(Relaxed) > 0 {
+            return None;
+        }
+        match self.nic.try_lock() {
+            Ok(nic) => Some(nic),
+            Err(TryLockError::Poisoned(poisoned)) => Some(poisoned.into_inner()),
+            Err(TryLockError::WouldBlock) => None,
+        }
+    }
+
+    fn lock(&self) -> MutexGuard<'_, Nic<H>> {
+        self.waiting.fetch_add(1, Relaxed);
+        let nic = self.nic.lock().unwrap_or_else(PoisonError::into_inner);
+        self.waiting.fetch_sub(1, Relaxed);
+        nic
+    }
+}
+
+impl<H: Host<Qp: Send> + Send + 'static> Device<H> {
+    /// Binds the socket and, unless progress is manual, starts the thread.
+    pub fn open(host: H, options: &Options) -> io::Result<Self> {
+        let nic = Nic::open(host, options)?;
+        let local = nic.local();
+        let gids = local_gids(local.ip())?;
+        let shared = Arc::new(Shared {
+            nic: Mutex::new(nic),
+            waiting: AtomicU32::new(0),
+            polled: AtomicBool::new(false),
+            progress: options.progress,
+            bell: Bell::new()?,
+        });
+        let thread = (options.progress != Progress::Manual).then(|| {
+            let shared = Arc::clone(&shared);
+            thread::Builder::new().name("bellpull-roce".into()).spawn(move || shared.serve())
+        });
+        Ok(Self { shared, thread: thread.transpose()?, owner: process::id(), local, gids })
+    }
+}
+
+impl<H: Host> Device<H> {
+    /// The address and port that the device listens on.
+    pub fn local_addr(&self) -> SocketAddr {
+        self.local
+    }
+
+    /// The LID to report: the UDP port, or 0 for the well-known one.
+    pub fn lid(&self) -> u16 {
+        if self.local.port() == UDP_PORT { 0 } else { self.local.port() }
+    }
+
+    /// The GID table, as it was when the device was opened.
+    pub fn gids(&self) -> &[LocalGid] {
+        &self.gids
+    }
+
+    /// Who drives the device.
+    pub fn progress(&self) -> Progress {
+        self.shared.progress
+    }
+
+    /// Whether this process is a forked child of the one that opened the device. It shares the
+    /// parent's sockets and may have copied a held lock, so it must leave the device alone.
+    pub fn is_inherited(&self) -> bool {
+        process::id() != self.owner
+    }
+
+    /// Takes the lock for control operations. It waits for at most one step.
+    pub fn lock(&self) -> Control<'_, H> {
+        Control { nic: self.shared.lock(), bell: &self.shared.bell }
+    }
+
+    /// Says that [`Host::poll_notice`] has news. It is heard at the next poll, and within a
+    /// millisecond if none comes. This makes a system call only if the device is asleep.
+    #[inline]
+    pub fn kick(&self) {
+        self.shared.bell.kick();
+    }
+
+    /// Drives the device for one step, unless somebody else is doing so or it has only its own
+    /// thread. Returns whether this call sent or received a packet.
+    #[inline]
+    pub fn poll(&self) -> bool {
+        let shared = &*self.shared;
+        if shared.progress == Progress::Thread {
+            return false;
+        }
+        shared.polled.store(true, Relaxed);
+        let Some(mut nic) = shared.try_drive() else {
+            // The holder may be waiting for this very CPU.
+            thread::yield_now();
+            return false;
+        };
+        shared.bell.clear();
+        let moved = nic.step().moved;
+        // A sleeping thread knows nothing of the timers that this step has set.
+        shared.bell.wake_if_asleep();
+        moved
+    }
+
+    /// Says that the caller is about to stop polling, so that the thread takes over at once.
+    pub fn hand_over(&self) {
+        if self.shared.progress == Progress::Shared {
+            self.shared.polled.store(false, Relaxed);
+            self.shared.bell.end_nap();
+        }
+    }
+}
+
+impl<H: Host> Drop for Device<H> {
+    fn drop(&mut self) {
+        let Some(thread) = self.thread.take() else { return };
+        if self.is_inherited() {
+            std::mem::forget(thread);
+            return;
+        }
+        self.shared.bell.stop();
+        if thread.join().is_err() {
+            tracing::error!("the device's thread had panicked");
+        }
+    }
+}
+
+impl<H: Host> fmt::Debug for Device<H> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Device")
+            .field("local", &self.local)
+            .field("progress", &self.shared.progress)
+            .finish_non_exhaustive()
+    }
+}
+
+/// The device's lock. While it is held, the device touches no memory.
+pub struct Control<'a, H: Host> {
+    nic: MutexGuard<'a, Nic<H>>,
+    bell: &'a Bell,
+}
+
+impl<H: Host> Deref for Control<'_, H> {
+    type Target = Nic<H>;
+
+    fn deref(&self) -> &Nic<H> {
+        &self.nic
+    }
+}
+
+impl<H: Host> DerefMut for Control<'_, H> {
+    fn deref_mut(&mut self) -> &mut Nic<H> {
+        // Whatever changes may make work. The step that does it has to wait for the lock.
+        self.bell.kick();
+        &mut self.nic
+    }
+}
+
+impl<H: Host> fmt::Debug for Control<'_, H> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.nic.fmt(f)
+    }
+}

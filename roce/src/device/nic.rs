@@ -1,0 +1,211 @@
+//! A transport joined to its link: what lies behind a device's lock.
+
+use std::net::SocketAddr;
+use std::time::{Duration, Instant};
+use std::{fmt, io};
+
+use super::Options;
+use crate::link::{Faulty, Link, Udp};
+use crate::{
+    Counters, Faults, Host, Notice, Path, QpConfig, QpError, QpState, QpStatus, Receiving, Rights,
+    RnrTimer, Sending, Train, Transport,
+};
+
+/// How many trains leave before the socket is looked at again, where a NAK may be waiting.
+const TRAINS_PER_ROUND: usize = 4;
+/// How many rounds a step may take, so that the lock and the caller are soon released.
+const ROUNDS_PER_STEP: usize = 8;
+/// When to offer a train again to a socket that was full.
+const RETRY_SEND: Duration = Duration::from_micros(100);
+
+/// A device's control operations. Once one returns, what it removed is not touched again.
+pub struct Nic<H: Host> {
+    transport: Transport<H>,
+    pub(super) link: Faulty<Udp>,
+    train: Train,
+    /// Whether `train` holds packets that the link has yet to take.
+    stalled: bool,
+}
+
+/// How a step ended.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Step {
+    /// Whether any packet came or went.
+    pub moved: bool,
+    /// When the next step is due if no packet arrives and no doorbell rings.
+    pub next: Option<Instant>,
+}
+
+impl<H: Host> Nic<H> {
+    pub(super) fn open(host: H, options: &Options) -> io::Result<Self> {
+        options.faults.validate()?;
+        let udp = Udp::open(options.address, options.socket_buffer, options.offload)?;
+        Ok(Self {
+            transport: Transport::new(host, udp.buffer()),
+            link: Faulty::new(udp, options.faults),
+            train: Train::new(),
+            stalled: false,
+        })
+    }
+
+    pub(super) fn local(&self) -> SocketAddr {
+        self.link.inner().local()
+    }
+
+    /// The host.
+    pub fn host(&self) -> &H {
+        self.transport.host()
+    }
+
+    /// The host.
+    pub fn host_mut(&mut self) -> &mut H {
+        self.transport.host_mut()
+    }
+
+    /// What the device has seen and done.
+    pub fn counters(&self) -> Counters {
+        Counters {
+            bad_icrc: self.link.inner().bad_icrc,
+            send_errors: self.link.inner().send_errors,
+            injected_losses: self.link.losses(),
+            ..self.transport.counters()
+        }
+    }
+
+    /// Changes the injected faults. A loss of 1 pulls the cable.
+    pub fn set_faults(&mut self, faults: Faults) -> io::Result<()> {
+        faults.validate().map(|()| self.link.set(faults))
+    }
+
+    /// Adds an idle queue pair, which the host knows as `name`, and returns its number: an
+    /// unpredictable one of at most `bits` bits. The wire has room for 24.
+    pub fn create_qp(&mut self, name: H::Qp, config: QpConfig, bits: u32) -> io::Result<u32> {
+        for _ in 0..1000 {
+            let random = getrandom::u32().map_err(|error| io::Error::other(error.to_string()))?;
+            let number = random >> (32 - bits.clamp(1, 24));
+            if self.transport.create_qp(number, name, config).is_ok() {
+                return Ok(number);
+            }
+        }
+        Err(io::Error::new(io::ErrorKind::OutOfMemory, "no queue pair number is free"))
+    }
+
+    /// Moves an idle queue pair to RTR, and binds the ports that its path needs.
+    pub fn connect(&mut self, number: u32, path: Path, settings: Receiving) -> io::Result<()> {
+        match self.transport.status(number)?.state {
+            QpState::Idle => self.link.inner_mut().open_path(&path)?,
+            state => return Err(QpError::WrongState(state).into()),
+        }
+        Ok(self.transport.connect(number, path, settings)?)
+    }
+
+    /// See [`Transport::start`].
+    pub fn start(&mut self, number: u32, settings: Sending) -> Result<(), QpError> {
+        self.transport.start(number, settings)
+    }
+
+    /// See [`Transport::set_rights`].
+    pub fn set_rights(&mut self, number: u32, rights: Rights) -> Result<(), QpError> {
+        self.transport.set_rights(number, rights)
+    }
+
+    /// See [`Transport::set_rnr_timer`].
+    pub fn set_rnr_timer(&mut self, number: u32, timer: RnrTimer) -> Result<(), QpError> {
+        self.transport.set_rnr_timer(number, timer)
+    }
+
+    /// See [`Transport::fail`].
+    pub fn fail(&mut self, number: u32) -> Result<(), QpError> {
+        self.transport.fail(number)
+    }
+
+    /// See [`Transport::reset`].
+    pub fn reset(&mut self, number: u32) -> Result<(), QpError> {
+        self.close_path(number);
+        self.transport.reset(number)
+    }
+
+    /// See [`Transport::destroy_qp`].
+    pub fn destroy_qp(&mut self, number: u32) -> Result<(), QpError> {
+        self.close_path(number);
+        self.transport.destroy_qp(number)
+    }
+
+    /// See [`Transport::status`].
+    pub fn status(&self, number: u32) -> Result<QpStatus, QpError> {
+        self.transport.status(number)
+    }
+
+    /// Rings a doorbell from under the lock, for a host that does not queue its notices.
+    pub fn doorbell(&mut self, number: u32) {
+        self.transport.handle_notice(Notice::Doorbell(number));
+    }
+
+    fn close_path(&mut self, number: u32) {
+        if let Some(path) = self.transport.path(number) {
+            self.link.inner_mut().close_path(&path);
+        }
+    }
+
+    /// Does a bounded amount of whatever there is to do.
+    pub(super) fn step(&mut self) -> Step {
+        let mut now = Instant::now();
+        self.take_notices();
+        let mut moved = self.transmit(&mut now);
+        let mut more = false;
+        for _ in 0..ROUNDS_PER_STEP {
+            let transport = &mut self.transport;
+            more = self.link.receive(now, |source, destination, packet| {
+                transport.handle_packet(now, source, destination, packet);
+                moved = true;
+            });
+            moved |= self.transmit(&mut now);
+            if !more && (self.stalled || !self.transport.may_transmit()) {
+                break;
+            }
+        }
+        // Timers come last: if this process was the slow one, the answers were in the socket.
+        self.transport.handle_timeout(now);
+        moved |= self.transmit(&mut now);
+
+        let host = self.transport.host_mut().end_step(now);
+        let busy = self.take_notices() || more || self.transport.may_transmit() && !self.stalled;
+        let own = if busy { Some(now) } else { self.stalled.then(|| now + RETRY_SEND) };
+        let deadlines = [own, host, self.transport.poll_timeout(), self.link.deadline()];
+        Step { moved, next: deadlines.into_iter().flatten().min() }
+    }
+
+    #[inline]
+    fn take_notices(&mut self) -> bool {
+        // Bounded, since other threads may be adding to them.
+        for taken in 0..4096 {
+            match self.transport.host_mut().poll_notice() {
+                Some(notice) => self.transport.handle_notice(notice),
+                None => return taken > 0,
+            }
+        }
+        true
+    }
+
+    /// Sends a few trains, keeps `now` up to date, and returns whether any left.
+    #[inline]
+    fn transmit(&mut self, now: &mut Instant) -> bool {
+        for sent in 0..TRAINS_PER_ROUND {
+            if !self.stalled && !self.transport.poll_transmit(*now, &mut self.train) {
+                return sent > 0;
+            }
+            self.stalled = !self.link.send(*now, &mut self.train);
+            if self.stalled {
+                return sent > 0;
+            }
+            *now = Instant::now();
+        }
+        true
+    }
+}
+
+impl<H: Host> fmt::Debug for Nic<H> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Nic").field(&self.transport).field(self.link.inner()).finish()
+    }
+}

@@ -1,0 +1,31 @@
+//! What carries packets: UDP sockets, and wrappers around them.
+
+mod faults;
+mod gids;
+#[allow(unsafe_code)]
+mod socket;
+mod udp;
+
+use std::net::Ipv6Addr;
+use std::time::Instant;
+
+pub use self::faults::{Faults, Faulty};
+pub use self::gids::{LocalGid, local_gids};
+pub(crate) use self::udp::Udp;
+use crate::Train;
+
+/// A carrier of packets, which may lose, repeat and reorder them. It never blocks.
+pub trait Link {
+    /// Sends a train, and leaves in it what was sent, ICRCs included. Returns false, with the
+    /// packets untouched, if the link is too busy and they should be offered again.
+    fn send(&mut self, now: Instant, train: &mut Train) -> bool;
+
+    /// Hands some of the packets that have arrived intact to `deliver`, each with its source and
+    /// destination. Returns whether more may be waiting.
+    fn receive(&mut self, now: Instant, deliver: impl FnMut(&Ipv6Addr, &Ipv6Addr, &[u8])) -> bool;
+
+    /// When the link needs [`receive`](Self::receive) to be called although nothing has arrived.
+    fn deadline(&self) -> Option<Instant> {
+        None
+    }
+}

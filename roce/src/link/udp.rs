@@ -1,0 +1,253 @@
+//! A device's sockets, and the ICRC of what passes through them.
+
+use std::collections::HashMap;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV6};
+use std::sync::Arc;
+use std::time::Instant;
+use std::{fmt, io};
+
+use bellpull_hw_specs::roce::UDP_PORT;
+
+use super::Link;
+use super::gids::is_ipv4;
+use super::socket::{Arrival, BATCH, DATAGRAM, Role, Socket};
+use crate::icrc::Envelope;
+use crate::{Path, Route, Train};
+
+pub struct Udp {
+    main: Arc<Socket>,
+    /// Port 4791 of the addresses from which we talk to peers that reply there.
+    well_known: HashMap<Ipv6Addr, Shared<Arc<Socket>>>,
+    /// The source ports that paths have asked for, and the socket for each that could be had.
+    source_ports: HashMap<SocketAddrV6, Shared<Option<Socket>>>,
+    buffer: usize,
+    inbox: Box<[[u8; DATAGRAM]; BATCH]>,
+    offload: bool,
+    pub bad_icrc: u64,
+    pub send_errors: u64,
+}
+
+struct Shared<T> {
+    socket: T,
+    paths: usize,
+}
+
+impl Udp {
+    /// Binds `address`, or else every address on a port of the kernel's choice.
+    pub fn open(address: Option<SocketAddr>, buffer: usize, offload: bool) -> io::Result<Self> {
+        let bind = |address| Socket::bind(address, Role::Listen, buffer);
+        let main = match address {
+            Some(mut address) => {
+                address.set_ip(address.ip().to_canonical());
+                bind(address).map_err(|error| explain(&error, format!("cannot bind {address}")))?
+            }
+            None => bind((Ipv6Addr::UNSPECIFIED, 0).into())
+                .or_else(|_| bind((Ipv4Addr::UNSPECIFIED, 0).into()))
+                .map_err(|error| explain(&error, "cannot open a UDP socket".into()))?,
+        };
+        let inbox = vec![[0; DATAGRAM]; BATCH].try_into();
+        Ok(Self {
+            offload: offload && main.can_segment(),
+            buffer: main.buffer()?,
+            main: Arc::new(main),
+            well_known: HashMap::new(),
+            source_ports: HashMap::new(),
+            inbox: inbox.map_err(|_| io::ErrorKind::OutOfMemory)?,
+            bad_icrc: 0,
+            send_errors: 0,
+        })
+    }
+
+    pub fn local(&self) -> SocketAddr {
+        self.main.local
+    }
+
+    /// The size of the receive buffer that the kernel granted.
+    pub fn buffer(&self) -> usize {
+        self.buffer
+    }
+
+    /// The sockets on which packets can arrive.
+    pub fn listeners(&self) -> impl Iterator<Item = &Arc<Socket>> {
+        std::iter::once(&self.main).chain(self.well_known.values().map(|shared| &shared.socket))
+    }
+
+    /// Opens the sockets that `path` needs, until [`close_path`](Self::close_path).
+    pub fn open_path(&mut self, path: &Path) -> io::Result<()> {
+        let (source, destination) = (path.source.to_canonical(), path.destination.to_canonical());
+        let unicast = |ip: IpAddr| !ip.is_unspecified() && !ip.is_multicast();
+        if is_ipv4(&path.source) != is_ipv4(&path.destination)
+            || !unicast(source)
+            || !unicast(destination)
+        {
+            let problem = format!(
+                "no path leads from GID {source} to GID {destination}: \
+                 both must be unicast, and both IPv4 or both IPv6"
+            );
+            return Err(io::Error::new(io::ErrorKind::InvalidInput, problem));
+        }
+
+        if self.needs_well_known(path) {
+            if let Some(shared) = self.well_known.get_mut(&path.source) {
+                shared.paths += 1;
+            } else {
+                let address = local_address(path, UDP_PORT);
+                let socket = Socket::bind(address, Role::Listen, self.buffer).map_err(|error| {
+                    let problem = format!(
+                        "cannot bind {address}, where a peer with LID 0 sends its packets; if the \
+                         peer is a software device give its LID, and otherwise use an address or \
+                         network namespace in which neither rxe nor another process has that port"
+                    );
+                    explain(&error, problem)
+                })?;
+                self.well_known.insert(path.source, Shared { socket: Arc::new(socket), paths: 1 });
+            }
+        }
+
+        if let Some(source) = self.chosen_source(&Route::from(path)) {
+            let bind = || {
+                let address = local_address(path, source.port());
+                let socket = Socket::bind(address, Role::SendOnly, self.buffer).inspect_err(|error| {
+                    tracing::warn!(%address, %error, "sending from the device's own port instead");
+                });
+                Shared { socket: socket.ok(), paths: 0 }
+            };
+            self.source_ports.entry(source).or_insert_with(bind).paths += 1;
+        }
+        Ok(())
+    }
+
+    pub fn close_path(&mut self, path: &Path) {
+        if self.needs_well_known(path) {
+            release(&mut self.well_known, path.source);
+        }
+        if let Some(source) = self.chosen_source(&Route::from(path)) {
+            release(&mut self.source_ports, source);
+        }
+    }
+
+    fn needs_well_known(&self, path: &Path) -> bool {
+        path.dlid == 0 && self.main.local.port() != UDP_PORT
+    }
+
+    fn chosen_source(&self, route: &Route) -> Option<SocketAddrV6> {
+        Some(route.source).filter(|source| ![0, self.main.local.port()].contains(&source.port()))
+    }
+
+    /// Seals the packets in `bytes` and sends them in one call.
+    fn transmit(&self, route: &Route, bytes: &mut [u8], stride: usize) -> io::Result<()> {
+        let chosen = self.chosen_source(route).and_then(|source| self.source_ports.get(&source));
+        let socket = chosen.and_then(|shared| shared.socket.as_ref()).unwrap_or(&self.main);
+        let source = SocketAddrV6::new(*route.source.ip(), socket.local.port(), 0, 0);
+        let arrival = Arrival { source, destination: route.destination, len: bytes.len(), stride };
+        each_packet(arrival, bytes, |envelope, index, packet| envelope.seal(index, packet));
+        socket.send(route, bytes, stride)
+    }
+
+    /// To the transport, a packet that cannot be sent is one more lost packet.
+    #[cold]
+    fn lose(&mut self, route: &Route, packets: usize, error: &io::Error) {
+        if self.send_errors == 0 {
+            let (source, destination) = (route.source.ip(), route.destination);
+            tracing::warn!(%source, %destination, %error, "cannot send; check the route and the MTU");
+        }
+        self.send_errors += packets as u64;
+    }
+}
+
+impl Link for Udp {
+    fn send(&mut self, _: Instant, train: &mut Train) -> bool {
+        let (route, packets) = (*train.route(), train.len());
+        let (bytes, stride) = train.bytes_mut();
+        if self.offload || packets == 1 {
+            let Err(error) = self.transmit(&route, bytes, stride) else { return true };
+            match error.raw_os_error() {
+                Some(libc::EAGAIN) => return false,
+                // This may be how the route's device refuses to segment.
+                Some(libc::EIO | libc::EINVAL) if packets > 1 => {}
+                _ => {
+                    self.lose(&route, packets, &error);
+                    return true;
+                }
+            }
+        }
+        for (index, packet) in bytes.chunks_mut(stride).enumerate() {
+            match self.transmit(&route, packet, stride) {
+                // It was the offload that failed, and not the packet.
+                Ok(()) if index == 0 => self.offload = false,
+                Ok(()) => {}
+                Err(error) if index == 0 && error.kind() == io::ErrorKind::WouldBlock => {
+                    return false;
+                }
+                Err(error) => self.lose(&route, 1, &error),
+            }
+        }
+        true
+    }
+
+    #[inline]
+    fn receive(
+        &mut self,
+        _: Instant,
+        mut deliver: impl FnMut(&Ipv6Addr, &Ipv6Addr, &[u8]),
+    ) -> bool {
+        let mut more = false;
+        let others = self.well_known.values().map(|shared| &shared.socket);
+        for socket in std::iter::once(&self.main).chain(others) {
+            let count = socket.receive(&mut self.inbox, |arrival, bytes| {
+                each_packet(arrival, bytes, |envelope, index, packet| {
+                    if envelope.verify(index, packet) {
+                        deliver(arrival.source.ip(), arrival.destination.ip(), packet);
+                    } else {
+                        self.bad_icrc += 1;
+                    }
+                });
+            });
+            more |= count == BATCH;
+        }
+        more
+    }
+}
+
+impl fmt::Debug for Udp {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Udp").field("local", &self.main.local).finish_non_exhaustive()
+    }
+}
+
+/// Visits the packets of a datagram, each with its envelope and its index.
+#[inline]
+fn each_packet(
+    Arrival { source, destination, len, stride }: Arrival,
+    bytes: &mut [u8],
+    mut visit: impl FnMut(&Envelope, usize, &mut [u8]),
+) {
+    let stride = stride.min(len).max(1);
+    let mut envelope = Envelope::new(source, destination, stride);
+    for (index, packet) in bytes.chunks_mut(stride).enumerate() {
+        if packet.len() < stride {
+            envelope = Envelope::new(source, destination, packet.len());
+        }
+        visit(&envelope, index, packet);
+    }
+}
+
+fn local_address(path: &Path, port: u16) -> SocketAddr {
+    match path.source.to_ipv4_mapped() {
+        Some(ip) => (ip, port).into(),
+        None => SocketAddrV6::new(path.source, port, 0, path.ifindex).into(),
+    }
+}
+
+fn release<K: Eq + std::hash::Hash, T>(sockets: &mut HashMap<K, Shared<T>>, key: K) {
+    if let Some(shared) = sockets.get_mut(&key) {
+        shared.paths -= 1;
+        if shared.paths == 0 {
+            sockets.remove(&key);
+        }
+    }
+}
+
+fn explain(error: &io::Error, problem: String) -> io::Error {
+    io::Error::new(error.kind(), format!("{problem}: {error}"))
+}

@@ -1,0 +1,115 @@
+//! There is room on the link: send the answers that are owed, in the order of their PSNs.
+
+use super::execute::place;
+use super::{Answer, Content, Refusal, Responder};
+use crate::packet::{Kind, Nak, Response, Syndrome};
+use crate::turn::{Failed, Stop, Turn};
+use crate::{Access, Denied, Host, Train};
+
+impl Responder {
+    /// Whether anything may be owed.
+    #[inline]
+    pub fn owes(&self) -> bool {
+        self.ack_due || self.nak_due.is_some() || self.answering < self.answers.len()
+    }
+
+    pub fn transmit<H: Host>(
+        &mut self,
+        turn: &mut Turn<'_, H>,
+        train: &mut Train,
+    ) -> Result<Stop, Failed> {
+        while let Some(answer) = self.answers.get_mut(self.answering) {
+            match answer.transmit(turn, train) {
+                Ok(Stop::Idle) => self.answering += 1,
+                Ok(Stop::Full) => return Ok(Stop::Full),
+                // The key was revoked after the read had been accepted.
+                Err(Denied) if !answer.replay && self.refused.is_none() => {
+                    let number = answer.unsent.start;
+                    self.answers.truncate(self.answering + 1);
+                    self.answers[self.answering].abandon();
+                    self.refuse(&mut turn.port, number, Refusal::Access)?;
+                }
+                // A stray duplicate must not fail a healthy connection. If the requester does
+                // still need the data, this NAK fails it there.
+                Err(Denied) => {
+                    let nak = Response::Acknowledge(Syndrome::Nak(Nak::RemoteAccess));
+                    if !emit(turn, train, answer.unsent.start, nak, answer.msn) {
+                        return Ok(Stop::Full);
+                    }
+                    answer.abandon();
+                }
+            }
+        }
+
+        let (number, syndrome) = match self.nak_due {
+            Some(nak) => (self.refused.map_or(self.expected, |(number, _)| number), nak),
+            None if self.ack_due => (self.ackable, Syndrome::Ack),
+            None => return Ok(Stop::Idle),
+        };
+        if !emit(turn, train, number, Response::Acknowledge(syndrome), self.msn) {
+            return Ok(Stop::Full);
+        }
+        (self.ack_due, self.nak_due) = (false, None);
+        Ok(Stop::Idle)
+    }
+}
+
+impl Answer {
+    fn transmit<H: Host>(
+        &mut self,
+        turn: &mut Turn<'_, H>,
+        train: &mut Train,
+    ) -> Result<Stop, Denied> {
+        while !self.unsent.is_empty() {
+            let number = self.unsent.start;
+            let emitted = match self.content {
+                Content::Atomic(word) => {
+                    emit(turn, train, number, Response::Atomic(word), self.msn)
+                }
+                Content::Read(extent, first) => {
+                    let mtu = turn.path.mtu.bytes();
+                    let offset = (number - first) as u32 * mtu;
+                    let payload = (extent.len - offset).min(mtu) as usize;
+                    let response =
+                        Response::Read { first: offset == 0, last: number + 1 == self.unsent.end };
+                    let header = turn.header(number, Kind::Response(response, self.msn));
+                    let len = header.packet_len(payload);
+                    let Some(packet) = train.reserve(len) else { return Ok(Stop::Full) };
+                    let data = header.emit(packet, payload);
+                    if payload > 0 {
+                        let place = place(extent.remote, offset, Access::RemoteRead);
+                        turn.port.host.read(turn.port.qp, place, data)?;
+                    }
+                    train.commit(len);
+                    true
+                }
+            };
+            if !emitted {
+                return Ok(Stop::Full);
+            }
+            self.unsent.start += 1;
+        }
+        self.replay = true;
+        Ok(Stop::Idle)
+    }
+
+    fn abandon(&mut self) {
+        self.unsent.start = self.unsent.end;
+    }
+}
+
+/// Adds a response that has no payload, if the train has room.
+fn emit<H: Host>(
+    turn: &Turn<'_, H>,
+    train: &mut Train,
+    number: u64,
+    response: Response,
+    msn: u32,
+) -> bool {
+    let header = turn.header(number, Kind::Response(response, msn));
+    let len = header.packet_len(0);
+    let Some(packet) = train.reserve(len) else { return false };
+    header.emit(packet, 0);
+    train.commit(len);
+    true
+}

@@ -1,0 +1,116 @@
+//! What a queue pair borrows from its device while it handles one event.
+
+use std::ops::Range;
+use std::time::Instant;
+
+use crate::packet::{Header, Kind};
+use crate::{Access, Counters, Denied, Host, Path, Place, SendWqe, Sge, Start, sequence};
+
+pub struct Turn<'a, H: Host> {
+    pub port: Port<'a, H>,
+    pub path: &'a Path,
+    pub counters: &'a mut Counters,
+    /// The send WQE fetched last. One serves the whole device.
+    pub wqe: &'a mut SendWqe,
+    pub now: Instant,
+}
+
+impl<H: Host> Turn<'_, H> {
+    /// The header of a packet to the peer, with no flag raised.
+    #[inline]
+    pub fn header(&self, number: u64, kind: Kind) -> Header {
+        Header {
+            pkey: self.path.pkey,
+            dest_qp: self.path.dest_qp,
+            psn: sequence::psn(number),
+            ack_request: false,
+            solicited: false,
+            kind,
+        }
+    }
+}
+
+/// The host, as one queue pair sees it.
+pub struct Port<'a, H: Host> {
+    pub host: &'a mut H,
+    pub qp: H::Qp,
+}
+
+impl<H: Host> Port<'_, H> {
+    #[inline]
+    pub fn fetch(&mut self, start: Start, wqe: &mut SendWqe) -> bool {
+        wqe.sges.clear();
+        wqe.inline.clear();
+        (wqe.tag, wqe.operation) = Default::default();
+        (wqe.signaled, wqe.fence, wqe.solicited) = (false, false, false);
+        self.host.fetch_send(self.qp, start, wqe)
+    }
+
+    pub fn check(&mut self, sges: &[Sge], access: Access) -> Result<(), Denied> {
+        sges.iter().filter(|sge| sge.len > 0).try_for_each(|&Sge { address, len, key }| {
+            self.host.check(self.qp, Place { address, key, access }, len)
+        })
+    }
+
+    /// Fills `to` with the message's bytes from `offset` on.
+    #[inline]
+    pub fn gather(&mut self, wqe: &SendWqe, offset: u32, to: &mut [u8]) -> Result<(), Denied> {
+        let inline = wqe.inline.get(offset as usize..).unwrap_or_default();
+        let (head, tail) = to.split_at_mut(inline.len().min(to.len()));
+        head.copy_from_slice(&inline[..head.len()]);
+        let offset = offset.saturating_sub(wqe.inline.len() as u32);
+        walk(&wqe.sges, offset, tail.len(), Access::LocalRead, |place, part| {
+            self.host.read(self.qp, place, &mut tail[part])
+        })
+    }
+
+    /// Stores `from` as the message's bytes from `offset` on.
+    #[inline]
+    pub fn scatter(&mut self, sges: &[Sge], offset: u32, from: &[u8]) -> Result<(), Denied> {
+        walk(sges, offset, from.len(), Access::LocalWrite, |place, part| {
+            self.host.write(self.qp, place, &from[part])
+        })
+    }
+}
+
+#[inline]
+pub fn total_len(sges: &[Sge]) -> u64 {
+    sges.iter().map(|sge| u64::from(sge.len)).sum()
+}
+
+/// Visits `len` bytes of a list from `offset` on: each piece's place, and its range among them.
+#[inline]
+fn walk(
+    sges: &[Sge],
+    mut offset: u32,
+    len: usize,
+    access: Access,
+    mut visit: impl FnMut(Place, Range<usize>) -> Result<(), Denied>,
+) -> Result<(), Denied> {
+    let mut sges = sges.iter();
+    let mut done = 0;
+    while done < len {
+        let sge = sges.next().ok_or(Denied)?;
+        if offset < sge.len {
+            let end = len.min(done + (sge.len - offset) as usize);
+            let address = sge.address.checked_add(offset.into()).ok_or(Denied)?;
+            visit(Place { address, key: sge.key, access }, done..end)?;
+            done = end;
+        }
+        offset = offset.saturating_sub(sge.len);
+    }
+    Ok(())
+}
+
+/// Why a queue pair stopped adding packets to a train.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Stop {
+    /// It has nothing that may be sent now.
+    Idle,
+    /// Its next packet needs another train.
+    Full,
+}
+
+/// The queue pair must enter the error state. The cause has been reported already.
+#[derive(Debug)]
+pub struct Failed;
