@@ -4,3 +4,7 @@
 pub mod racy;
 #[doc(hidden)]
 pub mod seam;
+mod soft;
+
+#[doc(hidden)]
+pub use soft::keys;

@@ -1,0 +1,3 @@
+//! `soft`: RoCE v2 over a UDP socket, inside the process.
+
+pub mod keys;
