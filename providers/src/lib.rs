@@ -1,10 +1,29 @@
 //! The verbs API and the drivers behind it.
+//!
+//! Use it through the `bellpull` crate, as `bellpull::verbs`. Hidden items serve Bellpull's other
+//! crates, and may change in any release.
 
+mod dispatch;
+mod error;
+mod mlx5;
+mod mmio;
+mod pages;
+mod provider;
 #[doc(hidden)]
 pub mod racy;
 #[doc(hidden)]
+pub mod record;
+mod rxe;
+#[doc(hidden)]
 pub mod seam;
+mod short;
 mod soft;
+#[doc(hidden)]
+pub mod text;
+mod uverbs;
+mod verbs;
 
+pub use error::{Error, ErrorKind, Result};
 #[doc(hidden)]
 pub use soft::keys;
+pub use verbs::*;

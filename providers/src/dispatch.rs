@@ -1,0 +1,89 @@
+//! The list of providers, as the data path sees it: enums, so that calls can be inlined.
+//!
+//! NIC providers are inlined into the caller. The others mark their methods `#[inline(never)]`,
+//! since a call is nothing beside their other costs, and each call site then stays small.
+
+use std::os::fd::BorrowedFd;
+use std::time::Duration;
+
+use crate::provider::{CompletionRing, Cqe, Handle, NewQp, Path, WorkQueues, Wqe};
+use crate::verbs::{Data, QpId, QueueLimits};
+use crate::{Result, mlx5, rxe};
+
+// An explicit tag is one compare. A tag hidden in a niche takes several instructions to decode.
+#[repr(u8)]
+pub(crate) enum AnyWorkQueues {
+    Mlx5(mlx5::Queues),
+    Rxe(rxe::Queues),
+}
+
+#[repr(u8)]
+pub(crate) enum AnyCompletionRing {
+    Mlx5(mlx5::Cq),
+    Rxe(rxe::Cq),
+}
+
+macro_rules! dispatch {
+    ($self:ident, $provider:ident => $call:expr) => {
+        match $self {
+            Self::Mlx5($provider) => $call,
+            Self::Rxe($provider) => $call,
+        }
+    };
+}
+
+impl WorkQueues for AnyWorkQueues {
+    fn connected(&mut self, path: &Path) {
+        dispatch!(self, queues => queues.connected(path))
+    }
+
+    #[inline(always)]
+    unsafe fn write_send(&mut self, wqe: Wqe, data: Data<'_>) -> u32 {
+        // SAFETY: the caller's promise is passed on.
+        unsafe { dispatch!(self, queues => queues.write_send(wqe, data)) }
+    }
+
+    #[inline(always)]
+    fn ring_send(&mut self) {
+        dispatch!(self, queues => queues.ring_send())
+    }
+
+    #[inline(always)]
+    unsafe fn post_send(&mut self, wqe: Wqe, data: Data<'_>) -> u32 {
+        // SAFETY: the caller's promise is passed on.
+        unsafe { dispatch!(self, queues => queues.post_send(wqe, data)) }
+    }
+
+    #[inline(always)]
+    unsafe fn post_receive(&mut self, data: Data<'_>, len: u32) -> u32 {
+        // SAFETY: the caller's promise is passed on.
+        unsafe { dispatch!(self, queues => queues.post_receive(data, len)) }
+    }
+}
+
+impl CompletionRing for AnyCompletionRing {
+    fn create_qp(&mut self, pd: Handle, id: QpId, limits: &QueueLimits) -> Result<NewQp> {
+        dispatch!(self, ring => ring.create_qp(pd, id, limits))
+    }
+
+    fn forget_qp(&mut self, id: QpId) {
+        dispatch!(self, ring => ring.forget_qp(id))
+    }
+
+    #[inline(always)]
+    fn next(&mut self) -> Option<Cqe> {
+        dispatch!(self, ring => ring.next())
+    }
+
+    fn arm(&mut self, solicited_only: bool) -> Result<()> {
+        dispatch!(self, ring => ring.arm(solicited_only))
+    }
+
+    fn fd(&self) -> BorrowedFd<'_> {
+        dispatch!(self, ring => ring.fd())
+    }
+
+    fn sleep(&mut self, timeout: Duration) -> Result<Option<Cqe>> {
+        dispatch!(self, ring => ring.sleep(timeout))
+    }
+}

@@ -1,0 +1,133 @@
+//! The error of everything but posting.
+
+use std::{fmt, io};
+
+/// A result whose error is, unless another is named, an [`Error`].
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// What went wrong. Match on [`kind`](Self::kind); show the text to a person, as it names the
+/// object, the numbers and the remedy.
+#[derive(Clone, Debug)]
+pub struct Error(Box<Details>);
+
+#[derive(Clone, Debug)]
+struct Details {
+    kind: ErrorKind,
+    message: String,
+    errno: Option<i32>,
+}
+
+/// The kinds of [`Error`] that a program may want to tell apart.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// An argument or setting is wrong. Nothing was changed.
+    InvalidInput,
+    /// An offset and length reach outside the memory that they address.
+    OutOfBounds,
+    /// An atomic word is not aligned to its size.
+    Misaligned,
+    /// A key lacks the right, or the process lacks the permission.
+    PermissionDenied,
+    /// No device, port, queue pair or peer has that name.
+    NotFound,
+    /// The device, the kernel or the peer cannot do this.
+    Unsupported,
+    /// Memory, locked memory, file descriptors or the device's objects ran out.
+    Exhausted,
+    /// The queue is full for now. Poll, then try again.
+    QueueFull,
+    /// A record or key is truncated, altered, or not of the kind expected.
+    Malformed,
+    /// A key belongs to another peer, or to an earlier run of this one.
+    ForeignKey,
+    /// No path to the peer was found.
+    Unreachable,
+    /// The connection has failed for good.
+    PeerFailed,
+    /// The deadline passed.
+    TimedOut,
+    /// The device was removed, or broke its protocol.
+    DeviceFailed,
+    /// Another failure of the operating system.
+    Io,
+}
+
+impl Error {
+    /// Internal: for Bellpull's other crates.
+    #[doc(hidden)]
+    #[cold]
+    pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
+        Self(Box::new(Details { kind, message: message.into(), errno: None }))
+    }
+
+    /// Internal: a system call failed in the attempt to `action`.
+    #[doc(hidden)]
+    #[cold]
+    pub fn os(action: impl fmt::Display, cause: impl Into<io::Error>) -> Self {
+        let cause = cause.into();
+        let errno = cause.raw_os_error();
+        let kind = match errno {
+            Some(libc::EINVAL | libc::EFAULT) => ErrorKind::InvalidInput,
+            Some(libc::EACCES | libc::EPERM) => ErrorKind::PermissionDenied,
+            Some(libc::ENOENT | libc::ENODEV | libc::ENXIO) => ErrorKind::NotFound,
+            Some(libc::EOPNOTSUPP | libc::EPROTONOSUPPORT | libc::ENOTTY) => ErrorKind::Unsupported,
+            Some(libc::ENOMEM | libc::EMFILE | libc::ENFILE) => ErrorKind::Exhausted,
+            Some(libc::ENETUNREACH | libc::EHOSTUNREACH | libc::ECONNREFUSED) => {
+                ErrorKind::Unreachable
+            }
+            Some(libc::EIO) => ErrorKind::DeviceFailed,
+            _ if cause.kind() == io::ErrorKind::TimedOut => ErrorKind::TimedOut,
+            _ => ErrorKind::Io,
+        };
+        Self(Box::new(Details { kind, message: format!("cannot {action}: {cause}"), errno }))
+    }
+
+    /// Internal: adds what the reader can do about it.
+    #[doc(hidden)]
+    pub fn remedy(mut self, remedy: impl fmt::Display) -> Self {
+        self.0.message = format!("{}; {remedy}", self.0.message);
+        self
+    }
+
+    /// Internal: says what the error concerns.
+    #[doc(hidden)]
+    pub fn about(mut self, subject: impl fmt::Display) -> Self {
+        self.0.message = format!("{subject}: {}", self.0.message);
+        self
+    }
+
+    /// Internal: replaces the kind that the errno suggested.
+    #[doc(hidden)]
+    pub fn with_kind(mut self, kind: ErrorKind) -> Self {
+        self.0.kind = kind;
+        self
+    }
+
+    /// The kind of failure.
+    pub fn kind(&self) -> ErrorKind {
+        self.0.kind
+    }
+
+    /// The errno of the system call that failed, if one did.
+    pub fn raw_os_error(&self) -> Option<i32> {
+        self.0.errno
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0.message)
+    }
+}
+
+impl std::error::Error for Error {}
+
+/// Internal: makes an [`Error`] from a kind and a format string.
+#[doc(hidden)]
+#[macro_export]
+macro_rules! error {
+    ($kind:ident, $($format:tt)+) => {
+        $crate::Error::new($crate::ErrorKind::$kind, format!($($format)+))
+    };
+}

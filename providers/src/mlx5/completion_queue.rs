@@ -1,0 +1,215 @@
+//! Reading CQEs.
+//!
+//! The NIC writes each entry with the parity of its lap, so nothing needs clearing. Apart from
+//! the fields read here, an entry holds leftovers.
+
+use std::collections::HashMap;
+use std::mem::offset_of;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
+
+use bellpull_hw_specs::mlx5::{
+    self as abi, CQ_ARM_DB, CQ_CI_MASK, CQ_SET_CI, CQE_OPCODE_SHIFT, CQE_OWNER_MASK, Cqe64, ErrCqe,
+    cq_flag, cqe_opcode, syndrome,
+};
+use zerocopy::IntoBytes;
+
+use super::Queues;
+use super::context::Context;
+use super::doorbell::{RECORD, Uar, set_record};
+use crate::Result;
+use crate::mmio::barrier;
+use crate::pages::Pages;
+use crate::provider::{CompletionRing, Cqe, CqeKind, Handle, NewQp, Queue};
+use crate::racy::Word;
+use crate::uverbs::Channel;
+use crate::verbs::{CqId, QpId, QueueLimits, Status};
+
+const ENTRY: usize = size_of::<Cqe64>();
+/// The bits of a field that hold a queue pair's number or user index.
+const LOW_24: u32 = 0xFF_FFFF;
+
+pub(crate) struct Cq {
+    ring: *mut u8,
+    record: *mut u32,
+    /// The entries taken so far.
+    consumed: u32,
+    /// A power of two, and so also the bit of `consumed` that gives the lap's parity.
+    entries: u32,
+    /// From number to index. Only version 0 of the CQE needs it, having no user index.
+    indices: Option<HashMap<u32, u32>>,
+    events: u32,
+    number: u32,
+    pub(super) handle: Handle,
+    channel: Channel,
+    uar: Arc<Uar>,
+    context: Arc<Context>,
+    _memory: Pages,
+}
+
+// SAFETY: the pointers are into `_memory`, which moves with them.
+unsafe impl Send for Cq {}
+
+impl Cq {
+    pub(super) fn create(context: &Arc<Context>, id: CqId, depth: u32) -> Result<Self> {
+        let entries = (depth + 1).next_power_of_two();
+        let memory = Pages::ring(entries as usize * ENTRY + RECORD)?;
+        let ring = memory.as_ptr();
+        let record = ring.wrapping_add(entries as usize * ENTRY).cast::<u32>();
+        // Zeroes would read as successful completions of the first lap.
+        for index in 0..entries as usize {
+            let op_own = ring.wrapping_add(index * ENTRY + offset_of!(Cqe64, op_own));
+            // SAFETY: within the ring, which the device does not have yet.
+            unsafe { op_own.write(cqe_opcode::INVALID << CQE_OPCODE_SHIFT) };
+        }
+
+        let uar = context.uar_for_one_thread()?;
+        let request = abi::CreateCq {
+            buf_addr: ring.expose_provenance() as u64,
+            db_addr: record.addr() as u64,
+            cqe_size: ENTRY as u32,
+            flags: cq_flag::UAR_PAGE_INDEX,
+            uar_page_index: uar.page_id as u16,
+            ..Default::default()
+        };
+        let mut response = abi::CreateCqResp::default();
+        // The kernel adds one to the count and rounds it up, so it is given one less.
+        // SAFETY: `memory` goes into the queue, which is dropped only after it is destroyed.
+        let (handle, channel) = unsafe {
+            let (request, response) = (request.as_bytes(), response.as_mut_bytes());
+            context.uverbs.create_cq(id, entries - 1, memory.len(), request, response)
+        }?;
+        Ok(Self {
+            ring,
+            record,
+            consumed: 0,
+            entries,
+            indices: (context.granted.cqe_version == 0).then(HashMap::new),
+            events: 0,
+            number: response.cqn,
+            handle,
+            channel,
+            uar,
+            context: context.clone(),
+            _memory: memory,
+        })
+    }
+
+    #[cold]
+    fn index_by_number(&self, number: u32) -> u32 {
+        self.indices.as_ref().and_then(|indices| indices.get(&number).copied()).unwrap_or(u32::MAX)
+    }
+}
+
+impl CompletionRing for Cq {
+    fn create_qp(&mut self, pd: Handle, id: QpId, limits: &QueueLimits) -> Result<NewQp> {
+        let qp = Queues::create(&self.context, &self.uar, (pd, self.handle, id), limits)?;
+        if let Some(indices) = &mut self.indices {
+            indices.insert(qp.number, id.index());
+        }
+        Ok(qp)
+    }
+
+    fn forget_qp(&mut self, id: QpId) {
+        if let Some(indices) = &mut self.indices {
+            indices.retain(|_, index| *index != id.index());
+        }
+    }
+
+    #[inline(always)]
+    fn next(&mut self) -> Option<Cqe> {
+        let consumed = self.consumed;
+        let entry = Entry(self.ring.wrapping_add((consumed & (self.entries - 1)) as usize * ENTRY));
+        let op_own: u8 = entry.field(offset_of!(Cqe64, op_own));
+        let opcode = op_own >> CQE_OPCODE_SHIFT;
+        let odd_lap = consumed & self.entries != 0;
+        if opcode == cqe_opcode::INVALID || (op_own & CQE_OWNER_MASK != 0) != odd_lap {
+            return None;
+        }
+        barrier::from_device();
+
+        let qp = match self.indices {
+            None => entry.be32(offset_of!(Cqe64, srqn_uidx)) & LOW_24,
+            Some(_) => self.index_by_number(entry.be32(offset_of!(Cqe64, sop_drop_qpn)) & LOW_24),
+        };
+        let position = u16::from_be(entry.field(offset_of!(Cqe64, wqe_counter))).into();
+        let kind = if opcode == cqe_opcode::REQ { CqeKind::Sent } else { entry.other_kind(opcode) };
+
+        self.consumed = consumed.wrapping_add(1);
+        // SAFETY: the record is within `_memory`. The store releases the loads above.
+        unsafe { set_record(self.record, CQ_SET_CI, self.consumed & CQ_CI_MASK) };
+        Some(Cqe { qp, position, kind })
+    }
+
+    fn arm(&mut self, solicited_only: bool) -> Result<()> {
+        // The NIC ignores a request whose sequence number it has already answered.
+        self.events = self.events.wrapping_add(self.channel.drain()?);
+        let request = abi::cq_arm(self.events, solicited_only, self.consumed);
+        // SAFETY: the record is within `_memory`.
+        unsafe { set_record(self.record, CQ_ARM_DB, request) };
+        self.uar.arm(request, self.number);
+        Ok(())
+    }
+
+    fn fd(&self) -> BorrowedFd<'_> {
+        self.channel.as_fd()
+    }
+}
+
+/// An entry of a live ring.
+#[derive(Clone, Copy)]
+struct Entry(*const u8);
+
+impl Entry {
+    #[inline(always)]
+    fn field<T: Word>(self, offset: usize) -> T {
+        // SAFETY: every caller names a field of the entry, which is aligned to its size.
+        unsafe { T::load(self.0.add(offset).cast()) }
+    }
+
+    #[inline(always)]
+    fn be32(self, offset: usize) -> u32 {
+        u32::from_be(self.field(offset))
+    }
+
+    /// Anything but a successful send.
+    #[inline(always)]
+    fn other_kind(self, opcode: u8) -> CqeKind {
+        let received = |has_immediate: bool, written| CqeKind::Received {
+            len: self.be32(offset_of!(Cqe64, byte_cnt)),
+            immediate: has_immediate.then(|| self.be32(offset_of!(Cqe64, imm_inval_pkey))),
+            written,
+        };
+        let failed = |queue| CqeKind::Failed {
+            queue,
+            status: status(self.field(offset_of!(ErrCqe, syndrome))),
+            vendor_error: self.field::<u8>(offset_of!(ErrCqe, vendor_err_synd)).into(),
+        };
+        match opcode {
+            cqe_opcode::RESP_SEND | cqe_opcode::RESP_SEND_INV => received(false, false),
+            cqe_opcode::RESP_SEND_IMM => received(true, false),
+            cqe_opcode::RESP_WR_IMM => received(true, true),
+            cqe_opcode::REQ_ERR => failed(Queue::Send),
+            cqe_opcode::RESP_ERR => failed(Queue::Receive),
+            _ => CqeKind::Unknown(opcode.into()),
+        }
+    }
+}
+
+#[cold]
+fn status(code: u8) -> Status {
+    match code {
+        syndrome::LOCAL_LENGTH_ERR => Status::LocalLength,
+        syndrome::LOCAL_QP_OP_ERR => Status::LocalOperation,
+        syndrome::LOCAL_PROT_ERR => Status::LocalProtection,
+        syndrome::WR_FLUSH_ERR => Status::Flushed,
+        syndrome::BAD_RESP_ERR => Status::BadResponse,
+        syndrome::LOCAL_ACCESS_ERR => Status::LocalAccess,
+        syndrome::REMOTE_INVAL_REQ_ERR => Status::RemoteInvalidRequest,
+        syndrome::REMOTE_ACCESS_ERR => Status::RemoteAccess,
+        syndrome::REMOTE_OP_ERR => Status::RemoteOperation,
+        syndrome::TRANSPORT_RETRY_EXC_ERR => Status::RetriesExceeded,
+        syndrome::RNR_RETRY_EXC_ERR => Status::RnrRetriesExceeded,
+        _ => Status::Fatal,
+    }
+}

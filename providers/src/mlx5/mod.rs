@@ -1,0 +1,14 @@
+//! NVIDIA ConnectX-4 and later.
+//!
+//! The process owns the rings, and the kernel only pins them and tells the NIC where they are.
+
+mod completion_queue;
+mod context;
+mod doorbell;
+mod queues;
+mod receive_queue;
+mod send_queue;
+
+pub(crate) use completion_queue::Cq;
+pub(crate) use context::{VENDOR, open};
+pub(crate) use queues::Queues;

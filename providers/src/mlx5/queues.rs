@@ -1,0 +1,117 @@
+//! A queue pair's memory: the receive ring, the send ring and their doorbell record, in a row.
+
+use std::sync::Arc;
+
+use bellpull_hw_specs::mlx5::{self as abi, SEND_WQE_BB, qp_flag};
+use zerocopy::IntoBytes;
+
+use super::context::Context;
+use super::doorbell::{RECORD, Uar};
+use super::receive_queue::{ReceiveQueue, Shape};
+use super::send_queue::{SendQueue, blocks_per_request};
+use crate::dispatch::AnyWorkQueues;
+use crate::pages::Pages;
+use crate::provider::{Handle, NewQp, WorkQueues, Wqe};
+use crate::verbs::{Data, Operation, QpId, QueueLimits};
+use crate::{Result, error};
+
+/// With more blocks than this, 16-bit counters could not tell a full ring from an empty one.
+const MAX_BLOCKS: u32 = 1 << 15;
+
+pub(crate) struct Queues {
+    send: SendQueue,
+    receive: ReceiveQueue,
+    _memory: Pages,
+}
+
+// SAFETY: the pointers are into `_memory`, which moves with them.
+unsafe impl Send for Queues {}
+
+impl Queues {
+    pub(super) fn create(
+        context: &Context,
+        uar: &Arc<Uar>,
+        owners @ (_, _, id): (Handle, Handle, QpId),
+        limits: &QueueLimits,
+    ) -> Result<NewQp> {
+        // Every request may be the longest, so that a post need count only requests.
+        let per_request = blocks_per_request(limits) as u32;
+        let most = context.granted.max_send_wqebb.min(MAX_BLOCKS);
+        let blocks = (limits.send_depth * per_request).next_power_of_two();
+        if blocks > most {
+            return Err(error!(
+                InvalidInput,
+                "send_depth is {}, and with this inline size and these segments the NIC allows {}",
+                limits.send_depth,
+                most / per_request
+            ));
+        }
+        let shape = Shape::new(limits);
+        let record_at = shape.bytes() + blocks as usize * SEND_WQE_BB;
+        let memory = Pages::ring(record_at + RECORD)?;
+        let start = memory.as_ptr();
+        let record = start.wrapping_add(record_at).cast::<u32>();
+
+        let request = abi::CreateQp {
+            buf_addr: start.expose_provenance() as u64,
+            db_addr: record.addr() as u64,
+            sq_wqe_count: blocks,
+            rq_wqe_count: shape.entries,
+            rq_wqe_shift: shape.shift,
+            // Scatter-to-CQE stays off, so that data always land where they were sent.
+            flags: qp_flag::UAR_PAGE_INDEX,
+            uidx: if context.granted.cqe_version == 0 { abi::DEFAULT_UIDX } else { id.index() },
+            bfreg_index: uar.page_id,
+            ..Default::default()
+        };
+        let mut response = abi::CreateQpResp::default();
+        let (request, response) = (request.as_bytes(), response.as_mut_bytes());
+        // SAFETY: `memory` goes into the queues, which are dropped only after the queue pair is
+        // destroyed. The rings and the record lie within it.
+        unsafe {
+            let (handle, number) =
+                context.uverbs.create_qp(owners, limits, memory.len(), request, response)?;
+            let queues = Self {
+                send: SendQueue::new(start.add(shape.bytes()), blocks, record, number, uar.clone()),
+                receive: ReceiveQueue::new(start, shape, record),
+                _memory: memory,
+            };
+            Ok(NewQp {
+                handle,
+                number,
+                queues: AnyWorkQueues::Mlx5(queues),
+                send_positions: blocks,
+                receive_positions: shape.entries.max(1),
+            })
+        }
+    }
+}
+
+impl WorkQueues for Queues {
+    #[inline(always)]
+    unsafe fn write_send(&mut self, wqe: Wqe, data: Data<'_>) -> u32 {
+        // SAFETY: the ring holds `send_depth` of the longest requests.
+        unsafe { self.send.write(wqe, data) }.0
+    }
+
+    #[inline(always)]
+    fn ring_send(&mut self) {
+        self.send.ring();
+    }
+
+    #[inline(always)]
+    unsafe fn post_send(&mut self, wqe: Wqe, data: Data<'_>) -> u32 {
+        // SAFETY: as in `write_send`.
+        let (position, blocks) = unsafe { self.send.write(wqe, data) };
+        // An empty send is a control segment alone, which rdma-core never gives to BlueFlame.
+        let is_send = matches!(wqe.operation, Operation::Send | Operation::SendWithImmediate);
+        self.send.ring_one(position, blocks, is_send && wqe.len == 0);
+        position
+    }
+
+    #[inline(always)]
+    unsafe fn post_receive(&mut self, data: Data<'_>, _len: u32) -> u32 {
+        // SAFETY: the ring holds `receive_depth` entries of `receive_segments` each.
+        unsafe { self.receive.post(data.segments()) }
+    }
+}

@@ -1,0 +1,241 @@
+//! Building send WQEs.
+//!
+//! A WQE is a run of 16-byte segments that starts on a 64-byte block, and may wrap at any later
+//! block. Most fit in one, and those are built inline with no thought of wrapping. The NIC only
+//! reads this ring, so ordinary stores will do.
+
+use std::ptr;
+use std::sync::Arc;
+
+use bellpull_hw_specs::mlx5::{
+    AtomicSeg, CtrlSeg, DataSeg, INLINE_SEG, InlDataSeg, RaddrSeg, SEGMENT, SEND_WQE_BB, SND_DBR,
+    ctrl, opcode,
+};
+
+use super::doorbell::{Uar, set_record};
+use crate::mmio::barrier;
+use crate::provider::Wqe;
+use crate::short::copy_short;
+use crate::verbs::{Data, Operation, QueueLimits, Segment};
+
+/// The segments before the data of a write or a read.
+pub(super) const HEADER: usize = size_of::<CtrlSeg>() + size_of::<RaddrSeg>();
+const INLINE_HEADER: usize = size_of::<InlDataSeg>();
+
+/// The blocks of the longest WQE within `limits`. An atomic always fits one.
+pub(super) fn blocks_per_request(limits: &QueueLimits) -> usize {
+    let gathered = limits.send_segments as usize * SEGMENT;
+    (HEADER + gathered.max(INLINE_HEADER + limits.inline as usize)).div_ceil(SEND_WQE_BB)
+}
+
+pub(super) struct SendQueue {
+    ring: *mut u8,
+    record: *mut u32,
+    /// The WQE that was written last.
+    last: *const u8,
+    uar: Arc<Uar>,
+    /// The blocks written so far. The NIC sees the low 16 bits.
+    counter: u32,
+    mask: u32,
+    /// The queue pair's number as it lies in a control segment, with a size of 0.
+    number: u32,
+}
+
+impl SendQueue {
+    /// # Safety
+    ///
+    /// `ring` must be `blocks` aligned blocks, a power of two. It and `record` must outlive this.
+    pub unsafe fn new(
+        ring: *mut u8,
+        blocks: u32,
+        record: *mut u32,
+        number: u32,
+        uar: Arc<Uar>,
+    ) -> Self {
+        let number = (number << 8).to_be();
+        Self { ring, record, last: ring, uar, counter: 0, mask: blocks - 1, number }
+    }
+
+    /// Writes a WQE, and returns the counter of its first block and how many it took.
+    ///
+    /// # Safety
+    ///
+    /// The ring must have room for it.
+    #[inline(always)]
+    pub unsafe fn write(&mut self, wqe: Wqe, data: Data<'_>) -> (u32, usize) {
+        let position = self.counter;
+        let first = self.block(position);
+        // SAFETY: `first` is a free block, and the header leaves part of it for `tail`. The arms
+        // that write there check that they fit, and the others wrap.
+        let len = unsafe {
+            let header = write_header(first, &wqe);
+            let tail = first.add(header);
+            header
+                + match data {
+                    Data::Inline([]) => 0,
+                    Data::Inline(bytes) if header + INLINE_HEADER + bytes.len() <= SEND_WQE_BB => {
+                        tail.cast::<InlDataSeg>().write(inline_header(bytes));
+                        copy_short(bytes, tail.add(INLINE_HEADER));
+                        INLINE_HEADER + bytes.len()
+                    }
+                    Data::Inline(bytes) => self.write_long_inline(tail, bytes),
+                    // A byte count of 0 would mean 2 GiB.
+                    Data::One(segment) if segment.len == 0 => 0,
+                    Data::One(segment) => {
+                        tail.cast::<DataSeg>().write(data_segment(&segment));
+                        SEGMENT
+                    }
+                    Data::Many(segments) => self.write_gather(tail, segments),
+                }
+        };
+        // SAFETY: the block starts with the control segment.
+        unsafe { first.cast::<CtrlSeg>().write(self.control(&wqe, position, len)) };
+        let blocks = len.div_ceil(SEND_WQE_BB);
+        self.counter = position.wrapping_add(blocks as u32);
+        self.last = first;
+        (position, blocks)
+    }
+
+    /// Tells the NIC of all that was written.
+    #[inline(always)]
+    pub fn ring(&mut self) {
+        self.publish();
+        // SAFETY: `last` is a block of the ring.
+        self.uar.ring(unsafe { self.last.cast::<u64>().read() });
+    }
+
+    /// Tells the NIC of the one WQE that was just written, by BlueFlame if it can.
+    #[inline(always)]
+    pub fn ring_one(&mut self, position: u32, blocks: usize, bare: bool) {
+        if bare || blocks > self.uar.blueflame_blocks() {
+            return self.ring();
+        }
+        let (first, ring, mask) = (self.last, self.ring, self.mask);
+        let block = |index: usize| match index {
+            0 => first,
+            _ => block_of(ring, mask, position.wrapping_add(index as u32)).cast_const(),
+        };
+        self.publish();
+        // SAFETY: the count was checked, and these are the WQE's blocks, following the wrap.
+        unsafe { self.uar.blueflame(blocks, block) };
+    }
+
+    #[inline(always)]
+    fn publish(&self) {
+        barrier::to_device();
+        // SAFETY: the record outlives the queue.
+        unsafe { set_record(self.record, SND_DBR, self.counter & 0xFFFF) };
+    }
+
+    #[inline(always)]
+    fn control(&self, wqe: &Wqe, position: u32, len: usize) -> CtrlSeg {
+        let opcode = match wqe.operation {
+            Operation::Write => opcode::RDMA_WRITE,
+            Operation::WriteWithImmediate => opcode::RDMA_WRITE_IMM,
+            Operation::Read => opcode::RDMA_READ,
+            Operation::Send => opcode::SEND,
+            Operation::SendWithImmediate => opcode::SEND_IMM,
+            Operation::FetchAdd => opcode::ATOMIC_FA,
+            Operation::CompareSwap => opcode::ATOMIC_CS,
+            Operation::Receive | Operation::ReceiveWrite => opcode::NOP,
+        };
+        let flag = |set: bool, bit: u8| if set { bit } else { 0 };
+        let size = (len.div_ceil(SEGMENT) as u32).to_be();
+        CtrlSeg {
+            opmod_idx_opcode: ((position & 0xFFFF) << 8 | u32::from(opcode)).into(),
+            qpn_ds: (self.number | size).to_ne_bytes().into(),
+            signature: 0,
+            dci_stream_channel_id: 0.into(),
+            fm_ce_se: flag(wqe.signaled, ctrl::CQ_UPDATE)
+                | flag(wqe.solicited, ctrl::SOLICITED)
+                | flag(wqe.fenced, ctrl::FENCE),
+            imm: wqe.immediate.into(),
+        }
+    }
+
+    /// # Safety
+    ///
+    /// `at` must be a segment of the ring, with room after it.
+    #[inline(never)]
+    unsafe fn write_long_inline(&self, at: *mut u8, bytes: &[u8]) -> usize {
+        // SAFETY: the header fits its segment, and the bytes are split at the ring's end.
+        unsafe {
+            at.cast::<InlDataSeg>().write(inline_header(bytes));
+            let at = at.add(INLINE_HEADER);
+            let (before, after) = bytes.split_at(bytes.len().min(self.end().addr() - at.addr()));
+            ptr::copy_nonoverlapping(before.as_ptr(), at, before.len());
+            ptr::copy_nonoverlapping(after.as_ptr(), self.ring, after.len());
+        }
+        INLINE_HEADER + bytes.len()
+    }
+
+    /// # Safety
+    ///
+    /// `at` must be a segment of the ring, with room after it.
+    #[inline(never)]
+    unsafe fn write_gather(&self, mut at: *mut u8, segments: &[Segment<'_>]) -> usize {
+        let mut len = 0;
+        for segment in segments.iter().filter(|segment| segment.len != 0) {
+            if at == self.end() {
+                at = self.ring;
+            }
+            // SAFETY: `at` is a whole segment before the ring's end.
+            unsafe { at.cast::<DataSeg>().write(data_segment(segment)) };
+            at = at.wrapping_add(SEGMENT);
+            len += SEGMENT;
+        }
+        len
+    }
+
+    #[inline(always)]
+    fn block(&self, counter: u32) -> *mut u8 {
+        block_of(self.ring, self.mask, counter)
+    }
+
+    fn end(&self) -> *mut u8 {
+        self.block(self.mask).wrapping_add(SEND_WQE_BB)
+    }
+}
+
+#[inline(always)]
+fn block_of(ring: *mut u8, mask: u32, counter: u32) -> *mut u8 {
+    ring.wrapping_add((counter & mask) as usize * SEND_WQE_BB)
+}
+
+/// Writes the segments between the control segment and the data, and returns where the data go.
+///
+/// # Safety
+///
+/// `block` must be 64 writable bytes.
+#[inline(always)]
+unsafe fn write_header(block: *mut u8, wqe: &Wqe) -> usize {
+    if matches!(wqe.operation, Operation::Send | Operation::SendWithImmediate) {
+        return size_of::<CtrlSeg>();
+    }
+    let (raddr, rkey) = (wqe.remote.address.into(), wqe.remote.key.into());
+    // SAFETY: the second segment of the block.
+    unsafe {
+        block.add(SEGMENT).cast::<RaddrSeg>().write(RaddrSeg { raddr, rkey, reserved: 0.into() })
+    };
+    if !matches!(wqe.operation, Operation::FetchAdd | Operation::CompareSwap) {
+        return HEADER;
+    }
+    let operands = AtomicSeg { swap_add: wqe.operand.into(), compare: wqe.compare.into() };
+    // SAFETY: the third segment of the block.
+    unsafe { block.add(HEADER).cast::<AtomicSeg>().write(operands) };
+    HEADER + SEGMENT
+}
+
+#[inline(always)]
+fn inline_header(bytes: &[u8]) -> InlDataSeg {
+    InlDataSeg { byte_count: (bytes.len() as u32 | INLINE_SEG).into() }
+}
+
+#[inline(always)]
+pub(super) fn data_segment(segment: &Segment<'_>) -> DataSeg {
+    DataSeg {
+        byte_count: segment.len.into(),
+        lkey: segment.key.into(),
+        addr: segment.address.into(),
+    }
+}

@@ -1,0 +1,261 @@
+//! What a provider implements.
+//!
+//! The control path goes through trait objects. The data path does not: [`crate::dispatch`] puts
+//! each provider's [`WorkQueues`] and [`CompletionRing`] in an enum. Validation, counting and the
+//! ownership of memory are done once, in [`crate::verbs`], so a provider only moves bytes.
+
+use std::fmt::Debug;
+use std::os::fd::BorrowedFd;
+use std::sync::Arc;
+use std::time::Duration;
+
+use nix::errno::Errno;
+use nix::poll::{PollFd, PollFlags, ppoll};
+
+use crate::dispatch::{AnyCompletionRing, AnyWorkQueues};
+use crate::verbs::{
+    Access, Capabilities, CqId, Data, Event, Gid, GidEntry, Mtu, Operation, Port, QpId,
+    QueueLimits, Remote, Status,
+};
+use crate::{Error, Result};
+
+/// A device's name for one of its objects.
+pub(crate) type Handle = u32;
+
+/// What opening a device yields.
+pub(crate) struct Opened {
+    pub provider: Box<dyn Provider>,
+    pub control: Arc<dyn Control>,
+    pub capabilities: Capabilities,
+}
+
+/// The commands that are the same for every vendor.
+///
+/// Once a command that destroys or deregisters has succeeded, the device no longer touches the
+/// object's memory. If it fails, the caller leaks that memory.
+pub(crate) trait Control: Debug + Send + Sync {
+    fn port(&self, port: u8) -> Result<Port>;
+    /// The filled entries of the port's GID table.
+    fn gids(&self, port: u8) -> Result<Vec<GidEntry>>;
+    /// The port's P_Key table, in order.
+    fn partition_keys(&self, port: u8) -> Result<Vec<u16>>;
+
+    fn alloc_pd(&self) -> Result<Handle>;
+    fn dealloc_pd(&self, pd: Handle) -> Result<()>;
+
+    /// Registers memory for local reads and writes, and for `access`.
+    ///
+    /// # Safety
+    ///
+    /// Host memory must stay mapped until it is deregistered.
+    unsafe fn register(&self, pd: Handle, memory: Memory<'_>, access: Access) -> Result<Keys>;
+    fn deregister(&self, registration: Handle) -> Result<()>;
+
+    /// RESET to INIT, after which receives may be posted.
+    fn init_qp(&self, qp: Handle, port: u8, partition_index: u16, access: Access) -> Result<()>;
+    /// INIT to RTR to RTS.
+    fn connect_qp(&self, qp: Handle, path: &Path) -> Result<()>;
+    /// Any state to ERR. All outstanding work is then flushed.
+    fn fail_qp(&self, qp: Handle) -> Result<()>;
+    fn destroy_qp(&self, qp: Handle) -> Result<()>;
+    fn destroy_cq(&self, cq: Handle) -> Result<()>;
+
+    /// Readable while [`next_event`](Self::next_event) has something to return.
+    fn event_fd(&self) -> BorrowedFd<'_>;
+    /// Never blocks.
+    fn next_event(&self) -> Result<Option<Event>>;
+
+    /// Does the work of a device that lives in this process.
+    fn progress(&self) {}
+}
+
+/// A vendor's context: the source of its completion queues.
+pub(crate) trait Provider: Debug + Send + Sync {
+    /// Makes a ring for at least `depth` completions, whose events will carry `id`.
+    fn create_cq(&self, id: CqId, depth: u32) -> Result<(Handle, AnyCompletionRing)>;
+}
+
+/// A completion queue, as its device sees it.
+pub(crate) trait CompletionRing: Send {
+    /// Makes a queue pair in RESET that completes here. Its events will carry `id`, and its
+    /// completions `id.index()`. The device may round `limits` up, but nobody is told.
+    fn create_qp(&mut self, pd: Handle, id: QpId, limits: &QueueLimits) -> Result<NewQp>;
+
+    /// The queue pair was destroyed and the ring drained. Its index may now be used again.
+    fn forget_qp(&mut self, _id: QpId) {}
+
+    /// Takes the next completion.
+    fn next(&mut self) -> Option<Cqe>;
+
+    /// Discards the events so far, and asks for one when the next completion is added.
+    fn arm(&mut self, solicited_only: bool) -> Result<()>;
+
+    /// Readable once an event has come.
+    fn fd(&self) -> BorrowedFd<'_>;
+
+    /// Sleeps until a completion may have come, or for `timeout`. The ring was just found empty.
+    /// Returns what it finds, if it has to look.
+    fn sleep(&mut self, timeout: Duration) -> Result<Option<Cqe>> {
+        self.arm(false)?;
+        // A completion that came before the arming need not raise an event.
+        if let Some(cqe) = self.next() {
+            return Ok(Some(cqe));
+        }
+        let timeout = timeout.min(Duration::from_secs(3600)).into();
+        match ppoll(&mut [PollFd::new(self.fd(), PollFlags::POLLIN)], Some(timeout), None) {
+            Ok(_) | Err(Errno::EINTR) => Ok(None),
+            Err(cause) => Err(Error::os("wait for a completion", cause)),
+        }
+    }
+}
+
+/// The send and receive queues of a queue pair.
+///
+/// Each write returns the request's *position*: a number of the provider's choosing that the
+/// request's [`Cqe`] will repeat. Those of outstanding requests differ modulo the queue's count of
+/// positions in [`NewQp`].
+pub(crate) trait WorkQueues: Send {
+    /// The queue pair has reached RTS.
+    fn connected(&mut self, _path: &Path) {}
+
+    /// Writes a request into the send queue. The device need not see it until the doorbell.
+    ///
+    /// # Safety
+    ///
+    /// Counting this one, no more requests may be outstanding than the queue pair's limits allow.
+    /// `data` must be within those limits too, and its memory must live until the request ends.
+    unsafe fn write_send(&mut self, wqe: Wqe, data: Data<'_>) -> u32;
+
+    /// Rings the doorbell for the requests written since it last rang. There is at least one.
+    fn ring_send(&mut self);
+
+    /// Writes one request and rings for it.
+    ///
+    /// # Safety
+    ///
+    /// As for [`write_send`](Self::write_send).
+    #[inline(always)]
+    unsafe fn post_send(&mut self, wqe: Wqe, data: Data<'_>) -> u32 {
+        // SAFETY: the caller's promise is the same.
+        let position = unsafe { self.write_send(wqe, data) };
+        self.ring_send();
+        position
+    }
+
+    /// Gives the device a receive of `len` bytes in all. `data` is never inline.
+    ///
+    /// # Safety
+    ///
+    /// As for [`write_send`](Self::write_send).
+    unsafe fn post_receive(&mut self, data: Data<'_>, len: u32) -> u32;
+}
+
+/// Memory to register. Work requests will address it from `address`, or from `offset`.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Memory<'a> {
+    Host { address: *mut u8, len: usize },
+    DmaBuf { fd: BorrowedFd<'a>, offset: u64, len: usize },
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Keys {
+    pub handle: Handle,
+    pub local: u32,
+    pub remote: u32,
+}
+
+pub(crate) struct NewQp {
+    pub handle: Handle,
+    pub number: u32,
+    pub queues: AnyWorkQueues,
+    /// A power of two.
+    pub send_positions: u32,
+    /// A power of two.
+    pub receive_positions: u32,
+}
+
+/// All that RTR and RTS need, in the units of `struct ib_qp_attr`.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Path {
+    pub port: u8,
+    pub mtu: Mtu,
+    pub remote_number: u32,
+    pub send_psn: u32,
+    pub receive_psn: u32,
+    /// On Ethernet, the peer's UDP port, or 0 for 4791. NICs and rxe ignore it there.
+    pub remote_lid: u16,
+    /// Absent only within an InfiniBand subnet.
+    pub route: Option<GlobalRoute>,
+    pub service_level: u8,
+    /// 4.096 µs times two to this power.
+    pub timeout: u8,
+    pub retries: u8,
+    /// 7 is for ever.
+    pub rnr_retries: u8,
+    /// A code from the table of RNR delays.
+    pub rnr_timer: u8,
+    pub reads_out: u8,
+    pub reads_in: u8,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct GlobalRoute {
+    pub local_index: u8,
+    pub local: Gid,
+    pub remote: Gid,
+    pub traffic_class: u8,
+    /// Selects the UDP source port. 0 leaves it to the device.
+    pub flow_label: u32,
+}
+
+/// A checked send request, without its data.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Wqe {
+    /// Never one of the receive operations.
+    pub operation: Operation,
+    pub signaled: bool,
+    pub fenced: bool,
+    pub solicited: bool,
+    /// The bytes of data, in all.
+    pub len: u32,
+    pub remote: Remote,
+    /// In host order.
+    pub immediate: u32,
+    /// The addend, or the value to swap in.
+    pub operand: u64,
+    pub compare: u64,
+}
+
+/// The device's word that a request has ended, and with it all earlier ones in the same queue.
+/// None of it is trusted.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Cqe {
+    /// The [`QpId::index`] of the queue pair.
+    pub qp: u32,
+    pub position: u32,
+    pub kind: CqeKind,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum CqeKind {
+    Sent,
+    /// `written` tells a write with immediate from a send. The immediate is in host order.
+    Received {
+        len: u32,
+        immediate: Option<u32>,
+        written: bool,
+    },
+    Failed {
+        queue: Queue,
+        status: Status,
+        vendor_error: u32,
+    },
+    /// An entry that the provider cannot read, and the opcode that it had.
+    Unknown(u32),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Queue {
+    Send,
+    Receive,
+}

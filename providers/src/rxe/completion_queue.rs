@@ -1,0 +1,80 @@
+//! Reading rxe's completions.
+
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
+
+use bellpull_hw_specs::rxe as abi;
+use bellpull_hw_specs::uverbs::{ReqNotifyCq, Wc, cmd, wc_flag, wc_opcode, wc_status};
+use zerocopy::IntoBytes;
+
+use super::Queues;
+use super::queues::Tag;
+use super::ring::Ring;
+use crate::provider::{CompletionRing, Control, Cqe, CqeKind, Handle, NewQp, Queue};
+use crate::uverbs::{self, Channel};
+use crate::verbs::{CqId, QpId, QueueLimits, Status};
+use crate::{Error, Result, racy};
+
+pub(crate) struct Cq {
+    ring: Ring,
+    pub(super) handle: Handle,
+    channel: Channel,
+    uverbs: Arc<uverbs::Context>,
+}
+
+impl Cq {
+    pub(super) fn create(uverbs: &Arc<uverbs::Context>, id: CqId, depth: u32) -> Result<Self> {
+        let mut place = abi::CreateCqResp::default();
+        // SAFETY: the command gives the device no memory.
+        let (handle, channel) =
+            unsafe { uverbs.create_cq(id, depth, 0, &[], place.as_mut_bytes()) }?;
+        let ring = Ring::map(uverbs, place.mi, depth, size_of::<Wc>())
+            .inspect_err(|_| drop(uverbs.destroy_cq(handle)))?;
+        Ok(Self { ring, handle, channel, uverbs: uverbs.clone() })
+    }
+}
+
+impl CompletionRing for Cq {
+    fn create_qp(&mut self, pd: Handle, id: QpId, limits: &QueueLimits) -> Result<NewQp> {
+        Queues::create(&self.uverbs, (pd, self.handle, id), limits)
+    }
+
+    #[inline(never)]
+    fn next(&mut self) -> Option<Cqe> {
+        if !self.ring.is_ready() {
+            return None;
+        }
+        let mut wc = Wc::default();
+        // SAFETY: the ring's entries were checked to hold a `Wc`.
+        unsafe { racy::read(self.ring.advance().1, wc.as_mut_bytes()) };
+        self.ring.recycle();
+
+        let Tag { qp, queue, position } = Tag::unpack(wc.wr_id);
+        let kind = match (wc.status, queue) {
+            (wc_status::SUCCESS, Queue::Send) => CqeKind::Sent,
+            (wc_status::SUCCESS, Queue::Receive) => CqeKind::Received {
+                len: wc.byte_len,
+                immediate: (wc.wc_flags & wc_flag::WITH_IMM != 0).then(|| wc.imm_data.get()),
+                written: wc.opcode == wc_opcode::RECV_RDMA_WITH_IMM,
+            },
+            (code, queue) => CqeKind::Failed {
+                queue,
+                status: Status::from_code(code),
+                vendor_error: wc.vendor_err,
+            },
+        };
+        Some(Cqe { qp, position, kind })
+    }
+
+    fn arm(&mut self, solicited_only: bool) -> Result<()> {
+        self.channel.drain()?;
+        let request = ReqNotifyCq { cq_handle: self.handle, solicited_only: solicited_only.into() };
+        self.uverbs
+            .command(cmd::REQ_NOTIFY_CQ, &request)
+            .map_err(|cause| Error::os("arm a completion queue", cause))
+    }
+
+    fn fd(&self) -> BorrowedFd<'_> {
+        self.channel.as_fd()
+    }
+}

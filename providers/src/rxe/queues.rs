@@ -1,0 +1,160 @@
+//! Building rxe's send and receive WQEs.
+
+use std::sync::Arc;
+
+use bellpull_hw_specs::rxe::{self as abi, DmaInfo, RecvWqe, SendWqe, SendWr, Sge};
+use bellpull_hw_specs::uverbs::{PostSend, send_flag, wr_opcode};
+use zerocopy::IntoBytes;
+
+use super::ring::Ring;
+use crate::dispatch::AnyWorkQueues;
+use crate::provider::{Control, Handle, NewQp, Queue, WorkQueues, Wqe};
+use crate::verbs::{Data, Operation, QpId, QueueLimits};
+use crate::{Result, uverbs};
+
+/// What a WQE's `wr_id` holds, since an error completion says little else.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Tag {
+    pub qp: u32,
+    pub queue: Queue,
+    pub position: u32,
+}
+
+impl Tag {
+    const RECEIVE: u64 = 1 << 63;
+
+    fn pack(self) -> u64 {
+        let queue = if self.queue == Queue::Receive { Self::RECEIVE } else { 0 };
+        queue | u64::from(self.qp) << 32 | u64::from(self.position)
+    }
+
+    pub fn unpack(id: u64) -> Self {
+        let queue = if id & Self::RECEIVE != 0 { Queue::Receive } else { Queue::Send };
+        Self { qp: ((id & !Self::RECEIVE) >> 32) as u32, queue, position: id as u32 }
+    }
+}
+
+pub(crate) struct Queues {
+    send: Ring,
+    receive: Ring,
+    index: u32,
+    handle: Handle,
+    uverbs: Arc<uverbs::Context>,
+}
+
+impl Queues {
+    pub(super) fn create(
+        uverbs: &Arc<uverbs::Context>,
+        owners @ (_, _, id): (Handle, Handle, QpId),
+        limits: &QueueLimits,
+    ) -> Result<NewQp> {
+        let mut places = abi::CreateQpResp::default();
+        // SAFETY: the command gives the device no memory.
+        let (handle, number) =
+            unsafe { uverbs.create_qp(owners, limits, 0, &[], places.as_mut_bytes()) }?;
+        let list = |segments: u32| segments as usize * size_of::<Sge>();
+        let send_len =
+            size_of::<SendWqe>() + list(limits.send_segments).max(limits.inline as usize);
+        let receive_len = size_of::<RecvWqe>() + list(limits.receive_segments);
+        let rings = Ring::map(uverbs, places.sq_mi, limits.send_depth, send_len).and_then(|send| {
+            Ok((send, Ring::map(uverbs, places.rq_mi, limits.receive_depth, receive_len)?))
+        });
+        let (send, receive) = rings.inspect_err(|_| drop(uverbs.destroy_qp(handle)))?;
+        let (send_positions, receive_positions) = (send.entries(), receive.entries());
+        let queues = Self { send, receive, index: id.index(), handle, uverbs: uverbs.clone() };
+        let queues = AnyWorkQueues::Rxe(queues);
+        Ok(NewQp { handle, number, queues, send_positions, receive_positions })
+    }
+}
+
+impl WorkQueues for Queues {
+    #[inline(never)]
+    unsafe fn write_send(&mut self, wqe: Wqe, data: Data<'_>) -> u32 {
+        let (position, entry) = self.send.advance();
+        let flag = |set: bool, bit: u32| if set { bit } else { 0 };
+        let mut wr = SendWr {
+            wr_id: Tag { qp: self.index, queue: Queue::Send, position }.pack(),
+            opcode: opcode(wqe.operation),
+            send_flags: flag(wqe.signaled, send_flag::SIGNALED)
+                | flag(wqe.fenced, send_flag::FENCE)
+                | flag(wqe.solicited, send_flag::SOLICITED)
+                | flag(matches!(data, Data::Inline(_)), send_flag::INLINE),
+            imm_data: wqe.immediate.into(),
+            remote_addr: wqe.remote.address,
+            ..Default::default()
+        };
+        match wqe.operation {
+            Operation::FetchAdd => (wr.compare_add, wr.atomic_rkey) = (wqe.operand, wqe.remote.key),
+            Operation::CompareSwap => {
+                (wr.compare_add, wr.swap) = (wqe.compare, wqe.operand);
+                wr.atomic_rkey = wqe.remote.key;
+            }
+            _ => wr.set_rdma_rkey(wqe.remote.key),
+        }
+        // SAFETY: the entry is free, aligned, and wide enough for the limits. The rest of the
+        // header is the kernel's scratch space, which must start as zeroes.
+        unsafe {
+            let dma = write_data(entry.add(size_of::<SendWqe>()), data, wqe.len);
+            let iova = wqe.remote.address;
+            entry.cast::<SendWqe>().write(SendWqe { wr, iova, dma, ..Default::default() });
+        }
+        position
+    }
+
+    #[inline(never)]
+    fn ring_send(&mut self) {
+        self.send.publish();
+        let (qp_handle, wqe_size) = (self.handle, abi::POST_SEND_WQE_SIZE);
+        // The requests cannot be taken back. They leave with the next doorbell, or are flushed.
+        if let Err(cause) =
+            self.uverbs.post_send(&PostSend { qp_handle, wqe_size, ..Default::default() })
+        {
+            tracing::error!(%cause, "rxe refused a doorbell");
+        }
+    }
+
+    #[inline(never)]
+    unsafe fn post_receive(&mut self, data: Data<'_>, len: u32) -> u32 {
+        let (position, entry) = self.receive.advance();
+        let wr_id = Tag { qp: self.index, queue: Queue::Receive, position }.pack();
+        // SAFETY: the entry is free, aligned, and wide enough for the limits.
+        unsafe {
+            let dma = write_data(entry.add(size_of::<RecvWqe>()), data, len);
+            entry.cast::<RecvWqe>().write(RecvWqe { wr_id, dma, ..Default::default() });
+        }
+        self.receive.publish();
+        position
+    }
+}
+
+/// Writes what follows a header, and describes it.
+///
+/// # Safety
+///
+/// `to` must be aligned, with room for the data.
+unsafe fn write_data(to: *mut u8, data: Data<'_>, len: u32) -> DmaInfo {
+    let mut count = 0;
+    if let Data::Inline(bytes) = data {
+        // SAFETY: the caller's promise.
+        unsafe { to.copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) };
+    }
+    for segment in data.segments().iter().filter(|segment| segment.len != 0) {
+        let sge = Sge { addr: segment.address, length: segment.len, lkey: segment.key };
+        // SAFETY: the caller's promise.
+        unsafe { to.cast::<Sge>().add(count).write(sge) };
+        count += 1;
+    }
+    DmaInfo { length: len, resid: len, num_sge: count as u32, ..Default::default() }
+}
+
+fn opcode(operation: Operation) -> u32 {
+    match operation {
+        Operation::Write => wr_opcode::RDMA_WRITE,
+        Operation::WriteWithImmediate => wr_opcode::RDMA_WRITE_WITH_IMM,
+        Operation::Read => wr_opcode::RDMA_READ,
+        Operation::SendWithImmediate => wr_opcode::SEND_WITH_IMM,
+        Operation::FetchAdd => wr_opcode::ATOMIC_FETCH_AND_ADD,
+        Operation::CompareSwap => wr_opcode::ATOMIC_CMP_AND_SWP,
+        Operation::Send | Operation::Receive | Operation::ReceiveWrite => wr_opcode::SEND,
+    }
+}

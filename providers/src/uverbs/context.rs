@@ -1,0 +1,210 @@
+//! A uverbs context, and the commands that carry a vendor's data.
+
+use std::io;
+use std::os::fd::{AsFd, AsRawFd};
+use std::sync::Arc;
+
+use bellpull_hw_specs::uverbs::{self as abi, atomic_cap, cmd, qp_type};
+use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit};
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+use super::{Call, Channel};
+use crate::pages::{Pages, proc_field_bytes};
+use crate::provider::Handle;
+use crate::seam::{Kernel, Observer, Protection};
+use crate::verbs::{Atomicity, Capabilities, CqId, QpId, QueueLimits};
+use crate::{Error, ErrorKind, Result};
+
+/// What the common commands need to know about a kernel driver.
+#[derive(Debug)]
+pub(crate) struct Vendor {
+    pub name: &'static str,
+    pub driver_id: u32,
+    pub abi_versions: &'static [u32],
+    /// The size of its response to `ALLOC_PD`, which must have somewhere to go.
+    pub pd_response_len: usize,
+    /// The most retries that still end.
+    pub max_retries: u8,
+}
+
+#[derive(Debug)]
+pub(crate) struct Context {
+    pub(super) events: Channel,
+    pub(super) kernel: Arc<dyn Kernel>,
+    pub(super) vendor: &'static Vendor,
+    process: u32,
+}
+
+impl Context {
+    pub fn open(
+        kernel: Arc<dyn Kernel>,
+        vendor: &'static Vendor,
+        request: &[u8],
+        response: &mut [u8],
+    ) -> Result<Arc<Self>> {
+        let (core, mut reply) = (abi::GetContext::default(), abi::GetContextResp::default());
+        let call = Call::command(cmd::GET_CONTEXT, core.as_bytes(), reply.as_mut_bytes());
+        // SAFETY: the command gives the device no memory.
+        unsafe { call.vendor(request, response).run(&*kernel, vendor.driver_id) }
+            .map_err(|cause| Error::os(format_args!("open it as {}", vendor.name), cause))?;
+        // SAFETY: the command opened this descriptor for us.
+        let events = unsafe { Channel::adopt(reply.async_fd) }?;
+        Ok(Arc::new(Self { events, kernel, vendor, process: std::process::id() }))
+    }
+
+    /// Makes a call. A forked child shares the context, and is kept from its parent's objects.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Call::run`].
+    pub unsafe fn call(&self, call: Call<'_>) -> io::Result<Handle> {
+        if self.process != std::process::id() {
+            return Err(io::Error::other("the device was opened before a fork; open it again"));
+        }
+        // SAFETY: the caller's promise.
+        unsafe { call.run(&*self.kernel, self.vendor.driver_id) }
+    }
+
+    /// Runs a command that has no vendor data and gives the device no memory.
+    pub fn command<R: FromBytes + IntoBytes>(
+        &self,
+        command: u32,
+        request: &(impl IntoBytes + Immutable),
+    ) -> io::Result<R> {
+        let mut response = R::new_zeroed();
+        // SAFETY: commands that give the device memory go through `call`.
+        unsafe { self.call(Call::command(command, request.as_bytes(), response.as_mut_bytes())) }?;
+        Ok(response)
+    }
+
+    /// As `command`, without the check for a fork, which would double the cost of a doorbell. A
+    /// child cannot get this far, as it has not inherited the rings.
+    pub fn post_send(&self, request: &abi::PostSend) -> io::Result<()> {
+        let mut response = abi::PostSendResp::default();
+        let call = Call::command(cmd::POST_SEND, request.as_bytes(), response.as_mut_bytes());
+        // SAFETY: the command gives the device no memory.
+        unsafe { call.run(&*self.kernel, self.vendor.driver_id) }.map(drop)
+    }
+
+    /// What the kernel reports. The rest is for the provider to fill in.
+    pub fn capabilities(&self) -> Result<Capabilities> {
+        let device: abi::QueryDeviceResp = self
+            .command(cmd::QUERY_DEVICE, &abi::QueryDevice::default())
+            .map_err(|cause| Error::os("query the device", cause))?;
+        let read_depth = device.max_qp_rd_atom.min(device.max_qp_init_rd_atom);
+        Ok(Capabilities {
+            ports: device.phys_port_cnt,
+            firmware: self.kernel.attribute("fw_ver").unwrap_or_default().trim().to_owned(),
+            atomics: match device.atomic_cap {
+                atomic_cap::HCA => Atomicity::Device,
+                atomic_cap::GLOB => Atomicity::Global,
+                _ => Atomicity::Unsupported,
+            },
+            max_queue_pairs: device.max_qp,
+            max_queue_depth: device.max_qp_wr.min(1 << 24),
+            max_cq_depth: device.max_cqe.min(1 << 24),
+            max_segments: device.max_sge.min(device.max_sge_rd),
+            max_read_depth: read_depth.try_into().unwrap_or(u8::MAX),
+            ..Capabilities::default()
+        })
+    }
+
+    pub fn map(&self, offset: u64, len: usize, protection: Protection) -> Result<Pages> {
+        self.kernel.map(offset, len, protection).map(Pages::adopt).map_err(|cause| {
+            Error::os(format_args!("map {len} bytes of the device at {offset:#x}"), cause)
+        })
+    }
+
+    pub fn observer(&self) -> Option<Arc<dyn Observer>> {
+        self.kernel.observer()
+    }
+
+    /// Creates a completion queue of at least `entries`, and a channel for its events alone.
+    ///
+    /// # Safety
+    ///
+    /// The `pinned` bytes that `request` names must be kept until the queue is destroyed.
+    pub unsafe fn create_cq(
+        &self,
+        id: CqId,
+        entries: u32,
+        pinned: usize,
+        request: &[u8],
+        response: &mut [u8],
+    ) -> Result<(Handle, Channel)> {
+        let created: abi::CreateCompChannelResp = self
+            .command(cmd::CREATE_COMP_CHANNEL, &abi::CreateCompChannel::default())
+            .map_err(|cause| Error::os("create a completion channel", cause))?;
+        // SAFETY: the command opened this descriptor for us.
+        let channel = unsafe { Channel::adopt(created.fd) }?;
+        let core = abi::CreateCq {
+            user_handle: id.0,
+            cqe: entries,
+            comp_channel: channel.as_fd().as_raw_fd(),
+            ..Default::default()
+        };
+        let mut reply = abi::CreateCqResp::default();
+        let call = Call::command(cmd::CREATE_CQ, core.as_bytes(), reply.as_mut_bytes());
+        // SAFETY: the caller's promise.
+        unsafe { self.call(call.vendor(request, response)) }.map_err(|cause| {
+            pinning_error(format_args!("create a completion queue of {entries}"), pinned, cause)
+        })?;
+        Ok((reply.cq_handle, channel))
+    }
+
+    /// Creates an RC queue pair, and returns its handle and number.
+    ///
+    /// # Safety
+    ///
+    /// The `pinned` bytes that `request` names must be kept until the queue pair is destroyed.
+    pub unsafe fn create_qp(
+        &self,
+        (pd, cq, id): (Handle, Handle, QpId),
+        limits: &QueueLimits,
+        pinned: usize,
+        request: &[u8],
+        response: &mut [u8],
+    ) -> Result<(Handle, u32)> {
+        let core = abi::CreateQp {
+            user_handle: id.to_bits(),
+            pd_handle: pd,
+            send_cq_handle: cq,
+            recv_cq_handle: cq,
+            max_send_wr: limits.send_depth,
+            max_recv_wr: limits.receive_depth,
+            max_send_sge: limits.send_segments,
+            max_recv_sge: limits.receive_segments,
+            max_inline_data: limits.inline,
+            qp_type: qp_type::RC,
+            ..Default::default()
+        };
+        let mut reply = abi::CreateQpResp::default();
+        let call = Call::command(cmd::CREATE_QP, core.as_bytes(), reply.as_mut_bytes());
+        // SAFETY: the caller's promise.
+        unsafe { self.call(call.vendor(request, response)) }.map_err(|cause| {
+            pinning_error(format_args!("create a queue pair with {limits:?}"), pinned, cause)
+        })?;
+        Ok((reply.qp_handle, reply.qpn))
+    }
+}
+
+/// The error of a command that pins `bytes`. The kernel says only ENOMEM or EPERM when the limit on
+/// locked memory is the cause.
+pub(super) fn pinning_error(
+    action: impl std::fmt::Display,
+    bytes: usize,
+    cause: io::Error,
+) -> Error {
+    let error = Error::os(action, cause);
+    let limit = getrlimit(Resource::RLIMIT_MEMLOCK).map_or(RLIM_INFINITY, |(soft, _)| soft);
+    let refused = matches!(error.raw_os_error(), Some(libc::ENOMEM | libc::EPERM));
+    if !refused || bytes == 0 || limit == RLIM_INFINITY {
+        return error;
+    }
+    let held = proc_field_bytes("/proc/self/status", "VmPin:").unwrap_or(0);
+    error.with_kind(ErrorKind::Exhausted).remedy(format_args!(
+        "it pins {bytes} bytes, the process has pinned {held}, and its locked-memory limit is \
+         {limit}: raise that with `ulimit -l`, LimitMEMLOCK= in a systemd unit, or --ulimit memlock \
+         for a container"
+    ))
+}

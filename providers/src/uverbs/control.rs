@@ -1,0 +1,231 @@
+//! The commands that are the same for every kernel driver.
+
+use std::io;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+
+use bellpull_hw_specs::uverbs::{
+    self as abi, access, attr, cmd, event, method, object, qp_mask, qp_state,
+};
+use zerocopy::IntoBytes;
+
+use super::context::pinning_error;
+use super::{Call, Context};
+use crate::provider::{Control, Handle, Keys, Memory, Path};
+use crate::verbs::{Access, CqId, Event, GidEntry, Port, QpId, Status};
+use crate::{Error, ErrorKind, Result};
+
+/// The kernel replaces it with the route's on RoCE.
+const HOP_LIMIT: u8 = 64;
+
+impl Control for Context {
+    fn port(&self, port: u8) -> Result<Port> {
+        self.query_port(port).map(|(port, _)| port)
+    }
+
+    fn gids(&self, port: u8) -> Result<Vec<GidEntry>> {
+        self.gid_table(port)
+    }
+
+    fn partition_keys(&self, port: u8) -> Result<Vec<u16>> {
+        self.partition_table(port)
+    }
+
+    fn alloc_pd(&self) -> Result<Handle> {
+        self.alloc_pd_with(&mut vec![0; self.vendor.pd_response_len])
+    }
+
+    fn dealloc_pd(&self, pd_handle: Handle) -> Result<()> {
+        let result = self.command::<()>(cmd::DEALLOC_PD, &abi::DeallocPd { pd_handle });
+        destroyed("free a protection domain", result)
+    }
+
+    unsafe fn register(&self, pd: Handle, memory: Memory<'_>, rights: Access) -> Result<Keys> {
+        let access_flags = rights.bits() | access::LOCAL_WRITE;
+        match memory {
+            Memory::Host { address, len } => {
+                let start = address.expose_provenance() as u64;
+                let request = abi::RegMr {
+                    response: 0,
+                    start,
+                    length: len as u64,
+                    hca_va: start,
+                    pd_handle: pd,
+                    access_flags,
+                };
+                let mut reply = abi::RegMrResp::default();
+                let call = Call::command(cmd::REG_MR, request.as_bytes(), reply.as_mut_bytes());
+                // SAFETY: the caller keeps the memory mapped until it is deregistered.
+                unsafe { self.call(call) }
+                    .map_err(|e| pinning_error(format_args!("register {len} bytes"), len, e))?;
+                Ok(Keys { handle: reply.mr_handle, local: reply.lkey, remote: reply.rkey })
+            }
+            Memory::DmaBuf { fd, offset, len } => {
+                let (mut local, mut remote) = (0u32, 0u32);
+                let call = Call::new(object::MR, method::REG_DMABUF_MR)
+                    .object(attr::REG_DMABUF_MR_HANDLE, 0)
+                    .object(attr::REG_DMABUF_MR_PD_HANDLE, pd)
+                    .input_value(attr::REG_DMABUF_MR_OFFSET, offset.as_bytes())
+                    .input_value(attr::REG_DMABUF_MR_LENGTH, len.as_bytes())
+                    .input_value(attr::REG_DMABUF_MR_IOVA, offset.as_bytes())
+                    .input_value(attr::REG_DMABUF_MR_FD, fd.as_raw_fd().as_bytes())
+                    .input_value(attr::REG_DMABUF_MR_ACCESS_FLAGS, access_flags.as_bytes())
+                    .output(attr::REG_DMABUF_MR_RESP_LKEY, local.as_mut_bytes())
+                    .output(attr::REG_DMABUF_MR_RESP_RKEY, remote.as_mut_bytes());
+                // SAFETY: the command gives the device none of this process's memory.
+                let handle = unsafe { self.call(call) }.map_err(|cause| {
+                    let error = Error::os(format_args!("register {len} bytes of a dma-buf"), cause);
+                    match error.kind() {
+                        ErrorKind::Unsupported => error.remedy(
+                            "that takes a NIC and Linux 5.12, and for mlx5 on-demand paging",
+                        ),
+                        _ => error,
+                    }
+                })?;
+                Ok(Keys { handle, local, remote })
+            }
+        }
+    }
+
+    fn deregister(&self, mr_handle: Handle) -> Result<()> {
+        destroyed(
+            "deregister memory",
+            self.command::<()>(cmd::DEREG_MR, &abi::DeregMr { mr_handle }),
+        )
+    }
+
+    fn init_qp(&self, qp: Handle, port: u8, partition_index: u16, rights: Access) -> Result<()> {
+        let request = abi::ModifyQp {
+            attr_mask: qp_mask::PORT | qp_mask::PKEY_INDEX | qp_mask::ACCESS_FLAGS,
+            port_num: port,
+            pkey_index: partition_index,
+            qp_access_flags: rights.bits(),
+            ..Default::default()
+        };
+        self.modify_qp(qp, qp_state::INIT, request)
+            .map_err(|cause| Error::os(format_args!("attach a queue pair to port {port}"), cause))
+    }
+
+    fn connect_qp(&self, qp: Handle, path: &Path) -> Result<()> {
+        let mut dest = abi::QpDest {
+            dlid: path.remote_lid,
+            sl: path.service_level,
+            port_num: path.port,
+            ..Default::default()
+        };
+        if let Some(route) = path.route {
+            (dest.is_global, dest.hop_limit) = (1, HOP_LIMIT);
+            (dest.sgid_index, dest.dgid) = (route.local_index, route.remote.octets());
+            (dest.traffic_class, dest.flow_label) = (route.traffic_class, route.flow_label);
+        }
+        let receiving = abi::ModifyQp {
+            attr_mask: qp_mask::AV
+                | qp_mask::PATH_MTU
+                | qp_mask::DEST_QPN
+                | qp_mask::RQ_PSN
+                | qp_mask::MAX_DEST_RD_ATOMIC
+                | qp_mask::MIN_RNR_TIMER,
+            dest,
+            path_mtu: path.mtu.code(),
+            dest_qp_num: path.remote_number,
+            rq_psn: path.receive_psn,
+            max_dest_rd_atomic: path.reads_in,
+            min_rnr_timer: path.rnr_timer,
+            ..Default::default()
+        };
+        self.modify_qp(qp, qp_state::RTR, receiving).map_err(|cause| {
+            let error = Error::os("set the path", cause);
+            match error.kind() {
+                ErrorKind::TimedOut | ErrorKind::Unreachable | ErrorKind::NotFound => error
+                    .with_kind(ErrorKind::Unreachable)
+                    .remedy("the kernel found no MAC address for the peer: try to ping it"),
+                _ => error,
+            }
+        })?;
+        let sending = abi::ModifyQp {
+            attr_mask: qp_mask::SQ_PSN
+                | qp_mask::TIMEOUT
+                | qp_mask::RETRY_CNT
+                | qp_mask::RNR_RETRY
+                | qp_mask::MAX_QP_RD_ATOMIC,
+            sq_psn: path.send_psn,
+            timeout: path.timeout,
+            retry_cnt: path.retries.min(self.vendor.max_retries),
+            rnr_retry: path.rnr_retries,
+            max_rd_atomic: path.reads_out,
+            ..Default::default()
+        };
+        self.modify_qp(qp, qp_state::RTS, sending)
+            .map_err(|cause| Error::os("make the queue pair ready to send", cause))
+    }
+
+    fn fail_qp(&self, qp: Handle) -> Result<()> {
+        self.modify_qp(qp, qp_state::ERR, abi::ModifyQp::default())
+            .map_err(|cause| Error::os("move a queue pair to the error state", cause))
+    }
+
+    fn destroy_qp(&self, qp_handle: Handle) -> Result<()> {
+        let request = abi::DestroyQp { qp_handle, ..Default::default() };
+        destroyed(
+            "destroy a queue pair",
+            self.command::<abi::DestroyQpResp>(cmd::DESTROY_QP, &request),
+        )
+    }
+
+    fn destroy_cq(&self, cq_handle: Handle) -> Result<()> {
+        let request = abi::DestroyCq { cq_handle, ..Default::default() };
+        let result = self.command::<abi::DestroyCqResp>(cmd::DESTROY_CQ, &request);
+        destroyed("destroy a completion queue", result)
+    }
+
+    fn event_fd(&self) -> BorrowedFd<'_> {
+        self.events.as_fd()
+    }
+
+    fn next_event(&self) -> Result<Option<Event>> {
+        let failed = |cause| Error::os("read the device's events", cause);
+        while let Some(record) = self.events.take::<abi::AsyncEventDesc>().map_err(failed)? {
+            let port = record.element as u8;
+            let qp_failed =
+                |status| Event::QueuePairFailed(QpId::from_bits(record.element), status);
+            return Ok(Some(match record.event_type {
+                event::CQ_ERR => Event::CompletionQueueFailed(CqId(record.element)),
+                event::QP_FATAL => qp_failed(Status::Fatal),
+                event::QP_REQ_ERR => qp_failed(Status::RemoteInvalidRequest),
+                event::QP_ACCESS_ERR => qp_failed(Status::RemoteAccess),
+                event::DEVICE_FATAL => Event::DeviceFailed,
+                event::PORT_ACTIVE => Event::PortUp(port),
+                event::PORT_ERR => Event::PortDown(port),
+                event::LID_CHANGE | event::PKEY_CHANGE | event::GID_CHANGE => {
+                    Event::AddressChanged(port)
+                }
+                _ => continue,
+            }));
+        }
+        Ok(None)
+    }
+}
+
+impl Context {
+    /// Allocates a protection domain, and keeps the vendor's response.
+    pub fn alloc_pd_with(&self, response: &mut [u8]) -> Result<Handle> {
+        let (request, mut reply) = (abi::AllocPd::default(), abi::AllocPdResp::default());
+        let call = Call::command(cmd::ALLOC_PD, request.as_bytes(), reply.as_mut_bytes());
+        // SAFETY: the command gives the device no memory.
+        unsafe { self.call(call.vendor(&[], response)) }
+            .map_err(|cause| Error::os("allocate a protection domain", cause))?;
+        Ok(reply.pd_handle)
+    }
+
+    fn modify_qp(&self, qp_handle: Handle, qp_state: u8, rest: abi::ModifyQp) -> io::Result<()> {
+        let attr_mask = rest.attr_mask | qp_mask::STATE;
+        self.command(cmd::MODIFY_QP, &abi::ModifyQp { qp_handle, qp_state, attr_mask, ..rest })
+    }
+}
+
+/// When a device is removed the kernel destroys its objects, and answers EIO from then on.
+fn destroyed<T>(action: &str, result: io::Result<T>) -> Result<()> {
+    match result {
+        Err(cause) if cause.raw_os_error() != Some(libc::EIO) => Err(Error::os(action, cause)),
+        _ => Ok(()),
+    }
+}

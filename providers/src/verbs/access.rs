@@ -1,0 +1,79 @@
+//! The rights that peers may be given.
+
+use std::fmt;
+use std::ops::BitOr;
+
+/// What peers may do to registered memory. Combine the constants with `|`.
+///
+/// The owner's queue pairs can always read and write it.
+#[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
+pub struct Access(u32);
+
+impl Access {
+    /// No remote right.
+    pub const NONE: Self = Self(0);
+    /// Peers may write.
+    pub const WRITE: Self = Self(1 << 1);
+    /// Peers may read.
+    pub const READ: Self = Self(1 << 2);
+    /// Peers may fetch-add and compare-and-swap.
+    pub const ATOMIC: Self = Self(1 << 3);
+    /// Lets the NIC place writes out of order, which is faster on some hosts. A flag written after
+    /// its data may then be seen first.
+    pub const RELAXED_ORDERING: Self = Self(1 << 20);
+
+    /// The three remote rights.
+    pub(crate) const RIGHTS: Self = Self::READ.union(Self::WRITE).union(Self::ATOMIC);
+
+    /// Both sets together: `|` for constants.
+    pub const fn union(self, other: Self) -> Self {
+        Self(self.0 | other.0)
+    }
+
+    /// Whether all of `other` is in this set.
+    #[inline(always)]
+    pub const fn contains(self, other: Self) -> bool {
+        self.0 & other.0 == other.0
+    }
+
+    /// The remote rights alone.
+    pub(crate) const fn rights(self) -> Self {
+        Self(self.0 & Self::RIGHTS.0)
+    }
+
+    /// Internal: the set as `enum ib_uverbs_access_flags`.
+    #[doc(hidden)]
+    pub const fn bits(self) -> u32 {
+        self.0
+    }
+
+    /// Internal: the reverse of [`bits`](Self::bits), which drops unknown flags.
+    #[doc(hidden)]
+    pub const fn from_bits(bits: u32) -> Self {
+        Self(bits & Self::RIGHTS.union(Self::RELAXED_ORDERING).0)
+    }
+}
+
+impl BitOr for Access {
+    type Output = Self;
+
+    fn bitor(self, other: Self) -> Self {
+        self.union(other)
+    }
+}
+
+impl fmt::Debug for Access {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let all = [
+            (Self::READ, "READ"),
+            (Self::WRITE, "WRITE"),
+            (Self::ATOMIC, "ATOMIC"),
+            (Self::RELAXED_ORDERING, "RELAXED_ORDERING"),
+        ];
+        let names: Vec<_> = all
+            .into_iter()
+            .filter_map(|(flag, name)| self.contains(flag).then_some(name))
+            .collect();
+        if names.is_empty() { f.write_str("NONE") } else { f.write_str(&names.join(" | ")) }
+    }
+}

@@ -1,0 +1,199 @@
+//! Private registered memory, which moves into a queue when it is posted.
+
+use std::fmt;
+use std::mem::ManuallyDrop;
+use std::ops::{Deref, DerefMut, RangeBounds};
+use std::sync::Arc;
+
+use crossbeam_queue::ArrayQueue;
+
+use super::keepalive::Usage;
+use super::region::select;
+use super::registration::Key;
+use super::{Access, ProtectionDomain, Region, Segment, Source};
+use crate::provider::Memory;
+use crate::{Result, error};
+
+/// Buffers start on cache lines of their own.
+const ALIGNMENT: usize = 64;
+
+/// Equal buffers carved from one registration. Clones share them.
+#[derive(Clone, Debug)]
+pub struct BufferPool(Arc<Pool>);
+
+#[derive(Debug)]
+struct Pool {
+    free: ArrayQueue<Box<Chunk>>,
+    key: Key,
+}
+
+/// All that a post needs to know, behind one pointer, so that a buffer moves as one word.
+#[derive(Debug)]
+struct Chunk {
+    start: *mut u8,
+    len: u32,
+    capacity: u32,
+    key: u32,
+    domain: u64,
+    /// Set while the buffer is out of the pool.
+    pool: Option<Arc<Pool>>,
+}
+
+// SAFETY: a chunk is the only way to its bytes, as a `Box<[u8]>` would be.
+unsafe impl Send for Chunk {}
+// SAFETY: as above.
+unsafe impl Sync for Chunk {}
+
+impl BufferPool {
+    pub(super) fn new(domain: &ProtectionDomain, count: usize, size: usize) -> Result<Self> {
+        let invalid = || {
+            error!(InvalidInput, "cannot make {count} buffers of {size} bytes")
+                .remedy("ask for at least one, of at least 1 byte and less than 4 GiB")
+        };
+        let capacity = u32::try_from(size).map_err(|_| invalid())?;
+        let stride = size.next_multiple_of(ALIGNMENT);
+        let len = stride.checked_mul(count).filter(|&len| len > 0).ok_or_else(invalid)?;
+        let region = Region::new(len)?;
+        let address = region.as_ptr();
+        // SAFETY: the memory is the whole region, of which no other handle remains.
+        let key =
+            unsafe { Key::new(domain, Memory::Host { address, len }, Some(region), Access::NONE) }?;
+        let free = ArrayQueue::new(count);
+        for index in 0..count {
+            let start = address.wrapping_add(index * stride);
+            let (key, domain) = (key.keys.local, domain.0.id);
+            free.force_push(Box::new(Chunk { start, len: 0, capacity, key, domain, pool: None }));
+        }
+        Ok(Self(Arc::new(Pool { free, key })))
+    }
+
+    /// Takes a free buffer, if there is one. It has its full length, and whatever bytes it last
+    /// held: zeroes at first.
+    pub fn take(&self) -> Option<Buffer> {
+        let mut chunk = self.0.free.pop().or_else(|| {
+            self.0.key.domain.0.keeper.sweep();
+            self.0.free.pop()
+        })?;
+        chunk.len = chunk.capacity;
+        chunk.pool = Some(self.0.clone());
+        Some(Buffer(ManuallyDrop::new(chunk)))
+    }
+
+    /// How many buffers are free.
+    pub fn available(&self) -> usize {
+        self.0.key.domain.0.keeper.sweep();
+        self.0.free.len()
+    }
+}
+
+/// Registered memory that is an ordinary slice, because nothing else can touch it.
+///
+/// Posting it gives it to the queue. Its completion hands it back, whatever the status, and so
+/// does a refused post. Dropping it returns it to its pool.
+pub struct Buffer(ManuallyDrop<Box<Chunk>>);
+
+impl Buffer {
+    /// The greatest length that it can have.
+    pub fn capacity(&self) -> usize {
+        self.0.capacity as usize
+    }
+
+    /// Sets how many bytes the slice has, and so how many a request uses. No byte changes.
+    pub fn set_len(&mut self, len: usize) -> Result<()> {
+        self.0.len = select(..len, self.capacity())?.end as u32;
+        Ok(())
+    }
+
+    /// Makes it read-only, so that many requests can send it at once.
+    pub fn freeze(self) -> FrozenBuffer {
+        let usage = Usage::new(self.0.domain);
+        FrozenBuffer(Arc::new(Frozen { buffer: Some(self), usage }))
+    }
+
+    #[inline(always)]
+    pub(super) fn segment(&self) -> Segment<'static> {
+        Segment::owned(self.0.start.addr() as u64, self.0.len, self.0.key)
+    }
+
+    #[inline(always)]
+    pub(super) fn domain(&self) -> u64 {
+        self.0.domain
+    }
+}
+
+impl Deref for Buffer {
+    type Target = [u8];
+
+    #[inline]
+    fn deref(&self) -> &[u8] {
+        // SAFETY: the pool keeps these initialised bytes mapped. The device writes them only for a
+        // request that owns the buffer, and their key gives peers no rights.
+        unsafe { std::slice::from_raw_parts(self.0.start, self.0.len as usize) }
+    }
+}
+
+impl DerefMut for Buffer {
+    #[inline]
+    fn deref_mut(&mut self) -> &mut [u8] {
+        // SAFETY: as in `deref`, and no other buffer overlaps this one.
+        unsafe { std::slice::from_raw_parts_mut(self.0.start, self.0.len as usize) }
+    }
+}
+
+impl Drop for Buffer {
+    fn drop(&mut self) {
+        // SAFETY: the field is not used again.
+        let mut chunk = unsafe { ManuallyDrop::take(&mut self.0) };
+        if let Some(pool) = chunk.pool.take() {
+            pool.free.force_push(chunk);
+        }
+    }
+}
+
+impl fmt::Debug for Buffer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Buffer({} of {} bytes)", self.0.len, self.0.capacity)
+    }
+}
+
+/// A [`Buffer`] that nobody can change, so that any number of requests may borrow it. It returns
+/// to its pool when its clones are dropped and those requests have ended.
+#[derive(Clone, Debug)]
+pub struct FrozenBuffer(Arc<Frozen>);
+
+#[derive(Debug)]
+struct Frozen {
+    /// Present until the drop.
+    buffer: Option<Buffer>,
+    usage: Usage,
+}
+
+impl FrozenBuffer {
+    /// A range of it, as data to write or send.
+    #[inline(always)]
+    pub fn source(&self, range: impl RangeBounds<usize>) -> Result<Source<'_>> {
+        let range = select(range, self.len())?;
+        let key = self.0.buffer.as_ref().map_or(0, |buffer| buffer.0.key);
+        let address = (self.as_ptr().addr() + range.start) as u64;
+        Ok(Source(Segment::borrowed(address, range.len(), key, &self.0.usage)))
+    }
+}
+
+impl Deref for FrozenBuffer {
+    type Target = [u8];
+
+    #[inline]
+    fn deref(&self) -> &[u8] {
+        self.0.buffer.as_deref().unwrap_or_default()
+    }
+}
+
+impl Drop for Frozen {
+    fn drop(&mut self) {
+        if let Some(buffer) = self.buffer.take()
+            && let Some(pool) = buffer.0.pool.clone()
+        {
+            pool.key.domain.0.keeper.release(&self.usage, Box::new(buffer));
+        }
+    }
+}

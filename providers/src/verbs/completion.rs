@@ -1,0 +1,182 @@
+//! How requests end.
+
+use std::fmt;
+
+use bellpull_hw_specs::uverbs::wc_status;
+
+use super::{Buffer, Connection, QpId};
+
+/// The end of one request.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Completion {
+    /// The id that the request was given.
+    pub id: u64,
+    /// Where it was posted.
+    pub queue_pair: QpId,
+    /// What it was. Unlike in verbs, this is valid whatever the status.
+    pub operation: Operation,
+    /// How it ended. After a failure, see [`QueuePair::failure`](super::QueuePair::failure).
+    pub status: Status,
+    /// The bytes that a successful request moved, and otherwise 0.
+    pub len: u32,
+    /// The immediate that came with a receive.
+    pub immediate: Option<u32>,
+    /// The buffer that the request held, with its length unchanged.
+    pub buffer: Option<Buffer>,
+}
+
+/// What a request does.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Operation {
+    /// An RDMA write.
+    Write,
+    /// An RDMA write that also completes a receive.
+    WriteWithImmediate,
+    /// An RDMA read.
+    Read,
+    /// A send.
+    Send,
+    /// A send with an immediate.
+    SendWithImmediate,
+    /// An atomic addition.
+    FetchAdd,
+    /// An atomic compare-and-swap.
+    CompareSwap,
+    /// A receive. If it succeeded, a send filled it.
+    Receive,
+    /// A receive that a write with immediate used up. Its memory is untouched.
+    ReceiveWrite,
+}
+
+/// How a request ended. Any status but `Success` means that its queue pair has failed for good.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Status {
+    /// It was done. For a write or a send, the far device has acknowledged it.
+    Success,
+    /// A message was longer than its receive, or than the port allows.
+    LocalLength,
+    /// The device could not make sense of the request.
+    LocalOperation,
+    /// A local key was wrong, revoked, or did not cover the memory.
+    LocalProtection,
+    /// The queue pair failed or was destroyed first. The request may or may not have been applied.
+    Flushed,
+    /// The peer answered with the wrong kind of packet.
+    BadResponse,
+    /// The write with immediate that used this receive had a bad key.
+    LocalAccess,
+    /// The peer cannot serve such a request.
+    RemoteInvalidRequest,
+    /// The peer's device refused the key, the range or the right.
+    RemoteAccess,
+    /// The peer's device failed while it served the request.
+    RemoteOperation,
+    /// The peer never acknowledged. The request may or may not have been applied.
+    RetriesExceeded,
+    /// The peer had no receive posted for too long.
+    RnrRetriesExceeded,
+    /// Any other failure.
+    Fatal,
+}
+
+impl Status {
+    /// Whether it is `Success`.
+    #[inline(always)]
+    pub fn is_success(self) -> bool {
+        self == Self::Success
+    }
+
+    /// From `enum ib_wc_status`.
+    pub(crate) fn from_code(code: u32) -> Self {
+        match code {
+            wc_status::SUCCESS => Self::Success,
+            wc_status::LOC_LEN_ERR => Self::LocalLength,
+            wc_status::LOC_QP_OP_ERR => Self::LocalOperation,
+            wc_status::LOC_PROT_ERR => Self::LocalProtection,
+            wc_status::WR_FLUSH_ERR => Self::Flushed,
+            wc_status::BAD_RESP_ERR => Self::BadResponse,
+            wc_status::LOC_ACCESS_ERR => Self::LocalAccess,
+            wc_status::REM_INV_REQ_ERR => Self::RemoteInvalidRequest,
+            wc_status::REM_ACCESS_ERR => Self::RemoteAccess,
+            wc_status::REM_OP_ERR => Self::RemoteOperation,
+            wc_status::RETRY_EXC_ERR => Self::RetriesExceeded,
+            wc_status::RNR_RETRY_EXC_ERR => Self::RnrRetriesExceeded,
+            _ => Self::Fatal,
+        }
+    }
+}
+
+impl fmt::Display for Status {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Success => "success",
+            Self::LocalLength => "local length error",
+            Self::LocalOperation => "local operation error",
+            Self::LocalProtection => "local protection error",
+            Self::Flushed => "flushed",
+            Self::BadResponse => "bad response",
+            Self::LocalAccess => "local access error",
+            Self::RemoteInvalidRequest => "remote invalid request",
+            Self::RemoteAccess => "remote access error",
+            Self::RemoteOperation => "remote operation error",
+            Self::RetriesExceeded => "retries exceeded",
+            Self::RnrRetriesExceeded => "receiver-not-ready retries exceeded",
+            Self::Fatal => "fatal error",
+        })
+    }
+}
+
+/// The first request of a queue pair to fail, which is why the later ones were flushed. Its text
+/// names the path, and says where to look.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Failure {
+    /// The request's id.
+    pub id: u64,
+    /// What it was.
+    pub operation: Operation,
+    /// How it ended.
+    pub status: Status,
+    /// The vendor's own code, for a bug report.
+    pub vendor_error: u32,
+    /// Whether any request had succeeded before.
+    pub ever_worked: bool,
+    pub(super) connection: Option<Connection>,
+}
+
+impl fmt::Display for Failure {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:?} failed: {}", self.operation, self.status)?;
+        if self.vendor_error != 0 {
+            write!(f, " (vendor error {:#x})", self.vendor_error)?;
+        }
+        if let Some(connection) = &self.connection {
+            write!(f, ", from {connection}")?;
+        }
+        f.write_str(match self.status {
+            Status::RetriesExceeded if self.ever_worked => {
+                "; the path had worked, so the peer or the link has probably gone"
+            }
+            Status::RetriesExceeded => {
+                "; the path has never worked: check that the peer has connected its end, that the \
+                 GIDs reach each other, and the firewall and MTU between them"
+            }
+            Status::RnrRetriesExceeded => "; post receives at the peer first, or raise rnr-retries",
+            Status::RemoteAccess => {
+                "; check that the key is still registered, covers the range and grants the right"
+            }
+            Status::RemoteInvalidRequest => {
+                "; check that the peer's receive is long enough, and that it serves this operation"
+            }
+            Status::LocalProtection => "; check that the local memory is still registered",
+            Status::LocalLength => "; post longer receives",
+            Status::Flushed => "; the queue pair was aborted, or failed while serving the peer",
+            _ => "",
+        })
+    }
+}
+
+impl std::error::Error for Failure {}

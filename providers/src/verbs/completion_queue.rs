@@ -1,0 +1,322 @@
+//! Completion queues, which own their queue pairs.
+
+use std::collections::VecDeque;
+use std::fmt;
+use std::mem::ManuallyDrop;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::{Duration, Instant};
+
+use super::ledger::Ended;
+use super::queue_pair::Qp;
+use super::{
+    Completion, CqOptions, Device, Failure, Operation, ProtectionDomain, QpId, QpOptions,
+    QueuePair, Status,
+};
+use crate::dispatch::AnyCompletionRing;
+use crate::provider::{CompletionRing, Cqe, CqeKind, Handle, Queue};
+use crate::{Error, Result, error};
+
+/// Names a completion queue in an [`Event`](super::Event).
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct CqId(pub(crate) u64);
+
+/// A completion queue, and the queue pairs whose sends and receives complete on it.
+///
+/// They belong to one thread at a time and move together, so posting and polling take no lock.
+/// Dropping it destroys them, with whatever they have in flight.
+pub struct CompletionQueue {
+    ring: ManuallyDrop<AnyCompletionRing>,
+    /// By [`QpId::index`].
+    qps: Vec<Option<Box<Qp>>>,
+    /// Completions that were taken off the ring when a queue pair was destroyed.
+    backlog: VecDeque<Result<Completion>>,
+    id: CqId,
+    handle: Handle,
+    depth: u32,
+    /// The entries that no queue pair has reserved, unless the queue is oversubscribed.
+    unreserved: Option<u32>,
+    device: Device,
+}
+
+impl CompletionQueue {
+    pub(super) fn new(device: &Device, options: &CqOptions) -> Result<Self> {
+        static CREATED: AtomicU64 = AtomicU64::new(1);
+        let (depth, most) = (options.depth, device.capabilities().max_cq_depth);
+        if !(1..=most).contains(&depth) {
+            return Err(error!(InvalidInput, "a completion queue {depth} deep; use 1 to {most}"));
+        }
+        let id = CqId(CREATED.fetch_add(1, Ordering::Relaxed));
+        let (handle, ring) = device.provider().create_cq(id, depth)?;
+        Ok(Self {
+            ring: ManuallyDrop::new(ring),
+            qps: Vec::new(),
+            backlog: VecDeque::new(),
+            id,
+            handle,
+            depth,
+            unreserved: (!options.oversubscribe).then_some(depth),
+            device: device.clone(),
+        })
+    }
+
+    /// Its name in events.
+    pub fn id(&self) -> CqId {
+        self.id
+    }
+
+    /// Its device.
+    pub fn device(&self) -> &Device {
+        &self.device
+    }
+
+    /// Creates a queue pair that completes here. It takes receives at once, and other requests
+    /// when it is [connected](QueuePair::connect).
+    pub fn create_qp(&mut self, domain: &ProtectionDomain, options: &QpOptions) -> Result<QpId> {
+        if !domain.device().is(&self.device) {
+            return Err(error!(
+                InvalidInput,
+                "the protection domain and the completion queue come from different `Device`s"
+            ));
+        }
+        // When a queue pair fails, every request completes, signaled or not.
+        let needed = options.limits.send_depth.saturating_add(options.limits.receive_depth);
+        options.limits.check(self.device.capabilities())?;
+        if let Some(left) = self.unreserved.filter(|&left| left < needed) {
+            return Err(error!(
+                Exhausted,
+                "the queue pair needs room for {needed} completions, and {left} of the completion \
+                 queue's {} are left; make that deeper, or the queue pair shallower",
+                self.depth
+            ));
+        }
+        let index = self.qps.iter().position(Option::is_none).unwrap_or(self.qps.len());
+        let id = QpId::new(index as u32);
+        let qp = Qp::create(&mut self.ring, domain, id, options)
+            .map_err(|error| error.about(self.device.name()))?;
+        self.unreserved = self.unreserved.map(|left| left - needed);
+        match self.qps.get_mut(index) {
+            Some(place) => *place = Some(qp),
+            None => self.qps.push(Some(qp)),
+        }
+        Ok(id)
+    }
+
+    /// Borrows one of its queue pairs, to connect it or to post.
+    #[inline(always)]
+    pub fn qp(&mut self, id: QpId) -> Result<QueuePair<'_>> {
+        match self.qps.get_mut(id.index() as usize) {
+            Some(Some(qp)) if qp.id == id => Ok(QueuePair(qp)),
+            _ => Err(no_such_qp(id)),
+        }
+    }
+
+    /// Destroys a queue pair. Each request that it had outstanding still ends here: as the device
+    /// had reported it, or else as [`Status::Flushed`]. If this fails, the queue pair remains.
+    pub fn destroy_qp(&mut self, id: QpId) -> Result<()> {
+        let handle = self.qp(id)?.0.handle;
+        self.device.control().destroy_qp(handle)?;
+
+        // Its index and number can be reused only when the ring holds none of its entries. They
+        // are all there by now, though other queue pairs may go on adding theirs.
+        let bound: u64 = self.qps.iter().flatten().map(|qp| outstanding(qp)).sum();
+        for _ in 0..bound + u64::from(self.depth) {
+            let Some(cqe) = self.ring.next() else { break };
+            let completion = self.complete(cqe).transpose();
+            self.backlog.extend(completion);
+        }
+        self.ring.forget_qp(id);
+
+        if let Some(mut qp) = self.qps[id.index() as usize].take() {
+            let ended = qp.send.retire_all().into_iter().chain(qp.receive.retire_all());
+            self.backlog.extend(ended.map(|ended| Ok(failed(id, ended, Status::Flushed))));
+            let reserved = qp.limits.send_depth + qp.limits.receive_depth;
+            self.unreserved = self.unreserved.map(|left| left + reserved);
+            qp.release();
+        }
+        Ok(())
+    }
+
+    /// Takes the next completion, without waiting. Those of one send or receive queue come in the
+    /// order of posting.
+    ///
+    /// A failed request is a completion too. An error means that the device wrote an entry that
+    /// fits no outstanding request.
+    #[inline(always)]
+    pub fn poll(&mut self) -> Result<Option<Completion>> {
+        if !self.backlog.is_empty() {
+            return self.backlog.pop_front().transpose();
+        }
+        while let Some(cqe) = self.ring.next() {
+            if let Some(completion) = self.complete(cqe)? {
+                return Ok(Some(completion));
+            }
+        }
+        Ok(None)
+    }
+
+    /// Takes the next completion, sleeping for up to `timeout` until there is one.
+    pub fn wait(&mut self, timeout: Duration) -> Result<Option<Completion>> {
+        let start = Instant::now();
+        loop {
+            if let Some(completion) = self.poll()? {
+                return Ok(Some(completion));
+            }
+            let Some(left) = timeout.checked_sub(start.elapsed()) else { return Ok(None) };
+            if let Some(cqe) = self.ring.sleep(left)?
+                && let Some(completion) = self.complete(cqe)?
+            {
+                return Ok(Some(completion));
+            }
+        }
+    }
+
+    /// Makes its file descriptor unreadable until the next completion comes, for an event loop.
+    ///
+    /// Completions that came before do not count. So arm, then poll until there are none, and
+    /// only then sleep. A wake-up may find nothing.
+    pub fn arm(&mut self) -> Result<()> {
+        self.ring.arm(false)
+    }
+
+    /// As [`arm`](Self::arm), but only a failure or a [solicited](super::Request::solicited)
+    /// receive counts.
+    pub fn arm_solicited(&mut self) -> Result<()> {
+        self.ring.arm(true)
+    }
+
+    /// Retires the request that `cqe` names. `None` if it succeeded and nobody asked.
+    #[inline(always)]
+    fn complete(&mut self, cqe: Cqe) -> Result<Option<Completion>> {
+        let stray = || stray(self.device.name(), cqe.qp, cqe.position);
+        let Some(Some(qp)) = self.qps.get_mut(cqe.qp as usize) else { return Err(stray()) };
+        let (ended, operation, len, immediate) = match cqe.kind {
+            CqeKind::Sent => {
+                let ended = qp.send.retire(cqe.position).ok_or_else(stray)?;
+                let summary = ended.summary;
+                if !summary.reported {
+                    // Only a signaled request holds a buffer, so there is nothing to drop.
+                    std::mem::forget(ended);
+                    return Ok(None);
+                }
+                (ended, summary.operation, summary.len, None)
+            }
+            CqeKind::Received { len, immediate, written } => {
+                let ended = qp.receive.retire(cqe.position).ok_or_else(stray)?;
+                match written {
+                    true => (ended, Operation::ReceiveWrite, len, immediate),
+                    false => {
+                        let len = len.min(ended.summary.len);
+                        (ended, Operation::Receive, len, immediate)
+                    }
+                }
+            }
+            CqeKind::Failed { queue, status, vendor_error } => {
+                let ever_worked = note_failure(qp, queue, cqe.position);
+                let ledger = if queue == Queue::Send { &mut qp.send } else { &mut qp.receive };
+                let ended = ledger.retire(cqe.position).ok_or_else(stray)?;
+                let (id, operation, connection) =
+                    (ended.id, ended.summary.operation, qp.connection);
+                // The two queues report in any order, so a flush can come before its cause.
+                let first = qp.failure.is_none_or(|known| {
+                    known.status == Status::Flushed && status != Status::Flushed
+                });
+                if first {
+                    qp.failure = Some(Failure {
+                        id,
+                        operation,
+                        status,
+                        vendor_error,
+                        ever_worked,
+                        connection,
+                    });
+                }
+                return Ok(Some(failed(qp.id, ended, status)));
+            }
+            CqeKind::Unknown(opcode) => return Err(unknown(self.device.name(), opcode)),
+        };
+        let Ended { id, buffer, .. } = ended;
+        let status = Status::Success;
+        Ok(Some(Completion { id, queue_pair: qp.id, operation, status, len, immediate, buffer }))
+    }
+}
+
+/// Closes a queue pair that has reported a failure, and tells whether it had ever worked.
+#[cold]
+fn note_failure(qp: &mut Qp, queue: Queue, position: u32) -> bool {
+    if let Some(failure) = qp.failure {
+        return failure.ever_worked;
+    }
+    qp.close();
+    // The device has failed it already. Saying so again makes rxe flush a receive that was posted
+    // after it last looked, and brings the kernel's idea of the state up to date.
+    if let Err(error) = qp.domain.device().control().fail_qp(qp.handle) {
+        tracing::debug!(%error, "cannot confirm that a queue pair has failed");
+    }
+    let (failing, other) = match queue {
+        Queue::Send => (&qp.send, &qp.receive),
+        Queue::Receive => (&qp.receive, &qp.send),
+    };
+    failing.has_earlier(position) || other.retired() > 0
+}
+
+#[inline(always)]
+fn failed(queue_pair: QpId, Ended { id, summary, buffer }: Ended, status: Status) -> Completion {
+    Completion {
+        id,
+        queue_pair,
+        operation: summary.operation,
+        status,
+        len: 0,
+        immediate: None,
+        buffer,
+    }
+}
+
+fn outstanding(qp: &Qp) -> u64 {
+    qp.send.outstanding() + qp.receive.outstanding()
+}
+
+#[cold]
+fn no_such_qp(id: QpId) -> Error {
+    error!(NotFound, "{id:?} was destroyed, or belongs to another completion queue")
+}
+
+#[cold]
+fn stray(device: &str, qp: u32, position: u32) -> Error {
+    error!(DeviceFailed, "{device} completed entry {position} of queue pair index {qp}")
+        .remedy("no such request is outstanding")
+}
+
+#[cold]
+fn unknown(device: &str, opcode: u32) -> Error {
+    error!(DeviceFailed, "{device} wrote a completion with the unknown opcode {opcode:#x}")
+}
+
+impl AsFd for CompletionQueue {
+    /// The descriptor that becomes readable after [`arm`](Self::arm). Do not read it.
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.ring.fd()
+    }
+}
+
+impl Drop for CompletionQueue {
+    fn drop(&mut self) {
+        self.qps.drain(..).flatten().for_each(Qp::destroy_or_leak);
+        match self.device.control().destroy_cq(self.handle) {
+            // SAFETY: the field is not used again.
+            Ok(()) => unsafe { ManuallyDrop::drop(&mut self.ring) },
+            Err(error) => tracing::warn!(%error, "leaking a completion queue"),
+        }
+    }
+}
+
+impl fmt::Debug for CompletionQueue {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("CompletionQueue")
+            .field("device", &self.device.name())
+            .field("depth", &self.depth)
+            .field("queue_pairs", &self.qps.iter().flatten().count())
+            .finish()
+    }
+}

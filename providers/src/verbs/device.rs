@@ -1,0 +1,153 @@
+//! An open device.
+
+use std::fmt;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
+
+use super::queue_pair::usable_gids;
+use super::{
+    Capabilities, CompletionQueue, CqOptions, DeviceKind, DeviceOptions, Event, GidEntry,
+    PathSettings, Port, PortState, ProtectionDomain, interfaces,
+};
+use crate::provider::{Control, Opened, Provider};
+use crate::{Result, error, record};
+
+/// An open RDMA device. Clones share it, and it closes when they and all its objects are gone.
+#[derive(Clone)]
+pub struct Device(Arc<Inner>);
+
+struct Inner {
+    name: String,
+    kind: DeviceKind,
+    opened: Opened,
+    path: PathSettings,
+    host: u64,
+    incarnation: u64,
+}
+
+impl Device {
+    pub(crate) fn new(
+        name: &str,
+        kind: DeviceKind,
+        opened: Opened,
+        options: &DeviceOptions,
+    ) -> Result<Self> {
+        let (host, incarnation) = (interfaces::host_id(), record::random()?);
+        let name = name.to_owned();
+        Ok(Self(Arc::new(Inner { name, kind, opened, path: options.path, host, incarnation })))
+    }
+
+    /// Its name, such as `mlx5_0`.
+    pub fn name(&self) -> &str {
+        &self.0.name
+    }
+
+    /// What does its work.
+    pub fn kind(&self) -> DeviceKind {
+        self.0.kind
+    }
+
+    /// What it can do.
+    pub fn capabilities(&self) -> &Capabilities {
+        &self.0.opened.capabilities
+    }
+
+    /// The present state of a port. Ports are numbered from 1.
+    pub fn port(&self, number: u8) -> Result<Port> {
+        self.control().port(self.check_port(number)?)
+    }
+
+    /// The filled entries of a port's GID table.
+    pub fn gids(&self, port: u8) -> Result<Vec<GidEntry>> {
+        self.control().gids(self.check_port(port)?)
+    }
+
+    /// Creates a protection domain.
+    pub fn create_pd(&self) -> Result<ProtectionDomain> {
+        ProtectionDomain::new(self).map_err(|error| error.about(self.name()))
+    }
+
+    /// Creates a completion queue.
+    pub fn create_cq(&self, options: &CqOptions) -> Result<CompletionQueue> {
+        CompletionQueue::new(self, options).map_err(|error| error.about(self.name()))
+    }
+
+    /// Takes the next event, without waiting. The device's descriptor is readable while there may
+    /// be one. Removal and overruns show only here, so a long wait should look now and then.
+    pub fn next_event(&self) -> Result<Option<Event>> {
+        self.control().next_event()
+    }
+
+    /// Serves peers for a moment, on a device opened with [`Progress::Manual`](super::Progress).
+    /// Other devices need no such call.
+    pub fn progress(&self) {
+        self.control().progress();
+    }
+
+    /// The first port that can carry traffic.
+    pub(super) fn active_port(&self) -> Result<Port> {
+        let mut idle = Vec::new();
+        for number in 1..=self.capabilities().ports {
+            let port = self.port(number)?;
+            match port.state {
+                PortState::Active => return Ok(port),
+                PortState::Down => idle.push(format!("port {number} is down")),
+                PortState::Initializing => {
+                    idle.push(format!("port {number} has no subnet manager"))
+                }
+            }
+        }
+        Err(error!(Unreachable, "no port is active ({})", idle.join(", ")))
+    }
+
+    /// Why no queue pair could be connected now, if so.
+    pub(super) fn check_ready(&self) -> Result<()> {
+        let port = self.active_port()?;
+        usable_gids(&port, self.gids(port.number)?, None).map(drop)
+    }
+
+    fn check_port(&self, number: u8) -> Result<u8> {
+        let count = self.capabilities().ports;
+        if !(1..=count).contains(&number) {
+            return Err(error!(NotFound, "there is no port {number}; use 1 to {count}"));
+        }
+        Ok(number)
+    }
+
+    pub(super) fn is(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+
+    pub(super) fn control(&self) -> &dyn Control {
+        &*self.0.opened.control
+    }
+
+    pub(super) fn provider(&self) -> &dyn Provider {
+        &*self.0.opened.provider
+    }
+
+    pub(super) fn path_defaults(&self) -> &PathSettings {
+        &self.0.path
+    }
+
+    pub(super) fn host(&self) -> u64 {
+        self.0.host
+    }
+
+    pub(super) fn incarnation(&self) -> u64 {
+        self.0.incarnation
+    }
+}
+
+impl AsFd for Device {
+    /// The descriptor that is readable when [`next_event`](Self::next_event) is worth calling.
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.control().event_fd()
+    }
+}
+
+impl fmt::Debug for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Device({})", self.name())
+    }
+}

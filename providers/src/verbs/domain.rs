@@ -1,0 +1,83 @@
+//! Protection domains.
+
+use std::ops::RangeBounds;
+use std::os::fd::AsFd;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use super::keepalive::Keeper;
+use super::region::select;
+use super::registration::Key;
+use super::{Access, BufferPool, Device, DmaBuf, Region, Registration};
+use crate::Result;
+use crate::provider::{Handle, Memory};
+
+/// A set of queue pairs and registrations that may be used together. A peer can use a key only
+/// through a queue pair of the key's domain. Clones are the same domain.
+#[derive(Clone, Debug)]
+pub struct ProtectionDomain(pub(super) Arc<Domain>);
+
+#[derive(Debug)]
+pub(super) struct Domain {
+    pub device: Device,
+    pub handle: Handle,
+    /// Unique in the process.
+    pub id: u64,
+    pub keeper: Keeper,
+}
+
+impl ProtectionDomain {
+    pub(super) fn new(device: &Device) -> Result<Self> {
+        static CREATED: AtomicU64 = AtomicU64::new(1);
+        let handle = device.control().alloc_pd()?;
+        let id = CREATED.fetch_add(1, Ordering::Relaxed);
+        Ok(Self(Arc::new(Domain { device: device.clone(), handle, id, keeper: Keeper::default() })))
+    }
+
+    /// Its device.
+    pub fn device(&self) -> &Device {
+        &self.0.device
+    }
+
+    /// Registers a range of a region, which a NIC pins. Local requests may then use it, and peers
+    /// may do what `access` allows. With [`Access::ATOMIC`] the range must be whole aligned words.
+    pub fn register(
+        &self,
+        region: &Region,
+        range: impl RangeBounds<usize>,
+        access: Access,
+    ) -> Result<Registration> {
+        let range = select(range, region.len())?;
+        let address = region.as_ptr().wrapping_add(range.start);
+        let memory = Memory::Host { address, len: range.len() };
+        // SAFETY: the range is within the region.
+        unsafe { Key::new(self, memory, Some(region.clone()), access) }.map(Registration::new)
+    }
+
+    /// Registers a range of a dma-buf. rxe and `soft` cannot.
+    pub fn register_dma_buf(
+        &self,
+        dma_buf: &DmaBuf,
+        range: impl RangeBounds<usize>,
+        access: Access,
+    ) -> Result<Registration> {
+        let range = select(range, dma_buf.len())?;
+        let (offset, len) = (range.start as u64, range.len());
+        let memory = Memory::DmaBuf { fd: dma_buf.as_fd(), offset, len };
+        // SAFETY: this is not host memory, and the kernel keeps its own reference to it.
+        unsafe { Key::new(self, memory, None, access) }.map(Registration::new)
+    }
+
+    /// Allocates and registers `count` buffers of `size` bytes each, which no peer can reach.
+    pub fn create_buffers(&self, count: usize, size: usize) -> Result<BufferPool> {
+        BufferPool::new(self, count, size)
+    }
+}
+
+impl Drop for Domain {
+    fn drop(&mut self) {
+        if let Err(error) = self.device.control().dealloc_pd(self.handle) {
+            tracing::warn!(%error, "leaking a protection domain until its device is closed");
+        }
+    }
+}

@@ -1,0 +1,23 @@
+//! What a device reports apart from completions.
+
+use super::{CqId, QpId, Status};
+
+/// Something that happened to a device. The object that it names may be gone by now.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Event {
+    /// The port with this number can carry traffic.
+    PortUp(u8),
+    /// The port with this number lost its link.
+    PortDown(u8),
+    /// The GIDs, LID or partition keys of the port with this number changed.
+    AddressChanged(u8),
+    /// A queue pair failed with no request to report it on, as when its peer used a bad key. The
+    /// status is [`Status::RemoteAccess`] or [`Status::RemoteInvalidRequest`] if that is what the
+    /// peer was told, and otherwise [`Status::Fatal`].
+    QueuePairFailed(QpId, Status),
+    /// A completion queue overran or broke, and completions were lost.
+    CompletionQueueFailed(CqId),
+    /// The device was removed or has failed. Its queues will stay silent.
+    DeviceFailed,
+}

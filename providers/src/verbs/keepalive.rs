@@ -1,0 +1,154 @@
+//! Keeps memory alive for outstanding work, with no reference count per operation.
+//!
+//! A post only borrows a registration or a frozen buffer, so its owner may drop it while the
+//! device still uses it. Posting therefore leaves two cheap traces: the memory's [`Usage`] notes
+//! the queue, and the queue's [`Marks`] note its latest borrowing request. Dropping is the rare
+//! event and does the work. It looks at those queues, and if one has not yet retired that request,
+//! parks the memory in the [`Keeper`] until a later sweep finds that it has.
+//!
+//! Every post happened before the drop, because it borrowed the owner. So relaxed stores suffice
+//! for the traces; only `retired` is read while it changes.
+
+use std::any::Any;
+use std::collections::HashMap;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicU64, AtomicUsize};
+use std::sync::{Arc, Mutex};
+
+use super::lock;
+use crate::provider::Queue;
+
+/// Which queues have ever borrowed a piece of registered memory.
+#[derive(Debug)]
+pub(super) struct Usage {
+    /// The protection domain that registered it.
+    pub domain: u64,
+    /// The `bit` of each. Queues share bits, which can only delay a release.
+    queues: AtomicU64,
+}
+
+impl Usage {
+    pub fn new(domain: u64) -> Self {
+        Self { domain, queues: AtomicU64::new(0) }
+    }
+
+    #[inline(always)]
+    pub fn note(&self, bit: u64) {
+        if self.queues.load(Relaxed) & bit == 0 {
+            self.queues.fetch_or(bit, Relaxed);
+        }
+    }
+}
+
+/// How far one queue has come, in requests since its creation.
+#[derive(Debug)]
+#[repr(align(64))]
+pub(super) struct Marks {
+    pub bit: u64,
+    /// One past the latest request that borrows memory.
+    borrowed: AtomicU64,
+    /// One past the latest request that has ended.
+    retired: AtomicU64,
+}
+
+impl Marks {
+    #[inline(always)]
+    pub fn borrow_until(&self, request: u64) {
+        self.borrowed.store(request, Relaxed);
+    }
+
+    #[inline(always)]
+    pub fn retire_until(&self, request: u64) {
+        self.retired.store(request, Release);
+    }
+
+    fn has_retired(&self, request: u64) -> bool {
+        self.retired.load(Acquire) >= request
+    }
+}
+
+/// A protection domain's queues, and the memory that waits for them.
+#[derive(Debug, Default)]
+pub(super) struct Keeper {
+    queues: Mutex<HashMap<usize, Arc<Marks>>>,
+    created: AtomicUsize,
+    parked: Mutex<Vec<Parked>>,
+}
+
+#[derive(Debug)]
+struct Parked {
+    waits: Vec<(Arc<Marks>, u64)>,
+    _memory: Box<dyn Any + Send>,
+}
+
+impl Keeper {
+    pub fn add_queue(&self, queue: Queue) -> Arc<Marks> {
+        // A receive can stay posted for ever, so it never shares a bit with a send queue.
+        let half = if queue == Queue::Send { 0 } else { 32 };
+        let bit = 1 << (half + self.created.fetch_add(1, Relaxed) / 2 % 32);
+        let marks = Arc::new(Marks { bit, borrowed: 0.into(), retired: 0.into() });
+        lock(&self.queues).insert(Arc::as_ptr(&marks).addr(), marks.clone());
+        marks
+    }
+
+    /// The device has let go of the queue, and of all that it borrowed.
+    pub fn remove_queue(&self, marks: &Arc<Marks>) {
+        marks.retire_until(u64::MAX);
+        lock(&self.queues).remove(&Arc::as_ptr(marks).addr());
+        self.sweep();
+    }
+
+    /// Drops `memory` once no outstanding request can be using it, which is usually now.
+    pub fn release(&self, usage: &Usage, memory: Box<dyn Any + Send>) {
+        let users = usage.queues.load(Relaxed);
+        let waits: Vec<_> = lock(&self.queues)
+            .values()
+            .filter(|marks| marks.bit & users != 0)
+            .filter_map(|marks| {
+                let last = marks.borrowed.load(Relaxed);
+                (!marks.has_retired(last)).then(|| (marks.clone(), last))
+            })
+            .collect();
+        if !waits.is_empty() {
+            lock(&self.parked).push(Parked { waits, _memory: memory });
+        }
+        self.sweep();
+    }
+
+    /// Drops the parked memory whose requests have all ended.
+    pub fn sweep(&self) {
+        let free = |parked: &mut Parked| parked.waits.iter().all(|(q, last)| q.has_retired(*last));
+        let freed: Vec<_> = lock(&self.parked).extract_if(.., free).collect();
+        // Deregistering is a system call, so it happens here, outside the lock.
+        drop(freed);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn memory_waits_for_the_queues_that_borrowed_it_and_no_others() {
+        let keeper = Keeper::default();
+        let (send, receive) = (keeper.add_queue(Queue::Send), keeper.add_queue(Queue::Receive));
+        let (usage, memory) = (Usage::new(1), Arc::new(()));
+        usage.note(send.bit);
+        send.borrow_until(3);
+        receive.borrow_until(1);
+
+        send.retire_until(2);
+        keeper.release(&usage, Box::new(memory.clone()));
+        assert_eq!(Arc::strong_count(&memory), 2);
+
+        send.borrow_until(9);
+        send.retire_until(3);
+        keeper.sweep();
+        assert_eq!(Arc::strong_count(&memory), 1);
+
+        keeper.release(&usage, Box::new(memory.clone()));
+        assert_eq!(Arc::strong_count(&memory), 2);
+        keeper.remove_queue(&send);
+        assert_eq!(Arc::strong_count(&memory), 1);
+    }
+}

@@ -1,0 +1,182 @@
+//! The private record of a queue's outstanding requests.
+//!
+//! It lies outside DMA memory and is all that a completion is believed about: the device names a
+//! position, and the id, the operation and the buffer come from here.
+
+use std::mem::ManuallyDrop;
+use std::sync::Arc;
+
+use super::keepalive::Marks;
+use super::{Buffer, Operation};
+
+/// Requests are numbered from 0, in 64 bits so that the numbers never wrap.
+pub(super) struct Ledger {
+    /// The number of the next request.
+    head: u64,
+    /// The number of the oldest outstanding request.
+    tail: u64,
+    /// How many may be outstanding. It is 0 while the queue takes none, so that a post checks the
+    /// state and the space with one comparison.
+    room: u64,
+    mask: u32,
+    slots: Box<[Slot]>,
+    pub marks: Arc<Marks>,
+}
+
+#[repr(C, align(32))]
+struct Slot {
+    number: u64,
+    id: u64,
+    /// `None` between requests, so that only a request with a buffer need write it.
+    buffer: ManuallyDrop<Option<Buffer>>,
+    summary: Summary,
+}
+
+/// What a completion repeats of its request. It is one word, and usually a constant.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(C, align(8))]
+pub(super) struct Summary {
+    pub len: u32,
+    pub operation: Operation,
+    /// Whether the caller wants to hear of its success.
+    pub reported: bool,
+}
+
+pub(super) struct Ended {
+    pub id: u64,
+    pub summary: Summary,
+    pub buffer: Option<Buffer>,
+}
+
+impl Ledger {
+    /// A closed ledger. `positions` is rounded up to a power of two.
+    pub fn new(positions: u32, marks: Arc<Marks>) -> Self {
+        let positions = positions.next_power_of_two();
+        let summary = Summary { len: 0, operation: Operation::Receive, reported: false };
+        let unused = |_| Slot { number: u64::MAX, id: 0, buffer: ManuallyDrop::new(None), summary };
+        let slots = (0..positions).map(unused).collect();
+        Self { head: 0, tail: 0, room: 0, mask: positions - 1, slots, marks }
+    }
+
+    pub fn open(&mut self, depth: u32) {
+        self.room = depth.into();
+    }
+
+    pub fn close(&mut self) {
+        self.room = 0;
+    }
+
+    #[inline(always)]
+    pub fn outstanding(&self) -> u64 {
+        self.head - self.tail
+    }
+
+    /// Whether `count` more requests fit.
+    #[inline(always)]
+    pub fn fits(&self, count: u64) -> bool {
+        self.outstanding() + (count - 1) < self.room
+    }
+
+    #[inline(always)]
+    pub fn free(&self) -> u32 {
+        self.room.saturating_sub(self.outstanding()) as u32
+    }
+
+    /// How many requests have ended.
+    pub fn retired(&self) -> u64 {
+        self.tail
+    }
+
+    /// Whether any request came before the one at `position`.
+    pub fn has_earlier(&self, position: u32) -> bool {
+        self.slots[(position & self.mask) as usize].number > 0
+    }
+
+    /// Notes that the next request borrows memory.
+    #[inline(always)]
+    pub fn note_borrow(&self) {
+        self.marks.borrow_until(self.head + 1);
+    }
+
+    /// Enters the request that the provider wrote at `position`.
+    #[inline(always)]
+    pub fn push(&mut self, position: u32, id: u64, summary: Summary, buffer: Option<Buffer>) {
+        let number = self.head;
+        self.head = number + 1;
+        let slot = self.slot(position);
+        (slot.number, slot.id, slot.summary) = (number, id, summary);
+        if buffer.is_some() {
+            slot.buffer = ManuallyDrop::new(buffer);
+        }
+    }
+
+    /// Ends the request at `position`, and with it all before. `None` if none is outstanding there.
+    #[inline(always)]
+    pub fn retire(&mut self, position: u32) -> Option<Ended> {
+        let (head, tail) = (self.head, self.tail);
+        let slot = self.slot(position);
+        let number = slot.number;
+        if !(tail..head).contains(&number) {
+            return None;
+        }
+        let ended = Ended { id: slot.id, summary: slot.summary, buffer: slot.buffer.take() };
+        self.tail = number + 1;
+        self.marks.retire_until(number + 1);
+        Some(ended)
+    }
+
+    /// Ends every outstanding request, oldest first. The device must have let go of the queue.
+    pub fn retire_all(&mut self) -> Vec<Ended> {
+        let mut positions: Vec<_> = (0..=self.mask)
+            .filter(|&position| self.slots[position as usize].number < self.head)
+            .collect();
+        positions.sort_by_key(|&position| self.slots[position as usize].number);
+        positions.into_iter().filter_map(|position| self.retire(position)).collect()
+    }
+
+    #[inline(always)]
+    fn slot(&mut self, position: u32) -> &mut Slot {
+        // SAFETY: there are `mask + 1` slots.
+        unsafe { self.slots.get_unchecked_mut((position & self.mask) as usize) }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::VecDeque;
+
+    use proptest::prelude::*;
+
+    use super::super::keepalive::Keeper;
+    use super::*;
+    use crate::provider::Queue;
+
+    proptest! {
+        /// Requests take one to four positions, as mlx5's do, and the device names any position.
+        #[test]
+        fn agrees_with_a_plain_queue(steps in prop::collection::vec((0..3u8, 0..32u32), 0..400)) {
+            const DEPTH: usize = 7;
+            let mut ledger = Ledger::new(32, Keeper::default().add_queue(Queue::Send));
+            prop_assert!(!ledger.fits(1));
+            ledger.open(DEPTH as u32);
+            let summary = Summary { len: 0, operation: Operation::Write, reported: true };
+            let mut model = VecDeque::new();
+            let mut next = u32::MAX - 40;
+            for (id, (action, number)) in (0u64..).zip(steps) {
+                prop_assert_eq!(ledger.fits(1), model.len() < DEPTH);
+                if action == 0 && ledger.fits(1) {
+                    ledger.push(next, id, summary, None);
+                    model.push_back((next % 32, id));
+                    next = next.wrapping_add(1 + number % 4);
+                } else {
+                    let found = model.iter().position(|&(position, _)| position == number);
+                    let expected = found.and_then(|index| model.drain(..=index).next_back());
+                    let ended = ledger.retire(number).map(|ended| (number, ended.id));
+                    prop_assert_eq!(ended, expected);
+                }
+            }
+            let rest: Vec<_> = ledger.retire_all().iter().map(|ended| ended.id).collect();
+            prop_assert_eq!(rest, model.iter().map(|&(_, id)| id).collect::<Vec<_>>());
+        }
+    }
+}

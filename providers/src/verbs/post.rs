@@ -1,0 +1,278 @@
+//! Posting: the checks and the bookkeeping around a provider's ring writes.
+//!
+//! All of this is inlined, so that a request's kind, flags and length fold to constants and each
+//! check that cannot fail disappears.
+
+use std::fmt;
+
+use super::ledger::{Ledger, Summary};
+use super::queue_pair::{Qp, State};
+use super::{Data, Incoming, Operation, Payload, QueuePair, Request, Segment};
+use crate::provider::{WorkQueues, Wqe};
+use crate::{Error, ErrorKind};
+
+/// Why a post was refused. Nothing was posted, and the queue pair is as it was.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum PostError {
+    /// As many requests are outstanding as the queue's depth. Poll, then try again.
+    QueueFull,
+    /// The queue pair is not connected yet.
+    NotConnected,
+    /// The queue pair has failed for good.
+    Failed,
+    /// The slice is longer than the queue pair's inline limit.
+    InlineTooLong,
+    /// There are more segments than the queue pair's limit.
+    TooManySegments,
+    /// The request is longer than the port's largest message.
+    TooLong,
+    /// The memory is registered in another protection domain.
+    WrongDomain,
+    /// An atomic's remote address is not a multiple of 8.
+    Misaligned,
+    /// An atomic's local memory is not one segment of 8 bytes.
+    AtomicSize,
+    /// The device has no atomics.
+    NoAtomics,
+}
+
+/// A refused post, and the memory that it would have taken.
+#[non_exhaustive]
+pub struct Refused<P> {
+    /// Why it was refused.
+    pub error: PostError,
+    /// What the request held.
+    pub payload: P,
+}
+
+impl QueuePair<'_> {
+    /// Posts a request and rings the doorbell.
+    #[inline(always)]
+    pub fn post<P: Payload>(&mut self, request: Request<P>) -> Result<(), Refused<P>> {
+        self.0.submit::<P, true>(request)
+    }
+
+    /// Starts a batch, whose requests share one doorbell.
+    #[inline(always)]
+    pub fn batch(&mut self) -> Batch<'_> {
+        Batch { qp: self.0, written: false }
+    }
+
+    /// Posts a receive, for a send or a write with immediate from the peer. This works before the
+    /// queue pair is connected.
+    #[inline(always)]
+    pub fn post_receive<P: Incoming>(&mut self, id: u64, into: P) -> Result<(), Refused<P>> {
+        let qp = &mut *self.0;
+        let checked = qp.measure(&into, qp.limits.receive_segments).and_then(|len| {
+            if qp.receive.fits(1) { Ok(len) } else { Err(qp.why_no_room(State::Created)) }
+        });
+        let len = match checked {
+            Ok(len) => len,
+            Err(error) => return Err(Refused { error, payload: into }),
+        };
+        note_borrows(&qp.receive, into.data());
+        // SAFETY: the count and the segments are within the limits. A buffer is kept in the ledger,
+        // the keeper holds borrowed memory, and raw memory is its maker's promise.
+        let position = unsafe { qp.queues.post_receive(into.data(), len) };
+        let summary = Summary { len, operation: Operation::Receive, reported: true };
+        qp.receive.push(position, id, summary, into.into_buffer());
+        Ok(())
+    }
+}
+
+/// Requests that share one doorbell, which rings when the batch is dropped.
+pub struct Batch<'a> {
+    qp: &'a mut Qp,
+    written: bool,
+}
+
+impl Batch<'_> {
+    /// Adds a request. If it is refused, the earlier ones still stand.
+    #[inline(always)]
+    pub fn post<P: Payload>(&mut self, request: Request<P>) -> Result<(), Refused<P>> {
+        self.qp.submit::<P, false>(request)?;
+        self.written = true;
+        Ok(())
+    }
+
+    /// Rings the doorbell. This is a drop that reads as what it does.
+    #[inline(always)]
+    pub fn ring(self) {}
+}
+
+impl Drop for Batch<'_> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        if self.written {
+            self.qp.queues.ring_send();
+        }
+    }
+}
+
+impl Qp {
+    #[inline(always)]
+    fn submit<P: Payload, const RING: bool>(
+        &mut self,
+        Request { mut wqe, id, payload }: Request<P>,
+    ) -> Result<(), Refused<P>> {
+        let reported = wqe.signaled || payload.owned_in().is_some();
+        wqe.signaled = reported;
+        if let Err(error) = self.admit(&mut wqe, &payload) {
+            return Err(Refused { error, payload });
+        }
+        let data = payload.data();
+        note_borrows(&self.send, data);
+        // SAFETY: `admit` checked the count and the data against the limits. A buffer is kept in
+        // the ledger, the keeper holds borrowed memory, and raw memory is its maker's promise.
+        let position = unsafe {
+            if RING { self.queues.post_send(wqe, data) } else { self.queues.write_send(wqe, data) }
+        };
+        let summary = Summary { len: wqe.len, operation: wqe.operation, reported };
+        self.send.push(position, id, summary, payload.into_buffer());
+        Ok(())
+    }
+
+    /// Checks a request and completes its WQE. A request that can never be posted is refused as
+    /// such even when the queue is full, so that nobody retries it.
+    #[inline(always)]
+    fn admit(&self, wqe: &mut Wqe, payload: &impl Payload) -> Result<(), PostError> {
+        wqe.len = self.measure(payload, self.limits.send_segments)?;
+        if matches!(wqe.operation, Operation::FetchAdd | Operation::CompareSwap) {
+            refuse_if(!self.atomics, PostError::NoAtomics)?;
+            refuse_if(!wqe.remote.address.is_multiple_of(8), PostError::Misaligned)?;
+            refuse_if(wqe.len != 8 || payload.data().segments().len() != 1, PostError::AtomicSize)?;
+        }
+        if !self.send.fits(if wqe.signaled { 1 } else { 2 }) {
+            cold();
+            if !self.send.fits(1) {
+                return Err(self.why_no_room(State::Connected));
+            }
+            // Only a completion frees places, so the request that fills the queue must raise one.
+            wqe.signaled = true;
+        }
+        Ok(())
+    }
+
+    /// The payload's length, if this queue pair can take it.
+    #[inline(always)]
+    fn measure(&self, payload: &impl Payload, most_segments: u32) -> Result<u32, PostError> {
+        let foreign = |segment: &Segment<'_>| {
+            segment.usage.is_some_and(|usage| usage.domain != self.domain_id)
+        };
+        let len = match payload.data() {
+            Data::Inline(bytes) => {
+                refuse_if(bytes.len() > self.limits.inline as usize, PostError::InlineTooLong)?;
+                return Ok(bytes.len() as u32);
+            }
+            Data::One(segment) => {
+                let owned_elsewhere = payload.owned_in().is_some_and(|id| id != self.domain_id);
+                refuse_if(owned_elsewhere || foreign(&segment), PostError::WrongDomain)?;
+                u64::from(segment.len)
+            }
+            Data::Many(segments) => {
+                refuse_if(segments.len() > most_segments as usize, PostError::TooManySegments)?;
+                refuse_if(segments.iter().any(foreign), PostError::WrongDomain)?;
+                segments.iter().map(|segment| u64::from(segment.len)).sum()
+            }
+        };
+        refuse_if(len > self.max_message.into(), PostError::TooLong)?;
+        Ok(len as u32)
+    }
+
+    /// Why a queue that works from the state `needed` on has no room.
+    #[cold]
+    fn why_no_room(&self, needed: State) -> PostError {
+        match self.state {
+            State::Failed => PostError::Failed,
+            State::Created if needed == State::Connected => PostError::NotConnected,
+            _ => PostError::QueueFull,
+        }
+    }
+}
+
+#[inline(always)]
+fn note_borrows(ledger: &Ledger, data: Data<'_>) {
+    for usage in data.segments().iter().filter_map(|segment| segment.usage) {
+        usage.note(ledger.marks.bit);
+        ledger.note_borrow();
+    }
+}
+
+#[inline(always)]
+fn refuse_if(condition: bool, error: PostError) -> Result<(), PostError> {
+    if condition {
+        cold();
+        return Err(error);
+    }
+    Ok(())
+}
+
+/// Marks the path that calls it as unlikely.
+#[cold]
+#[inline(always)]
+fn cold() {}
+
+impl fmt::Display for PostError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::QueueFull => "the queue is full; poll for completions, or make it deeper",
+            Self::NotConnected => "the queue pair is not connected yet",
+            Self::Failed => "the queue pair has failed; its `failure` says why",
+            Self::InlineTooLong => {
+                "the slice is above the queue pair's inline limit; raise that, or post a buffer"
+            }
+            Self::TooManySegments => "the request has more segments than the queue pair's limit",
+            Self::TooLong => "the request is longer than the port's largest message; split it",
+            Self::WrongDomain => {
+                "the memory and the queue pair are in different protection domains"
+            }
+            Self::Misaligned => "an atomic's remote address must be a multiple of 8",
+            Self::AtomicSize => "an atomic's result needs one segment of exactly 8 bytes",
+            Self::NoAtomics => "the device has no atomic operations",
+        })
+    }
+}
+
+impl std::error::Error for PostError {}
+
+impl From<PostError> for Error {
+    #[cold]
+    fn from(error: PostError) -> Self {
+        let kind = match error {
+            PostError::QueueFull => ErrorKind::QueueFull,
+            PostError::Failed => ErrorKind::PeerFailed,
+            PostError::Misaligned => ErrorKind::Misaligned,
+            PostError::NoAtomics => ErrorKind::Unsupported,
+            _ => ErrorKind::InvalidInput,
+        };
+        Self::new(kind, error.to_string())
+    }
+}
+
+impl<P> From<Refused<P>> for Error {
+    #[inline]
+    fn from(refused: Refused<P>) -> Self {
+        refused.error.into()
+    }
+}
+
+impl<P> fmt::Debug for Refused<P> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Refused").field("error", &self.error).finish_non_exhaustive()
+    }
+}
+
+impl<P> fmt::Display for Refused<P> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.error.fmt(f)
+    }
+}
+
+impl<P> std::error::Error for Refused<P> {}
+
+impl fmt::Debug for Batch<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Batch").field("queue_pair", &self.qp.id).finish_non_exhaustive()
+    }
+}

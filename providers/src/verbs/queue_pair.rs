@@ -1,0 +1,351 @@
+//! Reliable-connection queue pairs: their state, and connecting them.
+
+use std::fmt;
+use std::sync::atomic::{AtomicU32, Ordering};
+
+use super::ledger::Ledger;
+use super::route::{self, Fit};
+use super::{
+    Atomicity, Endpoint, Failure, Gid, GidChoice, GidEntry, GidKind, LinkLayer, Mtu, PathSettings,
+    Port, ProtectionDomain, QpOptions, QueueLimits, interfaces,
+};
+use crate::dispatch::{AnyCompletionRing, AnyWorkQueues};
+use crate::provider::{CompletionRing, GlobalRoute, Handle, Path, Queue, WorkQueues};
+use crate::{Result, error, record};
+
+const MAX_24_BITS: u32 = 0xFF_FFFF;
+
+/// Names a queue pair to its [`CompletionQueue`](super::CompletionQueue). One that is stale, or
+/// from another completion queue, is refused.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct QpId(u64);
+
+impl QpId {
+    pub(super) fn new(index: u32) -> Self {
+        static CREATED: AtomicU32 = AtomicU32::new(1);
+        Self(u64::from(CREATED.fetch_add(1, Ordering::Relaxed)) << 32 | u64::from(index))
+    }
+
+    /// A small number that no other live queue pair of its completion queue has. It suits a table.
+    #[inline(always)]
+    pub fn index(self) -> u32 {
+        self.0 as u32
+    }
+
+    pub(crate) fn to_bits(self) -> u64 {
+        self.0
+    }
+
+    pub(crate) fn from_bits(bits: u64) -> Self {
+        Self(bits)
+    }
+}
+
+/// The path that a queue pair and its peer agreed on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Connection {
+    /// This end's address.
+    pub local: Gid,
+    /// The peer's address.
+    pub remote: Gid,
+    /// The number of the peer's queue pair.
+    pub remote_number: u32,
+    /// The MTU.
+    pub mtu: Mtu,
+    /// Why these addresses were chosen.
+    pub reason: &'static str,
+}
+
+impl fmt::Display for Connection {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { local, remote, remote_number, mtu, .. } = self;
+        write!(f, "{local} to queue pair {remote_number:#x} at {remote}, MTU {mtu}")
+    }
+}
+
+/// A queue pair, borrowed from the completion queue that owns it.
+pub struct QueuePair<'a>(pub(super) &'a mut Qp);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum State {
+    Created,
+    Connected,
+    Failed,
+}
+
+/// What posting touches comes first.
+#[repr(C)]
+pub(super) struct Qp {
+    pub id: QpId,
+    pub send: Ledger,
+    pub limits: QueueLimits,
+    pub max_message: u32,
+    pub domain_id: u64,
+    pub atomics: bool,
+    pub state: State,
+    pub queues: AnyWorkQueues,
+    pub receive: Ledger,
+    pub handle: Handle,
+    pub domain: ProtectionDomain,
+    pub connection: Option<Connection>,
+    pub failure: Option<Failure>,
+    settings: PathSettings,
+    port: Port,
+    gids: Vec<GidEntry>,
+    endpoint: Endpoint,
+}
+
+impl Qp {
+    /// Creates it in INIT.
+    pub fn create(
+        ring: &mut AnyCompletionRing,
+        domain: &ProtectionDomain,
+        id: QpId,
+        options: &QpOptions,
+    ) -> Result<Box<Self>> {
+        let device = domain.device();
+        let capabilities = device.capabilities();
+        let settings = options.path.or(device.path_defaults());
+        options.limits.check(capabilities)?;
+        settings.check()?;
+        if settings.udp_source_port.is_some() && !capabilities.udp_source_port {
+            return Err(error!(Unsupported, "its kernel driver cannot set the UDP source port")
+                .remedy("leave udp-source-port unset, and spread traffic over more queue pairs"));
+        }
+        let psn = match options.first_psn {
+            Some(psn) => fits_24_bits("first_psn", psn)?,
+            None => record::random()? as u32 & MAX_24_BITS,
+        };
+        let port = settings.port.map_or_else(|| device.active_port(), |port| device.port(port))?;
+        let gids = usable_gids(&port, device.gids(port.number)?, settings.gid)?;
+        let partition_index = match settings.partition_key {
+            Some(key) => partition_index(&device.control().partition_keys(port.number)?, key)?,
+            None => 0,
+        };
+        let mtu = settings.mtu.map_or(port.mtu, |cap| cap.min(port.mtu));
+        let addresses = interfaces::describe(&gids.iter().map(|e| e.gid).collect::<Vec<_>>(), mtu);
+        let read_depth = settings.read_depth.unwrap_or(16).min(capabilities.max_read_depth).max(1);
+
+        let new = ring.create_qp(domain.0.handle, id, &options.limits)?;
+        let keeper = &domain.0.keeper;
+        let mut qp = Box::new(Self {
+            id,
+            send: Ledger::new(new.send_positions, keeper.add_queue(Queue::Send)),
+            receive: Ledger::new(new.receive_positions, keeper.add_queue(Queue::Receive)),
+            limits: options.limits,
+            max_message: port.max_message.min(1 << 31),
+            domain_id: domain.0.id,
+            atomics: capabilities.atomics != Atomicity::Unsupported,
+            state: State::Created,
+            queues: new.queues,
+            handle: new.handle,
+            domain: domain.clone(),
+            connection: None,
+            failure: None,
+            settings,
+            port,
+            gids,
+            endpoint: Endpoint {
+                number: new.number,
+                psn,
+                link_layer: port.link_layer,
+                lid: port.lid,
+                read_depth: 1 << read_depth.ilog2(),
+                addresses,
+                host: device.host(),
+                incarnation: device.incarnation(),
+                needs_global_route: port.needs_global_route,
+            },
+        });
+        let access = options.access.rights();
+        if let Err(error) =
+            device.control().init_qp(qp.handle, port.number, partition_index, access)
+        {
+            qp.destroy_or_leak();
+            ring.forget_qp(id);
+            return Err(error);
+        }
+        qp.receive.open(options.limits.receive_depth);
+        Ok(qp)
+    }
+
+    /// Takes no more requests.
+    pub fn close(&mut self) {
+        self.state = State::Failed;
+        self.send.close();
+        self.receive.close();
+    }
+
+    /// Destroys the device's object, and drops whatever was outstanding.
+    pub fn destroy_or_leak(self: Box<Self>) {
+        match self.domain.device().control().destroy_qp(self.handle) {
+            Ok(()) => self.release(),
+            Err(error) => {
+                tracing::warn!(%error, "leaking a queue pair and the memory of its requests");
+                std::mem::forget(self);
+            }
+        }
+    }
+
+    /// Frees the rings and all that they held. The device's object must be gone.
+    pub fn release(mut self: Box<Self>) {
+        for ledger in [&mut self.send, &mut self.receive] {
+            ledger.retire_all();
+            self.domain.0.keeper.remove_queue(&ledger.marks);
+        }
+    }
+}
+
+impl QueuePair<'_> {
+    /// Its name in its completion queue.
+    pub fn id(&self) -> QpId {
+        self.0.id
+    }
+
+    /// What the peer needs in order to connect to it.
+    pub fn endpoint(&self) -> &Endpoint {
+        &self.0.endpoint
+    }
+
+    /// Connects it to the peer's endpoint and makes it ready to send. The peer must do the same
+    /// before the first request runs out of retries. On a NIC this can block for a second or so,
+    /// while the kernel finds the peer's MAC address.
+    ///
+    /// If the device refuses the path, the queue pair has failed.
+    pub fn connect(&mut self, remote: &Endpoint) -> Result<Connection> {
+        let qp = &mut *self.0;
+        let (local, settings) = (&qp.endpoint, &qp.settings);
+        if qp.state != State::Created {
+            let number = local.number;
+            return Err(error!(InvalidInput, "queue pair {number:#x} is used; create another"));
+        }
+        let route = route::choose(local, remote)?;
+        let connection = Connection {
+            local: route.local.gid,
+            remote: route.remote.gid,
+            remote_number: fits_24_bits("the peer's queue pair number", remote.number)?,
+            mtu: route.local.mtu.min(route.remote.mtu),
+            reason: route.fit.reason(),
+        };
+        let global = local.link_layer == LinkLayer::Ethernet
+            || route.fit != Fit::SameSubnet
+            || local.needs_global_route
+            || remote.needs_global_route;
+        let entry = qp.gids.iter().find(|entry| entry.gid == connection.local);
+        let path = Path {
+            port: qp.port.number,
+            mtu: connection.mtu,
+            remote_number: remote.number,
+            send_psn: local.psn,
+            receive_psn: fits_24_bits("the peer's PSN", remote.psn)?,
+            remote_lid: remote.lid,
+            route: entry.filter(|_| global).map(|entry| GlobalRoute {
+                local_index: entry.index as u8,
+                local: connection.local,
+                remote: connection.remote,
+                traffic_class: settings.traffic_class.unwrap_or(0),
+                flow_label: settings.flow_label(),
+            }),
+            service_level: settings.service_level.unwrap_or(0),
+            timeout: settings.timeout_code(),
+            retries: settings.retries.unwrap_or(6),
+            rnr_retries: settings.rnr_retries.unwrap_or(7),
+            rnr_timer: settings.rnr_timer_code(),
+            // NICs round a depth up to a power of two, which would overrun the peer.
+            reads_out: 1 << local.read_depth.min(remote.read_depth).max(1).ilog2(),
+            reads_in: local.read_depth,
+        };
+        let device = qp.domain.device().clone();
+        if let Err(error) = device.control().connect_qp(qp.handle, &path) {
+            // It may have reached RTR, from which there is no way back. The first error matters.
+            self.abort().ok();
+            return Err(error.about(format_args!("{}, {connection}", device.name())));
+        }
+        tracing::debug!(device = device.name(), %connection, reason = connection.reason, "connected");
+        qp.queues.connected(&path);
+        qp.send.open(qp.limits.send_depth);
+        (qp.state, qp.connection) = (State::Connected, Some(connection));
+        Ok(connection)
+    }
+
+    /// Its path, once it is connected.
+    pub fn connection(&self) -> Option<Connection> {
+        self.0.connection
+    }
+
+    /// The sizes that it was created with.
+    pub fn limits(&self) -> QueueLimits {
+        self.0.limits
+    }
+
+    /// How many more requests its send queue takes now.
+    #[inline(always)]
+    pub fn send_room(&self) -> u32 {
+        self.0.send.free()
+    }
+
+    /// Fails it on purpose. It stops serving the peer, and its outstanding requests complete as
+    /// [`Flushed`](super::Status::Flushed).
+    pub fn abort(&mut self) -> Result<()> {
+        self.0.domain.device().control().fail_qp(self.0.handle)?;
+        self.0.close();
+        Ok(())
+    }
+
+    /// The first failed request that was polled, if any.
+    pub fn failure(&self) -> Option<Failure> {
+        self.0.failure
+    }
+}
+
+impl fmt::Debug for QueuePair<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("QueuePair")
+            .field("number", &self.0.endpoint.number)
+            .field("state", &self.0.state)
+            .field("sends", &self.0.send.outstanding())
+            .field("receives", &self.0.receive.outstanding())
+            .field("connection", &self.0.connection)
+            .finish()
+    }
+}
+
+fn fits_24_bits(name: &str, value: u32) -> Result<u32> {
+    if value > MAX_24_BITS {
+        return Err(error!(InvalidInput, "{name} is {value:#x}, which does not fit 24 bits"));
+    }
+    Ok(value)
+}
+
+/// The entries that a connection may use. An address vector has 8 bits for the index.
+pub(super) fn usable_gids(
+    port: &Port,
+    mut table: Vec<GidEntry>,
+    choice: Option<GidChoice>,
+) -> Result<Vec<GidEntry>> {
+    table.retain(|entry| entry.kind != GidKind::RoceV1 && entry.index < 255);
+    let number = port.number;
+    if table.is_empty() {
+        return Err(error!(Unreachable, "port {number} has no RoCE v2 GID")
+            .remedy("bring its network interface up and give it an IP address"));
+    }
+    let Some(choice) = choice else { return Ok(table) };
+    let found = table.iter().find(|entry| match choice {
+        GidChoice::Index(index) => entry.index == index,
+        GidChoice::Address(gid) => entry.gid == gid,
+    });
+    found.map(|&entry| vec![entry]).ok_or_else(|| {
+        let list: Vec<_> = table.iter().map(|e| format!("{} (index {})", e.gid, e.index)).collect();
+        error!(NotFound, "port {number} has no usable GID {choice:?}; it has {}", list.join(", "))
+    })
+}
+
+/// Bit 15 of a partition key is the kind of membership. An exact match wins.
+fn partition_index(table: &[u16], key: u16) -> Result<u16> {
+    let find = |mask: u16| table.iter().position(|&own| own != 0 && (own ^ key) & mask == 0);
+    find(0xFFFF).or_else(|| find(0x7FFF)).map(|index| index as u16).ok_or_else(|| {
+        let list: Vec<_> = table.iter().filter(|&&k| k != 0).map(|k| format!("{k:#06x}")).collect();
+        error!(NotFound, "the port has no partition key {key:#06x}; it has {}", list.join(", "))
+    })
+}

@@ -1,0 +1,251 @@
+//! Path settings: how a connection's packets cross the fabric.
+
+use std::ops::RangeInclusive;
+use std::time::Duration;
+
+use super::{Gid, Mtu};
+use crate::{Result, error, text};
+
+/// Settings for a connection. One that is `None` is taken from the next of: the queue pair, the
+/// device's options, the environment, the default.
+///
+/// Each has a name for [`set`](Self::set), such as `traffic-class`, and an environment variable,
+/// such as `BELLPULL_TRAFFIC_CLASS`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct PathSettings {
+    /// The device's port. By default, the first that is active.
+    pub port: Option<u8>,
+    /// The local address. By default, the one that best matches the peer's.
+    pub gid: Option<GidChoice>,
+    /// A cap on the MTU. The smaller of the two ends' is used.
+    pub mtu: Option<Mtu>,
+    /// The IP traffic class: the DSCP times four, plus the ECN bits. 0 by default.
+    pub traffic_class: Option<u8>,
+    /// The service level, 0 to 15, which on Ethernet gives the VLAN priority. 0 by default.
+    pub service_level: Option<u8>,
+    /// The partition key, which must be in the port's table. By default, the table's first.
+    pub partition_key: Option<u16>,
+    /// How long to wait for an acknowledgement before a retry, rounded up to 4.096 µs times a
+    /// power of two. 268 ms by default.
+    pub ack_timeout: Option<Duration>,
+    /// Retries before the connection fails, 0 to 7. 6 by default, and on rxe at most.
+    pub retries: Option<u8>,
+    /// Retries when the peer has no receive posted, 0 to 7. The default, 7, is for ever.
+    pub rnr_retries: Option<u8>,
+    /// How long the peer should wait when no receive is posted here, up to 655 ms. 640 µs by
+    /// default.
+    pub rnr_delay: Option<Duration>,
+    /// A cap on the reads and atomics in flight in each direction, rounded down to a power of two.
+    /// 16 by default.
+    pub read_depth: Option<u8>,
+    /// The UDP source port, 49152 or above, which switches hash to choose among equal routes.
+    pub udp_source_port: Option<u16>,
+}
+
+/// One entry of a port's GID table.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum GidChoice {
+    /// The entry at this index.
+    Index(u16),
+    /// The entry with this address.
+    Address(Gid),
+}
+
+/// The delay in microseconds that each RNR timer code stands for (IBTA volume 1, table 45).
+const RNR_DELAYS: [u32; 32] = [
+    655_360, 10, 20, 30, 40, 60, 80, 120, 160, 240, 320, 480, 640, 960, 1_280, 1_920, 2_560, 3_840,
+    5_120, 7_680, 10_240, 15_360, 20_480, 30_720, 40_960, 61_440, 81_920, 122_880, 163_840,
+    245_760, 327_680, 491_520,
+];
+
+impl PathSettings {
+    /// The name of each setting, with a line of help for it.
+    pub fn names() -> impl Iterator<Item = (&'static str, &'static str)> {
+        [
+            ("port", "The device's port, from 1 [default: the first active]"),
+            ("gid", "The local GID, as an IP address or an index [default: the best match]"),
+            ("mtu", "A cap on the MTU: 256, 512, 1024, 2048 or 4096"),
+            ("traffic-class", "The IP traffic class: DSCP times 4, plus ECN [default: 0]"),
+            ("service-level", "The service level, 0 to 15 [default: 0]"),
+            ("partition-key", "The partition key [default: the port's first]"),
+            ("ack-timeout", "The wait for an acknowledgement before a retry [default: 268ms]"),
+            ("retries", "Retries before a connection fails, 0 to 7 [default: 6]"),
+            ("rnr-retries", "Retries while the peer has no receive; 7 is for ever [default: 7]"),
+            ("rnr-delay", "The wait asked of a peer that finds no receive [default: 640us]"),
+            ("read-depth", "A cap on reads and atomics in flight [default: 16]"),
+            ("udp-source-port", "The UDP source port, 49152 to 65535"),
+        ]
+        .into_iter()
+    }
+
+    /// Sets one setting from text, as a flag or a configuration file gives it. On an error nothing
+    /// changes.
+    ///
+    /// ```
+    /// # use bellpull_providers::PathSettings;
+    /// let mut path = PathSettings::default();
+    /// path.set("traffic-class", "106")?;
+    /// path.set("ack-timeout", "50ms")?;
+    /// assert!(path.set("mtu", "1500").is_err());
+    /// # Ok::<(), bellpull_providers::Error>(())
+    /// ```
+    pub fn set(&mut self, name: &str, value: &str) -> Result<()> {
+        let mut new = *self;
+        match name.trim().to_ascii_lowercase().replace('_', "-").as_str() {
+            "port" => new.port = Some(text::integer(value)?),
+            "gid" => new.gid = Some(parse_gid(value)?),
+            "mtu" => new.mtu = Some(parse_mtu(value)?),
+            "traffic-class" => new.traffic_class = Some(text::integer(value)?),
+            "service-level" => new.service_level = Some(text::integer(value)?),
+            "partition-key" => new.partition_key = Some(text::integer(value)?),
+            "ack-timeout" => new.ack_timeout = Some(text::duration(value)?),
+            "retries" => new.retries = Some(text::integer(value)?),
+            "rnr-retries" => new.rnr_retries = Some(text::integer(value)?),
+            "rnr-delay" => new.rnr_delay = Some(text::duration(value)?),
+            "read-depth" => new.read_depth = Some(text::integer(value)?),
+            "udp-source-port" => new.udp_source_port = Some(text::integer(value)?),
+            _ => {
+                let known: Vec<_> = Self::names().map(|(name, _)| name).collect();
+                let known = known.join(", ");
+                return Err(error!(InvalidInput, "{name:?} is not a path setting; use {known}"));
+            }
+        }
+        new.check()?;
+        *self = new;
+        Ok(())
+    }
+
+    /// These settings, with those of `fallback` where they are `None`.
+    pub fn or(&self, fallback: &Self) -> Self {
+        Self {
+            port: self.port.or(fallback.port),
+            gid: self.gid.or(fallback.gid),
+            mtu: self.mtu.or(fallback.mtu),
+            traffic_class: self.traffic_class.or(fallback.traffic_class),
+            service_level: self.service_level.or(fallback.service_level),
+            partition_key: self.partition_key.or(fallback.partition_key),
+            ack_timeout: self.ack_timeout.or(fallback.ack_timeout),
+            retries: self.retries.or(fallback.retries),
+            rnr_retries: self.rnr_retries.or(fallback.rnr_retries),
+            rnr_delay: self.rnr_delay.or(fallback.rnr_delay),
+            read_depth: self.read_depth.or(fallback.read_depth),
+            udp_source_port: self.udp_source_port.or(fallback.udp_source_port),
+        }
+    }
+
+    pub(crate) fn from_environment() -> Result<Self> {
+        let mut settings = Self::default();
+        for (name, _) in Self::names() {
+            let variable = format!("BELLPULL_{}", name.to_ascii_uppercase().replace('-', "_"));
+            text::variable(&variable, |value| settings.set(name, value))?;
+        }
+        Ok(settings)
+    }
+
+    pub(crate) fn check(&self) -> Result<()> {
+        fn within<T>(name: &str, value: Option<T>, range: RangeInclusive<T>) -> Result<()>
+        where
+            T: PartialOrd + std::fmt::Debug,
+        {
+            let Some(value) = value.filter(|value| !range.contains(value)) else { return Ok(()) };
+            let (least, most) = range.into_inner();
+            Err(error!(InvalidInput, "{name} is {value:?}; use {least:?} to {most:?}"))
+        }
+        let micros = Duration::from_micros;
+        within("port", self.port, 1..=u8::MAX)?;
+        within("service-level", self.service_level, 0..=15)?;
+        within("ack-timeout", self.ack_timeout, micros(1)..=Duration::from_secs(3600))?;
+        within("retries", self.retries, 0..=7)?;
+        within("rnr-retries", self.rnr_retries, 0..=7)?;
+        within("rnr-delay", self.rnr_delay, micros(0)..=micros(RNR_DELAYS[0].into()))?;
+        within("read-depth", self.read_depth, 1..=u8::MAX)?;
+        within("udp-source-port", self.udp_source_port, 0xC000..=0xFFFF)
+    }
+
+    /// The exponent of the timeout. Never 0, which would turn the timer off.
+    pub(crate) fn timeout_code(&self) -> u8 {
+        let Some(timeout) = self.ack_timeout else { return 16 };
+        (1..31).find(|code| 4096 << code >= timeout.as_nanos()).unwrap_or(31)
+    }
+
+    pub(crate) fn rnr_timer_code(&self) -> u8 {
+        let wanted = self.rnr_delay.map_or(640, |delay| delay.as_micros());
+        (1..32).find(|&code| u128::from(RNR_DELAYS[usize::from(code)]) >= wanted).unwrap_or(0)
+    }
+
+    /// The flow label from which the kernel derives the chosen source port, by folding its 20 bits
+    /// to 14 (`rdma_flow_label_to_udp_sport`). A label of 0 means no choice, so port 0xC000 takes
+    /// another that folds to 0.
+    pub(crate) fn flow_label(&self) -> u32 {
+        match self.udp_source_port {
+            None => 0,
+            Some(0xC000) => 0x4001,
+            Some(port) => u32::from(port & 0x3FFF),
+        }
+    }
+}
+
+fn parse_gid(value: &str) -> Result<GidChoice> {
+    text::ip_address(value)
+        .map(|ip| GidChoice::Address(ip.into()))
+        .or_else(|_| text::integer(value).map(GidChoice::Index))
+        .map_err(|_| error!(InvalidInput, "{value:?} is neither an IP address nor a GID index"))
+}
+
+fn parse_mtu(value: &str) -> Result<Mtu> {
+    text::size(value).ok().and_then(|bytes| Mtu::new(bytes.try_into().ok()?)).ok_or_else(|| {
+        error!(InvalidInput, "{value:?} is not an RDMA MTU; use 256, 512, 1024, 2048 or 4096")
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn with(name: &str, value: &str) -> PathSettings {
+        let mut settings = PathSettings::default();
+        settings.set(name, value).unwrap();
+        settings
+    }
+
+    #[test]
+    fn every_name_sets_its_own_field_and_survives_a_merge() {
+        let values = ["1", "::1", "1k", "106", "3", "0x8001", "1s", "7", "0", "1ms", "4", "50000"];
+        let mut merged = PathSettings::default();
+        for ((name, _), value) in PathSettings::names().zip(values) {
+            let before = merged;
+            merged = merged.or(&with(name, value));
+            assert_ne!(merged, before, "{name}");
+        }
+        assert!(!format!("{merged:?}").contains("None"));
+    }
+
+    #[test]
+    fn a_bad_value_changes_nothing() {
+        let mut settings = with("retries", "3");
+        for (name, value) in [("retries", "8"), ("udp_source_port", "4791"), ("speed", "1")] {
+            assert!(settings.set(name, value).is_err());
+        }
+        assert_eq!(settings, with("retries", "3"));
+    }
+
+    #[test]
+    fn times_round_up_to_the_next_code() {
+        let timeouts = ["1us", "67ms", "68ms", "268ms"].map(|t| with("ack-timeout", t));
+        assert_eq!(timeouts.map(|settings| settings.timeout_code()), [1, 14, 15, 16]);
+        let delays = ["0us", "640us", "641us", "655ms"].map(|t| with("rnr-delay", t));
+        assert_eq!(delays.map(|settings| settings.rnr_timer_code()), [1, 12, 13, 0]);
+    }
+
+    #[test]
+    fn every_source_port_has_a_label_that_the_kernel_folds_back_to_it() {
+        for port in 0xC000..=0xFFFF {
+            let label =
+                PathSettings { udp_source_port: Some(port), ..Default::default() }.flow_label();
+            assert_ne!(label, 0);
+            assert_eq!(0xC000 | ((label & 0x3FFF) ^ (label >> 14)), u32::from(port));
+        }
+    }
+}
