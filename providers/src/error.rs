@@ -15,6 +15,7 @@ struct Details {
     kind: ErrorKind,
     message: String,
     errno: Option<i32>,
+    uncertain: bool,
 }
 
 /// The kinds of [`Error`] that a program may want to tell apart.
@@ -41,6 +42,8 @@ pub enum ErrorKind {
     Malformed,
     /// A key belongs to another peer, or to an earlier run of this one.
     ForeignKey,
+    /// A key was revoked, or its owner has gone.
+    Revoked,
     /// No path to the peer was found.
     Unreachable,
     /// The connection has failed for good.
@@ -58,7 +61,7 @@ impl Error {
     #[doc(hidden)]
     #[cold]
     pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        Self(Box::new(Details { kind, message: message.into(), errno: None }))
+        Self(Box::new(Details { kind, message: message.into(), errno: None, uncertain: false }))
     }
 
     /// Internal: a system call failed in the attempt to `action`.
@@ -80,7 +83,9 @@ impl Error {
             _ if cause.kind() == io::ErrorKind::TimedOut => ErrorKind::TimedOut,
             _ => ErrorKind::Io,
         };
-        Self(Box::new(Details { kind, message: format!("cannot {action}: {cause}"), errno }))
+        let mut error = Self::new(kind, format!("cannot {action}: {cause}"));
+        error.0.errno = errno;
+        error
     }
 
     /// Internal: adds what the reader can do about it.
@@ -102,6 +107,21 @@ impl Error {
     pub fn with_kind(mut self, kind: ErrorKind) -> Self {
         self.0.kind = kind;
         self
+    }
+
+    /// Internal: marks the failed operation as one that may have changed the target.
+    #[doc(hidden)]
+    pub fn uncertain(mut self) -> Self {
+        if !std::mem::replace(&mut self.0.uncertain, true) {
+            self.0.message.push_str(" (outcome unknown)");
+        }
+        self
+    }
+
+    /// Whether the operation may have been applied at the target, wholly or in part, or may yet
+    /// be. If not, it was refused before anything was posted, and is safe to repeat.
+    pub fn may_have_applied(&self) -> bool {
+        self.0.uncertain
     }
 
     /// The kind of failure.

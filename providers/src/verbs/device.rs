@@ -126,7 +126,9 @@ impl Device {
         &*self.0.opened.provider
     }
 
-    pub(super) fn path_defaults(&self) -> &PathSettings {
+    /// Internal: the settings from its options and the environment.
+    #[doc(hidden)]
+    pub fn path_defaults(&self) -> &PathSettings {
         &self.0.path
     }
 

@@ -53,6 +53,20 @@ impl QueuePair<'_> {
         self.0.submit::<P, true>(request)
     }
 
+    /// Internal: posts a request, and leaves the doorbell to [`ring`](Self::ring).
+    #[doc(hidden)]
+    #[inline(always)]
+    pub fn write<P: Payload>(&mut self, request: Request<P>) -> Result<(), Refused<P>> {
+        self.0.submit::<P, false>(request)
+    }
+
+    /// Internal: rings for what was [written](Self::write) since the last doorbell, which must be
+    /// something.
+    #[doc(hidden)]
+    pub fn ring(&mut self) {
+        self.0.queues.ring_send();
+    }
+
     /// Starts a batch, whose requests share one doorbell.
     #[inline(always)]
     pub fn batch(&mut self) -> Batch<'_> {

@@ -293,6 +293,14 @@ impl QueuePair<'_> {
         Ok(())
     }
 
+    /// Internal: a way to fail it from another thread. It must not outlive the queue pair, whose
+    /// handle the device may give to another.
+    #[doc(hidden)]
+    pub fn breaker(&self) -> impl Fn() -> Result<()> + Send + Sync + use<> {
+        let (device, handle) = (self.0.domain.device().clone(), self.0.handle);
+        move || device.control().fail_qp(handle)
+    }
+
     /// The first failed request that was polled, if any.
     pub fn failure(&self) -> Option<Failure> {
         self.0.failure

@@ -31,6 +31,7 @@ struct Span {
 enum Owner {
     Pages { _mapping: Pages },
     Box,
+    Guard { _guard: Box<dyn Send + Sync> },
     Caller,
 }
 
@@ -75,6 +76,17 @@ impl Region {
     /// ended. No Rust reference may cover bytes that are being written.
     pub unsafe fn from_raw_parts(start: *mut u8, len: usize) -> Self {
         Self(Arc::new(Span { start, len, owner: Owner::Caller }))
+    }
+
+    /// Internal: wraps memory that stays mapped for as long as `guard` lives.
+    ///
+    /// # Safety
+    ///
+    /// The `len` bytes at `start` must be initialised and writable until `guard` is dropped, and
+    /// no Rust reference may cover them.
+    #[doc(hidden)]
+    pub unsafe fn guarded(start: *mut u8, len: usize, guard: Box<dyn Send + Sync>) -> Self {
+        Self(Arc::new(Span { start, len, owner: Owner::Guard { _guard: guard } }))
     }
 
     /// Its size in bytes.
