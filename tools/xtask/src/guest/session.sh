@@ -52,6 +52,6 @@ sh job </dev/null >stdout 2>stderr || status=$?
 
 # The copies end with the job's output, unless it left a process behind that holds the pipes.
 (sleep 2 && kill $stdout $stderr) 2>/dev/null &
-wait $stdout $stderr || true
+wait $stdout $stderr 2>/dev/null || true
 echo $status >"$(port status)"
 ./busybox poweroff -f
