@@ -1,0 +1,106 @@
+//! Connections over each kind of address, and what their packets look like from outside.
+
+use std::net::{IpAddr, Ipv4Addr, UdpSocket};
+
+use bellpull::ErrorKind;
+use bellpull::verbs::{
+    Access, DeviceKind, Endpoint, Gid, GidChoice, GidKind, LinkLayer, Mtu, Operation, QpOptions,
+    Remote, Request,
+};
+use bellpull_tests::{Outcome, PATIENCE, Stop, assert_same, in_guest, pattern};
+
+use crate::rig::{End, Rig};
+use crate::wire;
+
+fn exchange(a: &mut End, b: &End) -> Outcome {
+    let bytes = pattern(1, 9000);
+    let (source, target) = (a.memory(&bytes, Access::NONE)?, b.memory(&[0; 9000], Access::WRITE)?);
+    a.qp().post(Request::write(source.source(..)?, target.remote()))?;
+    a.expect(0, Operation::Write, bytes.len());
+    a.settle(b)?;
+    assert_same(&target.bytes(), &bytes, "the write");
+    Ok(())
+}
+
+/// Connects two ends by one of the device's own addresses. An InfiniBand GID counts as IPv6.
+fn over(rig: &Rig, family: &str, wanted: fn(IpAddr) -> bool) -> Outcome {
+    let device = rig.near.open()?;
+    let usable = device.gids(1)?.into_iter().filter(|entry| entry.kind != GidKind::RoceV1);
+    let routable = |gid: &Gid| match gid.ip() {
+        IpAddr::V6(ip) => !ip.is_unicast_link_local(),
+        IpAddr::V4(_) => true,
+    };
+    let gids = usable.map(|entry| entry.gid).filter(|gid| wanted(gid.ip()));
+    let Some(gid) = gids.max_by_key(|gid| (gid.ip().is_loopback(), routable(gid))) else {
+        return Err(Stop::HostLacks(format!("{} has no {family} address", device.name())));
+    };
+    let (mut a, b) = rig.pair_with(|qp| qp.path.gid = Some(GidChoice::Address(gid)))?;
+    assert_eq!(a.qp().connection().map(|path| path.local), Some(gid));
+    exchange(&mut a, &b)
+}
+
+pub fn ipv4(rig: &Rig) -> Outcome {
+    over(rig, "IPv4", |ip| ip.is_ipv4())
+}
+
+pub fn ipv6(rig: &Rig) -> Outcome {
+    over(rig, "IPv6", |ip| ip.is_ipv6())
+}
+
+/// Two queue pairs of one `Device`, and then one that is its own peer.
+pub fn own_device(rig: &Rig) -> Outcome {
+    let mut a = rig.near.end(|_| {})?;
+    let mut b = End::new(a.device.clone(), &QpOptions::default())?;
+    a.connect(&mut b)?;
+    exchange(&mut a, &b)?;
+
+    let mut alone = End::new(a.device.clone(), &QpOptions::default())?;
+    let itself = alone.qp().endpoint().clone();
+    alone.qp().connect(&itself)?;
+    let memory = alone.memory(b"from....", Access::READ)?;
+    alone.qp().post(Request::read(memory.sink(4..)?, memory.remote()))?;
+    alone.expect(0, Operation::Read, 4);
+    assert_eq!(memory.bytes(), b"fromfrom");
+    Ok(())
+}
+
+/// A plain socket plays the peer, and sees which port the packets come from.
+pub fn udp_source_port(rig: &Rig) -> Outcome {
+    let device = rig.near.open()?;
+    for port in [0xC000, 0xFFFE] {
+        let mut options = QpOptions::default();
+        options.path.udp_source_port = Some(port);
+        if !device.capabilities().udp_source_port {
+            let mut cq = device.create_cq(&Default::default())?;
+            let error = cq.create_qp(&device.create_pd()?, &options).unwrap_err();
+            assert_eq!(error.kind(), ErrorKind::Unsupported);
+            assert!(error.to_string().contains("more queue pairs"), "{error}");
+            continue;
+        }
+        let (mut a, mut b) = (End::new(device.clone(), &options)?, rig.far.end(|_| {})?);
+        a.connect(&mut b)?;
+        exchange(&mut a, &b)?;
+        drop(a);
+        if device.port(1)?.link_layer == LinkLayer::InfiniBand {
+            continue;
+        }
+
+        let socket = match device.kind() {
+            DeviceKind::Embedded | DeviceKind::Model => UdpSocket::bind((Ipv4Addr::LOCALHOST, 0))?,
+            _ if in_guest() => {
+                wire::shape(wire::CLEAN)?;
+                wire::at_the_far_end(|| Ok(UdpSocket::bind((wire::FAR_IPV4, wire::ROCE_PORT))?))?
+            }
+            _ => return Err(Stop::HostLacks("a second host, to look at the packets".into())),
+        };
+        let listening = socket.local_addr()?;
+        let mut peer = Endpoint::new(2, 0, listening.ip().into(), Mtu::MIN);
+        peer.lid = listening.port();
+        let mut a = End::new(device.clone(), &options)?;
+        a.qp().connect(&peer)?;
+        a.qp().post(Request::write((), Remote::default()))?;
+        socket.set_read_timeout(Some(PATIENCE))?;
+        assert_eq!(socket.recv_from(&mut [0; 64])?.1.port(), port);
+    }
+    Ok(())
+}

@@ -1,0 +1,197 @@
+//! One suite for the verbs API, on every device.
+//!
+//! A trial is called `DEVICE::group::case`. `DEVICE` may be a variant, such as `soft/loss`, or a
+//! requester and a responder of different kinds, such as `soft+rxe0`.
+
+mod addresses;
+mod allocations;
+mod atomics;
+mod errors;
+mod events;
+mod flush;
+mod laps;
+mod lifetimes;
+mod memory;
+mod posting;
+mod refusals;
+mod rig;
+mod target;
+mod transfers;
+mod wire;
+
+use std::process::ExitCode;
+use std::sync::{PoisonError, RwLock};
+
+use bellpull::verbs::{self, DeviceKind};
+use bellpull_tests::{Case, cases, devices, in_guest, run, trial};
+use libtest_mimic::Trial;
+
+use rig::Rig;
+use target::Target;
+
+type Cases = &'static [Case<Rig>];
+
+/// These hold between any two devices, whatever the network loses.
+const TRAFFIC: Cases = cases![
+    transfers::write,
+    transfers::write_with_immediate,
+    transfers::read,
+    transfers::send,
+    transfers::inline,
+    transfers::scatter_and_gather,
+    transfers::every_mtu,
+    transfers::long_messages,
+    transfers::empty_requests_need_no_key,
+    atomics::fetch_add,
+    atomics::compare_swap,
+    atomics::each_applies_once,
+    posting::buffers_come_back,
+    posting::selective_signalling,
+    posting::fence,
+    posting::batch,
+    posting::send_waits_for_a_receive,
+    laps::mixed_requests_on_short_rings,
+    laps::psn_wrap,
+];
+
+/// These hold between any two devices, if no NAK is lost.
+const ERRORS: Cases = cases![
+    errors::wrong_key,
+    errors::missing_right,
+    errors::out_of_range,
+    errors::withdrawn_key,
+    errors::key_of_another_domain,
+    errors::queue_pair_without_the_right,
+    errors::bad_local_memory,
+    errors::bad_receive_memory,
+    errors::receive_too_short,
+    errors::receiver_not_ready,
+    errors::peer_gone,
+    errors::peer_never_there,
+    flush::one_cause_and_every_buffer,
+];
+
+/// These are about one device.
+const LOCAL: Cases = cases![
+    posting::unsignaled_requests_cannot_jam,
+    posting::frozen_buffer,
+    posting::smallest_queues,
+    laps::sixteen_bit_counters,
+    flush::abort,
+    flush::abort_before_connecting,
+    flush::destroying_ends_every_request,
+    flush::destroying_spares_the_neighbours,
+    refusals::bad_requests,
+    refusals::full_queues,
+    refusals::bad_options,
+    refusals::bad_connections,
+    refusals::bad_registrations,
+    events::descriptor_wakes_once_armed,
+    events::solicited,
+    events::failure_wakes_a_solicited_wait,
+    events::wait_times_out,
+    events::responder_failure,
+    events::overrun,
+    memory::huge_pages,
+    memory::handed_over,
+    memory::by_pointer,
+    memory::dma_buf,
+    memory::dropped_in_flight,
+    addresses::ipv4,
+    addresses::ipv6,
+    addresses::own_device,
+    lifetimes::forgotten_batch,
+    lifetimes::many_queue_pairs_from_many_threads,
+    lifetimes::teardown_beside_other_threads,
+    allocations::none_in_posting_or_polling,
+];
+
+/// These count the process's descriptors, or need a port that there is one of.
+const ALONE: Cases = cases![lifetimes::every_drop_order, addresses::udp_source_port];
+
+/// Whether a trial may run beside others, and if not, the wire that it needs.
+#[derive(Clone, Copy)]
+enum Company {
+    Any,
+    None,
+    Wire(&'static str),
+}
+
+#[derive(Default)]
+struct Plan(Vec<Trial>);
+
+impl Plan {
+    fn add(&mut self, label: &str, rig: &Rig, groups: &[Cases], company: Company) {
+        static FLOOR: RwLock<()> = RwLock::new(());
+        for &(name, case) in groups.iter().copied().flatten() {
+            let rig = rig.clone();
+            self.0.push(trial(format!("{label}::{name}"), move || {
+                if let Company::Any = company {
+                    let _shared = FLOOR.read().unwrap_or_else(PoisonError::into_inner);
+                    return case(&rig);
+                }
+                let _whole = FLOOR.write().unwrap_or_else(PoisonError::into_inner);
+                if let Company::Wire(netem) = company {
+                    wire::shape(netem)?;
+                }
+                case(&rig)
+            }));
+        }
+    }
+
+    fn one_device(&mut self, target: &Target) {
+        let rig = Rig { near: target.clone(), far: target.clone() };
+        self.add(&target.label, &rig, &[TRAFFIC, ERRORS, LOCAL], Company::Any);
+        self.add(&target.label, &rig, &[ALONE], Company::None);
+    }
+
+    fn software(&mut self, targets: &[Target]) {
+        for near in targets {
+            let lossy = near.clone().lossy();
+            let rig = Rig { near: lossy.clone(), far: lossy.clone() };
+            self.add(&lossy.label, &rig, &[TRAFFIC], Company::Any);
+
+            for far in targets.iter().filter(|far| far.label != near.label) {
+                let rig = Rig { near: near.clone(), far: far.clone() };
+                let label = format!("{}+{}", near.label, far.label);
+                self.add(&label, &rig, &[TRAFFIC, ERRORS], Company::Any);
+            }
+        }
+    }
+
+    /// The kernel judges `soft`, as its requester and as its responder.
+    fn soft_against_rxe(&mut self) {
+        let wires: [(_, _, _, &[Cases]); 4] = [
+            ("", wire::FAR_IPV4, wire::CLEAN, &[TRAFFIC, ERRORS]),
+            ("/ipv6", wire::FAR_IPV6, wire::CLEAN, &[TRAFFIC]),
+            ("/loss", wire::FAR_IPV4, wire::LOSSY, &[TRAFFIC]),
+            ("/reordering", wire::FAR_IPV4, wire::REORDERING, &[TRAFFIC]),
+        ];
+        for (variant, address, netem, groups) in wires {
+            let soft = Target::named("soft").across_the_wire(address);
+            let rxe = Target::named("rxe0");
+            for (near, far) in [(&soft, &rxe), (&rxe, &soft)] {
+                let label = format!("{}+{}{variant}", near.label, far.label);
+                let rig = Rig { near: near.clone(), far: far.clone() };
+                self.add(&label, &rig, groups, Company::Wire(netem));
+            }
+        }
+    }
+}
+
+fn main() -> ExitCode {
+    let (names, known) = (devices(), verbs::devices());
+    let is_software = |name: &&String| {
+        let kind = known.iter().find(|device| device.name == **name).map(|device| device.kind);
+        matches!(kind, Some(DeviceKind::Embedded | DeviceKind::Model))
+    };
+    let software: Vec<_> = names.iter().filter(is_software).map(|n| Target::named(n)).collect();
+
+    let mut plan = Plan::default();
+    names.iter().for_each(|name| plan.one_device(&Target::named(name)));
+    plan.software(&software);
+    if in_guest() {
+        plan.soft_against_rxe();
+    }
+    run(plan.0)
+}

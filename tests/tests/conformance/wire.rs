@@ -1,0 +1,55 @@
+//! The guest's wire: a veth pair from rxe0 to a network namespace that has no RDMA device.
+
+use std::fs::File;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::process::Command;
+use std::sync::Mutex;
+use std::thread;
+
+use bellpull_tests::Outcome;
+use nix::sched::{CloneFlags, setns};
+
+pub const ROCE_PORT: u16 = 4791;
+pub const FAR_IPV4: IpAddr = IpAddr::V4(Ipv4Addr::new(192, 0, 2, 2));
+pub const FAR_IPV6: IpAddr = IpAddr::V6(Ipv6Addr::new(0x2001, 0xdb8, 0, 0, 0, 0, 0, 2));
+
+/// What the wire does to packets, in each direction, as arguments to netem.
+pub const CLEAN: &str = "";
+pub const LOSSY: &str = "loss 3%";
+pub const REORDERING: &str = "delay 1ms reorder 95% duplicate 2%";
+
+/// Runs `work` in the far namespace. The sockets and threads that it makes stay there.
+pub fn at_the_far_end<T: Send>(work: impl FnOnce() -> Outcome<T> + Send) -> Outcome<T> {
+    thread::scope(|scope| {
+        let worker = scope.spawn(|| {
+            setns(File::open("/run/netns/peer")?, CloneFlags::CLONE_NEWNET)?;
+            work()
+        });
+        worker.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+    })
+}
+
+/// The caller must have the wire to itself.
+pub fn shape(netem: &'static str) -> Outcome {
+    static CURRENT: Mutex<Option<&str>> = Mutex::new(None);
+    let mut current = CURRENT.lock()?;
+    if *current != Some(netem) {
+        *current = None;
+        // Adding before deleting leaves nothing of the last shape, whether or not there was one.
+        for (namespace, link) in [("", "near"), ("-netns peer", "far")] {
+            tc(&format!("{namespace} qdisc replace dev {link} root pfifo"))?;
+            match netem {
+                CLEAN => tc(&format!("{namespace} qdisc delete dev {link} root"))?,
+                _ => tc(&format!("{namespace} qdisc replace dev {link} root netem {netem}"))?,
+            }
+        }
+        *current = Some(netem);
+    }
+    Ok(())
+}
+
+fn tc(arguments: &str) -> Outcome {
+    let status = Command::new("tc").args(arguments.split_whitespace()).status()?;
+    assert!(status.success(), "tc {arguments}: {status}");
+    Ok(())
+}
