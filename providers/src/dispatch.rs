@@ -7,7 +7,7 @@ use std::os::fd::BorrowedFd;
 use std::time::Duration;
 
 use crate::provider::{CompletionRing, Cqe, Handle, NewQp, Path, WorkQueues, Wqe};
-use crate::verbs::{Data, QpId, QueueLimits};
+use crate::verbs::{Data, QpId, QueueLimits, Status};
 use crate::{Result, mlx5, rxe};
 
 // An explicit tag is one compare. A tag hidden in a niche takes several instructions to decode.
@@ -58,6 +58,11 @@ impl WorkQueues for AnyWorkQueues {
     unsafe fn post_receive(&mut self, data: Data<'_>, len: u32) -> u32 {
         // SAFETY: the caller's promise is passed on.
         unsafe { dispatch!(self, queues => queues.post_receive(data, len)) }
+    }
+
+    #[cold]
+    fn status_of_flushed(&self, position: u32) -> Status {
+        dispatch!(self, queues => queues.status_of_flushed(position))
     }
 }
 

@@ -148,6 +148,11 @@ pub(crate) trait WorkQueues: Send {
     ///
     /// As for [`write_send`](Self::write_send).
     unsafe fn post_receive(&mut self, data: Data<'_>, len: u32) -> u32;
+
+    /// How the send request at `position` really ended, which the device reported as flushed.
+    fn status_of_flushed(&self, _position: u32) -> Status {
+        Status::Flushed
+    }
 }
 
 /// Memory to register. Work requests will address it from `address`, or from `offset`.

@@ -66,9 +66,10 @@ impl CompletionRing for Cq {
         Some(Cqe { qp, position, kind })
     }
 
-    fn arm(&mut self, solicited_only: bool) -> Result<()> {
+    /// Always for every completion. Armed for solicited ones, rxe sleeps through failures.
+    fn arm(&mut self, _solicited_only: bool) -> Result<()> {
         self.channel.drain()?;
-        let request = ReqNotifyCq { cq_handle: self.handle, solicited_only: solicited_only.into() };
+        let request = ReqNotifyCq { cq_handle: self.handle, solicited_only: 0 };
         self.uverbs
             .command(cmd::REQ_NOTIFY_CQ, &request)
             .map_err(|cause| Error::os("arm a completion queue", cause))

@@ -1,15 +1,17 @@
 //! Building rxe's send and receive WQEs.
 
+use std::mem::offset_of;
 use std::sync::Arc;
 
 use bellpull_hw_specs::rxe::{self as abi, DmaInfo, RecvWqe, SendWqe, SendWr, Sge};
-use bellpull_hw_specs::uverbs::{PostSend, send_flag, wr_opcode};
+use bellpull_hw_specs::uverbs::{PostSend, send_flag, wc_status, wr_opcode};
 use zerocopy::IntoBytes;
 
 use super::ring::Ring;
 use crate::dispatch::AnyWorkQueues;
 use crate::provider::{Control, Handle, NewQp, Queue, WorkQueues, Wqe};
-use crate::verbs::{Data, Operation, QpId, QueueLimits};
+use crate::racy::Word;
+use crate::verbs::{Data, Operation, QpId, QueueLimits, Status};
 use crate::{Result, uverbs};
 
 /// What a WQE's `wr_id` holds, since an error completion says little else.
@@ -124,6 +126,17 @@ impl WorkQueues for Queues {
         }
         self.receive.publish();
         position
+    }
+
+    /// When rxe cannot send a request, it fails the queue pair first and then flushes that request
+    /// with the rest. The cause is left only in the WQE.
+    fn status_of_flushed(&self, position: u32) -> Status {
+        let status = self.send.entry(position).wrapping_add(offset_of!(SendWqe, status));
+        // SAFETY: an aligned word of an entry.
+        match unsafe { u32::load(status.cast()) } {
+            wc_status::SUCCESS => Status::Flushed,
+            code => Status::from_code(code),
+        }
     }
 }
 

@@ -50,8 +50,13 @@ impl Ring {
     pub fn advance(&mut self) -> (u32, *mut u8) {
         let index = self.index;
         self.index = (index + 1) & self.mask;
-        let offset = size_of::<QueueBuf>() + ((index as usize) << self.shift);
-        (index, self.pages.as_ptr().wrapping_add(offset))
+        (index, self.entry(index))
+    }
+
+    /// The address of an entry, which is within the ring whatever the index.
+    pub fn entry(&self, index: u32) -> *mut u8 {
+        let offset = size_of::<QueueBuf>() + (((index & self.mask) as usize) << self.shift);
+        self.pages.as_ptr().wrapping_add(offset)
     }
 
     /// As the producer, releases the entries written so far.

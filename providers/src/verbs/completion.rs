@@ -171,6 +171,13 @@ impl fmt::Display for Failure {
             Status::RemoteInvalidRequest => {
                 "; check that the peer's receive is long enough, and that it serves this operation"
             }
+            // This is all that rxe says of either.
+            Status::RemoteOperation => {
+                "; check that the peer's receive is long enough, and still registered"
+            }
+            Status::LocalOperation if self.operation == Operation::Receive => {
+                "; check that the receive is long enough, and still registered"
+            }
             Status::LocalProtection => "; check that the local memory is still registered",
             Status::LocalLength => "; post longer receives",
             Status::Flushed => "; the queue pair was aborted, or failed while serving the peer",

@@ -8,13 +8,13 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
 use super::ledger::Ended;
-use super::queue_pair::Qp;
+use super::queue_pair::{Qp, State};
 use super::{
     Completion, CqOptions, Device, Failure, Operation, ProtectionDomain, QpId, QpOptions,
     QueuePair, Status,
 };
 use crate::dispatch::AnyCompletionRing;
-use crate::provider::{CompletionRing, Cqe, CqeKind, Handle, Queue};
+use crate::provider::{CompletionRing, Cqe, CqeKind, Handle, Queue, WorkQueues};
 use crate::{Error, Result, error};
 
 /// Names a completion queue in an [`Event`](super::Event).
@@ -116,6 +116,8 @@ impl CompletionQueue {
     pub fn destroy_qp(&mut self, id: QpId) -> Result<()> {
         let handle = self.qp(id)?.0.handle;
         self.device.control().destroy_qp(handle)?;
+        // The handle may already name another thread's queue pair, and must not be used again.
+        self.qp(id)?.0.close();
 
         // Its index and number can be reused only when the ring holds none of its entries. They
         // are all there by now, though other queue pairs may go on adding theirs.
@@ -180,7 +182,7 @@ impl CompletionQueue {
     }
 
     /// As [`arm`](Self::arm), but only a failure or a [solicited](super::Request::solicited)
-    /// receive counts.
+    /// receive need wake it. On rxe every completion does.
     pub fn arm_solicited(&mut self) -> Result<()> {
         self.ring.arm(true)
     }
@@ -211,7 +213,10 @@ impl CompletionQueue {
                     }
                 }
             }
-            CqeKind::Failed { queue, status, vendor_error } => {
+            CqeKind::Failed { queue, mut status, vendor_error } => {
+                if (queue, status) == (Queue::Send, Status::Flushed) {
+                    status = qp.queues.status_of_flushed(cqe.position);
+                }
                 let ever_worked = note_failure(qp, queue, cqe.position);
                 let ledger = if queue == Queue::Send { &mut qp.send } else { &mut qp.receive };
                 let ended = ledger.retire(cqe.position).ok_or_else(stray)?;
@@ -247,12 +252,15 @@ fn note_failure(qp: &mut Qp, queue: Queue, position: u32) -> bool {
     if let Some(failure) = qp.failure {
         return failure.ever_worked;
     }
-    qp.close();
     // The device has failed it already. Saying so again makes rxe flush a receive that was posted
-    // after it last looked, and brings the kernel's idea of the state up to date.
-    if let Err(error) = qp.domain.device().control().fail_qp(qp.handle) {
+    // after it last looked, and brings the kernel's idea of the state up to date. One that is
+    // closed was aborted or destroyed.
+    if qp.state != State::Failed
+        && let Err(error) = qp.domain.device().control().fail_qp(qp.handle)
+    {
         tracing::debug!(%error, "cannot confirm that a queue pair has failed");
     }
+    qp.close();
     let (failing, other) = match queue {
         Queue::Send => (&qp.send, &qp.receive),
         Queue::Receive => (&qp.receive, &qp.send),

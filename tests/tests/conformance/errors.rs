@@ -151,9 +151,16 @@ pub fn bad_local_memory(rig: &Rig) -> Outcome {
     Ok(())
 }
 
-/// What the receiver of a failed send is told: `standard`, except by rxe, which has its own ideas.
-fn receive_status(b: &End, standard: Status, on_rxe: Status) -> [Status; 1] {
-    [if b.device.kind() == DeviceKind::Kernel { on_rxe } else { standard }]
+/// Send 1 must fail at both ends with these statuses. rxe gives one pair for every fault.
+#[track_caller]
+fn send_fails(a: &mut End, b: &mut End, standard: (Status, Status)) {
+    let (sender, receiver) = match b.device.kind() {
+        DeviceKind::Kernel => (Status::RemoteOperation, Status::LocalOperation),
+        _ => standard,
+    };
+    let text = failure(a, Operation::Send, &[sender]).to_string();
+    assert!(text.contains("the peer's receive"), "{text}");
+    failure(b, Operation::Receive, &[receiver]);
 }
 
 pub fn bad_receive_memory(rig: &Rig) -> Outcome {
@@ -163,9 +170,7 @@ pub fn bad_receive_memory(rig: &Rig) -> Outcome {
     let sink = unsafe { Sink::from_raw(target.remote().address, 8, target.local_key() ^ 1) };
     b.qp().post_receive(1, sink)?;
     a.qp().post(Request::send(&[1; 8]).id(1))?;
-    failure(&mut a, Operation::Send, &[Status::RemoteOperation]);
-    let status = receive_status(&b, Status::LocalProtection, Status::LocalOperation);
-    failure(&mut b, Operation::Receive, &status);
+    send_fails(&mut a, &mut b, (Status::RemoteOperation, Status::LocalProtection));
     assert_eq!(target.bytes(), OLD);
     Ok(())
 }
@@ -175,9 +180,7 @@ pub fn receive_too_short(rig: &Rig) -> Outcome {
     let target = b.memory(&OLD, Access::NONE)?;
     b.qp().post_receive(1, target.sink(..8)?)?;
     a.qp().post(Request::send(&[1; 9]).id(1))?;
-    failure(&mut a, Operation::Send, &[Status::RemoteInvalidRequest]);
-    let status = receive_status(&b, Status::LocalLength, Status::RemoteInvalidRequest);
-    failure(&mut b, Operation::Receive, &status);
+    send_fails(&mut a, &mut b, (Status::RemoteInvalidRequest, Status::LocalLength));
     assert_eq!(target.bytes()[8..], OLD[8..]);
     Ok(())
 }
