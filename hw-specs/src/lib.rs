@@ -6,6 +6,7 @@
 #![forbid(unsafe_code)]
 #![allow(missing_debug_implementations, reason = "zerocopy derives marker types for each field")]
 
+pub mod bnxt;
 mod layout;
 pub mod mlx5;
 pub mod roce;
@@ -23,6 +24,10 @@ pub fn layouts() -> impl Iterator<Item = &'static Layout> {
         mlx5::abi::LAYOUTS,
         mlx5::wqe::LAYOUTS,
         mlx5::cqe::LAYOUTS,
+        bnxt::abi::LAYOUTS,
+        bnxt::wqe::LAYOUTS,
+        bnxt::cqe::LAYOUTS,
+        bnxt::doorbell::LAYOUTS,
         rxe::LAYOUTS,
     ]
     .into_iter()
