@@ -8,19 +8,21 @@ use std::time::Duration;
 
 use crate::provider::{CompletionRing, Cqe, Handle, NewQp, Path, WorkQueues, Wqe};
 use crate::verbs::{Data, QpId, QueueLimits, Status};
-use crate::{Result, mlx5, rxe};
+use crate::{Result, mlx5, rxe, soft};
 
 // An explicit tag is one compare. A tag hidden in a niche takes several instructions to decode.
 #[repr(u8)]
 pub(crate) enum AnyWorkQueues {
     Mlx5(mlx5::Queues),
     Rxe(rxe::Queues),
+    Soft(soft::Queues),
 }
 
 #[repr(u8)]
 pub(crate) enum AnyCompletionRing {
     Mlx5(mlx5::Cq),
     Rxe(rxe::Cq),
+    Soft(soft::Cq),
 }
 
 macro_rules! dispatch {
@@ -28,6 +30,7 @@ macro_rules! dispatch {
         match $self {
             Self::Mlx5($provider) => $call,
             Self::Rxe($provider) => $call,
+            Self::Soft($provider) => $call,
         }
     };
 }

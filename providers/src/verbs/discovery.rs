@@ -4,7 +4,7 @@ use std::fmt;
 
 use super::{Device, DeviceKind, DeviceOptions};
 use crate::uverbs::sysfs;
-use crate::{Error, Result, error};
+use crate::{Error, Result, error, soft};
 
 /// A device that this host has, or that needs nothing from it.
 #[derive(Clone, Debug)]
@@ -56,8 +56,8 @@ fn candidates(extra: Vec<Candidate>) -> Vec<Candidate> {
     let kernel = nodes.into_iter().map(|node| {
         Candidate::new(node.name.clone(), node.kind(), move |options| node.open(options))
     });
-    // SOFT: chain `Candidate::new("soft", DeviceKind::Embedded, soft::open)` here.
-    kernel.chain(extra).collect()
+    let soft = Candidate::new(soft::NAME, DeviceKind::Embedded, soft::open);
+    kernel.chain([soft]).chain(extra).collect()
 }
 
 /// Internal: `bellpull::verbs::devices`, given the models.

@@ -8,7 +8,7 @@
 //! - **Asleep** until a packet, a timer or a kick. An idle device uses no CPU.
 
 use std::io;
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
@@ -18,14 +18,17 @@ use std::time::{Duration, Instant};
 use nix::poll::{PollFd, PollFlags, ppoll};
 use nix::sys::eventfd::{EfdFlags, EventFd};
 
-use super::Shared;
+use super::{Nic, Shared};
 use crate::Host;
+use crate::link::Socket;
 
 const NAP: Duration = Duration::from_micros(500);
 /// How long to keep driving after a packet. The next often comes sooner than a sleeper can wake.
-const LINGER: Duration = Duration::from_micros(50);
+pub const LINGER: Duration = Duration::from_micros(50);
 /// The most sockets that a sleeper watches. With more, it naps instead.
 const MAX_WATCHED: usize = 15;
+/// It keeps any timeout within what a `timespec` holds.
+const LONGEST_SLEEP: Duration = Duration::from_secs(3600);
 
 /// How other threads reach this one.
 ///
@@ -90,28 +93,55 @@ impl Bell {
         let _ = self.event.write(1);
     }
 
-    /// Waits until the bell rings, one of `sockets` is readable or `timeout` has passed.
-    fn wait(&self, sockets: &[Arc<impl AsFd>], timeout: Option<Duration>) {
-        let fd = |index: usize| sockets.get(index).map_or(self.event.as_fd(), AsFd::as_fd);
-        let mut fds: [_; MAX_WATCHED + 1] =
-            std::array::from_fn(|index| PollFd::new(fd(index), PollFlags::POLLIN));
-        // After a signal, as after any other reason to wake, the caller looks at everything.
-        let _ = ppoll(&mut fds[..=sockets.len()], timeout.map(Into::into), None);
-        if fds[sockets.len()].any() == Some(true) {
+    /// Waits until the bell rings, or something happens that `watch` looks for.
+    fn wait(&self, watch: Watch) {
+        if watch.wait(self.event.as_fd()) {
             let _ = self.event.read();
         }
+    }
+}
+
+/// What a sleeper waits for. It keeps its sockets open, as it holds no lock.
+pub struct Watch {
+    sockets: [Option<Arc<Socket>>; MAX_WATCHED],
+    timeout: Option<Duration>,
+}
+
+impl Watch {
+    pub fn new(timeout: Option<Duration>) -> Self {
+        Self { sockets: Default::default(), timeout }
+    }
+
+    /// Adds a packet for `nic`, and the time of its `next` step.
+    pub fn include<H: Host>(&mut self, nic: &Nic<H>, next: Option<Instant>) {
+        let mut listeners = nic.link.inner().listeners();
+        self.sockets.fill_with(|| listeners.next().cloned());
+        let due = next.map(|next| next.saturating_duration_since(Instant::now()));
+        let nap = listeners.next().map(|_| NAP);
+        self.timeout = [self.timeout, due, nap].into_iter().flatten().min();
+    }
+
+    /// Sleeps, at most until `fd` is readable. Returns whether it is.
+    pub fn wait(self, fd: BorrowedFd<'_>) -> bool {
+        let mut sockets = self.sockets.iter().flatten().map(AsFd::as_fd);
+        let count = sockets.clone().count();
+        let mut fds: [_; MAX_WATCHED + 1] =
+            std::array::from_fn(|_| PollFd::new(sockets.next().unwrap_or(fd), PollFlags::POLLIN));
+        let timeout = self.timeout.map(|timeout| timeout.min(LONGEST_SLEEP).into());
+        // After a signal, as after any other reason to wake, the caller looks at everything.
+        let _ = ppoll(&mut fds[..=count], timeout, None);
+        fds[count].any() == Some(true)
     }
 }
 
 impl<H: Host> Shared<H> {
     pub(super) fn serve(&self) {
         let bell = &self.bell;
-        let mut sockets = Vec::with_capacity(MAX_WATCHED + 1);
         let mut last_moved = Instant::now();
         while !bell.stopped.load(SeqCst) {
             if self.polled.swap(false, Relaxed) {
                 bell.napping.store(true, SeqCst);
-                bell.wait(&sockets, Some(NAP));
+                bell.wait(Watch::new(Some(NAP)));
                 bell.napping.store(false, SeqCst);
                 // A kick may be the last thing that a poller did.
                 if bell.kicked.load(SeqCst)
@@ -134,26 +164,21 @@ impl<H: Host> Shared<H> {
                 last_moved = now;
                 continue;
             }
-            let mut timeout = step.next.map(|next| next.saturating_duration_since(now));
-            if now < last_moved + LINGER || timeout == Some(Duration::ZERO) {
+            if now < last_moved + LINGER || step.next.is_some_and(|next| next <= now) {
                 drop(nic);
                 thread::yield_now();
                 continue;
             }
 
-            sockets.extend(nic.link.inner().listeners().take(MAX_WATCHED + 1).cloned());
-            if sockets.len() > MAX_WATCHED {
-                sockets.truncate(MAX_WATCHED);
-                timeout = Some(timeout.map_or(NAP, |timeout| timeout.min(NAP)));
-            }
+            let mut watch = Watch::new(None);
+            watch.include(&nic, step.next);
             // Said under the lock, so that whoever steps next knows to wake us.
             bell.asleep.store(true, SeqCst);
             drop(nic);
             if !bell.kicked.load(SeqCst) {
-                bell.wait(&sockets, timeout);
+                bell.wait(watch);
             }
             bell.asleep.store(false, SeqCst);
-            sockets.clear();
         }
     }
 }

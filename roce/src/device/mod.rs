@@ -1,19 +1,24 @@
 //! A running device: who drives it, and how the others get a word in.
 
 mod background;
+#[allow(unsafe_code)]
+mod fork;
 mod nic;
 
 use std::net::SocketAddr;
 use std::ops::{Deref, DerefMut};
+use std::os::fd::BorrowedFd;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, TryLockError};
 use std::thread::{self, JoinHandle};
-use std::{fmt, io, process};
+use std::time::{Duration, Instant};
+use std::{fmt, io};
 
 use bellpull_hw_specs::roce::UDP_PORT;
 
-use self::background::Bell;
+use self::background::{Bell, LINGER, Watch};
+use self::fork::Process;
 pub use self::nic::Nic;
 use crate::link::local_gids;
 use crate::{Faults, Host, LocalGid};
@@ -62,7 +67,7 @@ pub struct Device<H: Host> {
     shared: Arc<Shared<H>>,
     thread: Option<JoinHandle<()>>,
     /// The process that has the thread.
-    owner: u32,
+    owner: Process,
     local: SocketAddr,
     gids: Vec<LocalGid>,
 }
@@ -103,6 +108,7 @@ impl<H: Host> Shared<H> {
 impl<H: Host<Qp: Send> + Send + 'static> Device<H> {
     /// Binds the socket and, unless progress is manual, starts the thread.
     pub fn open(host: H, options: &Options) -> io::Result<Self> {
+        let owner = Process::current()?;
         let nic = Nic::open(host, options)?;
         let local = nic.local();
         let gids = local_gids(local.ip())?;
@@ -117,7 +123,7 @@ impl<H: Host<Qp: Send> + Send + 'static> Device<H> {
             let shared = Arc::clone(&shared);
             thread::Builder::new().name("bellpull-roce".into()).spawn(move || shared.serve())
         });
-        Ok(Self { shared, thread: thread.transpose()?, owner: process::id(), local, gids })
+        Ok(Self { shared, thread: thread.transpose()?, owner, local, gids })
     }
 }
 
@@ -144,8 +150,9 @@ impl<H: Host> Device<H> {
 
     /// Whether this process is a forked child of the one that opened the device. It shares the
     /// parent's sockets and may have copied a held lock, so it must leave the device alone.
+    #[inline]
     pub fn is_inherited(&self) -> bool {
-        process::id() != self.owner
+        !self.owner.is_current()
     }
 
     /// Takes the lock for control operations. It waits for at most one step.
@@ -165,7 +172,7 @@ impl<H: Host> Device<H> {
     #[inline]
     pub fn poll(&self) -> bool {
         let shared = &*self.shared;
-        if shared.progress == Progress::Thread {
+        if shared.progress == Progress::Thread || self.is_inherited() {
             return false;
         }
         shared.polled.store(true, Relaxed);
@@ -179,6 +186,36 @@ impl<H: Host> Device<H> {
         // A sleeping thread knows nothing of the timers that this step has set.
         shared.bell.wake_if_asleep();
         moved
+    }
+
+    /// Polls until `done`, while packets move and for a moment after, since the next often comes
+    /// sooner than a sleeper can wake. Returns what is left of `timeout`.
+    pub fn linger(&self, timeout: Duration, done: impl Fn() -> bool) -> Duration {
+        let start = Instant::now();
+        let (mut now, mut last_moved) = (start, start);
+        while !done() && now - start < timeout && now - last_moved < LINGER {
+            let moved = self.poll();
+            if !moved {
+                // The peer may be waiting for this very CPU.
+                thread::yield_now();
+            }
+            now = Instant::now();
+            last_moved = if moved { now } else { last_moved };
+        }
+        timeout.saturating_sub(now - start)
+    }
+
+    /// Sleeps until `fd` is readable, for at most `timeout`. A device that has no thread takes one
+    /// step first, and wakes the caller when it needs the next.
+    pub fn sleep(&self, fd: BorrowedFd<'_>, timeout: Duration) {
+        let mut watch = Watch::new(Some(timeout));
+        if self.shared.progress == Progress::Manual && !self.is_inherited() {
+            let mut nic = self.shared.lock();
+            let next = nic.step().next;
+            watch.include(&nic, next);
+        }
+        self.hand_over();
+        watch.wait(fd);
     }
 
     /// Says that the caller is about to stop polling, so that the thread takes over at once.

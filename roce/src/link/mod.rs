@@ -11,6 +11,7 @@ use std::time::Instant;
 
 pub use self::faults::{Faults, Faulty};
 pub use self::gids::{LocalGid, local_gids};
+pub(crate) use self::socket::Socket;
 pub(crate) use self::udp::Udp;
 use crate::Train;
 

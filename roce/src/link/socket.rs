@@ -1,7 +1,7 @@
 //! One UDP socket, and the system calls on it.
 //!
 //! The data path calls libc directly, because `nix` allocates for the control messages of each
-//! send. This is the crate's only unsafe code.
+//! send.
 
 use std::ffi::c_int;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV6, UdpSocket};

@@ -1,0 +1,129 @@
+//! Completion queues. Finding one empty is what drives the device.
+
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU8, fence};
+use std::time::Duration;
+
+use crossbeam_queue::ArrayQueue;
+
+use super::Queues;
+use super::context::Context;
+use super::events::Signal;
+use crate::Result;
+use crate::provider::{CompletionRing, Cqe, Handle, NewQp};
+use crate::verbs::{CqId, QpId, QueueLimits};
+
+const UNARMED: u8 = 0;
+const ARMED_FOR_SOLICITED: u8 = 1;
+const ARMED_FOR_ALL: u8 = 2;
+
+/// What the owner and the device share.
+#[derive(Debug)]
+pub(super) struct Completions {
+    pub id: CqId,
+    entries: ArrayQueue<Cqe>,
+    armed: AtomicU8,
+    overran: AtomicBool,
+    signal: Signal,
+}
+
+impl Completions {
+    /// As the device, adds an entry. Returns false if it is lost, as all are after an overrun: a
+    /// later one would vouch for the requests whose entries are missing.
+    #[inline]
+    pub fn push(&self, cqe: Cqe, solicited: bool) -> bool {
+        if self.has_overrun() || self.entries.push(cqe).is_err() {
+            self.overran.store(true, Relaxed);
+            return false;
+        }
+        // With the fence in `arm`: the owner's next look finds this entry, or we see the arming.
+        fence(SeqCst);
+        let needed = if solicited { ARMED_FOR_SOLICITED } else { ARMED_FOR_ALL };
+        if self.armed.load(Relaxed) >= needed && self.armed.swap(UNARMED, SeqCst) != UNARMED {
+            self.signal.raise();
+        }
+        true
+    }
+
+    #[inline]
+    pub fn has_overrun(&self) -> bool {
+        self.overran.load(Relaxed)
+    }
+
+    #[inline]
+    fn pop(&self) -> Option<Cqe> {
+        // Finding it empty by `pop` would cost a fence.
+        if self.entries.is_empty() { None } else { self.entries.pop() }
+    }
+}
+
+pub(crate) struct Cq {
+    completions: Arc<Completions>,
+    context: Arc<Context>,
+    pub(super) handle: Handle,
+}
+
+impl Cq {
+    pub(super) fn create(context: &Arc<Context>, id: CqId, depth: u32) -> Result<Self> {
+        let completions = Arc::new(Completions {
+            id,
+            entries: ArrayQueue::new(depth as usize),
+            armed: UNARMED.into(),
+            overran: false.into(),
+            signal: Signal::new()?,
+        });
+        let handle = context.lock()?.host_mut().cqs.insert(id) as Handle;
+        Ok(Self { completions, context: context.clone(), handle })
+    }
+}
+
+impl CompletionRing for Cq {
+    fn create_qp(&mut self, pd: Handle, id: QpId, limits: &QueueLimits) -> Result<NewQp> {
+        Queues::create(&self.context, &self.completions, (pd, id), limits)
+    }
+
+    #[inline(never)]
+    fn next(&mut self) -> Option<Cqe> {
+        let (completions, device) = (&*self.completions, &self.context.device);
+        if device.is_inherited() {
+            return None;
+        }
+        completions.pop().or_else(|| {
+            device.poll();
+            let cqe = completions.pop();
+            // Whoever finds an armed queue empty is about to sleep on its descriptor.
+            if cqe.is_none() && completions.armed.load(Relaxed) != UNARMED {
+                device.hand_over();
+            }
+            cqe
+        })
+    }
+
+    fn arm(&mut self, solicited_only: bool) -> Result<()> {
+        self.context.check_process()?;
+        self.completions.signal.lower();
+        let armed = if solicited_only { ARMED_FOR_SOLICITED } else { ARMED_FOR_ALL };
+        self.completions.armed.store(armed, Relaxed);
+        fence(SeqCst);
+        Ok(())
+    }
+
+    fn fd(&self) -> BorrowedFd<'_> {
+        self.completions.signal.as_fd()
+    }
+
+    fn sleep(&mut self, timeout: Duration) -> Result<Option<Cqe>> {
+        self.context.check_process()?;
+        let is_ready = |completions: &Completions| !completions.entries.is_empty();
+        let left = self.context.device.linger(timeout, || is_ready(&self.completions));
+        if !is_ready(&self.completions) && !left.is_zero() {
+            self.arm(false)?;
+            if !is_ready(&self.completions) {
+                self.context.device.sleep(self.fd(), left);
+            }
+        }
+        Ok(self.completions.pop())
+    }
+}

@@ -1,0 +1,240 @@
+//! Opening the device, and its control path.
+
+use std::net::IpAddr;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
+
+use bellpull_hw_specs::roce::{DEFAULT_PKEY, MAX_MESSAGE};
+use bellpull_roce::{self as roce, Psn, Receiving, Rights, RnrTimer, Sending};
+
+use super::Cq;
+use super::doorbell::Doorbells;
+use super::events::Events;
+use super::host::Host;
+use super::keys::Registration;
+use crate::dispatch::AnyCompletionRing;
+use crate::provider::{Control, Handle, Keys, Memory, Opened, Path, Provider};
+use crate::verbs::{
+    Access, Atomicity, Capabilities, CqId, Device, DeviceKind, DeviceOptions, Event, GidEntry,
+    GidKind, LinkLayer, Mtu, Port, PortState, Progress,
+};
+use crate::{Error, Result, error};
+
+pub(crate) const NAME: &str = "soft";
+pub(super) const MAX_QUEUE_PAIRS: u32 = 1 << 14;
+
+#[derive(Debug)]
+pub(super) struct Context {
+    pub device: roce::Device<Host>,
+    pub doorbells: Arc<Doorbells>,
+    events: Arc<Events>,
+}
+
+pub(crate) fn open(options: &DeviceOptions) -> Result<Device> {
+    let mut settings = roce::Options::default();
+    settings.address = options.address;
+    settings.faults.loss = options.loss.unwrap_or(0.0);
+    settings.faults.seed = options.seed.unwrap_or(0);
+    settings.progress = match options.progress {
+        Progress::Automatic => roce::Progress::Shared,
+        Progress::Manual => roce::Progress::Manual,
+    };
+    let (doorbells, events) = (Arc::new(Doorbells::new(MAX_QUEUE_PAIRS)), Arc::new(Events::new()?));
+    let device = roce::Device::open(Host::new(doorbells.clone(), events.clone()), &settings)
+        .map_err(|cause| Error::os("start", cause))?;
+    let context = Arc::new(Context { device, doorbells, events });
+
+    let capabilities = Capabilities {
+        ports: 1,
+        firmware: String::new(),
+        atomics: Atomicity::Global,
+        udp_source_port: true,
+        places_before_ack: true,
+        max_queue_pairs: MAX_QUEUE_PAIRS,
+        max_queue_depth: 1 << 15,
+        max_cq_depth: 1 << 20,
+        max_segments: roce::MAX_SGE as u32,
+        max_inline: roce::MAX_INLINE as u32,
+        max_read_depth: 128,
+    };
+    let opened = Opened { provider: Box::new(context.clone()), control: context, capabilities };
+    Device::new(NAME, DeviceKind::Embedded, opened, options)
+}
+
+impl Context {
+    pub fn check_process(&self) -> Result<()> {
+        if self.device.is_inherited() {
+            return Err(error!(InvalidInput, "the device was opened before a fork; open it again"));
+        }
+        Ok(())
+    }
+
+    pub fn lock(&self) -> Result<roce::Control<'_, Host>> {
+        self.check_process().map(|()| self.device.lock())
+    }
+
+    /// In a forked child nothing drives the device, so its objects are as good as gone.
+    fn destroy(&self, destroy: impl FnOnce(&mut roce::Nic<Host>) -> Result<()>) -> Result<()> {
+        if self.device.is_inherited() { Ok(()) } else { destroy(&mut self.device.lock()) }
+    }
+
+    fn transport_path(&self, path: &Path) -> Result<roce::Path> {
+        let route = path.route.ok_or_else(|| error!(InvalidInput, "RoCE needs a global route"))?;
+        let local = self.device.gids().get(usize::from(route.local_index));
+        Ok(roce::Path {
+            source: route.local.octets().into(),
+            destination: route.remote.octets().into(),
+            ifindex: local.map_or(0, |local| local.ifindex),
+            dlid: path.remote_lid,
+            source_port: source_port(route.flow_label),
+            traffic_class: route.traffic_class,
+            dest_qp: path.remote_number,
+            pkey: DEFAULT_PKEY,
+            mtu: roce::Mtu::from_code(path.mtu.code()).unwrap_or(roce::Mtu::MIN),
+        })
+    }
+}
+
+impl Provider for Arc<Context> {
+    fn create_cq(&self, id: CqId, depth: u32) -> Result<(Handle, AnyCompletionRing)> {
+        Cq::create(self, id, depth).map(|cq| (cq.handle, AnyCompletionRing::Soft(cq)))
+    }
+}
+
+impl Control for Context {
+    fn port(&self, number: u8) -> Result<Port> {
+        let widest = self.device.gids().iter().map(|local| local.mtu).max();
+        Ok(Port {
+            number,
+            state: PortState::Active,
+            link_layer: LinkLayer::Ethernet,
+            mtu: widest.and_then(|mtu| Mtu::from_code(mtu.code())).unwrap_or(Mtu::MIN),
+            max_message: MAX_MESSAGE,
+            lid: self.device.lid(),
+            needs_global_route: false,
+        })
+    }
+
+    fn gids(&self, _port: u8) -> Result<Vec<GidEntry>> {
+        let entries = self.device.gids().iter().zip(0..=u16::MAX).map(|(local, index)| GidEntry {
+            index,
+            gid: IpAddr::V6(local.gid).into(),
+            kind: GidKind::RoceV2,
+            interface: Some(local.ifindex).filter(|&ifindex| ifindex != 0),
+        });
+        Ok(entries.collect())
+    }
+
+    fn partition_keys(&self, _port: u8) -> Result<Vec<u16>> {
+        Ok(vec![DEFAULT_PKEY])
+    }
+
+    fn alloc_pd(&self) -> Result<Handle> {
+        Ok(self.lock()?.host_mut().domains.insert(()) as Handle)
+    }
+
+    fn dealloc_pd(&self, pd: Handle) -> Result<()> {
+        self.destroy(|nic| nic.host_mut().domains.try_remove(pd as usize).ok_or_else(gone))
+    }
+
+    unsafe fn register(&self, pd: Handle, memory: Memory<'_>, access: Access) -> Result<Keys> {
+        let Memory::Host { address, len } = memory else {
+            return Err(error!(Unsupported, "soft cannot reach a dma-buf; that takes a NIC"));
+        };
+        let registration = Registration {
+            domain: pd,
+            base: address,
+            iova: address.addr() as u64,
+            len: len as u64,
+            local_write: true,
+            remote: rights(access),
+        };
+        let mut nic = self.lock()?;
+        // SAFETY: the caller keeps the memory mapped until it is deregistered. The verbs layer
+        // lends no reference to a region, nor to a buffer while a request holds it.
+        let key = unsafe { nic.host_mut().keys.insert(registration) }
+            .map_err(|cause| Error::os("choose a key", cause))?;
+        Ok(Keys { handle: key, local: key, remote: key })
+    }
+
+    fn deregister(&self, key: Handle) -> Result<()> {
+        self.destroy(|nic| nic.host_mut().keys.remove(key).map(drop).ok_or_else(gone))
+    }
+
+    fn init_qp(&self, qp: Handle, _port: u8, _partition_index: u16, access: Access) -> Result<()> {
+        self.lock()?.host_mut().qps.get_mut(qp as usize).ok_or_else(gone)?.rights = rights(access);
+        Ok(())
+    }
+
+    fn connect_qp(&self, qp: Handle, path: &Path) -> Result<()> {
+        let mut nic = self.lock()?;
+        let qp = nic.host().qps.get(qp as usize).ok_or_else(gone)?;
+        let number = qp.number;
+        let receiving = Receiving {
+            psn: Psn::new(path.receive_psn),
+            read_depth: path.reads_in,
+            rnr_timer: RnrTimer::new(path.rnr_timer),
+            rights: qp.rights,
+        };
+        let sending = Sending {
+            psn: Psn::new(path.send_psn),
+            read_depth: path.reads_out,
+            timeout: path.timeout,
+            retries: path.retries,
+            rnr_retries: path.rnr_retries,
+        };
+        nic.connect(number, self.transport_path(path)?, receiving)
+            .and_then(|()| Ok(nic.start(number, sending)?))
+            .map_err(|cause| Error::os("connect", cause))
+    }
+
+    fn fail_qp(&self, qp: Handle) -> Result<()> {
+        let mut nic = self.lock()?;
+        let number = nic.host().qps.get(qp as usize).ok_or_else(gone)?.number;
+        nic.fail(number).map_err(|_| gone())
+    }
+
+    fn destroy_qp(&self, qp: Handle) -> Result<()> {
+        self.destroy(|nic| {
+            let qp = nic.host_mut().qps.try_remove(qp as usize).ok_or_else(gone)?;
+            self.events.discard(|e| matches!(e, Event::QueuePairFailed(id, _) if *id == qp.id));
+            nic.destroy_qp(qp.number).map_err(|_| gone())
+        })
+    }
+
+    fn destroy_cq(&self, cq: Handle) -> Result<()> {
+        self.destroy(|nic| {
+            let id = nic.host_mut().cqs.try_remove(cq as usize).ok_or_else(gone)?;
+            self.events.discard(|event| *event == Event::CompletionQueueFailed(id));
+            Ok(())
+        })
+    }
+
+    fn event_fd(&self) -> BorrowedFd<'_> {
+        self.events.signal.as_fd()
+    }
+
+    fn next_event(&self) -> Result<Option<Event>> {
+        self.check_process().map(|()| self.events.pop())
+    }
+
+    fn progress(&self) {
+        self.device.poll();
+    }
+}
+
+fn rights(access: Access) -> Rights {
+    let [read, write, atomic] =
+        [Access::READ, Access::WRITE, Access::ATOMIC].map(|right| access.contains(right));
+    Rights { read, write, atomic }
+}
+
+/// The port that the kernel would derive from a flow label (`rdma_flow_label_to_udp_sport`).
+fn source_port(flow_label: u32) -> Option<u16> {
+    (flow_label != 0).then_some(0xC000 | (flow_label ^ flow_label >> 14) as u16)
+}
+
+#[cold]
+fn gone() -> Error {
+    error!(NotFound, "the device has no such object")
+}

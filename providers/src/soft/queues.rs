@@ -1,0 +1,120 @@
+//! A queue pair, as its owner sees it.
+
+use std::sync::Arc;
+
+use bellpull_roce::{QpConfig, Rights, Train};
+
+use super::completion_queue::Completions;
+use super::context::{Context, MAX_QUEUE_PAIRS};
+use super::host::Qp;
+use super::receive_queue::ReceiveQueue;
+use super::send_queue::SendQueue;
+use crate::dispatch::AnyWorkQueues;
+use crate::provider::{Handle, NewQp, WorkQueues, Wqe};
+use crate::verbs::{Data, QpId, QueueLimits};
+use crate::{Error, Result, error};
+
+/// What the owner and the device share.
+#[derive(Debug)]
+pub(super) struct Rings {
+    pub send: SendQueue,
+    pub receive: ReceiveQueue,
+}
+
+pub(crate) struct Queues {
+    rings: Arc<Rings>,
+    /// The positions of the next send and the next receive.
+    send_head: u32,
+    receive_head: u32,
+    /// `send_head` when the doorbell last rang.
+    rung_at: u32,
+    /// How many requests wait behind a doorbell that the device has not heard.
+    unheard: u32,
+    handle: Handle,
+    context: Arc<Context>,
+}
+
+impl Queues {
+    pub(super) fn create(
+        context: &Arc<Context>,
+        completions: &Arc<Completions>,
+        (domain, id): (Handle, QpId),
+        limits: &QueueLimits,
+    ) -> Result<NewQp> {
+        let (send, receive) = (SendQueue::new(limits)?, ReceiveQueue::new(limits)?);
+        let (send_positions, receive_positions) = (send.0.entries(), receive.ring.entries());
+        let rings = Arc::new(Rings { send, receive });
+
+        let mut nic = context.lock()?;
+        let handle = nic.host().qps.vacant_key() as Handle;
+        if handle >= MAX_QUEUE_PAIRS {
+            return Err(error!(Exhausted, "all of its {MAX_QUEUE_PAIRS} queue pairs are in use")
+                .remedy("destroy some, or open the device again"));
+        }
+        let config =
+            QpConfig { send_depth: limits.send_depth, recv_depth: Some(limits.receive_depth) };
+        let number = nic
+            .create_qp(handle, config, 24)
+            .map_err(|cause| Error::os("create a queue pair", cause))?;
+        nic.host_mut().qps.insert(Qp {
+            id,
+            number,
+            domain,
+            rights: Rights::default(),
+            rings: rings.clone(),
+            receive_tail: 0,
+            completions: completions.clone(),
+        });
+
+        let context = context.clone();
+        let queues =
+            Self { rings, send_head: 0, receive_head: 0, rung_at: 0, unheard: 0, handle, context };
+        let queues = AnyWorkQueues::Soft(queues);
+        Ok(NewQp { handle, number, queues, send_positions, receive_positions })
+    }
+
+    /// Returns whether the device had heard every earlier ring.
+    #[inline]
+    fn ring(&self) -> bool {
+        let Context { device, doorbells, .. } = &*self.context;
+        let is_news = !device.is_inherited() && doorbells.ring(self.handle);
+        if is_news {
+            device.kick();
+        }
+        is_news
+    }
+}
+
+impl WorkQueues for Queues {
+    #[inline(never)]
+    unsafe fn write_send(&mut self, wqe: Wqe, data: Data<'_>) -> u32 {
+        let position = self.send_head;
+        self.send_head = position.wrapping_add(1);
+        self.rings.send.write(position, wqe, data);
+        position
+    }
+
+    /// Requests wait for the next poll, so that many can leave in one system call. Once they would
+    /// fill that call, there is nothing more to gain.
+    #[inline(never)]
+    fn ring_send(&mut self) {
+        self.rings.send.0.publish(self.send_head);
+        let written = self.send_head.wrapping_sub(self.rung_at);
+        self.rung_at = self.send_head;
+        self.unheard = written + if self.ring() { 0 } else { self.unheard };
+        if self.unheard as usize >= Train::MAX_PACKETS {
+            self.unheard = 0;
+            self.context.device.poll();
+        }
+    }
+
+    #[inline(never)]
+    unsafe fn post_receive(&mut self, data: Data<'_>, _len: u32) -> u32 {
+        let position = self.receive_head;
+        self.receive_head = position.wrapping_add(1);
+        if self.rings.receive.post(position, data.segments()) {
+            self.ring();
+        }
+        position
+    }
+}
