@@ -1,0 +1,11 @@
+//! The transport, on a virtual clock and on loopback sockets.
+
+mod allocation;
+mod goodput;
+mod host;
+mod lossy;
+mod requester;
+mod responder;
+mod rig;
+mod sockets;
+mod wire;
