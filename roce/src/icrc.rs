@@ -20,6 +20,7 @@ use crate::Train;
 const UDP_HEADER: usize = 8;
 const IPV4_HEADER: usize = 20;
 const UDP: u8 = 17;
+const SHORTEST: usize = size_of::<Bth>() + ICRC_LEN;
 /// The bytes from the IPv4 identification to the end of the UDP header.
 const FROM_ID: usize = IPV4_HEADER - 4 + UDP_HEADER;
 
@@ -65,34 +66,31 @@ impl Envelope {
     /// Fills in the ICRC of the packet that will leave as segment `index` of one send.
     #[inline]
     pub fn seal(&self, index: usize, packet: &mut [u8]) {
-        if let Some((covered, icrc)) = split(packet) {
+        if packet.len() >= SHORTEST
+            && let Some((covered, icrc)) = packet.split_last_chunk_mut()
+        {
             *icrc = self.digest(index, covered).to_le_bytes();
         }
     }
 
     /// Whether the packet's ICRC is right for some identification. It is quickest if that is
-    /// `index`. The packet is left as it was.
+    /// `index`.
     #[inline]
-    pub fn verify(&self, index: usize, packet: &mut [u8]) -> bool {
-        let Some((covered, icrc)) = split(packet) else { return false };
+    pub fn verify(&self, index: usize, packet: &[u8]) -> bool {
+        let whole = packet.split_last_chunk().filter(|_| packet.len() >= SHORTEST);
+        let Some((covered, icrc)) = whole else { return false };
         let difference = self.digest(index, covered) ^ u32::from_le_bytes(*icrc);
         difference == 0 || self.ipv4 && rewind(difference, FROM_ID + covered.len()) >> 16 == 0
     }
 
     #[inline]
-    fn digest(&self, index: usize, covered: &mut [u8]) -> u32 {
+    fn digest(&self, index: usize, covered: &[u8]) -> u32 {
         let id = if self.ipv4 { ID_EFFECT[index % ID_EFFECT.len()] } else { 0 };
-        let mut hasher = Hasher::new_with_initial(self.crc ^ id);
-        let variant = std::mem::replace(&mut covered[Bth::VARIANT_BYTE], 0xFF);
+        let masking = MASK_EFFECT[usize::from(covered[Bth::VARIANT_BYTE])];
+        let mut hasher = Hasher::new_with_initial(self.crc ^ id ^ masking);
         hasher.update(covered);
-        covered[Bth::VARIANT_BYTE] = variant;
         hasher.finalize()
     }
-}
-
-#[inline]
-fn split(packet: &mut [u8]) -> Option<(&mut [u8], &mut [u8; ICRC_LEN])> {
-    packet.split_last_chunk_mut().filter(|(covered, _)| covered.len() >= size_of::<Bth>())
 }
 
 // A CRC register is a polynomial over GF(2), with x⁰ in its top bit. Feeding it a zero bit
@@ -130,11 +128,23 @@ const ID_EFFECT: [u32; Train::MAX_PACKETS] = {
     effects
 };
 
+/// For each value of the BTH's variant byte, the change to the CRC before the BTH that is as good
+/// as setting that byte to ones. Setting it in place would stall the wide load that follows.
+const MASK_EFFECT: [u32; 256] = {
+    let mut effects = [0; 256];
+    let mut byte = 0;
+    while byte < effects.len() {
+        effects[byte] = rewind(byte as u32 ^ 0xFF, Bth::VARIANT_BYTE);
+        byte += 1;
+    }
+    effects
+};
+
 /// Entry `k` takes a register back by 2ᵏ zero bytes.
-const REWINDS: [u32; 17] = {
+const REWINDS: [u32; usize::BITS as usize] = {
     let inverse_of_x = (ONE ^ POLYNOMIAL) << 1 | 1;
     assert!(times_x(inverse_of_x) == ONE);
-    let mut rewinds = [0; 17];
+    let mut rewinds = [0; usize::BITS as usize];
     let (mut power, mut log2_bits) = (inverse_of_x, 0);
     while log2_bits < rewinds.len() + 3 {
         if log2_bits >= 3 {
@@ -148,7 +158,10 @@ const REWINDS: [u32; 17] = {
 
 /// The four bytes, `distance` before the end of a message, whose flipping changes its CRC by
 /// `difference`. The first of them is the low byte.
-fn rewind(difference: u32, distance: usize) -> u32 {
-    let steps = REWINDS.iter().enumerate().filter(|(bit, _)| distance >> bit & 1 == 1);
-    steps.fold(difference, |value, (_, &step)| multiply(value, step))
+const fn rewind(mut difference: u32, mut distance: usize) -> u32 {
+    while distance != 0 {
+        difference = multiply(difference, REWINDS[distance.trailing_zeros() as usize]);
+        distance &= distance - 1;
+    }
+    difference
 }

@@ -190,7 +190,9 @@ impl Control for Context {
 
     fn fail_qp(&self, qp: Handle) -> Result<()> {
         let mut nic = self.lock()?;
-        let number = nic.host().qps.get(qp as usize).ok_or_else(gone)?.number;
+        let qp = nic.host().qps.get(qp as usize).ok_or_else(gone)?;
+        qp.rings.receive.start_flushing();
+        let number = qp.number;
         nic.fail(number).map_err(|_| gone())
     }
 

@@ -12,7 +12,7 @@ use crate::verbs::{QueueLimits, Segment};
 #[derive(Debug)]
 pub(super) struct ReceiveQueue {
     pub ring: Ring,
-    /// Whether the queue pair has failed without a completion that tells its owner so.
+    /// Whether the queue pair has failed in a way that its owner may not have seen.
     flushing: AtomicBool,
 }
 

@@ -12,19 +12,18 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::thread;
+use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use nix::poll::{PollFd, PollFlags, ppoll};
 use nix::sys::eventfd::{EfdFlags, EventFd};
+use nix::sys::signal::{SIGBUS, SIGFPE, SIGILL, SIGSEGV, SigSet, SigmaskHow};
 
 use super::{Nic, Shared};
 use crate::Host;
 use crate::link::Socket;
 
 const NAP: Duration = Duration::from_micros(500);
-/// How long to keep driving after a packet. The next often comes sooner than a sleeper can wake.
-pub const LINGER: Duration = Duration::from_micros(50);
 /// The most sockets that a sleeper watches. With more, it naps instead.
 const MAX_WATCHED: usize = 15;
 /// It keeps any timeout within what a `timespec` holds.
@@ -134,8 +133,20 @@ impl Watch {
     }
 }
 
-impl<H: Host> Shared<H> {
-    pub(super) fn serve(&self) {
+impl<H: Host<Qp: Send> + Send + 'static> Shared<H> {
+    /// Starts the thread, deaf to the signals that are meant for the application.
+    pub(super) fn spawn(self: Arc<Self>) -> io::Result<JoinHandle<()>> {
+        let mut blocked = SigSet::all();
+        [SIGSEGV, SIGBUS, SIGILL, SIGFPE].into_iter().for_each(|fault| blocked.remove(fault));
+        let before = blocked.thread_swap_mask(SigmaskHow::SIG_BLOCK)?;
+        let thread =
+            thread::Builder::new().name("bellpull-roce".into()).spawn(move || self.serve());
+        // Restoring a mask that the kernel gave us cannot fail.
+        let _ = before.thread_set_mask();
+        thread
+    }
+
+    fn serve(&self) {
         let bell = &self.bell;
         let mut last_moved = Instant::now();
         while !bell.stopped.load(SeqCst) {
@@ -164,9 +175,9 @@ impl<H: Host> Shared<H> {
                 last_moved = now;
                 continue;
             }
-            if now < last_moved + LINGER || step.next.is_some_and(|next| next <= now) {
+            if self.spin.pays(last_moved, now) || step.next.is_some_and(|next| next <= now) {
                 drop(nic);
-                thread::yield_now();
+                self.spin.rest();
                 continue;
             }
 

@@ -4,6 +4,7 @@ mod background;
 #[allow(unsafe_code)]
 mod fork;
 mod nic;
+mod spin;
 
 use std::net::SocketAddr;
 use std::ops::{Deref, DerefMut};
@@ -17,9 +18,10 @@ use std::{fmt, io};
 
 use bellpull_hw_specs::roce::UDP_PORT;
 
-use self::background::{Bell, LINGER, Watch};
+use self::background::{Bell, Watch};
 use self::fork::Process;
 pub use self::nic::Nic;
+use self::spin::Spin;
 use crate::link::local_gids;
 use crate::{Faults, Host, LocalGid};
 
@@ -81,6 +83,7 @@ struct Shared<H: Host> {
     polled: AtomicBool,
     progress: Progress,
     bell: Bell,
+    spin: Spin,
 }
 
 impl<H: Host> Shared<H> {
@@ -118,11 +121,9 @@ impl<H: Host<Qp: Send> + Send + 'static> Device<H> {
             polled: AtomicBool::new(false),
             progress: options.progress,
             bell: Bell::new()?,
+            spin: Spin::new(),
         });
-        let thread = (options.progress != Progress::Manual).then(|| {
-            let shared = Arc::clone(&shared);
-            thread::Builder::new().name("bellpull-roce".into()).spawn(move || shared.serve())
-        });
+        let thread = (options.progress != Progress::Manual).then(|| Arc::clone(&shared).spawn());
         Ok(Self { shared, thread: thread.transpose()?, owner, local, gids })
     }
 }
@@ -185,20 +186,19 @@ impl<H: Host> Device<H> {
         let moved = nic.step().moved;
         // A sleeping thread knows nothing of the timers that this step has set.
         shared.bell.wake_if_asleep();
+        drop(nic);
+        if !moved {
+            shared.spin.rest();
+        }
         moved
     }
 
-    /// Polls until `done`, while packets move and for a moment after, since the next often comes
-    /// sooner than a sleeper can wake. Returns what is left of `timeout`.
+    /// Polls until `done`, while packets move and for a moment after. Returns what is left of `timeout`.
     pub fn linger(&self, timeout: Duration, done: impl Fn() -> bool) -> Duration {
         let start = Instant::now();
         let (mut now, mut last_moved) = (start, start);
-        while !done() && now - start < timeout && now - last_moved < LINGER {
+        while !done() && now - start < timeout && self.shared.spin.pays(last_moved, now) {
             let moved = self.poll();
-            if !moved {
-                // The peer may be waiting for this very CPU.
-                thread::yield_now();
-            }
             now = Instant::now();
             last_moved = if moved { now } else { last_moved };
         }

@@ -141,10 +141,11 @@ impl Socket {
         if sent < 0 { Err(io::Error::last_os_error()) } else { Ok(()) }
     }
 
-    /// Receives datagrams, and hands each to `deliver`. Returns how many there were.
+    /// Receives up to `most` datagrams, and hands each to `deliver`. Returns how many there were.
     pub fn receive(
         &self,
         buffers: &mut [[u8; DATAGRAM]; BATCH],
+        most: usize,
         mut deliver: impl FnMut(Arrival, &mut [u8]),
     ) -> usize {
         let mut parts = buffers.each_mut().map(|buffer| {
@@ -155,11 +156,11 @@ impl Socket {
             msg_hdr: message(name, data, control),
             msg_len: 0,
         });
-        let fd = self.fd.as_raw_fd();
+        let (fd, most) = (self.fd.as_raw_fd(), most.min(BATCH));
         // SAFETY: each of the `BATCH` messages points to a name, a buffer and control space of
         // its own with their lengths, all of which outlive the call and are valid as any bytes.
         let count =
-            unsafe { libc::recvmmsg(fd, messages.as_mut_ptr(), BATCH as _, 0, ptr::null_mut()) };
+            unsafe { libc::recvmmsg(fd, messages.as_mut_ptr(), most as _, 0, ptr::null_mut()) };
         // An unconnected socket has no error to report but that it is empty.
         let count = usize::try_from(count).unwrap_or(0);
 

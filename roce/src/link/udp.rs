@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV6};
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 use std::{fmt, io};
 
 use bellpull_hw_specs::roce::UDP_PORT;
@@ -14,6 +14,9 @@ use super::socket::{Arrival, BATCH, DATAGRAM, Role, Socket};
 use crate::icrc::Envelope;
 use crate::{Path, Route, Train};
 
+/// Sockets that were empty this recently seldom hold two datagrams.
+const JUST_NOW: Duration = Duration::from_micros(5);
+
 pub struct Udp {
     main: Arc<Socket>,
     /// Port 4791 of the addresses from which we talk to peers that reply there.
@@ -22,6 +25,8 @@ pub struct Udp {
     source_ports: HashMap<SocketAddrV6, Shared<Option<Socket>>>,
     buffer: usize,
     inbox: Box<[[u8; DATAGRAM]; BATCH]>,
+    /// When the sockets were last read, if that found them empty.
+    empty_at: Option<Instant>,
     offload: bool,
     pub bad_icrc: u64,
     pub send_errors: u64,
@@ -53,6 +58,7 @@ impl Udp {
             well_known: HashMap::new(),
             source_ports: HashMap::new(),
             inbox: inbox.map_err(|_| io::ErrorKind::OutOfMemory)?,
+            empty_at: None,
             bad_icrc: 0,
             send_errors: 0,
         })
@@ -188,13 +194,16 @@ impl Link for Udp {
     #[inline]
     fn receive(
         &mut self,
-        _: Instant,
+        now: Instant,
         mut deliver: impl FnMut(&Ipv6Addr, &Ipv6Addr, &[u8]),
     ) -> bool {
+        // A batch ends by failing to receive one more, and an answer would have to wait for that.
+        let spinning = self.empty_at.replace(now).is_some_and(|then| now < then + JUST_NOW);
+        let most = if spinning { 1 } else { BATCH };
         let mut more = false;
         let others = self.well_known.values().map(|shared| &shared.socket);
         for socket in std::iter::once(&self.main).chain(others) {
-            let count = socket.receive(&mut self.inbox, |arrival, bytes| {
+            let count = socket.receive(&mut self.inbox, most, |arrival, bytes| {
                 each_packet(arrival, bytes, |envelope, index, packet| {
                     if envelope.verify(index, packet) {
                         deliver(arrival.source.ip(), arrival.destination.ip(), packet);
@@ -203,6 +212,7 @@ impl Link for Udp {
                     }
                 });
             });
+            self.empty_at.take_if(|_| count > 0);
             more |= count == BATCH;
         }
         more

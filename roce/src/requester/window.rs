@@ -12,7 +12,7 @@ const OVERHEAD: u32 = 512;
 // In full packets.
 const INITIAL: u64 = 64;
 /// Stray losses shrink the window no further, since less would not keep both ends busy.
-const FLOOR: u64 = 24;
+const FLOOR: u64 = 32;
 /// Where it starts again after a loss that only a timer noticed.
 const RESTART: u64 = 4;
 /// The growth in each round trip, once there has been a loss.

@@ -134,10 +134,10 @@ proptest! {
 
         let foreign = reference_icrc(from, to, hidden_id, &packet);
         packet[icrc..].copy_from_slice(&foreign);
-        assert!(envelope.verify(index, &mut packet));
+        assert!(envelope.verify(index, &packet));
 
         let bit = flip.index(8 * packet.len());
         packet[bit / 8] ^= 1 << (bit % 8);
-        assert_eq!(envelope.verify(index, &mut packet), bit / 8 == 4, "only byte 4 may vary");
+        assert_eq!(envelope.verify(index, &packet), bit / 8 == 4, "only byte 4 may vary");
     }
 }
