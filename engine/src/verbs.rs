@@ -56,6 +56,8 @@ pub fn devices() -> Vec<DeviceInfo> {
 }
 
 fn models() -> Vec<Candidate> {
-    // MODELS: with the `models` feature, return their catalogue here.
+    #[cfg(feature = "models")]
+    return bellpull_models::catalogue();
+    #[cfg(not(feature = "models"))]
     Vec::new()
 }

@@ -20,6 +20,7 @@ pub fn layouts() -> impl Iterator<Item = &'static Layout> {
     [
         uverbs::ioctl::LAYOUTS,
         uverbs::commands::LAYOUTS,
+        uverbs::extended::LAYOUTS,
         uverbs::records::LAYOUTS,
         mlx5::abi::LAYOUTS,
         mlx5::wqe::LAYOUTS,

@@ -1,1 +1,29 @@
-//! Virtual NICs that stand beneath the real providers.
+//! Virtual RDMA NICs that stand beneath Bellpull's drivers.
+//!
+//! A model plays a vendor's kernel driver and its silicon, so that the real provider runs with no
+//! hardware, module or privilege. It is as strict as the kernel and as unhelpful as the
+//! specification allows. Its packets are RoCE v2, over a UDP socket.
+//!
+//! Use it through the `models` feature of the `bellpull` crate. Everything here is internal, and may
+//! change in any release.
+
+mod catalogue;
+mod machine;
+mod mlx5;
+mod nic;
+mod options;
+mod user;
+mod uverbs;
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+#[doc(hidden)]
+pub use catalogue::catalogue;
+#[doc(hidden)]
+pub use machine::{Machine, boot};
+#[doc(hidden)]
+pub use options::{Model, ModelOptions};
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

@@ -77,6 +77,17 @@ constants! {
         OPTIONAL_RANGE = 0x3ff << 20,
     }
 
+    /// Options of a completion queue.
+    mod cq_flag: u32 = "IB_UVERBS_CQ_FLAGS_" {
+        TIMESTAMP_COMPLETION = 1 << 0,
+        IGNORE_OVERRUN = 1 << 1,
+    }
+
+    /// Options of a queue pair, for the method `QP_CREATE`.
+    mod qp_create: u32 = "IB_UVERBS_QP_CREATE_" {
+        SQ_SIG_ALL = 1 << 12,
+    }
+
     /// Which fields a `MODIFY_QP` sets.
     mod qp_mask: u32 = "IB_QP_" {
         STATE = 1 << 0,

@@ -23,6 +23,9 @@ pub struct DeviceOptions {
     pub loss: Option<f64>,
     /// The seed of that loss, or else `BELLPULL_SEED`.
     pub seed: Option<u64>,
+    /// Internal: the variant of a model, such as `no-atomics,pacing`, or else `BELLPULL_MODEL`.
+    #[doc(hidden)]
+    pub model: Option<String>,
     /// Settings for queue pairs that leave them unset. The environment fills the rest.
     pub path: PathSettings,
 }
@@ -61,6 +64,7 @@ impl DeviceOptions {
             progress: self.progress,
             loss: or(self.loss, "BELLPULL_LOSS", text::fraction)?,
             seed: or(self.seed, "BELLPULL_SEED", text::integer)?,
+            model: or(self.model.clone(), "BELLPULL_MODEL", |words| Ok(words.to_owned()))?,
             path: self.path.or(&PathSettings::from_environment()?),
         })
     }

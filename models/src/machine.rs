@@ -1,0 +1,92 @@
+//! Builds a model: a chip on the network, its port, and its kernel driver.
+
+use std::fmt::Debug;
+use std::io;
+use std::net::{Ipv4Addr, SocketAddr};
+use std::sync::Arc;
+
+use bellpull_providers::seam::Kernel;
+use bellpull_roce::{Options, Progress};
+
+use crate::mlx5::Mlx5;
+use crate::nic::{Nic, Rings};
+use crate::uverbs::{Card, Driver, Port};
+use crate::{Model, ModelOptions};
+
+/// Higher LIDs are for multicast.
+const LAST_UNICAST_LID: u16 = 0xbfff;
+
+/// Internal: a running model of any vendor, with no provider on it yet.
+pub trait Machine: Debug + Send + Sync {
+    /// Opens its device node, once more.
+    fn open(self: Arc<Self>) -> io::Result<Arc<dyn Kernel>>;
+
+    /// The `RDMA_DRIVER_*` number of its kernel driver.
+    fn driver_id(&self) -> u32;
+
+    /// Runs a model that has no thread for one step, and returns whether any packet moved.
+    fn step(&self) -> bool;
+}
+
+impl<D: Driver> Machine for Card<D> {
+    fn open(self: Arc<Self>) -> io::Result<Arc<dyn Kernel>> {
+        Card::open(&self)
+    }
+
+    fn driver_id(&self) -> u32 {
+        D::ID
+    }
+
+    fn step(&self) -> bool {
+        self.nic.step()
+    }
+}
+
+/// Internal: starts a model, on a thread of its own unless it is to be `stepped`.
+pub fn boot(model: Model, options: &ModelOptions, stepped: bool) -> io::Result<Arc<dyn Machine>> {
+    let mut link = Options::default();
+    link.address = options.address;
+    link.progress = if stepped { Progress::Manual } else { Progress::Thread };
+    (link.faults.seed, link.faults.loss) = (options.seed, options.loss);
+    match model {
+        Model::Mlx5 => assemble(Mlx5::new(options), link, options),
+    }
+}
+
+fn assemble<D: Driver>(
+    driver: D,
+    link: Options,
+    options: &ModelOptions,
+) -> io::Result<Arc<dyn Machine>> {
+    let nic = match options.infiniband {
+        true => start_on_infiniband(link, options)?,
+        false => Nic::start(&link, options)?,
+    };
+    // Locally administered, and unique among the models that can reach each other on one host.
+    let host = nic.gids().first().map_or(0, |local| local.gid.to_bits() as u32);
+    let guid = 0x02be << 48 | u64::from(host) << 16 | u64::from(nic.udp_port());
+    let port = match options.infiniband {
+        true => Port::infiniband(guid, nic.udp_port()),
+        false => Port::roce(nic.gids(), nic.lid()),
+    };
+    Ok(Arc::new(Card { driver, guid, port, nic }))
+}
+
+/// Binds a UDP port whose number can serve as a LID.
+fn start_on_infiniband<R: Rings>(mut link: Options, options: &ModelOptions) -> io::Result<Nic<R>> {
+    let mut address = link.address.unwrap_or(SocketAddr::from((Ipv4Addr::LOCALHOST, 0)));
+    if address.ip().is_unspecified() {
+        address.set_ip(Ipv4Addr::LOCALHOST.into());
+    }
+    link.address = Some(address);
+    let attempts = if address.port() == 0 { 64 } else { 1 };
+    for _ in 0..attempts {
+        let nic = Nic::start(&link, options)?;
+        if nic.udp_port() <= LAST_UNICAST_LID {
+            return Ok(nic);
+        }
+    }
+    let problem =
+        format!("on InfiniBand the UDP port is the LID; give one up to {LAST_UNICAST_LID}");
+    Err(io::Error::new(io::ErrorKind::InvalidInput, problem))
+}

@@ -1,0 +1,220 @@
+//! A completion queue, as the NIC fills it and raises its events.
+
+use std::sync::Arc;
+
+use bellpull_hw_specs::mlx5::{
+    CQ_ARM_DB, CQ_ARM_SN_SHIFT, CQ_CI_MASK, CQ_DB_REQ_NOT_SOL, CQ_SET_CI, CQE_OPCODE_SHIFT,
+    CQE_SOLICITED, Cqe64, ErrCqe, cqe_opcode, opcode, syndrome,
+};
+use bellpull_hw_specs::uverbs::event;
+use bellpull_roce::{Received, Status};
+use zerocopy::transmute;
+
+use super::Record;
+use crate::nic::Overrun;
+use crate::user::Span;
+use crate::uverbs::Source;
+
+/// What a CQE has to say.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Completion {
+    pub(super) qpn: u32,
+    /// The user index, or zero with CQE version 0.
+    pub(super) uidx: u32,
+    pub(super) counter: u16,
+    pub(super) work: Work,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Work {
+    Send { opcode: u8, len: u32, status: Status },
+    Receive(Result<Received, Status>),
+}
+
+impl Completion {
+    /// Whether it wakes a queue that is armed for solicited completions only.
+    fn solicits(&self) -> bool {
+        match self.work {
+            Work::Send { status, .. } => status != Status::Success,
+            Work::Receive(outcome) => outcome.ok().is_none_or(|arrival| arrival.solicited),
+        }
+    }
+
+    /// Writes what the format defines over `junk`, and nothing more. The owner bit is left clear.
+    pub(super) fn encode(&self, junk: [u8; 64]) -> Cqe64 {
+        let mut cqe: Cqe64 = transmute!(junk);
+        let low_24 = |word: u32, value| word & 0xff00_0000 | value;
+        cqe.srqn_uidx.set(low_24(cqe.srqn_uidx.get(), self.uidx));
+        cqe.sop_drop_qpn.set(low_24(cqe.sop_drop_qpn.get(), self.qpn));
+        cqe.wqe_counter.set(self.counter);
+        cqe.op_own &= CQE_SOLICITED;
+        let (kind, status) = match self.work {
+            Work::Send { opcode, len, status } => {
+                let success = status == Status::Success;
+                cqe.sop_drop_qpn.set(u32::from(opcode) << 24 | self.qpn);
+                if success && opcode == opcode::RDMA_READ {
+                    cqe.byte_cnt.set(len);
+                }
+                (if success { cqe_opcode::REQ } else { cqe_opcode::REQ_ERR }, status)
+            }
+            Work::Receive(Ok(arrival)) => (describe(&mut cqe, arrival), Status::Success),
+            Work::Receive(Err(status)) => (cqe_opcode::RESP_ERR, status),
+        };
+        cqe.op_own |= kind << CQE_OPCODE_SHIFT;
+        let Some((syndrome, vendor)) = syndromes(status) else { return cqe };
+        let mut cqe: ErrCqe = transmute!(cqe);
+        cqe.syndrome = syndrome;
+        // Where no card's value is known, junk; but never 0x93, which reports a page fault.
+        cqe.vendor_err_synd = vendor.unwrap_or(cqe.vendor_err_synd & 0x7f);
+        transmute!(cqe)
+    }
+}
+
+/// Fills in a successful receive, and returns its opcode.
+fn describe(cqe: &mut Cqe64, arrival: Received) -> u8 {
+    cqe.byte_cnt.set(arrival.len);
+    cqe.imm_inval_pkey.set(arrival.immediate.unwrap_or(0));
+    cqe.op_own = if arrival.solicited { CQE_SOLICITED } else { 0 };
+    // No tag matching, and no route header in the buffer.
+    cqe.app = 0;
+    cqe.flags_rqpn.set(cqe.flags_rqpn.get() & !(3 << 28));
+    match arrival {
+        Received { write: true, .. } => cqe_opcode::RESP_WR_IMM,
+        Received { immediate: Some(_), .. } => cqe_opcode::RESP_SEND_IMM,
+        Received { .. } => cqe_opcode::RESP_SEND,
+    }
+}
+
+/// A failure's syndrome, and the vendor syndrome that real cards have been seen to give with it.
+fn syndromes(status: Status) -> Option<(u8, Option<u8>)> {
+    Some(match status {
+        Status::Success => return None,
+        Status::LocalLength => (syndrome::LOCAL_LENGTH_ERR, None),
+        Status::LocalQpOperation => (syndrome::LOCAL_QP_OP_ERR, None),
+        Status::LocalProtection => (syndrome::LOCAL_PROT_ERR, Some(0x52)),
+        Status::Flushed => (syndrome::WR_FLUSH_ERR, Some(0xf9)),
+        Status::BadResponse => (syndrome::BAD_RESP_ERR, None),
+        Status::RemoteInvalidRequest => (syndrome::REMOTE_INVAL_REQ_ERR, Some(0x8a)),
+        Status::RemoteAccess => (syndrome::REMOTE_ACCESS_ERR, Some(0x88)),
+        Status::RemoteOperation => (syndrome::REMOTE_OP_ERR, None),
+        Status::RetryExceeded => (syndrome::TRANSPORT_RETRY_EXC_ERR, Some(0x81)),
+        Status::RnrRetryExceeded => (syndrome::RNR_RETRY_EXC_ERR, None),
+    })
+}
+
+/// What the driver tells the NIC of a new queue.
+#[derive(Debug)]
+pub(super) struct Context {
+    pub(super) cqn: u32,
+    pub(super) ring: Span,
+    /// 64 or 128. The CQE proper is the last 64 bytes.
+    pub(super) stride: usize,
+    pub(super) record: Record,
+    pub(super) uar: u32,
+    pub(super) ignore_overrun: bool,
+    pub(super) channel: Arc<Source>,
+    pub(super) events: Arc<Source>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+enum Armed {
+    No,
+    ForSolicited,
+    ForAny,
+}
+
+#[derive(Debug)]
+pub(crate) struct Cq {
+    context: Context,
+    produced: u64,
+    /// What `produced` was after the last solicited or failed completion.
+    solicited: u64,
+    armed: Armed,
+    events_raised: u32,
+    overrun: bool,
+    junk: fastrand::Rng,
+}
+
+impl Cq {
+    pub(super) fn new(context: Context, seed: u64) -> Self {
+        let junk = fastrand::Rng::with_seed(seed ^ u64::from(context.cqn));
+        let armed = Armed::No;
+        Self { context, produced: 0, solicited: 0, armed, events_raised: 0, overrun: false, junk }
+    }
+
+    /// How many entries lie beyond a 24-bit consumer index.
+    fn unconsumed(&self, consumer_index: u32) -> u64 {
+        ((self.produced as u32).wrapping_sub(consumer_index) & CQ_CI_MASK).into()
+    }
+
+    pub(super) fn push(&mut self, completion: Completion) -> Result<(), Overrun> {
+        let Context { cqn, ring, stride, record, .. } = self.context;
+        let entries = (ring.len() / stride) as u64;
+        let full = self.unconsumed(record.word(CQ_SET_CI)) >= entries;
+        if full && !self.context.ignore_overrun && !self.overrun {
+            tracing::error!(
+                "CQ {cqn:#x} is overrun: its record shows all {entries} entries unread"
+            );
+            self.overrun = true;
+            self.context.events.raise(event::CQ_ERR);
+        }
+        if self.overrun {
+            return Err(Overrun);
+        }
+
+        let mut junk = [0; 64];
+        self.junk.fill(&mut junk);
+        let mut cqe = completion.encode(junk);
+        cqe.op_own |= (self.produced / entries % 2) as u8;
+        let end = ((self.produced % entries) as usize + 1) * stride;
+        // The last word holds the owner bit, and so goes last.
+        let [body @ .., last]: [u32; 16] = transmute!(cqe);
+        ring.write(end - size_of::<Cqe64>(), &body);
+        ring.store(end - size_of::<u32>(), last);
+
+        self.produced += 1;
+        if completion.solicits() {
+            self.solicited = self.produced;
+        }
+        self.notify(1);
+        Ok(())
+    }
+
+    /// Takes an arm request from the doorbell of a UAR.
+    pub(super) fn arm(&mut self, uar: u32, request: u32) {
+        let flaw = if uar != self.context.uar {
+            Some("came through another UAR than its own")
+        } else if request != self.context.record.word(CQ_ARM_DB) {
+            Some("differs from its doorbell record")
+        } else {
+            match self.events_raised.wrapping_sub(request >> CQ_ARM_SN_SHIFT) & 3 {
+                0 => None,
+                // The last event is still on its way, and answers this request too.
+                1 if self.events_raised > 0 => return,
+                _ => Some("has a sequence number that does not count its events"),
+            }
+        };
+        if let Some(flaw) = flaw {
+            tracing::error!("a request to arm CQ {:#x} {flaw}", self.context.cqn);
+            return self.context.events.raise(event::CQ_ERR);
+        }
+        let wanted =
+            if request & CQ_DB_REQ_NOT_SOL == 0 { Armed::ForAny } else { Armed::ForSolicited };
+        self.armed = self.armed.max(wanted);
+        self.notify(self.unconsumed(request));
+    }
+
+    /// Raises the event if one of the `latest` entries is of the kind that the queue waits for.
+    fn notify(&mut self, latest: u64) {
+        let due = match self.armed {
+            Armed::No => false,
+            Armed::ForSolicited => self.solicited > self.produced.saturating_sub(latest),
+            Armed::ForAny => latest > 0,
+        };
+        if due {
+            self.armed = Armed::No;
+            self.events_raised = self.events_raised.wrapping_add(1);
+            self.context.channel.notify();
+        }
+    }
+}

@@ -1,0 +1,277 @@
+//! The commands of `mlx5_ib`, with its checks and its size formulas.
+
+use std::mem::offset_of;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+
+use bellpull_hw_specs::mlx5::{
+    AllocPdResp, AllocUcontextReq, AllocUcontextResp, CreateCq, CreateQp, CreateQpResp,
+    DEFAULT_UIDX, SEGMENT, SEND_WQE_BB, UAR_SIZE, attr, cq_flag, lib_cap, qp_flag,
+};
+use bellpull_hw_specs::uverbs::{
+    self, QpCap, QueryDeviceResp, QueryQpResp, atomic_cap, driver_id, mtu, qp_mask,
+};
+use bellpull_providers::seam::Protection;
+use nix::errno::Errno::{EINVAL, ENOENT, EOPNOTSUPP};
+
+use super::cq::{self, Cq};
+use super::qp::{self, Qp};
+use super::uar::{self, BF_REG_SIZE, Uars};
+use super::{MAX_QPS, MAX_WQE_SIZE, Record};
+use crate::ModelOptions;
+use crate::nic::Nic;
+use crate::user::{Result, Span, ensure, page_size};
+use crate::uverbs::{Bundle, CqInit, Driver, Method, Spec, Store, Udata, cleared};
+
+const MAX_QP_SIZE: u32 = 1 << 15;
+const MAX_CQ_SIZE: u32 = 1 << 22;
+const MAX_READS: u8 = 16;
+
+/// A ConnectX-5 without DEVX, on-demand paging, a clock or CQE compression.
+#[derive(Debug)]
+pub(crate) struct Mlx5 {
+    pub(super) blueflame: bool,
+    cqe_version: u8,
+    seed: u64,
+    uar_pages: AtomicU32,
+}
+
+#[derive(Debug)]
+pub(crate) struct Context {
+    cqe_version: u8,
+    pub(super) uars: Uars,
+}
+
+impl Mlx5 {
+    pub(crate) fn new(options: &ModelOptions) -> Self {
+        let (blueflame, cqe_version) = (options.write_combining, options.user_index.into());
+        Self { blueflame, cqe_version, seed: options.seed, uar_pages: AtomicU32::new(0) }
+    }
+
+    /// A page id that fits the 16 bits that `CREATE_CQ` has for it. The kernel keeps the lowest.
+    pub(super) fn new_uar_page(&self) -> u32 {
+        0x80 + self.uar_pages.fetch_add(1, Relaxed) % 0xff80
+    }
+}
+
+/// A ring may start anywhere in a page that the NIC can express, in 64ths of the page.
+fn pin_ring(udata: Udata<'_>, address: u64, len: u64, protection: Protection) -> Result<Span> {
+    let ring = udata.caller.pin(address, len, protection)?;
+    ensure(address.is_multiple_of(64), EINVAL).map(|()| ring)
+}
+
+impl Driver for Mlx5 {
+    const ID: u32 = driver_id::MLX5;
+    const METHODS: &'static [Method<Self>] = uar::METHODS;
+    const CQ_ATTRIBUTES: &'static [Spec] =
+        &[Spec::input::<u32>(attr::CREATE_CQ_UAR_INDEX).optional()];
+
+    type Rings = Qp;
+    type Context = Context;
+
+    fn attributes(&self) -> QueryDeviceResp {
+        const PORT_ACTIVE_EVENT: u32 = 1 << 10;
+        const SYS_IMAGE_GUID: u32 = 1 << 11;
+        const RC_RNR_NAK_GEN: u32 = 1 << 12;
+        // What is left of an entry after its control segment and remote address.
+        let max_sge = (MAX_WQE_SIZE / SEGMENT - 2) as u32;
+        QueryDeviceResp {
+            fw_ver: 16 << 32 | 35 << 16 | 4030,
+            max_mr_size: u64::MAX,
+            page_size_cap: !0xfff,
+            vendor_id: 0x02c9,
+            vendor_part_id: 0x1017,
+            max_qp: MAX_QPS,
+            max_qp_wr: MAX_QP_SIZE,
+            device_cap_flags: PORT_ACTIVE_EVENT | SYS_IMAGE_GUID | RC_RNR_NAK_GEN,
+            max_sge,
+            max_sge_rd: max_sge,
+            max_cq: 1 << 24,
+            max_cqe: MAX_CQ_SIZE - 1,
+            max_mr: 1 << 24,
+            max_pd: 1 << 23,
+            max_qp_rd_atom: MAX_READS.into(),
+            max_res_rd_atom: MAX_QPS * u32::from(MAX_READS),
+            max_qp_init_rd_atom: MAX_READS.into(),
+            atomic_cap: atomic_cap::HCA,
+            local_ca_ack_delay: 16,
+            ..QueryDeviceResp::default()
+        }
+    }
+
+    fn sysfs(&self, path: &str) -> Result<String> {
+        let text = match path {
+            "hca_type" => "MT4119",
+            "hw_rev" => "0x0",
+            "board_id" => "BELLPULL_MODEL",
+            "node_desc" => "mlx5-model",
+            "device/vendor" => "0x15b3",
+            "device/device" => "0x1017",
+            "device/numa_node" => "-1",
+            _ => return Err(ENOENT),
+        };
+        Ok(text.into())
+    }
+
+    /// The response is `comp_mask`, `response_length`, and then offloads that the model lacks.
+    fn query_device(&self, udata: Udata<'_>) -> Result<()> {
+        let response = [0, 8_u32];
+        ensure(udata.output.len() == 0 || udata.output.len() >= size_of_val(&response), EINVAL)?;
+        ensure(cleared(udata.input, 0), EINVAL)?;
+        udata.output.write(0, &response);
+        Ok(())
+    }
+
+    fn alloc_context(&self, udata: Udata<'_>) -> Result<Context> {
+        let len = udata.input.len();
+        ensure(len == 8 || len >= offset_of!(AllocUcontextReq, max_cqe_version), EINVAL)?;
+        let request: AllocUcontextReq = udata.request();
+        // The only flag asks for DEVX.
+        ensure(request.flags == 0 && request.comp_mask == 0, EOPNOTSUPP)?;
+        ensure((request.reserved0, request.reserved1, request.reserved2) == (0, 0, 0), EOPNOTSUPP)?;
+        let bfregs = request.total_num_bfregs.wrapping_add(1) & !1;
+        ensure(request.num_low_latency_bfregs <= bfregs.wrapping_sub(1), EINVAL)?;
+        if request.lib_caps & lib_cap::DYN_UAR == 0 {
+            tracing::warn!("the model has dynamic UARs only, which this library does not ask for");
+            return Err(EOPNOTSUPP);
+        }
+
+        let cqe_version = self.cqe_version.min(request.max_cqe_version);
+        let response = AllocUcontextResp {
+            qp_tab_size: MAX_QPS,
+            bf_reg_size: if self.blueflame { BF_REG_SIZE as u32 } else { 0 },
+            cache_line_size: 64,
+            max_sq_desc_sz: MAX_WQE_SIZE as u16,
+            max_rq_desc_sz: MAX_WQE_SIZE as u16,
+            max_send_wqebb: MAX_QP_SIZE,
+            max_recv_wr: MAX_QP_SIZE,
+            num_ports: 1,
+            response_length: udata.output.len().min(size_of::<AllocUcontextResp>()) as u32,
+            cqe_version,
+            // Driver data may go with `QUERY_DEVICE` and `CREATE_AH`.
+            cmds_supp_uhw: 0b11,
+            log_uar_size: UAR_SIZE.ilog2(),
+            num_uars_per_page: (page_size() / UAR_SIZE as u64) as u32,
+            ..AllocUcontextResp::default()
+        };
+        udata.output.write(0, &response);
+        Ok(Context { cqe_version, uars: Uars::default() })
+    }
+
+    fn alloc_pd(&self, _: &mut Context, pdn: u32, udata: Udata<'_>) -> Result<()> {
+        udata.respond(&AllocPdResp { pdn })
+    }
+
+    fn create_cq(
+        &self,
+        context: &mut Context,
+        init: CqInit,
+        call: &Bundle<'_>,
+    ) -> Result<(Cq, u32)> {
+        use uverbs::cq_flag::{IGNORE_OVERRUN, TIMESTAMP_COMPLETION};
+        let CqInit { cqn, cqe, flags, channel, events } = init;
+        ensure(cqe < MAX_CQ_SIZE, EINVAL)?;
+        ensure(flags & !(IGNORE_OVERRUN | TIMESTAMP_COMPLETION) == 0, EOPNOTSUPP)?;
+        let entries = (cqe + 1).next_power_of_two();
+
+        let udata = call.udata();
+        ensure(udata.input.len() >= offset_of!(CreateCq, flags), EINVAL)?;
+        let request: CreateCq = udata.request();
+        let known = cq_flag::CQE_128B_PAD | cq_flag::UAR_PAGE_INDEX | cq_flag::REAL_TIME_TS;
+        ensure(request.flags & !known == 0 && matches!(request.cqe_size, 64 | 128), EINVAL)?;
+        ensure(request.reserved0 == 0 && request.reserved1 == 0, EINVAL)?;
+        let len = u64::from(entries * request.cqe_size);
+        let ring = pin_ring(udata, request.buf_addr, len, Protection::ReadWrite)?;
+        let record = Record::pin(udata.caller, request.db_addr)?;
+        let uar = call.get(attr::CREATE_CQ_UAR_INDEX).or_else(|_| {
+            let named = request.flags & cq_flag::UAR_PAGE_INDEX != 0;
+            ensure(named, EINVAL).map(|()| request.uar_page_index.into())
+        })?;
+        ensure(request.cqe_comp_en != 1 && request.flags & cq_flag::CQE_128B_PAD == 0, EOPNOTSUPP)?;
+        ensure(context.uars.owns(uar), EINVAL)?;
+        udata.respond(&cqn)?;
+
+        let (stride, ignore_overrun) = (request.cqe_size as usize, flags & IGNORE_OVERRUN != 0);
+        let cq = cq::Context { cqn, ring, stride, record, uar, ignore_overrun, channel, events };
+        Ok((Cq::new(cq, self.seed), entries - 1))
+    }
+
+    fn create_qp(&self, context: &mut Context, cap: &mut QpCap, udata: Udata<'_>) -> Result<Qp> {
+        ensure(udata.input.len() >= offset_of!(CreateQp, ece_options), EINVAL)?;
+        ensure(cleared(udata.input, offset_of!(CreateQp, reserved)), EINVAL)?;
+        let request: CreateQp = udata.request();
+        // A chip that cannot scatter to CQEs ignores the wish. With dynamic UARs, a queue pair
+        // must name its page.
+        let flags = request.flags & !(qp_flag::SCATTER_CQE | qp_flag::ALLOW_SCATTER_CQE);
+        ensure(flags & !qp_flag::SIGNATURE == qp_flag::UAR_PAGE_INDEX, EINVAL)?;
+        ensure(flags & qp_flag::SIGNATURE == 0 && request.ece_options == 0, EOPNOTSUPP)?;
+        let uidx = match (context.cqe_version, request.uidx) {
+            (0, DEFAULT_UIDX) => 0,
+            (1, uidx @ ..DEFAULT_UIDX) => uidx,
+            _ => return Err(EINVAL),
+        };
+
+        let CreateQp { sq_wqe_count, rq_wqe_count, rq_wqe_shift, .. } = request;
+        ensure(cap.max_recv_wr <= MAX_QP_SIZE, EINVAL)?;
+        if cap.max_recv_wr == 0 {
+            ensure(rq_wqe_count == 0 && rq_wqe_shift == 0, EINVAL)?;
+            cap.max_recv_sge = 0;
+        } else {
+            // The firmware's limits; the kernel checks only for overflow.
+            let shifts = SEGMENT.ilog2()..=MAX_WQE_SIZE.ilog2();
+            ensure(shifts.contains(&rq_wqe_shift) && rq_wqe_count < 2 * MAX_QP_SIZE, EINVAL)?;
+        }
+        ensure(sq_wqe_count.count_ones() <= 1 && sq_wqe_count <= MAX_QP_SIZE, EINVAL)?;
+        let send_len = sq_wqe_count as usize * SEND_WQE_BB;
+        let buffer = match (rq_wqe_count << rq_wqe_shift) as usize + send_len {
+            0 => Span::EMPTY,
+            len => pin_ring(udata, request.buf_addr, len as u64, Protection::Read)?,
+        };
+        let record = Record::pin(udata.caller, request.db_addr)?;
+        ensure(context.uars.owns(request.bfreg_index), EINVAL)?;
+        const INVALID_BFREG: u32 = 1 << 31;
+        udata.output.write(0, &CreateQpResp { bfreg_index: INVALID_BFREG, ..Default::default() });
+
+        // The NIC is told the count's logarithm, and finds the send ring by that.
+        let receive_len = rq_wqe_count.checked_ilog2().map_or(0, |log| 1 << (log + rq_wqe_shift));
+        Ok(Qp::new(qp::Context {
+            uidx,
+            uar: request.bfreg_index,
+            record,
+            send_ring: buffer.part(receive_len, send_len),
+            receive_ring: buffer.part(0, receive_len),
+            receive_stride: 1 << rq_wqe_shift,
+        }))
+    }
+
+    fn modify_qp(&self, mask: u32, next: &mut QueryQpResp, udata: Udata<'_>) -> Result<()> {
+        // `comp_mask`, a burst size for pacing and ECE options, none of which the model has.
+        ensure(udata.input.is_empty() || udata.input.len() >= 16, EINVAL)?;
+        ensure(cleared(udata.input, 0), EOPNOTSUPP)?;
+        let valid_mtu = (mtu::MTU_256..=mtu::MTU_4096).contains(&next.path_mtu);
+        ensure(mask & qp_mask::PATH_MTU == 0 || valid_mtu, EINVAL)?;
+        ensure(next.max_rd_atomic.max(next.max_dest_rd_atomic) <= MAX_READS, EINVAL)?;
+
+        // Depths are kept as logarithms. No depth at the responder turns reads and atomics off.
+        if mask & qp_mask::MAX_QP_RD_ATOMIC != 0 {
+            next.max_rd_atomic = next.max_rd_atomic.next_power_of_two();
+        }
+        if next.max_dest_rd_atomic > 0 {
+            next.max_dest_rd_atomic = next.max_dest_rd_atomic.next_power_of_two();
+        }
+        Ok(())
+    }
+
+    /// The kernel knows nothing of the sizes of a user's send queue.
+    fn query_qp(qp: &Qp, response: &mut QueryQpResp) {
+        response.max_recv_wr = qp.receive_entries() as u32;
+        response.max_recv_sge = (qp.context.receive_stride / SEGMENT) as u32;
+    }
+
+    fn mmap(context: &Context, offset: u64, len: u64, _: Protection) -> Result<()> {
+        context.uars.mmap(offset, len)
+    }
+
+    fn stored(context: &Context, nic: &Nic<Qp>, store: Store<'_>) {
+        context.uars.stored(nic, store);
+    }
+}

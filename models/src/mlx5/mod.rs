@@ -1,0 +1,39 @@
+//! A ConnectX and `mlx5_ib`, its kernel driver.
+//!
+//! [`driver`] and [`uar`] follow `drivers/infiniband/hw/mlx5` in Linux 6.12. [`qp`], [`wqe`] and
+//! [`cq`] are the silicon, as far as the kernel's and rdma-core's use of it shows.
+
+mod cq;
+mod driver;
+mod qp;
+mod uar;
+mod wqe;
+
+use bellpull_providers::seam::Protection;
+use nix::errno::Errno::EINVAL;
+
+pub(crate) use self::driver::Mlx5;
+use crate::user::{Caller, Result, Span, ensure};
+
+/// How many queue pair numbers there are.
+const MAX_QPS: u32 = 1 << 17;
+/// The largest send or receive entry, in bytes.
+const MAX_WQE_SIZE: usize = 512;
+/// The longest message, in bytes.
+const MAX_MESSAGE: u64 = 1 << 30;
+
+/// A doorbell record: two big-endian words that software keeps up to date.
+#[derive(Clone, Copy, Debug)]
+struct Record(Span);
+
+impl Record {
+    fn pin(caller: Caller, address: u64) -> Result<Self> {
+        let words = caller.pin(address, 8, Protection::Read)?;
+        // The firmware's rule; the kernel passes any address on.
+        ensure(address.is_multiple_of(8), EINVAL).map(|()| Self(words))
+    }
+
+    fn word(self, index: usize) -> u32 {
+        u32::from_be(self.0.load(index * size_of::<u32>()))
+    }
+}

@@ -1,0 +1,268 @@
+//! The chip as the transport sees it: rings, completion queues and memory.
+
+use std::collections::{BTreeSet, HashMap, HashSet, VecDeque};
+use std::time::{Duration, Instant};
+
+use bellpull_hw_specs::uverbs::{access, event};
+use bellpull_providers::keys::{Keys, Registration};
+use bellpull_roce::{
+    Access, Atomic, Denied, Event, Host, Notice, Operation, Place, RecvCompletion, RecvWqe, Rights,
+    SendCompletion, SendWqe, Start, Status,
+};
+use nix::errno::Errno::ENOMEM;
+use slab::Slab;
+
+use super::{Memory, Overrun, Parts, Rings};
+use crate::ModelOptions;
+
+/// How long written data may stay on their way to memory, if nothing pushes them.
+const PLACEMENT_DELAY: Duration = Duration::from_micros(200);
+/// How many packets' worth may be on their way, for each queue pair.
+const MOST_UNPLACED: usize = 64;
+/// How often to look for receives that were posted after a failure. They ring no doorbell.
+const FLUSH_INTERVAL: Duration = Duration::from_millis(2);
+
+#[derive(Debug)]
+pub(super) struct Pair<R> {
+    qpn: u32,
+    pub(super) parts: Parts<R>,
+    /// Writes that have been acknowledged and have not reached memory, oldest first.
+    unplaced: Vec<(Place, Vec<u8>)>,
+    overran: bool,
+}
+
+impl<R> Pair<R> {
+    pub(super) fn new(qpn: u32, parts: Parts<R>) -> Self {
+        Self { qpn, parts, unplaced: Vec::new(), overran: false }
+    }
+}
+
+#[derive(Debug)]
+pub(super) struct Chip<R: Rings> {
+    pub(super) pairs: Slab<Pair<R>>,
+    /// Each queue pair's place in `pairs`, by its number.
+    pub(super) slots: HashMap<u32, usize>,
+    pub(super) cqs: HashMap<u32, R::Cq>,
+    keys: Keys,
+    memory: HashMap<u32, Memory>,
+    notices: VecDeque<Notice>,
+    /// The slots of the queue pairs in error.
+    failed: BTreeSet<usize>,
+    pub(super) atomics: bool,
+    late_placement: bool,
+    /// The keys that were registered with relaxed ordering.
+    relaxed: HashSet<u32>,
+    random: fastrand::Rng,
+    /// The slots that may have unplaced data, and when those must land.
+    unplaced: BTreeSet<usize>,
+    placement_due: Option<Instant>,
+}
+
+impl<R: Rings> Chip<R> {
+    pub(super) fn new(options: &ModelOptions) -> Self {
+        Self {
+            pairs: Slab::new(),
+            slots: HashMap::new(),
+            cqs: HashMap::new(),
+            keys: Keys::default(),
+            memory: HashMap::new(),
+            notices: VecDeque::new(),
+            failed: BTreeSet::new(),
+            atomics: options.atomics,
+            late_placement: options.late_placement,
+            relaxed: HashSet::new(),
+            random: fastrand::Rng::with_seed(options.seed),
+            unplaced: BTreeSet::new(),
+            placement_due: None,
+        }
+    }
+
+    pub(super) fn register(
+        &mut self,
+        pdn: u32,
+        memory: Memory,
+        iova: u64,
+        rights: u32,
+    ) -> crate::user::Result<u32> {
+        let (base, len) = match &memory {
+            Memory::Pinned(span) => (span.as_ptr(), span.len() as u64),
+            Memory::Mapped(mapping) => (mapping.as_mut_ptr(), mapping.len() as u64),
+        };
+        let grants = |right| rights & right != 0;
+        let local_write = grants(access::LOCAL_WRITE);
+        let remote = Rights {
+            read: grants(access::REMOTE_READ),
+            write: local_write && grants(access::REMOTE_WRITE),
+            atomic: local_write && grants(access::REMOTE_ATOMIC),
+        };
+        let registration = Registration { domain: pdn, base, iova, len, local_write, remote };
+        // SAFETY: the core pins or maps for writing whatever is registered with `LOCAL_WRITE`. A
+        // mapping is kept below for as long as its key, and for a pinned range the caller of
+        // `Kernel::ioctl` answers until it deregisters.
+        let key = unsafe { self.keys.insert(registration) }.map_err(|_| ENOMEM)?;
+        self.memory.insert(key, memory);
+        self.relaxed.extend(grants(access::RELAXED_ORDERING).then_some(key));
+        Ok(key)
+    }
+
+    pub(super) fn deregister(&mut self, key: u32) {
+        self.place_all();
+        self.keys.remove(key);
+        self.memory.remove(&key);
+        self.relaxed.remove(&key);
+    }
+
+    /// Notes that a queue pair is in error.
+    pub(super) fn failed(&mut self, qpn: u32) {
+        self.failed.extend(self.slots.get(&qpn));
+    }
+
+    pub(super) fn reset(&mut self, qpn: u32) {
+        let Some(&slot) = self.slots.get(&qpn) else { return };
+        self.place(slot);
+        self.unplaced.remove(&slot);
+        self.failed.remove(&slot);
+        self.notices.retain(|&notice| notice != Notice::Fail(qpn));
+        self.pairs[slot].overran = false;
+        self.pairs[slot].parts.rings.reset();
+    }
+
+    pub(super) fn remove(&mut self, qpn: u32) {
+        self.reset(qpn);
+        if let Some(slot) = self.slots.remove(&qpn) {
+            self.pairs.remove(slot);
+        }
+    }
+
+    /// Lets a queue pair's written data land, in order, as PCIe does before it serves a read.
+    fn place(&mut self, slot: usize) {
+        let Pair { unplaced, parts, .. } = &mut self.pairs[slot];
+        for (place, bytes) in unplaced.drain(..) {
+            // It was checked on arrival, and no key goes while data wait for it.
+            let _ = self.keys.write(parts.pdn, place, &bytes);
+        }
+    }
+
+    fn place_all(&mut self) {
+        while let Some(slot) = self.unplaced.pop_first() {
+            self.place(slot);
+        }
+        self.placement_due = None;
+    }
+
+    fn domain(&self, slot: usize) -> u32 {
+        self.pairs[slot].parts.pdn
+    }
+
+    /// Writes a completion. Losing one is fatal to its queue pair.
+    fn complete(
+        &mut self,
+        slot: usize,
+        cqn: u32,
+        succeeded: bool,
+        write: impl FnOnce(&mut R, &mut R::Cq) -> Result<(), Overrun>,
+    ) {
+        let pair = &mut self.pairs[slot];
+        let written = self.cqs.get_mut(&cqn).map(|cq| write(&mut pair.parts.rings, cq));
+        if written != Some(Ok(())) && !std::mem::replace(&mut pair.overran, true) {
+            pair.parts.events.raise(event::QP_FATAL);
+            self.notices.push_back(Notice::Fail(pair.qpn));
+        }
+        if !succeeded {
+            self.failed.insert(slot);
+        }
+    }
+}
+
+impl<R: Rings> Host for Chip<R> {
+    type Qp = usize;
+
+    fn fetch_send(&mut self, slot: usize, start: Start, wqe: &mut SendWqe) -> bool {
+        let fetched = self.pairs[slot].parts.rings.fetch_send(start, wqe);
+        if !self.atomics && matches!(wqe.operation, Operation::Atomic(..)) {
+            tracing::error!(
+                "QP {:#x} posts an atomic, and the chip has none",
+                self.pairs[slot].qpn
+            );
+            wqe.operation = Operation::Invalid(Status::LocalQpOperation);
+        }
+        fetched
+    }
+
+    fn complete_send(&mut self, slot: usize, completion: SendCompletion) {
+        let (cqn, succeeded) =
+            (self.pairs[slot].parts.send_cqn, completion.status == Status::Success);
+        self.complete(slot, cqn, succeeded, |rings, cq| rings.complete_send(cq, completion));
+    }
+
+    fn take_recv(&mut self, slot: usize, wqe: &mut RecvWqe) -> bool {
+        self.pairs[slot].parts.rings.take_recv(wqe)
+    }
+
+    fn complete_recv(&mut self, slot: usize, completion: RecvCompletion) {
+        self.place(slot);
+        let (cqn, succeeded) = (self.pairs[slot].parts.recv_cqn, completion.outcome.is_ok());
+        self.complete(slot, cqn, succeeded, |rings, cq| rings.complete_recv(cq, completion));
+    }
+
+    fn check(&mut self, slot: usize, place: Place, len: u32) -> Result<(), Denied> {
+        self.keys.check(self.domain(slot), place, len)
+    }
+
+    fn read(&mut self, slot: usize, place: Place, to: &mut [u8]) -> Result<(), Denied> {
+        self.place(slot);
+        self.keys.read(self.domain(slot), place, to)
+    }
+
+    fn write(&mut self, slot: usize, place: Place, from: &[u8]) -> Result<(), Denied> {
+        let late = self.late_placement && place.access == Access::RemoteWrite;
+        if !late || self.pairs[slot].unplaced.len() == MOST_UNPLACED {
+            self.place(slot);
+        }
+        // With relaxed ordering, a write may pass those that are still on their way.
+        if !late || self.relaxed.contains(&place.key) && self.random.bool() {
+            return self.keys.write(self.domain(slot), place, from);
+        }
+        self.keys.check(self.domain(slot), place, from.len() as u32)?;
+        self.pairs[slot].unplaced.push((place, from.to_vec()));
+        self.unplaced.insert(slot);
+        Ok(())
+    }
+
+    fn atomic(&mut self, slot: usize, place: Place, atomic: Atomic) -> Result<u64, Denied> {
+        self.place(slot);
+        // The two halves are a trip over PCIe apart, in which the CPU may do anything.
+        let trip = || (0..16).for_each(|_| std::hint::spin_loop());
+        self.keys.split_atomic(self.domain(slot), place, atomic, trip)
+    }
+
+    fn event(&mut self, slot: usize, what: Event) {
+        if what != Event::Established {
+            self.failed.insert(slot);
+        }
+        self.pairs[slot].parts.events.raise(match what {
+            Event::Established => event::COMM_EST,
+            Event::InvalidRequest => event::QP_REQ_ERR,
+            Event::AccessViolation => event::QP_ACCESS_ERR,
+            Event::LastWqeReached => event::QP_LAST_WQE_REACHED,
+        });
+    }
+
+    fn poll_notice(&mut self) -> Option<Notice> {
+        self.notices.pop_front()
+    }
+
+    fn end_step(&mut self, now: Instant) -> Option<Instant> {
+        if !self.unplaced.is_empty()
+            && *self.placement_due.get_or_insert(now + PLACEMENT_DELAY) <= now
+        {
+            self.place_all();
+        }
+        let failed = self.failed.iter().map(|&slot| &self.pairs[slot]);
+        let unflushed = failed.filter(|pair| pair.parts.rings.has_recv());
+        self.notices.extend(unflushed.map(|pair| Notice::Doorbell(pair.qpn)));
+
+        let placement = self.placement_due.filter(|_| !self.unplaced.is_empty());
+        placement.or((!self.failed.is_empty()).then(|| now + FLUSH_INTERVAL))
+    }
+}

@@ -1,0 +1,243 @@
+//! The part of the silicon that is the same for every vendor: queue pairs on the RC transport,
+//! memory keys, and the commands by which a kernel driver manages them.
+
+mod chip;
+mod rings;
+
+use std::net::{Ipv4Addr, Ipv6Addr};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+
+use bellpull_hw_specs::uverbs::{QueryQpResp, access, event, qp_state};
+use bellpull_roce::{
+    Device, LocalGid, Mtu, Options, Path, Psn, QpState, Receiving, Rights, RnrTimer, Sending,
+};
+use memmap2::MmapRaw;
+use nix::errno::Errno::{EADDRNOTAVAIL, EINVAL, ENOMEM, EOPNOTSUPP};
+
+use self::chip::{Chip, Pair};
+pub(crate) use self::rings::{Overrun, Rings};
+use crate::ModelOptions;
+use crate::user::{Result, Span, ensure};
+use crate::uverbs::{Port, Source};
+
+/// What a memory key stands for.
+#[derive(Debug)]
+pub(crate) enum Memory {
+    Pinned(Span),
+    /// The device's own mapping of a dma-buf.
+    Mapped(MmapRaw),
+}
+
+/// What a queue pair is made of.
+#[derive(Debug)]
+pub(crate) struct Parts<R> {
+    pub(crate) rings: R,
+    pub(crate) pdn: u32,
+    pub(crate) send_cqn: u32,
+    pub(crate) recv_cqn: u32,
+    pub(crate) events: Arc<Source>,
+}
+
+/// A running chip. Each command holds its lock, so what one removes is never touched again.
+#[derive(Debug)]
+pub(crate) struct Nic<R: Rings> {
+    device: Device<Chip<R>>,
+    domains: AtomicU32,
+    queues: AtomicU32,
+}
+
+impl<R: Rings> Nic<R> {
+    pub(crate) fn start(link: &Options, options: &ModelOptions) -> std::io::Result<Self> {
+        let device = Device::open(Chip::new(options), link)?;
+        Ok(Self { device, domains: AtomicU32::new(0x10), queues: AtomicU32::new(0x400) })
+    }
+
+    pub(crate) fn udp_port(&self) -> u16 {
+        self.device.local_addr().port()
+    }
+
+    /// The UDP port, or 0 for the well-known one.
+    pub(crate) fn lid(&self) -> u16 {
+        self.device.lid()
+    }
+
+    pub(crate) fn gids(&self) -> &[LocalGid] {
+        self.device.gids()
+    }
+
+    /// Whether this is a forked child, which has the chip's state but not its thread.
+    pub(crate) fn is_inherited(&self) -> bool {
+        self.device.is_inherited()
+    }
+
+    /// Runs a chip that has no thread for one step, and returns whether any packet moved.
+    pub(crate) fn step(&self) -> bool {
+        self.device.poll()
+    }
+
+    pub(crate) fn has_atomics(&self) -> bool {
+        self.device.lock().host().atomics
+    }
+
+    pub(crate) fn new_pdn(&self) -> u32 {
+        self.domains.fetch_add(1, Relaxed)
+    }
+
+    pub(crate) fn new_cqn(&self) -> u32 {
+        let nic = self.device.lock();
+        loop {
+            let cqn = self.queues.fetch_add(1, Relaxed) & 0xff_ffff;
+            if !nic.host().cqs.contains_key(&cqn) {
+                return cqn;
+            }
+        }
+    }
+
+    pub(crate) fn register(&self, pdn: u32, memory: Memory, iova: u64, access: u32) -> Result<u32> {
+        self.device.lock().host_mut().register(pdn, memory, iova, access)
+    }
+
+    pub(crate) fn deregister(&self, key: u32) {
+        self.device.lock().host_mut().deregister(key);
+    }
+
+    pub(crate) fn create_cq(&self, cqn: u32, cq: R::Cq) {
+        self.device.lock().host_mut().cqs.insert(cqn, cq);
+    }
+
+    pub(crate) fn destroy_cq(&self, cqn: u32) {
+        self.device.lock().host_mut().cqs.remove(&cqn);
+    }
+
+    pub(crate) fn create_qp(&self, mut parts: Parts<R>) -> Result<u32> {
+        let mut nic = self.device.lock();
+        let slot = nic.host().pairs.vacant_key();
+        let qpn = nic.create_qp(slot, parts.rings.depths(), R::QPN_BITS).map_err(|_| ENOMEM)?;
+        parts.rings.assign(qpn);
+        let chip = nic.host_mut();
+        chip.pairs.insert(Pair::new(qpn, parts));
+        chip.slots.insert(qpn, slot);
+        Ok(qpn)
+    }
+
+    pub(crate) fn destroy_qp(&self, qpn: u32) {
+        let mut nic = self.device.lock();
+        if nic.destroy_qp(qpn).is_ok() {
+            nic.host_mut().remove(qpn);
+        }
+    }
+
+    /// Shows a queue pair's rings, and whether it is in the error state.
+    pub(crate) fn query_qp(&self, qpn: u32, look: impl FnOnce(&R, bool)) {
+        let nic = self.device.lock();
+        if let (Some(&slot), Ok(status)) = (nic.host().slots.get(&qpn), nic.status(qpn)) {
+            look(&nic.host().pairs[slot].parts.rings, status.state == QpState::Error);
+        }
+    }
+
+    /// Gives a queue pair the state and attributes that the kernel has approved.
+    pub(crate) fn modify_qp(&self, qpn: u32, port: &Port, next: &QueryQpResp) -> Result<()> {
+        let mut nic = self.device.lock();
+        let state = nic.status(qpn).map_err(|_| EINVAL)?.state;
+        let grants = |right| next.qp_access_flags & right != 0;
+        let answers = next.max_dest_rd_atomic > 0;
+        let receiving = Receiving {
+            psn: Psn::new(next.rq_psn),
+            read_depth: next.max_dest_rd_atomic,
+            rnr_timer: RnrTimer::new(next.min_rnr_timer),
+            rights: Rights {
+                write: grants(access::REMOTE_WRITE),
+                read: answers && grants(access::REMOTE_READ),
+                atomic: answers && nic.host().atomics && grants(access::REMOTE_ATOMIC),
+            },
+        };
+        let sending = Sending {
+            psn: Psn::new(next.sq_psn),
+            read_depth: next.max_rd_atomic,
+            timeout: next.timeout,
+            retries: next.retry_cnt,
+            rnr_retries: next.rnr_retry,
+        };
+        let done = match (state, next.qp_state) {
+            (_, qp_state::RESET) => nic.reset(qpn).map(|()| nic.host_mut().reset(qpn)),
+            (_, qp_state::ERR) => nic.fail(qpn).map(|()| nic.host_mut().failed(qpn)),
+            (QpState::Idle, qp_state::INIT) => Ok(()),
+            (QpState::Idle, qp_state::RTR) => {
+                return nic.connect(qpn, self.path(port, next)?, receiving).map_err(|error| {
+                    tracing::error!("QP {qpn:#x} cannot be connected: {error}");
+                    EADDRNOTAVAIL
+                });
+            }
+            (QpState::Receiving | QpState::Sending, qp_state::RTS) => nic
+                .set_rights(qpn, receiving.rights)
+                .and_then(|()| nic.set_rnr_timer(qpn, receiving.rnr_timer))
+                .and_then(
+                    |()| if state == QpState::Sending { Ok(()) } else { nic.start(qpn, sending) },
+                ),
+            // The queue pair has failed since the kernel last looked.
+            _ => return Err(EINVAL),
+        };
+        done.map_err(|_| EINVAL)
+    }
+
+    fn path(&self, port: &Port, qp: &QueryQpResp) -> Result<Path> {
+        let (av, mtu) = (&qp.dest, Mtu::from_code(qp.path_mtu).ok_or(EINVAL)?);
+        if !port.is_roce() {
+            ensure(av.dlid != 0, EINVAL)?;
+            let subnet =
+                self.gids().first().map_or(Ipv4Addr::LOCALHOST.to_ipv6_mapped(), |it| it.gid);
+            return Ok(Path::new(subnet, subnet, av.dlid, qp.dest_qp_num, mtu));
+        }
+        let Some(source) = port.source(av) else {
+            tracing::error!("GID {} is RoCE v1, and the model speaks only v2", av.sgid_index);
+            return Err(EOPNOTSUPP);
+        };
+        Ok(Path {
+            ifindex: source.ifindex,
+            source_port: source_port(av.flow_label),
+            traffic_class: av.traffic_class,
+            ..Path::new(source.gid, Ipv6Addr::from(av.dgid), av.dlid, qp.dest_qp_num, mtu)
+        })
+    }
+
+    /// Passes a doorbell to a completion queue.
+    pub(crate) fn ring_cq(&self, cqn: u32, ring: impl FnOnce(&mut R::Cq)) {
+        match self.device.lock().host_mut().cqs.get_mut(&cqn) {
+            Some(cq) => ring(cq),
+            None => tracing::error!("a doorbell names CQ {cqn:#x}, which does not exist"),
+        }
+    }
+
+    /// Passes a doorbell to a queue pair. If `ring` finds fault with it, the queue pair fails.
+    pub(crate) fn ring_sq(
+        &self,
+        qpn: u32,
+        ring: impl FnOnce(&mut R) -> std::result::Result<(), &'static str>,
+    ) {
+        let mut nic = self.device.lock();
+        let (Some(&slot), Ok(status)) = (nic.host().slots.get(&qpn), nic.status(qpn)) else {
+            return tracing::error!("a doorbell names QP {qpn:#x}, which does not exist");
+        };
+        let Parts { rings, events, .. } = &mut nic.host_mut().pairs[slot].parts;
+        let flaw = ring(rings).err().or(match status.state {
+            QpState::Idle | QpState::Receiving => Some("the queue pair is not ready to send"),
+            QpState::Sending | QpState::Error => None,
+        });
+        if let Some(flaw) = flaw {
+            tracing::error!("a doorbell of QP {qpn:#x} is refused: {flaw}");
+            if status.state != QpState::Error {
+                events.raise(event::QP_FATAL);
+            }
+            let _ = nic.fail(qpn);
+            nic.host_mut().failed(qpn);
+        }
+        nic.doorbell(qpn);
+    }
+}
+
+/// As `rdma_flow_label_to_udp_sport`. Without a label any port will do, and ours costs no socket.
+fn source_port(flow_label: u32) -> Option<u16> {
+    let label = flow_label & 0xf_ffff;
+    (label != 0).then_some(0xc000 | (label & 0x3fff ^ label >> 14) as u16)
+}

@@ -1,0 +1,152 @@
+//! Which model to build, and how.
+
+use std::fmt;
+use std::net::SocketAddr;
+
+use bellpull_providers::{DeviceOptions, Error, ErrorKind, Result, text};
+
+/// A kind of virtual NIC.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Model {
+    /// A ConnectX-5, called `mlx5-model`.
+    Mlx5,
+}
+
+impl Model {
+    /// Every model.
+    pub const ALL: &[Self] = &[Self::Mlx5];
+
+    /// The version of each vendor's part of the uverbs ABI.
+    pub const ABI_VERSION: u32 = 1;
+
+    /// The name of the kernel driver that it plays.
+    pub fn driver(self) -> &'static str {
+        match self {
+            Self::Mlx5 => "mlx5",
+        }
+    }
+
+    /// The device name by which it is opened.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Mlx5 => "mlx5-model",
+        }
+    }
+
+    /// The model with this device name.
+    pub fn named(name: &str) -> Option<Self> {
+        Self::ALL.iter().copied().find(|model| model.name() == name)
+    }
+}
+
+impl fmt::Display for Model {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.name())
+    }
+}
+
+/// How a model behaves. Start from `default()` and set fields.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct ModelOptions {
+    /// Seeds the packet loss and the junk in reserved bytes.
+    pub seed: u64,
+    /// The fraction of its packets that the model drops, from 0 (the default) to 1.
+    pub loss: f64,
+    /// The one address that it binds. By default it has all of the host's addresses, or loopback
+    /// if it is on InfiniBand, and any free UDP port.
+    pub address: Option<SocketAddr>,
+    /// Makes the port InfiniBand, not Ethernet. Its LID is its UDP port, and its subnet is the
+    /// models that bind the same IP address.
+    pub infiniband: bool,
+    /// Acknowledges a write before its data are in memory, as a NIC may. On by default.
+    pub late_placement: bool,
+    /// Whether the device has atomics. On by default.
+    pub atomics: bool,
+    /// Whether the host has write combining, which BlueFlame needs. On by default.
+    pub write_combining: bool,
+    /// Whether an mlx5 names a completion's queue pair by user index (CQE version 1), or only by
+    /// number (version 0). On by default.
+    pub user_index: bool,
+    /// Whether a bnxt asks for its doorbells to be paced.
+    pub pacing: bool,
+    /// The chip number that a bnxt reports, in place of its own.
+    pub chip: Option<u16>,
+}
+
+impl Default for ModelOptions {
+    fn default() -> Self {
+        Self {
+            seed: 0,
+            loss: 0.0,
+            address: None,
+            infiniband: false,
+            late_placement: true,
+            atomics: true,
+            write_combining: true,
+            user_index: true,
+            pacing: false,
+            chip: None,
+        }
+    }
+}
+
+/// Turns a model into a variant of itself.
+type Change = fn(&mut ModelOptions);
+
+const VARIANTS: &[(&str, Change)] = &[
+    ("infiniband", |options| options.infiniband = true),
+    ("prompt-placement", |options| options.late_placement = false),
+    ("no-atomics", |options| options.atomics = false),
+    ("no-blueflame", |options| options.write_combining = false),
+    ("cqe-v0", |options| options.user_index = false),
+    ("pacing", |options| options.pacing = true),
+];
+
+impl ModelOptions {
+    /// What a device's options ask of a model.
+    pub fn of(device: &DeviceOptions) -> Result<Self> {
+        let mut options = Self {
+            seed: device.seed.unwrap_or_default(),
+            loss: device.loss.unwrap_or_default(),
+            address: device.address,
+            ..Self::default()
+        };
+        options.vary(device.model.as_deref().unwrap_or_default()).map(|()| options)
+    }
+
+    /// Applies a list of words, such as `no-atomics,pacing`. A model ignores another vendor's.
+    pub fn vary(&mut self, words: &str) -> Result<()> {
+        for word in words.split(',').map(str::trim).filter(|word| !word.is_empty()) {
+            if let Some(number) = word.strip_prefix("chip=") {
+                self.chip = Some(text::integer(number).map_err(|error| error.about(word))?);
+            } else if let Some((_, change)) = VARIANTS.iter().find(|(name, _)| *name == word) {
+                change(self);
+            } else {
+                let known: Vec<_> = VARIANTS.iter().map(|&(name, _)| name).collect();
+                let problem = format!("models have no variant {word:?}");
+                return Err(Error::new(ErrorKind::InvalidInput, problem)
+                    .remedy(format_args!("use {} or chip=NUMBER", known.join(", "))));
+            }
+        }
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn words_add_up_and_a_wrong_one_is_named() {
+        let mut options = ModelOptions::default();
+        options.vary("no-atomics, chip=0x1770,").unwrap();
+        assert_eq!((options.atomics, options.chip, options.pacing), (false, Some(0x1770), false));
+        for wrong in ["no-atomic", "chip=0x10000", "chip="] {
+            let error = options.vary(wrong).unwrap_err();
+            assert_eq!(error.kind(), ErrorKind::InvalidInput);
+            assert!(error.to_string().contains(wrong), "{error}");
+        }
+    }
+}

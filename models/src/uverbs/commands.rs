@@ -1,0 +1,186 @@
+//! The write-style commands of `core/uverbs_cmd.c`, as `INVOKE_WRITE` carries them.
+
+use bellpull_hw_specs::uverbs::attr::{CORE_IN, CORE_OUT, WRITE_CMD};
+use bellpull_hw_specs::uverbs::*;
+use nix::errno::Errno::{EINVAL, ENOSPC, EOPNOTSUPP};
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+use super::events::Kind;
+use super::file::{COMP_VECTORS, NewCq, NewQp};
+use super::memory::Region;
+use super::transition::STANDARD_BITS;
+use super::{Bundle, Driver, File, cleared};
+use crate::user::{Result, ensure};
+
+pub(super) fn invoke<D: Driver>(file: &mut File<D>, call: &mut Bundle<'_>) -> Result<()> {
+    let command: u32 = call.constant(WRITE_CMD)?;
+    ensure(command & !(cmd::FLAG_EXTENDED | cmd::COMMAND_MASK) == 0, EINVAL)?;
+    if command & cmd::FLAG_EXTENDED == 0 {
+        plain(file, call, command)
+    } else {
+        extended(file, call, command & cmd::COMMAND_MASK)
+    }
+}
+
+fn plain<D: Driver>(file: &mut File<D>, call: &mut Bundle<'_>, command: u32) -> Result<()> {
+    match command {
+        cmd::GET_CONTEXT => whole(call, |_: GetContext, call| {
+            file.get_context(call.udata())?;
+            let async_fd = file.create_event_file(Kind::Async)?;
+            Ok(GetContextResp { async_fd, num_comp_vectors: COMP_VECTORS })
+        }),
+        cmd::QUERY_DEVICE => whole(call, |_: QueryDevice, _| file.query_device()),
+        cmd::QUERY_PORT => whole(call, |it: QueryPort, _| file.port()?.attributes(it.port_num)),
+        cmd::ALLOC_PD => whole(call, |_: AllocPd, call| file.alloc_pd(call.udata())),
+        cmd::DEALLOC_PD => whole(call, |it: DeallocPd, _| file.dealloc_pd(it.pd_handle.into())),
+        cmd::REG_MR => whole(call, |it: RegMr, call| {
+            let RegMr { start, length, hca_va: iova, access_flags: access, .. } = it;
+            let region = Region { pd: it.pd_handle.into(), start, length, iova, access };
+            file.reg_mr(call.udata().caller, region, None)
+        }),
+        cmd::DEREG_MR => whole(call, |it: DeregMr, _| file.dereg_mr(it.mr_handle.into())),
+        cmd::CREATE_COMP_CHANNEL => whole(call, |_: CreateCompChannel, _| {
+            Ok(CreateCompChannelResp { fd: file.create_event_file(Kind::Completion)? })
+        }),
+        cmd::CREATE_CQ => whole(call, |it: CreateCq, call| {
+            let CreateCq { user_handle, cqe, comp_vector, comp_channel, .. } = it;
+            let it =
+                ExCreateCq { user_handle, cqe, comp_vector, comp_channel, ..Default::default() };
+            create_cq(file, it, call)
+        }),
+        cmd::DESTROY_CQ => whole(call, |it: DestroyCq, _| file.destroy_cq(it.cq_handle.into())),
+        cmd::CREATE_QP => whole(call, |it: CreateQp, call| {
+            // Past its `response`, the plain request is the start of the extended one.
+            let (mut wide, common) = (ExCreateQp::default(), &it.as_bytes()[size_of::<u64>()..]);
+            wide.as_mut_bytes()[..common.len()].copy_from_slice(common);
+            create_qp(file, wide, call)
+        }),
+        cmd::QUERY_QP => whole(call, |it: QueryQp, _| file.query_qp(it.qp_handle.into())),
+        cmd::MODIFY_QP => whole(call, |it: ModifyQp, call| {
+            ensure(it.attr_mask & !STANDARD_BITS == 0, EOPNOTSUPP)?;
+            file.modify_qp(&it, call.udata())
+        }),
+        cmd::DESTROY_QP => whole(call, |it: DestroyQp, _| file.destroy_qp(it.qp_handle.into())),
+        _ => Err(unmodelled(command)),
+    }
+}
+
+fn extended<D: Driver>(file: &mut File<D>, call: &mut Bundle<'_>, command: u32) -> Result<()> {
+    use std::mem::offset_of;
+    let room = call.output_len(CORE_OUT);
+    let length = |full: usize| full.min(room) as u32;
+    match command {
+        cmd::QUERY_DEVICE => {
+            let least = (size_of::<ExQueryDevice>(), offset_of!(ExQueryDeviceResp, odp_caps));
+            exchange(call, least, |it: ExQueryDevice, call| {
+                ensure(it.comp_mask == 0 && it.reserved == 0, EINVAL)?;
+                let base = file.query_device()?;
+                file.card.driver.query_device(call.udata())?;
+                Ok(ExQueryDeviceResp {
+                    base,
+                    response_length: length(size_of::<ExQueryDeviceResp>()),
+                    device_cap_flags_ex: base.device_cap_flags.into(),
+                    ..Default::default()
+                })
+            })
+        }
+        cmd::CREATE_CQ => whole(call, |it: ExCreateCq, call| {
+            ensure(it.comp_mask == 0 && it.reserved == 0, EINVAL)?;
+            let response_length = length(size_of::<ExCreateCqResp>());
+            Ok(ExCreateCqResp { base: create_cq(file, it, call)?, comp_mask: 0, response_length })
+        }),
+        cmd::CREATE_QP => {
+            let least = (offset_of!(ExCreateQp, create_flags), size_of::<ExCreateQpResp>());
+            exchange(call, least, |it: ExCreateQp, call| {
+                ensure(it.comp_mask == 0 && it.reserved == 0 && it.create_flags == 0, EINVAL)?;
+                let base = create_qp(file, it, call)?;
+                let response_length = length(size_of::<ExCreateQpResp>());
+                Ok(ExCreateQpResp { base, comp_mask: 0, response_length })
+            })
+        }
+        cmd::MODIFY_QP => {
+            let least = (size_of::<ModifyQp>(), size_of::<ExModifyQpResp>());
+            exchange(call, least, |it: ExModifyQp, call| {
+                ensure(
+                    it.base.attr_mask & !(STANDARD_BITS | qp_mask::RATE_LIMIT) == 0,
+                    EOPNOTSUPP,
+                )?;
+                file.modify_qp(&it.base, call.udata())?;
+                let response_length = length(size_of::<ExModifyQpResp>());
+                Ok(ExModifyQpResp { comp_mask: 0, response_length })
+            })
+        }
+        _ => Err(unmodelled(command | cmd::FLAG_EXTENDED)),
+    }
+}
+
+/// Also the kernel's answer to data path commands, which it offers for software devices only.
+fn unmodelled(command: u32) -> nix::errno::Errno {
+    tracing::warn!("the model has no uverbs command {command:#x}");
+    EOPNOTSUPP
+}
+
+/// Runs a command whose request and response must both be there in full.
+fn whole<In: FromBytes + IntoBytes, Out: IntoBytes + Immutable>(
+    call: &mut Bundle<'_>,
+    run: impl FnOnce(In, &Bundle<'_>) -> Result<Out>,
+) -> Result<()> {
+    exchange(call, (size_of::<In>(), size_of::<Out>()), run)
+}
+
+/// Runs a command, given the least sizes of its request and its response.
+fn exchange<In: FromBytes + IntoBytes, Out: IntoBytes + Immutable>(
+    call: &mut Bundle<'_>,
+    (least_in, least_out): (usize, usize),
+    run: impl FnOnce(In, &Bundle<'_>) -> Result<Out>,
+) -> Result<()> {
+    let input = call.input(CORE_IN);
+    ensure(input.len() >= least_in && call.output_len(CORE_OUT) >= least_out, ENOSPC)?;
+    ensure(cleared(input, size_of::<In>()), EOPNOTSUPP)?;
+    let response = run(call.get(CORE_IN)?, call)?;
+    if size_of::<Out>() > 0 {
+        call.put_struct(CORE_OUT, &response);
+    }
+    Ok(())
+}
+
+fn create_cq<D: Driver>(
+    file: &mut File<D>,
+    request: ExCreateCq,
+    call: &Bundle<'_>,
+) -> Result<CreateCqResp> {
+    let ExCreateCq { user_handle, cqe, comp_vector, comp_channel, flags, .. } = request;
+    let channel = (comp_channel >= 0).then_some(comp_channel.into());
+    file.create_cq(NewCq { user_handle, cqe, comp_vector, flags, channel, event_fd: None }, call)
+}
+
+fn create_qp<D: Driver>(
+    file: &mut File<D>,
+    request: ExCreateQp,
+    call: &Bundle<'_>,
+) -> Result<CreateQpResp> {
+    macro_rules! with_capacities {
+        ($type:ident of $from:expr, { $($rest:tt)* }) => {
+            $type {
+                max_send_wr: $from.max_send_wr,
+                max_recv_wr: $from.max_recv_wr,
+                max_send_sge: $from.max_send_sge,
+                max_recv_sge: $from.max_recv_sge,
+                max_inline_data: $from.max_inline_data,
+                $($rest)*
+            }
+        };
+    }
+    ensure(request.is_srq == 0, EOPNOTSUPP)?;
+    let request = NewQp {
+        user_handle: request.user_handle,
+        qp_type: request.qp_type,
+        pd: request.pd_handle.into(),
+        send_cq: request.send_cq_handle.into(),
+        recv_cq: request.recv_cq_handle.into(),
+        cap: with_capacities!(QpCap of request, {}),
+        event_fd: None,
+    };
+    let qp = file.create_qp(request, call.udata())?;
+    Ok(with_capacities!(CreateQpResp of qp.cap, { qp_handle: qp.handle, qpn: qp.qpn, reserved: 0 }))
+}

@@ -1,0 +1,96 @@
+//! What a vendor's kernel driver adds to the core, as `struct ib_device_ops`.
+
+use std::fmt::Debug;
+use std::sync::Arc;
+
+use bellpull_hw_specs::uverbs::{QpCap, QueryDeviceResp, QueryQpResp};
+use bellpull_providers::seam::Protection;
+
+use super::{Bundle, File, Source, Spec, Udata};
+use crate::nic::{Nic, Rings};
+use crate::user::Result;
+
+/// A vendor's kernel driver. The core has made its own checks before it calls.
+///
+/// A method that creates an object only describes it. The core gives it to the chip, and later
+/// takes it away again.
+pub(crate) trait Driver: Debug + Send + Sync + Sized + 'static {
+    /// The number that each ioctl must carry.
+    const ID: u32;
+    /// The vendor's own ioctl methods.
+    const METHODS: &'static [Method<Self>];
+    /// Attributes that the vendor adds to the method `CQ_CREATE`.
+    const CQ_ATTRIBUTES: &'static [Spec];
+
+    /// The vendor's part of the silicon.
+    type Rings: Rings;
+    /// What the driver keeps for each open node.
+    type Context: Debug + Send;
+
+    /// The device's limits and identity. The core fills in what depends on the port.
+    fn attributes(&self) -> QueryDeviceResp;
+
+    /// Reads a vendor's file in the device's sysfs directory, less its final newline.
+    fn sysfs(&self, path: &str) -> Result<String>;
+
+    /// Answers the vendor's part of the extended `QUERY_DEVICE`.
+    fn query_device(&self, udata: Udata<'_>) -> Result<()>;
+
+    fn alloc_context(&self, udata: Udata<'_>) -> Result<Self::Context>;
+
+    fn alloc_pd(&self, context: &mut Self::Context, pdn: u32, udata: Udata<'_>) -> Result<()>;
+
+    /// Returns the queue, and how many entries the caller is told that it has.
+    fn create_cq(
+        &self,
+        context: &mut Self::Context,
+        init: CqInit,
+        call: &Bundle<'_>,
+    ) -> Result<(<Self::Rings as Rings>::Cq, u32)>;
+
+    /// Returns the rings, and changes `cap` to what the caller is told.
+    fn create_qp(
+        &self,
+        context: &mut Self::Context,
+        cap: &mut QpCap,
+        udata: Udata<'_>,
+    ) -> Result<Self::Rings>;
+
+    /// Checks the attributes that a queue pair is about to have, and rounds them as the chip will.
+    fn modify_qp(&self, mask: u32, next: &mut QueryQpResp, udata: Udata<'_>) -> Result<()>;
+
+    /// Fills in the capacities that `QUERY_QP` reports.
+    fn query_qp(qp: &Self::Rings, response: &mut QueryQpResp);
+
+    /// Decides whether the node may be mapped so.
+    fn mmap(context: &Self::Context, offset: u64, len: u64, protection: Protection) -> Result<()>;
+
+    /// Passes on a store to a mapped register.
+    fn stored(context: &Self::Context, nic: &Nic<Self::Rings>, store: Store<'_>);
+}
+
+/// A store to the node's mapping, while the storing thread waits.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Store<'a> {
+    pub(crate) offset: u64,
+    pub(crate) bytes: &'a [u8],
+}
+
+/// An ioctl method.
+#[derive(Debug)]
+pub(crate) struct Method<D: Driver> {
+    pub(crate) object: u16,
+    pub(crate) method: u16,
+    pub(crate) specs: &'static [Spec],
+    pub(crate) run: fn(&mut File<D>, &mut Bundle<'_>) -> Result<()>,
+}
+
+/// The core's part of a new completion queue.
+#[derive(Debug)]
+pub(crate) struct CqInit {
+    pub(crate) cqn: u32,
+    pub(crate) cqe: u32,
+    pub(crate) flags: u32,
+    pub(crate) channel: Arc<Source>,
+    pub(crate) events: Arc<Source>,
+}

@@ -1,0 +1,174 @@
+//! Completion channels and asynchronous event files, each played by a pipe.
+
+use std::collections::VecDeque;
+use std::fs::File;
+use std::io::{Read, Write};
+use std::os::fd::{AsFd, AsRawFd, IntoRawFd};
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, Weak};
+
+use bellpull_hw_specs::uverbs::{AsyncEventDesc, CompEventDesc};
+use nix::errno::Errno::{EBADF, EINVAL};
+use nix::fcntl::OFlag;
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use zerocopy::IntoBytes;
+
+use crate::lock;
+use crate::user::{Result, errno_of};
+
+/// No pipe holds more records than this: sixteen pages of 64 KiB, at eight bytes each.
+const MOST_UNREAD: usize = 1 << 17;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Kind {
+    Completion,
+    Async,
+}
+
+/// The event files that one open node has handed out.
+#[derive(Debug, Default)]
+pub(super) struct Files(Vec<EventFile>);
+
+#[derive(Debug)]
+struct EventFile {
+    kind: Kind,
+    /// The pipe's device and inode, by which any duplicate of the caller's end is known.
+    identity: (u64, u64),
+    writer: File,
+    queue: Weak<Queue>,
+}
+
+impl Files {
+    /// Returns a file descriptor, which is the caller's to close.
+    pub(super) fn create(&mut self, kind: Kind) -> Result<u32> {
+        self.0.retain(|file| !file.abandoned());
+        let (reader, writer) = nix::unistd::pipe2(OFlag::O_CLOEXEC)?;
+        let writer = File::from(writer);
+        let metadata = writer.metadata().map_err(errno_of)?;
+        let identity = (metadata.dev(), metadata.ino());
+        self.0.push(EventFile { kind, identity, writer, queue: Weak::new() });
+        Ok(reader.into_raw_fd() as u32)
+    }
+
+    /// The queue behind one of the caller's file descriptors.
+    pub(super) fn find(&mut self, kind: Kind, fd: i64) -> Result<Arc<Queue>> {
+        let fd = i32::try_from(fd).map_err(|_| EINVAL)?;
+        let metadata = std::fs::metadata(format!("/proc/self/fd/{fd}")).map_err(|_| EBADF)?;
+        let wanted = (kind, (metadata.dev(), metadata.ino()));
+        self.0.iter_mut().find(|file| (file.kind, file.identity) == wanted).ok_or(EBADF)?.queue()
+    }
+}
+
+impl EventFile {
+    /// Opens the pipe afresh in both directions: to take records back, never to block whatever
+    /// mode the caller sets, and never to raise `SIGPIPE` when the caller closes its end.
+    fn queue(&mut self) -> Result<Arc<Queue>> {
+        if let Some(queue) = self.queue.upgrade() {
+            return Ok(queue);
+        }
+        let path = format!("/proc/self/fd/{}", self.writer.as_raw_fd());
+        let pipe = File::options().read(true).write(true).custom_flags(libc::O_NONBLOCK).open(path);
+        let (kind, pipe) = (self.kind, pipe.map_err(errno_of)?);
+        let queue = Arc::new(Queue { kind, pipe, authors: Mutex::default() });
+        self.queue = Arc::downgrade(&queue);
+        Ok(queue)
+    }
+
+    /// Whether the caller has closed it, and no object reports to it.
+    fn abandoned(&self) -> bool {
+        let mut fds = [PollFd::new(self.writer.as_fd(), PollFlags::empty())];
+        poll(&mut fds, PollTimeout::ZERO) == Ok(1)
+    }
+}
+
+/// The device's end of an event file.
+#[derive(Debug)]
+pub(super) struct Queue {
+    kind: Kind,
+    pipe: File,
+    /// Which source wrote each of the latest records.
+    authors: Mutex<VecDeque<u64>>,
+}
+
+impl Queue {
+    fn push(&self, authors: &mut VecDeque<u64>, author: u64, record: &[u8]) -> bool {
+        // A write this small is all or nothing.
+        if let Err(error) = (&self.pipe).write(record) {
+            tracing::error!(%error, "an event is lost, because too many are unread");
+            return false;
+        }
+        if authors.len() == MOST_UNREAD {
+            authors.pop_front();
+        }
+        authors.push_back(author);
+        true
+    }
+
+    /// Takes back an author's unread records, and returns how many there were.
+    fn retract(&self, author: u64) -> u32 {
+        let mut authors = lock(&self.authors);
+        let size = match self.kind {
+            Kind::Completion => size_of::<CompEventDesc>(),
+            Kind::Async => size_of::<AsyncEventDesc>(),
+        };
+        // One read, so that a concurrent reader takes only records older than all of these.
+        let mut unread = vec![0; authors.len() * size];
+        let len = (&self.pipe).read(&mut unread).unwrap_or(0);
+        let first = authors.len() - len / size;
+        let writers = std::mem::take(&mut *authors).into_iter().skip(first);
+        let mut retracted = 0;
+        for (writer, record) in writers.zip(unread.chunks_exact(size)) {
+            if writer == author {
+                retracted += 1;
+            } else {
+                self.push(&mut authors, writer, record);
+            }
+        }
+        retracted
+    }
+}
+
+/// One object's way to an event file. Without a file, its events go nowhere.
+#[derive(Debug)]
+pub(crate) struct Source {
+    id: u64,
+    queue: Option<Arc<Queue>>,
+    user_handle: u64,
+    raised: AtomicU32,
+}
+
+impl Source {
+    pub(super) fn new(queue: Option<Arc<Queue>>, user_handle: u64) -> Arc<Self> {
+        static NEXT: AtomicU64 = AtomicU64::new(0);
+        let id = NEXT.fetch_add(1, Relaxed);
+        Arc::new(Self { id, queue, user_handle, raised: AtomicU32::new(0) })
+    }
+
+    /// Says on a completion channel that the queue has something new.
+    pub(crate) fn notify(&self) {
+        self.write(CompEventDesc { cq_handle: self.user_handle }.as_bytes());
+    }
+
+    /// Raises an asynchronous event.
+    pub(crate) fn raise(&self, event_type: u32) {
+        let record = AsyncEventDesc { element: self.user_handle, event_type, reserved: 0 };
+        self.write(record.as_bytes());
+    }
+
+    fn write(&self, record: &[u8]) {
+        if let Some(queue) = &self.queue
+            && queue.push(&mut lock(&queue.authors), self.id, record)
+        {
+            self.raised.fetch_add(1, Relaxed);
+        }
+    }
+
+    /// Discards the unread events of a destroyed object, and returns how many the caller has read.
+    pub(super) fn close(&self) -> u32 {
+        match (self.raised.load(Relaxed), &self.queue) {
+            (raised @ 1.., Some(queue)) => raised.wrapping_sub(queue.retract(self.id)),
+            _ => 0,
+        }
+    }
+}

@@ -1,0 +1,303 @@
+//! What one open of the node owns: a context and its objects, as `struct ib_uverbs_file`.
+
+use std::sync::Arc;
+
+use bellpull_hw_specs::uverbs::{
+    AllocPdResp, CreateCqResp, DestroyCqResp, DestroyQpResp, ModifyQp, QpCap, QueryDeviceResp,
+    QueryQpResp, RegMrResp, atomic_cap, qp_state, qp_type,
+};
+use nix::errno::Errno::{EBUSY, EINVAL, ENOENT, ENOMEM, EOPNOTSUPP};
+use slab::Slab;
+
+use super::events::{Files, Kind, Queue, Source};
+use super::memory::Region;
+use super::{Bundle, Card, CqInit, Driver, Port, Udata, transition};
+use crate::nic::Parts;
+use crate::user::{Caller, Result, ensure};
+
+pub(super) const COMP_VECTORS: u32 = 4;
+
+/// How many objects one open may hold.
+const MOST_OBJECTS: usize = 1 << 20;
+
+/// A request for a completion queue, in either dialect.
+#[derive(Debug)]
+pub(super) struct NewCq {
+    pub(super) user_handle: u64,
+    pub(super) cqe: u32,
+    pub(super) comp_vector: u32,
+    pub(super) flags: u32,
+    pub(super) channel: Option<i64>,
+    pub(super) event_fd: Option<i64>,
+}
+
+/// A request for a queue pair, in either dialect.
+#[derive(Debug)]
+pub(super) struct NewQp {
+    pub(super) user_handle: u64,
+    pub(super) qp_type: u8,
+    pub(super) pd: i64,
+    pub(super) send_cq: i64,
+    pub(super) recv_cq: i64,
+    pub(super) cap: QpCap,
+    pub(super) event_fd: Option<i64>,
+}
+
+#[derive(Debug)]
+pub(super) struct CreatedQp {
+    pub(super) handle: u32,
+    pub(super) qpn: u32,
+    pub(super) cap: QpCap,
+}
+
+#[derive(Debug)]
+enum Object {
+    Pd { pdn: u32 },
+    Mr { key: u32 },
+    Cq { cqn: u32, channel: Arc<Source>, events: Arc<Source> },
+    Qp { qpn: u32, attributes: Box<QueryQpResp>, events: Arc<Source> },
+    Vendor { kind: u16, number: u32 },
+}
+
+#[derive(Debug)]
+struct Entry {
+    object: Object,
+    /// The handles of the objects that this one keeps busy.
+    uses: Vec<i64>,
+    users: u32,
+}
+
+/// Handles of every kind share one table, and a freed one is the next to be used.
+#[derive(Debug)]
+pub(crate) struct File<D: Driver> {
+    pub(crate) card: Arc<Card<D>>,
+    context: Option<D::Context>,
+    objects: Slab<Entry>,
+    event_files: Files,
+    /// The first asynchronous event file, where events go unless their object names another.
+    default_events: Option<Arc<Queue>>,
+}
+
+/// Looks a handle up, and takes its object apart if it is of the right kind.
+macro_rules! lookup {
+    ($file:expr, $handle:expr, $pattern:pat => $parts:expr) => {
+        match &mut $file.entry($handle)?.object {
+            $pattern => $parts,
+            _ => return Err(EINVAL),
+        }
+    };
+}
+
+impl<D: Driver> File<D> {
+    pub(super) fn new(card: Arc<Card<D>>) -> Self {
+        let (objects, event_files) = Default::default();
+        Self { card, context: None, objects, event_files, default_events: None }
+    }
+
+    pub(super) fn context(&self) -> Result<&D::Context> {
+        self.context.as_ref().ok_or(EINVAL)
+    }
+
+    /// The driver and its context, for a command that is about to create an object.
+    pub(crate) fn driver(&mut self) -> Result<(&D, &mut D::Context)> {
+        ensure(self.objects.len() < MOST_OBJECTS, ENOMEM)?;
+        Ok((&self.card.driver, self.context.as_mut().ok_or(EINVAL)?))
+    }
+
+    fn entry(&mut self, handle: i64) -> Result<&mut Entry> {
+        self.objects.get_mut(usize::try_from(handle).map_err(|_| EINVAL)?).ok_or(ENOENT)
+    }
+
+    fn insert(&mut self, object: Object, uses: &[i64]) -> u32 {
+        for &used in uses {
+            self.objects[used as usize].users += 1;
+        }
+        self.objects.insert(Entry { object, uses: uses.to_vec(), users: 0 }) as u32
+    }
+
+    /// Destroys an object. Once this returns, the device is done with its memory.
+    fn remove(&mut self, handle: i64) -> Result<()> {
+        ensure(self.entry(handle)?.users == 0, EBUSY)?;
+        let Entry { object, uses, .. } = self.objects.remove(handle as usize);
+        for used in uses {
+            self.objects[used as usize].users -= 1;
+        }
+        match object {
+            Object::Mr { key } => self.card.nic.deregister(key),
+            Object::Cq { cqn, .. } => self.card.nic.destroy_cq(cqn),
+            Object::Qp { qpn, .. } => self.card.nic.destroy_qp(qpn),
+            Object::Pd { .. } | Object::Vendor { .. } => {}
+        }
+        Ok(())
+    }
+
+    /// The last `close`. Each round destroys what the one before has left unused.
+    pub(super) fn release(&mut self) {
+        while !self.objects.is_empty() {
+            let unused = self.objects.iter().filter(|(_, entry)| entry.users == 0);
+            for handle in unused.map(|(handle, _)| handle as i64).collect::<Vec<_>>() {
+                let _ = self.remove(handle);
+            }
+        }
+        self.context = None;
+    }
+
+    pub(super) fn get_context(&mut self, udata: Udata<'_>) -> Result<()> {
+        ensure(self.context.is_none(), EINVAL)?;
+        self.context = Some(self.card.driver.alloc_context(udata)?);
+        Ok(())
+    }
+
+    pub(super) fn create_event_file(&mut self, kind: Kind) -> Result<u32> {
+        self.context()?;
+        let fd = self.event_files.create(kind)?;
+        if kind == Kind::Async && self.default_events.is_none() {
+            self.default_events = Some(self.event_files.find(kind, fd.into())?);
+        }
+        Ok(fd)
+    }
+
+    fn async_source(&mut self, fd: Option<i64>, user_handle: u64) -> Result<Arc<Source>> {
+        let named = fd.map(|fd| self.event_files.find(Kind::Async, fd)).transpose()?;
+        Ok(Source::new(named.or_else(|| self.default_events.clone()), user_handle))
+    }
+
+    pub(super) fn port(&self) -> Result<&Port> {
+        self.context().map(|_| &self.card.port)
+    }
+
+    pub(super) fn query_device(&self) -> Result<QueryDeviceResp> {
+        let attributes = self.card.driver.attributes();
+        let atomics = self.card.nic.has_atomics();
+        Ok(QueryDeviceResp {
+            atomic_cap: if atomics { attributes.atomic_cap } else { atomic_cap::NONE },
+            node_guid: self.card.guid.into(),
+            sys_image_guid: self.card.guid.into(),
+            max_pkeys: self.port()?.pkey_table_len(),
+            phys_port_cnt: 1,
+            ..attributes
+        })
+    }
+
+    pub(super) fn alloc_pd(&mut self, udata: Udata<'_>) -> Result<AllocPdResp> {
+        let pdn = self.card.nic.new_pdn();
+        let (driver, context) = self.driver()?;
+        driver.alloc_pd(context, pdn, udata)?;
+        Ok(AllocPdResp { pd_handle: self.insert(Object::Pd { pdn }, &[]) })
+    }
+
+    pub(super) fn dealloc_pd(&mut self, handle: i64) -> Result<()> {
+        lookup!(self, handle, Object::Pd { .. } => self.remove(handle))
+    }
+
+    /// Registers the process's memory, or with `dma_buf` a part of that file.
+    pub(super) fn reg_mr(
+        &mut self,
+        caller: Caller,
+        region: Region,
+        dma_buf: Option<i32>,
+    ) -> Result<RegMrResp> {
+        region.check()?;
+        self.driver()?;
+        let pdn = lookup!(self, region.pd, Object::Pd { pdn } => *pdn);
+        let memory = dma_buf.map_or_else(|| region.pin(caller), |fd| region.attach(fd))?;
+        let key = self.card.nic.register(pdn, memory, region.iova, region.access)?;
+        let mr_handle = self.insert(Object::Mr { key }, &[region.pd]);
+        Ok(RegMrResp { mr_handle, lkey: key, rkey: key })
+    }
+
+    pub(super) fn dereg_mr(&mut self, handle: i64) -> Result<()> {
+        lookup!(self, handle, Object::Mr { .. } => self.remove(handle))
+    }
+
+    pub(super) fn create_cq(&mut self, new: NewCq, call: &Bundle<'_>) -> Result<CreateCqResp> {
+        ensure(new.comp_vector < COMP_VECTORS, EINVAL)?;
+        let channel = new.channel.map(|fd| self.event_files.find(Kind::Completion, fd));
+        let channel = Source::new(channel.transpose()?, new.user_handle);
+        let events = self.async_source(new.event_fd, new.user_handle)?;
+        let cqn = self.card.nic.new_cqn();
+        let object = Object::Cq { cqn, channel: channel.clone(), events: events.clone() };
+
+        let init = CqInit { cqn, cqe: new.cqe, flags: new.flags, channel, events };
+        let (driver, context) = self.driver()?;
+        let (cq, cqe) = driver.create_cq(context, init, call)?;
+        self.card.nic.create_cq(cqn, cq);
+        Ok(CreateCqResp { cq_handle: self.insert(object, &[]), cqe })
+    }
+
+    pub(super) fn destroy_cq(&mut self, handle: i64) -> Result<DestroyCqResp> {
+        let (channel, events) = lookup!(self, handle, Object::Cq { channel, events, .. } => (channel.clone(), events.clone()));
+        self.remove(handle)?;
+        Ok(DestroyCqResp {
+            comp_events_reported: channel.close(),
+            async_events_reported: events.close(),
+        })
+    }
+
+    pub(super) fn create_qp(&mut self, new: NewQp, udata: Udata<'_>) -> Result<CreatedQp> {
+        match new.qp_type {
+            qp_type::RC => {}
+            // UC, UD, raw packet, XRC and a driver's own.
+            3 | 4 | 8..=10 | 0xff => {
+                tracing::warn!("the model has RC queue pairs only, not type {}", new.qp_type);
+                return Err(EOPNOTSUPP);
+            }
+            _ => return Err(EINVAL),
+        }
+        let recv_cqn = lookup!(self, new.recv_cq, Object::Cq { cqn, .. } => *cqn);
+        let send_cqn = lookup!(self, new.send_cq, Object::Cq { cqn, .. } => *cqn);
+        let pdn = lookup!(self, new.pd, Object::Pd { pdn } => *pdn);
+        let events = self.async_source(new.event_fd, new.user_handle)?;
+
+        let mut cap = new.cap;
+        let (driver, context) = self.driver()?;
+        let rings = driver.create_qp(context, &mut cap, udata)?;
+        let parts = Parts { rings, pdn, send_cqn, recv_cqn, events: events.clone() };
+        let qpn = self.card.nic.create_qp(parts)?;
+        let object = Object::Qp { qpn, attributes: Box::default(), events };
+        Ok(CreatedQp { handle: self.insert(object, &[new.pd, new.send_cq, new.recv_cq]), qpn, cap })
+    }
+
+    pub(super) fn modify_qp(&mut self, request: &ModifyQp, udata: Udata<'_>) -> Result<()> {
+        let card = self.card.clone();
+        let (qpn, now) = lookup!(self, request.qp_handle.into(), Object::Qp { qpn, attributes, .. } => (*qpn, attributes));
+        let mut next = transition::apply(&card.port, now, request)?;
+        card.driver.modify_qp(request.attr_mask, &mut next, udata)?;
+        card.nic.modify_qp(qpn, &card.port, &next)?;
+        **now = next;
+        Ok(())
+    }
+
+    /// Only by a query does the kernel learn that the device has put a queue pair in error.
+    pub(super) fn query_qp(&mut self, handle: i64) -> Result<QueryQpResp> {
+        let card = self.card.clone();
+        let (qpn, now) =
+            lookup!(self, handle, Object::Qp { qpn, attributes, .. } => (*qpn, attributes));
+        card.nic.query_qp(qpn, |rings, failed| {
+            if failed {
+                (now.qp_state, now.cur_qp_state) = (qp_state::ERR, qp_state::ERR);
+            }
+            D::query_qp(rings, now);
+        });
+        Ok(**now)
+    }
+
+    pub(super) fn destroy_qp(&mut self, handle: i64) -> Result<DestroyQpResp> {
+        let events = lookup!(self, handle, Object::Qp { events, .. } => events.clone());
+        self.remove(handle)?;
+        Ok(DestroyQpResp { events_reported: events.close() })
+    }
+
+    /// Gives a handle to an object that only the driver understands.
+    pub(crate) fn insert_vendor(&mut self, kind: u16, number: u32) -> u32 {
+        self.insert(Object::Vendor { kind, number }, &[])
+    }
+
+    /// Takes such a handle back, and returns the object's number.
+    pub(crate) fn remove_vendor(&mut self, handle: i64, expected: u16) -> Result<u32> {
+        let (kind, number) =
+            lookup!(self, handle, Object::Vendor { kind, number } => (*kind, *number));
+        ensure(kind == expected, EINVAL)?;
+        self.remove(handle).map(|()| number)
+    }
+}

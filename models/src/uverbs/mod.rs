@@ -1,0 +1,172 @@
+//! The part of Linux's RDMA subsystem that is the same for every vendor.
+//!
+//! [`bundle`] opens the ioctl's envelope. [`methods`] and [`commands`] are the two dialects that
+//! come in it, and both act on a [`File`], which asks the vendor's [`Driver`] where Linux would.
+
+mod bundle;
+mod commands;
+mod driver;
+mod events;
+mod file;
+mod memory;
+mod methods;
+mod port;
+mod transition;
+
+use std::io;
+use std::os::fd::OwnedFd;
+use std::sync::{Arc, Mutex, Weak};
+
+use bellpull_hw_specs::uverbs::{attr, method, object};
+use bellpull_providers::seam::{Kernel, Observer, Protection};
+use memmap2::{MmapOptions, MmapRaw};
+use nix::errno::Errno::{EINVAL, EIO, ENOENT, EPROTONOSUPPORT};
+use nix::sys::memfd::{MFdFlags, memfd_create};
+
+pub(crate) use self::bundle::{Bundle, Spec, Udata, cleared};
+pub(crate) use self::driver::{CqInit, Driver, Method, Store};
+pub(crate) use self::events::Source;
+pub(crate) use self::file::File;
+pub(crate) use self::port::{PORT_NUMBER, Port};
+use crate::lock;
+use crate::nic::Nic;
+use crate::user::{Caller, Result, ensure, page_size};
+
+/// One virtual NIC with its driver loaded. It can be opened any number of times.
+#[derive(Debug)]
+pub(crate) struct Card<D: Driver> {
+    pub(crate) driver: D,
+    pub(crate) guid: u64,
+    pub(crate) port: Port,
+    pub(crate) nic: Nic<D::Rings>,
+}
+
+impl<D: Driver> Card<D> {
+    /// Opens the device node.
+    pub(crate) fn open(self: &Arc<Self>) -> io::Result<Arc<dyn Kernel>> {
+        let backing = memfd_create(c"bellpull-model", MFdFlags::MFD_CLOEXEC)?;
+        nix::unistd::ftruncate(&backing, NODE_SIZE as i64)?;
+        let file = Arc::new(Mutex::new(File::new(self.clone())));
+        let bus = Arc::new(Bus { file: Arc::downgrade(&file), backing, windows: Mutex::default() });
+        Ok(Arc::new(Node { card: self.clone(), file, bus }))
+    }
+
+    fn sysfs(&self, path: &str) -> Result<String> {
+        match path {
+            "node_type" => Ok("1: CA".into()),
+            "node_guid" | "sys_image_guid" => Ok([48, 32, 16, 0]
+                .map(|shift| format!("{:04x}", (self.guid >> shift) as u16))
+                .join(":")),
+            "fw_ver" => {
+                let version = self.driver.attributes().fw_ver;
+                let (major, minor, build) = (version >> 32, (version >> 16) as u16, version as u16);
+                Ok(format!("{major}.{minor}.{build:04}"))
+            }
+            _ => match path.strip_prefix("ports/") {
+                Some(path) => self.port.sysfs(path.strip_prefix("1/").ok_or(ENOENT)?),
+                None => self.driver.sysfs(path),
+            },
+        }
+    }
+}
+
+/// The node's offsets end here. Only the pages that are touched take memory.
+const NODE_SIZE: u64 = 1 << 40;
+
+/// An open device node.
+#[derive(Debug)]
+struct Node<D: Driver> {
+    card: Arc<Card<D>>,
+    file: Arc<Mutex<File<D>>>,
+    bus: Arc<Bus<D>>,
+}
+
+// SAFETY: the process's memory is reached only through `Span`s and the key table, which are made
+// from a command's addresses and leave the NIC, under its lock, when their object is destroyed or
+// the node is dropped. Each descriptor in a response is the read end of a new pipe.
+unsafe impl<D: Driver> Kernel for Node<D> {
+    fn attribute(&self, path: &str) -> io::Result<String> {
+        Ok(self.card.sysfs(path)? + "\n")
+    }
+
+    unsafe fn ioctl(&self, message: &mut [u8]) -> io::Result<()> {
+        ensure(!self.card.nic.is_inherited(), EIO)?;
+        let (header, attributes) = bundle::split(message, D::ID)?;
+        let wanted = (header.object_id, header.method_id);
+        let mut methods = Method::<D>::CORE.iter().chain(D::METHODS);
+        let method = methods.find(|it| (it.object, it.method) == wanted).ok_or(EPROTONOSUPPORT)?;
+        let added = if wanted == (object::CQ, method::CQ_CREATE) { D::CQ_ATTRIBUTES } else { &[] };
+
+        // SAFETY: it serves this message alone, for whose addresses our caller answers.
+        let caller = unsafe { Caller::vouches() };
+        let mut call = Bundle::parse(caller, attributes, method.specs.iter().chain(added))?;
+        (method.run)(&mut lock(&self.file), &mut call)?;
+        if method.specs.contains(&Spec::UHW_OUT) {
+            call.mark_valid(attr::UHW_OUT);
+        }
+        Ok(())
+    }
+
+    fn map(&self, offset: u64, len: usize, protection: Protection) -> io::Result<MmapRaw> {
+        let pages = (len as u64).checked_next_multiple_of(page_size()).ok_or(EINVAL)?;
+        ensure(offset.is_multiple_of(page_size()), EINVAL)?;
+        D::mmap(lock(&self.file).context()?, offset, pages, protection)?;
+
+        let mut options = MmapOptions::new();
+        options.offset(offset).len(pages as usize);
+        if protection == Protection::Read {
+            return options.len(len).map_raw_read_only(&self.bus.backing);
+        }
+        let window = Arc::new(options.map_raw_read_only(&self.bus.backing)?);
+        lock(&self.bus.windows).insert(offset, window);
+        options.len(len).map_raw(&self.bus.backing)
+    }
+
+    fn observer(&self) -> Option<Arc<dyn Observer>> {
+        Some(self.bus.clone())
+    }
+}
+
+impl<D: Driver> Drop for Node<D> {
+    fn drop(&mut self) {
+        // Here and not in the file's own drop, which a doorbell on another thread could delay.
+        if !self.card.nic.is_inherited() {
+            lock(&self.file).release();
+        }
+    }
+}
+
+/// Carries stores from the node's mappings to the driver. It may outlive the node.
+#[derive(Debug)]
+struct Bus<D: Driver> {
+    file: Weak<Mutex<File<D>>>,
+    backing: OwnedFd,
+    /// The device's own view of each writable mapping, by offset.
+    windows: Mutex<std::collections::BTreeMap<u64, Arc<MmapRaw>>>,
+}
+
+impl<D: Driver> Observer for Bus<D> {
+    fn stored(&self, offset: u64, first: [u8; 8], len: usize) {
+        let Some(file) = self.file.upgrade() else { return };
+        let window =
+            lock(&self.windows).range(..=offset).next_back().map(|(&at, it)| (at, it.clone()));
+        let Some((start, window)) = window else { return };
+        let place = (offset - start) as usize;
+        if place.checked_add(len).is_none_or(|end| end > window.len()) {
+            return tracing::error!(
+                "a store of {len} bytes at {offset:#x} is outside the mappings"
+            );
+        }
+        // A short store is taken from `first`, since another thread may have overwritten it.
+        let mut bytes = first[..len.min(8)].to_vec();
+        if len > 8 {
+            bytes.resize(len, 0);
+            // SAFETY: the bytes were found to lie inside the window, which we hold.
+            unsafe { bellpull_providers::racy::read(window.as_ptr().add(place), &mut bytes) };
+        }
+        let file = lock(&file);
+        if let Ok(context) = file.context() {
+            D::stored(context, &file.card.nic, Store { offset, bytes: &bytes });
+        }
+    }
+}

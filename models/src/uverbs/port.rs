@@ -1,0 +1,154 @@
+//! A model's one port: its attributes, its GID table and its part of sysfs.
+
+use std::net::Ipv6Addr;
+
+use bellpull_hw_specs::uverbs::{
+    GidEntry, QpDest, QueryPortResp, gid_type, link_layer, mtu, port_flag, port_state,
+};
+use bellpull_roce::LocalGid;
+use nix::errno::Errno::{EINVAL, ENETUNREACH, ENODATA, ENOENT};
+
+use crate::user::{Result, ensure};
+
+pub(crate) const PORT_NUMBER: u8 = 1;
+
+#[derive(Clone, Debug)]
+struct Gid {
+    gid: Ipv6Addr,
+    kind: u32,
+    address: Option<LocalGid>,
+}
+
+#[derive(Debug)]
+pub(crate) struct Port {
+    link_layer: u8,
+    lid: u16,
+    active_mtu: u8,
+    gids: Vec<Option<Gid>>,
+}
+
+impl Port {
+    /// What the kernel puts in place of the caller's hop limit.
+    pub(super) const ROUTE_HOP_LIMIT: u8 = 64;
+
+    /// An Ethernet port. Its table lists each address as RoCE v1 and then as v2, after a hole such
+    /// as a deleted address leaves, so that no index can be taken for granted.
+    pub(crate) fn roce(addresses: &[LocalGid], lid: u16) -> Self {
+        let mut gids = vec![None; 2];
+        for address in addresses {
+            let entry = |kind| Some(Gid { gid: address.gid, kind, address: Some(address.clone()) });
+            gids.extend([gid_type::ROCE_V1, gid_type::ROCE_V2].map(entry));
+        }
+        gids.resize(255, None);
+        let active_mtu = addresses.iter().map(|it| it.mtu.code()).min().unwrap_or(mtu::MTU_1024);
+        Self { link_layer: link_layer::ETHERNET, lid, active_mtu, gids }
+    }
+
+    /// An InfiniBand port, whose one GID is the default subnet prefix and its GUID.
+    pub(crate) fn infiniband(guid: u64, lid: u16) -> Self {
+        let gid = Ipv6Addr::from_bits(0xfe80 << 112 | u128::from(guid));
+        let mut gids = vec![Some(Gid { gid, kind: gid_type::IB, address: None })];
+        gids.resize(8, None);
+        Self { link_layer: link_layer::INFINIBAND, lid, active_mtu: mtu::MTU_4096, gids }
+    }
+
+    pub(crate) fn is_roce(&self) -> bool {
+        self.link_layer == link_layer::ETHERNET
+    }
+
+    pub(crate) fn pkey_table_len(&self) -> u16 {
+        if self.is_roce() { 1 } else { 128 }
+    }
+
+    pub(super) fn attributes(&self, port_num: u8) -> Result<QueryPortResp> {
+        ensure(port_num == PORT_NUMBER, EINVAL)?;
+        const CM_SUP: u32 = 1 << 16;
+        const IP_BASED_GIDS: u32 = 1 << 26;
+        let roce = self.is_roce();
+        Ok(QueryPortResp {
+            port_cap_flags: if roce { CM_SUP | IP_BASED_GIDS } else { CM_SUP },
+            max_msg_sz: 1 << 30,
+            gid_tbl_len: self.gids.len() as u32,
+            pkey_tbl_len: self.pkey_table_len(),
+            lid: self.lid,
+            sm_lid: u16::from(!roce),
+            state: port_state::ACTIVE,
+            max_mtu: mtu::MTU_4096,
+            active_mtu: self.active_mtu,
+            max_vl_num: 1,
+            // Four lanes of 25 Gb/s, with the link up.
+            active_width: 2,
+            active_speed: 32,
+            phys_state: 5,
+            link_layer: self.link_layer,
+            flags: if roce { port_flag::GRH_REQUIRED } else { 0 },
+            ..QueryPortResp::default()
+        })
+    }
+
+    fn gid(&self, index: usize) -> Result<&Gid> {
+        self.gids.get(index).ok_or(EINVAL)?.as_ref().ok_or(ENODATA)
+    }
+
+    pub(super) fn entry(&self, index: u32) -> Result<GidEntry> {
+        self.gid(index as usize).map(|gid| GidEntry {
+            gid: gid.gid.octets(),
+            gid_index: index,
+            port_num: PORT_NUMBER.into(),
+            gid_type: gid.kind,
+            netdev_ifindex: gid.address.as_ref().map_or(0, |address| address.ifindex),
+        })
+    }
+
+    pub(super) fn entries(&self) -> impl Iterator<Item = GidEntry> {
+        (0..self.gids.len() as u32).filter_map(|index| self.entry(index).ok())
+    }
+
+    /// Checks an address vector as `rdma_fill_sgid_attr` and `ib_resolve_eth_dmac` do.
+    pub(super) fn check_path(&self, path: &QpDest) -> Result<()> {
+        if path.is_global == 0 {
+            return ensure(!self.is_roce(), EINVAL);
+        }
+        let Some(source) = &self.gid(path.sgid_index.into())?.address else { return Ok(()) };
+        let destination = Ipv6Addr::from(path.dgid).to_canonical();
+        ensure(source.gid.to_canonical().is_ipv4() == destination.is_ipv4(), EINVAL)?;
+        ensure(!destination.is_unspecified() && !destination.is_multicast(), ENETUNREACH)
+    }
+
+    /// The local address that a RoCE path sends from. RoCE v1 is not IP, so it has none.
+    pub(crate) fn source(&self, path: &QpDest) -> Option<&LocalGid> {
+        let gid = self.gid(path.sgid_index.into()).ok()?;
+        gid.address.as_ref().filter(|_| gid.kind == gid_type::ROCE_V2)
+    }
+
+    /// Reads a file under `ports/1/`, less its final newline.
+    pub(super) fn sysfs(&self, path: &str) -> Result<String> {
+        let Some((table, index)) = path.rsplit_once('/') else {
+            return Ok(match path {
+                "state" => "4: ACTIVE".into(),
+                "phys_state" => "5: LinkUp".into(),
+                "rate" => "100 Gb/sec (4X EDR)".into(),
+                "link_layer" => if self.is_roce() { "Ethernet" } else { "InfiniBand" }.into(),
+                "lid" => format!("{:#x}", self.lid),
+                "lid_mask_count" => "0".into(),
+                _ => return Err(ENOENT),
+            });
+        };
+        let index: usize = index.parse().map_err(|_| ENOENT)?;
+        let gid = self.gids.get(index).ok_or(ENOENT).map(Option::as_ref);
+        Ok(match table {
+            "pkeys" if index == 0 => "0xffff".into(),
+            "pkeys" if index < self.pkey_table_len().into() => "0x0000".into(),
+            "gids" => {
+                let groups = gid?.map_or([0; 8], |gid| gid.gid.segments());
+                groups.map(|group| format!("{group:04x}")).join(":")
+            }
+            "gid_attrs/types" if gid?.ok_or(EINVAL)?.kind == gid_type::ROCE_V2 => "RoCE v2".into(),
+            "gid_attrs/types" => "IB/RoCE v1".into(),
+            "gid_attrs/ndevs" => {
+                gid?.and_then(|gid| gid.address.as_ref()).ok_or(EINVAL)?.interface.clone()
+            }
+            _ => return Err(ENOENT),
+        })
+    }
+}

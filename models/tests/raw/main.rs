@@ -1,0 +1,9 @@
+//! Drives `mlx5-model` with raw ioctls, WQEs and doorbells, with no provider in between.
+
+mod commands;
+mod completions;
+mod envelope;
+mod node;
+mod queues;
+mod rubbish;
+mod sends;
