@@ -7,6 +7,7 @@
 //! Use it through the `models` feature of the `bellpull` crate. Everything here is internal, and may
 //! change in any release.
 
+mod bnxt;
 mod catalogue;
 mod machine;
 mod mlx5;

@@ -8,6 +8,7 @@ use std::sync::Arc;
 use bellpull_providers::seam::Kernel;
 use bellpull_roce::{Options, Progress};
 
+use crate::bnxt::{Bnxt, Generation};
 use crate::mlx5::Mlx5;
 use crate::nic::{Nic, Rings};
 use crate::uverbs::{Card, Driver, Port};
@@ -48,8 +49,11 @@ pub fn boot(model: Model, options: &ModelOptions, stepped: bool) -> io::Result<A
     link.address = options.address;
     link.progress = if stepped { Progress::Manual } else { Progress::Thread };
     (link.faults.seed, link.faults.loss) = (options.seed, options.loss);
+    let ethernet = &ModelOptions { infiniband: false, ..options.clone() };
     match model {
         Model::Mlx5 => assemble(Mlx5::new(options), link, options),
+        Model::BnxtP5 => assemble(Bnxt::new(Generation::P5, options), link, ethernet),
+        Model::BnxtP7 => assemble(Bnxt::new(Generation::P7, options), link, ethernet),
     }
 }
 

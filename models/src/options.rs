@@ -11,11 +11,15 @@ use bellpull_providers::{DeviceOptions, Error, ErrorKind, Result, text};
 pub enum Model {
     /// A ConnectX-5, called `mlx5-model`.
     Mlx5,
+    /// A Broadcom Thor, called `bnxt-p5-model`.
+    BnxtP5,
+    /// A Broadcom Thor2, called `bnxt-p7-model`.
+    BnxtP7,
 }
 
 impl Model {
     /// Every model.
-    pub const ALL: &[Self] = &[Self::Mlx5];
+    pub const ALL: &[Self] = &[Self::Mlx5, Self::BnxtP5, Self::BnxtP7];
 
     /// The version of each vendor's part of the uverbs ABI.
     pub const ABI_VERSION: u32 = 1;
@@ -24,6 +28,7 @@ impl Model {
     pub fn driver(self) -> &'static str {
         match self {
             Self::Mlx5 => "mlx5",
+            Self::BnxtP5 | Self::BnxtP7 => "bnxt_re",
         }
     }
 
@@ -31,6 +36,8 @@ impl Model {
     pub fn name(self) -> &'static str {
         match self {
             Self::Mlx5 => "mlx5-model",
+            Self::BnxtP5 => "bnxt-p5-model",
+            Self::BnxtP7 => "bnxt-p7-model",
         }
     }
 
@@ -57,7 +64,7 @@ pub struct ModelOptions {
     /// The one address that it binds. By default it has all of the host's addresses, or loopback
     /// if it is on InfiniBand, and any free UDP port.
     pub address: Option<SocketAddr>,
-    /// Makes the port InfiniBand, not Ethernet. Its LID is its UDP port, and its subnet is the
+    /// Makes an mlx5's port InfiniBand. Its LID is its UDP port, and its subnet is the
     /// models that bind the same IP address.
     pub infiniband: bool,
     /// Acknowledges a write before its data are in memory, as a NIC may. On by default.
@@ -71,6 +78,8 @@ pub struct ModelOptions {
     pub user_index: bool,
     /// Whether a bnxt asks for its doorbells to be paced.
     pub pacing: bool,
+    /// Whether a P5 has the MSN table, as with later firmware. A P7 always has it.
+    pub msn_table: bool,
     /// The chip number that a bnxt reports, in place of its own.
     pub chip: Option<u16>,
 }
@@ -87,6 +96,7 @@ impl Default for ModelOptions {
             write_combining: true,
             user_index: true,
             pacing: false,
+            msn_table: false,
             chip: None,
         }
     }
@@ -102,6 +112,7 @@ const VARIANTS: &[(&str, Change)] = &[
     ("no-blueflame", |options| options.write_combining = false),
     ("cqe-v0", |options| options.user_index = false),
     ("pacing", |options| options.pacing = true),
+    ("msn-table", |options| options.msn_table = true),
 ];
 
 impl ModelOptions {

@@ -11,7 +11,7 @@ use bellpull_roce::{Received, Status};
 use zerocopy::transmute;
 
 use super::Record;
-use crate::nic::Overrun;
+use crate::nic::{Alarm, Armed, Overrun};
 use crate::user::Span;
 use crate::uverbs::Source;
 
@@ -112,39 +112,26 @@ pub(super) struct Context {
     pub(super) record: Record,
     pub(super) uar: u32,
     pub(super) ignore_overrun: bool,
-    pub(super) channel: Arc<Source>,
     pub(super) events: Arc<Source>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-enum Armed {
-    No,
-    ForSolicited,
-    ForAny,
 }
 
 #[derive(Debug)]
 pub(crate) struct Cq {
     context: Context,
-    produced: u64,
-    /// What `produced` was after the last solicited or failed completion.
-    solicited: u64,
-    armed: Armed,
-    events_raised: u32,
+    alarm: Alarm,
     overrun: bool,
     junk: fastrand::Rng,
 }
 
 impl Cq {
-    pub(super) fn new(context: Context, seed: u64) -> Self {
+    pub(super) fn new(context: Context, alarm: Alarm, seed: u64) -> Self {
         let junk = fastrand::Rng::with_seed(seed ^ u64::from(context.cqn));
-        let armed = Armed::No;
-        Self { context, produced: 0, solicited: 0, armed, events_raised: 0, overrun: false, junk }
+        Self { context, alarm, overrun: false, junk }
     }
 
     /// How many entries lie beyond a 24-bit consumer index.
     fn unconsumed(&self, consumer_index: u32) -> u64 {
-        ((self.produced as u32).wrapping_sub(consumer_index) & CQ_CI_MASK).into()
+        ((self.alarm.produced() as u32).wrapping_sub(consumer_index) & CQ_CI_MASK).into()
     }
 
     pub(super) fn push(&mut self, completion: Completion) -> Result<(), Overrun> {
@@ -165,18 +152,16 @@ impl Cq {
         let mut junk = [0; 64];
         self.junk.fill(&mut junk);
         let mut cqe = completion.encode(junk);
-        cqe.op_own |= (self.produced / entries % 2) as u8;
-        let end = ((self.produced % entries) as usize + 1) * stride;
+        cqe.op_own |= (self.alarm.produced() / entries % 2) as u8;
+        let end = ((self.alarm.produced() % entries) as usize + 1) * stride;
         // The last word holds the owner bit, and so goes last.
         let [body @ .., last]: [u32; 16] = transmute!(cqe);
         ring.write(end - size_of::<Cqe64>(), &body);
         ring.store(end - size_of::<u32>(), last);
 
-        self.produced += 1;
-        if completion.solicits() {
-            self.solicited = self.produced;
+        if self.alarm.count(completion.solicits()) {
+            self.alarm.raise();
         }
-        self.notify(1);
         Ok(())
     }
 
@@ -187,10 +172,10 @@ impl Cq {
         } else if request != self.context.record.word(CQ_ARM_DB) {
             Some("differs from its doorbell record")
         } else {
-            match self.events_raised.wrapping_sub(request >> CQ_ARM_SN_SHIFT) & 3 {
+            match self.alarm.raised().wrapping_sub(request >> CQ_ARM_SN_SHIFT) & 3 {
                 0 => None,
                 // The last event is still on its way, and answers this request too.
-                1 if self.events_raised > 0 => return,
+                1 if self.alarm.raised() > 0 => return,
                 _ => Some("has a sequence number that does not count its events"),
             }
         };
@@ -200,21 +185,8 @@ impl Cq {
         }
         let wanted =
             if request & CQ_DB_REQ_NOT_SOL == 0 { Armed::ForAny } else { Armed::ForSolicited };
-        self.armed = self.armed.max(wanted);
-        self.notify(self.unconsumed(request));
-    }
-
-    /// Raises the event if one of the `latest` entries is of the kind that the queue waits for.
-    fn notify(&mut self, latest: u64) {
-        let due = match self.armed {
-            Armed::No => false,
-            Armed::ForSolicited => self.solicited > self.produced.saturating_sub(latest),
-            Armed::ForAny => latest > 0,
-        };
-        if due {
-            self.armed = Armed::No;
-            self.events_raised = self.events_raised.wrapping_add(1);
-            self.context.channel.notify();
+        if self.alarm.arm(wanted, self.unconsumed(request)) {
+            self.alarm.raise();
         }
     }
 }

@@ -1,6 +1,7 @@
 //! The commands of `mlx5_ib`, with its checks and its size formulas.
 
 use std::mem::offset_of;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 use bellpull_hw_specs::mlx5::{
@@ -18,9 +19,9 @@ use super::qp::{self, Qp};
 use super::uar::{self, BF_REG_SIZE, Uars};
 use super::{MAX_QPS, MAX_WQE_SIZE, Record};
 use crate::ModelOptions;
-use crate::nic::Nic;
+use crate::nic::{Alarm, Nic};
 use crate::user::{Result, Span, ensure, page_size};
-use crate::uverbs::{Bundle, CqInit, Driver, Method, Spec, Store, Udata, cleared};
+use crate::uverbs::{Bundle, CqInit, Driver, Method, Port, Spec, Store, Udata, cleared};
 
 const MAX_QP_SIZE: u32 = 1 << 15;
 const MAX_CQ_SIZE: u32 = 1 << 22;
@@ -121,7 +122,7 @@ impl Driver for Mlx5 {
         Ok(())
     }
 
-    fn alloc_context(&self, udata: Udata<'_>) -> Result<Context> {
+    fn alloc_context(&self, _: &Arc<std::fs::File>, udata: Udata<'_>) -> Result<Context> {
         let len = udata.input.len();
         ensure(len == 8 || len >= offset_of!(AllocUcontextReq, max_cqe_version), EINVAL)?;
         let request: AllocUcontextReq = udata.request();
@@ -191,8 +192,8 @@ impl Driver for Mlx5 {
         udata.respond(&cqn)?;
 
         let (stride, ignore_overrun) = (request.cqe_size as usize, flags & IGNORE_OVERRUN != 0);
-        let cq = cq::Context { cqn, ring, stride, record, uar, ignore_overrun, channel, events };
-        Ok((Cq::new(cq, self.seed), entries - 1))
+        let cq = cq::Context { cqn, ring, stride, record, uar, ignore_overrun, events };
+        Ok((Cq::new(cq, Alarm::new(channel), self.seed), entries - 1))
     }
 
     fn create_qp(&self, context: &mut Context, cap: &mut QpCap, udata: Udata<'_>) -> Result<Qp> {
@@ -243,7 +244,13 @@ impl Driver for Mlx5 {
         }))
     }
 
-    fn modify_qp(&self, mask: u32, next: &mut QueryQpResp, udata: Udata<'_>) -> Result<()> {
+    fn modify_qp(
+        &self,
+        _: &Port,
+        mask: u32,
+        next: &mut QueryQpResp,
+        udata: Udata<'_>,
+    ) -> Result<()> {
         // `comp_mask`, a burst size for pacing and ECE options, none of which the model has.
         ensure(udata.input.is_empty() || udata.input.len() >= 16, EINVAL)?;
         ensure(cleared(udata.input, 0), EOPNOTSUPP)?;

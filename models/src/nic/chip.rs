@@ -6,13 +6,13 @@ use std::time::{Duration, Instant};
 use bellpull_hw_specs::uverbs::{access, event};
 use bellpull_providers::keys::{Keys, Registration};
 use bellpull_roce::{
-    Access, Atomic, Denied, Event, Host, Notice, Operation, Place, RecvCompletion, RecvWqe, Rights,
-    SendCompletion, SendWqe, Start, Status,
+    Access, Atomic, Denied, Event, Host, Notice, Operation, Place, Psn, RecvCompletion, RecvWqe,
+    Rights, SendCompletion, SendWqe, Start, Status,
 };
 use nix::errno::Errno::ENOMEM;
 use slab::Slab;
 
-use super::{Memory, Overrun, Parts, Rings};
+use super::{Memory, Overrun, Parts, Queue, Rings};
 use crate::ModelOptions;
 
 /// How long written data may stay on their way to memory, if nothing pushes them.
@@ -29,11 +29,12 @@ pub(super) struct Pair<R> {
     /// Writes that have been acknowledged and have not reached memory, oldest first.
     unplaced: Vec<(Place, Vec<u8>)>,
     overran: bool,
+    halted: bool,
 }
 
 impl<R> Pair<R> {
     pub(super) fn new(qpn: u32, parts: Parts<R>) -> Self {
-        Self { qpn, parts, unplaced: Vec::new(), overran: false }
+        Self { qpn, parts, unplaced: Vec::new(), overran: false, halted: false }
     }
 }
 
@@ -48,6 +49,8 @@ pub(super) struct Chip<R: Rings> {
     notices: VecDeque<Notice>,
     /// The slots of the queue pairs in error.
     failed: BTreeSet<usize>,
+    /// The slots that have completed a send entry in this step.
+    progressed: BTreeSet<usize>,
     pub(super) atomics: bool,
     late_placement: bool,
     /// The keys that were registered with relaxed ordering.
@@ -68,6 +71,7 @@ impl<R: Rings> Chip<R> {
             memory: HashMap::new(),
             notices: VecDeque::new(),
             failed: BTreeSet::new(),
+            progressed: BTreeSet::new(),
             atomics: options.atomics,
             late_placement: options.late_placement,
             relaxed: HashSet::new(),
@@ -122,15 +126,31 @@ impl<R: Rings> Chip<R> {
         self.place(slot);
         self.unplaced.remove(&slot);
         self.failed.remove(&slot);
+        self.progressed.remove(&slot);
         self.notices.retain(|&notice| notice != Notice::Fail(qpn));
-        self.pairs[slot].overran = false;
+        (self.pairs[slot].overran, self.pairs[slot].halted) = (false, false);
         self.pairs[slot].parts.rings.reset();
     }
 
     pub(super) fn remove(&mut self, qpn: u32) {
+        let Some(&slot) = self.slots.get(&qpn) else { return };
+        if self.pairs[slot].parts.rings.is_busy() {
+            self.halt(slot);
+        }
         self.reset(qpn);
-        if let Some(slot) = self.slots.remove(&qpn) {
-            self.pairs.remove(slot);
+        self.slots.remove(&qpn);
+        self.pairs.remove(slot);
+    }
+
+    /// Has a queue pair say its last word, unless it has.
+    fn halt(&mut self, slot: usize) {
+        if std::mem::replace(&mut self.pairs[slot].halted, true) {
+            return;
+        }
+        let Parts { send_cqn, recv_cqn, .. } = self.pairs[slot].parts;
+        self.complete(slot, send_cqn, false, |rings, cq| rings.halt(cq, Queue::Send));
+        if recv_cqn != send_cqn {
+            self.complete(slot, recv_cqn, false, |rings, cq| rings.halt(cq, Queue::Receive));
         }
     }
 
@@ -168,7 +188,7 @@ impl<R: Rings> Chip<R> {
             pair.parts.events.raise(event::QP_FATAL);
             self.notices.push_back(Notice::Fail(pair.qpn));
         }
-        if !succeeded {
+        if !succeeded || pair.overran {
             self.failed.insert(slot);
         }
     }
@@ -189,10 +209,18 @@ impl<R: Rings> Host for Chip<R> {
         fetched
     }
 
+    fn locate(&mut self, slot: usize, psn: Psn, recorded: Start) -> Option<Start> {
+        self.pairs[slot].parts.rings.locate(psn, recorded)
+    }
+
     fn complete_send(&mut self, slot: usize, completion: SendCompletion) {
         let (cqn, succeeded) =
             (self.pairs[slot].parts.send_cqn, completion.status == Status::Success);
         self.complete(slot, cqn, succeeded, |rings, cq| rings.complete_send(cq, completion));
+        self.progressed.insert(slot);
+        if let Some(event) = R::event_for(completion.status) {
+            self.pairs[slot].parts.events.raise(event);
+        }
     }
 
     fn take_recv(&mut self, slot: usize, wqe: &mut RecvWqe) -> bool {
@@ -231,6 +259,9 @@ impl<R: Rings> Host for Chip<R> {
 
     fn atomic(&mut self, slot: usize, place: Place, atomic: Atomic) -> Result<u64, Denied> {
         self.place(slot);
+        if R::COHERENT_ATOMICS {
+            return self.keys.atomic(self.domain(slot), place, atomic);
+        }
         // The two halves are a trip over PCIe apart, in which the CPU may do anything.
         let trip = || (0..16).for_each(|_| std::hint::spin_loop());
         self.keys.split_atomic(self.domain(slot), place, atomic, trip)
@@ -241,6 +272,7 @@ impl<R: Rings> Host for Chip<R> {
             self.failed.insert(slot);
         }
         self.pairs[slot].parts.events.raise(match what {
+            Event::Established if !R::REPORTS_FIRST_PACKET => return,
             Event::Established => event::COMM_EST,
             Event::InvalidRequest => event::QP_REQ_ERR,
             Event::AccessViolation => event::QP_ACCESS_ERR,
@@ -257,6 +289,13 @@ impl<R: Rings> Host for Chip<R> {
             && *self.placement_due.get_or_insert(now + PLACEMENT_DELAY) <= now
         {
             self.place_all();
+        }
+        let running = |&slot: &usize| !self.pairs[slot].halted;
+        for slot in self.failed.iter().copied().filter(running).collect::<Vec<_>>() {
+            self.halt(slot);
+        }
+        while let Some(slot) = self.progressed.pop_first() {
+            self.complete(slot, self.pairs[slot].parts.send_cqn, true, R::publish);
         }
         let failed = self.failed.iter().map(|&slot| &self.pairs[slot]);
         let unflushed = failed.filter(|pair| pair.parts.rings.has_recv());

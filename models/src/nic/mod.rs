@@ -1,6 +1,7 @@
 //! The part of the silicon that is the same for every vendor: queue pairs on the RC transport,
 //! memory keys, and the commands by which a kernel driver manages them.
 
+mod alarm;
 mod chip;
 mod rings;
 
@@ -15,11 +16,15 @@ use bellpull_roce::{
 use memmap2::MmapRaw;
 use nix::errno::Errno::{EADDRNOTAVAIL, EINVAL, ENOMEM, EOPNOTSUPP};
 
+pub(crate) use self::alarm::{Alarm, Armed};
 use self::chip::{Chip, Pair};
-pub(crate) use self::rings::{Overrun, Rings};
+pub(crate) use self::rings::{Overrun, Queue, Rings};
 use crate::ModelOptions;
 use crate::user::{Result, Span, ensure};
 use crate::uverbs::{Port, Source};
+
+/// Whether a doorbell is in order, or else why not.
+type Verdict = std::result::Result<(), &'static str>;
 
 /// What a memory key stands for.
 #[derive(Debug)]
@@ -87,7 +92,7 @@ impl<R: Rings> Nic<R> {
     pub(crate) fn new_cqn(&self) -> u32 {
         let nic = self.device.lock();
         loop {
-            let cqn = self.queues.fetch_add(1, Relaxed) & 0xff_ffff;
+            let cqn = self.queues.fetch_add(1, Relaxed) % (1 << R::CQN_BITS);
             if !nic.host().cqs.contains_key(&cqn) {
                 return cqn;
             }
@@ -104,6 +109,10 @@ impl<R: Rings> Nic<R> {
 
     pub(crate) fn create_cq(&self, cqn: u32, cq: R::Cq) {
         self.device.lock().host_mut().cqs.insert(cqn, cq);
+    }
+
+    pub(crate) fn query_cq<T>(&self, cqn: u32, look: impl FnOnce(&R::Cq) -> T) -> Option<T> {
+        self.device.lock().host().cqs.get(&cqn).map(look)
     }
 
     pub(crate) fn destroy_cq(&self, cqn: u32) {
@@ -209,21 +218,25 @@ impl<R: Rings> Nic<R> {
         }
     }
 
-    /// Passes a doorbell to a queue pair. If `ring` finds fault with it, the queue pair fails.
-    pub(crate) fn ring_sq(
-        &self,
-        qpn: u32,
-        ring: impl FnOnce(&mut R) -> std::result::Result<(), &'static str>,
-    ) {
+    /// Passes a doorbell to a send queue. If `ring` finds fault with it, the queue pair fails.
+    pub(crate) fn ring_sq(&self, qpn: u32, ring: impl FnOnce(&mut R) -> Verdict) {
+        self.ring(qpn, Queue::Send, ring);
+    }
+
+    /// Likewise to a receive queue.
+    pub(crate) fn ring_rq(&self, qpn: u32, ring: impl FnOnce(&mut R) -> Verdict) {
+        self.ring(qpn, Queue::Receive, ring);
+    }
+
+    fn ring(&self, qpn: u32, queue: Queue, ring: impl FnOnce(&mut R) -> Verdict) {
         let mut nic = self.device.lock();
         let (Some(&slot), Ok(status)) = (nic.host().slots.get(&qpn), nic.status(qpn)) else {
             return tracing::error!("a doorbell names QP {qpn:#x}, which does not exist");
         };
         let Parts { rings, events, .. } = &mut nic.host_mut().pairs[slot].parts;
-        let flaw = ring(rings).err().or(match status.state {
-            QpState::Idle | QpState::Receiving => Some("the queue pair is not ready to send"),
-            QpState::Sending | QpState::Error => None,
-        });
+        let early =
+            queue == Queue::Send && matches!(status.state, QpState::Idle | QpState::Receiving);
+        let flaw = ring(rings).err().or(early.then_some("the queue pair is not ready to send"));
         if let Some(flaw) = flaw {
             tracing::error!("a doorbell of QP {qpn:#x} is refused: {flaw}");
             if status.state != QpState::Error {

@@ -2,16 +2,31 @@
 
 use std::fmt::Debug;
 
-use bellpull_roce::{QpConfig, RecvCompletion, RecvWqe, SendCompletion, SendWqe, Start};
+use bellpull_roce::{
+    Psn, QpConfig, RecvCompletion, RecvWqe, SendCompletion, SendWqe, Start, Status,
+};
 
 /// A completion was lost, because its queue was full.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Overrun;
 
+/// One half of a queue pair.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Queue {
+    Send,
+    Receive,
+}
+
 /// A queue pair's rings. The methods that share a name with [`bellpull_roce::Host`]'s do the same.
 pub(crate) trait Rings: Debug + Send + 'static {
     /// How wide a queue pair number is.
     const QPN_BITS: u32;
+    /// How wide a completion queue's number is.
+    const CQN_BITS: u32 = 24;
+    /// Whether the chip's atomics are atomic against the CPU's too.
+    const COHERENT_ATOMICS: bool = false;
+    /// Whether a packet that arrives before RTS raises `COMM_EST`.
+    const REPORTS_FIRST_PACKET: bool = true;
 
     /// The vendor's completion queue.
     type Cq: Debug + Send;
@@ -23,11 +38,25 @@ pub(crate) trait Rings: Debug + Send + 'static {
 
     fn fetch_send(&mut self, start: Start, wqe: &mut SendWqe) -> bool;
 
+    fn locate(&self, _psn: Psn, recorded: Start) -> Option<Start> {
+        Some(recorded)
+    }
+
     fn complete_send(
         &mut self,
         cq: &mut Self::Cq,
         completion: SendCompletion,
     ) -> Result<(), Overrun>;
+
+    /// Writes the send completions that have been held back, at the end of a step.
+    fn publish(&mut self, _cq: &mut Self::Cq) -> Result<(), Overrun> {
+        Ok(())
+    }
+
+    /// The asynchronous event that follows a send entry's completion with this status.
+    fn event_for(_failure: Status) -> Option<u32> {
+        None
+    }
 
     /// Whether a receive is posted and not yet taken.
     fn has_recv(&self) -> bool;
@@ -39,6 +68,17 @@ pub(crate) trait Rings: Debug + Send + 'static {
         cq: &mut Self::Cq,
         completion: RecvCompletion,
     ) -> Result<(), Overrun>;
+
+    /// Whether destroying the queue pair now would [`halt`](Self::halt) it first.
+    fn is_busy(&self) -> bool {
+        false
+    }
+
+    /// Tells each of its completion queues, once, that the queue pair has stopped. One that serves
+    /// both halves is told as the send queue's.
+    fn halt(&mut self, _cq: &mut Self::Cq, _queue: Queue) -> Result<(), Overrun> {
+        Ok(())
+    }
 
     /// Forgets all work, and starts again from the first entry of each ring.
     fn reset(&mut self);

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use bellpull_hw_specs::uverbs::{QpCap, QueryDeviceResp, QueryQpResp};
 use bellpull_providers::seam::Protection;
 
-use super::{Bundle, File, Source, Spec, Udata};
+use super::{Bundle, File, Port, Source, Spec, Udata};
 use crate::nic::{Nic, Rings};
 use crate::user::Result;
 
@@ -36,7 +36,8 @@ pub(crate) trait Driver: Debug + Send + Sync + Sized + 'static {
     /// Answers the vendor's part of the extended `QUERY_DEVICE`.
     fn query_device(&self, udata: Udata<'_>) -> Result<()>;
 
-    fn alloc_context(&self, udata: Udata<'_>) -> Result<Self::Context>;
+    /// `node` is the memory behind the node's mappings, for the pages that the device fills.
+    fn alloc_context(&self, node: &Arc<std::fs::File>, udata: Udata<'_>) -> Result<Self::Context>;
 
     fn alloc_pd(&self, context: &mut Self::Context, pdn: u32, udata: Udata<'_>) -> Result<()>;
 
@@ -56,8 +57,17 @@ pub(crate) trait Driver: Debug + Send + Sync + Sized + 'static {
         udata: Udata<'_>,
     ) -> Result<Self::Rings>;
 
+    /// Tells the caller what only the chip could: the number of the queue pair that it created.
+    fn created_qp(_qpn: u32, _udata: Udata<'_>) {}
+
     /// Checks the attributes that a queue pair is about to have, and rounds them as the chip will.
-    fn modify_qp(&self, mask: u32, next: &mut QueryQpResp, udata: Udata<'_>) -> Result<()>;
+    fn modify_qp(
+        &self,
+        port: &Port,
+        mask: u32,
+        next: &mut QueryQpResp,
+        udata: Udata<'_>,
+    ) -> Result<()>;
 
     /// Fills in the capacities that `QUERY_QP` reports.
     fn query_qp(qp: &Self::Rings, response: &mut QueryQpResp);

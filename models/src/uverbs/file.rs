@@ -71,6 +71,8 @@ struct Entry {
 #[derive(Debug)]
 pub(crate) struct File<D: Driver> {
     pub(crate) card: Arc<Card<D>>,
+    /// The memory behind the node's mappings.
+    backing: Arc<std::fs::File>,
     context: Option<D::Context>,
     objects: Slab<Entry>,
     event_files: Files,
@@ -89,9 +91,9 @@ macro_rules! lookup {
 }
 
 impl<D: Driver> File<D> {
-    pub(super) fn new(card: Arc<Card<D>>) -> Self {
+    pub(super) fn new(card: Arc<Card<D>>, backing: Arc<std::fs::File>) -> Self {
         let (objects, event_files) = Default::default();
-        Self { card, context: None, objects, event_files, default_events: None }
+        Self { card, backing, context: None, objects, event_files, default_events: None }
     }
 
     pub(super) fn context(&self) -> Result<&D::Context> {
@@ -144,7 +146,7 @@ impl<D: Driver> File<D> {
 
     pub(super) fn get_context(&mut self, udata: Udata<'_>) -> Result<()> {
         ensure(self.context.is_none(), EINVAL)?;
-        self.context = Some(self.card.driver.alloc_context(udata)?);
+        self.context = Some(self.card.driver.alloc_context(&self.backing, udata)?);
         Ok(())
     }
 
@@ -254,6 +256,7 @@ impl<D: Driver> File<D> {
         let rings = driver.create_qp(context, &mut cap, udata)?;
         let parts = Parts { rings, pdn, send_cqn, recv_cqn, events: events.clone() };
         let qpn = self.card.nic.create_qp(parts)?;
+        D::created_qp(qpn, udata);
         let object = Object::Qp { qpn, attributes: Box::default(), events };
         Ok(CreatedQp { handle: self.insert(object, &[new.pd, new.send_cq, new.recv_cq]), qpn, cap })
     }
@@ -262,7 +265,7 @@ impl<D: Driver> File<D> {
         let card = self.card.clone();
         let (qpn, now) = lookup!(self, request.qp_handle.into(), Object::Qp { qpn, attributes, .. } => (*qpn, attributes));
         let mut next = transition::apply(&card.port, now, request)?;
-        card.driver.modify_qp(request.attr_mask, &mut next, udata)?;
+        card.driver.modify_qp(&card.port, request.attr_mask, &mut next, udata)?;
         card.nic.modify_qp(qpn, &card.port, &next)?;
         **now = next;
         Ok(())

@@ -14,7 +14,6 @@ mod port;
 mod transition;
 
 use std::io;
-use std::os::fd::OwnedFd;
 use std::sync::{Arc, Mutex, Weak};
 
 use bellpull_hw_specs::uverbs::{attr, method, object};
@@ -46,7 +45,8 @@ impl<D: Driver> Card<D> {
     pub(crate) fn open(self: &Arc<Self>) -> io::Result<Arc<dyn Kernel>> {
         let backing = memfd_create(c"bellpull-model", MFdFlags::MFD_CLOEXEC)?;
         nix::unistd::ftruncate(&backing, NODE_SIZE as i64)?;
-        let file = Arc::new(Mutex::new(File::new(self.clone())));
+        let backing = Arc::new(std::fs::File::from(backing));
+        let file = Arc::new(Mutex::new(File::new(self.clone(), backing.clone())));
         let bus = Arc::new(Bus { file: Arc::downgrade(&file), backing, windows: Mutex::default() });
         Ok(Arc::new(Node { card: self.clone(), file, bus }))
     }
@@ -115,11 +115,11 @@ unsafe impl<D: Driver> Kernel for Node<D> {
         let mut options = MmapOptions::new();
         options.offset(offset).len(pages as usize);
         if protection == Protection::Read {
-            return options.len(len).map_raw_read_only(&self.bus.backing);
+            return options.len(len).map_raw_read_only(&*self.bus.backing);
         }
-        let window = Arc::new(options.map_raw_read_only(&self.bus.backing)?);
+        let window = Arc::new(options.map_raw_read_only(&*self.bus.backing)?);
         lock(&self.bus.windows).insert(offset, window);
-        options.len(len).map_raw(&self.bus.backing)
+        options.len(len).map_raw(&*self.bus.backing)
     }
 
     fn observer(&self) -> Option<Arc<dyn Observer>> {
@@ -140,7 +140,7 @@ impl<D: Driver> Drop for Node<D> {
 #[derive(Debug)]
 struct Bus<D: Driver> {
     file: Weak<Mutex<File<D>>>,
-    backing: OwnedFd,
+    backing: Arc<std::fs::File>,
     /// The device's own view of each writable mapping, by offset.
     windows: Mutex<std::collections::BTreeMap<u64, Arc<MmapRaw>>>,
 }

@@ -23,7 +23,7 @@ struct Gid {
 pub(crate) struct Port {
     link_layer: u8,
     lid: u16,
-    active_mtu: u8,
+    pub(crate) active_mtu: u8,
     gids: Vec<Option<Gid>>,
 }
 

@@ -1,0 +1,213 @@
+//! A completion queue, as the NIC fills it and raises its events.
+
+use std::sync::Arc;
+
+use bellpull_hw_specs::bnxt::{
+    CQE_PHASE, CQE_TYPE_MASK, CqBase, CqReqEntry, CqResRc, CqTerminal, DB_TOGGLE_MASK, WR_ID_MASK,
+    cqe_type, req_status, res_flag, res_status,
+};
+use bellpull_hw_specs::uverbs::event;
+use bellpull_roce::{Received, Status};
+use zerocopy::transmute;
+
+use super::Refusal;
+use super::doorbell::{Doorbell, Laps};
+use super::pages::Page;
+use crate::nic::{Alarm, Armed, Overrun};
+use crate::user::Span;
+use crate::uverbs::Source;
+
+/// What a CQE has to say.
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Completion {
+    Send { index: u16, status: Status },
+    Receive { id: u32, outcome: Result<Received, Status> },
+    Terminal { send_index: u16, receive_index: u16 },
+}
+
+impl Completion {
+    /// Whether it wakes a queue that is armed for solicited completions only.
+    fn solicits(self) -> bool {
+        match self {
+            Self::Send { status, .. } => status != Status::Success,
+            Self::Receive { outcome, .. } => outcome.ok().is_none_or(|arrival| arrival.solicited),
+            Self::Terminal { .. } => true,
+        }
+    }
+
+    /// Writes what the format defines over `junk`, and nothing more. The phase is left clear.
+    fn encode(self, handle: u64, junk: [u8; 32]) -> CqBase {
+        let (mut cqe, kind, status): (CqBase, _, _) = match self {
+            Self::Send { index, status } => {
+                let mut cqe: CqReqEntry = transmute!(junk);
+                cqe.qp_handle.set(handle);
+                cqe.sq_cons_idx.set(index);
+                // rdma-core reads the index as 32 bits.
+                cqe.reserved16_1.set(0);
+                (transmute!(cqe), cqe_type::REQ, requester_status(status))
+            }
+            Self::Receive { id, outcome } => {
+                let mut cqe: CqResRc = transmute!(junk);
+                cqe.qp_handle.set(handle);
+                cqe.srq_or_rq_wr_id.set(cqe.srq_or_rq_wr_id.get() & !WR_ID_MASK | id);
+                cqe.flags.set(0);
+                let status = outcome.map_or_else(responder_status, |it| describe(&mut cqe, it));
+                (transmute!(cqe), cqe_type::RES_RC, status)
+            }
+            Self::Terminal { send_index, receive_index } => {
+                let mut cqe: CqTerminal = transmute!(junk);
+                cqe.qp_handle.set(handle);
+                cqe.sq_cons_idx.set(send_index);
+                cqe.rq_cons_idx.set(receive_index);
+                (transmute!(cqe), cqe_type::TERMINAL, req_status::OK)
+            }
+        };
+        cqe.cqe_type_toggle = cqe.cqe_type_toggle & !(CQE_TYPE_MASK | CQE_PHASE) | kind;
+        cqe.status = status;
+        cqe
+    }
+}
+
+/// Fills in a successful receive, and returns its status.
+fn describe(cqe: &mut CqResRc, arrival: Received) -> u8 {
+    cqe.length.set(arrival.len);
+    if let Some(immediate) = arrival.immediate {
+        cqe.imm_data_or_inv_r_key.set(immediate);
+        cqe.flags.set(if arrival.write { res_flag::IMM | res_flag::RDMA } else { res_flag::IMM });
+    }
+    res_status::OK
+}
+
+fn requester_status(status: Status) -> u8 {
+    match status {
+        Status::Success => req_status::OK,
+        Status::LocalLength => req_status::LOCAL_LENGTH_ERR,
+        Status::LocalQpOperation => req_status::LOCAL_QP_OPERATION_ERR,
+        Status::LocalProtection => req_status::LOCAL_PROTECTION_ERR,
+        Status::Flushed => req_status::WORK_REQUEST_FLUSHED_ERR,
+        Status::BadResponse => req_status::BAD_RESPONSE_ERR,
+        Status::RemoteInvalidRequest => req_status::REMOTE_INVALID_REQUEST_ERR,
+        Status::RemoteAccess => req_status::REMOTE_ACCESS_ERR,
+        Status::RemoteOperation => req_status::REMOTE_OPERATION_ERR,
+        Status::RetryExceeded => req_status::TRANSPORT_RETRY_CNT_ERR,
+        Status::RnrRetryExceeded => req_status::RNR_NAK_RETRY_CNT_ERR,
+    }
+}
+
+fn responder_status(failure: Status) -> u8 {
+    match failure {
+        Status::LocalLength => res_status::LOCAL_LENGTH_ERR,
+        Status::LocalProtection => res_status::LOCAL_PROTECTION_ERR,
+        Status::RemoteAccess => res_status::LOCAL_ACCESS_ERROR,
+        Status::RemoteInvalidRequest => res_status::REMOTE_INVALID_REQUEST_ERR,
+        _ => res_status::LOCAL_QP_OPERATION_ERR,
+    }
+}
+
+/// What the driver tells the NIC of a new queue.
+#[derive(Debug)]
+pub(super) struct Context {
+    pub(super) cqn: u32,
+    pub(super) ring: Span,
+    pub(super) dpi: u32,
+    /// Where a P7's kernel driver shows the toggle of the latest event.
+    pub(super) toggle: Option<Page>,
+    pub(super) events: Arc<Source>,
+}
+
+#[derive(Debug)]
+pub(crate) struct Cq {
+    pub(super) context: Context,
+    laps: Laps,
+    /// The position in the last doorbell.
+    consumed: u32,
+    alarm: Alarm,
+    overrun: bool,
+    junk: fastrand::Rng,
+}
+
+impl Cq {
+    /// The phase of the first lap's entries.
+    pub(super) const FIRST_PHASE: u8 = CQE_PHASE;
+
+    pub(super) fn new(context: Context, alarm: Alarm, seed: u64) -> Self {
+        let laps = Laps { depth: (context.ring.len() / size_of::<CqBase>()) as u32 };
+        let junk = fastrand::Rng::with_seed(seed ^ u64::from(context.cqn));
+        Self { context, laps, consumed: 0, alarm, overrun: false, junk }
+    }
+
+    /// The position of the next entry.
+    fn produced(&self) -> u32 {
+        (self.alarm.produced() % u64::from(2 * self.laps.depth)) as u32
+    }
+
+    fn unconsumed(&self) -> u32 {
+        self.laps.distance(self.consumed, self.produced())
+    }
+
+    pub(super) fn push(&mut self, handle: u64, completion: Completion) -> Result<(), Overrun> {
+        let Context { cqn, ring, .. } = self.context;
+        let room = self.laps.depth - 1;
+        if self.unconsumed() == room && !std::mem::replace(&mut self.overrun, true) {
+            tracing::error!("CQ {cqn:#x} is overrun: its doorbell shows all {room} entries unread");
+            self.context.events.raise(event::CQ_ERR);
+        }
+        if self.overrun {
+            return Err(Overrun);
+        }
+
+        let mut junk = [0; 32];
+        self.junk.fill(&mut junk);
+        let mut cqe = completion.encode(handle, junk);
+        cqe.cqe_type_toggle |= Self::FIRST_PHASE ^ u8::from(self.produced() >= self.laps.depth);
+        let start = self.laps.index(self.produced()) as usize * size_of::<CqBase>();
+        // The word with the phase goes last.
+        let [body @ .., phased, tail]: [u32; 8] = transmute!(cqe);
+        ring.write(start, &body);
+        ring.write(start + size_of_val(&body) + size_of_val(&phased), &tail);
+        ring.store(start + size_of_val(&body), phased);
+
+        if self.alarm.count(completion.solicits()) {
+            self.raise();
+        }
+        Ok(())
+    }
+
+    /// Takes a doorbell. Each carries the consumer's position, whether or not it arms the queue.
+    pub(super) fn ring(&mut self, doorbell: Doorbell, wanted: Armed) {
+        if let Err(reason) = self.obey(doorbell, wanted) {
+            tracing::error!("a doorbell of CQ {:#x} is refused: {reason}", self.context.cqn);
+            self.context.events.raise(event::CQ_ERR);
+        }
+    }
+
+    fn obey(&mut self, doorbell: Doorbell, wanted: Armed) -> Result<(), Refusal> {
+        if doorbell.dpi != self.context.dpi {
+            return Err("it came through another context's page");
+        }
+        self.consumed = self.laps.accept(doorbell, self.consumed, self.unconsumed())?;
+        if wanted == Armed::No {
+            return Ok(());
+        }
+        if self.context.toggle.is_some() {
+            match self.alarm.raised().wrapping_sub(doorbell.toggle()) & DB_TOGGLE_MASK {
+                0 => {}
+                // It crossed with the last event, which answers it too.
+                1 if self.alarm.raised() > 0 => return Ok(()),
+                _ => return Err("it does not echo the toggle page"),
+            }
+        }
+        if self.alarm.arm(wanted, self.unconsumed().into()) {
+            self.raise();
+        }
+        Ok(())
+    }
+
+    /// Whoever reads the event finds its toggle on the page.
+    fn raise(&mut self) {
+        if let Some(page) = &self.context.toggle {
+            page.write(0, &(self.alarm.raised().wrapping_add(1) & DB_TOGGLE_MASK));
+        }
+        self.alarm.raise();
+    }
+}

@@ -1,0 +1,284 @@
+//! The commands of `bnxt_re`, with its checks.
+
+use std::mem::offset_of;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+
+use bellpull_hw_specs::bnxt::{
+    CQ_TOGGLE_PAGE_SUPPORT, CqBase, CqReq, CqResp, PdResp, QpReq, QpResp, SLOT, UctxReq, UctxResp,
+    uctx_mask, uctx_support, wqe_mode,
+};
+use bellpull_hw_specs::uverbs::{
+    QpCap, QueryDeviceResp, QueryQpResp, access, atomic_cap, driver_id, mtu, qp_mask,
+};
+use bellpull_providers::seam::Protection;
+use nix::errno::Errno::{EFAULT, EINVAL, ENOENT, EOPNOTSUPP};
+
+use super::cq::{self, Cq};
+use super::doorbell::Doorbell;
+use super::pacing::Fifo;
+use super::pages::{self, Grants, Page};
+use super::qp::{self, Qp};
+use super::receive_queue::ReceiveQueue;
+use super::send_queue::SendQueue;
+use super::sizes::Terms;
+use super::{Generation, MAX_QPS, STATIC_SGES};
+use crate::ModelOptions;
+use crate::nic::{Alarm, Nic};
+use crate::user::{Result, Span, ensure, page_size};
+use crate::uverbs::{Bundle, CqInit, Driver, Method, Port, Spec, Store, Udata};
+
+const VENDOR: u32 = 0x14e4;
+const MAX_READS: u8 = 126;
+
+/// A Thor or Thor2 without push.
+#[derive(Debug)]
+pub(crate) struct Bnxt {
+    generation: Generation,
+    chip: u16,
+    msn_table: bool,
+    pacing: bool,
+    seed: u64,
+    contexts: AtomicU32,
+}
+
+#[derive(Debug)]
+pub(crate) struct Context {
+    node: Arc<std::fs::File>,
+    terms: Terms,
+    /// The number of its doorbell page, among the device's.
+    pub(super) dpi: u32,
+    pub(super) grants: Grants,
+    pub(super) fifo: Option<Fifo>,
+}
+
+impl Bnxt {
+    pub(crate) fn new(generation: Generation, options: &ModelOptions) -> Self {
+        Self {
+            generation,
+            chip: options.chip.unwrap_or(generation.chip),
+            msn_table: generation.is_p7 || options.msn_table,
+            pacing: options.pacing,
+            seed: options.seed,
+            contexts: AtomicU32::new(1),
+        }
+    }
+}
+
+fn flag(bit: u64, set: bool) -> u64 {
+    if set { bit } else { 0 }
+}
+
+/// Pins whole pages for a ring. Linux accepts any address, and gives the NIC only the pages.
+fn pin_ring(udata: Udata<'_>, address: u64, len: usize) -> Result<Span> {
+    let len = (len as u64).next_multiple_of(page_size());
+    let ring = udata.caller.pin(address, len, Protection::ReadWrite)?;
+    if !address.is_multiple_of(page_size()) {
+        tracing::error!("the NIC would take the ring at {address:#x} to start with its page");
+        return Err(EINVAL);
+    }
+    Ok(ring)
+}
+
+impl Driver for Bnxt {
+    const ID: u32 = driver_id::BNXT_RE;
+    const METHODS: &'static [Method<Self>] = pages::METHODS;
+    const CQ_ATTRIBUTES: &'static [Spec] = &[];
+
+    type Rings = Qp;
+    type Context = Context;
+
+    fn attributes(&self) -> QueryDeviceResp {
+        const CURR_QP_STATE_MOD: u32 = 1 << 7;
+        const PORT_ACTIVE_EVENT: u32 = 1 << 10;
+        const SYS_IMAGE_GUID: u32 = 1 << 11;
+        const RC_RNR_NAK_GEN: u32 = 1 << 12;
+        let Generation { chip, max_wqes, max_sges, max_cqes, .. } = self.generation;
+        QueryDeviceResp {
+            fw_ver: u64::from_ne_bytes([231, 1, 162, 1, 0, 0, 0, 0]),
+            max_mr_size: 1 << 39,
+            page_size_cap: 0x7fff_f000,
+            vendor_id: VENDOR,
+            vendor_part_id: chip.into(),
+            max_qp: MAX_QPS,
+            max_qp_wr: max_wqes,
+            device_cap_flags: CURR_QP_STATE_MOD
+                | PORT_ACTIVE_EVENT
+                | SYS_IMAGE_GUID
+                | RC_RNR_NAK_GEN,
+            max_sge: max_sges,
+            max_sge_rd: max_sges,
+            max_cq: 1 << 17,
+            max_cqe: max_cqes,
+            max_mr: 1 << 18,
+            max_pd: 1 << 16,
+            max_qp_rd_atom: MAX_READS.into(),
+            max_qp_init_rd_atom: MAX_READS.into(),
+            atomic_cap: atomic_cap::GLOB,
+            local_ca_ack_delay: 16,
+            ..QueryDeviceResp::default()
+        }
+    }
+
+    fn sysfs(&self, path: &str) -> Result<String> {
+        Ok(match path {
+            "hca_type" | "node_desc" => self.generation.name.into(),
+            "hw_rev" | "device/vendor" => format!("{VENDOR:#x}"),
+            "device/device" => format!("{:#x}", self.generation.chip),
+            "device/numa_node" => "-1".into(),
+            _ => return Err(ENOENT),
+        })
+    }
+
+    fn query_device(&self, _: Udata<'_>) -> Result<()> {
+        Ok(())
+    }
+
+    fn alloc_context(&self, node: &Arc<std::fs::File>, udata: Udata<'_>) -> Result<Context> {
+        let Self { generation, msn_table, pacing, .. } = *self;
+        let whole = udata.input.len() >= size_of::<UctxReq>();
+        let asks = |bit| whole && udata.request::<UctxReq>().comp_mask & bit != 0;
+        let terms = Terms {
+            generation,
+            exact_depths: asks(uctx_support::POW2_SUPPORT),
+            variable: asks(uctx_support::VAR_WQE_SUPPORT) && generation.is_p7,
+            msn_table,
+        };
+        const REVISION_AND_METAL: u32 = 0x0101 << 16;
+        let response = UctxResp {
+            max_qp: MAX_QPS,
+            pg_size: page_size() as u32,
+            cqe_sz: size_of::<CqBase>() as u32,
+            max_cqd: generation.max_cqes,
+            comp_mask: uctx_mask::HAVE_CCTX
+                | flag(uctx_mask::HAVE_MODE, asks(uctx_support::VAR_WQE_SUPPORT))
+                | flag(uctx_mask::DBR_PACING_ENABLED, pacing)
+                | flag(uctx_mask::POW2_DISABLED, terms.exact_depths)
+                | flag(uctx_mask::MSN_TABLE_ENABLED, msn_table),
+            chip_id0: REVISION_AND_METAL | u32::from(self.chip),
+            mode: if terms.variable { wqe_mode::VARIABLE } else { wqe_mode::STATIC },
+            ..UctxResp::default()
+        };
+        udata.output.write(0, &response);
+
+        let page = |number| Page { node: node.clone(), number };
+        let fifo = pacing.then(|| {
+            Fifo::new(page(pages::PACING_DATA), page(pages::FIFO_REGISTERS), generation.fifo_depth)
+        });
+        let dpi = self.contexts.fetch_add(1, Relaxed);
+        Ok(Context { node: node.clone(), terms, dpi, grants: Grants::default(), fifo })
+    }
+
+    fn alloc_pd(&self, context: &mut Context, pdid: u32, udata: Udata<'_>) -> Result<()> {
+        context.grants.add(pages::DOORBELL);
+        let dbr = pages::offset_of(pages::DOORBELL).into();
+        udata.output.write(0, &PdResp { pdid, dpi: context.dpi, dbr });
+        Ok(())
+    }
+
+    fn create_cq(
+        &self,
+        context: &mut Context,
+        init: CqInit,
+        call: &Bundle<'_>,
+    ) -> Result<(Cq, u32)> {
+        let (CqInit { cqn, cqe, flags, channel, events }, udata) = (init, call.udata());
+        ensure(flags == 0, EOPNOTSUPP)?;
+        let entries = context.terms.completion_entries(cqe)?;
+        ensure(udata.input.len() >= offset_of!(CqReq, comp_mask), EFAULT)?;
+        let len = entries as usize * size_of::<CqBase>();
+        let ring = pin_ring(udata, udata.request::<CqReq>().cq_va, len)?.part(0, len);
+
+        let page = || Page { node: context.node.clone(), number: pages::TOGGLES + cqn };
+        let toggle = self.generation.is_p7.then(page);
+        let response = CqResp {
+            cqid: cqn,
+            phase: Cq::FIRST_PHASE.into(),
+            comp_mask: flag(CQ_TOGGLE_PAGE_SUPPORT, toggle.is_some()),
+            ..CqResp::default()
+        };
+        udata.output.write(0, &response);
+        let cq = cq::Context { cqn, ring, dpi: context.dpi, toggle, events };
+        Ok((Cq::new(cq, Alarm::new(channel), self.seed), entries))
+    }
+
+    fn create_qp(&self, context: &mut Context, cap: &mut QpCap, udata: Udata<'_>) -> Result<Qp> {
+        let (request, terms): (QpReq, _) = (udata.request(), context.terms);
+        let [send, receive] = terms.rings(cap, request.sq_slots)?;
+        let sends = SendQueue::new(terms, send, pin_ring(udata, request.qpsva, send.pinned)?);
+        let receives = ReceiveQueue::new(receive, pin_ring(udata, request.qprva, receive.pinned)?);
+        ensure(udata.output.len() >= size_of::<QpResp>(), EFAULT)?;
+
+        if !terms.variable && cap.max_inline_data > 0 {
+            cap.max_inline_data = STATIC_SGES * SLOT as u32;
+        }
+        let cap = QpCap {
+            max_send_wr: if terms.variable { request.sq_slots } else { send.depth },
+            max_send_sge: if terms.variable { cap.max_send_sge } else { STATIC_SGES },
+            max_recv_wr: receive.depth,
+            ..*cap
+        };
+        let qp = qp::Context { handle: request.qp_handle, dpi: context.dpi, cap };
+        Ok(Qp::new(qp, sends, receives))
+    }
+
+    fn created_qp(qpid: u32, udata: Udata<'_>) {
+        udata.output.write(0, &QpResp { qpid, rsvd: 0 });
+    }
+
+    fn modify_qp(
+        &self,
+        port: &Port,
+        mask: u32,
+        next: &mut QueryQpResp,
+        _: Udata<'_>,
+    ) -> Result<()> {
+        let sets = |bit| mask & bit != 0;
+        let mtus = mtu::MTU_256..=port.active_mtu;
+        ensure(!sets(qp_mask::PATH_MTU) || mtus.contains(&next.path_mtu), EINVAL)?;
+        ensure(next.max_dest_rd_atomic <= MAX_READS, EINVAL)?;
+        if sets(qp_mask::MAX_DEST_RD_ATOMIC) {
+            next.max_dest_rd_atomic = next.max_dest_rd_atomic.max(1);
+        }
+        if sets(qp_mask::MAX_QP_RD_ATOMIC) {
+            next.max_rd_atomic = next.max_rd_atomic.clamp(1, MAX_READS);
+        }
+        if sets(qp_mask::ACCESS_FLAGS) {
+            next.qp_access_flags |=
+                access::LOCAL_WRITE | access::REMOTE_WRITE | access::REMOTE_READ;
+        }
+        // The firmware does not keep the label, so it chooses no UDP source port.
+        next.dest.flow_label = 0;
+        Ok(())
+    }
+
+    fn query_qp(qp: &Qp, response: &mut QueryQpResp) {
+        QpCap {
+            max_send_wr: response.max_send_wr,
+            max_recv_wr: response.max_recv_wr,
+            max_send_sge: response.max_send_sge,
+            max_recv_sge: response.max_recv_sge,
+            max_inline_data: response.max_inline_data,
+        } = qp.context.cap;
+    }
+
+    fn mmap(context: &Context, offset: u64, len: u64, protection: Protection) -> Result<()> {
+        context.grants.mmap(offset, len, protection)
+    }
+
+    fn stored(context: &Context, nic: &Nic<Qp>, Store { offset, bytes }: Store<'_>) {
+        let word = bytes.try_into().ok().filter(|_| offset == pages::offset_of(pages::DOORBELL));
+        let Some(word) = word.map(u64::from_le_bytes) else {
+            return tracing::error!(
+                "a store of {} bytes at {offset:#x} is no doorbell",
+                bytes.len()
+            );
+        };
+        if context.fifo.as_ref().is_some_and(|fifo| !fifo.admit()) {
+            return tracing::error!(
+                "doorbell {word:#x} is lost: the FIFO is full, and it was not paced"
+            );
+        }
+        Doorbell { word, dpi: context.dpi }.deliver(nic);
+    }
+}

@@ -1,0 +1,187 @@
+//! A queue pair: which completions it writes, and which it leaves to software.
+
+use bellpull_hw_specs::bnxt::NO_CONS_IDX;
+use bellpull_hw_specs::uverbs::{QpCap, event};
+use bellpull_roce::{
+    Operation, Psn, QpConfig, RecvCompletion, RecvWqe, SendCompletion, SendWqe, Start, Status,
+};
+
+use super::cq::{Completion, Cq};
+use super::doorbell::Doorbell;
+use super::receive_queue::ReceiveQueue;
+use super::send_queue::SendQueue;
+use super::{MAX_QPS, Refusal};
+use crate::nic::{Overrun, Queue, Rings};
+
+/// What the driver tells the NIC of a new queue pair.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Context {
+    /// The library's name for it, which completions carry.
+    pub(super) handle: u64,
+    pub(super) dpi: u32,
+    /// What `QUERY_QP` reports.
+    pub(super) cap: QpCap,
+}
+
+/// Send entries that have succeeded, and that no completion has covered yet.
+#[derive(Clone, Copy, Debug, Default)]
+struct Unreported {
+    /// The `sq_cons_idx` after the last of them.
+    any: Option<u16>,
+    /// The same for the last that asked for a completion.
+    signaled: Option<u16>,
+}
+
+#[derive(Debug)]
+pub(crate) struct Qp {
+    pub(super) context: Context,
+    qpn: u32,
+    send: SendQueue,
+    receive: ReceiveQueue,
+    unreported: Unreported,
+    /// Whether it has failed. From then on the NIC looks at neither rings nor doorbells.
+    stopped: bool,
+}
+
+impl Qp {
+    pub(super) fn new(context: Context, send: SendQueue, receive: ReceiveQueue) -> Self {
+        Self { context, qpn: 0, send, receive, unreported: Unreported::default(), stopped: false }
+    }
+
+    pub(super) fn ring_send(&mut self, doorbell: Doorbell) -> Result<(), Refusal> {
+        if self.heeds(doorbell)? { self.send.ring(doorbell) } else { Ok(()) }
+    }
+
+    pub(super) fn ring_receive(&mut self, doorbell: Doorbell) -> Result<(), Refusal> {
+        if self.heeds(doorbell)? { self.receive.ring(doorbell) } else { Ok(()) }
+    }
+
+    fn heeds(&self, doorbell: Doorbell) -> Result<bool, Refusal> {
+        match doorbell.dpi == self.context.dpi {
+            true => Ok(!self.stopped),
+            false => Err("it came through another context's page"),
+        }
+    }
+
+    /// Notes how an entry ended, and returns whether the NIC has anything to say of it.
+    fn reports(&mut self, status: Status) -> bool {
+        self.stopped |= status != Status::Success;
+        status != Status::Flushed
+    }
+}
+
+impl Rings for Qp {
+    const QPN_BITS: u32 = MAX_QPS.ilog2();
+    const CQN_BITS: u32 = 20;
+    const COHERENT_ATOMICS: bool = true;
+    const REPORTS_FIRST_PACKET: bool = false;
+
+    type Cq = Cq;
+
+    fn depths(&self) -> QpConfig {
+        QpConfig { send_depth: self.send.depth(), recv_depth: Some(self.receive.depth()) }
+    }
+
+    fn assign(&mut self, qpn: u32) {
+        self.qpn = qpn;
+    }
+
+    fn fetch_send(&mut self, Start { position, .. }: Start, wqe: &mut SendWqe) -> bool {
+        let fetched = if self.stopped { None } else { self.send.fetch(position, wqe) };
+        if let Some(Err((status, reason))) = fetched {
+            let index = position % self.send.depth();
+            tracing::error!("WQE {index:#x} of QP {:#x} is refused: {reason}", self.qpn);
+            wqe.operation = Operation::Invalid(status);
+        }
+        fetched.is_some()
+    }
+
+    fn locate(&self, psn: Psn, _: Start) -> Option<Start> {
+        self.send.locate(psn)
+    }
+
+    /// Successes wait for the end of the step. A failure is written at once, and stands for them.
+    fn complete_send(&mut self, cq: &mut Cq, completion: SendCompletion) -> Result<(), Overrun> {
+        let SendCompletion { next, signaled, status, .. } = completion;
+        if !self.reports(status) {
+            return Ok(());
+        }
+        let index = self.send.retire(next, status != Status::Success);
+        if status != Status::Success {
+            self.unreported = Unreported::default();
+            return cq.push(self.context.handle, Completion::Send { index, status });
+        }
+        self.unreported.any = Some(index);
+        self.unreported.signaled = signaled.then_some(index).or(self.unreported.signaled);
+        Ok(())
+    }
+
+    fn publish(&mut self, cq: &mut Cq) -> Result<(), Overrun> {
+        let Some(index) = self.unreported.signaled.take() else { return Ok(()) };
+        self.unreported.any.take_if(|last| *last == index);
+        cq.push(self.context.handle, Completion::Send { index, status: Status::Success })
+    }
+
+    /// As `bnxt_re_handle_qp_async_event` sorts the firmware's reasons.
+    fn event_for(failure: Status) -> Option<u32> {
+        match failure {
+            Status::Success | Status::Flushed => None,
+            Status::LocalProtection => Some(event::QP_FATAL),
+            Status::LocalLength | Status::LocalQpOperation | Status::RemoteInvalidRequest => {
+                Some(event::QP_REQ_ERR)
+            }
+            Status::BadResponse
+            | Status::RemoteAccess
+            | Status::RemoteOperation
+            | Status::RetryExceeded
+            | Status::RnrRetryExceeded => Some(event::QP_ACCESS_ERR),
+        }
+    }
+
+    fn has_recv(&self) -> bool {
+        !self.stopped && self.receive.is_busy()
+    }
+
+    fn take_recv(&mut self, wqe: &mut RecvWqe) -> bool {
+        let taken = if self.stopped { None } else { self.receive.take(wqe) };
+        if let Some(Err((_, reason))) = taken {
+            tracing::error!("receive {:#x} of QP {:#x} is refused: {reason}", wqe.tag, self.qpn);
+            wqe.malformed = true;
+        }
+        taken.is_some()
+    }
+
+    fn complete_recv(&mut self, cq: &mut Cq, completion: RecvCompletion) -> Result<(), Overrun> {
+        let RecvCompletion { tag, outcome } = completion;
+        if !self.reports(outcome.err().unwrap_or(Status::Success)) {
+            return Ok(());
+        }
+        cq.push(self.context.handle, Completion::Receive { id: tag as u32, outcome })
+    }
+
+    fn is_busy(&self) -> bool {
+        self.send.is_busy() || self.receive.is_busy()
+    }
+
+    /// Writes a terminal entry. The send queue's also stands for the unreported successes.
+    fn halt(&mut self, cq: &mut Cq, queue: Queue) -> Result<(), Overrun> {
+        self.stopped = true;
+        let mut send_index = NO_CONS_IDX;
+        if queue == Queue::Send {
+            if self.unreported.any == Some(NO_CONS_IDX) {
+                // The last index of the deepest ring would be taken for none.
+                self.unreported.signaled = self.unreported.any;
+                self.publish(cq)?;
+            }
+            send_index = std::mem::take(&mut self.unreported).any.unwrap_or(NO_CONS_IDX);
+        }
+        let receive_index = self.receive.consumer_index();
+        cq.push(self.context.handle, Completion::Terminal { send_index, receive_index })
+    }
+
+    fn reset(&mut self) {
+        self.send.reset();
+        self.receive.reset();
+        (self.unreported, self.stopped) = Default::default();
+    }
+}
