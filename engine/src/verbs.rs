@@ -34,7 +34,7 @@
 
 use bellpull_providers::Candidate;
 pub use bellpull_providers::{
-    Access, AtomicWord, Atomicity, Batch, Buffer, BufferPool, Capabilities, Completion,
+    Access, AtomicWord, Atomicity, Batch, BringUp, Buffer, BufferPool, Capabilities, Completion,
     CompletionQueue, Connection, CqId, CqOptions, Device, DeviceInfo, DeviceKind, DeviceOptions,
     DmaBuf, Endpoint, EndpointAddress, Event, Failure, FrozenBuffer, Gid, GidChoice, GidEntry,
     GidKind, Incoming, LinkLayer, Mtu, Operation, Outgoing, PathSettings, Payload, Port, PortState,

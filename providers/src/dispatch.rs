@@ -8,12 +8,13 @@ use std::time::Duration;
 
 use crate::provider::{CompletionRing, Cqe, Handle, NewQp, Path, WorkQueues, Wqe};
 use crate::verbs::{Data, QpId, QueueLimits, Status};
-use crate::{Result, mlx5, rxe, soft};
+use crate::{Result, bnxt, mlx5, rxe, soft};
 
 // An explicit tag is one compare. A tag hidden in a niche takes several instructions to decode.
 #[repr(u8)]
 pub(crate) enum AnyWorkQueues {
     Mlx5(mlx5::Queues),
+    Bnxt(bnxt::Queues),
     Rxe(rxe::Queues),
     Soft(soft::Queues),
 }
@@ -21,6 +22,7 @@ pub(crate) enum AnyWorkQueues {
 #[repr(u8)]
 pub(crate) enum AnyCompletionRing {
     Mlx5(mlx5::Cq),
+    Bnxt(bnxt::Cq),
     Rxe(rxe::Cq),
     Soft(soft::Cq),
 }
@@ -29,6 +31,7 @@ macro_rules! dispatch {
     ($self:ident, $provider:ident => $call:expr) => {
         match $self {
             Self::Mlx5($provider) => $call,
+            Self::Bnxt($provider) => $call,
             Self::Rxe($provider) => $call,
             Self::Soft($provider) => $call,
         }

@@ -3,6 +3,7 @@
 //! Use it through the `bellpull` crate, as `bellpull::verbs`. Hidden items serve Bellpull's other
 //! crates, and may change in any release.
 
+mod bnxt;
 mod dispatch;
 mod error;
 mod mlx5;

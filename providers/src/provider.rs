@@ -221,6 +221,8 @@ pub(crate) struct Wqe {
     pub signaled: bool,
     pub fenced: bool,
     pub solicited: bool,
+    /// How many requests the send queue took before it, wrapping.
+    pub number: u32,
     /// The bytes of data, in all.
     pub len: u32,
     pub remote: Remote,
@@ -255,6 +257,9 @@ pub(crate) enum CqeKind {
         status: Status,
         vendor_error: u32,
     },
+    /// The queue pair has failed, and the device will report no more of its requests. They are
+    /// flushed in software, and the position means nothing.
+    Abandoned,
     /// An entry that the provider cannot read, and the opcode that it had.
     Unknown(u32),
 }

@@ -22,7 +22,7 @@ pub fn open_model(
     kernel: Arc<dyn Kernel>,
     options: &DeviceOptions,
 ) -> Result<Device> {
-    let opened = Driver::find(driver, abi_version)?.open(kernel)?;
+    let opened = Driver::find(driver, abi_version)?.open(kernel, options)?;
     Device::new(name, DeviceKind::Model, opened, options)
 }
 

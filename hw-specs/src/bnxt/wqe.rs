@@ -25,7 +25,7 @@ pub const VAR_SLOT_ALIGN: u32 = 256;
 /// The bits of a table entry's word that hold a packet sequence number.
 pub const PSN_MASK: u32 = 0xff_ffff;
 
-/// Where the entry's type lies in `opcode_start_psn`.
+/// Where the opcode lies in `opcode_start_psn`.
 pub const PSN_OPCODE_SHIFT: u32 = 24;
 
 /// The bits of a receive's `wr_id` that come back in its completion.
@@ -99,7 +99,8 @@ layouts! {
     /// The packets of one send entry, in the table of a NIC that has no MSN table. It lies at the
     /// index that the doorbell has for the entry.
     struct PsnSearchExt = "sq_psn_search_ext", 16 {
-        /// The entry's type in bits 24-31, its first sequence number in 0-23.
+        /// The entry's first sequence number in bits 0-23. In 24-31 the kernel puts its type, and
+        /// rdma-core its `enum ibv_wr_opcode`.
         opcode_start_psn: U32,
         /// The sequence number after its last, in bits 0-23.
         flags_next_psn: U32 = 4,

@@ -8,7 +8,8 @@ use bellpull_hw_specs::uverbs::{self as abi, atomic_cap, cmd, qp_type};
 use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use super::{Call, Channel};
+use super::watch::Watched;
+use super::{Call, Channel, Inbox};
 use crate::pages::{Pages, proc_field_bytes};
 use crate::provider::Handle;
 use crate::seam::{Kernel, Observer, Protection};
@@ -32,6 +33,7 @@ pub(crate) struct Context {
     pub(super) events: Channel,
     pub(super) kernel: Arc<dyn Kernel>,
     pub(super) vendor: &'static Vendor,
+    pub(super) watched: Watched,
     process: u32,
 }
 
@@ -49,7 +51,8 @@ impl Context {
             .map_err(|cause| Error::os(format_args!("open it as {}", vendor.name), cause))?;
         // SAFETY: the command opened this descriptor for us.
         let events = unsafe { Channel::adopt(reply.async_fd) }?;
-        Ok(Arc::new(Self { events, kernel, vendor, process: std::process::id() }))
+        let (watched, process) = (Watched::default(), std::process::id());
+        Ok(Arc::new(Self { events, kernel, vendor, watched, process }))
     }
 
     /// Makes a call. A forked child shares the context, and is kept from its parent's objects.
@@ -117,6 +120,11 @@ impl Context {
 
     pub fn observer(&self) -> Option<Arc<dyn Observer>> {
         self.kernel.observer()
+    }
+
+    /// Has `inbox` told when a command or an event fails the queue pair, until it is destroyed.
+    pub fn watch(&self, qp: Handle, id: QpId, inbox: Arc<Inbox>) {
+        self.watched.add(qp, id, inbox);
     }
 
     /// Creates a completion queue of at least `entries`, and a channel for its events alone.

@@ -160,10 +160,14 @@ impl Control for Context {
 
     fn fail_qp(&self, qp: Handle) -> Result<()> {
         self.modify_qp(qp, qp_state::ERR, abi::ModifyQp::default())
-            .map_err(|cause| Error::os("move a queue pair to the error state", cause))
+            .map_err(|cause| Error::os("move a queue pair to the error state", cause))?;
+        self.watched.aborted(qp);
+        Ok(())
     }
 
     fn destroy_qp(&self, qp_handle: Handle) -> Result<()> {
+        // Before the handle can name another queue pair.
+        self.watched.remove(qp_handle);
         let request = abi::DestroyQp { qp_handle, ..Default::default() };
         destroyed(
             "destroy a queue pair",
@@ -185,8 +189,11 @@ impl Control for Context {
         let failed = |cause| Error::os("read the device's events", cause);
         while let Some(record) = self.events.take::<abi::AsyncEventDesc>().map_err(failed)? {
             let port = record.element as u8;
-            let qp_failed =
-                |status| Event::QueuePairFailed(QpId::from_bits(record.element), status);
+            let qp_failed = |status| {
+                let id = QpId::from_bits(record.element);
+                self.watched.failed(id);
+                Event::QueuePairFailed(id, status)
+            };
             return Ok(Some(match record.event_type {
                 event::CQ_ERR => Event::CompletionQueueFailed(CqId(record.element)),
                 event::QP_FATAL => qp_failed(Status::Fatal),

@@ -7,26 +7,30 @@ mod ioctl;
 mod node;
 pub(crate) mod sysfs;
 mod tables;
+mod watch;
 
 use std::sync::Arc;
 
 pub(crate) use channel::Channel;
 pub(crate) use context::{Context, Vendor};
 pub(crate) use ioctl::Call;
+pub(crate) use watch::Inbox;
 
 use crate::provider::Opened;
 use crate::seam::Kernel;
-use crate::{Result, error, mlx5, rxe};
+use crate::verbs::DeviceOptions;
+use crate::{Result, bnxt, error, mlx5, rxe};
 
 /// A kernel driver that Bellpull has a provider for.
 pub(crate) struct Driver {
     pub vendor: &'static Vendor,
-    open: fn(Arc<dyn Kernel>) -> Result<Opened>,
+    open: fn(Arc<dyn Kernel>, &DeviceOptions) -> Result<Opened>,
 }
 
 const DRIVERS: &[Driver] = &[
-    Driver { vendor: &mlx5::VENDOR, open: mlx5::open },
-    Driver { vendor: &rxe::VENDOR, open: rxe::open },
+    Driver { vendor: &mlx5::VENDOR, open: |kernel, _| mlx5::open(kernel) },
+    Driver { vendor: &bnxt::VENDOR, open: bnxt::open },
+    Driver { vendor: &rxe::VENDOR, open: |kernel, _| rxe::open(kernel) },
 ];
 
 impl Driver {
@@ -48,7 +52,7 @@ impl Driver {
         Ok(driver)
     }
 
-    pub fn open(&self, kernel: Arc<dyn Kernel>) -> Result<Opened> {
-        (self.open)(kernel)
+    pub fn open(&self, kernel: Arc<dyn Kernel>, options: &DeviceOptions) -> Result<Opened> {
+        (self.open)(kernel, options)
     }
 }

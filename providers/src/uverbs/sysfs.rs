@@ -105,7 +105,7 @@ impl Entry {
         }
         let driver = Driver::find(&self.driver, version(verbs)?)?;
         let node = Node { file: open_node(verbs)?, sysfs: self.directory.clone() };
-        Device::new(&self.name, self.kind(), driver.open(Arc::new(node))?, options)
+        Device::new(&self.name, self.kind(), driver.open(Arc::new(node), options)?, options)
     }
 }
 
@@ -156,6 +156,7 @@ mod tests {
     fn tells_devices_by_their_drivers_and_says_why_they_are_unusable() {
         let tree = tempfile::tempdir().unwrap();
         let root = tree.path();
+        add(root, "bnxt_re0", "uverbs9003", "bnxt_en", "8");
         add(root, "mlx5_10", "uverbs9000", "mlx4_core", "4");
         add(root, "mlx5_2", "uverbs9001", "mlx5_core", "7");
         add(root, "renamed", "uverbs9002", "mlx5_core.sf", "1");
@@ -169,6 +170,7 @@ mod tests {
             })
             .collect();
         let expected = [
+            "bnxt_re0 bnxt_re Hardware: its bnxt_re kernel module has ABI 8, and Bellpull supports",
             "mlx5_2 mlx5 Hardware: its mlx5 kernel module has ABI 7, and Bellpull supports [1]",
             "mlx5_10 mlx4_core Hardware: its driver is mlx4_core",
             "renamed mlx5 Hardware: cannot open /dev/infiniband/uverbs9002",

@@ -7,14 +7,13 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
-use super::ledger::Ended;
-use super::queue_pair::{Qp, State};
+use super::queue_pair::Qp;
 use super::{
-    Completion, CqOptions, Device, Failure, Operation, ProtectionDomain, QpId, QpOptions,
-    QueuePair, Status,
+    Completion, CqOptions, Device, Operation, ProtectionDomain, QpId, QpOptions, QueuePair, Status,
+    cold,
 };
 use crate::dispatch::AnyCompletionRing;
-use crate::provider::{CompletionRing, Cqe, CqeKind, Handle, Queue, WorkQueues};
+use crate::provider::{CompletionRing, Cqe, CqeKind, Handle, Queue};
 use crate::{Error, Result, error};
 
 /// Names a completion queue in an [`Event`](super::Event).
@@ -29,7 +28,7 @@ pub struct CompletionQueue {
     ring: ManuallyDrop<AnyCompletionRing>,
     /// By [`QpId::index`].
     qps: Vec<Option<Box<Qp>>>,
-    /// Completions that were taken off the ring when a queue pair was destroyed.
+    /// Failures, and completions that were taken off the ring when a queue pair was destroyed.
     backlog: VecDeque<Result<Completion>>,
     id: CqId,
     handle: Handle,
@@ -117,21 +116,21 @@ impl CompletionQueue {
         let handle = self.qp(id)?.0.handle;
         self.device.control().destroy_qp(handle)?;
         // The handle may already name another thread's queue pair, and must not be used again.
-        self.qp(id)?.0.close();
+        self.qp(id)?.0.stopped = true;
 
         // Its index and number can be reused only when the ring holds none of its entries. They
         // are all there by now, though other queue pairs may go on adding theirs.
         let bound: u64 = self.qps.iter().flatten().map(|qp| outstanding(qp)).sum();
         for _ in 0..bound + u64::from(self.depth) {
             let Some(cqe) = self.ring.next() else { break };
-            let completion = self.complete(cqe).transpose();
+            let completion = self.complete(cqe).map(Ok);
             self.backlog.extend(completion);
         }
         self.ring.forget_qp(id);
 
         if let Some(mut qp) = self.qps[id.index() as usize].take() {
             let ended = qp.send.retire_all().into_iter().chain(qp.receive.retire_all());
-            self.backlog.extend(ended.map(|ended| Ok(failed(id, ended, Status::Flushed))));
+            self.backlog.extend(ended.map(|ended| Ok(ended.into_failure(id, Status::Flushed))));
             let reserved = qp.limits.send_depth + qp.limits.receive_depth;
             self.unreserved = self.unreserved.map(|left| left + reserved);
             qp.release();
@@ -146,15 +145,16 @@ impl CompletionQueue {
     /// fits no outstanding request.
     #[inline(always)]
     pub fn poll(&mut self) -> Result<Option<Completion>> {
-        if !self.backlog.is_empty() {
-            return self.backlog.pop_front().transpose();
-        }
-        while let Some(cqe) = self.ring.next() {
-            if let Some(completion) = self.complete(cqe)? {
+        loop {
+            if !self.backlog.is_empty() {
+                cold();
+                return self.backlog.pop_front().transpose();
+            }
+            let Some(cqe) = self.ring.next() else { return Ok(None) };
+            if let Some(completion) = self.complete(cqe) {
                 return Ok(Some(completion));
             }
         }
-        Ok(None)
     }
 
     /// Takes the next completion, sleeping for up to `timeout` until there is one.
@@ -166,7 +166,7 @@ impl CompletionQueue {
             }
             let Some(left) = timeout.checked_sub(start.elapsed()) else { return Ok(None) };
             if let Some(cqe) = self.ring.sleep(left)?
-                && let Some(completion) = self.complete(cqe)?
+                && let Some(completion) = self.complete(cqe)
             {
                 return Ok(Some(completion));
             }
@@ -187,97 +187,83 @@ impl CompletionQueue {
         self.ring.arm(true)
     }
 
-    /// Retires the request that `cqe` names. `None` if it succeeded and nobody asked.
+    /// Retires the request that `cqe` names. `None` if it succeeded and nobody asked, or if the
+    /// outcome has gone into the backlog.
     #[inline(always)]
-    fn complete(&mut self, cqe: Cqe) -> Result<Option<Completion>> {
-        let stray = || stray(self.device.name(), cqe.qp, cqe.position);
-        let Some(Some(qp)) = self.qps.get_mut(cqe.qp as usize) else { return Err(stray()) };
-        let (ended, operation, len, immediate) = match cqe.kind {
-            CqeKind::Sent => {
-                let ended = qp.send.retire(cqe.position).ok_or_else(stray)?;
-                let summary = ended.summary;
-                if !summary.reported {
+    fn complete(&mut self, cqe: Cqe) -> Option<Completion> {
+        let qp = self.qps.get_mut(cqe.qp as usize).and_then(Option::as_deref_mut);
+        match (qp, cqe.kind) {
+            (Some(qp), CqeKind::Sent) => {
+                if let Some(ended) = qp.send.retire(cqe.position) {
+                    if ended.summary.reported {
+                        return Some(ended.into_success(qp.id));
+                    }
                     // Only a signaled request holds a buffer, so there is nothing to drop.
                     std::mem::forget(ended);
-                    return Ok(None);
-                }
-                (ended, summary.operation, summary.len, None)
-            }
-            CqeKind::Received { len, immediate, written } => {
-                let ended = qp.receive.retire(cqe.position).ok_or_else(stray)?;
-                match written {
-                    true => (ended, Operation::ReceiveWrite, len, immediate),
-                    false => {
-                        let len = len.min(ended.summary.len);
-                        (ended, Operation::Receive, len, immediate)
-                    }
+                    return None;
                 }
             }
-            CqeKind::Failed { queue, mut status, vendor_error } => {
-                if (queue, status) == (Queue::Send, Status::Flushed) {
-                    status = qp.queues.status_of_flushed(cqe.position);
+            (Some(qp), CqeKind::Received { len, immediate, written }) => {
+                if let Some(ended) = qp.receive.retire(cqe.position) {
+                    let done = ended.into_success(qp.id);
+                    let (operation, len) = match written {
+                        true => (Operation::ReceiveWrite, len),
+                        false => (Operation::Receive, len.min(done.len)),
+                    };
+                    return Some(Completion { operation, len, immediate, ..done });
                 }
-                let ever_worked = note_failure(qp, queue, cqe.position);
-                let ledger = if queue == Queue::Send { &mut qp.send } else { &mut qp.receive };
-                let ended = ledger.retire(cqe.position).ok_or_else(stray)?;
-                let (id, operation, connection) =
-                    (ended.id, ended.summary.operation, qp.connection);
-                // The two queues report in any order, so a flush can come before its cause.
-                let first = qp.failure.is_none_or(|known| {
-                    known.status == Status::Flushed && status != Status::Flushed
-                });
-                if first {
-                    qp.failure = Some(Failure {
-                        id,
-                        operation,
-                        status,
-                        vendor_error,
-                        ever_worked,
-                        connection,
-                    });
-                }
-                return Ok(Some(failed(qp.id, ended, status)));
             }
-            CqeKind::Unknown(opcode) => return Err(unknown(self.device.name(), opcode)),
-        };
-        let Ended { id, buffer, .. } = ended;
-        let status = Status::Success;
-        Ok(Some(Completion { id, queue_pair: qp.id, operation, status, len, immediate, buffer }))
+            (_, CqeKind::Failed { queue, status, vendor_error }) => {
+                self.failed(cqe.qp, cqe.position, queue, status, vendor_error);
+                return None;
+            }
+            (_, CqeKind::Abandoned) => {
+                self.abandoned(cqe.qp);
+                return None;
+            }
+            (_, CqeKind::Unknown(opcode)) => {
+                self.unknown(opcode);
+                return None;
+            }
+            (None, _) => {}
+        }
+        self.stray(cqe.qp, cqe.position);
+        None
     }
-}
 
-/// Closes a queue pair that has reported a failure, and tells whether it had ever worked.
-#[cold]
-fn note_failure(qp: &mut Qp, queue: Queue, position: u32) -> bool {
-    if let Some(failure) = qp.failure {
-        return failure.ever_worked;
-    }
-    // The device has failed it already. Saying so again makes rxe flush a receive that was posted
-    // after it last looked, and brings the kernel's idea of the state up to date. One that is
-    // closed was aborted or destroyed.
-    if qp.state != State::Failed
-        && let Err(error) = qp.domain.device().control().fail_qp(qp.handle)
-    {
-        tracing::debug!(%error, "cannot confirm that a queue pair has failed");
-    }
-    qp.close();
-    let (failing, other) = match queue {
-        Queue::Send => (&qp.send, &qp.receive),
-        Queue::Receive => (&qp.receive, &qp.send),
-    };
-    failing.has_earlier(position) || other.retired() > 0
-}
+    // The rare outcomes take scalars and answer through the backlog, so that the usual one can stay
+    // in registers.
 
-#[inline(always)]
-fn failed(queue_pair: QpId, Ended { id, summary, buffer }: Ended, status: Status) -> Completion {
-    Completion {
-        id,
-        queue_pair,
-        operation: summary.operation,
-        status,
-        len: 0,
-        immediate: None,
-        buffer,
+    #[cold]
+    fn failed(&mut self, index: u32, position: u32, queue: Queue, status: Status, vendor: u32) {
+        let qp = self.qps.get_mut(index as usize).and_then(Option::as_deref_mut);
+        match qp.and_then(|qp| qp.fail(queue, position, status, vendor)) {
+            Some(completion) => self.backlog.push_back(Ok(completion)),
+            None => self.stray(index, position),
+        }
+    }
+
+    #[cold]
+    fn abandoned(&mut self, index: u32) {
+        if let Some(Some(qp)) = self.qps.get_mut(index as usize) {
+            qp.flush(&mut self.backlog);
+        }
+    }
+
+    #[cold]
+    fn stray(&mut self, index: u32, position: u32) {
+        let device = self.device.name();
+        let error =
+            error!(DeviceFailed, "{device} completed entry {position} of queue pair index {index}");
+        self.backlog.push_back(Err(error.remedy("no such request is outstanding")));
+    }
+
+    #[cold]
+    fn unknown(&mut self, opcode: u32) {
+        let device = self.device.name();
+        let error =
+            error!(DeviceFailed, "{device} wrote an unreadable completion of type {opcode:#x}");
+        self.backlog.push_back(Err(error));
     }
 }
 
@@ -288,17 +274,6 @@ fn outstanding(qp: &Qp) -> u64 {
 #[cold]
 fn no_such_qp(id: QpId) -> Error {
     error!(NotFound, "{id:?} was destroyed, or belongs to another completion queue")
-}
-
-#[cold]
-fn stray(device: &str, qp: u32, position: u32) -> Error {
-    error!(DeviceFailed, "{device} completed entry {position} of queue pair index {qp}")
-        .remedy("no such request is outstanding")
-}
-
-#[cold]
-fn unknown(device: &str, opcode: u32) -> Error {
-    error!(DeviceFailed, "{device} wrote a completion with the unknown opcode {opcode:#x}")
 }
 
 impl AsFd for CompletionQueue {

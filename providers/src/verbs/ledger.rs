@@ -7,7 +7,7 @@ use std::mem::ManuallyDrop;
 use std::sync::Arc;
 
 use super::keepalive::Marks;
-use super::{Buffer, Operation};
+use super::{Buffer, Completion, Operation, QpId, Status};
 
 /// Requests are numbered from 0, in 64 bits so that the numbers never wrap.
 pub(super) struct Ledger {
@@ -48,6 +48,19 @@ pub(super) struct Ended {
     pub buffer: Option<Buffer>,
 }
 
+impl Ended {
+    #[inline(always)]
+    pub fn into_success(self, queue_pair: QpId) -> Completion {
+        let Self { id, summary: Summary { len, operation, .. }, buffer } = self;
+        let status = Status::Success;
+        Completion { id, queue_pair, operation, status, len, immediate: None, buffer }
+    }
+
+    pub fn into_failure(self, queue_pair: QpId, status: Status) -> Completion {
+        Completion { status, len: 0, ..self.into_success(queue_pair) }
+    }
+}
+
 impl Ledger {
     /// A closed ledger. `positions` is rounded up to a power of two.
     pub fn new(positions: u32, marks: Arc<Marks>) -> Self {
@@ -80,6 +93,12 @@ impl Ledger {
     #[inline(always)]
     pub fn free(&self) -> u32 {
         self.room.saturating_sub(self.outstanding()) as u32
+    }
+
+    /// The low bits of the next request's number.
+    #[inline(always)]
+    pub fn next_number(&self) -> u32 {
+        self.head as u32
     }
 
     /// How many requests have ended.
@@ -125,13 +144,18 @@ impl Ledger {
         Some(ended)
     }
 
+    /// Those of the outstanding requests, oldest first.
+    pub fn positions(&self) -> Vec<u32> {
+        let number = |&position: &u32| self.slots[position as usize].number;
+        let is_outstanding = |position: &u32| (self.tail..self.head).contains(&number(position));
+        let mut positions: Vec<_> = (0..=self.mask).filter(is_outstanding).collect();
+        positions.sort_by_key(number);
+        positions
+    }
+
     /// Ends every outstanding request, oldest first. The device must have let go of the queue.
     pub fn retire_all(&mut self) -> Vec<Ended> {
-        let mut positions: Vec<_> = (0..=self.mask)
-            .filter(|&position| self.slots[position as usize].number < self.head)
-            .collect();
-        positions.sort_by_key(|&position| self.slots[position as usize].number);
-        positions.into_iter().filter_map(|position| self.retire(position)).collect()
+        self.positions().into_iter().filter_map(|position| self.retire(position)).collect()
     }
 
     #[inline(always)]

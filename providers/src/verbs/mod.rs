@@ -10,6 +10,7 @@ mod discovery;
 mod domain;
 mod endpoint;
 mod event;
+mod failure;
 mod gid;
 mod interfaces;
 mod keepalive;
@@ -37,7 +38,7 @@ pub use domain::ProtectionDomain;
 pub use endpoint::{Endpoint, EndpointAddress};
 pub use event::Event;
 pub use gid::{Gid, GidEntry, GidKind};
-pub use options::{CqOptions, DeviceOptions, Progress, QpOptions, QueueLimits};
+pub use options::{BringUp, CqOptions, DeviceOptions, Progress, QpOptions, QueueLimits};
 pub(crate) use payload::{Data, Segment};
 pub use payload::{Incoming, Outgoing, Payload, Sink, Source};
 pub use post::{Batch, PostError, Refused};
@@ -48,6 +49,11 @@ pub use region::{AtomicWord, DmaBuf, Region};
 pub use registration::Registration;
 pub use request::{Remote, Request};
 pub use settings::{GidChoice, PathSettings};
+
+/// Marks the path that calls it as unlikely.
+#[cold]
+#[inline(always)]
+pub(crate) fn cold() {}
 
 /// Locks a mutex whose data is valid after any panic, since no update to it has two steps.
 pub(crate) fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {

@@ -1,5 +1,6 @@
 //! Options for opening devices and creating queues. Start from `default()` and set fields.
 
+use std::fmt;
 use std::net::SocketAddr;
 
 use super::{Access, Capabilities, PathSettings};
@@ -28,6 +29,38 @@ pub struct DeviceOptions {
     pub model: Option<String>,
     /// Settings for queue pairs that leave them unset. The environment fills the rest.
     pub path: PathSettings,
+    /// Drives a NIC whose chip is unknown as if it were this one, or else `BELLPULL_BRING_UP`.
+    /// With neither, such a NIC is refused.
+    pub bring_up: Option<BringUp>,
+}
+
+/// A known chip that an unknown one is taken to be like, for trying new hardware on a test machine.
+///
+/// It is a guess, and logged as one. If it is wrong, the NIC may hang or corrupt memory. It has no
+/// effect on a chip that is known.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum BringUp {
+    /// Broadcom Thor: `bnxt-p5`.
+    BnxtP5,
+    /// Broadcom Thor2: `bnxt-p7`.
+    BnxtP7,
+}
+
+impl BringUp {
+    fn parse(text: &str) -> Result<Self> {
+        let known = [Self::BnxtP5, Self::BnxtP7].into_iter().find(|chip| chip.to_string() == text);
+        known.ok_or_else(|| error!(InvalidInput, "{text:?} is neither bnxt-p5 nor bnxt-p7"))
+    }
+}
+
+impl fmt::Display for BringUp {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::BnxtP5 => "bnxt-p5",
+            Self::BnxtP7 => "bnxt-p7",
+        })
+    }
 }
 
 /// Who does the work of a device that lives in this process.
@@ -66,6 +99,7 @@ impl DeviceOptions {
             seed: or(self.seed, "BELLPULL_SEED", text::integer)?,
             model: or(self.model.clone(), "BELLPULL_MODEL", |words| Ok(words.to_owned()))?,
             path: self.path.or(&PathSettings::from_environment()?),
+            bring_up: or(self.bring_up, "BELLPULL_BRING_UP", BringUp::parse)?,
         })
     }
 }

@@ -55,7 +55,7 @@ pub struct Segment<'a> {
 
 impl<'a> Segment<'a> {
     #[inline(always)]
-    pub(super) fn owned(address: u64, len: u32, key: u32) -> Self {
+    pub(crate) fn owned(address: u64, len: u32, key: u32) -> Self {
         Self { address, len, key, usage: None }
     }
 

@@ -7,7 +7,7 @@ use std::fmt;
 
 use super::ledger::{Ledger, Summary};
 use super::queue_pair::{Qp, State};
-use super::{Data, Incoming, Operation, Payload, QueuePair, Request, Segment};
+use super::{Data, Incoming, Operation, Payload, QueuePair, Request, Segment, cold};
 use crate::provider::{WorkQueues, Wqe};
 use crate::{Error, ErrorKind};
 
@@ -131,7 +131,7 @@ impl Qp {
         Request { mut wqe, id, payload }: Request<P>,
     ) -> Result<(), Refused<P>> {
         let reported = wqe.signaled || payload.owned_in().is_some();
-        wqe.signaled = reported;
+        (wqe.signaled, wqe.number) = (reported, self.send.next_number());
         if let Err(error) = self.admit(&mut wqe, &payload) {
             return Err(Refused { error, payload });
         }
@@ -221,11 +221,6 @@ fn refuse_if(condition: bool, error: PostError) -> Result<(), PostError> {
     }
     Ok(())
 }
-
-/// Marks the path that calls it as unlikely.
-#[cold]
-#[inline(always)]
-fn cold() {}
 
 impl fmt::Display for PostError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

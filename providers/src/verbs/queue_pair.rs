@@ -87,6 +87,8 @@ pub(super) struct Qp {
     pub queues: AnyWorkQueues,
     pub receive: Ledger,
     pub handle: Handle,
+    /// Whether the device is known to have let go of it: it was put in error, or destroyed.
+    pub stopped: bool,
     pub domain: ProtectionDomain,
     pub connection: Option<Connection>,
     pub failure: Option<Failure>,
@@ -140,6 +142,7 @@ impl Qp {
             state: State::Created,
             queues: new.queues,
             handle: new.handle,
+            stopped: false,
             domain: domain.clone(),
             connection: None,
             failure: None,
@@ -288,9 +291,7 @@ impl QueuePair<'_> {
     /// Fails it on purpose. It stops serving the peer, and its outstanding requests complete as
     /// [`Flushed`](super::Status::Flushed).
     pub fn abort(&mut self) -> Result<()> {
-        self.0.domain.device().control().fail_qp(self.0.handle)?;
-        self.0.close();
-        Ok(())
+        self.0.stop()
     }
 
     /// Internal: a way to fail it from another thread. It must not outlive the queue pair, whose

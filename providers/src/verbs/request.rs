@@ -96,6 +96,7 @@ impl<P> Request<P> {
             signaled: true,
             fenced: false,
             solicited: false,
+            number: 0,
             len: 0,
             remote,
             immediate: 0,

@@ -1,0 +1,357 @@
+//! Reading CQEs.
+//!
+//! The NIC writes each entry with the phase of its lap, so nothing needs clearing. An entry that
+//! stands for several completions stays in the ring until the last of them has been taken.
+//!
+//! The NIC flushes nothing. It ends a failed queue pair with a terminal entry, which is passed on
+//! as [`CqeKind::Abandoned`]. In case that entry never comes, any other sign of failure goes into
+//! an inbox, and has the same effect as soon as the ring is empty.
+
+use std::mem::offset_of;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
+
+use bellpull_hw_specs::bnxt::{
+    self as abi, CQE_PHASE, CQE_TYPE_MASK, CqBase, CqReqEntry, CqResRc, CqTerminal, NO_CONS_IDX,
+    WR_ID_MASK, cqe_type, db_type, req_status, res_flag, res_status,
+};
+use zerocopy::IntoBytes;
+
+use super::Queues;
+use super::context::Context;
+use super::cursor::Cursor;
+use super::doorbell::Doorbell;
+use super::toggle::Toggle;
+use super::tracker::Tracker;
+use crate::Result;
+use crate::mmio::barrier;
+use crate::pages::Pages;
+use crate::provider::{CompletionRing, Control, Cqe, CqeKind, Handle, NewQp, Queue};
+use crate::racy::Word;
+use crate::uverbs::{Channel, Inbox};
+use crate::verbs::{CqId, QpId, QueueLimits, Status};
+
+pub(crate) struct Cq {
+    cursor: Cursor,
+    /// By [`QpId::index`].
+    trackers: Vec<Option<Tracker>>,
+    failed: Arc<Inbox>,
+    doorbell: Doorbell,
+    /// How many entries may be read before the NIC hears of it.
+    interval: u32,
+    depth: u32,
+    toggle: Option<Toggle>,
+    pub(super) handle: Handle,
+    channel: Channel,
+    context: Arc<Context>,
+    _memory: Pages,
+}
+
+// SAFETY: the pointers are into mappings that move with them. The queue pairs whose rings the
+// trackers read belong to the same completion queue, and so to the same thread.
+unsafe impl Send for Cq {}
+
+impl Cq {
+    pub(super) fn create(context: &Arc<Context>, id: CqId, depth: u32) -> Result<Self> {
+        let (uverbs, requested) = (&context.uverbs, 2 * depth);
+        let doorbell = context.doorbell_page()?.doorbell(db_type::CQ)?;
+        let entries = context.rules.completion_entries(requested);
+        let memory = Pages::ring(entries as usize * size_of::<CqBase>())?;
+        let cq_va = memory.as_ptr().expose_provenance() as u64;
+        let request = abi::CqReq { cq_va, cq_handle: id.0, comp_mask: 0 };
+        let mut response = abi::CqResp::default();
+        // SAFETY: `memory` is dropped only after the queue is destroyed, here or by its owner.
+        let (handle, channel) = unsafe {
+            let (request, response) = (request.as_bytes(), response.as_mut_bytes());
+            uverbs.create_cq(id, requested, memory.len(), request, response)
+        }?;
+        let has_toggle = response.comp_mask & abi::CQ_TOGGLE_PAGE_SUPPORT != 0;
+        let toggle = match has_toggle.then(|| Toggle::map(uverbs, response.cqid)).transpose() {
+            Ok(toggle) => toggle,
+            Err(error) => {
+                if let Err(error) = uverbs.destroy_cq(handle) {
+                    tracing::warn!(%error, "leaking a completion queue");
+                    std::mem::forget(memory);
+                }
+                return Err(error);
+            }
+        };
+        let mut cq = Self {
+            cursor: Cursor::new(memory.as_ptr().cast(), entries, response.phase),
+            trackers: Vec::new(),
+            failed: Arc::default(),
+            doorbell: doorbell.named(response.cqid),
+            interval: 1,
+            depth,
+            toggle,
+            handle,
+            channel,
+            context: context.clone(),
+            _memory: memory,
+        };
+        cq.choose_interval();
+        Ok(cq)
+    }
+
+    /// The ring must hold `depth` completions and each queue pair's terminal entry, and one place
+    /// stays empty. What is left over can hold entries that the NIC does not know to be free.
+    fn choose_interval(&mut self) {
+        let (entries, qps) = (self.cursor.entries(), self.trackers.iter().flatten().count());
+        self.interval = entries.saturating_sub(self.depth + qps as u32).clamp(1, entries / 2);
+        self.settle();
+    }
+
+    #[inline(always)]
+    fn consume(&mut self) {
+        if self.cursor.step() {
+            self.settle();
+        }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn settle(&mut self) {
+        if self.cursor.settle(self.interval) {
+            self.doorbell.ring(self.cursor.index());
+        }
+    }
+
+    /// The entry at the cursor, if the NIC has written it.
+    #[inline(always)]
+    fn peek(&self) -> Option<Entry> {
+        let mut entry = Entry { at: self.cursor.entry().cast(), summary: 0 };
+        let summary = u16::from_le(entry.field(offset_of!(CqBase, cqe_type_toggle)));
+        entry.summary = summary ^ self.cursor.phase();
+        if entry.summary & u16::from(CQE_PHASE) != 0 {
+            return None;
+        }
+        barrier::from_device();
+        Some(entry)
+    }
+
+    /// `None` for a queue pair that is gone, since destroying one can itself leave an entry.
+    #[inline(always)]
+    fn tracker(&mut self, id: QpId) -> Option<&mut Tracker> {
+        self.trackers.get_mut(id.index() as usize)?.as_mut().filter(|tracker| tracker.id == id)
+    }
+
+    /// All that [`next`](CompletionRing::next) does, for any entry.
+    #[inline(never)]
+    fn next_of_any_kind(&mut self) -> Option<Cqe> {
+        for _ in 0..self.cursor.entries() {
+            let Some(entry) = self.peek() else {
+                let id = self.failed.take()?;
+                match self.tracker(id) {
+                    Some(tracker) => return Some(abandon(tracker)),
+                    None => continue,
+                }
+            };
+            let (cqe, spent) = match entry.kind() {
+                cqe_type::REQ => self.send_entry(entry),
+                cqe_type::RES_RC => (self.receive_entry(entry), true),
+                cqe_type::TERMINAL => self.terminal_entry(entry),
+                cqe_type::NO_OP => (None, true),
+                kind => (Some(unknown(kind)), true),
+            };
+            if spent {
+                self.consume();
+            }
+            if cqe.is_some() {
+                return cqe;
+            }
+        }
+        None
+    }
+
+    /// The entry's next completion, and whether that is its last.
+    fn send_entry(&mut self, entry: Entry) -> (Option<Cqe>, bool) {
+        let (id, reported) = entry.progress();
+        let Some(tracker) = self.tracker(id).filter(|tracker| !tracker.is_halted()) else {
+            return (None, true);
+        };
+        if entry.status() == req_status::OK {
+            return match tracker.distance(reported) {
+                Some(0) => (None, true),
+                Some(distance) => {
+                    let (position, passed) = tracker.pass(distance);
+                    (Some(sent(id, position)), passed == distance)
+                }
+                None => (Some(unknown(entry.kind())), true),
+            };
+        }
+        // If the entry makes no sense, the oldest request takes the blame.
+        if let Some(earlier @ 1..) = tracker.before_failure(reported) {
+            return (Some(sent(id, tracker.pass(earlier).0)), false);
+        }
+        let position = tracker.halt();
+        self.failed.put(id);
+        let (status, vendor_error) = (send_status(entry.status()), entry.status().into());
+        let kind = CqeKind::Failed { queue: Queue::Send, status, vendor_error };
+        (Some(Cqe { qp: id.index(), position, kind }), true)
+    }
+
+    fn receive_entry(&mut self, entry: Entry) -> Option<Cqe> {
+        let id = entry.qp(offset_of!(CqResRc, qp_handle));
+        self.tracker(id).filter(|tracker| !tracker.is_abandoned())?;
+        let position = entry.le32(offset_of!(CqResRc, srq_or_rq_wr_id)) & WR_ID_MASK;
+        let kind = if entry.status() == res_status::OK {
+            let flags = u16::from_le(entry.field(offset_of!(CqResRc, flags)));
+            let immediate = entry.le32(offset_of!(CqResRc, imm_data_or_inv_r_key));
+            CqeKind::Received {
+                len: entry.le32(offset_of!(CqResRc, length)),
+                immediate: (flags & res_flag::IMM != 0).then_some(immediate),
+                written: flags & res_flag::RDMA != 0,
+            }
+        } else {
+            self.failed.put(id);
+            let (status, vendor_error) = (receive_status(entry.status())?, entry.status().into());
+            CqeKind::Failed { queue: Queue::Receive, status, vendor_error }
+        };
+        Some(Cqe { qp: id.index(), position, kind })
+    }
+
+    /// First the sends that it reports as done, then the end of the queue pair.
+    fn terminal_entry(&mut self, entry: Entry) -> (Option<Cqe>, bool) {
+        let (id, reported) = entry.progress();
+        let Some(tracker) = self.tracker(id) else { return (None, true) };
+        match tracker.distance(reported).filter(|_| reported != NO_CONS_IDX) {
+            Some(distance @ 1..) => (Some(sent(id, tracker.pass(distance).0)), false),
+            _ => (Some(abandon(tracker)), true),
+        }
+    }
+}
+
+impl CompletionRing for Cq {
+    fn create_qp(&mut self, pd: Handle, id: QpId, limits: &QueueLimits) -> Result<NewQp> {
+        let (qp, tracker) = Queues::create(&self.context, (pd, self.handle, id), limits)?;
+        self.context.uverbs.watch(qp.handle, id, self.failed.clone());
+        let index = id.index() as usize;
+        self.trackers.resize_with(self.trackers.len().max(index + 1), || None);
+        self.trackers[index] = Some(tracker);
+        self.choose_interval();
+        Ok(qp)
+    }
+
+    fn forget_qp(&mut self, id: QpId) {
+        if let Some(tracker) = self.trackers.get_mut(id.index() as usize) {
+            *tracker = None;
+        }
+        self.choose_interval();
+    }
+
+    #[inline(always)]
+    fn next(&mut self) -> Option<Cqe> {
+        match self.peek() {
+            None if self.failed.is_empty() => return None,
+            Some(entry) if entry.summary == u16::from_le_bytes([cqe_type::REQ, req_status::OK]) => {
+                let (id, reported) = entry.progress();
+                if let Some(position) = self.tracker(id).and_then(|t| t.pass_one(reported)) {
+                    self.consume();
+                    return Some(sent(id, position));
+                }
+            }
+            _ => {}
+        }
+        self.next_of_any_kind()
+    }
+
+    fn arm(&mut self, solicited_only: bool) -> Result<()> {
+        // The kernel stores the toggle before it raises the event, so it is read after the events.
+        self.channel.drain()?;
+        let toggle = self.toggle.as_ref().map_or(0, Toggle::get);
+        let kind = if solicited_only { db_type::CQ_ARMSE } else { db_type::CQ_ARMALL };
+        self.doorbell.arm(kind, self.cursor.index(), toggle);
+        Ok(())
+    }
+
+    fn fd(&self) -> BorrowedFd<'_> {
+        self.channel.as_fd()
+    }
+}
+
+/// An entry of a live ring.
+#[derive(Clone, Copy)]
+struct Entry {
+    at: *const u8,
+    /// Its type in the low byte, and its status in the high one.
+    summary: u16,
+}
+
+impl Entry {
+    fn kind(self) -> u8 {
+        self.summary as u8 & CQE_TYPE_MASK
+    }
+
+    fn status(self) -> u8 {
+        (self.summary >> 8) as u8
+    }
+
+    /// The queue pair of a send or terminal entry, and how far its send queue has come.
+    #[inline(always)]
+    fn progress(self) -> (QpId, u16) {
+        const {
+            assert!(offset_of!(CqReqEntry, qp_handle) == offset_of!(CqTerminal, qp_handle));
+            assert!(offset_of!(CqReqEntry, sq_cons_idx) == offset_of!(CqTerminal, sq_cons_idx));
+        }
+        let reported = u16::from_le(self.field(offset_of!(CqReqEntry, sq_cons_idx)));
+        (self.qp(offset_of!(CqReqEntry, qp_handle)), reported)
+    }
+
+    #[inline(always)]
+    fn qp(self, offset: usize) -> QpId {
+        QpId::from_bits(u64::from_le(self.field(offset)))
+    }
+
+    #[inline(always)]
+    fn le32(self, offset: usize) -> u32 {
+        u32::from_le(self.field(offset))
+    }
+
+    #[inline(always)]
+    fn field<T: Word>(self, offset: usize) -> T {
+        // SAFETY: every caller names a field of the entry, which is aligned to its size.
+        unsafe { T::load(self.at.add(offset).cast()) }
+    }
+}
+
+#[inline(always)]
+fn sent(id: QpId, position: u32) -> Cqe {
+    Cqe { qp: id.index(), position, kind: CqeKind::Sent }
+}
+
+fn abandon(tracker: &mut Tracker) -> Cqe {
+    Cqe { qp: tracker.id.index(), position: tracker.abandon(), kind: CqeKind::Abandoned }
+}
+
+fn unknown(kind: u8) -> Cqe {
+    Cqe { qp: 0, position: 0, kind: CqeKind::Unknown((kind >> 1).into()) }
+}
+
+fn send_status(code: u8) -> Status {
+    match code {
+        req_status::BAD_RESPONSE_ERR => Status::BadResponse,
+        req_status::LOCAL_LENGTH_ERR => Status::LocalLength,
+        req_status::LOCAL_QP_OPERATION_ERR => Status::LocalOperation,
+        req_status::LOCAL_PROTECTION_ERR => Status::LocalProtection,
+        req_status::REMOTE_INVALID_REQUEST_ERR => Status::RemoteInvalidRequest,
+        req_status::REMOTE_ACCESS_ERR => Status::RemoteAccess,
+        req_status::REMOTE_OPERATION_ERR => Status::RemoteOperation,
+        req_status::RNR_NAK_RETRY_CNT_ERR => Status::RnrRetriesExceeded,
+        req_status::TRANSPORT_RETRY_CNT_ERR => Status::RetriesExceeded,
+        req_status::WORK_REQUEST_FLUSHED_ERR => Status::Flushed,
+        _ => Status::Fatal,
+    }
+}
+
+/// `None` for a flush, which is left to software so that all receives end alike.
+fn receive_status(code: u8) -> Option<Status> {
+    Some(match code {
+        res_status::LOCAL_ACCESS_ERROR => Status::LocalAccess,
+        res_status::LOCAL_LENGTH_ERR => Status::LocalLength,
+        res_status::LOCAL_PROTECTION_ERR => Status::LocalProtection,
+        res_status::LOCAL_QP_OPERATION_ERR => Status::LocalOperation,
+        res_status::REMOTE_INVALID_REQUEST_ERR => Status::RemoteInvalidRequest,
+        res_status::WORK_REQUEST_FLUSHED_ERR | res_status::HW_FLUSH_ERR => return None,
+        _ => Status::Fatal,
+    })
+}

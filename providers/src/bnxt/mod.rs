@@ -1,0 +1,24 @@
+//! Broadcom Thor (P5) and Thor2 (P7).
+//!
+//! The process owns the rings, as with mlx5, but this NIC leaves more to its driver: it is told
+//! which packets each request takes ([`table`]), it reports many requests with one entry
+//! ([`tracker`]), and it flushes nothing.
+
+mod completion_queue;
+mod context;
+mod cursor;
+mod doorbell;
+mod pacing;
+mod queues;
+mod receive_queue;
+mod send_queue;
+mod shape;
+mod table;
+#[cfg(test)]
+mod tests;
+mod toggle;
+mod tracker;
+
+pub(crate) use completion_queue::Cq;
+pub(crate) use context::{VENDOR, open};
+pub(crate) use queues::Queues;

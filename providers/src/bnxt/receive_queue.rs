@@ -1,0 +1,61 @@
+//! Building receive WQEs: a header and a list of segments, at a fixed stride.
+
+use bellpull_hw_specs::bnxt::{DB_EPOCH, HEADER_SLOTS, RecvHdr, SLOT, Sge, wqe_type};
+
+use super::send_queue::write_segments;
+use super::shape::ReceiveShape;
+use crate::verbs::Segment;
+
+pub(super) struct ReceiveQueue {
+    ring: *mut u8,
+    shape: ReceiveShape,
+    /// The entry that is next.
+    next: u32,
+    epoch: u32,
+}
+
+impl ReceiveQueue {
+    /// # Safety
+    ///
+    /// `ring` must have the size of `shape`, and outlive this.
+    pub unsafe fn new(ring: *mut u8, shape: ReceiveShape) -> Self {
+        Self { ring, shape, next: 0, epoch: 0 }
+    }
+
+    /// The end of what has been written, for the doorbell.
+    #[inline(always)]
+    pub fn index(&self) -> u32 {
+        self.next | self.epoch
+    }
+
+    /// Writes a WQE, and returns its place in the ring, which its completion will repeat.
+    ///
+    /// # Safety
+    ///
+    /// An entry must be free, and wide enough for `segments`.
+    #[inline(always)]
+    pub unsafe fn write(&mut self, segments: &[Segment<'_>]) -> u32 {
+        let place = self.next;
+        let entry = self.ring.wrapping_add(place as usize * self.shape.stride);
+        let header = RecvHdr {
+            wqe_type: wqe_type::RECV,
+            wqe_size: (HEADER_SLOTS + segments.len().max(1)) as u8,
+            wr_id: [place.into(), 0.into()],
+            ..Default::default()
+        };
+        // SAFETY: the caller's promise, and every entry has room for one segment.
+        unsafe {
+            entry.cast::<RecvHdr>().write(header);
+            let list = entry.add(HEADER_SLOTS * SLOT);
+            if write_segments(list, segments) == 0 {
+                // The NIC wants a segment even so.
+                list.cast::<Sge>().write(Sge::default());
+            }
+        }
+        self.next += 1;
+        if self.next == self.shape.entries {
+            (self.next, self.epoch) = (0, self.epoch ^ DB_EPOCH as u32);
+        }
+        place
+    }
+}

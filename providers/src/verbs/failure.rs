@@ -1,0 +1,83 @@
+//! Ending the requests of a queue pair that has failed.
+
+use std::collections::VecDeque;
+
+use super::ledger::Ledger;
+use super::queue_pair::Qp;
+use super::{Completion, Failure, Status};
+use crate::provider::{Queue, WorkQueues};
+use crate::{ErrorKind, Result};
+
+impl Qp {
+    /// Has the device put it in the error state, unless it is known to have let go already. Once
+    /// this succeeds, the device no longer touches the memory of its requests.
+    pub fn stop(&mut self) -> Result<()> {
+        if !self.stopped {
+            self.domain.device().control().fail_qp(self.handle)?;
+            self.stopped = true;
+        }
+        self.close();
+        Ok(())
+    }
+
+    /// Ends the request that the device reported as failed. `None` if none is outstanding there.
+    pub fn fail(
+        &mut self,
+        queue: Queue,
+        position: u32,
+        mut status: Status,
+        vendor_error: u32,
+    ) -> Option<Completion> {
+        if (queue, status) == (Queue::Send, Status::Flushed) {
+            status = self.queues.status_of_flushed(position);
+        }
+        let ever_worked = match self.failure {
+            Some(failure) => failure.ever_worked,
+            None => self.first_failure(queue, position),
+        };
+        let ended = self.ledger(queue).retire(position)?;
+        // The two queues report in any order, so a flush can come before its cause.
+        let is_cause = |known: Failure| known.status == Status::Flushed && status != known.status;
+        if self.failure.is_none_or(is_cause) {
+            let (id, operation, connection) = (ended.id, ended.summary.operation, self.connection);
+            self.failure =
+                Some(Failure { id, operation, status, vendor_error, ever_worked, connection });
+        }
+        Some(ended.into_failure(self.id, status))
+    }
+
+    /// Flushes both queues, for a device that does not. A buffer must not come back while the NIC
+    /// can still write it, so the kernel is asked first. If it refuses, the requests stay
+    /// outstanding until the queue pair is aborted or destroyed.
+    pub fn flush(&mut self, into: &mut VecDeque<Result<Completion>>) {
+        self.close();
+        match self.stop() {
+            // When a device is removed, the kernel destroys its queue pairs.
+            Err(error) if error.kind() != ErrorKind::DeviceFailed => {
+                return into.push_back(Err(error.about(self.domain.device().name())));
+            }
+            _ => {}
+        }
+        for queue in [Queue::Send, Queue::Receive] {
+            for position in self.ledger(queue).positions() {
+                into.extend(self.fail(queue, position, Status::Flushed, 0).map(Ok));
+            }
+        }
+    }
+
+    /// Closes it, and tells whether it had ever worked.
+    fn first_failure(&mut self, queue: Queue, position: u32) -> bool {
+        // The device has failed it already. Saying so again makes rxe flush a receive that was
+        // posted after it last looked, and brings the kernel's idea of the state up to date.
+        if let Err(error) = self.stop() {
+            tracing::debug!(%error, "cannot confirm that a queue pair has failed");
+            self.close();
+        }
+        let other = if queue == Queue::Send { &self.receive } else { &self.send };
+        other.retired() > 0 || self.ledger(queue).has_earlier(position)
+    }
+
+    fn ledger(&mut self, queue: Queue) -> &mut Ledger {
+        if queue == Queue::Send { &mut self.send } else { &mut self.receive }
+    }
+}
