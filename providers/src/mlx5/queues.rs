@@ -90,6 +90,7 @@ impl Queues {
 impl WorkQueues for Queues {
     #[inline(always)]
     unsafe fn write_send(&mut self, wqe: Wqe, data: Data<'_>) -> u32 {
+        self.send.defer();
         // SAFETY: the ring holds `send_depth` of the longest requests.
         unsafe { self.send.write(wqe, data) }.0
     }

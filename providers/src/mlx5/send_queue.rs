@@ -34,6 +34,9 @@ pub(super) struct SendQueue {
     /// The WQE that was written last.
     last: *const u8,
     uar: Arc<Uar>,
+    /// The most blocks that BlueFlame may carry. It is for a WQE that is alone, so this is 0 while
+    /// others wait for a doorbell.
+    blueflame_blocks: usize,
     /// The blocks written so far. The NIC sees the low 16 bits.
     counter: u32,
     mask: u32,
@@ -53,7 +56,8 @@ impl SendQueue {
         uar: Arc<Uar>,
     ) -> Self {
         let number = (number << 8).to_be();
-        Self { ring, record, last: ring, uar, counter: 0, mask: blocks - 1, number }
+        let (blueflame_blocks, mask) = (uar.blueflame_blocks(), blocks - 1);
+        Self { ring, record, last: ring, uar, blueflame_blocks, counter: 0, mask, number }
     }
 
     /// Writes a WQE, and returns the counter of its first block and how many it took.
@@ -96,9 +100,16 @@ impl SendQueue {
         (position, blocks)
     }
 
+    /// Notes that what was just written waits for a later doorbell.
+    #[inline(always)]
+    pub fn defer(&mut self) {
+        self.blueflame_blocks = 0;
+    }
+
     /// Tells the NIC of all that was written.
     #[inline(always)]
     pub fn ring(&mut self) {
+        self.blueflame_blocks = self.uar.blueflame_blocks();
         self.publish();
         // SAFETY: `last` is a block of the ring.
         self.uar.ring(unsafe { self.last.cast::<u64>().read() });
@@ -107,7 +118,7 @@ impl SendQueue {
     /// Tells the NIC of the one WQE that was just written, by BlueFlame if it can.
     #[inline(always)]
     pub fn ring_one(&mut self, position: u32, blocks: usize, bare: bool) {
-        if bare || blocks > self.uar.blueflame_blocks() {
+        if bare || blocks > self.blueflame_blocks {
             return self.ring();
         }
         let (first, ring, mask) = (self.last, self.ring, self.mask);
