@@ -13,6 +13,7 @@ use super::wqe::{self, Control};
 use super::{MAX_QPS, Record};
 use crate::nic::{Overrun, Rings};
 use crate::user::Span;
+use crate::uverbs::LONGEST_STORE;
 
 /// What the driver tells the NIC of a new queue pair.
 #[derive(Clone, Copy, Debug)]
@@ -86,9 +87,9 @@ impl Qp {
             require(control.counter() == before, "BlueFlame was used for one of several entries")?;
             len = control.size();
         }
-        let mut in_ring = vec![0; len];
-        self.read(control.counter(), &mut in_ring);
-        require(in_ring == stored[..len], "it differs from the entry in the ring")
+        let mut in_ring = [0; LONGEST_STORE];
+        self.read(control.counter(), &mut in_ring[..len]);
+        require(in_ring[..len] == stored[..len], "it differs from the entry in the ring")
     }
 
     fn completion(&self, counter: u16, work: Work) -> Completion {

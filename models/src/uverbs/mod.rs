@@ -145,6 +145,9 @@ struct Bus<D: Driver> {
     windows: Mutex<std::collections::BTreeMap<u64, Arc<MmapRaw>>>,
 }
 
+/// More than any register takes at once.
+pub(crate) const LONGEST_STORE: usize = 1024;
+
 impl<D: Driver> Observer for Bus<D> {
     fn stored(&self, offset: u64, first: [u8; 8], len: usize) {
         let Some(file) = self.file.upgrade() else { return };
@@ -157,16 +160,20 @@ impl<D: Driver> Observer for Bus<D> {
                 "a store of {len} bytes at {offset:#x} is outside the mappings"
             );
         }
-        // A short store is taken from `first`, since another thread may have overwritten it.
-        let mut bytes = first[..len.min(8)].to_vec();
-        if len > 8 {
-            bytes.resize(len, 0);
+        // On the stack, so that a test can show that a post allocates nothing.
+        let mut bytes = [0; LONGEST_STORE];
+        let Some(bytes) = bytes.get_mut(..len) else {
+            return tracing::error!("a store of {len} bytes is longer than any register");
+        };
+        match first.get(..len) {
+            // A short store is taken from `first`, since another thread may have overwritten it.
+            Some(short) => bytes.copy_from_slice(short),
             // SAFETY: the bytes were found to lie inside the window, which we hold.
-            unsafe { bellpull_providers::racy::read(window.as_ptr().add(place), &mut bytes) };
+            None => unsafe { bellpull_providers::racy::read(window.as_ptr().add(place), bytes) },
         }
         let file = lock(&file);
         if let Ok(context) = file.context() {
-            D::stored(context, &file.card.nic, Store { offset, bytes: &bytes });
+            D::stored(context, &file.card.nic, Store { offset, bytes });
         }
     }
 }
