@@ -36,7 +36,7 @@ impl Control for Context {
 
     fn dealloc_pd(&self, pd_handle: Handle) -> Result<()> {
         let result = self.command::<()>(cmd::DEALLOC_PD, &abi::DeallocPd { pd_handle });
-        destroyed("free a protection domain", result)
+        self.destroyed("free a protection domain", result)
     }
 
     unsafe fn register(&self, pd: Handle, memory: Memory<'_>, rights: Access) -> Result<Keys> {
@@ -87,7 +87,7 @@ impl Control for Context {
     }
 
     fn deregister(&self, mr_handle: Handle) -> Result<()> {
-        destroyed(
+        self.destroyed(
             "deregister memory",
             self.command::<()>(cmd::DEREG_MR, &abi::DeregMr { mr_handle }),
         )
@@ -169,7 +169,7 @@ impl Control for Context {
         // Before the handle can name another queue pair.
         self.watched.remove(qp_handle);
         let request = abi::DestroyQp { qp_handle, ..Default::default() };
-        destroyed(
+        self.destroyed(
             "destroy a queue pair",
             self.command::<abi::DestroyQpResp>(cmd::DESTROY_QP, &request),
         )
@@ -178,7 +178,7 @@ impl Control for Context {
     fn destroy_cq(&self, cq_handle: Handle) -> Result<()> {
         let request = abi::DestroyCq { cq_handle, ..Default::default() };
         let result = self.command::<abi::DestroyCqResp>(cmd::DESTROY_CQ, &request);
-        destroyed("destroy a completion queue", result)
+        self.destroyed("destroy a completion queue", result)
     }
 
     fn event_fd(&self) -> BorrowedFd<'_> {
@@ -227,12 +227,19 @@ impl Context {
         let attr_mask = rest.attr_mask | qp_mask::STATE;
         self.command(cmd::MODIFY_QP, &abi::ModifyQp { qp_handle, qp_state, attr_mask, ..rest })
     }
-}
 
-/// When a device is removed the kernel destroys its objects, and answers EIO from then on.
-fn destroyed<T>(action: &str, result: io::Result<T>) -> Result<()> {
-    match result {
-        Err(cause) if cause.raw_os_error() != Some(libc::EIO) => Err(Error::os(action, cause)),
-        _ => Ok(()),
+    /// When a device is removed the kernel destroys its objects, and answers EIO to everything
+    /// from then on. But EIO is also how a firmware's refusal arrives, which leaves the object
+    /// alive. A query that never reaches the firmware tells them apart.
+    fn destroyed<T>(&self, action: &str, result: io::Result<T>) -> Result<()> {
+        let is_eio = |cause: &io::Error| cause.raw_os_error() == Some(libc::EIO);
+        let is_removed = || {
+            self.command::<abi::QueryDeviceResp>(cmd::QUERY_DEVICE, &abi::QueryDevice::default())
+                .is_err_and(|cause| is_eio(&cause))
+        };
+        match result {
+            Err(cause) if !(is_eio(&cause) && is_removed()) => Err(Error::os(action, cause)),
+            _ => Ok(()),
+        }
     }
 }

@@ -178,7 +178,9 @@ impl fmt::Display for Failure {
             Status::LocalOperation if self.operation == Operation::Receive => {
                 "; check that the receive is long enough, and still registered"
             }
-            Status::LocalProtection => "; check that the local memory is still registered",
+            Status::LocalProtection | Status::LocalOperation => {
+                "; check that the local memory is still registered"
+            }
             Status::LocalLength => "; post longer receives",
             Status::Flushed => "; the queue pair was aborted, or failed while serving the peer",
             _ => "",
