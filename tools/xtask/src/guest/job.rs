@@ -14,9 +14,6 @@ use crate::tool;
 /// The directories whose integration tests take their devices from the environment.
 const SUITE_PACKAGES: [&str; 3] = ["tests", "engine", "tools/cli"];
 
-/// The one target among them that drives the compiler, and no device.
-const HOST_ONLY: &str = "compile_fail";
-
 /// Variables that start like this follow the job into the guest.
 const INHERITED: [&str; 3] = ["BELLPULL_", "RUST_", "PROPTEST_"];
 
@@ -27,7 +24,7 @@ pub fn command(words: &[String]) -> Result<String> {
 }
 
 /// Builds the suites, and returns a script that runs them all and fails if any did.
-pub fn suites(only: &[String], filter: Option<&str>) -> Result<String> {
+pub fn suites(only: &[String], filter: Option<&str>, skip: &[String]) -> Result<String> {
     let mut suites = build()?;
     for name in only {
         let names: Vec<_> = suites.iter().map(|suite| &suite.name).collect();
@@ -38,7 +35,8 @@ pub fn suites(only: &[String], filter: Option<&str>) -> Result<String> {
 
     let mut script = environment()? + "failed=\n";
     for Suite { name, directory, executable } in &suites {
-        let command = try_join([executable.as_str()].into_iter().chain(filter))?;
+        let skips = skip.iter().flat_map(|text| ["--skip", text]);
+        let command = try_join([executable.as_str()].into_iter().chain(filter).chain(skips))?;
         let directory = try_quote(directory)?;
         writeln!(script, "echo 'guest: running {name}'")?;
         writeln!(script, "cd {directory} && {command} || failed=\"$failed {name}\"")?;
@@ -89,7 +87,6 @@ fn suite(message: &str, workspace: &Path) -> Option<Suite> {
     let name = message["target"]["name"].as_str()?;
     let directory = Path::new(message["manifest_path"].as_str()?).parent()?;
     let wanted = message["target"]["kind"][0] == "test"
-        && name != HOST_ONLY
         && SUITE_PACKAGES.iter().any(|package| directory == workspace.join(package));
     let executable = message["executable"].as_str().filter(|_| wanted)?;
     Some(Suite {
@@ -124,7 +121,6 @@ mod tests {
         assert!(picked("tests", "test", "conformance"));
         assert!(picked("tools/cli", "test", "transfer"));
         assert!(!picked("tools/cli", "bin", "bellpull"));
-        assert!(!picked("tests", "test", HOST_ONLY));
         assert!(!picked("roce", "test", "loss"));
     }
 }

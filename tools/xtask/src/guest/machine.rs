@@ -22,6 +22,15 @@ const PORTS: [&str; 3] = ["stdout", "stderr", "status"];
 /// Any oops ends the run at once, since a kernel that has had one is no judge.
 const KERNEL_ARGUMENTS: &str = "console=ttyS0 loglevel=3 oops=panic panic=-1 mitigations=off";
 
+/// What the kernel prints in a run that goes well, as the suites provoke errors on purpose.
+const ROUTINE: [&str; 5] = [
+    "Power down",
+    "speed is unknown",
+    "non-flush error status",
+    "rxe_cq_post: queue full",
+    "callbacks suppressed",
+];
+
 /// The status when the deadline passes, as with `timeout`.
 const TIMED_OUT: u8 = 124;
 
@@ -97,7 +106,8 @@ fn kvm_is_usable() -> bool {
 
 fn show_console(scratch: &Path) {
     let console = read(scratch, "console");
-    let lines: Vec<_> = console.lines().filter(|line| !line.ends_with("Power down")).collect();
+    let lines: Vec<_> =
+        console.lines().filter(|line| !ROUTINE.iter().any(|text| line.contains(text))).collect();
     for line in &lines[lines.len().saturating_sub(80)..] {
         eprintln!("console: {line}");
     }

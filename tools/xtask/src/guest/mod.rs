@@ -35,6 +35,10 @@ pub struct Options {
     #[arg(long, value_name = "TEXT", conflicts_with = "command")]
     filter: Option<String>,
 
+    /// Leave out the tests whose names contain this; may be repeated
+    #[arg(long, value_name = "TEXT", conflicts_with = "command")]
+    skip: Vec<String>,
+
     /// Run this, as root in the current directory, in place of the suites
     #[arg(last = true)]
     command: Vec<String>,
@@ -51,7 +55,7 @@ pub fn run(options: &Options) -> Result<u8> {
         None => Kernel::debian()?,
     };
     let job = match &options.command[..] {
-        [] => job::suites(&options.test, options.filter.as_deref())?,
+        [] => job::suites(&options.test, options.filter.as_deref(), &options.skip)?,
         command => job::command(command)?,
     };
 
