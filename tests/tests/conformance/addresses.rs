@@ -34,12 +34,21 @@ fn over(rig: &Rig, family: &str, wanted: fn(IpAddr) -> bool) -> Outcome {
     let Some(gid) = gids.max_by_key(|gid| (gid.ip().is_loopback(), routable(gid))) else {
         return Err(Stop::HostLacks(format!("{} has no {family} address", device.name())));
     };
-    let (mut a, b) = rig.pair_with(|qp| qp.path.gid = Some(GidChoice::Address(gid)))?;
+    let mut options = QpOptions::default();
+    options.path.gid = Some(GidChoice::Address(gid));
+    let (mut a, mut b) = (End::new(device, &options)?, rig.far.end(|_| {})?);
+    a.connect(&mut b)?;
     assert_eq!(a.qp().connection().map(|path| path.local), Some(gid));
     exchange(&mut a, &b)
 }
 
 pub fn ipv4(rig: &Rig) -> Outcome {
+    if rig.near.open()?.port(1)?.link_layer == LinkLayer::InfiniBand {
+        let (mut a, peer) = (rig.near.end(|_| {})?, Ipv4Addr::LOCALHOST.to_ipv6_mapped().octets());
+        let error = a.qp().connect(&Endpoint::new(2, 0, peer.into(), Mtu::MIN)).unwrap_err();
+        assert!(error.to_string().contains("on InfiniBand and the peer's on Ethernet"), "{error}");
+        return Ok(());
+    }
     over(rig, "IPv4", |ip| ip.is_ipv4())
 }
 

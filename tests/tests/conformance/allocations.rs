@@ -42,7 +42,11 @@ fn allocations_in(work: impl FnOnce() -> Outcome) -> Outcome<u64> {
 }
 
 pub fn none_in_posting_or_polling(rig: &Rig) -> Outcome {
-    assert_eq!(allocations_in(|| Ok(drop(black_box(Box::new(1)))))?, 1, "the counter counts");
+    let allocate = || {
+        black_box(Box::new(1));
+        Ok(())
+    };
+    assert_eq!(allocations_in(allocate)?, 1, "the counter counts");
 
     let (mut a, mut b) = rig.pair_with(|qp| qp.limits.send_segments = 2)?;
     let (local, target) = (a.memory(&[0; 9000], Access::NONE)?, b.memory(&[0; 9000], ALL_RIGHTS)?);

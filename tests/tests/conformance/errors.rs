@@ -145,7 +145,12 @@ pub fn bad_local_memory(rig: &Rig) -> Outcome {
             Operation::Write => a.qp().post(Request::write(source, target.remote()).id(1))?,
             _ => a.qp().post(Request::read(sink, target.remote()).id(1))?,
         }
-        failure(&mut a, operation, &[Status::LocalProtection]);
+        let status = match (a.device.kind(), operation) {
+            (DeviceKind::Kernel, Operation::Write) => Status::LocalOperation,
+            _ => Status::LocalProtection,
+        };
+        let text = failure(&mut a, operation, &[status]).to_string();
+        assert!(text.contains("local memory is still registered"), "{text}");
         assert_eq!((local.bytes(), target.bytes()), (vec![1; 64], OLD.into()));
     }
     Ok(())

@@ -11,12 +11,12 @@ use nix::poll::{PollFd, PollFlags, poll};
 
 use crate::rig::Rig;
 
-fn is_readable(source: &impl AsFd, within: Duration) -> bool {
+pub fn is_readable(source: &impl AsFd, within: Duration) -> bool {
     let timeout = u16::try_from(within.as_millis()).unwrap();
     poll(&mut [PollFd::new(source.as_fd(), PollFlags::POLLIN)], timeout).unwrap() == 1
 }
 
-fn next_event(device: &Device) -> Outcome<Event> {
+pub fn next_event(device: &Device) -> Outcome<Event> {
     assert!(is_readable(device, PATIENCE), "no event came");
     Ok(device.next_event()?.expect("the event that the descriptor announced"))
 }

@@ -9,6 +9,7 @@ mod atomics;
 mod errors;
 mod events;
 mod flush;
+mod kernel;
 mod laps;
 mod lifetimes;
 mod memory;
@@ -16,6 +17,7 @@ mod posting;
 mod refusals;
 mod rig;
 mod target;
+mod teardown;
 mod transfers;
 mod wire;
 
@@ -23,6 +25,7 @@ use std::process::ExitCode;
 use std::sync::{PoisonError, RwLock};
 
 use bellpull::verbs::{self, DeviceKind};
+use bellpull_models::Model;
 use bellpull_tests::{Case, cases, devices, in_guest, run, trial};
 use libtest_mimic::Trial;
 
@@ -109,6 +112,12 @@ const LOCAL: Cases = cases![
 /// These count the process's descriptors, or need a port that there is one of.
 const ALONE: Cases = cases![lifetimes::every_drop_order, addresses::udp_source_port];
 
+/// These come between a provider and its kernel.
+const MODELS: Cases = cases![teardown::no_command_fails, teardown::refusal_is_not_removal,];
+
+/// These change the kernel's devices or the process's limits, so they run only in the guest.
+const GUEST: Cases = cases![kernel::port_events, kernel::locked_memory_limit];
+
 /// Whether a trial may run beside others, and if not, the wire that it needs.
 #[derive(Clone, Copy)]
 enum Company {
@@ -140,16 +149,22 @@ impl Plan {
     }
 
     fn one_device(&mut self, target: &Target) {
-        let rig = Rig { near: target.clone(), far: target.clone() };
+        let rig = Rig::of(target);
         self.add(&target.label, &rig, &[TRAFFIC, ERRORS, LOCAL], Company::Any);
         self.add(&target.label, &rig, &[ALONE], Company::None);
     }
 
     fn software(&mut self, targets: &[Target]) {
         for near in targets {
-            let lossy = near.clone().lossy();
-            let rig = Rig { near: lossy.clone(), far: lossy.clone() };
-            self.add(&lossy.label, &rig, &[TRAFFIC], Company::Any);
+            near.variants().for_each(|variant| self.one_device(&variant));
+            // What a bnxt sends again comes from a table, which has a variant of its own.
+            let tables = near.variants().filter(|variant| variant.label.ends_with("msn-table"));
+            for lossy in tables.chain([near.clone()]).map(Target::lossy) {
+                self.add(&lossy.label, &Rig::of(&lossy), &[TRAFFIC], Company::Any);
+            }
+            if Model::named(&near.label).is_some() {
+                self.add(&near.label, &Rig::of(near), &[MODELS], Company::Any);
+            }
 
             for far in targets.iter().filter(|far| far.label != near.label) {
                 let rig = Rig { near: near.clone(), far: far.clone() };
@@ -191,6 +206,7 @@ fn main() -> ExitCode {
     names.iter().for_each(|name| plan.one_device(&Target::named(name)));
     plan.software(&software);
     if in_guest() {
+        plan.add("rxe0", &Rig::of(&Target::named("rxe0")), &[GUEST], Company::None);
         plan.soft_against_rxe();
     }
     run(plan.0)

@@ -20,6 +20,10 @@ pub struct Rig {
 }
 
 impl Rig {
+    pub fn of(target: &Target) -> Self {
+        Self { near: target.clone(), far: target.clone() }
+    }
+
     pub fn pair(&self) -> Outcome<(End, End)> {
         self.pair_with(|_| {})
     }

@@ -22,6 +22,21 @@ impl Target {
         Self { label: name.into(), options: DeviceOptions::named(name), across_the_wire: false }
     }
 
+    /// The variants of this model in which its provider takes another path.
+    pub fn variants(&self) -> impl Iterator<Item = Self> {
+        let words: &[&str] = match self.label.as_str() {
+            "mlx5-model" => &["no-blueflame", "cqe-v0", "infiniband", "no-atomics"],
+            "bnxt-p5-model" => &["msn-table", "pacing", "no-atomics"],
+            "bnxt-p7-model" => &["pacing", "no-atomics"],
+            _ => &[],
+        };
+        words.iter().map(|&word| {
+            let mut variant = Self { label: format!("{}/{word}", self.label), ..self.clone() };
+            variant.options.model = Some(word.into());
+            variant
+        })
+    }
+
     /// This software device, dropping one packet in twenty.
     pub fn lossy(mut self) -> Self {
         self.label += "/loss";

@@ -80,9 +80,9 @@ impl Copy {
             None => (Request::send(data), Operation::Send),
         };
         a.qp().post(request.id(4))?;
+        a.expect(4, operation, len);
         assert_eq!(b.expect(3, Operation::Receive, len).immediate, immediate);
         self.check(len);
-        a.expect(4, operation, len);
         Ok(())
     }
 }

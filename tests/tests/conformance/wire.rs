@@ -37,10 +37,10 @@ pub fn shape(netem: &'static str) -> Outcome {
         *current = None;
         // Adding before deleting leaves nothing of the last shape, whether or not there was one.
         for (namespace, link) in [("", "near"), ("-netns peer", "far")] {
-            tc(&format!("{namespace} qdisc replace dev {link} root pfifo"))?;
+            run(&format!("tc {namespace} qdisc replace dev {link} root pfifo"))?;
             match netem {
-                CLEAN => tc(&format!("{namespace} qdisc delete dev {link} root"))?,
-                _ => tc(&format!("{namespace} qdisc replace dev {link} root netem {netem}"))?,
+                CLEAN => run(&format!("tc {namespace} qdisc delete dev {link} root"))?,
+                _ => run(&format!("tc {namespace} qdisc replace dev {link} root netem {netem}"))?,
             }
         }
         *current = Some(netem);
@@ -48,8 +48,10 @@ pub fn shape(netem: &'static str) -> Outcome {
     Ok(())
 }
 
-fn tc(arguments: &str) -> Outcome {
-    let status = Command::new("tc").args(arguments.split_whitespace()).status()?;
-    assert!(status.success(), "tc {arguments}: {status}");
+/// Runs a command whose words need no quoting.
+pub fn run(line: &str) -> Outcome {
+    let words: Vec<_> = line.split_whitespace().collect();
+    let status = Command::new(words[0]).args(&words[1..]).status()?;
+    assert!(status.success(), "{line}: {status}");
     Ok(())
 }
