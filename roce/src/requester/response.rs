@@ -102,7 +102,7 @@ impl Requester {
     fn go_back<H: Host>(&mut self, turn: &mut Turn<'_, H>, witness: u64) {
         if self.gap.is_news(witness) && !self.clock.is_paused() {
             turn.counters.rewinds += 1;
-            self.window.on_loss(self.acked, self.frontier, self.flight());
+            self.window.on_loss(self.acked..self.next, self.flight(), self.frontier);
             self.seek(self.acked);
             self.clock.on_resend(turn.now);
         }

@@ -4,7 +4,9 @@
 //! Going back N resends all that followed a lost packet, so a lossy path wants a small window even
 //! if it is not congested.
 
-use crate::Mtu;
+use std::ops::Range;
+
+use crate::{Mtu, Train};
 
 /// What the kernel's bookkeeping adds to a packet, beyond the doubling of the buffer's size.
 const OVERHEAD: u32 = 512;
@@ -64,11 +66,15 @@ impl Window {
         self.cautious = false;
     }
 
-    /// Packet `lost` went missing from a flight that cost `flight` and ended before `frontier`.
-    pub fn on_loss(&mut self, lost: u64, frontier: u64, flight: u64) {
-        if lost >= self.recovered_at {
+    /// The first of the packets in `flight`, which cost `cost`, went missing. None from `frontier`
+    /// on has been sent.
+    pub fn on_loss(&mut self, flight: Range<u64>, cost: u64, frontier: u64) {
+        if flight.start >= self.recovered_at {
             self.recovered_at = frontier;
-            self.threshold = (self.size.min(flight) / 2).max(FLOOR * self.full_packet);
+            // Loss comes by the packet, so small ones may not fill the floor beyond one train.
+            let mean = cost.checked_div(flight.end - flight.start).unwrap_or(self.full_packet);
+            let floor = (FLOOR * self.full_packet).min(Train::MAX_PACKETS as u64 * mean);
+            self.threshold = (self.size.min(cost) / 2).max(floor);
             self.size = self.size.min(self.threshold);
         }
     }
