@@ -43,7 +43,7 @@ fn failures_are_reported_as_real_cards_report_them() {
     // The responder fails too, so it must be another queue pair.
     let (mut rig, target) = (Rig::created(&options(|_| ())), Rig::created(&options(|_| ())));
     for (from, to) in [(&rig, &target), (&target, &rig)] {
-        from.connect(|it| (it.dest.dlid, it.dest_qp_num) = (to.port().lid, to.qp.qpn));
+        from.connect(|it| (it.dest.dlid, it.dest_qp_num) = (to.node.port().lid, to.qp.qpn));
     }
     rig.post(RDMA_READ, &[target.remote(8190), rig.local(0, 8)]);
     let cqe = rig.until(|| {

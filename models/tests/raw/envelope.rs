@@ -11,9 +11,9 @@ use nix::sys::memfd::{MFdFlags, memfd_create};
 use zerocopy::{FromZeros, IntoBytes};
 
 use crate::node::{
-    Node, Pages, context_request, event_file, handle, header, input, options, output,
+    Node, Pages, RIGHTS, context_request, event_file, handle, header, input, options, output,
 };
-use crate::queues::{QP_NAME, RIGHTS, Rig};
+use crate::queues::{QP_NAME, Rig};
 
 #[test]
 fn header_is_checked() {

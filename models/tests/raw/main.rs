@@ -1,5 +1,6 @@
-//! Drives `mlx5-model` with raw ioctls, WQEs and doorbells, with no provider in between.
+//! Drives the models with raw ioctls, WQEs and doorbells, with no provider in between.
 
+mod bnxt;
 mod commands;
 mod completions;
 mod envelope;

@@ -1,11 +1,16 @@
 //! An open device node, and memory to give it.
 
 use std::fs::File;
+use std::io::Read;
 use std::os::fd::FromRawFd;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use bellpull_hw_specs::mlx5;
-use bellpull_hw_specs::uverbs::{self, Attr, IoctlHdr, attr, attr_flag, cmd, method, object};
+use bellpull_hw_specs::uverbs::qp_mask::*;
+use bellpull_hw_specs::uverbs::{
+    self, Attr, IoctlHdr, ModifyQp, QpDest, access, attr, attr_flag, cmd, method, object, qp_state,
+};
 use bellpull_models::{Machine, Model, ModelOptions, boot};
 use bellpull_providers::racy;
 use bellpull_providers::seam::Kernel;
@@ -15,6 +20,9 @@ use nix::fcntl::{FcntlArg, OFlag, fcntl};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 pub type Result<T> = std::result::Result<T, Errno>;
+
+pub const RIGHTS: u32 =
+    access::LOCAL_WRITE | access::REMOTE_WRITE | access::REMOTE_READ | access::REMOTE_ATOMIC;
 
 /// Zeroed pages that the device may share.
 pub struct Pages(pub MmapRaw);
@@ -76,6 +84,12 @@ pub fn event_file(fd: u32) -> File {
     file
 }
 
+/// The next record of an event file, if there is one.
+pub fn next<T: FromBytes + IntoBytes>(mut file: &File) -> Option<T> {
+    let mut record = T::new_zeroed();
+    file.read_exact(record.as_mut_bytes()).ok().map(|()| record)
+}
+
 pub fn options(change: impl FnOnce(&mut ModelOptions)) -> ModelOptions {
     let mut options = ModelOptions::default();
     options.address = Some(([127, 0, 0, 1], 0).into());
@@ -101,7 +115,11 @@ pub struct Node {
 
 impl Node {
     pub fn open(options: &ModelOptions) -> Self {
-        let machine = boot(Model::Mlx5, options, true).unwrap();
+        Self::of(Model::Mlx5, options)
+    }
+
+    pub fn of(model: Model, options: &ModelOptions) -> Self {
+        let machine = boot(model, options, true).unwrap();
         Self { kernel: machine.clone().open().unwrap(), machine }
     }
 
@@ -114,7 +132,8 @@ impl Node {
     }
 
     pub fn ioctl(&self, object: u16, method: u16, attrs: &mut [Attr]) -> Result<()> {
-        self.send(header(object, method, attrs.len()), attrs)
+        let driver_id = self.machine.driver_id();
+        self.send(IoctlHdr { driver_id, ..header(object, method, attrs.len()) }, attrs)
     }
 
     /// A write-style command with driver data.
@@ -142,6 +161,65 @@ impl Node {
         core: &(impl IntoBytes + Immutable + ?Sized),
     ) -> Result<Out> {
         self.vendor(command, core, &()).map(|(response, ())| response)
+    }
+
+    pub fn port(&self) -> uverbs::QueryPortResp {
+        let request = uverbs::QueryPort { port_num: 1, ..Default::default() };
+        self.command(cmd::QUERY_PORT, &request).unwrap()
+    }
+
+    /// Takes a queue pair one step towards being connected to itself.
+    pub fn modify(
+        &self,
+        qp: &uverbs::CreateQpResp,
+        qp_state: u8,
+        change: impl FnOnce(&mut ModifyQp),
+    ) -> Result<()> {
+        let port = self.port();
+        let mask = match qp_state {
+            qp_state::INIT => PKEY_INDEX | PORT | ACCESS_FLAGS,
+            qp_state::RTR => AV | PATH_MTU | DEST_QPN | RQ_PSN | MAX_DEST_RD_ATOMIC | MIN_RNR_TIMER,
+            qp_state::RTS => TIMEOUT | RETRY_CNT | RNR_RETRY | SQ_PSN | MAX_QP_RD_ATOMIC,
+            _ => 0,
+        };
+        let dest = QpDest {
+            dgid: std::net::Ipv4Addr::LOCALHOST.to_ipv6_mapped().octets(),
+            dlid: port.lid,
+            sgid_index: 3,
+            is_global: (port.link_layer == uverbs::link_layer::ETHERNET).into(),
+            port_num: 1,
+            ..Default::default()
+        };
+        let mut request = ModifyQp {
+            dest,
+            qp_handle: qp.qp_handle,
+            attr_mask: STATE | mask,
+            dest_qp_num: qp.qpn,
+            qp_access_flags: RIGHTS,
+            qp_state,
+            path_mtu: uverbs::mtu::MTU_1024,
+            max_rd_atomic: 4,
+            max_dest_rd_atomic: 4,
+            min_rnr_timer: 1,
+            port_num: 1,
+            timeout: 20,
+            retry_cnt: 6,
+            ..Default::default()
+        };
+        change(&mut request);
+        self.command(cmd::MODIFY_QP, &request)
+    }
+
+    /// Steps the model until `ready` gives something.
+    pub fn until<T>(&self, mut ready: impl FnMut() -> Option<T>) -> T {
+        let deadline = Instant::now() + Duration::from_secs(20);
+        loop {
+            if let Some(value) = ready() {
+                return value;
+            }
+            assert!(Instant::now() < deadline, "the model made no progress");
+            self.machine.step();
+        }
     }
 
     pub fn get_context(

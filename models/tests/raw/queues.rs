@@ -1,18 +1,15 @@
 //! The least of a driver: one queue pair, connected to itself, and one completion queue.
 
 use std::fs::File;
-use std::io::Read;
 use std::os::fd::AsRawFd;
-use std::time::{Duration, Instant};
 
 use bellpull_hw_specs::mlx5::{self, Cqe64, CtrlSeg, DataSeg, ErrCqe, RaddrSeg, cqe_opcode, ctrl};
-use bellpull_hw_specs::uverbs::qp_mask::*;
-use bellpull_hw_specs::uverbs::{self, ModifyQp, QpDest, access, cmd, qp_state, qp_type};
+use bellpull_hw_specs::uverbs::{self, ModifyQp, cmd, qp_state, qp_type};
 use bellpull_models::ModelOptions;
 use bellpull_providers::seam::Protection;
-use zerocopy::{FromBytes, IntoBytes, transmute};
+use zerocopy::{IntoBytes, transmute};
 
-use crate::node::{Node, Pages, Result, context_request, event_file, options};
+use crate::node::{Node, Pages, RIGHTS, Result, context_request, event_file, next, options};
 
 pub const CQES: u32 = 16;
 pub const BLOCKS: u16 = 8;
@@ -20,8 +17,6 @@ pub const RECEIVES: u16 = 4;
 pub const UIDX: u32 = 0x1234;
 pub const CQ_NAME: u64 = 0xc0;
 pub const QP_NAME: u64 = 0x90;
-pub const RIGHTS: u32 =
-    access::LOCAL_WRITE | access::REMOTE_WRITE | access::REMOTE_READ | access::REMOTE_ATOMIC;
 /// Where things lie in `Rig::rings`. Receive entries have two segments.
 const SEND_RING: usize = RECEIVES as usize * 32;
 const CQ_RING: usize = 4096;
@@ -167,45 +162,8 @@ impl Rig {
         self.node.vendor(cmd::CREATE_QP, &core, &vendor).map(|(core, ())| core)
     }
 
-    pub fn port(&self) -> uverbs::QueryPortResp {
-        let request = uverbs::QueryPort { port_num: 1, ..Default::default() };
-        self.node.command(cmd::QUERY_PORT, &request).unwrap()
-    }
-
     pub fn modify(&self, qp_state: u8, change: impl FnOnce(&mut ModifyQp)) -> Result<()> {
-        let port = self.port();
-        let mask = match qp_state {
-            qp_state::INIT => PKEY_INDEX | PORT | ACCESS_FLAGS,
-            qp_state::RTR => AV | PATH_MTU | DEST_QPN | RQ_PSN | MAX_DEST_RD_ATOMIC | MIN_RNR_TIMER,
-            qp_state::RTS => TIMEOUT | RETRY_CNT | RNR_RETRY | SQ_PSN | MAX_QP_RD_ATOMIC,
-            _ => 0,
-        };
-        let dest = QpDest {
-            dgid: std::net::Ipv4Addr::LOCALHOST.to_ipv6_mapped().octets(),
-            dlid: port.lid,
-            sgid_index: 3,
-            is_global: (port.link_layer == uverbs::link_layer::ETHERNET).into(),
-            port_num: 1,
-            ..Default::default()
-        };
-        let mut request = ModifyQp {
-            dest,
-            qp_handle: self.qp.qp_handle,
-            attr_mask: STATE | mask,
-            dest_qp_num: self.qp.qpn,
-            qp_access_flags: RIGHTS,
-            qp_state,
-            path_mtu: uverbs::mtu::MTU_1024,
-            max_rd_atomic: 4,
-            max_dest_rd_atomic: 4,
-            min_rnr_timer: 1,
-            port_num: 1,
-            timeout: 20,
-            retry_cnt: 6,
-            ..Default::default()
-        };
-        change(&mut request);
-        self.node.command(cmd::MODIFY_QP, &request)
+        self.node.modify(&self.qp, qp_state, change)
     }
 
     pub fn query(&self) -> uverbs::QueryQpResp {
@@ -274,16 +232,8 @@ impl Rig {
         self.store(mlx5::CQ_DOORBELL, [request, self.cqn.to_be()].as_bytes());
     }
 
-    /// Steps the model until `ready` gives something.
-    pub fn until<T>(&self, mut ready: impl FnMut() -> Option<T>) -> T {
-        let deadline = Instant::now() + Duration::from_secs(20);
-        loop {
-            if let Some(value) = ready() {
-                return value;
-            }
-            assert!(Instant::now() < deadline, "the model made no progress");
-            self.node.machine.step();
-        }
+    pub fn until<T>(&self, ready: impl FnMut() -> Option<T>) -> T {
+        self.node.until(ready)
     }
 
     /// The entry at this count, if it has been written.
@@ -314,9 +264,4 @@ impl Rig {
     pub fn notification(&self) -> Option<u64> {
         next(&self.channel)
     }
-}
-
-fn next<T: FromBytes + IntoBytes>(mut file: &File) -> Option<T> {
-    let mut record = T::new_zeroed();
-    file.read_exact(record.as_mut_bytes()).ok().map(|()| record)
 }

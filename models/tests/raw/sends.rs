@@ -3,7 +3,7 @@
 use bellpull_hw_specs::mlx5::opcode::*;
 use bellpull_hw_specs::mlx5::syndrome::*;
 use bellpull_hw_specs::mlx5::{self, BF_OFFSET, cqe_opcode, ctrl};
-use bellpull_hw_specs::uverbs::{event, link_layer, qp_state};
+use bellpull_hw_specs::uverbs::{access, event, link_layer, qp_state};
 use zerocopy::transmute;
 
 use crate::node::options;
@@ -86,6 +86,26 @@ fn written_data_land_late_and_a_read_pushes_them() {
     assert!(seen_late);
     rig.post(RDMA_WRITE, &[rig.remote(256), inline(&[9])[0]]);
     rig.until(|| (rig.data.get::<u8>(256) == 9).then_some(()));
+}
+
+#[test]
+fn only_relaxed_ordering_lets_a_flag_pass_its_data() {
+    for relaxed in [false, true] {
+        let mut rig = Rig::new();
+        let ordering = if relaxed { access::RELAXED_ORDERING } else { 0 };
+        rig.mr = rig.reg_mr(|it| it.access_flags |= ordering).unwrap();
+        let passed = (1..=200_u8).any(|value| {
+            rig.write(&rig.entry(RDMA_WRITE, &[rig.remote(64), inline(&[value])[0]]));
+            rig.post(RDMA_WRITE, &[rig.remote(128), inline(&[value])[0]]);
+            let landed = |rig: &Rig, at| (rig.data.get::<u8>(at) == value).then_some(());
+            rig.until(|| landed(&rig, 128));
+            let passed = landed(&rig, 64).is_none();
+            assert_eq!([rig.outcome(), rig.outcome()], [None; 2]);
+            rig.until(|| landed(&rig, 64));
+            passed
+        });
+        assert_eq!(passed, relaxed);
+    }
 }
 
 #[test]
@@ -215,7 +235,7 @@ fn a_failed_queue_pair_flushes_until_it_is_reset() {
 #[test]
 fn infiniband_needs_only_a_lid() {
     let mut rig = Rig::with(&options(|it| it.infiniband = true));
-    let port = rig.port();
+    let port = rig.node.port();
     assert!(port.link_layer == link_layer::INFINIBAND && (1..0xc000).contains(&port.lid));
     rig.data.put(0, &3_u8);
     rig.post(RDMA_READ, &[rig.remote(0), rig.local(1, 1)]);

@@ -1,0 +1,7 @@
+//! The bnxt models.
+
+mod commands;
+mod completions;
+mod doorbells;
+mod replay;
+mod rig;
