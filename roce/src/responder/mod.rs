@@ -37,6 +37,8 @@ pub struct Responder {
     ack_due: bool,
     /// A NAK for `expected`, which also does for an ACK.
     nak_due: Option<Syndrome>,
+    /// The packet that the latest ACK or NAK asked for, if it was a sequence NAK.
+    last_gap: Option<u64>,
     /// The request that failed the queue pair, and why.
     refused: Option<(u64, Nak)>,
 }

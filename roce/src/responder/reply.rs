@@ -1,7 +1,7 @@
 //! There is room on the link: send the answers that are owed, in the order of their PSNs.
 
 use super::execute::place;
-use super::{Answer, Content, Refusal, Responder};
+use super::{Answer, Content, Inbound, Refusal, Responder};
 use crate::packet::{Kind, Nak, Response, Syndrome};
 use crate::turn::{Failed, Stop, Turn};
 use crate::{Access, Denied, Host, Train};
@@ -41,6 +41,19 @@ impl Responder {
             }
         }
 
+        // A NAK acknowledges the packets before it, but within a message rxe takes only an ACK for
+        // progress. Without one it ignores a second NAK, and spends a retry on each later loss.
+        let is_gap = self.nak_due == Some(Syndrome::Nak(Nak::Sequence));
+        if is_gap
+            && self.inbound != Inbound::Nothing
+            && self.last_gap.is_some_and(|gap| gap < self.expected)
+        {
+            if !emit(turn, train, self.ackable, Response::Acknowledge(Syndrome::Ack), self.msn) {
+                return Ok(Stop::Full);
+            }
+            self.last_gap = None;
+        }
+
         let (number, syndrome) = match self.nak_due {
             Some(nak) => (self.refused.map_or(self.expected, |(number, _)| number), nak),
             None if self.ack_due => (self.ackable, Syndrome::Ack),
@@ -49,7 +62,7 @@ impl Responder {
         if !emit(turn, train, number, Response::Acknowledge(syndrome), self.msn) {
             return Ok(Stop::Full);
         }
-        (self.ack_due, self.nak_due) = (false, None);
+        (self.ack_due, self.nak_due, self.last_gap) = (false, None, is_gap.then_some(number));
         Ok(Stop::Idle)
     }
 }

@@ -271,3 +271,18 @@ fn a_shared_receive_queue_is_not_flushed() {
     assert_eq!(rig.host(B).received.len(), 1, "only the receive in hand");
     assert_eq!(rig.host(B).events, [Event::LastWqeReached]);
 }
+
+/// rxe would otherwise ignore the second NAK, and count the timeout against its retries.
+#[test]
+fn progress_between_two_gaps_in_a_message_is_acknowledged() {
+    let rig = &mut Rig::new(Setup::default());
+    let mut unasked = |offset, request| {
+        let header = Header { ack_request: false, ..rig.header(offset, Kind::Request(request)) };
+        rig.sides[B].handle_packet(rig.now, &GIDS[A], &GIDS[B], &packet(&header, FULL));
+        replies(rig)
+    };
+    assert_eq!(unasked(0, write(at(0), 8 * MTU, End::More)), []);
+    assert_eq!(unasked(2, write_more(End::More)), [(1, nak(Nak::Sequence))]);
+    assert_eq!(unasked(1, write_more(End::More)), []);
+    assert_eq!(unasked(3, write_more(End::More)), [(1, ACK), (2, nak(Nak::Sequence))]);
+}
