@@ -1,12 +1,13 @@
 //! The list of providers, as the data path sees it: enums, so that calls can be inlined.
 //!
-//! NIC providers are inlined into the caller. The others mark their methods `#[inline(never)]`,
-//! since a call is nothing beside their other costs, and each call site then stays small.
+//! NIC providers are inlined into the caller. The others are reached through a call, since that is
+//! nothing beside their other costs, and each call site then stays small.
 
 use std::os::fd::BorrowedFd;
 use std::time::Duration;
 
-use crate::provider::{CompletionRing, Cqe, Handle, NewQp, Path, WorkQueues, Wqe};
+use crate::hint::apart;
+use crate::provider::{CompletionRing, Cqe, Handle, NewQp, Path, Quick, WorkQueues, Wqe};
 use crate::verbs::{Data, QpId, QueueLimits, Status};
 use crate::{Result, bnxt, mlx5, rxe, soft};
 
@@ -38,6 +39,17 @@ macro_rules! dispatch {
     };
 }
 
+/// As `dispatch`, but inlined only for the NICs.
+macro_rules! dispatch_inline {
+    ($self:ident, $provider:ident => $call:expr) => {
+        match $self {
+            Self::Mlx5($provider) => $call,
+            Self::Bnxt($provider) => $call,
+            _ => apart(move || dispatch!($self, $provider => $call)),
+        }
+    };
+}
+
 impl WorkQueues for AnyWorkQueues {
     fn connected(&mut self, path: &Path) {
         dispatch!(self, queues => queues.connected(path))
@@ -46,24 +58,24 @@ impl WorkQueues for AnyWorkQueues {
     #[inline(always)]
     unsafe fn write_send(&mut self, wqe: Wqe, data: Data<'_>) -> u32 {
         // SAFETY: the caller's promise is passed on.
-        unsafe { dispatch!(self, queues => queues.write_send(wqe, data)) }
+        unsafe { dispatch_inline!(self, queues => queues.write_send(wqe, data)) }
     }
 
     #[inline(always)]
     fn ring_send(&mut self) {
-        dispatch!(self, queues => queues.ring_send())
+        dispatch_inline!(self, queues => queues.ring_send())
     }
 
     #[inline(always)]
     unsafe fn post_send(&mut self, wqe: Wqe, data: Data<'_>) -> u32 {
         // SAFETY: the caller's promise is passed on.
-        unsafe { dispatch!(self, queues => queues.post_send(wqe, data)) }
+        unsafe { dispatch_inline!(self, queues => queues.post_send(wqe, data)) }
     }
 
     #[inline(always)]
     unsafe fn post_receive(&mut self, data: Data<'_>, len: u32) -> u32 {
         // SAFETY: the caller's promise is passed on.
-        unsafe { dispatch!(self, queues => queues.post_receive(data, len)) }
+        unsafe { dispatch_inline!(self, queues => queues.post_receive(data, len)) }
     }
 
     #[cold]
@@ -82,6 +94,15 @@ impl CompletionRing for AnyCompletionRing {
     }
 
     #[inline(always)]
+    fn quick(&mut self) -> Quick {
+        match self {
+            Self::Mlx5(ring) => ring.quick(),
+            Self::Bnxt(ring) => ring.quick(),
+            _ => Quick::Other,
+        }
+    }
+
+    #[inline]
     fn next(&mut self) -> Option<Cqe> {
         dispatch!(self, ring => ring.next())
     }

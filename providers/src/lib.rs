@@ -6,6 +6,7 @@
 mod bnxt;
 mod dispatch;
 mod error;
+mod hint;
 mod mlx5;
 mod mmio;
 mod pages;

@@ -87,6 +87,11 @@ pub(crate) trait CompletionRing: Send {
     /// Takes the next completion.
     fn next(&mut self) -> Option<Cqe>;
 
+    /// The common cases of [`next`](Self::next), few enough to be inlined into every poll.
+    fn quick(&mut self) -> Quick {
+        Quick::Other
+    }
+
     /// Discards the events so far, and asks for one when the next completion is added.
     fn arm(&mut self, solicited_only: bool) -> Result<()>;
 
@@ -241,6 +246,19 @@ pub(crate) struct Cqe {
     pub qp: u32,
     pub position: u32,
     pub kind: CqeKind,
+}
+
+/// What a glance at a completion ring shows.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Quick {
+    Empty,
+    /// A [`Cqe`] of the kind [`CqeKind::Sent`], which has been taken.
+    Sent {
+        qp: u32,
+        position: u32,
+    },
+    /// Nothing was taken, and [`CompletionRing::next`] must look.
+    Other,
 }
 
 #[derive(Clone, Copy, Debug)]

@@ -26,7 +26,7 @@ use super::tracker::Tracker;
 use crate::Result;
 use crate::mmio::barrier;
 use crate::pages::Pages;
-use crate::provider::{CompletionRing, Control, Cqe, CqeKind, Handle, NewQp, Queue};
+use crate::provider::{CompletionRing, Control, Cqe, CqeKind, Handle, NewQp, Queue, Quick};
 use crate::racy::Word;
 use crate::uverbs::{Channel, Inbox};
 use crate::verbs::{CqId, QpId, QueueLimits, Status};
@@ -135,34 +135,6 @@ impl Cq {
         self.trackers.get_mut(id.index() as usize)?.as_mut().filter(|tracker| tracker.id == id)
     }
 
-    /// All that [`next`](CompletionRing::next) does, for any entry.
-    #[inline(never)]
-    fn next_of_any_kind(&mut self) -> Option<Cqe> {
-        for _ in 0..self.cursor.entries() {
-            let Some(entry) = self.peek() else {
-                let id = self.failed.take()?;
-                match self.tracker(id) {
-                    Some(tracker) => return Some(abandon(tracker)),
-                    None => continue,
-                }
-            };
-            let (cqe, spent) = match entry.kind() {
-                cqe_type::REQ => self.send_entry(entry),
-                cqe_type::RES_RC => (self.receive_entry(entry), true),
-                cqe_type::TERMINAL => self.terminal_entry(entry),
-                cqe_type::NO_OP => (None, true),
-                kind => (Some(unknown(kind)), true),
-            };
-            if spent {
-                self.consume();
-            }
-            if cqe.is_some() {
-                return cqe;
-            }
-        }
-        None
-    }
-
     /// The entry's next completion, and whether that is its last.
     fn send_entry(&mut self, entry: Entry) -> (Option<Cqe>, bool) {
         let (id, reported) = entry.progress();
@@ -240,19 +212,46 @@ impl CompletionRing for Cq {
     }
 
     #[inline(always)]
-    fn next(&mut self) -> Option<Cqe> {
-        match self.peek() {
-            None if self.failed.is_empty() => return None,
-            Some(entry) if entry.summary == u16::from_le_bytes([cqe_type::REQ, req_status::OK]) => {
-                let (id, reported) = entry.progress();
-                if let Some(position) = self.tracker(id).and_then(|t| t.pass_one(reported)) {
-                    self.consume();
-                    return Some(sent(id, position));
-                }
-            }
-            _ => {}
+    fn quick(&mut self) -> Quick {
+        let Some(entry) = self.peek() else {
+            return if self.failed.is_empty() { Quick::Empty } else { Quick::Other };
+        };
+        if entry.kind() != cqe_type::REQ || entry.status() != req_status::OK {
+            return Quick::Other;
         }
-        self.next_of_any_kind()
+        let (id, reported) = entry.progress();
+        let passed = self.tracker(id).and_then(|tracker| tracker.pass_quickly(reported));
+        let Some((position, spent)) = passed else { return Quick::Other };
+        if spent {
+            self.consume();
+        }
+        Quick::Sent { qp: id.index(), position }
+    }
+
+    fn next(&mut self) -> Option<Cqe> {
+        for _ in 0..self.cursor.entries() {
+            let Some(entry) = self.peek() else {
+                let id = self.failed.take()?;
+                match self.tracker(id) {
+                    Some(tracker) => return Some(abandon(tracker)),
+                    None => continue,
+                }
+            };
+            let (cqe, spent) = match entry.kind() {
+                cqe_type::REQ => self.send_entry(entry),
+                cqe_type::RES_RC => (self.receive_entry(entry), true),
+                cqe_type::TERMINAL => self.terminal_entry(entry),
+                cqe_type::NO_OP => (None, true),
+                kind => (Some(unknown(kind)), true),
+            };
+            if spent {
+                self.consume();
+            }
+            if cqe.is_some() {
+                return cqe;
+            }
+        }
+        None
     }
 
     fn arm(&mut self, solicited_only: bool) -> Result<()> {
@@ -278,10 +277,12 @@ struct Entry {
 }
 
 impl Entry {
+    #[inline(always)]
     fn kind(self) -> u8 {
         self.summary as u8 & CQE_TYPE_MASK
     }
 
+    #[inline(always)]
     fn status(self) -> u8 {
         (self.summary >> 8) as u8
     }
@@ -314,7 +315,6 @@ impl Entry {
     }
 }
 
-#[inline(always)]
 fn sent(id: QpId, position: u32) -> Cqe {
     Cqe { qp: id.index(), position, kind: CqeKind::Sent }
 }

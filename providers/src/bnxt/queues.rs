@@ -97,7 +97,7 @@ impl WorkQueues for Queues {
     #[inline(always)]
     unsafe fn post_receive(&mut self, data: Data<'_>, _len: u32) -> u32 {
         // SAFETY: the ring holds `receive_depth` entries of `receive_segments` each.
-        let position = unsafe { self.receive.write(data.segments()) };
+        let position = unsafe { self.receive.write(data) };
         self.receive_doorbell.ring(self.receive.index());
         position
     }

@@ -4,7 +4,7 @@ use bellpull_hw_specs::bnxt::{DB_EPOCH, HEADER_SLOTS, RecvHdr, SLOT, Sge, wqe_ty
 
 use super::send_queue::write_segments;
 use super::shape::ReceiveShape;
-use crate::verbs::Segment;
+use crate::verbs::Data;
 
 pub(super) struct ReceiveQueue {
     ring: *mut u8,
@@ -32,25 +32,25 @@ impl ReceiveQueue {
     ///
     /// # Safety
     ///
-    /// An entry must be free, and wide enough for `segments`.
+    /// An entry must be free, and wide enough for `data`.
     #[inline(always)]
-    pub unsafe fn write(&mut self, segments: &[Segment<'_>]) -> u32 {
+    pub unsafe fn write(&mut self, data: Data<'_>) -> u32 {
         let place = self.next;
         let entry = self.ring.wrapping_add(place as usize * self.shape.stride);
-        let header = RecvHdr {
-            wqe_type: wqe_type::RECV,
-            wqe_size: (HEADER_SLOTS + segments.len().max(1)) as u8,
-            wr_id: [place.into(), 0.into()],
-            ..Default::default()
-        };
         // SAFETY: the caller's promise, and every entry has room for one segment.
         unsafe {
-            entry.cast::<RecvHdr>().write(header);
             let list = entry.add(HEADER_SLOTS * SLOT);
-            if write_segments(list, segments) == 0 {
+            let count = write_segments(list, data);
+            if count == 0 {
                 // The NIC wants a segment even so.
                 list.cast::<Sge>().write(Sge::default());
             }
+            entry.cast::<RecvHdr>().write(RecvHdr {
+                wqe_type: wqe_type::RECV,
+                wqe_size: (HEADER_SLOTS + count.max(1)) as u8,
+                wr_id: [place.into(), 0.into()],
+                ..Default::default()
+            });
         }
         self.next += 1;
         if self.next == self.shape.entries {

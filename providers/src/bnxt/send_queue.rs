@@ -6,15 +6,13 @@
 
 use std::ptr::copy_nonoverlapping;
 
-use bellpull_hw_specs::bnxt::{
-    AtomicHdr, DB_EPOCH, HEADER_SLOTS, RdmaHdr, SLOT, STATIC_WQE_SLOTS, Sge, wqe_flag, wqe_type,
-};
+use bellpull_hw_specs::bnxt::{DB_EPOCH, HEADER_SLOTS, SLOT, Sge, wqe_flag, wqe_type};
 
 use super::shape::{LONGEST_WQE, SendShape};
 use super::table::Table;
 use crate::provider::Wqe;
 use crate::short::copy_short;
-use crate::verbs::{Data, Mtu, Operation, Segment};
+use crate::verbs::{Data, Mtu, Operation, Remote};
 
 /// The bytes in which a WQE that might wrap is built.
 pub(super) const STAGE: usize = LONGEST_WQE * SLOT;
@@ -22,14 +20,15 @@ pub(super) const STAGE: usize = LONGEST_WQE * SLOT;
 const EPOCH: u32 = DB_EPOCH as u32;
 
 pub(super) struct SendQueue {
-    /// Where the next WQE is built: its place in the ring, or `stage`.
-    at: *mut u8,
-    /// Where in the ring it goes, with the epoch, as the doorbell says it.
+    /// Where the next WQE goes, with the epoch, as the doorbell says it.
     index: u32,
     /// The first index, in this epoch, at which the longest WQE would not fit before the end.
     near_end: u32,
-    /// Variable WQEs and an MSN table, as Thor2 has them, so that one branch tells both.
-    compact: bool,
+    /// The next WQE is built at `origin + index * unit`, which is its place in the ring or `stage`.
+    origin: *mut u8,
+    unit: usize,
+    /// What a WQE of so many slots adds to the index. Looking it up spares a branch on the mode.
+    steps: [u32; LONGEST_WQE + 1],
     table: Table,
     /// The byte of the ring at which the WQE on the stage belongs.
     staged_for: Option<usize>,
@@ -41,14 +40,23 @@ pub(super) struct SendQueue {
 impl SendQueue {
     /// # Safety
     ///
-    /// `ring` must have the pinned size of `shape`, and `stage` [`STAGE`] bytes. Both must outlive
-    /// this.
+    /// `ring` must have the pinned size of `shape`, and `stage` [`STAGE`] bytes. Both must be
+    /// aligned to a slot, and outlive this.
     pub unsafe fn new(ring: *mut u8, stage: *mut u8, shape: SendShape) -> Self {
         // SAFETY: the table is the rest of the pinned bytes.
         let table = unsafe { Table::new(ring.add(shape.ring_bytes()), &shape) };
-        let (near_end, compact) =
-            (shape.size - shape.longest + 1, shape.variable && table.is_msn());
-        Self { at: ring, index: 0, near_end, compact, table, staged_for: None, ring, stage, shape }
+        Self {
+            index: 0,
+            near_end: shape.size - shape.longest + 1,
+            origin: ring,
+            unit: shape.unit(),
+            steps: std::array::from_fn(|slots| if shape.variable { slots as u32 } else { 1 }),
+            table,
+            staged_for: None,
+            ring,
+            stage,
+            shape,
+        }
     }
 
     pub fn connect(&mut self, first_psn: u32, mtu: Mtu) {
@@ -68,35 +76,29 @@ impl SendQueue {
     /// The ring must have room for it, and `data` be within the limits that shaped the ring.
     #[inline(always)]
     pub unsafe fn write(&mut self, wqe: Wqe, data: Data<'_>) {
-        let (at, index) = (self.at, self.index);
+        let (at, index) = (self.at(), self.index);
         // SAFETY: the longest WQE fits at `at`.
         let slots = unsafe { build(at, &wqe, data) };
-        let is_atomic = matches!(wqe.operation, Operation::FetchAdd | Operation::CompareSwap);
         let packets = match data {
             // No WQE holds as much as the smallest MTU.
             Data::Inline(_) => 1,
-            _ if is_atomic => 1,
+            _ if is_atomic(&wqe) => 1,
             _ => self.table.packets(wqe.len),
         };
-        let next = if self.compact {
-            self.table.enter_msn(&wqe, index, packets);
-            self.at = at.wrapping_add(slots * SLOT);
-            index + slots as u32
-        } else {
-            match self.table.is_msn() {
-                true => self.table.enter_msn(&wqe, index, packets),
-                // SAFETY: this is the WQE's index.
-                false => unsafe { self.table.enter_psn(&wqe, index, packets) },
-            }
-            let (steps, slots) =
-                if self.shape.variable { (slots as u32, slots) } else { (1, STATIC_WQE_SLOTS) };
-            self.at = at.wrapping_add(slots * SLOT);
-            index + steps
-        };
-        self.index = next;
-        if next >= self.near_end {
+        match self.table.is_msn() {
+            true => self.table.enter_msn(&wqe, index, packets),
+            // SAFETY: this is the WQE's index.
+            false => unsafe { self.table.enter_psn(&wqe, index, packets) },
+        }
+        self.index = index + self.steps[slots % self.steps.len()];
+        if self.index >= self.near_end {
             self.round_the_end();
         }
+    }
+
+    #[inline(always)]
+    fn at(&self) -> *mut u8 {
+        self.origin.wrapping_add(self.index as usize * self.unit)
     }
 
     /// Moves a WQE from the stage into the ring, wraps the index, and finds the next WQE a place.
@@ -105,7 +107,7 @@ impl SendQueue {
     fn round_the_end(&mut self) {
         let SendShape { size, longest, .. } = self.shape;
         if let Some(offset) = self.staged_for {
-            let len = self.at.addr() - self.stage.addr();
+            let len = self.at().addr() - self.stage.addr();
             let before = len.min(self.shape.ring_bytes() - offset);
             // SAFETY: the stage holds `len` bytes, which are split at the ring's end.
             unsafe {
@@ -117,9 +119,10 @@ impl SendQueue {
             self.index = (self.index - size) ^ EPOCH;
         }
         self.near_end = (size - longest + 1) | self.index & EPOCH;
-        let offset = (self.index & !EPOCH) as usize * self.shape.unit();
+        let offset = (self.index & !EPOCH) as usize * self.unit;
         self.staged_for = (self.index >= self.near_end).then_some(offset);
-        self.at = self.staged_for.map_or(self.ring.wrapping_add(offset), |_| self.stage);
+        let at = self.staged_for.map_or(self.ring.wrapping_add(offset), |_| self.stage);
+        self.origin = at.wrapping_sub(self.index as usize * self.unit);
     }
 }
 
@@ -141,7 +144,7 @@ unsafe fn build(at: *mut u8, wqe: &Wqe, data: Data<'_>) -> usize {
                 }
                 bytes.len().div_ceil(SLOT)
             }
-            _ => write_segments(body, data.segments()),
+            _ => write_segments(body, data),
         }
     };
     let slots = HEADER_SLOTS + used;
@@ -161,35 +164,26 @@ unsafe fn build(at: *mut u8, wqe: &Wqe, data: Data<'_>) -> usize {
         Operation::CompareSwap => wqe_type::ATOMIC_CS,
         Operation::Receive | Operation::ReceiveWrite => wqe_type::RECV,
     };
-    let (remote_va, remote_key) = (wqe.remote.address.into(), wqe.remote.key.into());
-    if matches!(wqe.operation, Operation::FetchAdd | Operation::CompareSwap) {
-        let header = AtomicHdr {
-            wqe_type,
-            flags,
-            reserved16: (slots as u16).into(),
-            remote_key,
-            remote_va,
-            swap_data: wqe.operand.into(),
-            cmp_data: wqe.compare.into(),
-        };
-        // SAFETY: the first two slots.
-        unsafe { at.cast::<AtomicHdr>().write(header) };
-    } else {
-        // On a connection, a send's header is a write's with no address or key, as `wqe` has none.
-        let header = RdmaHdr {
-            wqe_type,
-            flags,
-            wqe_size: slots as u8,
-            imm_data: wqe.immediate.into(),
-            length: wqe.len.into(),
-            remote_va,
-            remote_key,
-            ..Default::default()
-        };
-        // SAFETY: the first two slots.
-        unsafe { at.cast::<RdmaHdr>().write(header) };
-    }
+    // The header as four words. Field by field, its constants would take twice the stores.
+    let first = |second_half: u32| {
+        u64::from(u32::from_le_bytes([wqe_type, flags, slots as u8, 0]))
+            | u64::from(second_half) << 32
+    };
+    let Remote { address, key } = wqe.remote;
+    let header = match is_atomic(wqe) {
+        // An `AtomicHdr`.
+        true => [first(key), address, wqe.operand, wqe.compare],
+        // An `RdmaHdr`, or with no address and no key a `SendHdr`.
+        false => [first(wqe.immediate), wqe.len.into(), address, key.into()],
+    };
+    // SAFETY: the first two slots, which are aligned to their size.
+    unsafe { at.cast::<[u64; 4]>().write(header.map(u64::to_le)) };
     slots
+}
+
+#[inline(always)]
+fn is_atomic(wqe: &Wqe) -> bool {
+    matches!(wqe.operation, Operation::FetchAdd | Operation::CompareSwap)
 }
 
 /// Writes one slot for each segment, and returns how many.
@@ -198,12 +192,14 @@ unsafe fn build(at: *mut u8, wqe: &Wqe, data: Data<'_>) -> usize {
 ///
 /// `at` must be writable for that many slots.
 #[inline(always)]
-pub(super) unsafe fn write_segments(at: *mut u8, segments: &[Segment<'_>]) -> usize {
-    for (slot, segment) in segments.iter().enumerate() {
+pub(super) unsafe fn write_segments(at: *mut u8, data: Data<'_>) -> usize {
+    let mut count = 0;
+    data.for_each_segment(|segment| {
         let (va_or_pa, l_key) = (segment.address.into(), segment.key.into());
         let entry = Sge { va_or_pa, l_key, size: segment.len.into() };
         // SAFETY: the caller's promise.
-        unsafe { at.cast::<Sge>().add(slot).write(entry) };
-    }
-    segments.len()
+        unsafe { at.cast::<Sge>().add(count).write(entry) };
+        count += 1;
+    });
+    count
 }

@@ -187,7 +187,10 @@ proptest! {
             // Where the size divides 65536, a NIC could as well let its count run on.
             let runs_on = psn % 2 == 0 && bench.shape.size.is_power_of_two();
             let reported = if runs_on { (last.number + 1) as u16 } else { bench.count_after(last) };
-            positions.extend(bench.tracker.pass_one(reported));
+            while let Some((position, is_last)) = bench.tracker.pass_quickly(reported) {
+                positions.push(position);
+                prop_assert_eq!(is_last, position == last.number);
+            }
             while let distance @ 1.. = bench.tracker.distance(reported).unwrap() {
                 positions.push(bench.tracker.pass(distance).0);
             }
@@ -208,7 +211,7 @@ proptest! {
         prop_assert!(bench.tracker.before_failure(reported).is_none_or(|earlier| earlier < DEPTH));
 
         prop_assert_eq!(bench.tracker.halt(), posts);
-        prop_assert_eq!(bench.tracker.pass_one(reported), None);
+        prop_assert_eq!(bench.tracker.pass_quickly(reported), None);
         prop_assert_eq!(bench.tracker.distance(reported), None);
     }
 }
@@ -237,7 +240,7 @@ fn receives_wrap_with_an_epoch_and_always_have_a_segment() {
     for number in 0..10 {
         let count = number as usize % 4 % 3;
         // SAFETY: two segments fit the stride.
-        let place = unsafe { queue.write(&segments[..count]) };
+        let place = unsafe { queue.write(Data::Many(&segments[..count])) };
         assert_eq!(place, number % 3);
         assert_eq!(queue.index(), ((number + 1) % 3) | (((number + 1) / 3 % 2) << 24));
 

@@ -9,6 +9,7 @@ use std::sync::Arc;
 use bellpull_hw_specs::bnxt::{RdmaHdr, SLOT, STATIC_WQE_SLOTS, wqe_flag};
 
 use super::shape::SendShape;
+use crate::hint::cold;
 use crate::pages::Pages;
 use crate::verbs::QpId;
 
@@ -18,15 +19,15 @@ const HALTED: u32 = 1 << 31;
 pub(super) struct Tracker {
     pub id: QpId,
     /// The requests that have ended, as the NIC counts them: modulo the ring's `size`, even where
-    /// that is a number of slots.
+    /// that is a number of slots. It is wrapped only when a CQE's count has.
     count: u32,
-    /// The position of the oldest request that has not.
-    position: u32,
-    /// The slot at which it starts.
+    /// What wrapping has taken off the count, so that the two make the oldest request's position.
+    wrapped: u32,
+    /// The slot at which that request starts.
     slot: u32,
     slots: u32,
-    /// The fewest slots that a WQE takes, whatever its header says.
-    stride: u8,
+    /// A WQE takes a multiple of one more than this many slots, whatever its header says.
+    rounding: u32,
     abandoned: bool,
     depth: u32,
     shape: SendShape,
@@ -42,10 +43,10 @@ impl Tracker {
         Self {
             id,
             count: 0,
-            position: 0,
+            wrapped: 0,
             slot: 0,
             slots: (shape.ring_bytes() / SLOT) as u32,
-            stride: if shape.variable { 0 } else { STATIC_WQE_SLOTS as u8 },
+            rounding: if shape.variable { 0 } else { STATIC_WQE_SLOTS as u32 - 1 },
             abandoned: false,
             depth,
             shape,
@@ -54,30 +55,38 @@ impl Tracker {
         }
     }
 
-    /// The usual case: passes the oldest request, if that alone brings the count to `reported`.
+    /// As [`pass`](Self::pass) towards `reported`, unless the count must wrap to get there. Returns
+    /// the position, and whether the count has arrived.
     #[inline(always)]
-    pub fn pass_one(&mut self, reported: u16) -> Option<u32> {
-        if self.count + 1 != u32::from(reported) {
+    pub fn pass_quickly(&mut self, reported: u16) -> Option<(u32, bool)> {
+        if self.count + 1 == reported.into() {
+            let position = self.position();
+            (self.slot, self.count) = (self.after(self.slot), reported.into());
+            return Some((position, true));
+        }
+        let distance = u32::from(reported).wrapping_sub(self.count);
+        if distance.wrapping_sub(1) >= self.depth {
             return None;
         }
-        let position = self.position;
-        (self.count, self.position) = (reported.into(), position.wrapping_add(1));
-        self.slot = self.after(self.slot);
-        Some(position)
+        let (position, passed) = self.pass(distance);
+        Some((position, passed == distance))
     }
 
     /// How many requests it takes to bring the count to `reported`, if so many can be outstanding.
-    pub fn distance(&self, reported: u16) -> Option<u32> {
+    pub fn distance(&mut self, reported: u16) -> Option<u32> {
         if self.is_halted() {
             return None;
         }
-        let distance =
-            self.wrap(self.wrap(reported.into()) + self.shape.size - self.wrap(self.count));
+        // Like the kernel, this does not rely on the NIC to wrap its count.
+        let size = self.shape.size;
+        self.wrapped = self.wrapped.wrapping_add(self.count - self.count % size);
+        self.count %= size;
+        let distance = (u32::from(reported) + size - self.count) % size;
         (distance <= self.depth).then_some(distance)
     }
 
     /// How many requests succeeded before the one that a failed CQE reports.
-    pub fn before_failure(&self, reported: u16) -> Option<u32> {
+    pub fn before_failure(&mut self, reported: u16) -> Option<u32> {
         if !self.shape.variable {
             return self.distance(reported)?.checked_sub(1);
         }
@@ -88,24 +97,25 @@ impl Tracker {
 
     /// Passes at least one and at most `most` requests, and stops after any that is signaled.
     /// Returns the position of the last, and how many they were.
+    #[inline(always)]
     pub fn pass(&mut self, most: u32) -> (u32, u32) {
-        let mut passed = 0;
+        let (mut slot, mut passed) = (self.slot, 0);
         loop {
-            let signaled = self.header(self.slot).flags & wqe_flag::SIGNAL_COMP != 0;
-            (self.slot, passed) = (self.after(self.slot), passed + 1);
-            if signaled || passed >= most {
+            let flags = self.header(slot).flags;
+            (slot, passed) = (self.after(slot), passed + 1);
+            if passed >= most || flags & wqe_flag::SIGNAL_COMP != 0 {
                 break;
             }
         }
-        self.count = self.wrap(self.count + passed);
-        self.position = self.position.wrapping_add(passed);
-        (self.position.wrapping_sub(1), passed)
+        (self.slot, self.count) = (slot, self.count + passed);
+        (self.position().wrapping_sub(1), passed)
     }
 
     /// Nothing more can succeed. Returns the position of the oldest request.
     pub fn halt(&mut self) -> u32 {
-        self.count = HALTED;
-        self.position
+        let position = self.position();
+        (self.count, self.wrapped) = (HALTED, position.wrapping_sub(HALTED));
+        position
     }
 
     /// Both queues are left to a flush, so whatever else the NIC says of them comes too late.
@@ -122,20 +132,21 @@ impl Tracker {
         self.count == HALTED
     }
 
-    /// Like the kernel, this does not rely on the NIC to wrap its count. It seldom has to divide.
-    fn wrap(&self, count: u32) -> u32 {
-        match count.checked_sub(self.shape.size) {
-            None => count,
-            Some(over) if over < self.shape.size => over,
-            Some(_) => count % self.shape.size,
-        }
+    #[inline(always)]
+    fn position(&self) -> u32 {
+        self.count.wrapping_add(self.wrapped)
     }
 
     /// The first slot of the WQE after the one at `slot`.
     #[inline(always)]
     fn after(&self, slot: u32) -> u32 {
-        let next = slot + u32::from(self.header(slot).wqe_size.max(self.stride));
-        if next >= self.slots { next - self.slots } else { next }
+        let last = (slot + u32::from(self.header(slot).wqe_size)).wrapping_sub(1) | self.rounding;
+        let next = last.wrapping_add(1);
+        if next >= self.slots {
+            cold();
+            return next - self.slots;
+        }
+        next
     }
 
     #[inline(always)]

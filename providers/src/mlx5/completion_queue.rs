@@ -20,7 +20,7 @@ use super::doorbell::{RECORD, Uar, set_record};
 use crate::Result;
 use crate::mmio::barrier;
 use crate::pages::Pages;
-use crate::provider::{CompletionRing, Cqe, CqeKind, Handle, NewQp, Queue};
+use crate::provider::{CompletionRing, Cqe, CqeKind, Handle, NewQp, Queue, Quick};
 use crate::racy::Word;
 use crate::uverbs::Channel;
 use crate::verbs::{CqId, QpId, QueueLimits, Status};
@@ -34,8 +34,10 @@ pub(crate) struct Cq {
     record: *mut u32,
     /// The entries taken so far.
     consumed: u32,
-    /// A power of two, and so also the bit of `consumed` that gives the lap's parity.
-    entries: u32,
+    /// One less than the entries, which are a power of two.
+    mask: u32,
+    /// The bit of `consumed` that gives the lap's parity.
+    lap_shift: u32,
     /// From number to index. Only version 0 of the CQE needs it, having no user index.
     indices: Option<HashMap<u32, u32>>,
     events: u32,
@@ -56,11 +58,12 @@ impl Cq {
         let memory = Pages::ring(entries as usize * ENTRY + RECORD)?;
         let ring = memory.as_ptr();
         let record = ring.wrapping_add(entries as usize * ENTRY).cast::<u32>();
-        // Zeroes would read as successful completions of the first lap.
+        // Zeroes would read as successful completions of the first lap. With the other lap's
+        // parity, that bit alone tells whether an entry is new.
         for index in 0..entries as usize {
             let op_own = ring.wrapping_add(index * ENTRY + offset_of!(Cqe64, op_own));
             // SAFETY: within the ring, which the device does not have yet.
-            unsafe { op_own.write(cqe_opcode::INVALID << CQE_OPCODE_SHIFT) };
+            unsafe { op_own.write(cqe_opcode::INVALID << CQE_OPCODE_SHIFT | CQE_OWNER_MASK) };
         }
 
         let uar = context.uar_for_one_thread()?;
@@ -83,7 +86,8 @@ impl Cq {
             ring,
             record,
             consumed: 0,
-            entries,
+            mask: entries - 1,
+            lap_shift: entries.ilog2(),
             indices: (context.granted.cqe_version == 0).then(HashMap::new),
             events: 0,
             number: response.cqn,
@@ -93,6 +97,26 @@ impl Cq {
             context: context.clone(),
             _memory: memory,
         })
+    }
+
+    /// The next entry and its opcode, if the NIC has written it.
+    #[inline(always)]
+    fn peek(&self) -> Option<(Entry, u8)> {
+        let entry = Entry(self.ring.wrapping_add((self.consumed & self.mask) as usize * ENTRY));
+        let op_own: u8 = entry.field(offset_of!(Cqe64, op_own));
+        if (op_own ^ (self.consumed >> self.lap_shift) as u8) & CQE_OWNER_MASK != 0 {
+            return None;
+        }
+        barrier::from_device();
+        Some((entry, op_own >> CQE_OPCODE_SHIFT))
+    }
+
+    /// Hands the entry back to the NIC. It must not be read after this.
+    #[inline(always)]
+    fn consume(&mut self) {
+        self.consumed = self.consumed.wrapping_add(1);
+        // SAFETY: the record is within `_memory`. The store releases the loads of the entry.
+        unsafe { set_record(self.record, CQ_SET_CI, self.consumed & CQ_CI_MASK) };
     }
 
     #[cold]
@@ -117,28 +141,26 @@ impl CompletionRing for Cq {
     }
 
     #[inline(always)]
-    fn next(&mut self) -> Option<Cqe> {
-        let consumed = self.consumed;
-        let entry = Entry(self.ring.wrapping_add((consumed & (self.entries - 1)) as usize * ENTRY));
-        let op_own: u8 = entry.field(offset_of!(Cqe64, op_own));
-        let opcode = op_own >> CQE_OPCODE_SHIFT;
-        let odd_lap = consumed & self.entries != 0;
-        if opcode == cqe_opcode::INVALID || (op_own & CQE_OWNER_MASK != 0) != odd_lap {
-            return None;
+    fn quick(&mut self) -> Quick {
+        let Some((entry, opcode)) = self.peek() else { return Quick::Empty };
+        if opcode != cqe_opcode::REQ || self.indices.is_some() {
+            return Quick::Other;
         }
-        barrier::from_device();
+        let (qp, position) = (entry.user_index(), entry.position());
+        self.consume();
+        Quick::Sent { qp, position }
+    }
 
+    #[inline]
+    fn next(&mut self) -> Option<Cqe> {
+        let (entry, opcode) = self.peek()?;
         let qp = match self.indices {
-            None => entry.be32(offset_of!(Cqe64, srqn_uidx)) & LOW_24,
+            None => entry.user_index(),
             Some(_) => self.index_by_number(entry.be32(offset_of!(Cqe64, sop_drop_qpn)) & LOW_24),
         };
-        let position = u16::from_be(entry.field(offset_of!(Cqe64, wqe_counter))).into();
-        let kind = if opcode == cqe_opcode::REQ { CqeKind::Sent } else { entry.other_kind(opcode) };
-
-        self.consumed = consumed.wrapping_add(1);
-        // SAFETY: the record is within `_memory`. The store releases the loads above.
-        unsafe { set_record(self.record, CQ_SET_CI, self.consumed & CQ_CI_MASK) };
-        Some(Cqe { qp, position, kind })
+        let cqe = Cqe { qp, position: entry.position(), kind: entry.kind(opcode) };
+        self.consume();
+        Some(cqe)
     }
 
     fn arm(&mut self, solicited_only: bool) -> Result<()> {
@@ -172,9 +194,18 @@ impl Entry {
         u32::from_be(self.field(offset))
     }
 
-    /// Anything but a successful send.
     #[inline(always)]
-    fn other_kind(self, opcode: u8) -> CqeKind {
+    fn user_index(self) -> u32 {
+        self.be32(offset_of!(Cqe64, srqn_uidx)) & LOW_24
+    }
+
+    #[inline(always)]
+    fn position(self) -> u32 {
+        u16::from_be(self.field(offset_of!(Cqe64, wqe_counter))).into()
+    }
+
+    #[inline(always)]
+    fn kind(self, opcode: u8) -> CqeKind {
         let received = |has_immediate: bool, written| CqeKind::Received {
             len: self.be32(offset_of!(Cqe64, byte_cnt)),
             immediate: has_immediate.then(|| self.be32(offset_of!(Cqe64, imm_inval_pkey))),
@@ -186,6 +217,7 @@ impl Entry {
             vendor_error: self.field::<u8>(offset_of!(ErrCqe, vendor_err_synd)).into(),
         };
         match opcode {
+            cqe_opcode::REQ => CqeKind::Sent,
             cqe_opcode::RESP_SEND | cqe_opcode::RESP_SEND_INV => received(false, false),
             cqe_opcode::RESP_SEND_IMM => received(true, false),
             cqe_opcode::RESP_WR_IMM => received(true, true),

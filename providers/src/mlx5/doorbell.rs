@@ -1,7 +1,8 @@
 //! User access regions, the NIC's pages of doorbell registers, and the records that go with them.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicPtr, Ordering::Relaxed};
+use std::sync::atomic::Ordering::{Relaxed, Release};
+use std::sync::atomic::{AtomicPtr, AtomicU32};
 
 use bellpull_hw_specs::mlx5::{BF_OFFSET, CQ_DOORBELL, SEND_WQE_BB, attr, method, object};
 use zerocopy::IntoBytes;
@@ -9,7 +10,6 @@ use zerocopy::IntoBytes;
 use crate::mmio::{Doorbells, barrier};
 use crate::pages::page_size;
 use crate::provider::Handle;
-use crate::racy::Word;
 use crate::seam::Protection;
 use crate::uverbs::{self, Call};
 use crate::{Error, Result, error};
@@ -17,15 +17,15 @@ use crate::{Error, Result, error};
 /// The size of a doorbell record, padded to a cache line.
 pub(super) const RECORD: usize = 64;
 
-/// Stores one big-endian word of a doorbell record.
+/// Stores one big-endian word of a doorbell record, after every earlier access of this thread.
 ///
 /// # Safety
 ///
 /// `record` must point to a live record, and `word` be 0 or 1.
 #[inline(always)]
 pub(super) unsafe fn set_record(record: *mut u32, word: usize, value: u32) {
-    // SAFETY: the caller's promise.
-    unsafe { u32::store(record.add(word), value.to_be()) }
+    // SAFETY: the caller's promise. The NIC only reads a record, so an atomic will do.
+    unsafe { AtomicU32::from_ptr(record.add(word)) }.store(value.to_be(), Release);
 }
 
 #[derive(Debug)]

@@ -90,9 +90,10 @@ impl Queues {
 impl WorkQueues for Queues {
     #[inline(always)]
     unsafe fn write_send(&mut self, wqe: Wqe, data: Data<'_>) -> u32 {
-        self.send.defer();
         // SAFETY: the ring holds `send_depth` of the longest requests.
-        unsafe { self.send.write(wqe, data) }.0
+        let written = unsafe { self.send.write(wqe, data) };
+        self.send.defer(written);
+        written.position
     }
 
     #[inline(always)]
@@ -103,16 +104,16 @@ impl WorkQueues for Queues {
     #[inline(always)]
     unsafe fn post_send(&mut self, wqe: Wqe, data: Data<'_>) -> u32 {
         // SAFETY: as in `write_send`.
-        let (position, blocks) = unsafe { self.send.write(wqe, data) };
+        let written = unsafe { self.send.write(wqe, data) };
         // An empty send is a control segment alone, which rdma-core never gives to BlueFlame.
         let is_send = matches!(wqe.operation, Operation::Send | Operation::SendWithImmediate);
-        self.send.ring_one(position, blocks, is_send && wqe.len == 0);
-        position
+        self.send.ring_now(written, is_send && wqe.len == 0);
+        written.position
     }
 
     #[inline(always)]
     unsafe fn post_receive(&mut self, data: Data<'_>, _len: u32) -> u32 {
         // SAFETY: the ring holds `receive_depth` entries of `receive_segments` each.
-        unsafe { self.receive.post(data.segments()) }
+        unsafe { self.receive.post(data) }
     }
 }

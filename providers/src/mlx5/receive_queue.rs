@@ -5,7 +5,7 @@ use bellpull_hw_specs::mlx5::{DataSeg, INVALID_LKEY, RCV_DBR, SEGMENT, SEND_WQE_
 use super::doorbell::set_record;
 use super::send_queue::data_segment;
 use crate::mmio::barrier;
-use crate::verbs::{QueueLimits, Segment};
+use crate::verbs::{Data, QueueLimits};
 
 /// The size of a receive ring.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -50,19 +50,21 @@ impl ReceiveQueue {
     ///
     /// # Safety
     ///
-    /// An entry must be free, and wide enough for `segments`.
+    /// An entry must be free, and wide enough for `data`.
     #[inline(always)]
-    pub unsafe fn post(&mut self, segments: &[Segment<'_>]) -> u32 {
+    pub unsafe fn post(&mut self, data: Data<'_>) -> u32 {
         let position = self.counter;
         let index = (position & (self.shape.entries - 1)) as usize;
         let entry = self.ring.wrapping_add(index << self.shape.shift).cast::<DataSeg>();
         let mut count = 0;
         // SAFETY: the caller's promise covers the segments, and the terminator is checked to fit.
         unsafe {
-            for segment in segments.iter().filter(|segment| segment.len != 0) {
-                entry.add(count).write(data_segment(segment));
-                count += 1;
-            }
+            data.for_each_segment(|segment| {
+                if segment.len != 0 {
+                    entry.add(count).write(data_segment(&segment));
+                    count += 1;
+                }
+            });
             if count * SEGMENT < 1 << self.shape.shift {
                 entry.add(count).write(DataSeg { lkey: INVALID_LKEY.into(), ..Default::default() });
             }

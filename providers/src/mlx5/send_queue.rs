@@ -4,6 +4,7 @@
 //! block. Most fit in one, and those are built inline with no thought of wrapping. The NIC only
 //! reads this ring, so ordinary stores will do.
 
+use std::mem::offset_of;
 use std::ptr;
 use std::sync::Arc;
 
@@ -31,17 +32,25 @@ pub(super) fn blocks_per_request(limits: &QueueLimits) -> usize {
 pub(super) struct SendQueue {
     ring: *mut u8,
     record: *mut u32,
-    /// The WQE that was written last.
-    last: *const u8,
     uar: Arc<Uar>,
-    /// The most blocks that BlueFlame may carry. It is for a WQE that is alone, so this is 0 while
-    /// others wait for a doorbell.
-    blueflame_blocks: usize,
     /// The blocks written so far. The NIC sees the low 16 bits.
     counter: u32,
+    /// The counter at the last doorbell.
+    rung: u32,
+    /// The position of the last WQE that waits for a doorbell.
+    last: u32,
     mask: u32,
     /// The queue pair's number as it lies in a control segment, with a size of 0.
     number: u32,
+}
+
+/// A WQE in the ring.
+#[derive(Clone, Copy)]
+pub(super) struct Written {
+    /// The counter of its first block.
+    pub position: u32,
+    first: *mut u8,
+    blocks: usize,
 }
 
 impl SendQueue {
@@ -56,17 +65,16 @@ impl SendQueue {
         uar: Arc<Uar>,
     ) -> Self {
         let number = (number << 8).to_be();
-        let (blueflame_blocks, mask) = (uar.blueflame_blocks(), blocks - 1);
-        Self { ring, record, last: ring, uar, blueflame_blocks, counter: 0, mask, number }
+        Self { ring, record, uar, counter: 0, rung: 0, last: 0, mask: blocks - 1, number }
     }
 
-    /// Writes a WQE, and returns the counter of its first block and how many it took.
+    /// Writes a WQE, which must then be rung for or deferred.
     ///
     /// # Safety
     ///
     /// The ring must have room for it.
     #[inline(always)]
-    pub unsafe fn write(&mut self, wqe: Wqe, data: Data<'_>) -> (u32, usize) {
+    pub unsafe fn write(&mut self, wqe: Wqe, data: Data<'_>) -> Written {
         let position = self.counter;
         let first = self.block(position);
         // SAFETY: `first` is a free block, and the header leaves part of it for `tail`. The arms
@@ -93,37 +101,37 @@ impl SendQueue {
                 }
         };
         // SAFETY: the block starts with the control segment.
-        unsafe { first.cast::<CtrlSeg>().write(self.control(&wqe, position, len)) };
+        unsafe { self.write_control(first, &wqe, position, len) };
         let blocks = len.div_ceil(SEND_WQE_BB);
         self.counter = position.wrapping_add(blocks as u32);
-        self.last = first;
-        (position, blocks)
+        Written { position, first, blocks }
     }
 
-    /// Notes that what was just written waits for a later doorbell.
+    /// Leaves the WQE that was just written to a later doorbell.
     #[inline(always)]
-    pub fn defer(&mut self) {
-        self.blueflame_blocks = 0;
+    pub fn defer(&mut self, written: Written) {
+        self.last = written.position;
     }
 
-    /// Tells the NIC of all that was written.
+    /// Tells the NIC of the WQEs that wait.
     #[inline(always)]
     pub fn ring(&mut self) {
-        self.blueflame_blocks = self.uar.blueflame_blocks();
         self.publish();
-        // SAFETY: `last` is a block of the ring.
-        self.uar.ring(unsafe { self.last.cast::<u64>().read() });
+        // SAFETY: it is a block of the ring.
+        self.uar.ring(unsafe { self.block(self.last).cast::<u64>().read() });
     }
 
-    /// Tells the NIC of the one WQE that was just written, by BlueFlame if it can.
+    /// Tells the NIC of the WQE that was just written. BlueFlame carries one that is alone and fits.
     #[inline(always)]
-    pub fn ring_one(&mut self, position: u32, blocks: usize, bare: bool) {
-        if bare || blocks > self.blueflame_blocks {
+    pub fn ring_now(&mut self, written: Written, bare: bool) {
+        let Written { position, first, blocks } = written;
+        let (ring, mask) = (self.ring, self.mask);
+        if bare || position != self.rung || blocks > self.uar.blueflame_blocks() {
+            self.defer(written);
             return self.ring();
         }
-        let (first, ring, mask) = (self.last, self.ring, self.mask);
         let block = |index: usize| match index {
-            0 => first,
+            0 => first.cast_const(),
             _ => block_of(ring, mask, position.wrapping_add(index as u32)).cast_const(),
         };
         self.publish();
@@ -132,14 +140,18 @@ impl SendQueue {
     }
 
     #[inline(always)]
-    fn publish(&self) {
+    fn publish(&mut self) {
+        self.rung = self.counter;
         barrier::to_device();
         // SAFETY: the record outlives the queue.
         unsafe { set_record(self.record, SND_DBR, self.counter & 0xFFFF) };
     }
 
+    /// # Safety
+    ///
+    /// `block` must be a block of the ring.
     #[inline(always)]
-    fn control(&self, wqe: &Wqe, position: u32, len: usize) -> CtrlSeg {
+    unsafe fn write_control(&self, block: *mut u8, wqe: &Wqe, position: u32, len: usize) {
         let opcode = match wqe.operation {
             Operation::Write => opcode::RDMA_WRITE,
             Operation::WriteWithImmediate => opcode::RDMA_WRITE_IMM,
@@ -151,16 +163,19 @@ impl SendQueue {
             Operation::Receive | Operation::ReceiveWrite => opcode::NOP,
         };
         let flag = |set: bool, bit: u8| if set { bit } else { 0 };
+        let flags = flag(wqe.signaled, ctrl::CQ_UPDATE)
+            | flag(wqe.solicited, ctrl::SOLICITED)
+            | flag(wqe.fenced, ctrl::FENCE);
         let size = (len.div_ceil(SEGMENT) as u32).to_be();
-        CtrlSeg {
-            opmod_idx_opcode: ((position & 0xFFFF) << 8 | u32::from(opcode)).into(),
-            qpn_ds: (self.number | size).to_ne_bytes().into(),
-            signature: 0,
-            dci_stream_channel_id: 0.into(),
-            fm_ce_se: flag(wqe.signaled, ctrl::CQ_UPDATE)
-                | flag(wqe.solicited, ctrl::SOLICITED)
-                | flag(wqe.fenced, ctrl::FENCE),
-            imm: wqe.immediate.into(),
+        let counter = position as u16;
+        // Field by field, the constants in a `CtrlSeg` would take four stores, and not one.
+        let tail = u64::from(flags) << 32 | u64::from(wqe.immediate);
+        // SAFETY: the fields of the first segment, in order. The counter lies within the first.
+        unsafe {
+            block.cast::<u32>().write(u32::from(opcode).to_be());
+            block.add(1).cast::<u16>().write_unaligned(counter.to_be());
+            block.add(offset_of!(CtrlSeg, qpn_ds)).cast::<u32>().write(self.number | size);
+            block.add(offset_of!(CtrlSeg, signature)).cast::<u64>().write(tail.to_be());
         }
     }
 
@@ -223,11 +238,9 @@ unsafe fn write_header(block: *mut u8, wqe: &Wqe) -> usize {
     if matches!(wqe.operation, Operation::Send | Operation::SendWithImmediate) {
         return size_of::<CtrlSeg>();
     }
-    let (raddr, rkey) = (wqe.remote.address.into(), wqe.remote.key.into());
-    // SAFETY: the second segment of the block.
-    unsafe {
-        block.add(SEGMENT).cast::<RaddrSeg>().write(RaddrSeg { raddr, rkey, reserved: 0.into() })
-    };
+    let words = [wqe.remote.address.to_be(), u64::from(wqe.remote.key.to_be()).to_le()];
+    // SAFETY: the second segment of the block. This is a `RaddrSeg`, in two stores and not three.
+    unsafe { block.add(SEGMENT).cast::<[u64; 2]>().write(words) };
     if !matches!(wqe.operation, Operation::FetchAdd | Operation::CompareSwap) {
         return HEADER;
     }

@@ -141,11 +141,19 @@ impl DerefMut for Buffer {
 }
 
 impl Drop for Buffer {
+    // If the call took the buffer's address, a completion that holds one would have to be in memory.
+    #[inline(always)]
     fn drop(&mut self) {
         // SAFETY: the field is not used again.
-        let mut chunk = unsafe { ManuallyDrop::take(&mut self.0) };
-        if let Some(pool) = chunk.pool.take() {
-            pool.free.force_push(chunk);
+        unsafe { ManuallyDrop::take(&mut self.0) }.give_back();
+    }
+}
+
+impl Chunk {
+    #[inline(never)]
+    fn give_back(mut self: Box<Self>) {
+        if let Some(pool) = self.pool.take() {
+            pool.free.force_push(self);
         }
     }
 }

@@ -29,6 +29,7 @@ pub struct Completion {
 /// What a request does.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
+#[repr(u8)]
 pub enum Operation {
     /// An RDMA write.
     Write,

@@ -10,10 +10,9 @@ use std::time::{Duration, Instant};
 use super::queue_pair::Qp;
 use super::{
     Completion, CqOptions, Device, Operation, ProtectionDomain, QpId, QpOptions, QueuePair, Status,
-    cold,
 };
 use crate::dispatch::AnyCompletionRing;
-use crate::provider::{CompletionRing, Cqe, CqeKind, Handle, Queue};
+use crate::provider::{CompletionRing, Cqe, CqeKind, Handle, Quick};
 use crate::{Error, Result, error};
 
 /// Names a completion queue in an [`Event`](super::Event).
@@ -28,7 +27,7 @@ pub struct CompletionQueue {
     ring: ManuallyDrop<AnyCompletionRing>,
     /// By [`QpId::index`].
     qps: Vec<Option<Box<Qp>>>,
-    /// Failures, and completions that were taken off the ring when a queue pair was destroyed.
+    /// Errors, flushes, and completions that were taken off the ring when a queue pair was destroyed.
     backlog: VecDeque<Result<Completion>>,
     id: CqId,
     handle: Handle,
@@ -145,16 +144,34 @@ impl CompletionQueue {
     /// fits no outstanding request.
     #[inline(always)]
     pub fn poll(&mut self) -> Result<Option<Completion>> {
-        loop {
-            if !self.backlog.is_empty() {
-                cold();
-                return self.backlog.pop_front().transpose();
-            }
-            let Some(cqe) = self.ring.next() else { return Ok(None) };
-            if let Some(completion) = self.complete(cqe) {
-                return Ok(Some(completion));
+        if self.backlog.is_empty() {
+            match self.ring.quick() {
+                Quick::Empty => return Ok(None),
+                Quick::Sent { qp, position } => {
+                    if let Some(completion) = self.sent(qp, position) {
+                        return Ok(Some(completion));
+                    }
+                }
+                Quick::Other => {}
             }
         }
+        // It answers in a place of its own, so that the result above can stay in registers.
+        let mut found = None;
+        self.poll_in_full(&mut found).map(|()| found)
+    }
+
+    #[inline(never)]
+    fn poll_in_full(&mut self, found: &mut Option<Completion>) -> Result<()> {
+        while found.is_none() {
+            *found = match self.backlog.pop_front() {
+                Some(outcome) => Some(outcome?),
+                None => match self.ring.next() {
+                    Some(cqe) => self.complete(cqe),
+                    None => break,
+                },
+            };
+        }
+        Ok(())
     }
 
     /// Takes the next completion, sleeping for up to `timeout` until there is one.
@@ -190,64 +207,51 @@ impl CompletionQueue {
     /// Retires the request that `cqe` names. `None` if it succeeded and nobody asked, or if the
     /// outcome has gone into the backlog.
     #[inline(always)]
-    fn complete(&mut self, cqe: Cqe) -> Option<Completion> {
-        let qp = self.qps.get_mut(cqe.qp as usize).and_then(Option::as_deref_mut);
-        match (qp, cqe.kind) {
-            (Some(qp), CqeKind::Sent) => {
-                if let Some(ended) = qp.send.retire(cqe.position) {
-                    if ended.summary.reported {
-                        return Some(ended.into_success(qp.id));
-                    }
-                    // Only a signaled request holds a buffer, so there is nothing to drop.
-                    std::mem::forget(ended);
-                    return None;
-                }
+    fn complete(&mut self, Cqe { qp: index, position, kind }: Cqe) -> Option<Completion> {
+        let qp = self.qps.get_mut(index as usize).and_then(Option::as_deref_mut);
+        let completion = match kind {
+            CqeKind::Sent => return self.sent(index, position),
+            CqeKind::Received { len, immediate, written } => qp.and_then(|qp| {
+                let done = qp.receive.retire(position)?.into_success(qp.id);
+                let (operation, len) = match written {
+                    true => (Operation::ReceiveWrite, len),
+                    false => (Operation::Receive, len.min(done.len)),
+                };
+                Some(Completion { operation, len, immediate, ..done })
+            }),
+            CqeKind::Failed { queue, status, vendor_error } => {
+                qp.and_then(|qp| qp.fail(queue, position, status, vendor_error))
             }
-            (Some(qp), CqeKind::Received { len, immediate, written }) => {
-                if let Some(ended) = qp.receive.retire(cqe.position) {
-                    let done = ended.into_success(qp.id);
-                    let (operation, len) = match written {
-                        true => (Operation::ReceiveWrite, len),
-                        false => (Operation::Receive, len.min(done.len)),
-                    };
-                    return Some(Completion { operation, len, immediate, ..done });
-                }
-            }
-            (_, CqeKind::Failed { queue, status, vendor_error }) => {
-                self.failed(cqe.qp, cqe.position, queue, status, vendor_error);
+            CqeKind::Abandoned => {
+                qp?.flush(&mut self.backlog);
                 return None;
             }
-            (_, CqeKind::Abandoned) => {
-                self.abandoned(cqe.qp);
-                return None;
-            }
-            (_, CqeKind::Unknown(opcode)) => {
+            CqeKind::Unknown(opcode) => {
                 self.unknown(opcode);
                 return None;
             }
-            (None, _) => {}
+        };
+        if completion.is_none() {
+            self.stray(index, position);
         }
-        self.stray(cqe.qp, cqe.position);
+        completion
+    }
+
+    /// As `complete`, for a send request that succeeded.
+    #[inline(always)]
+    fn sent(&mut self, index: u32, position: u32) -> Option<Completion> {
+        if let Some(Some(qp)) = self.qps.get_mut(index as usize)
+            && let Some(ended) = qp.send.retire(position)
+        {
+            if ended.summary.is_reported() {
+                return Some(ended.into_success(qp.id));
+            }
+            // Only a signaled request holds a buffer, so there is nothing to drop.
+            std::mem::forget(ended);
+        } else {
+            self.stray(index, position);
+        }
         None
-    }
-
-    // The rare outcomes take scalars and answer through the backlog, so that the usual one can stay
-    // in registers.
-
-    #[cold]
-    fn failed(&mut self, index: u32, position: u32, queue: Queue, status: Status, vendor: u32) {
-        let qp = self.qps.get_mut(index as usize).and_then(Option::as_deref_mut);
-        match qp.and_then(|qp| qp.fail(queue, position, status, vendor)) {
-            Some(completion) => self.backlog.push_back(Ok(completion)),
-            None => self.stray(index, position),
-        }
-    }
-
-    #[cold]
-    fn abandoned(&mut self, index: u32) {
-        if let Some(Some(qp)) = self.qps.get_mut(index as usize) {
-            qp.flush(&mut self.backlog);
-        }
     }
 
     #[cold]

@@ -39,7 +39,8 @@ impl Qp {
         // The two queues report in any order, so a flush can come before its cause.
         let is_cause = |known: Failure| known.status == Status::Flushed && status != known.status;
         if self.failure.is_none_or(is_cause) {
-            let (id, operation, connection) = (ended.id, ended.summary.operation, self.connection);
+            let (id, operation, connection) =
+                (ended.id, ended.summary.operation(), self.connection);
             self.failure =
                 Some(Failure { id, operation, status, vendor_error, ever_worked, connection });
         }

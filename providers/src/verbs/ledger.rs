@@ -6,7 +6,7 @@
 use std::mem::ManuallyDrop;
 use std::sync::Arc;
 
-use super::keepalive::Marks;
+use super::keepalive::{Marks, Usage};
 use super::{Buffer, Completion, Operation, QpId, Status};
 
 /// Requests are numbered from 0, in 64 bits so that the numbers never wrap.
@@ -15,9 +15,10 @@ pub(super) struct Ledger {
     head: u64,
     /// The number of the oldest outstanding request.
     tail: u64,
-    /// How many may be outstanding. It is 0 while the queue takes none, so that a post checks the
-    /// state and the space with one comparison.
+    /// How many may be outstanding, which is 0 while the queue takes none.
     room: u64,
+    /// `tail + room`, so that a post checks the state and the space with one comparison.
+    limit: u64,
     mask: u32,
     slots: Box<[Slot]>,
     pub marks: Arc<Marks>,
@@ -32,14 +33,33 @@ struct Slot {
     summary: Summary,
 }
 
-/// What a completion repeats of its request. It is one word, and usually a constant.
+/// What a completion repeats of its request. It is one word, and usually a constant that is small
+/// enough to be stored by one instruction.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[repr(C, align(8))]
-pub(super) struct Summary {
-    pub len: u32,
-    pub operation: Operation,
-    /// Whether the caller wants to hear of its success.
-    pub reported: bool,
+pub(super) struct Summary(u64);
+
+impl Summary {
+    /// `reported` tells whether the caller wants to hear of its success.
+    #[inline(always)]
+    pub fn new(operation: Operation, len: u32, reported: bool) -> Self {
+        Self(u64::from(len) << 16 | u64::from(reported) << 8 | operation as u64)
+    }
+
+    #[inline(always)]
+    pub fn operation(self) -> Operation {
+        // SAFETY: `new` put an operation in this byte.
+        unsafe { std::mem::transmute::<u8, Operation>(self.0 as u8) }
+    }
+
+    #[inline(always)]
+    pub fn is_reported(self) -> bool {
+        self.0 & 1 << 8 != 0
+    }
+
+    #[inline(always)]
+    fn len(self) -> u32 {
+        (self.0 >> 16) as u32
+    }
 }
 
 pub(super) struct Ended {
@@ -51,8 +71,8 @@ pub(super) struct Ended {
 impl Ended {
     #[inline(always)]
     pub fn into_success(self, queue_pair: QpId) -> Completion {
-        let Self { id, summary: Summary { len, operation, .. }, buffer } = self;
-        let status = Status::Success;
+        let Self { id, summary, buffer } = self;
+        let (operation, len, status) = (summary.operation(), summary.len(), Status::Success);
         Completion { id, queue_pair, operation, status, len, immediate: None, buffer }
     }
 
@@ -65,18 +85,18 @@ impl Ledger {
     /// A closed ledger. `positions` is rounded up to a power of two.
     pub fn new(positions: u32, marks: Arc<Marks>) -> Self {
         let positions = positions.next_power_of_two();
-        let summary = Summary { len: 0, operation: Operation::Receive, reported: false };
+        let summary = Summary::new(Operation::Receive, 0, false);
         let unused = |_| Slot { number: u64::MAX, id: 0, buffer: ManuallyDrop::new(None), summary };
         let slots = (0..positions).map(unused).collect();
-        Self { head: 0, tail: 0, room: 0, mask: positions - 1, slots, marks }
+        Self { head: 0, tail: 0, room: 0, limit: 0, mask: positions - 1, slots, marks }
     }
 
     pub fn open(&mut self, depth: u32) {
-        self.room = depth.into();
+        (self.room, self.limit) = (depth.into(), self.tail + u64::from(depth));
     }
 
     pub fn close(&mut self) {
-        self.room = 0;
+        self.open(0);
     }
 
     #[inline(always)]
@@ -87,18 +107,18 @@ impl Ledger {
     /// Whether `count` more requests fit.
     #[inline(always)]
     pub fn fits(&self, count: u64) -> bool {
-        self.outstanding() + (count - 1) < self.room
+        self.head + (count - 1) < self.limit
     }
 
     #[inline(always)]
     pub fn free(&self) -> u32 {
-        self.room.saturating_sub(self.outstanding()) as u32
+        self.limit.saturating_sub(self.head) as u32
     }
 
-    /// The low bits of the next request's number.
+    /// The number of the next request.
     #[inline(always)]
-    pub fn next_number(&self) -> u32 {
-        self.head as u32
+    pub fn head(&self) -> u64 {
+        self.head
     }
 
     /// How many requests have ended.
@@ -113,14 +133,23 @@ impl Ledger {
 
     /// Notes that the next request borrows memory.
     #[inline(always)]
-    pub fn note_borrow(&self) {
+    pub fn note_borrow(&self, usage: &Usage) {
+        usage.note(self.marks.bit);
         self.marks.borrow_until(self.head + 1);
     }
 
-    /// Enters the request that the provider wrote at `position`.
+    /// Enters the request that the provider wrote at `position`. Its `number` is the head, which
+    /// the caller has at hand.
     #[inline(always)]
-    pub fn push(&mut self, position: u32, id: u64, summary: Summary, buffer: Option<Buffer>) {
-        let number = self.head;
+    pub fn push(
+        &mut self,
+        number: u64,
+        position: u32,
+        id: u64,
+        summary: Summary,
+        buffer: Option<Buffer>,
+    ) {
+        debug_assert_eq!(number, self.head);
         self.head = number + 1;
         let slot = self.slot(position);
         (slot.number, slot.id, slot.summary) = (number, id, summary);
@@ -139,7 +168,7 @@ impl Ledger {
             return None;
         }
         let ended = Ended { id: slot.id, summary: slot.summary, buffer: slot.buffer.take() };
-        self.tail = number + 1;
+        (self.tail, self.limit) = (number + 1, number + 1 + self.room);
         self.marks.retire_until(number + 1);
         Some(ended)
     }
@@ -183,13 +212,13 @@ mod tests {
             let mut ledger = Ledger::new(32, Keeper::default().add_queue(Queue::Send));
             prop_assert!(!ledger.fits(1));
             ledger.open(DEPTH as u32);
-            let summary = Summary { len: 0, operation: Operation::Write, reported: true };
+            let summary = Summary::new(Operation::Write, 0, true);
             let mut model = VecDeque::new();
             let mut next = u32::MAX - 40;
             for (id, (action, number)) in (0u64..).zip(steps) {
                 prop_assert_eq!(ledger.fits(1), model.len() < DEPTH);
                 if action == 0 && ledger.fits(1) {
-                    ledger.push(next, id, summary, None);
+                    ledger.push(ledger.head(), next, id, summary, None);
                     model.push_back((next % 32, id));
                     next = next.wrapping_add(1 + number % 4);
                 } else {

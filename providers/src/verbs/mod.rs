@@ -50,11 +50,6 @@ pub use registration::Registration;
 pub use request::{Remote, Request};
 pub use settings::{GidChoice, PathSettings};
 
-/// Marks the path that calls it as unlikely.
-#[cold]
-#[inline(always)]
-pub(crate) fn cold() {}
-
 /// Locks a mutex whose data is valid after any panic, since no update to it has two steps.
 pub(crate) fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)

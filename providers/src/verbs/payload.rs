@@ -86,6 +86,16 @@ impl<'a> Data<'a> {
             Self::Many(segments) => segments,
         }
     }
+
+    /// Visits its segments. Unlike a slice of them, this lets a single one stay in registers.
+    #[inline(always)]
+    pub(crate) fn for_each_segment(self, mut visit: impl FnMut(Segment<'a>)) {
+        match self {
+            Self::Inline(_) => {}
+            Self::One(segment) => visit(segment),
+            Self::Many(segments) => segments.iter().copied().for_each(visit),
+        }
+    }
 }
 
 pub trait Sealed: Sized {

@@ -7,7 +7,9 @@ use std::fmt;
 
 use super::ledger::{Ledger, Summary};
 use super::queue_pair::{Qp, State};
-use super::{Data, Incoming, Operation, Payload, QueuePair, Request, Segment, cold};
+use super::{Data, Incoming, Operation, Payload, QueuePair, Request, Segment};
+use crate::dispatch::AnyWorkQueues;
+use crate::hint::{apart, cold};
 use crate::provider::{WorkQueues, Wqe};
 use crate::{Error, ErrorKind};
 
@@ -50,14 +52,14 @@ impl QueuePair<'_> {
     /// Posts a request and rings the doorbell.
     #[inline(always)]
     pub fn post<P: Payload>(&mut self, request: Request<P>) -> Result<(), Refused<P>> {
-        self.0.submit::<P, true>(request)
+        self.0.submit::<P, true>(request, self.0.limits.inline)
     }
 
     /// Internal: posts a request, and leaves the doorbell to [`ring`](Self::ring).
     #[doc(hidden)]
     #[inline(always)]
     pub fn write<P: Payload>(&mut self, request: Request<P>) -> Result<(), Refused<P>> {
-        self.0.submit::<P, false>(request)
+        self.0.submit::<P, false>(request, self.0.limits.inline)
     }
 
     /// Internal: rings for what was [written](Self::write) since the last doorbell, which must be
@@ -70,7 +72,7 @@ impl QueuePair<'_> {
     /// Starts a batch, whose requests share one doorbell.
     #[inline(always)]
     pub fn batch(&mut self) -> Batch<'_> {
-        Batch { qp: self.0, written: false }
+        Batch { inline: self.0.limits.inline, qp: self.0, written: false }
     }
 
     /// Posts a receive, for a send or a write with immediate from the peer. This works before the
@@ -78,7 +80,7 @@ impl QueuePair<'_> {
     #[inline(always)]
     pub fn post_receive<P: Incoming>(&mut self, id: u64, into: P) -> Result<(), Refused<P>> {
         let qp = &mut *self.0;
-        let checked = qp.measure(&into, qp.limits.receive_segments).and_then(|len| {
+        let checked = qp.measure(&into, 0, qp.limits.receive_segments).and_then(|len| {
             if qp.receive.fits(1) { Ok(len) } else { Err(qp.why_no_room(State::Created)) }
         });
         let len = match checked {
@@ -89,8 +91,8 @@ impl QueuePair<'_> {
         // SAFETY: the count and the segments are within the limits. A buffer is kept in the ledger,
         // the keeper holds borrowed memory, and raw memory is its maker's promise.
         let position = unsafe { qp.queues.post_receive(into.data(), len) };
-        let summary = Summary { len, operation: Operation::Receive, reported: true };
-        qp.receive.push(position, id, summary, into.into_buffer());
+        let summary = Summary::new(Operation::Receive, len, true);
+        qp.receive.push(qp.receive.head(), position, id, summary, into.into_buffer());
         Ok(())
     }
 }
@@ -98,6 +100,8 @@ impl QueuePair<'_> {
 /// Requests that share one doorbell, which rings when the batch is dropped.
 pub struct Batch<'a> {
     qp: &'a mut Qp,
+    /// A copy of the limit, which the compiler can see does not change within a loop.
+    inline: u32,
     written: bool,
 }
 
@@ -105,7 +109,7 @@ impl Batch<'_> {
     /// Adds a request. If it is refused, the earlier ones still stand.
     #[inline(always)]
     pub fn post<P: Payload>(&mut self, request: Request<P>) -> Result<(), Refused<P>> {
-        self.qp.submit::<P, false>(request)?;
+        self.qp.submit::<P, false>(request, self.inline)?;
         self.written = true;
         Ok(())
     }
@@ -129,54 +133,67 @@ impl Qp {
     fn submit<P: Payload, const RING: bool>(
         &mut self,
         Request { mut wqe, id, payload }: Request<P>,
+        inline: u32,
     ) -> Result<(), Refused<P>> {
-        let reported = wqe.signaled || payload.owned_in().is_some();
-        (wqe.signaled, wqe.number) = (reported, self.send.next_number());
-        if let Err(error) = self.admit(&mut wqe, &payload) {
-            return Err(Refused { error, payload });
-        }
+        let (reported, number) = (wqe.signaled || payload.owned_in().is_some(), self.send.head());
+        (wqe.signaled, wqe.number) = (reported, number as u32);
+        let fills_the_queue = match self.admit(&mut wqe, &payload, inline) {
+            Ok(fills) => fills,
+            Err(error) => return Err(Refused { error, payload }),
+        };
         let data = payload.data();
         note_borrows(&self.send, data);
+        let queues = &mut self.queues;
         // SAFETY: `admit` checked the count and the data against the limits. A buffer is kept in
         // the ledger, the keeper holds borrowed memory, and raw memory is its maker's promise.
         let position = unsafe {
-            if RING { self.queues.post_send(wqe, data) } else { self.queues.write_send(wqe, data) }
+            if fills_the_queue {
+                // Only a completion frees places, so this request must raise one. It is written
+                // apart, so that the flags of the others stay constants.
+                apart(move || write::<RING>(queues, Wqe { signaled: true, ..wqe }, data))
+            } else {
+                write::<RING>(queues, wqe, data)
+            }
         };
-        let summary = Summary { len: wqe.len, operation: wqe.operation, reported };
-        self.send.push(position, id, summary, payload.into_buffer());
+        let summary = Summary::new(wqe.operation, wqe.len, reported);
+        self.send.push(number, position, id, summary, payload.into_buffer());
         Ok(())
     }
 
-    /// Checks a request and completes its WQE. A request that can never be posted is refused as
-    /// such even when the queue is full, so that nobody retries it.
+    /// Checks a request, completes its WQE, and tells whether it is unsignaled and takes the last
+    /// place. A request that can never be posted is refused as such even when the queue is full, so
+    /// that nobody retries it.
     #[inline(always)]
-    fn admit(&self, wqe: &mut Wqe, payload: &impl Payload) -> Result<(), PostError> {
-        wqe.len = self.measure(payload, self.limits.send_segments)?;
+    fn admit(&self, wqe: &mut Wqe, payload: &impl Payload, inline: u32) -> Result<bool, PostError> {
+        wqe.len = self.measure(payload, inline, self.limits.send_segments)?;
         if matches!(wqe.operation, Operation::FetchAdd | Operation::CompareSwap) {
             refuse_if(!self.atomics, PostError::NoAtomics)?;
             refuse_if(!wqe.remote.address.is_multiple_of(8), PostError::Misaligned)?;
-            refuse_if(wqe.len != 8 || payload.data().segments().len() != 1, PostError::AtomicSize)?;
+            let is_one = matches!(payload.data(), Data::One(_) | Data::Many([_]));
+            refuse_if(wqe.len != 8 || !is_one, PostError::AtomicSize)?;
         }
-        if !self.send.fits(if wqe.signaled { 1 } else { 2 }) {
-            cold();
-            if !self.send.fits(1) {
-                return Err(self.why_no_room(State::Connected));
-            }
-            // Only a completion frees places, so the request that fills the queue must raise one.
-            wqe.signaled = true;
+        if self.send.fits(if wqe.signaled { 1 } else { 2 }) {
+            return Ok(false);
         }
-        Ok(())
+        cold();
+        let is_last = !wqe.signaled && apart(|| self.send.fits(1));
+        if is_last { Ok(true) } else { Err(self.why_no_room(State::Connected)) }
     }
 
     /// The payload's length, if this queue pair can take it.
     #[inline(always)]
-    fn measure(&self, payload: &impl Payload, most_segments: u32) -> Result<u32, PostError> {
+    fn measure(
+        &self,
+        payload: &impl Payload,
+        inline: u32,
+        most_segments: u32,
+    ) -> Result<u32, PostError> {
         let foreign = |segment: &Segment<'_>| {
             segment.usage.is_some_and(|usage| usage.domain != self.domain_id)
         };
         let len = match payload.data() {
             Data::Inline(bytes) => {
-                refuse_if(bytes.len() > self.limits.inline as usize, PostError::InlineTooLong)?;
+                refuse_if(bytes.len() > inline as usize, PostError::InlineTooLong)?;
                 return Ok(bytes.len() as u32);
             }
             Data::One(segment) => {
@@ -205,12 +222,22 @@ impl Qp {
     }
 }
 
+/// # Safety
+///
+/// As for [`WorkQueues::write_send`].
+#[inline(always)]
+unsafe fn write<const RING: bool>(queues: &mut AnyWorkQueues, wqe: Wqe, data: Data<'_>) -> u32 {
+    // SAFETY: the caller's promise.
+    unsafe { if RING { queues.post_send(wqe, data) } else { queues.write_send(wqe, data) } }
+}
+
 #[inline(always)]
 fn note_borrows(ledger: &Ledger, data: Data<'_>) {
-    for usage in data.segments().iter().filter_map(|segment| segment.usage) {
-        usage.note(ledger.marks.bit);
-        ledger.note_borrow();
-    }
+    data.for_each_segment(|segment| {
+        if let Some(usage) = segment.usage {
+            ledger.note_borrow(usage);
+        }
+    });
 }
 
 #[inline(always)]

@@ -77,6 +77,7 @@ pub(super) enum State {
 /// What posting touches comes first.
 #[repr(C)]
 pub(super) struct Qp {
+    pub queues: AnyWorkQueues,
     pub id: QpId,
     pub send: Ledger,
     pub limits: QueueLimits,
@@ -84,7 +85,6 @@ pub(super) struct Qp {
     pub domain_id: u64,
     pub atomics: bool,
     pub state: State,
-    pub queues: AnyWorkQueues,
     pub receive: Ledger,
     pub handle: Handle,
     /// Whether the device is known to have let go of it: it was put in error, or destroyed.

@@ -73,7 +73,7 @@ impl Registration {
     fn segment(&self, range: impl RangeBounds<usize>) -> Result<Segment<'_>> {
         let range = select(range, self.len)?;
         let address = self.address + range.start as u64;
-        Ok(Segment::borrowed(address, range.len(), self.local_key, &self.usage))
+        Ok(Segment::borrowed(address, range.end - range.start, self.local_key, &self.usage))
     }
 
     /// Deregisters it now. When this succeeds, the device no longer touches the memory, and local
