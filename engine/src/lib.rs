@@ -1,7 +1,94 @@
 //! One-sided remote memory access over pure-Rust RDMA drivers.
+//!
+//! A target [allocates](Engine::allocate) memory and [grants](Memory::grant) a key to it. Any
+//! peer with the key can then put, get and update that memory, and the target does nothing more.
+//!
+//! ```
+//! use bellpull::{Access, Engine, EngineOptions};
+//!
+//! // The target. With no NIC, the engine runs on the embedded software device.
+//! let target = Engine::open(&EngineOptions::default())?;
+//! let memory = target.allocate(4096)?;
+//! let grant = memory.grant(.., Access::READ | Access::WRITE | Access::ATOMIC)?;
+//! grant.publish("board")?;
+//! let server = target.listen("127.0.0.1:0")?.serve()?;
+//!
+//! // The origin, which is usually another process.
+//! let mut worker = Engine::open(&EngineOptions::default())?.worker()?;
+//! let id = worker.connect(server.local_addr())?;
+//! let mut peer = worker.peer(id)?;
+//! let key = peer.look_up("board")?;
+//! peer.put(&key, 8, "hello").wait()?;
+//! assert_eq!(peer.fetch_add(&key, 0, 5).wait()?, 0);
+//! assert_eq!(memory.load(0)?, 5);
+//! # Ok::<(), bellpull::Error>(())
+//! ```
+//!
+//! | Type | What it is | Threads |
+//! |---|---|---|
+//! | [`Engine`] | open devices | shared |
+//! | [`Memory`], [`Grant`] | local memory, and a key to some of it | shared |
+//! | [`Worker`] | queues, and connections to any number of peers | one at a time |
+//! | [`Peer`] | one of a worker's connections, with the operations | its worker's |
+//! | [`RemoteKey`] | a peer's key, unpacked | shared |
+//! | [`Op`] | an operation, to wait for, post, count or start | |
+//!
+//! The layer beneath, for programs that post their own requests, is [`verbs`].
+//!
+//! # Features
+//!
+//! - `models`: virtual NICs, such as `mlx5-model`, that run the real drivers on any machine.
+//! - `tokio`: the module of that name.
 
+mod control;
+mod engine;
+mod memory;
+mod options;
+mod peer;
+mod scalar;
+mod server;
+mod share;
+#[cfg(feature = "tokio")]
+pub mod tokio;
 pub mod verbs;
+mod worker;
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 #[doc(hidden)]
 pub use bellpull_providers::text;
 pub use bellpull_providers::{Error, ErrorKind, Result};
+pub use control::{Incoming, Listener};
+pub use engine::Engine;
+pub use memory::{Accumulation, DeviceMemory, Grant, Memory, MemoryOptions, RemoteKey, Span};
+pub use options::{EngineOptions, ListenOptions, Path, PeerOptions, Secret, WorkerOptions};
+pub use peer::{
+    BufferError, Data, Destination, Layout, Op, Operation, Outcome, PathReport, Peer, Signal,
+};
+pub use scalar::{Reduce, Scalar};
+pub use server::Server;
+pub use share::View;
+#[doc(no_inline)]
+pub use verbs::{Access, Buffer, BufferPool};
+pub use worker::{Counter, Event, PeerId, Request, Statistics, Worker};
+
+/// Locks a mutex whose data is valid after any panic.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Text from a peer, made safe for a terminal or a log.
+fn escaped(text: &str) -> String {
+    let escape =
+        |c: char| if "\"'\\".contains(c) { c.to_string() } else { c.escape_debug().to_string() };
+    text.chars().map(escape).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_peer_cannot_steer_a_terminal() {
+        let text = "it's \"né\"\x1b[2J\r\n\u{202e}";
+        assert_eq!(super::escaped(text), r#"it's "né"\u{1b}[2J\r\n\u{202e}"#);
+    }
+}

@@ -48,6 +48,8 @@ pub enum ErrorKind {
     Unreachable,
     /// The connection has failed for good.
     PeerFailed,
+    /// The peer closed the connection in good order.
+    Closed,
     /// The deadline passed.
     TimedOut,
     /// The device was removed, or broke its protocol.

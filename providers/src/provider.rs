@@ -65,6 +65,11 @@ pub(crate) trait Control: Debug + Send + Sync {
     /// Never blocks.
     fn next_event(&self) -> Result<Option<Event>>;
 
+    /// How many packets the queue pair has sent again.
+    fn retransmissions(&self, _qp: Handle) -> Option<u64> {
+        None
+    }
+
     /// Does the work of a device that lives in this process.
     fn progress(&self) {}
 }

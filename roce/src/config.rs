@@ -172,6 +172,8 @@ pub struct QpStatus {
     pub recv_psn: Psn,
     /// Whether any packet of the peer has arrived.
     pub heard_from_peer: bool,
+    /// How many request packets it has sent again.
+    pub retransmitted: u64,
 }
 
 /// Why a control operation was refused. It has changed nothing.

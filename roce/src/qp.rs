@@ -61,6 +61,7 @@ impl<Name: Copy> Qp<Name> {
             send_psn: self.requester.send_psn(),
             recv_psn: self.responder.recv_psn(),
             heard_from_peer: self.heard_from_peer,
+            retransmitted: self.requester.retransmitted,
         }
     }
 

@@ -196,6 +196,11 @@ impl Control for Context {
         nic.fail(number).map_err(|_| gone())
     }
 
+    fn retransmissions(&self, qp: Handle) -> Option<u64> {
+        let nic = self.lock().ok()?;
+        nic.status(nic.host().qps.get(qp as usize)?.number).ok().map(|status| status.retransmitted)
+    }
+
     fn destroy_qp(&self, qp: Handle) -> Result<()> {
         self.destroy(|nic| {
             let qp = nic.host_mut().qps.try_remove(qp as usize).ok_or_else(gone)?;

@@ -109,6 +109,12 @@ impl CompletionQueue {
         }
     }
 
+    /// How many packets one of its queue pairs has sent again, if the device tells.
+    pub fn retransmissions(&self, id: QpId) -> Option<u64> {
+        let qp = self.qps.get(id.index() as usize)?.as_ref().filter(|qp| qp.id == id)?;
+        self.device.control().retransmissions(qp.handle)
+    }
+
     /// Destroys a queue pair. Each request that it had outstanding still ends here: as the device
     /// had reported it, or else as [`Status::Flushed`]. If this fails, the queue pair remains.
     pub fn destroy_qp(&mut self, id: QpId) -> Result<()> {

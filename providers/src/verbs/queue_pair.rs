@@ -282,6 +282,11 @@ impl QueuePair<'_> {
         self.0.limits
     }
 
+    /// The most bytes in one request.
+    pub fn max_message(&self) -> u32 {
+        self.0.max_message
+    }
+
     /// How many more requests its send queue takes now.
     #[inline(always)]
     pub fn send_room(&self) -> u32 {

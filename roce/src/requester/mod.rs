@@ -39,6 +39,7 @@ pub struct Requester {
     acked: u64,
     next: u64,
     frontier: u64,
+    pub retransmitted: u64,
     assigned: u64,
     /// The cost of every packet before `assigned`.
     assigned_cost: u64,
@@ -147,6 +148,7 @@ impl Requester {
             acked: 0,
             next: 0,
             frontier: 0,
+            retransmitted: 0,
             assigned: 0,
             assigned_cost: 0,
             unasked: 0,

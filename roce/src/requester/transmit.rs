@@ -252,6 +252,7 @@ impl Requester {
     fn sent<H: Host>(&mut self, turn: &mut Turn<'_, H>, end: u64) {
         if self.next < self.frontier {
             turn.counters.retransmitted += 1;
+            self.retransmitted += 1;
         } else {
             if self.acked == self.frontier {
                 self.clock.start(turn.now);

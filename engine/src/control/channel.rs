@@ -1,0 +1,351 @@
+//! A control connection. The engine's thread reads it, and any thread may write.
+
+use std::collections::VecDeque;
+use std::io::{ErrorKind as IoKind, Read, Write};
+use std::net::{Shutdown, SocketAddr, TcpStream};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex};
+
+use bellpull_providers::error;
+use nix::sys::socket::{setsockopt, sockopt};
+
+use super::listener::Porch;
+use super::{Frame, Nonces, Role, Watched};
+use crate::engine::Shared;
+use crate::worker::{Inbox, Notice};
+use crate::{Error, PeerId, Result, lock};
+
+/// The longest message between peers.
+pub(crate) const MAX_MESSAGE: usize = 16 << 10;
+/// The most messages that are sent and not yet taken.
+const WINDOW: u32 = 64;
+/// The most bytes that wait to be written. Only a peer that asks and never reads gets here.
+const MAX_UNWRITTEN: usize = 4 << 20;
+
+pub(crate) struct Channel {
+    stream: TcpStream,
+    pub address: SocketAddr,
+    /// Whether this side has operations in flight, for which a departing peer should wait.
+    pub busy: AtomicBool,
+    /// The start of a frame. Only the engine's thread uses it.
+    unread: Mutex<Vec<u8>>,
+    state: Mutex<State>,
+}
+
+struct State {
+    stage: Stage,
+    unwritten: VecDeque<u8>,
+    /// Who is told when anything below changes, and the name that it knows the peer by.
+    owner: Option<(Arc<Inbox>, Option<PeerId>)>,
+    /// The latest answer to the owner, which asks one thing at a time.
+    reply: Option<Frame>,
+    messages: VecDeque<Vec<u8>>,
+    may_send: u32,
+    taken: u32,
+    departing: bool,
+    closed: Option<Error>,
+}
+
+#[derive(Clone)]
+enum Stage {
+    /// A server's, in order.
+    AwaitingHello(Arc<Porch>),
+    AwaitingOffer(Arc<Porch>, Nonces),
+    Unaccepted,
+    AwaitingReady(u64),
+    /// A client's, until its worker has checked the server.
+    Dialing,
+    /// With the peer's incarnation.
+    Open(u64),
+}
+
+impl Channel {
+    pub fn dialed(shared: &Shared, stream: TcpStream, address: SocketAddr) -> Result<Arc<Self>> {
+        Self::new(shared, stream, address, Stage::Dialing)
+    }
+
+    pub(super) fn arrived(
+        shared: &Shared,
+        stream: TcpStream,
+        address: SocketAddr,
+        porch: Arc<Porch>,
+    ) -> Result<Arc<Self>> {
+        Self::new(shared, stream, address, Stage::AwaitingHello(porch))
+    }
+
+    fn new(
+        shared: &Shared,
+        stream: TcpStream,
+        address: SocketAddr,
+        stage: Stage,
+    ) -> Result<Arc<Self>> {
+        tune(&stream, shared).map_err(|cause| Error::os("set up a TCP connection", cause))?;
+        let state = State {
+            stage,
+            unwritten: VecDeque::new(),
+            owner: None,
+            reply: None,
+            messages: VecDeque::new(),
+            may_send: WINDOW,
+            taken: 0,
+            departing: false,
+            closed: None,
+        };
+        let (busy, unread) = (AtomicBool::new(false), Mutex::default());
+        let channel = Arc::new(Self { stream, address, busy, unread, state: Mutex::new(state) });
+        shared.reactor.watch(channel.clone())?;
+        Ok(channel)
+    }
+
+    /// Gives it to a worker, which is told at once in case it has missed something.
+    pub fn assign(&self, inbox: &Arc<Inbox>, peer: Option<PeerId>) {
+        let mut state = lock(&self.state);
+        state.owner = Some((inbox.clone(), peer));
+        state.tell();
+    }
+
+    /// Sends the last frame of this side's handshake. A client then serves the peer at once, and
+    /// a server when the client is ready.
+    pub fn finish_handshake(&self, shared: &Shared, role: Role, incarnation: u64, last: &Frame) {
+        lock(&self.state).stage = match role {
+            Role::Client => Stage::Open(incarnation),
+            Role::Server => Stage::AwaitingReady(incarnation),
+        };
+        self.send(shared, last);
+    }
+
+    /// Whether the peer's queue pairs are connected.
+    pub fn is_open(&self) -> bool {
+        matches!(lock(&self.state).stage, Stage::Open(_))
+    }
+
+    pub fn is_departing(&self) -> bool {
+        lock(&self.state).departing
+    }
+
+    /// Why it has closed, if it has.
+    pub fn closed(&self) -> Option<Error> {
+        lock(&self.state).closed.clone()
+    }
+
+    pub fn take_reply(&self) -> Option<Frame> {
+        lock(&self.state).reply.take()
+    }
+
+    pub fn has_message(&self) -> bool {
+        !lock(&self.state).messages.is_empty()
+    }
+
+    pub fn take_message(&self, shared: &Shared) -> Option<Vec<u8>> {
+        let mut state = lock(&self.state);
+        let message = state.messages.pop_front()?;
+        state.taken += 1;
+        if state.taken >= WINDOW / 4 {
+            let count = std::mem::take(&mut state.taken);
+            self.write(shared, &mut state, &Frame::Taken { count });
+        }
+        Some(message)
+    }
+
+    /// Sends a message unless the peer has too many waiting.
+    pub fn offer_message(&self, shared: &Shared, message: &[u8]) -> bool {
+        let mut state = lock(&self.state);
+        let Some(left) = state.may_send.checked_sub(1) else { return false };
+        state.may_send = left;
+        self.write(shared, &mut state, &Frame::Message(message.to_vec()));
+        true
+    }
+
+    /// Never blocks. A failure closes the channel, which its owner then hears of.
+    pub fn send(&self, shared: &Shared, frame: &Frame) {
+        self.write(shared, &mut lock(&self.state), frame);
+    }
+
+    /// Tells the peer why, and closes.
+    pub fn refuse(&self, shared: &Shared, why: Error) {
+        self.send(shared, &Frame::Refusal { kind: why.kind(), reason: why.to_string() });
+        self.close(why);
+    }
+
+    pub fn close(&self, why: Error) {
+        self.shut(&mut lock(&self.state), why);
+    }
+
+    fn shut(&self, state: &mut State, why: Error) {
+        if state.closed.is_none() {
+            tracing::debug!(peer = %self.address, %why, "control connection closed");
+            state.closed = Some(why);
+            state.unwritten = VecDeque::new();
+            // The engine's thread then finds it at its end, and forgets it.
+            self.stream.shutdown(Shutdown::Both).ok();
+            state.tell();
+        }
+    }
+
+    fn write(&self, shared: &Shared, state: &mut State, frame: &Frame) {
+        if state.closed.is_some() {
+            return;
+        }
+        let was_idle = state.unwritten.is_empty();
+        state.unwritten.extend(frame.encode());
+        if state.unwritten.len() > MAX_UNWRITTEN {
+            self.shut(state, error!(PeerFailed, "it has stopped reading its control connection"));
+        } else if was_idle && !self.drain(state) {
+            shared.reactor.watch_writes(self.as_fd(), true);
+        }
+    }
+
+    /// Writes what the socket takes, and tells whether that was all.
+    fn drain(&self, state: &mut State) -> bool {
+        while !state.unwritten.is_empty() {
+            match (&self.stream).write(state.unwritten.as_slices().0) {
+                Ok(written) => drop(state.unwritten.drain(..written)),
+                Err(cause) if cause.kind() == IoKind::Interrupted => {}
+                Err(cause) if cause.kind() == IoKind::WouldBlock => return false,
+                // Reading reports it, after any last words of the peer's.
+                Err(_) => state.unwritten.clear(),
+            }
+        }
+        true
+    }
+
+    fn read(self: &Arc<Self>, shared: &Shared) -> Result<()> {
+        let mut chunk = [0; 16 << 10];
+        let len = match (&self.stream).read(&mut chunk) {
+            Ok(0) if self.is_departing() => return Err(departed()),
+            Ok(0) => return Err(error!(PeerFailed, "it has gone without closing the connection")),
+            Ok(len) => len,
+            Err(cause) if matches!(cause.kind(), IoKind::WouldBlock | IoKind::Interrupted) => 0,
+            Err(cause) => return Err(error!(PeerFailed, "its control connection broke: {cause}")),
+        };
+        let mut unread = lock(&self.unread);
+        unread.extend_from_slice(&chunk[..len]);
+        let mut used = 0;
+        while let Some((frame, len)) = Frame::decode(&unread[used..])? {
+            used += len;
+            self.handle(shared, frame)?;
+        }
+        unread.drain(..used);
+        Ok(())
+    }
+
+    fn handle(self: &Arc<Self>, shared: &Shared, frame: Frame) -> Result<()> {
+        let stage = lock(&self.state).stage.clone();
+        match (stage, frame) {
+            (_, Frame::Refusal { kind, reason }) => {
+                let reason: String = reason.chars().take(1000).collect();
+                return Err(Error::new(kind, format!("it refused: {}", crate::escaped(&reason))));
+            }
+            (Stage::AwaitingHello(porch), hello) => {
+                let (nonces, welcome) = Nonces::welcome(&hello, porch.secret.is_some())?;
+                lock(&self.state).stage = Stage::AwaitingOffer(porch, nonces);
+                self.send(shared, &welcome);
+            }
+            (Stage::AwaitingOffer(porch, nonces), offer) => {
+                let record = nonces.open(Role::Client, porch.secret.as_ref(), offer)?;
+                lock(&self.state).stage = Stage::Unaccepted;
+                porch.admit(self, nonces, &record)?;
+            }
+            (Stage::AwaitingReady(peer), Frame::Ready) => {
+                self.update(|s| s.stage = Stage::Open(peer))
+            }
+            (Stage::Dialing, reply @ (Frame::Welcome { .. } | Frame::Offer { .. }))
+            | (Stage::Open(_), reply @ Frame::Answer { .. }) => {
+                self.update(|s| s.reply = Some(reply))
+            }
+            (Stage::Open(peer), frame) => self.serve(shared, peer, frame)?,
+            _ => return Err(error!(Malformed, "it broke the order of the handshake")),
+        }
+        Ok(())
+    }
+
+    fn serve(self: &Arc<Self>, shared: &Shared, peer: u64, frame: Frame) -> Result<()> {
+        match frame {
+            Frame::Lookup { question, name } => {
+                let found = shared.grants.look_up(&name);
+                self.send(shared, &Frame::Answer { question, found });
+            }
+            Frame::Check { question, grant } => {
+                let found = shared.grants.subscribe(grant, self).then(Vec::new);
+                self.send(shared, &Frame::Answer { question, found });
+            }
+            Frame::Revoked { grant } => shared.imports.revoke(peer, grant),
+            Frame::Message(message) => {
+                if message.len() > MAX_MESSAGE
+                    || lock(&self.state).messages.len() >= WINDOW as usize
+                {
+                    return Err(error!(Malformed, "it sent more messages than it may"));
+                }
+                self.update(|state| state.messages.push_back(message));
+            }
+            Frame::Taken { count } => {
+                self.update(|state| {
+                    state.may_send = state.may_send.saturating_add(count).min(WINDOW)
+                });
+            }
+            Frame::Goodbye => {
+                self.update(|state| state.departing = true);
+                if !self.busy.load(Ordering::Relaxed) {
+                    self.close(departed());
+                }
+            }
+            Frame::Unknown => {}
+            _ => return Err(error!(Malformed, "it repeated part of the handshake")),
+        }
+        Ok(())
+    }
+
+    fn update(&self, change: impl FnOnce(&mut State)) {
+        let mut state = lock(&self.state);
+        change(&mut state);
+        state.tell();
+    }
+}
+
+impl State {
+    fn tell(&self) {
+        match &self.owner {
+            Some((inbox, Some(peer))) => inbox.tell(Notice::Channel(*peer)),
+            Some((inbox, None)) => inbox.wake(),
+            None => {}
+        }
+    }
+}
+
+/// The end of a connection that the peer closed in good order.
+pub(crate) fn departed() -> Error {
+    error!(Closed, "it has closed the connection")
+}
+
+/// Keepalives notice a host that vanishes while the connection is idle.
+fn tune(stream: &TcpStream, shared: &Shared) -> std::io::Result<()> {
+    stream.set_nonblocking(true)?;
+    stream.set_nodelay(true)?;
+    let seconds = (shared.timeout.as_secs() / 5).clamp(1, 3600) as u32;
+    setsockopt(stream, sockopt::KeepAlive, &true)?;
+    setsockopt(stream, sockopt::TcpKeepIdle, &(2 * seconds))?;
+    setsockopt(stream, sockopt::TcpKeepInterval, &seconds)?;
+    Ok(setsockopt(stream, sockopt::TcpKeepCount, &3)?)
+}
+
+impl AsFd for Channel {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.stream.as_fd()
+    }
+}
+
+impl Watched for Channel {
+    fn ready(self: Arc<Self>, shared: &Shared) -> bool {
+        if self.closed().is_none()
+            && let Err(why) = self.read(shared)
+        {
+            if self.is_open() { self.close(why) } else { self.refuse(shared, why) }
+        }
+        let mut state = lock(&self.state);
+        if !state.unwritten.is_empty() && self.drain(&mut state) {
+            shared.reactor.watch_writes(self.as_fd(), false);
+        }
+        state.closed.is_none()
+    }
+}

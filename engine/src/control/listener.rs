@@ -1,0 +1,259 @@
+//! Listening for peers. The engine's thread does each handshake, so a slow client delays nobody.
+
+use std::collections::VecDeque;
+use std::fmt;
+use std::io::ErrorKind as IoKind;
+use std::net::{SocketAddr, TcpListener, ToSocketAddrs};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::{Arc, Mutex, Weak};
+use std::time::{Duration, Instant};
+
+use bellpull_providers::error;
+use nix::poll::{PollFd, PollFlags, ppoll};
+use nix::sys::socket::{self, Backlog};
+
+use super::{Bell, Channel, Nonces, Watched};
+use crate::engine::{FOR_EVER, Shared};
+use crate::worker::Offer;
+use crate::{Engine, Error, ListenOptions, Result, Secret, lock};
+
+/// The most clients in mid-handshake. One more ousts the oldest.
+const MAX_GREETING: usize = 256;
+/// The most clients that wait to be accepted. One more is refused.
+const MAX_WAITING: usize = 1024;
+
+/// A TCP socket on which peers connect.
+///
+/// Its descriptor is readable while a client may be waiting. Dropping it refuses those that wait,
+/// and leaves accepted peers alone.
+pub struct Listener {
+    door: Arc<Door>,
+    address: SocketAddr,
+    pub(crate) engine: Engine,
+}
+
+struct Door {
+    socket: TcpListener,
+    porch: Arc<Porch>,
+}
+
+/// The clients that have connected and are not yet accepted.
+pub(super) struct Porch {
+    pub secret: Option<Secret>,
+    greeting: Mutex<VecDeque<Weak<Channel>>>,
+    /// `None` once the listener is gone.
+    waiting: Mutex<Option<VecDeque<Caller>>>,
+    bell: Bell,
+}
+
+/// A client that has made its offer.
+pub(crate) struct Caller {
+    pub channel: Arc<Channel>,
+    pub nonces: Nonces,
+    pub secret: Option<Secret>,
+    pub offer: Offer,
+}
+
+/// A client that waits for [`Worker::accept`](crate::Worker::accept). It can be sent to the
+/// thread of any of the engine's workers. Dropping it refuses the client.
+pub struct Incoming {
+    pub(crate) caller: Caller,
+    pub(crate) engine: Engine,
+    pub(crate) accepted: bool,
+}
+
+impl Engine {
+    /// Listens on `address`, such as `127.0.0.1:7471`. Port 0 picks a free one.
+    ///
+    /// Whoever can reach the address can connect, and use every key that is published. See
+    /// [`ListenOptions::secret`].
+    pub fn listen(&self, address: impl ToSocketAddrs) -> Result<Listener> {
+        self.listen_with(address, &ListenOptions::default())
+    }
+
+    /// As [`listen`](Self::listen), with options.
+    pub fn listen_with(
+        &self,
+        address: impl ToSocketAddrs,
+        options: &ListenOptions,
+    ) -> Result<Listener> {
+        let bind = || {
+            let socket = TcpListener::bind(address)?;
+            socket.set_nonblocking(true)?;
+            socket::listen(&socket, Backlog::MAXCONN)?;
+            std::io::Result::Ok((socket.local_addr()?, socket))
+        };
+        let (address, socket) = bind().map_err(|cause| Error::os("listen", cause))?;
+        let porch = Arc::new(Porch {
+            secret: options.secret.clone(),
+            greeting: Mutex::default(),
+            waiting: Mutex::new(Some(VecDeque::new())),
+            bell: Bell::new()?,
+        });
+        let door = Arc::new(Door { socket, porch });
+        self.shared.reactor.watch(door.clone())?;
+        Ok(Listener { door, address, engine: self.clone() })
+    }
+}
+
+impl Listener {
+    /// The address that it is bound to.
+    pub fn local_addr(&self) -> SocketAddr {
+        self.address
+    }
+
+    /// Takes the next client, sleeping for up to `timeout` until there is one.
+    pub fn next(&self, timeout: Duration) -> Option<Incoming> {
+        let deadline = Instant::now() + timeout.min(FOR_EVER);
+        loop {
+            if let Some(caller) = self.door.porch.take() {
+                return Some(Incoming { caller, engine: self.engine.clone(), accepted: false });
+            }
+            let left = deadline.checked_duration_since(Instant::now())?;
+            // Whatever ends the sleep, the loop looks again.
+            ppoll(&mut [PollFd::new(self.as_fd(), PollFlags::POLLIN)], Some(left.into()), None)
+                .ok();
+        }
+    }
+}
+
+impl Incoming {
+    /// The address of the client's TCP socket.
+    pub fn address(&self) -> SocketAddr {
+        self.caller.channel.address
+    }
+}
+
+impl Porch {
+    /// Moves a client that has passed the handshake to those that wait.
+    pub fn admit(&self, channel: &Arc<Channel>, nonces: Nonces, record: &[u8]) -> Result<()> {
+        self.stop_greeting(channel);
+        let offer = Offer::from_bytes(record)?;
+        let mut waiting = lock(&self.waiting);
+        let waiting = waiting.as_mut().ok_or_else(not_listening)?;
+        if waiting.len() >= MAX_WAITING {
+            waiting.retain(|caller| caller.channel.closed().is_none());
+        }
+        if waiting.len() >= MAX_WAITING {
+            return Err(error!(Exhausted, "{MAX_WAITING} clients already wait to be accepted"));
+        }
+        let secret = self.secret.clone();
+        waiting.push_back(Caller { channel: channel.clone(), nonces, secret, offer });
+        self.bell.ring();
+        Ok(())
+    }
+
+    /// The first client that has not given up.
+    fn take(&self) -> Option<Caller> {
+        let mut waiting = lock(&self.waiting);
+        let waiting = waiting.as_mut()?;
+        let caller = std::iter::from_fn(|| waiting.pop_front())
+            .find(|caller| caller.channel.closed().is_none());
+        if waiting.is_empty() {
+            self.bell.silence();
+        }
+        caller
+    }
+
+    fn greet(self: &Arc<Self>, shared: &Shared, channel: &Arc<Channel>) {
+        let mut greeting = lock(&self.greeting);
+        greeting.retain(|channel| channel.strong_count() > 0);
+        if greeting.len() >= MAX_GREETING
+            && let Some(oldest) = greeting.pop_front().and_then(|oldest| oldest.upgrade())
+        {
+            oldest.refuse(shared, error!(Exhausted, "{MAX_GREETING} later handshakes have begun"));
+        }
+        greeting.push_back(Arc::downgrade(channel));
+        let (porch, channel) = (Arc::downgrade(self), Arc::downgrade(channel));
+        shared.reactor.after(shared.timeout, move |shared| {
+            if let (Some(porch), Some(channel)) = (porch.upgrade(), channel.upgrade())
+                && porch.stop_greeting(&channel)
+            {
+                let timeout = shared.timeout;
+                channel.refuse(shared, error!(TimedOut, "the handshake took over {timeout:?}"));
+            }
+        });
+    }
+
+    /// Tells whether the client was still in its handshake.
+    fn stop_greeting(&self, channel: &Arc<Channel>) -> bool {
+        let mut greeting = lock(&self.greeting);
+        let place = greeting.iter().position(|other| other.as_ptr() == Arc::as_ptr(channel));
+        place.and_then(|place| greeting.remove(place)).is_some()
+    }
+}
+
+fn not_listening() -> Error {
+    error!(Unreachable, "the server has stopped listening")
+}
+
+impl Watched for Door {
+    fn ready(self: Arc<Self>, shared: &Shared) -> bool {
+        if lock(&self.porch.waiting).is_none() {
+            return false;
+        }
+        match self.socket.accept() {
+            Ok((stream, address)) => {
+                match Channel::arrived(shared, stream, address, self.porch.clone()) {
+                    Ok(channel) => self.porch.greet(shared, &channel),
+                    Err(error) => tracing::warn!(%address, %error, "dropping a client"),
+                }
+            }
+            Err(cause)
+                if matches!(cause.kind(), IoKind::WouldBlock | IoKind::ConnectionAborted) => {}
+            Err(cause) => {
+                tracing::warn!(%cause, "cannot accept a connection");
+                shared.reactor.pause(self);
+                return false;
+            }
+        }
+        true
+    }
+}
+
+impl AsFd for Door {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.socket.as_fd()
+    }
+}
+
+impl AsFd for Listener {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.door.porch.bell.as_fd()
+    }
+}
+
+impl Drop for Listener {
+    fn drop(&mut self) {
+        let shared = &self.engine.shared;
+        if shared.is_inherited() {
+            return;
+        }
+        let waiting = lock(&self.door.porch.waiting).take();
+        for caller in waiting.into_iter().flatten() {
+            caller.channel.refuse(shared, not_listening());
+        }
+        shared.reactor.forget(self.door.as_fd());
+    }
+}
+
+impl Drop for Incoming {
+    fn drop(&mut self) {
+        let shared = &self.engine.shared;
+        if !self.accepted && !shared.is_inherited() {
+            self.caller.channel.refuse(shared, error!(Unreachable, "the server turned it away"));
+        }
+    }
+}
+
+impl fmt::Debug for Listener {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Listener({})", self.address)
+    }
+}
+
+impl fmt::Debug for Incoming {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Incoming({})", self.address())
+    }
+}

@@ -1,0 +1,202 @@
+//! The engine's thread: a loop over descriptors and timers.
+
+use std::collections::{BTreeMap, HashMap};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::{Arc, Mutex};
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
+
+use nix::errno::Errno;
+use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
+use nix::sys::eventfd::{EfdFlags, EventFd};
+
+use crate::engine::Shared;
+use crate::{Error, Result, lock};
+
+/// A descriptor that the engine's thread serves.
+pub(crate) trait Watched: AsFd + Send + Sync {
+    /// Does a bounded amount of work without blocking. Returns whether to go on watching.
+    fn ready(self: Arc<Self>, shared: &Shared) -> bool;
+
+    /// The engine is closing while this is still watched.
+    fn abandon(&self) {}
+}
+
+type Timer = Box<dyn FnOnce(&Shared) + Send>;
+
+/// What the thread waits for. Any thread may add to it.
+pub(crate) struct Reactor {
+    epoll: Epoll,
+    bell: Bell,
+    /// By descriptor, which each entry keeps open.
+    watched: Mutex<HashMap<u64, Arc<dyn Watched>>>,
+    timers: Mutex<BTreeMap<(Instant, u64), Timer>>,
+    timers_set: AtomicU64,
+    closing: AtomicBool,
+}
+
+impl Reactor {
+    pub fn new() -> Result<Self> {
+        let epoll = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)
+            .map_err(|cause| Error::os("create an epoll instance", cause))?;
+        let bell = Bell::new()?;
+        epoll
+            .add(&bell, interest(bell.as_fd(), EpollFlags::EPOLLIN))
+            .map_err(|cause| Error::os("watch an eventfd", cause))?;
+        Ok(Self {
+            epoll,
+            bell,
+            watched: Mutex::default(),
+            timers: Mutex::default(),
+            timers_set: AtomicU64::new(0),
+            closing: AtomicBool::new(false),
+        })
+    }
+
+    pub fn watch(&self, source: Arc<dyn Watched>) -> Result<()> {
+        let mut watched = lock(&self.watched);
+        let event = interest(source.as_fd(), EpollFlags::EPOLLIN);
+        self.epoll
+            .add(source.as_fd(), event)
+            .map_err(|cause| Error::os("watch a socket", cause))?;
+        watched.insert(event.data(), source);
+        Ok(())
+    }
+
+    /// Sets whether a watched descriptor is also served when it can be written.
+    pub fn watch_writes(&self, fd: BorrowedFd<'_>, wanted: bool) {
+        let writes = if wanted { EpollFlags::EPOLLOUT } else { EpollFlags::empty() };
+        // This fails only for one that is no longer watched.
+        self.epoll.modify(fd, &mut interest(fd, EpollFlags::EPOLLIN | writes)).ok();
+    }
+
+    pub fn forget(&self, fd: BorrowedFd<'_>) {
+        self.epoll.delete(fd).ok();
+        let source = lock(&self.watched).remove(&(fd.as_raw_fd() as u64));
+        // Its drop may come back here, so the lock is released first.
+        drop(source);
+    }
+
+    /// Runs `action` on the thread, once `delay` has passed.
+    pub fn after(&self, delay: Duration, action: impl FnOnce(&Shared) + Send + 'static) {
+        let key = (Instant::now() + delay, self.timers_set.fetch_add(1, Ordering::Relaxed));
+        let mut timers = lock(&self.timers);
+        timers.insert(key, Box::new(action));
+        if timers.keys().next() == Some(&key) {
+            self.bell.ring();
+        }
+    }
+
+    /// Serves an accepting socket again after a pause. With no descriptors left, it would
+    /// otherwise be ready for ever.
+    pub fn pause(&self, source: Arc<dyn Watched>) {
+        self.after(Duration::from_millis(100), move |shared| {
+            if let Err(error) = shared.reactor.watch(source) {
+                tracing::error!(%error, "no longer accepting connections");
+            }
+        });
+    }
+
+    fn run(&self, shared: &Shared) {
+        let mut events = [EpollEvent::empty(); 64];
+        while !self.closing.load(Ordering::Acquire) {
+            let count = match self.epoll.wait(&mut events, self.run_timers(shared)) {
+                Ok(count) => count,
+                Err(Errno::EINTR) => 0,
+                Err(cause) => {
+                    tracing::error!(%cause, "the control thread cannot wait, and has stopped");
+                    break;
+                }
+            };
+            for event in &events[..count] {
+                let source = lock(&self.watched).get(&event.data()).cloned();
+                match source {
+                    Some(source) if !source.clone().ready(shared) => self.forget(source.as_fd()),
+                    Some(_) => {}
+                    None => self.bell.silence(),
+                }
+            }
+        }
+        let watched = std::mem::take(&mut *lock(&self.watched));
+        watched.values().for_each(|source| source.abandon());
+        let timers = std::mem::take(&mut *lock(&self.timers));
+        drop(timers);
+    }
+
+    /// Runs those that are due, and returns the time to the next.
+    fn run_timers(&self, shared: &Shared) -> EpollTimeout {
+        loop {
+            let mut timers = lock(&self.timers);
+            let Some(first) = timers.first_entry() else { return EpollTimeout::NONE };
+            if let Some(left) = first.key().0.checked_duration_since(Instant::now()) {
+                return (left + Duration::from_millis(1)).try_into().unwrap_or(EpollTimeout::MAX);
+            }
+            let action = first.remove();
+            drop(timers);
+            action(shared);
+        }
+    }
+}
+
+fn interest(fd: BorrowedFd<'_>, flags: EpollFlags) -> EpollEvent {
+    EpollEvent::new(flags, fd.as_raw_fd() as u64)
+}
+
+/// Stops the thread when it is dropped. Nothing that the thread holds may hold this.
+pub(crate) struct ControlThread {
+    shared: Arc<Shared>,
+    thread: Option<JoinHandle<()>>,
+}
+
+impl ControlThread {
+    pub fn spawn(shared: Arc<Shared>) -> Result<Self> {
+        let served = shared.clone();
+        let thread = thread::Builder::new()
+            .name("bellpull-control".into())
+            .spawn(move || served.reactor.run(&served))
+            .map_err(|cause| Error::os("start the control thread", cause))?;
+        Ok(Self { shared, thread: Some(thread) })
+    }
+}
+
+impl Drop for ControlThread {
+    fn drop(&mut self) {
+        let thread = self.thread.take();
+        if self.shared.is_inherited() {
+            return std::mem::forget(thread);
+        }
+        self.shared.reactor.closing.store(true, Ordering::Release);
+        self.shared.reactor.bell.ring();
+        if thread.is_some_and(|thread| thread.join().is_err()) {
+            tracing::error!("the control thread had panicked");
+        }
+    }
+}
+
+/// A descriptor that one thread makes readable to wake another.
+pub(crate) struct Bell(EventFd);
+
+impl Bell {
+    pub fn new() -> Result<Self> {
+        EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)
+            .map(Self)
+            .map_err(|cause| Error::os("create an eventfd", cause))
+    }
+
+    pub fn ring(&self) {
+        // This fails only if the count is full, and then it is ringing.
+        self.0.write(1).ok();
+    }
+
+    pub fn silence(&self) {
+        // This fails only if it is silent.
+        self.0.read().ok();
+    }
+}
+
+impl AsFd for Bell {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}

@@ -1,0 +1,167 @@
+//! The engine: devices, and what all of a process's workers share.
+
+use std::fmt;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
+use std::time::Duration;
+
+use bellpull_providers::{error, record, text};
+
+use crate::control::{ControlThread, Reactor, Watched};
+use crate::memory::{Grants, Imports, Locks};
+use crate::share::Lender;
+use crate::verbs::{self, Atomicity, BufferPool, Device, DeviceOptions, ProtectionDomain};
+use crate::worker::{Inboxes, Notice};
+use crate::{EngineOptions, Path, Result};
+
+/// The most devices in one engine, and so entries in one key.
+pub(crate) const MAX_DEVICES: usize = 8;
+const DEFAULT_TIMEOUT: Duration = Duration::from_secs(5);
+/// Longer timeouts are cut to this, so that adding one to the time cannot overflow.
+pub(crate) const FOR_EVER: Duration = Duration::from_secs(1 << 32);
+
+/// One or more open devices, from which memory, listeners and workers are made.
+///
+/// Clones share it. It has one thread, which serves handshakes, names and revocation, and is never
+/// on the data path. It closes when it and everything made from it are gone.
+#[derive(Clone)]
+pub struct Engine {
+    pub(crate) shared: Arc<Shared>,
+    _thread: Arc<ControlThread>,
+}
+
+/// All of an engine but its thread, which may therefore hold this.
+pub(crate) struct Shared {
+    /// Tells this run from all others. Never 0.
+    pub incarnation: u64,
+    process: u32,
+    /// One for each device.
+    pub domains: Vec<ProtectionDomain>,
+    pub timeout: Duration,
+    pub path: Path,
+    pub reactor: Reactor,
+    pub grants: Grants,
+    pub imports: Imports,
+    pub locks: Locks,
+    pub lender: Lender,
+    pub inboxes: Inboxes,
+}
+
+impl Engine {
+    /// Opens the devices that `options` name, or the best one there is.
+    pub fn open(options: &EngineOptions) -> Result<Self> {
+        let default = [DeviceOptions::default()];
+        let wanted = if options.devices.is_empty() { &default[..] } else { &options.devices };
+        Self::on(wanted.iter().map(verbs::open).collect::<Result<_>>()?, options)
+    }
+
+    /// As [`open`](Self::open), on devices that are open already. Those in `options` are ignored.
+    pub fn on(devices: Vec<Device>, options: &EngineOptions) -> Result<Self> {
+        if !(1..=MAX_DEVICES).contains(&devices.len()) {
+            let count = devices.len();
+            return Err(error!(InvalidInput, "{count} devices; an engine has 1 to {MAX_DEVICES}"));
+        }
+        let timeout = match options.timeout {
+            Some(timeout) => timeout,
+            None => text::variable("BELLPULL_TIMEOUT", text::duration)?.unwrap_or(DEFAULT_TIMEOUT),
+        };
+        if timeout.is_zero() {
+            return Err(error!(InvalidInput, "the timeout is 0, which no peer can meet"));
+        }
+        let path = match options.path {
+            Some(path) => path,
+            None => text::variable("BELLPULL_PATH", str::parse)?.unwrap_or_default(),
+        };
+        let shared = Arc::new(Shared {
+            incarnation: record::random()? | 1,
+            process: std::process::id(),
+            domains: devices.iter().map(Device::create_pd).collect::<Result<_>>()?,
+            timeout: timeout.min(FOR_EVER),
+            path,
+            reactor: Reactor::new()?,
+            grants: Grants::default(),
+            imports: Imports::default(),
+            locks: Locks::default(),
+            lender: Lender::new(&options.share_with_users),
+            inboxes: Inboxes::default(),
+        });
+        let thread = Arc::new(ControlThread::spawn(shared.clone())?);
+        for (index, device) in devices.into_iter().enumerate() {
+            shared.reactor.watch(Arc::new(DeviceEvents { index, device }))?;
+        }
+        Ok(Self { shared, _thread: thread })
+    }
+
+    /// Its devices. The first carries atomics, signals and short transfers.
+    pub fn devices(&self) -> impl ExactSizeIterator<Item = &Device> {
+        self.shared.domains.iter().map(ProtectionDomain::device)
+    }
+
+    /// Whether atomics and accumulate can be granted and used here.
+    pub fn has_atomics(&self) -> bool {
+        self.shared.atomicity() != Atomicity::Unsupported
+    }
+
+    /// How long a peer may leave work unanswered.
+    pub fn timeout(&self) -> Duration {
+        self.shared.timeout
+    }
+
+    /// Allocates `count` buffers of `size` bytes, which puts and gets use without a copy.
+    pub fn buffers(&self, count: usize, size: usize) -> Result<BufferPool> {
+        self.shared.domains[0].create_buffers(count, size)
+    }
+}
+
+impl Shared {
+    /// Whether this is a forked child's copy. Its sockets and queues are still the parent's, and
+    /// its locks may be held by threads that the child lacks, so drops must leave them alone.
+    pub fn is_inherited(&self) -> bool {
+        self.process != std::process::id()
+    }
+
+    /// That of the first device, through which all atomics go.
+    pub fn atomicity(&self) -> Atomicity {
+        self.domains[0].device().capabilities().atomics
+    }
+
+    /// The acknowledgement timeout at which a queue pair outlasts a lengthened engine timeout.
+    pub fn patient_ack_timeout(&self) -> Option<Duration> {
+        let longest = Duration::from_secs(3600);
+        (self.timeout > DEFAULT_TIMEOUT).then(|| (self.timeout / 6).min(longest))
+    }
+}
+
+impl fmt::Debug for Engine {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Engine").field(&self.devices().collect::<Vec<_>>()).finish()
+    }
+}
+
+/// Passes a device's events to the workers.
+struct DeviceEvents {
+    index: usize,
+    device: Device,
+}
+
+impl AsFd for DeviceEvents {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.device.as_fd()
+    }
+}
+
+impl Watched for DeviceEvents {
+    fn ready(self: Arc<Self>, shared: &Shared) -> bool {
+        let event = match self.device.next_event() {
+            Ok(Some(event)) => event,
+            Ok(None) => return true,
+            Err(error) => {
+                tracing::error!(device = self.device.name(), %error, "cannot read events");
+                verbs::Event::DeviceFailed
+            }
+        };
+        tracing::info!(device = self.device.name(), ?event, "device event");
+        shared.inboxes.tell_all(Notice::Device(self.index, event));
+        event != verbs::Event::DeviceFailed
+    }
+}

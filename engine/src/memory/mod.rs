@@ -1,0 +1,295 @@
+//! Memory that takes part in transfers, and the keys to it.
+
+mod grant;
+mod key;
+mod lock;
+mod remote;
+
+use std::fmt;
+use std::ops::{Range, RangeBounds};
+use std::sync::{Arc, OnceLock};
+
+use bellpull_providers::{error, select};
+
+pub use grant::Grant;
+pub(crate) use grant::Grants;
+pub(crate) use key::Key;
+pub(crate) use lock::{Holder, Lock, Locks};
+pub use remote::RemoteKey;
+pub(crate) use remote::{Import, Imports};
+
+use crate::share::{Backing, Segment};
+use crate::verbs::{Access, DmaBuf, ProtectionDomain, Region, Registration};
+use crate::{Engine, Result};
+
+/// How to allocate or register [`Memory`].
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct MemoryOptions {
+    /// Lets peers on this host map it, which is far faster than RDMA. Linux cannot narrow or take
+    /// back a mapping: such a peer can write all of the memory, and keeps to its key by good will.
+    pub shared: bool,
+    /// Allocates it on huge pages, which the system must have reserved.
+    pub huge_pages: bool,
+    /// How peers accumulate into it.
+    pub accumulation: Accumulation,
+}
+
+/// The method of all accumulates into one [`Memory`]. The two would not be atomic against each
+/// other, so its owner fixes one.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Accumulation {
+    /// Pipelined atomics on each word. It suits short accumulates, and is atomic against plain
+    /// atomics too. Its keys need [`Access::ATOMIC`].
+    #[default]
+    Atomics,
+    /// Lock, get, combine, put and unlock, 64 KiB at a time. It suits long accumulates, and is not
+    /// atomic against plain atomics. Its keys need all three rights.
+    ///
+    /// The owner cuts off a peer that holds the lock for two fifths of the engine's timeout.
+    Locked,
+}
+
+/// A [`Region`] that an engine can transfer from and to, and grant to peers.
+///
+/// Clones share it. No peer can reach it until it is [granted](Self::grant).
+#[derive(Clone, Debug)]
+pub struct Memory {
+    pub(crate) store: Arc<Store>,
+    region: Region,
+}
+
+/// A [`DmaBuf`], such as a GPU's memory, that an engine can transfer from and to, and grant to
+/// peers. The CPU never touches it, so it always travels by RDMA.
+#[derive(Clone, Debug)]
+pub struct DeviceMemory(Arc<Store>);
+
+/// A range of [`Memory`] or [`DeviceMemory`], for the local side of a put or get.
+///
+/// The device works on it in place until the operation is complete. The memory stays allocated
+/// until then, whatever is dropped.
+#[derive(Clone, Copy, Debug)]
+pub struct Span<'a> {
+    /// One for each device.
+    pub(crate) registrations: &'a [Registration],
+    /// `None` if the CPU cannot reach it.
+    pub(crate) region: Option<&'a Region>,
+    pub(crate) start: usize,
+    pub(crate) len: usize,
+}
+
+pub(crate) struct Store {
+    bytes: Bytes,
+    /// Where it lies in a file that peers may map.
+    pub backing: Option<Backing>,
+    pub lock: Option<Arc<Lock>>,
+    /// Made when first needed, since each registration counts against the locked-memory limit.
+    local: OnceLock<Vec<Registration>>,
+    engine: Engine,
+}
+
+enum Bytes {
+    Host(Region),
+    Device(DmaBuf),
+}
+
+impl Engine {
+    /// Allocates `len` zeroed bytes.
+    pub fn allocate(&self, len: usize) -> Result<Memory> {
+        self.allocate_with(len, &MemoryOptions::default())
+    }
+
+    /// As [`allocate`](Self::allocate), with options.
+    pub fn allocate_with(&self, len: usize, options: &MemoryOptions) -> Result<Memory> {
+        if len == 0 {
+            return Err(error!(InvalidInput, "cannot allocate 0 bytes"));
+        }
+        if options.shared {
+            let (region, backing) = Segment::allocate(len, options.huge_pages)?;
+            return Memory::new(self, region, Some(backing), options);
+        }
+        let region =
+            if options.huge_pages { Region::with_huge_pages(len) } else { Region::new(len) };
+        Memory::new(self, region?, None, options)
+    }
+
+    /// Takes memory that the application has: a `Vec<u8>`, a `Box<[u8]>` or a [`Region`].
+    pub fn register(&self, region: impl Into<Region>) -> Result<Memory> {
+        self.register_with(region, &MemoryOptions::default())
+    }
+
+    /// As [`register`](Self::register), with options. Such memory cannot be shared.
+    pub fn register_with(
+        &self,
+        region: impl Into<Region>,
+        options: &MemoryOptions,
+    ) -> Result<Memory> {
+        if options.shared {
+            return Err(error!(InvalidInput, "private memory cannot be mapped by another process")
+                .remedy("allocate it through the engine, or from a pool"));
+        }
+        Memory::new(self, region.into(), None, options)
+    }
+
+    /// Takes a dma-buf. It fails on devices that cannot register one, such as rxe and `soft`.
+    pub fn register_dma_buf(&self, dma_buf: DmaBuf) -> Result<DeviceMemory> {
+        let store = Store::new(self, Bytes::Device(dma_buf), None, None);
+        store.span(..)?;
+        Ok(DeviceMemory(store))
+    }
+}
+
+impl Memory {
+    pub(crate) fn new(
+        engine: &Engine,
+        region: Region,
+        backing: Option<Backing>,
+        options: &MemoryOptions,
+    ) -> Result<Self> {
+        if region.is_empty() {
+            return Err(error!(InvalidInput, "cannot register 0 bytes"));
+        }
+        let lock = match options.accumulation {
+            Accumulation::Atomics => None,
+            Accumulation::Locked => Some(Lock::new(engine, backing.is_some())?),
+        };
+        Ok(Self { store: Store::new(engine, Bytes::Host(region.clone()), backing, lock), region })
+    }
+
+    /// Its size in bytes.
+    pub fn len(&self) -> usize {
+        self.region.len()
+    }
+
+    /// Always false.
+    pub fn is_empty(&self) -> bool {
+        self.region.is_empty()
+    }
+
+    /// Fills `to` with the bytes at `offset`. A peer's put at the same moment can show in part.
+    pub fn read(&self, offset: usize, to: &mut [u8]) -> Result<()> {
+        self.region.read(offset, to)
+    }
+
+    /// Copies `from` to `offset`.
+    pub fn write(&self, offset: usize, from: &[u8]) -> Result<()> {
+        self.region.write(offset, from)
+    }
+
+    /// Reads the aligned 64-bit word at `offset` whole.
+    pub fn load(&self, offset: usize) -> Result<u64> {
+        self.region.word(offset).map(|word| word.load())
+    }
+
+    /// Writes the aligned 64-bit word at `offset` whole, after all earlier writes of this thread.
+    ///
+    /// To update a word that peers update too, go through [`Worker::loopback`](crate::Worker).
+    pub fn store(&self, offset: usize, value: u64) -> Result<()> {
+        self.region.word(offset).map(|word| word.store(value))
+    }
+
+    /// The bytes themselves. The region's atomics are the CPU's, which a NIC's can undo.
+    pub fn region(&self) -> &Region {
+        &self.region
+    }
+
+    /// A range of it, to put from or get into.
+    #[inline]
+    pub fn span(&self, range: impl RangeBounds<usize>) -> Result<Span<'_>> {
+        self.store.span(range)
+    }
+
+    /// Makes a key to a range of it, which gives `access` to any peer of this engine that has it.
+    /// With [`Access::ATOMIC`], the range must be whole aligned words.
+    pub fn grant(&self, range: impl RangeBounds<usize>, access: Access) -> Result<Grant> {
+        Grant::new(&self.store, select(range, self.len())?, access)
+    }
+}
+
+impl DeviceMemory {
+    /// Its size in bytes.
+    pub fn len(&self) -> usize {
+        self.0.len()
+    }
+
+    /// Always false.
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    /// A range of it, to put from or get into.
+    pub fn span(&self, range: impl RangeBounds<usize>) -> Result<Span<'_>> {
+        self.0.span(range)
+    }
+
+    /// As [`Memory::grant`]. The right to write needs the right to read, since only a read of the
+    /// same memory proves that a write has reached it.
+    pub fn grant(&self, range: impl RangeBounds<usize>, access: Access) -> Result<Grant> {
+        if access.contains(Access::WRITE) && !access.contains(Access::READ) {
+            return Err(error!(InvalidInput, "puts to device memory are confirmed by reading it")
+                .remedy("grant READ with WRITE"));
+        }
+        Grant::new(&self.0, select(range, self.len())?, access)
+    }
+}
+
+impl Store {
+    fn new(
+        engine: &Engine,
+        bytes: Bytes,
+        backing: Option<Backing>,
+        lock: Option<Arc<Lock>>,
+    ) -> Arc<Self> {
+        Arc::new(Self { bytes, backing, lock, local: OnceLock::new(), engine: engine.clone() })
+    }
+
+    fn len(&self) -> usize {
+        match &self.bytes {
+            Bytes::Host(region) => region.len(),
+            Bytes::Device(dma_buf) => dma_buf.len(),
+        }
+    }
+
+    pub fn region(&self) -> Option<&Region> {
+        match &self.bytes {
+            Bytes::Host(region) => Some(region),
+            Bytes::Device(_) => None,
+        }
+    }
+
+    #[inline]
+    fn span(&self, range: impl RangeBounds<usize>) -> Result<Span<'_>> {
+        let range = select(range, self.len())?;
+        let registrations = match self.local.get() {
+            Some(registrations) => registrations,
+            None => self.register_locally()?,
+        };
+        Ok(Span { registrations, region: self.region(), start: range.start, len: range.len() })
+    }
+
+    #[cold]
+    fn register_locally(&self) -> Result<&Vec<Registration>> {
+        let register = |domain| self.register(domain, 0..self.len(), Access::NONE);
+        let made = self.engine.shared.domains.iter().map(register).collect::<Result<_>>()?;
+        Ok(self.local.get_or_init(|| made))
+    }
+
+    fn register(
+        &self,
+        domain: &ProtectionDomain,
+        range: Range<usize>,
+        access: Access,
+    ) -> Result<Registration> {
+        match &self.bytes {
+            Bytes::Host(region) => domain.register(region, range, access),
+            Bytes::Device(dma_buf) => domain.register_dma_buf(dma_buf, range, access),
+        }
+    }
+}
+
+impl fmt::Debug for Store {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} bytes{}", self.len(), if self.backing.is_some() { ", shared" } else { "" })
+    }
+}

@@ -1,0 +1,209 @@
+//! A peer's side of a key.
+
+use std::collections::HashMap;
+use std::fmt;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex, Weak};
+
+use bellpull_providers::error;
+
+use super::Key;
+use crate::share::Attachment;
+use crate::verbs::{Access, Remote};
+use crate::{Engine, Error, Result, lock};
+
+/// The right to use a range of a peer's memory, which is addressed by offset from 0.
+///
+/// Clones share it, and it works with any of the engine's workers that is connected to its owner.
+#[derive(Clone)]
+pub struct RemoteKey {
+    pub(crate) import: Arc<Import>,
+    /// Its thread answers the owner's revocation.
+    _engine: Engine,
+}
+
+/// What an operation touches comes first.
+#[repr(C)]
+pub(crate) struct Import {
+    pub owner: u64,
+    /// The first byte, on the owner's first device.
+    pub first: Remote,
+    /// The first byte in this process, if it is mapped.
+    pub mapped: usize,
+    pub posted_writes: Gate,
+    pub direct_writes: Gate,
+    pub direct_reads: Gate,
+    pub direct_atomics: Gate,
+    revoked: AtomicBool,
+    pub key: Key,
+    /// The mapping, or why there is none.
+    pub attachment: Result<Attachment, String>,
+}
+
+/// The bounds, the right, the path and revocation, checked by one comparison. It holds one more
+/// than the key's length if a fast path may be taken, and otherwise 0.
+pub(crate) struct Gate(AtomicUsize);
+
+impl Gate {
+    #[inline(always)]
+    pub fn admits(&self, offset: usize, len: usize) -> bool {
+        offset.checked_add(len).is_some_and(|end| end < self.0.load(Ordering::Relaxed))
+    }
+}
+
+impl RemoteKey {
+    pub(crate) fn new(engine: &Engine, import: Arc<Import>) -> Self {
+        Self { import, _engine: engine.clone() }
+    }
+
+    /// The size of its range in bytes.
+    pub fn len(&self) -> usize {
+        self.import.key.len
+    }
+
+    /// Always false.
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    /// What it allows.
+    pub fn access(&self) -> Access {
+        self.import.key.access
+    }
+
+    /// Its first byte as the owner's first device names it, for use with the verbs layer.
+    pub fn remote(&self) -> Remote {
+        self.import.first
+    }
+
+    /// Whether this process has heard that the owner revoked it.
+    pub fn is_revoked(&self) -> bool {
+        self.import.is_revoked()
+    }
+}
+
+impl fmt::Debug for RemoteKey {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "RemoteKey({} bytes, {:?})", self.len(), self.access())
+    }
+}
+
+impl Import {
+    pub fn new(key: Key, attachment: Result<Attachment, String>) -> Self {
+        let gate = |right, open: bool| {
+            Gate(AtomicUsize::new(if open && key.access.contains(right) { key.len + 1 } else { 0 }))
+        };
+        let mapped = attachment.is_ok();
+        Self {
+            owner: key.owner,
+            first: key.entries[0],
+            mapped: attachment.as_ref().map_or(0, Attachment::address),
+            posted_writes: gate(Access::WRITE, !key.is_loose()),
+            direct_writes: gate(Access::WRITE, mapped),
+            direct_reads: gate(Access::READ, mapped),
+            direct_atomics: gate(Access::ATOMIC, mapped && key.cpu_atomics),
+            revoked: AtomicBool::new(false),
+            key,
+            attachment,
+        }
+    }
+
+    #[inline(always)]
+    pub fn is_revoked(&self) -> bool {
+        self.revoked.load(Ordering::Acquire)
+    }
+
+    pub fn is_loose(&self) -> bool {
+        self.key.is_loose()
+    }
+
+    pub fn revoke(&self) {
+        self.revoked.store(true, Ordering::SeqCst);
+        for gate in
+            [&self.posted_writes, &self.direct_writes, &self.direct_reads, &self.direct_atomics]
+        {
+            gate.0.store(0, Ordering::Relaxed);
+        }
+    }
+
+    /// Checks that the key stands, gives `right`, and covers `len` bytes at `offset`.
+    pub fn check(&self, right: Access, offset: usize, len: usize) -> Result<()> {
+        let Key { access, len: size, .. } = self.key;
+        if self.is_revoked() {
+            return Err(Self::revoked());
+        }
+        if !access.contains(right) {
+            return Err(error!(
+                PermissionDenied,
+                "this needs {right:?}, and the key gives {access:?}"
+            ));
+        }
+        if offset > size || len > size - offset {
+            return Err(error!(
+                OutOfBounds,
+                "{len} bytes at offset {offset} are outside the key's {size} bytes"
+            ));
+        }
+        Ok(())
+    }
+
+    /// As [`check`](Self::check), for elements of `width` bytes that must each be aligned.
+    pub fn check_aligned(
+        &self,
+        right: Access,
+        offset: usize,
+        len: usize,
+        width: usize,
+    ) -> Result<()> {
+        self.check(right, offset, len)?;
+        if !(self.first.address + offset as u64).is_multiple_of(width as u64) {
+            return Err(error!(
+                Misaligned,
+                "offset {offset} is not aligned to the {width} bytes of the value"
+            ));
+        }
+        Ok(())
+    }
+
+    #[cold]
+    pub fn revoked() -> Error {
+        error!(Revoked, "the key was revoked, or its owner has gone; get a new one")
+    }
+}
+
+/// An engine's unpacked keys, by owner and grant.
+#[derive(Default)]
+pub(crate) struct Imports(Mutex<Table>);
+
+#[derive(Default)]
+struct Table {
+    live: HashMap<(u64, u64), Weak<Import>>,
+    /// The size at which dead entries are next swept out.
+    sweep_at: usize,
+}
+
+impl Imports {
+    pub fn find(&self, owner: u64, grant: u64) -> Option<Arc<Import>> {
+        lock(&self.0).live.get(&(owner, grant))?.upgrade()
+    }
+
+    /// Enters `import`, unless another thread has just entered the same key: then that is used.
+    pub fn enter(&self, import: Arc<Import>) -> Arc<Import> {
+        let mut table = lock(&self.0);
+        if table.live.len() >= table.sweep_at {
+            table.live.retain(|_, import| import.strong_count() > 0);
+            table.sweep_at = 2 * table.live.len() + 16;
+        }
+        let entry = table.live.entry((import.owner, import.key.grant)).or_default();
+        entry.upgrade().unwrap_or_else(|| {
+            *entry = Arc::downgrade(&import);
+            import
+        })
+    }
+
+    pub fn revoke(&self, owner: u64, grant: u64) {
+        if let Some(import) = self.find(owner, grant) {
+            import.revoke();
+        }
+    }
+}

@@ -1,0 +1,148 @@
+//! Options for engines, workers and peers. Start from `default()` and set fields.
+
+use std::fmt;
+use std::str::FromStr;
+use std::time::Duration;
+
+use bellpull_providers::error;
+
+use crate::verbs::{DeviceOptions, PathSettings};
+use crate::{Error, Result};
+
+/// How to open an [`Engine`](crate::Engine).
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct EngineOptions {
+    /// The devices, at most 8. With none, it is the one that default [`DeviceOptions`] choose.
+    pub devices: Vec<DeviceOptions>,
+    /// How long a peer may leave work unanswered before it has failed, or else
+    /// `BELLPULL_TIMEOUT`. 5 s by default.
+    pub timeout: Option<Duration>,
+    /// How peers on this host are reached, or else `BELLPULL_PATH`.
+    pub path: Option<Path>,
+    /// The ids of other users with whose processes memory may be shared. A process that maps
+    /// memory can write all of it, whatever its key says.
+    pub share_with_users: Vec<u32>,
+}
+
+impl EngineOptions {
+    /// The default options with the one device called `name`.
+    pub fn device(name: impl Into<String>) -> Self {
+        Self { devices: vec![DeviceOptions::named(name)], ..Self::default() }
+    }
+}
+
+/// How to create a [`Worker`](crate::Worker).
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct WorkerOptions {
+    /// The most peers at once: 1024 by default.
+    pub max_peers: u32,
+    /// The most requests in flight on each device, over all peers: 4096 by default.
+    pub max_outstanding: u32,
+    /// How long a wait polls before it sleeps: 200 µs by default.
+    pub spin: Duration,
+}
+
+impl Default for WorkerOptions {
+    fn default() -> Self {
+        Self { max_peers: 1024, max_outstanding: 4096, spin: Duration::from_micros(200) }
+    }
+}
+
+/// How to connect to one peer.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct PeerOptions {
+    /// Queue pairs on each device, over which large transfers are striped: 1 by default. A
+    /// connection has at most 16 in all. A side that accepts makes as many as the other asks for.
+    pub queue_pairs: u32,
+    /// The UDP source port of each queue pair in turn, to spread them over a fabric's routes.
+    pub udp_source_ports: Vec<u16>,
+    /// The depth of each send queue, from 4 to 4096: 128 by default.
+    pub depth: u32,
+    /// Settings for its queue pairs. Each device's fill the rest.
+    pub settings: PathSettings,
+    /// The most bytes in one request, if less than the device's own limit. Longer transfers are
+    /// split, which lets a fabric interleave other traffic.
+    pub max_request: Option<u32>,
+    /// The secret that the listener requires.
+    pub secret: Option<Secret>,
+}
+
+impl Default for PeerOptions {
+    fn default() -> Self {
+        Self {
+            queue_pairs: 1,
+            udp_source_ports: Vec::new(),
+            depth: 128,
+            settings: PathSettings::default(),
+            max_request: None,
+            secret: None,
+        }
+    }
+}
+
+/// How to [listen](crate::Engine::listen_with).
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct ListenOptions {
+    /// A secret that clients must prove they know. It never crosses the wire.
+    pub secret: Option<Secret>,
+}
+
+/// A shared secret. Make it long and random, since an eavesdropper can test guesses at leisure.
+#[derive(Clone)]
+pub struct Secret(pub(crate) Vec<u8>);
+
+impl Secret {
+    /// Takes any bytes but none.
+    pub fn new(bytes: impl Into<Vec<u8>>) -> Result<Self> {
+        let bytes = bytes.into();
+        if bytes.is_empty() {
+            return Err(error!(InvalidInput, "the secret is empty"));
+        }
+        Ok(Self(bytes))
+    }
+}
+
+impl fmt::Debug for Secret {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Secret(..)")
+    }
+}
+
+/// A way to a peer's memory.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Path {
+    /// A mapping where there can be one, and RDMA elsewhere.
+    #[default]
+    Auto,
+    /// A mapping of the peer's memory. Where there can be none, operations fail.
+    P2p,
+    /// The RDMA device.
+    Rdma,
+}
+
+impl FromStr for Path {
+    type Err = Error;
+
+    /// Reads `auto`, `p2p` or `rdma`, in either case.
+    fn from_str(text: &str) -> Result<Self> {
+        [Self::Auto, Self::P2p, Self::Rdma]
+            .into_iter()
+            .find(|path| text.trim().eq_ignore_ascii_case(&path.to_string()))
+            .ok_or_else(|| error!(InvalidInput, "{text:?} is not a path; use auto, p2p or rdma"))
+    }
+}
+
+impl fmt::Display for Path {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Auto => "auto",
+            Self::P2p => "p2p",
+            Self::Rdma => "rdma",
+        })
+    }
+}

@@ -1,0 +1,192 @@
+//! The local side of a put or a get.
+
+use zerocopy::IntoBytes;
+
+use crate::verbs::Buffer;
+use crate::{Outcome, Scalar, Span};
+
+/// What a put sends.
+///
+/// | Type | What the put does with it |
+/// |---|---|
+/// | a [`Scalar`], or a slice, array or vector of them by reference, or a `&str` | copies it |
+/// | [`Span`] | leaves it for the device to read in place |
+/// | [`Buffer`] | keeps it while the device reads it, and yields it |
+pub trait Data: Local {
+    /// [`Buffer`] for a buffer, and otherwise `()`.
+    type Output: Outcome;
+}
+
+/// What a get fills.
+///
+/// | Type | What the get does with it |
+/// |---|---|
+/// | a slice, array or vector of [`Scalar`]s, by `&mut` | copies into it before it returns |
+/// | [`Span`] | has the device write it in place |
+/// | [`Buffer`] | keeps it while the device writes it, and yields it |
+pub trait Destination: LocalMut {
+    /// [`Buffer`] for a buffer, and otherwise `()`.
+    type Output: Outcome;
+}
+
+/// Bytes that the CPU may use as they are, or a span.
+#[derive(Clone, Copy, Debug)]
+pub enum Side<'a, B> {
+    Bytes(B),
+    Span(Span<'a>),
+}
+
+impl<B: AsRef<[u8]>> Side<'_, B> {
+    #[inline(always)]
+    pub(super) fn len(&self) -> usize {
+        match self {
+            Self::Bytes(bytes) => bytes.as_ref().len(),
+            Self::Span(span) => span.len,
+        }
+    }
+
+    /// Whether a copy through a mapping is possible at this end.
+    pub(super) fn is_reachable(&self) -> bool {
+        !matches!(self, Self::Span(Span { region: None, .. }))
+    }
+}
+
+pub trait Local: Sized {
+    /// The bytes in each element of a [`Layout`](crate::Layout).
+    const UNIT: usize = 1;
+
+    fn side(&self) -> Side<'_, &[u8]>;
+
+    #[inline(always)]
+    fn into_buffer(self) -> Result<Buffer, Self> {
+        Err(self)
+    }
+}
+
+pub trait LocalMut: Local {
+    fn side_mut(&mut self) -> Side<'_, &mut [u8]>;
+}
+
+macro_rules! copied {
+    ($([$($generics:tt)*] $type:ty;)*) => {$(
+        impl<T: Scalar, $($generics)*> Local for &$type {
+            const UNIT: usize = size_of::<T>();
+
+            #[inline(always)]
+            fn side(&self) -> Side<'_, &[u8]> {
+                Side::Bytes(self[..].as_bytes())
+            }
+        }
+
+        impl<T: Scalar, $($generics)*> Local for &mut $type {
+            const UNIT: usize = size_of::<T>();
+
+            #[inline(always)]
+            fn side(&self) -> Side<'_, &[u8]> {
+                Side::Bytes(self[..].as_bytes())
+            }
+        }
+
+        impl<T: Scalar, $($generics)*> LocalMut for &mut $type {
+            #[inline(always)]
+            fn side_mut(&mut self) -> Side<'_, &mut [u8]> {
+                Side::Bytes(self[..].as_mut_bytes())
+            }
+        }
+
+        impl<T: Scalar, $($generics)*> Data for &$type {
+            type Output = ();
+        }
+
+        impl<T: Scalar, $($generics)*> Destination for &mut $type {
+            type Output = ();
+        }
+    )*};
+}
+
+copied! {
+    [] [T];
+    [const N: usize] [T; N];
+    [] Vec<T>;
+}
+
+impl<T: Scalar> Local for T {
+    const UNIT: usize = size_of::<T>();
+
+    #[inline(always)]
+    fn side(&self) -> Side<'_, &[u8]> {
+        Side::Bytes(self.as_bytes())
+    }
+}
+
+impl<T: Scalar> Data for T {
+    type Output = ();
+}
+
+impl Local for &str {
+    #[inline(always)]
+    fn side(&self) -> Side<'_, &[u8]> {
+        Side::Bytes(str::as_bytes(self))
+    }
+}
+
+impl Data for &str {
+    type Output = ();
+}
+
+impl Local for Span<'_> {
+    #[inline(always)]
+    fn side(&self) -> Side<'_, &[u8]> {
+        Side::Span(*self)
+    }
+}
+
+impl LocalMut for Span<'_> {
+    #[inline(always)]
+    fn side_mut(&mut self) -> Side<'_, &mut [u8]> {
+        Side::Span(*self)
+    }
+}
+
+impl Data for Span<'_> {
+    type Output = ();
+}
+
+impl Destination for Span<'_> {
+    type Output = ();
+}
+
+impl Local for Buffer {
+    #[inline(always)]
+    fn side(&self) -> Side<'_, &[u8]> {
+        Side::Bytes(self)
+    }
+
+    #[inline(always)]
+    fn into_buffer(self) -> Result<Buffer, Self> {
+        Ok(self)
+    }
+}
+
+impl LocalMut for Buffer {
+    #[inline(always)]
+    fn side_mut(&mut self) -> Side<'_, &mut [u8]> {
+        Side::Bytes(self)
+    }
+}
+
+impl Data for Buffer {
+    type Output = Buffer;
+}
+
+impl Destination for Buffer {
+    type Output = Buffer;
+}
+
+impl Span<'_> {
+    /// `len` of its bytes from `at`, which the caller has checked.
+    pub(super) fn part(self, at: usize, len: usize) -> Self {
+        assert!(at <= self.len && len <= self.len - at);
+        Self { start: self.start + at, len, ..self }
+    }
+}

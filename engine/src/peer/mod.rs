@@ -1,0 +1,209 @@
+//! Operations on one peer.
+
+mod accumulate;
+mod atomic;
+mod data;
+mod get;
+mod layout;
+mod locked;
+mod op;
+mod path;
+mod put;
+mod signal;
+mod talk;
+
+use std::fmt;
+use std::sync::atomic::{Ordering, fence};
+use std::time::{Duration, Instant};
+
+pub use data::{Data, Destination};
+pub use layout::Layout;
+pub use op::{BufferError, Op, Operation, Outcome};
+pub use path::PathReport;
+pub use signal::Signal;
+
+use crate::verbs::Connection;
+use crate::worker::{Ended, Link, Post, SlotId, late};
+use crate::{Error, Memory, PeerId, Request, Result, Worker};
+
+/// A peer, borrowed from the [`Worker`] that is connected to it.
+///
+/// An operation is *complete* when it is visible in the target's memory and its result, if it has
+/// one, is here. Operations that are in flight together are in no order, except that atomics and
+/// accumulates apply in the order in which they were issued. [`fence`](Self::fence) orders the rest.
+pub struct Peer<'a> {
+    pub(crate) worker: &'a mut Worker,
+    pub(crate) index: usize,
+    /// Doorbells wait for the end of a batch.
+    batched: bool,
+}
+
+impl<'a> Peer<'a> {
+    #[inline(always)]
+    pub(crate) fn new(worker: &'a mut Worker, index: usize) -> Self {
+        Self { worker, index, batched: false }
+    }
+
+    /// Its name in its worker.
+    pub fn id(&self) -> PeerId {
+        self.link().id
+    }
+
+    /// Why the connection has ended, if it has. Close the peer then, and connect again: nothing
+    /// is replayed, and its keys hold for as long as the same engine is at the other end.
+    pub fn failure(&self) -> Option<&Error> {
+        self.link().failure()
+    }
+
+    /// The path of each of its queue pairs.
+    pub fn connections(&self) -> Vec<Connection> {
+        self.link().lanes.iter().filter_map(|lane| lane.connection).collect()
+    }
+
+    /// Runs `operations` with one doorbell at the end, and wherever one of them has to wait.
+    #[inline(always)]
+    pub fn batch<T>(&mut self, operations: impl FnOnce(&mut Peer<'_>) -> T) -> T {
+        let result = operations(&mut Peer { batched: true, ..self.reborrow() });
+        if !self.batched {
+            self.worker.ring(self.index);
+        }
+        result
+    }
+
+    /// Waits until every operation so far is complete. It fails if any never will be.
+    #[inline(always)]
+    pub fn flush(&mut self) -> Result<()> {
+        let link = self.link();
+        if link.active.is_some() || link.lost {
+            self.settle()?;
+        }
+        fence(Ordering::SeqCst);
+        Ok(())
+    }
+
+    /// Makes every operation so far take effect before any later one.
+    ///
+    /// The device does this without a wait. Work that was striped, or sent to memory with relaxed
+    /// ordering, is flushed instead.
+    pub fn fence(&mut self) -> Result<()> {
+        fence(Ordering::SeqCst);
+        let link = self.link_mut();
+        link.is_open()?;
+        let Some((first, others)) = link.lanes.split_first_mut() else { return Ok(()) };
+        if first.visible < link.relaxed || !others.iter().all(|lane| lane.is_idle()) {
+            return self.settle();
+        }
+        if first.visible < first.last_work() {
+            (link.fence, first.fence_next, first.limit) = (first.last_work(), true, 0);
+            link.set_gates();
+        }
+        Ok(())
+    }
+
+    /// As [`Worker::wait`], without giving up the borrow.
+    pub fn wait<T: Outcome>(&mut self, request: Request<T>) -> Result<T, T::Error> {
+        self.worker.ring(self.index);
+        self.worker.wait(request)
+    }
+
+    /// As [`Worker::wait_until`], for a signal from this peer: if the peer fails, so does the wait.
+    pub fn wait_until(
+        &mut self,
+        memory: &Memory,
+        offset: usize,
+        timeout: Duration,
+        condition: impl FnMut(u64) -> bool,
+    ) -> Result<u64> {
+        self.worker.ring(self.index);
+        self.worker.wait_for_word(Some(self.index), memory, offset, timeout, condition)
+    }
+
+    #[inline(never)]
+    fn settle(&mut self) -> Result<()> {
+        self.worker.want(self.index);
+        self.block(self.worker.deadline, Self::settled).ok_or_else(late)?
+    }
+
+    /// What a flush comes to, once that is known.
+    pub(crate) fn settled(link: &Link) -> Option<Result<()>> {
+        match link.failure().filter(|_| link.lost) {
+            Some(error) => Some(Err(error.clone().uncertain())),
+            None => link.is_settled().then_some(Ok(())),
+        }
+    }
+
+    /// Waits out a fence, for an operation that will not go behind it on the first lane.
+    fn pass_fence(&mut self) -> Result<()> {
+        if self.link().is_fenced() {
+            self.worker.want(self.index);
+            let index = self.index;
+            self.worker.wait_for_room(index, |worker| {
+                let link = &worker.links[index];
+                link.is_open().map(|_| (!link.is_fenced()).then_some(()))
+            })?;
+        }
+        Ok(())
+    }
+
+    fn block<T>(
+        &mut self,
+        deadline: Option<Instant>,
+        mut look: impl FnMut(&Link) -> Option<T>,
+    ) -> Option<T> {
+        let index = self.index;
+        self.worker.ring(index);
+        self.worker.block(deadline, |worker| look(&worker.links[index]))
+    }
+
+    /// Runs one step of a longer operation, which reports to a slot of its own.
+    fn step(&mut self, issue: impl FnOnce(&mut Self, SlotId) -> Result<()>) -> Result<SlotId> {
+        let slot = self.worker.slots.open();
+        let outer = std::mem::take(&mut self.link_mut().touched);
+        let issued = issue(self, slot);
+        self.worker.track(self.index, slot);
+        self.worker.end_part(slot, None);
+        self.link_mut().touched |= outer;
+        issued.map(|()| slot).inspect_err(|_| self.worker.slots.abandon(slot))
+    }
+
+    fn finish(&mut self, slot: SlotId) -> Ended {
+        self.worker.ring(self.index);
+        self.worker.finish(slot)
+    }
+
+    /// How this view posts, given whether anybody will wait.
+    fn how(&self, awaited: bool) -> Post {
+        Post { awaited, deferred: self.batched, ..Post::default() }
+    }
+
+    #[inline(always)]
+    fn reborrow(&mut self) -> Peer<'_> {
+        Peer { worker: self.worker, index: self.index, batched: self.batched }
+    }
+
+    #[inline(always)]
+    pub(crate) fn link(&self) -> &Link {
+        &self.worker.links[self.index]
+    }
+
+    #[inline(always)]
+    fn link_mut(&mut self) -> &mut Link {
+        &mut self.worker.links[self.index]
+    }
+}
+
+impl fmt::Display for Peer<'_> {
+    /// The name by which errors call it.
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.link().name)
+    }
+}
+
+impl fmt::Debug for Peer<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Peer")
+            .field("name", &self.link().name)
+            .field("failure", &self.failure())
+            .finish()
+    }
+}

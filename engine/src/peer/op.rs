@@ -1,0 +1,314 @@
+//! An operation, and the ways to run one.
+
+use std::fmt;
+use std::marker::PhantomData;
+use std::sync::atomic::{Ordering, fence};
+use std::time::Duration;
+
+use bellpull_providers::error;
+
+use super::Peer;
+use crate::verbs::Buffer;
+use crate::worker::{Ended, SlotId};
+use crate::{Counter, Error, ErrorKind, Request, Result, Scalar};
+
+/// An operation that has been described, and not yet run. Run it in one of these ways:
+///
+/// | Call | It returns when | Its end shows in |
+/// |---|---|---|
+/// | [`wait`](Self::wait) | it is complete | the result |
+/// | [`post`](Self::post) | it is on its way | a flush |
+/// | [`count`](Self::count) | it is on its way | a [`Counter`] |
+/// | [`start`](Self::start) | it is on its way | a [`Request`] |
+///
+/// Each checks the key, the bounds and the alignment before it posts anything, waits for room if
+/// the queue is full, and has finished with any slice when it returns. So a get into a slice is
+/// complete by then, and so is whatever takes several round trips: an accumulate, or an atomic
+/// that the device lacks.
+#[must_use = "an operation does nothing until it is run, as by `wait` or `post`"]
+pub struct Op<'a, K> {
+    peer: Peer<'a>,
+    kind: K,
+    timeout: Option<Duration>,
+}
+
+/// What an [`Op`] does.
+pub trait Operation: Issue {
+    /// What it yields: nothing, a fetched value, or the [`Buffer`] that it was given.
+    type Output: Outcome;
+}
+
+pub trait Issue: Sized {
+    /// Whether [`direct`](Self::direct) ends with plain stores, which a CPU may hold back.
+    const STORES: bool = false;
+
+    /// Does it through a mapping, if one comparison or two show that it may.
+    #[inline(always)]
+    fn direct(&mut self, _peer: &mut Peer<'_>) -> Option<Result<u64>> {
+        None
+    }
+
+    /// Posts it with nobody to wait for it, if a few show that it may.
+    #[inline(always)]
+    fn posted(&self, _peer: &mut Peer<'_>) -> bool {
+        false
+    }
+
+    /// The general way. What it has by the time it returns is in the result, and what comes later
+    /// goes to `slot`.
+    fn issue(self, peer: &mut Peer<'_>, slot: Option<SlotId>) -> Ended;
+
+    #[inline(always)]
+    fn into_buffer(self) -> Option<Buffer> {
+        None
+    }
+}
+
+/// What an operation yields: `()`, a [`Scalar`] or a [`Buffer`].
+pub trait Outcome: Sized + Send + 'static {
+    /// [`BufferError`] for a buffer, and otherwise [`Error`].
+    type Error: std::error::Error + Into<Error> + Send + Sync + 'static;
+
+    #[doc(hidden)]
+    fn conclude(ended: Ended) -> Result<Self, Self::Error>;
+
+    #[doc(hidden)]
+    fn refusal(error: Error, buffer: Option<Buffer>) -> Self::Error;
+}
+
+/// The failure of an operation that was given a [`Buffer`]. `?` turns it into its [`Error`].
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct BufferError {
+    /// What went wrong.
+    pub error: Error,
+    /// The buffer, unless the device still has it, as after a timeout. It then returns to its pool.
+    pub buffer: Option<Buffer>,
+}
+
+type Failure<K> = <<K as Operation>::Output as Outcome>::Error;
+
+impl<'a, K: Operation> Op<'a, K> {
+    #[inline(always)]
+    pub(super) fn new(peer: &'a mut Peer<'_>, kind: K) -> Self {
+        Self { peer: peer.reborrow(), kind, timeout: None }
+    }
+
+    /// Gives the call that runs it a deadline, as [`Worker::within`](crate::Worker::within) does.
+    /// With a timeout of 0, a full queue is an error and not a wait.
+    #[inline(always)]
+    pub fn within(self, timeout: Duration) -> Self {
+        Self { timeout: Some(timeout), ..self }
+    }
+
+    /// Runs it, and waits until it is complete.
+    #[inline(always)]
+    pub fn wait(mut self) -> Result<K::Output, Failure<K>> {
+        let Some(result) = self.kind.direct(&mut self.peer) else {
+            return K::Output::conclude(self.peer.wait_for(self.kind, self.timeout));
+        };
+        if K::STORES {
+            fence(Ordering::SeqCst);
+        }
+        K::Output::conclude(Ended { result, buffer: self.kind.into_buffer() })
+    }
+
+    /// Starts it, and forgets it. A fetched value is discarded, and a buffer returns to its pool.
+    #[inline(always)]
+    pub fn post(mut self) -> Result<(), Failure<K>> {
+        let ended = match self.kind.direct(&mut self.peer) {
+            Some(result) => Ended { result, buffer: self.kind.into_buffer() },
+            None if self.kind.posted(&mut self.peer) => return Ok(()),
+            None => self.peer.issue_within(self.kind, None, self.timeout),
+        };
+        Self::accepted(ended)
+    }
+
+    /// As [`post`](Self::post), and adds one to `counter` when it is complete.
+    pub fn count(mut self, counter: &Counter) -> Result<(), Failure<K>> {
+        let counter = match self.peer.worker.slots.find(&counter.0) {
+            Ok(counter) => counter,
+            Err(error) => return Err(K::Output::refusal(error, self.kind.into_buffer())),
+        };
+        let slot = self.peer.worker.slots.open();
+        let ended = self.peer.issue_within(self.kind, Some(slot), self.timeout);
+        let worker = self.peer.worker;
+        if ended.result.is_ok() {
+            worker.slots.add_part(counter);
+            worker.slots[slot].counter = Some(counter);
+        }
+        worker.slots.abandon(slot);
+        worker.end_part(slot, None);
+        Self::accepted(ended)
+    }
+
+    /// Starts it, and gives a handle to its result.
+    pub fn start(self) -> Result<Request<K::Output>, Failure<K>> {
+        self.begin(None)
+    }
+
+    /// As [`start`](Self::start), and its end is also an [`Event::Ended`](crate::Event) with `id`.
+    pub fn start_as(self, id: u64) -> Result<Request<K::Output>, Failure<K>> {
+        self.begin(Some(id))
+    }
+
+    fn begin(mut self, id: Option<u64>) -> Result<Request<K::Output>, Failure<K>> {
+        let slot = self.peer.worker.slots.open();
+        let Ended { result, buffer } = self.peer.issue_within(self.kind, Some(slot), self.timeout);
+        let worker = self.peer.worker;
+        let handle = worker.slots.hand_over(slot);
+        let request = match result {
+            Ok(value) => {
+                worker.slots[slot].id = id;
+                worker.slots[slot].absorb(value, buffer);
+                Ok(Request { handle, output: PhantomData })
+            }
+            Err(error) => {
+                Err(K::Output::refusal(error, buffer.or(worker.slots[slot].buffer.take())))
+            }
+        };
+        worker.end_part(slot, None);
+        request
+    }
+
+    #[inline(always)]
+    fn accepted(Ended { result, buffer }: Ended) -> Result<(), Failure<K>> {
+        result.map(drop).map_err(|error| K::Output::refusal(error, buffer))
+    }
+}
+
+impl Peer<'_> {
+    #[inline(never)]
+    fn wait_for(self, kind: impl Issue, timeout: Option<Duration>) -> Ended {
+        self.with_timeout(timeout, |peer| {
+            let slot = peer.worker.slots.open();
+            let Ended { result, buffer } = peer.issue(kind, Some(slot));
+            peer.worker.end_part(slot, None);
+            match result {
+                Ok(value) => {
+                    peer.worker.slots[slot].absorb(value, buffer);
+                    peer.finish(slot)
+                }
+                Err(_) => {
+                    let buffer = buffer.or(peer.worker.slots[slot].buffer.take());
+                    peer.worker.slots.abandon(slot);
+                    Ended { result, buffer }
+                }
+            }
+        })
+    }
+
+    #[inline(always)]
+    fn issue_within(
+        &mut self,
+        kind: impl Issue,
+        slot: Option<SlotId>,
+        timeout: Option<Duration>,
+    ) -> Ended {
+        // By value, so that the caller's copy can stay in registers.
+        #[inline(never)]
+        fn issue(
+            peer: Peer<'_>,
+            kind: impl Issue,
+            slot: Option<SlotId>,
+            timeout: Option<Duration>,
+        ) -> Ended {
+            peer.with_timeout(timeout, |peer| peer.issue(kind, slot))
+        }
+        issue(self.reborrow(), kind, slot, timeout)
+    }
+
+    fn with_timeout<T>(
+        self,
+        timeout: Option<Duration>,
+        call: impl FnOnce(&mut Peer<'_>) -> T,
+    ) -> T {
+        let deadline = timeout.map(|timeout| self.worker.limit(timeout)).or(self.worker.deadline);
+        let Self { worker, index, batched } = self;
+        worker.until(deadline, |worker| call(&mut Peer { worker, index, batched }))
+    }
+
+    fn issue(&mut self, kind: impl Issue, slot: Option<SlotId>) -> Ended {
+        self.link_mut().touched = 0;
+        let mut ended = kind.issue(self, slot);
+        if let Some(slot) = slot {
+            self.worker.track(self.index, slot);
+        }
+        let link = self.link_mut();
+        link.operations += u64::from(ended.result.is_ok());
+        ended.result = ended.result.map_err(|error| {
+            link.errors += 1;
+            match (link.touched, error.kind()) {
+                (0, _) => error,
+                (_, ErrorKind::QueueFull) => error.with_kind(ErrorKind::TimedOut).uncertain(),
+                _ => error.uncertain(),
+            }
+        });
+        ended
+    }
+}
+
+impl Outcome for () {
+    type Error = Error;
+
+    #[inline(always)]
+    fn conclude(ended: Ended) -> Result<()> {
+        ended.result.map(drop)
+    }
+
+    #[inline(always)]
+    fn refusal(error: Error, _: Option<Buffer>) -> Error {
+        error
+    }
+}
+
+impl<T: Scalar> Outcome for T {
+    type Error = Error;
+
+    #[inline(always)]
+    fn conclude(ended: Ended) -> Result<T> {
+        ended.result.map(T::from_word)
+    }
+
+    #[inline(always)]
+    fn refusal(error: Error, _: Option<Buffer>) -> Error {
+        error
+    }
+}
+
+impl Outcome for Buffer {
+    type Error = BufferError;
+
+    fn conclude(Ended { result, buffer }: Ended) -> Result<Self, BufferError> {
+        match result {
+            Ok(_) => buffer.ok_or_else(|| {
+                Self::refusal(error!(DeviceFailed, "the device kept the buffer"), None)
+            }),
+            Err(error) => Err(BufferError { error, buffer }),
+        }
+    }
+
+    fn refusal(error: Error, buffer: Option<Buffer>) -> BufferError {
+        BufferError { error, buffer }
+    }
+}
+
+impl From<BufferError> for Error {
+    fn from(failure: BufferError) -> Self {
+        failure.error
+    }
+}
+
+impl fmt::Display for BufferError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.error.fmt(f)
+    }
+}
+
+impl std::error::Error for BufferError {}
+
+impl<K> fmt::Debug for Op<'_, K> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Op").field("peer", &self.peer).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,154 @@
+//! Signals: a word that changes after some data has landed, and wakes whoever waits on it.
+
+use std::sync::atomic::{Ordering, fence};
+
+use super::atomic::Native;
+use super::data::Side;
+use super::op::Issue;
+use super::put::Put;
+use super::{Data, Op, Operation, Peer};
+use crate::memory::Import;
+use crate::verbs::{self, Access, Buffer};
+use crate::worker::{Ended, Post, SlotId};
+use crate::{RemoteKey, Result};
+
+/// A change to an aligned 64-bit word of a peer's, for
+/// [`Worker::wait_until`](crate::Worker::wait_until) there.
+#[derive(Clone, Copy, Debug)]
+pub struct Signal<'a> {
+    key: &'a RemoteKey,
+    offset: usize,
+    value: u64,
+    adds: bool,
+}
+
+impl<'a> Signal<'a> {
+    /// Writes `value`. It works on every device, and its key needs [`Access::WRITE`].
+    pub fn set(key: &'a RemoteKey, offset: usize, value: u64) -> Self {
+        Self { key, offset, value, adds: false }
+    }
+
+    /// Adds `value`, so that many peers can share a word. Its key needs [`Access::ATOMIC`].
+    pub fn add(key: &'a RemoteKey, offset: usize, value: u64) -> Self {
+        Self { key, offset, value, adds: true }
+    }
+
+    fn check(&self, peer: &Peer<'_>) -> Result<()> {
+        let key = &self.key.import;
+        if self.adds {
+            return peer.check_atomic(key, Access::ATOMIC, self.offset, 8, 8);
+        }
+        peer.check(key, Access::WRITE, self.offset, 8)?;
+        key.check_aligned(Access::WRITE, self.offset, 8, 8)
+    }
+
+    /// Sends it behind the present operation, which is on the first lane if it is anywhere. With
+    /// `loose`, the target may place that out of order.
+    fn send(&self, peer: &mut Peer<'_>, loose: bool, awaited: bool) -> Result<()> {
+        let (key, index): (&Import, _) = (&self.key.import, peer.index);
+        let behind_rdma = peer.link().touched != 0;
+        fence(Ordering::Release);
+        match peer.route(key, !behind_rdma && (!self.adds || key.key.cpu_atomics))? {
+            Some(view) => {
+                match self.adds {
+                    true => view.fetch_add(self.offset, self.value).map(drop)?,
+                    false => view.store(self.offset, self.value)?,
+                }
+                peer.link_mut().direct_bytes += 8;
+            }
+            None => {
+                if behind_rdma && (loose || key.is_loose()) {
+                    // A read forces the data into place, and a fence holds the signal until then.
+                    let (how, mailbox) =
+                        (Post { chore: true, ..peer.how(true) }, peer.link().lanes[0].mailbox);
+                    peer.worker.fetch(index, how, 8, |sink| verbs::Request::read(sink, mailbox))?;
+                    peer.worker.admit(index, 0)?;
+                    peer.link_mut().lanes[0].fence_next = true;
+                }
+                match self.adds {
+                    true => peer.post_atomic(
+                        key.first.at(self.offset as u64),
+                        Native::Add(self.value),
+                        None,
+                    )?,
+                    false => {
+                        let value = Side::Bytes(&self.value.to_le_bytes()[..]);
+                        peer.write(key, None, self.offset, value, peer.how(awaited), false)?;
+                    }
+                }
+            }
+        }
+        peer.patiently(|peer| peer.worker.wake(index))?;
+        // A software device would hold these back, in the hope of a fuller batch.
+        if peer.link().active.is_some() && !peer.batched {
+            peer.worker.progress();
+        }
+        Ok(())
+    }
+}
+
+impl Peer<'_> {
+    /// A [`put`](Self::put), and then `signal`. Whoever sees the signal sees all of the data.
+    pub fn put_with_signal<'a, D: Data>(
+        &'a mut self,
+        key: &'a RemoteKey,
+        offset: usize,
+        data: D,
+        signal: Signal<'a>,
+    ) -> Op<'a, impl Operation<Output = D::Output> + use<'a, D>> {
+        Op::new(self, PutWithSignal { put: Put { key: &key.import, offset, data }, signal })
+    }
+
+    /// A [`fence`](Self::fence), and then `signal`. Whoever sees the signal sees the effect of
+    /// every earlier operation on this peer.
+    pub fn signal<'a>(
+        &'a mut self,
+        signal: Signal<'a>,
+    ) -> Op<'a, impl Operation<Output = ()> + use<'a>> {
+        Op::new(self, signal)
+    }
+}
+
+impl Operation for Signal<'_> {
+    type Output = ();
+}
+
+impl Issue for Signal<'_> {
+    fn issue(self, peer: &mut Peer<'_>, slot: Option<SlotId>) -> Ended {
+        self.check(peer)
+            .and_then(|()| peer.fence())
+            .and_then(|()| self.send(peer, false, slot.is_some()))
+            .into()
+    }
+}
+
+struct PutWithSignal<'a, D> {
+    put: Put<'a, D>,
+    signal: Signal<'a>,
+}
+
+impl<D: Data> Operation for PutWithSignal<'_, D> {
+    type Output = D::Output;
+}
+
+impl<D: Data> Issue for PutWithSignal<'_, D> {
+    fn issue(self, peer: &mut Peer<'_>, slot: Option<SlotId>) -> Ended {
+        let Self { put, signal } = self;
+        if let Err(error) = signal.check(peer).and_then(|()| peer.route(&signal.key.import, false))
+        {
+            return Ended { result: Err(error), buffer: put.into_buffer() };
+        }
+        let loose = put.key.is_loose();
+        let mut ended = put.issue_over(peer, slot, false);
+        if ended.result.is_ok()
+            && let Err(error) = signal.send(peer, loose, slot.is_some())
+        {
+            ended.result = Err(error.uncertain());
+        }
+        ended
+    }
+
+    fn into_buffer(self) -> Option<Buffer> {
+        self.put.into_buffer()
+    }
+}

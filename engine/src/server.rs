@@ -1,0 +1,132 @@
+//! A listener that accepts its clients by itself.
+
+use std::fmt;
+use std::net::SocketAddr;
+use std::os::fd::AsFd;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::thread::{self, JoinHandle};
+use std::time::Duration;
+
+use nix::poll::{PollFd, PollFlags, ppoll};
+
+use crate::control::Bell;
+use crate::{
+    Engine, Error, ErrorKind, Event, Listener, PeerId, PeerOptions, Result, Worker, WorkerOptions,
+};
+
+/// A thread that accepts every client of a [`Listener`], and frees each when it has gone.
+///
+/// It is for a target that only publishes memory. It discards messages, and passes signals on to
+/// the engine's other workers. Dropping it disconnects the clients.
+#[must_use = "dropping a server stops it"]
+pub struct Server {
+    address: SocketAddr,
+    state: Arc<State>,
+    thread: Option<JoinHandle<()>>,
+    engine: Engine,
+}
+
+struct State {
+    stopping: AtomicBool,
+    bell: Bell,
+    clients: AtomicUsize,
+}
+
+impl Listener {
+    /// Starts a [`Server`], for up to 4096 clients at once.
+    pub fn serve(self) -> Result<Server> {
+        let options =
+            WorkerOptions { max_peers: 4096, max_outstanding: 1024, ..WorkerOptions::default() };
+        self.serve_with(&options, &PeerOptions { depth: 8, ..PeerOptions::default() })
+    }
+
+    /// As [`serve`](Self::serve), with options for its worker and for each client.
+    pub fn serve_with(self, worker: &WorkerOptions, peers: &PeerOptions) -> Result<Server> {
+        let (engine, address) = (self.engine.clone(), self.local_addr());
+        let (worker, peers) = (engine.worker_with(worker)?, peers.clone());
+        let state =
+            Arc::new(State { stopping: false.into(), bell: Bell::new()?, clients: 0.into() });
+        let shared = state.clone();
+        let thread = thread::Builder::new()
+            .name("bellpull-server".into())
+            .spawn(move || run(&self, worker, &peers, &shared))
+            .map_err(|cause| Error::os("start the server's thread", cause))?;
+        Ok(Server { address, state, thread: Some(thread), engine })
+    }
+}
+
+impl Server {
+    /// The address that it listens on.
+    pub fn local_addr(&self) -> SocketAddr {
+        self.address
+    }
+
+    /// How many clients it has now.
+    pub fn clients(&self) -> usize {
+        self.state.clients.load(Ordering::Relaxed)
+    }
+}
+
+fn run(listener: &Listener, mut worker: Worker, options: &PeerOptions, state: &State) {
+    while !state.stopping.load(Ordering::Acquire) {
+        if let Some(incoming) = listener.next(Duration::ZERO) {
+            let address = incoming.address();
+            match worker.accept_with(incoming, options) {
+                Ok(_) => tracing::info!(%address, "client connected"),
+                Err(error) => tracing::warn!(%error, "cannot accept a client"),
+            }
+        }
+        worker.prepare_to_sleep();
+        while let Some(event) = worker.pop_event() {
+            let handled = match event {
+                Event::Disconnected(peer) => dismiss(&mut worker, peer),
+                Event::Message(peer) => discard_messages(&mut worker, peer),
+                Event::Ended(_) => Ok(()),
+            };
+            handled.inspect_err(|error| tracing::debug!(%error, "a client has gone")).ok();
+        }
+        state.clients.store(worker.peer_count(), Ordering::Relaxed);
+        let fds = [listener.as_fd(), worker.as_fd(), state.bell.as_fd()];
+        // Whatever ends the sleep, the loop looks again.
+        ppoll(&mut fds.map(|fd| PollFd::new(fd, PollFlags::POLLIN)), None, None).ok();
+    }
+}
+
+fn dismiss(worker: &mut Worker, peer: PeerId) -> Result<()> {
+    if let Some(error) =
+        worker.peer(peer)?.failure().filter(|error| error.kind() == ErrorKind::Closed)
+    {
+        tracing::info!("{error}");
+    }
+    worker.abort(peer)
+}
+
+fn discard_messages(worker: &mut Worker, peer: PeerId) -> Result<()> {
+    let engine = worker.engine().clone();
+    let peer = worker.peer(peer)?;
+    // A client that never stops sending must not keep the others waiting.
+    (0..64)
+        .map_while(|_| crate::Peer::try_receive(peer.link(), &engine))
+        .try_for_each(|message| message.map(drop))
+}
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        let thread = self.thread.take();
+        if self.engine.shared.is_inherited() {
+            return std::mem::forget(thread);
+        }
+        self.state.stopping.store(true, Ordering::Release);
+        self.state.bell.ring();
+        if thread.is_some_and(|thread| thread.join().is_err()) {
+            tracing::error!("the server's thread had panicked");
+        }
+    }
+}
+
+impl fmt::Debug for Server {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Server({})", self.address)
+    }
+}

@@ -1,0 +1,92 @@
+//! What crosses a lease's socket. `docs/formats.md` defines the bytes.
+
+use std::io::{IoSlice, IoSliceMut};
+use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
+
+use bellpull_providers::record::{Format, Reader, Writer};
+use nix::sys::socket::{
+    AddressFamily, ControlMessage, ControlMessageOwned, MsgFlags, SockFlag, SockType, UnixAddr,
+    recvmsg, sendmsg, socket,
+};
+
+use crate::{Error, Result};
+
+const REQUEST: Format = Format { kind: 5, version: 1, name: "request to map memory" };
+const REPLY: Format = Format { kind: 6, version: 1, name: "reply to a request to map memory" };
+/// The most descriptors that Linux passes at once. With room for them all, none is lost.
+const SCM_MAX_FD: usize = 253;
+
+/// An engine's socket. Such a name is seen only in its own network namespace.
+pub(super) fn address(incarnation: u64) -> nix::Result<UnixAddr> {
+    UnixAddr::new_abstract(format!("bellpull-{incarnation:016x}").as_bytes())
+}
+
+pub(super) fn new_socket(flags: SockFlag) -> nix::Result<OwnedFd> {
+    socket(AddressFamily::Unix, SockType::SeqPacket, flags | SockFlag::SOCK_CLOEXEC, None)
+}
+
+pub(super) fn pack_request(owner: u64, grant: u64) -> Vec<u8> {
+    let mut out = Writer::new(REQUEST, owner);
+    out.put(grant.to_le_bytes());
+    out.finish()
+}
+
+pub(super) fn unpack_request(bytes: &[u8]) -> Result<u64> {
+    Reader::new(REQUEST, bytes)?.take().map(u64::from_le_bytes)
+}
+
+/// A reply's descriptors are the memory's and then, if the key has one, its lock's.
+pub(super) struct Reply {
+    /// Why the memory may not be mapped, or empty.
+    pub refusal: String,
+    /// Where the key's range starts in the memory's file.
+    pub offset: usize,
+    /// What to put in the lock in order to hold it.
+    pub token: u32,
+}
+
+impl Reply {
+    pub fn pack(&self, owner: u64) -> Vec<u8> {
+        let mut out = Writer::new(REPLY, owner);
+        out.put(self.offset.to_le_bytes()).put(self.token.to_le_bytes());
+        out.put_bytes(self.refusal.as_bytes());
+        out.finish()
+    }
+
+    pub fn unpack(bytes: &[u8]) -> Result<Self> {
+        let mut from = Reader::new(REPLY, bytes)?;
+        Ok(Self {
+            offset: usize::from_le_bytes(from.take()?),
+            token: u32::from_le_bytes(from.take()?),
+            refusal: crate::escaped(&String::from_utf8_lossy(from.take_bytes()?)),
+        })
+    }
+}
+
+pub(crate) fn send(socket: BorrowedFd<'_>, bytes: &[u8], fds: &[BorrowedFd<'_>]) -> Result<()> {
+    let fds: Vec<RawFd> = fds.iter().map(AsRawFd::as_raw_fd).collect();
+    let rights = [ControlMessage::ScmRights(&fds)];
+    let control = if fds.is_empty() { &[][..] } else { &rights };
+    sendmsg::<()>(socket.as_raw_fd(), &[IoSlice::new(bytes)], control, MsgFlags::MSG_NOSIGNAL, None)
+        .map(drop)
+        .map_err(|cause| Error::os("write to a Unix socket", cause))
+}
+
+/// One packet and its descriptors. At the end of the connection it has no bytes.
+pub(crate) fn receive(socket: BorrowedFd<'_>) -> nix::Result<(Vec<u8>, Vec<OwnedFd>)> {
+    let (mut bytes, mut control) = (vec![0; 1024], nix::cmsg_space!([RawFd; SCM_MAX_FD]));
+    let mut parts = [IoSliceMut::new(&mut bytes)];
+    let flags = MsgFlags::MSG_CMSG_CLOEXEC;
+    let message = recvmsg::<()>(socket.as_raw_fd(), &mut parts, Some(&mut control), flags)?;
+    let mut fds = Vec::new();
+    // The control data is cut short only if the process has no descriptors left.
+    for control in message.cmsgs().map_err(|_| nix::Error::EMFILE)? {
+        if let ControlMessageOwned::ScmRights(raw) = control {
+            // SAFETY: the kernel has just made these descriptors, and nothing else knows them.
+            fds.extend(raw.into_iter().map(|fd| unsafe { OwnedFd::from_raw_fd(fd) }));
+        }
+    }
+    let len = message.bytes;
+    bytes.truncate(len);
+    Ok((bytes, fds))
+}

@@ -1,0 +1,226 @@
+//! Waiting in a [Tokio](https://tokio.rs) task. It needs the `tokio` feature, and a runtime with
+//! I/O enabled.
+//!
+//! Start operations as usual, and await their ends. Every future here is safe to cancel: memory
+//! that the device may touch belongs to the worker, and nothing is taken until it is returned. So
+//! `tokio::time::timeout` gives any of them a deadline.
+//!
+//! Starting an operation blocks the thread when its queue is full, or when it takes several round
+//! trips (see [`Op`](crate::Op)). To rule out the first, start it `within` a time of 0, and await
+//! a [flush](AsyncWorker::flush) if it is refused.
+//!
+//! ```
+//! # use bellpull::{Access, Engine, EngineOptions};
+//! use bellpull::tokio::AsyncWorker;
+//!
+//! # tokio::runtime::Builder::new_current_thread().enable_io().build().unwrap().block_on(async {
+//! # let engine = Engine::open(&EngineOptions::default())?;
+//! # let grant = engine.allocate(8)?.grant(.., Access::ATOMIC)?;
+//! # let mut worker = engine.worker()?;
+//! # let id = worker.loopback()?;
+//! # let key = worker.peer(id)?.unpack(&grant.pack())?;
+//! let mut worker = AsyncWorker::new(worker)?;
+//! let request = worker.peer(id)?.fetch_add(&key, 0, 1).start()?;
+//! assert_eq!(worker.wait(request).await?, 0);
+//! # Ok::<(), bellpull::Error>(()) }).unwrap();
+//! ```
+
+use std::net::ToSocketAddrs;
+use std::ops::{Deref, DerefMut};
+use std::os::fd::{AsFd, OwnedFd};
+use std::time::Duration;
+
+use ::tokio::io::Interest;
+use ::tokio::io::unix::AsyncFd;
+use bellpull_providers::error;
+
+use crate::{
+    Counter, Engine, Error, Event, Incoming, Listener, Memory, Outcome, Peer, PeerId, PeerOptions,
+    Request, Result, Worker,
+};
+
+/// A [`Worker`] whose waits are futures. Its other calls are the worker's own.
+///
+/// A task that awaits one of these uses no CPU until there is something to do.
+#[derive(Debug)]
+pub struct AsyncWorker {
+    readiness: Readiness,
+    worker: Worker,
+}
+
+/// A [`Listener`] whose wait is a future.
+#[derive(Debug)]
+pub struct AsyncListener {
+    readiness: Readiness,
+    listener: Listener,
+}
+
+#[derive(Debug)]
+struct Readiness(AsyncFd<OwnedFd>);
+
+impl Readiness {
+    fn new(source: &impl AsFd) -> Result<Self> {
+        if ::tokio::runtime::Handle::try_current().is_err() {
+            return Err(error!(InvalidInput, "this must be called within a Tokio runtime"));
+        }
+        let register = || {
+            let fd = source.as_fd().try_clone_to_owned()?;
+            // SAFETY: an `OwnedFd` stays open and the same for as long as it is owned.
+            std::io::Result::Ok(unsafe { AsyncFd::register_with_interest(fd, Interest::READABLE) }?)
+        };
+        register().map(Self).map_err(|cause| Error::os("register with the runtime", cause))
+    }
+
+    async fn changed(&self) -> Result<()> {
+        let ready = self.0.readable().await;
+        ready
+            .map(|mut ready| ready.clear_ready())
+            .map_err(|cause| Error::os("wait in the runtime", cause))
+    }
+}
+
+impl AsyncWorker {
+    /// Registers a worker with the present runtime.
+    pub fn new(worker: Worker) -> Result<Self> {
+        Ok(Self { readiness: Readiness::new(&worker)?, worker })
+    }
+
+    /// Makes a worker, and connects it to `address` on the runtime's blocking pool.
+    pub async fn connect(
+        engine: &Engine,
+        address: impl ToSocketAddrs + Send + 'static,
+        options: &PeerOptions,
+    ) -> Result<(Self, PeerId)> {
+        let (mut worker, options) = (engine.worker()?, options.clone());
+        let connecting = move || worker.connect_with(address, &options).map(|peer| (worker, peer));
+        let connected = ::tokio::task::spawn_blocking(connecting).await;
+        let (worker, peer) = connected.map_err(|cause| error!(Io, "cannot connect: {cause}"))??;
+        Ok((Self::new(worker)?, peer))
+    }
+
+    /// Gives the worker back.
+    pub fn into_inner(self) -> Worker {
+        self.worker
+    }
+
+    /// As [`Worker::wait`]. Cancelling it drops the request. To keep that, await
+    /// [`ended`](Self::ended) first.
+    pub async fn wait<T: Outcome>(&mut self, request: Request<T>) -> Result<T, T::Error> {
+        match self.ended(&request).await {
+            Ok(()) => self.worker.wait(request),
+            Err(error) => Err(T::refusal(error, None)),
+        }
+    }
+
+    /// Waits until a request has ended, well or not.
+    pub async fn ended<T: Outcome>(&mut self, request: &Request<T>) -> Result<()> {
+        let slot = self.worker.slots.find(&request.handle)?;
+        self.until(Worker::prepare_to_sleep, |worker| {
+            worker.slots.has_ended(slot).then_some(Ok(()))
+        })
+        .await
+    }
+
+    /// As [`Worker::flush`].
+    pub async fn flush(&mut self) -> Result<()> {
+        self.until(Worker::prepare_to_sleep, |worker| worker.is_flushed().then(|| worker.flush()))
+            .await
+    }
+
+    /// As [`Worker::wait_for_count`].
+    pub async fn wait_for_count(&mut self, counter: &Counter, count: u64) -> Result<()> {
+        let slot = self.worker.slots.find(&counter.0)?;
+        self.until(Worker::prepare_to_sleep, |worker| worker.reached(slot, count)).await
+    }
+
+    /// As [`Worker::wait_until`]. If the signal is to come `from` one peer, the wait fails when
+    /// that peer does.
+    pub async fn wait_until(
+        &mut self,
+        from: Option<PeerId>,
+        memory: &Memory,
+        offset: usize,
+        mut condition: impl FnMut(u64) -> bool,
+    ) -> Result<u64> {
+        let word = memory.region().word(offset)?;
+        let from = from.map(|peer| self.worker.find(peer)).transpose()?;
+        self.until(Worker::arm, |worker| worker.look_at(word, from, &mut condition)).await
+    }
+
+    /// As [`Worker::next_event`].
+    pub async fn next_event(&mut self) -> Result<Event> {
+        self.until(Worker::prepare_to_sleep, |worker| worker.pop_event().map(Ok)).await
+    }
+
+    /// As [`Peer::send`].
+    pub async fn send(&mut self, peer: PeerId, message: &[u8]) -> Result<()> {
+        let index = self.worker.find(peer)?;
+        self.until(Worker::prepare_to_sleep, |worker| {
+            Peer::try_send(&worker.links[index], &worker.engine, message)
+        })
+        .await
+    }
+
+    /// As [`Peer::receive`].
+    pub async fn receive(&mut self, peer: PeerId) -> Result<Vec<u8>> {
+        let index = self.worker.find(peer)?;
+        self.until(Worker::prepare_to_sleep, |worker| {
+            Peer::try_receive(&worker.links[index], &worker.engine)
+        })
+        .await
+    }
+
+    async fn until<T>(
+        &mut self,
+        arm: fn(&mut Worker),
+        mut look: impl FnMut(&mut Worker) -> Option<Result<T>>,
+    ) -> Result<T> {
+        loop {
+            if let Some(found) = look(&mut self.worker) {
+                return found;
+            }
+            arm(&mut self.worker);
+            if let Some(found) = look(&mut self.worker) {
+                return found;
+            }
+            self.readiness.changed().await?;
+            self.worker.progress();
+        }
+    }
+}
+
+impl Deref for AsyncWorker {
+    type Target = Worker;
+
+    fn deref(&self) -> &Worker {
+        &self.worker
+    }
+}
+
+impl DerefMut for AsyncWorker {
+    fn deref_mut(&mut self) -> &mut Worker {
+        &mut self.worker
+    }
+}
+
+impl AsyncListener {
+    /// Registers a listener with the present runtime.
+    pub fn new(listener: Listener) -> Result<Self> {
+        Ok(Self { readiness: Readiness::new(&listener)?, listener })
+    }
+
+    /// The address that it is bound to.
+    pub fn local_addr(&self) -> std::net::SocketAddr {
+        self.listener.local_addr()
+    }
+
+    /// As [`Listener::next`].
+    pub async fn next(&mut self) -> Result<Incoming> {
+        loop {
+            if let Some(incoming) = self.listener.next(Duration::ZERO) {
+                return Ok(incoming);
+            }
+            self.readiness.changed().await?;
+        }
+    }
+}

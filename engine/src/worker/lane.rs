@@ -1,0 +1,134 @@
+//! One queue pair of a connection, and how far its requests have come.
+//!
+//! Requests are numbered from 1. A NIC acknowledges a write that may still be crossing PCIe, so a
+//! request is *acknowledged* first and *visible* later: when a read or an atomic behind it has
+//! completed. Such a request is a *proof*, and one proves all before it.
+
+use std::collections::VecDeque;
+use std::ops::Range;
+
+use super::SlotId;
+use crate::verbs::{Connection, QpId, Remote};
+
+/// What posting touches comes first.
+#[repr(C)]
+pub(crate) struct Lane {
+    pub qp: QpId,
+    /// The number of the latest request.
+    pub posted: u64,
+    /// Below this, an unsignaled inline write needs no other check. It is 0 while anything else
+    /// must happen first.
+    pub limit: u64,
+    pub bytes: u64,
+    /// Requests were written, and the doorbell has not rung.
+    pub unrung: bool,
+    /// The next request must wait for earlier reads and atomics.
+    pub fence_next: bool,
+    /// The peer's device places data before it acknowledges, so any completion is a proof.
+    pub acks_prove: bool,
+    /// The latest request that will yield a completion.
+    pub signaled: u64,
+    /// The latest proof.
+    pub proof: u64,
+    /// The latest request that somebody waits for.
+    pub wanted: u64,
+    /// The latest run of requests that are only the engine's own: proofs and wakes.
+    pub chores: Range<u64>,
+    pub acked: u64,
+    pub visible: u64,
+    /// Who waits for which request to be visible, in order.
+    pub waiters: VecDeque<(u64, SlotId)>,
+    pub depth: u64,
+    /// The index of this end's device, and of the peer's.
+    pub rail: usize,
+    pub remote_device: usize,
+    /// The peer's mailbox, which proofs read.
+    pub mailbox: Remote,
+    pub connection: Option<Connection>,
+}
+
+impl Lane {
+    pub fn new(qp: QpId, rail: usize, depth: u32) -> Self {
+        Self {
+            qp,
+            posted: 0,
+            limit: 0,
+            bytes: 0,
+            unrung: false,
+            fence_next: false,
+            acks_prove: false,
+            signaled: 0,
+            proof: 0,
+            wanted: 0,
+            chores: 0..0,
+            acked: 0,
+            visible: 0,
+            waiters: VecDeque::new(),
+            depth: depth.into(),
+            rail,
+            remote_device: 0,
+            mailbox: Remote::default(),
+            connection: None,
+        }
+    }
+
+    /// Whether a request fits, with a place to spare for its proof.
+    pub fn has_room(&self) -> bool {
+        self.posted < self.ceiling()
+    }
+
+    /// Whether the next request must be signaled, so that places come free before they run out.
+    pub fn signal_is_due(&self) -> bool {
+        self.posted >= self.next_signal()
+    }
+
+    /// The most that [`limit`](Self::limit) may be.
+    pub fn free_run(&self) -> u64 {
+        self.ceiling().min(self.next_signal())
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.visible == self.posted
+    }
+
+    /// The latest request that was the caller's.
+    pub fn last_work(&self) -> u64 {
+        if self.chores.end == self.posted { self.chores.start } else { self.posted }
+    }
+
+    fn ceiling(&self) -> u64 {
+        self.acked + self.depth - 1
+    }
+
+    fn next_signal(&self) -> u64 {
+        self.signaled + self.depth / 2 - 1
+    }
+
+    /// The request whose number ends in these bits.
+    pub fn widen(&self, low_bits: u32) -> u64 {
+        self.acked + u64::from(low_bits.wrapping_sub(self.acked as u32))
+    }
+}
+
+/// What a request's completion must do, packed into its id.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Tag {
+    /// The low bits of its number.
+    pub number: u32,
+    /// Where its buffer goes, or else the word that it fetched.
+    pub slot: Option<SlotId>,
+    /// Its buffer is a bounce buffer.
+    pub bounced: bool,
+}
+
+impl Tag {
+    pub fn pack(self) -> u64 {
+        let slot = self.slot.map_or(0, |slot| u64::from(slot.0) + 1);
+        u64::from(self.number) | slot << 33 | u64::from(self.bounced) << 32
+    }
+
+    pub fn unpack(id: u64) -> Self {
+        let slot = ((id >> 33) as u32).checked_sub(1).map(SlotId);
+        Self { number: id as u32, slot, bounced: id >> 32 & 1 != 0 }
+    }
+}

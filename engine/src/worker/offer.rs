@@ -1,0 +1,94 @@
+//! A connection record: one end's half of a connection. `docs/formats.md` defines the bytes.
+
+use bellpull_providers::record::{Format, Reader, Writer};
+
+use crate::Result;
+use crate::engine::MAX_DEVICES;
+use crate::verbs::{Endpoint, Remote};
+
+const FORMAT: Format = Format { kind: 3, version: 1, name: "connection record" };
+/// The most queue pairs between two workers.
+pub(super) const MAX_LANES: usize = 16;
+
+const PLACES_BEFORE_ACK: u8 = 1 << 0;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Offer {
+    pub incarnation: u64,
+    /// What the other end puts in this one's accumulate locks, in order to hold them.
+    pub token: u32,
+    /// There is at least one, and the first is on the first device.
+    pub lanes: Vec<LaneOffer>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct LaneOffer {
+    /// Which of a key's entries is good on this lane.
+    pub device: u8,
+    pub places_before_ack: bool,
+    pub mailbox: Remote,
+    pub endpoint: Endpoint,
+}
+
+impl Offer {
+    pub fn to_bytes(&self) -> Vec<u8> {
+        let mut out = Writer::new(FORMAT, self.incarnation);
+        out.put(self.token.to_le_bytes()).put([self.lanes.len() as u8]);
+        for lane in &self.lanes {
+            out.put([lane.device, if lane.places_before_ack { PLACES_BEFORE_ACK } else { 0 }]);
+            out.put(lane.mailbox.address.to_le_bytes()).put(lane.mailbox.key.to_le_bytes());
+            out.put_bytes(&lane.endpoint.to_bytes());
+        }
+        out.finish()
+    }
+
+    pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
+        let mut from = Reader::new(FORMAT, bytes)?;
+        let token = u32::from_le_bytes(from.take()?);
+        let [count] = from.take()?;
+        if !(1..=MAX_LANES).contains(&count.into()) {
+            return Err(from.bad("count of queue pairs"));
+        }
+        if token == 0 || from.incarnation == 0 {
+            return Err(from.bad("identity"));
+        }
+        let mut lanes = Vec::new();
+        for index in 0..count {
+            let [device, flags] = from.take()?;
+            if usize::from(device) >= MAX_DEVICES || (index == 0 && device != 0) {
+                return Err(from.bad("device index"));
+            }
+            let address = u64::from_le_bytes(from.take()?);
+            let mailbox = Remote { address, key: u32::from_le_bytes(from.take()?) };
+            let endpoint = Endpoint::from_bytes(from.take_bytes()?)?;
+            let places_before_ack = flags & PLACES_BEFORE_ACK != 0;
+            lanes.push(LaneOffer { device, places_before_ack, mailbox, endpoint });
+        }
+        Ok(Self { incarnation: from.incarnation, token, lanes })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::verbs::Mtu;
+
+    /// Users keep these bytes, so they must open in every release.
+    #[test]
+    fn version_1_is_frozen() {
+        let gid = std::net::IpAddr::from([10, 0, 0, 1]).into();
+        let lane = LaneOffer {
+            device: 0,
+            places_before_ack: true,
+            mailbox: Remote { address: 0x1000, key: 0x22 },
+            endpoint: Endpoint::new(0x11, 0xABCDEF, gid, Mtu::MAX),
+        };
+        let offer = Offer { incarnation: 9, token: 7, lanes: vec![lane] };
+        let stored = b"BP\x03\x01\x67\0\0\0\x09\0\0\0\0\0\0\0\x07\0\0\0\x01\0\x01\0\x10\0\0\0\0\0\
+            \0\x22\0\0\0\x3c\0\0\0\x42\x50\x01\x01\x3c\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\
+            \0\0\0\x11\0\0\0\xef\xcd\xab\0\0\0\x02\x01\0\x01\0\0\0\0\0\0\0\0\0\0\xff\
+            \xff\x0a\0\0\x01\0\x05\xae\x1b\xa7\x28\xee\x51\x73\x34";
+        assert_eq!(offer.to_bytes(), stored);
+        assert_eq!(Offer::from_bytes(stored).unwrap(), offer);
+    }
+}

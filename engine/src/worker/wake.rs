@@ -1,0 +1,115 @@
+//! Waking a target that sleeps until a word changes.
+//!
+//! A wake is a write with immediate behind the signal. It uses up a receive, and a target that is
+//! not polling posts none, so the origin sends one only when the target has *allowed* it, by
+//! writing a count into the origin's mailbox. Targets allow wakes only while a thread of their
+//! engine sleeps on a word. Signals to one that spins therefore cost nothing extra.
+//!
+//! A signal that left before the count arrived comes with no wake. So after allowing any, the
+//! target also looks at its words again at doubling intervals, until the timeout has passed and no
+//! such signal can still be on its way.
+
+use std::time::{Duration, Instant};
+
+use super::link::{State, WAKES_ALLOWED};
+use super::{Post, RESERVE, Worker};
+use crate::{PeerId, Result, verbs};
+
+/// The most wakes that a peer is allowed at once. With two, it has one while the other returns.
+pub(super) const CREDITS: u32 = 2;
+const FIRST_RECHECK: Duration = Duration::from_micros(100);
+
+#[derive(Default)]
+pub(super) struct Wakes {
+    /// The peers that could be allowed more.
+    pub owed: Vec<PeerId>,
+    /// When to look again, and the interval that led there.
+    recheck: Option<(Instant, Duration)>,
+}
+
+impl Wakes {
+    pub fn recheck_at(&self) -> Option<Instant> {
+        self.recheck.map(|(at, _)| at)
+    }
+}
+
+impl Worker {
+    /// Whether the peer has allowed a wake that has not been sent.
+    pub(crate) fn may_wake(&self, index: usize) -> bool {
+        let link = &self.links[index];
+        link.mail(WAKES_ALLOWED) > link.wakes.sent
+    }
+
+    /// Sends a wake behind all that the first lane has, if one is allowed.
+    pub(crate) fn wake(&mut self, index: usize) -> Result<()> {
+        if self.may_wake(index) {
+            self.admit(index, 0)?;
+            let link = &mut self.links[index];
+            link.wakes.sent += 1;
+            let wake = verbs::Request::write_with_immediate((), link.lanes[0].mailbox, 0).fenced();
+            self.submit(index, Post { chore: true, awaited: true, ..Post::default() }, wake)?;
+            // A software device would otherwise hold it back, in the hope of a fuller batch.
+            self.progress();
+        }
+        Ok(())
+    }
+
+    pub(super) fn note_wake(&mut self, index: usize) {
+        let link = &mut self.links[index];
+        if link.wakes.allowed - link.wakes.received == u64::from(CREDITS) {
+            self.wakes.owed.push(link.id);
+        }
+        link.wakes.received += 1;
+        self.engine.shared.inboxes.wake_sleepers(&self.sleep.inbox);
+    }
+
+    /// Allows the wakes that are owed, if anybody sleeps on a word.
+    pub(super) fn allow_wakes(&mut self) {
+        if self.wakes.owed.is_empty() || !self.engine.shared.inboxes.has_sleepers(&self.sleep.inbox)
+        {
+            return;
+        }
+        let mut owed = std::mem::take(&mut self.wakes.owed);
+        owed.retain(|&peer| {
+            self.find(peer).is_ok_and(|index| matches!(self.allow(index), Ok(false)))
+        });
+        self.wakes.owed = owed;
+    }
+
+    /// Tells whether it could be done now.
+    fn allow(&mut self, index: usize) -> Result<bool> {
+        let link = &mut self.links[index];
+        if matches!(link.state, State::Offered) || !link.is_open()? {
+            return Ok(false);
+        }
+        let (lane, rail) = (&link.lanes[0], &mut self.rails[0]);
+        if !lane.has_room() || rail.credits <= RESERVE {
+            self.want_everything();
+            return Ok(false);
+        }
+        while link.wakes.allowed - link.wakes.received < u64::from(CREDITS) {
+            rail.cq.qp(lane.qp)?.post_receive(0, ())?;
+            link.wakes.allowed += 1;
+        }
+        let (count, to) = (link.wakes.allowed.to_le_bytes(), lane.mailbox.at(WAKES_ALLOWED as u64));
+        let how = Post { chore: true, awaited: true, ..Post::default() };
+        self.submit(index, how, verbs::Request::write(&count, to))?;
+        self.want(index);
+
+        let first = Instant::now() + FIRST_RECHECK;
+        (self.wakes.recheck, self.next_tick) = (Some((first, FIRST_RECHECK)), Some(first));
+        Ok(true)
+    }
+
+    /// Has every sleeper look at its word, if that is due. Tells whether it was.
+    pub(super) fn recheck_words(&mut self, now: Instant) -> bool {
+        let Some((_, interval)) = self.wakes.recheck.filter(|&(at, _)| at <= now) else {
+            return false;
+        };
+        let shared = &self.engine.shared;
+        shared.inboxes.wake_sleepers(&self.sleep.inbox);
+        self.wakes.recheck =
+            (interval < shared.timeout).then(|| (now + 2 * interval, 2 * interval));
+        true
+    }
+}
