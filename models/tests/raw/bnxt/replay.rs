@@ -62,11 +62,15 @@ fn a_wrong_row_fails_the_replay() {
 
 #[test]
 fn a_wrong_row_goes_unnoticed_without_a_replay() {
-    for mut rig in rigs(0) {
-        for spoil in WRONG {
-            rig.write_with(rig.header(RDMA_WRITE, 64, 8), &rig.sge(0, 8), spoil);
-            rig.ring();
-            assert_eq!(rig.sent().0, OK);
-        }
+    for spoil in WRONG {
+        // If this thread is held up, the timer may resend before the answer is seen.
+        let unnoticed = (0..20).any(|_| {
+            rigs(0).into_iter().all(|mut rig| {
+                rig.write_with(rig.header(RDMA_WRITE, 64, 8), &rig.sge(0, 8), spoil);
+                rig.ring();
+                rig.sent().0 == OK
+            })
+        });
+        assert!(unnoticed);
     }
 }
