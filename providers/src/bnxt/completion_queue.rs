@@ -21,6 +21,7 @@ use super::Queues;
 use super::context::Context;
 use super::cursor::Cursor;
 use super::doorbell::Doorbell;
+use super::shape::doorbell_interval;
 use super::toggle::Toggle;
 use super::tracker::Tracker;
 use crate::Result;
@@ -93,11 +94,9 @@ impl Cq {
         Ok(cq)
     }
 
-    /// The ring must hold `depth` completions and each queue pair's terminal entry, and one place
-    /// stays empty. What is left over can hold entries that the NIC does not know to be free.
     fn choose_interval(&mut self) {
-        let (entries, qps) = (self.cursor.entries(), self.trackers.iter().flatten().count());
-        self.interval = entries.saturating_sub(self.depth + qps as u32).clamp(1, entries / 2);
+        let qps = self.trackers.iter().flatten().count() as u32;
+        self.interval = doorbell_interval(self.cursor.entries(), self.depth, qps);
         self.settle();
     }
 

@@ -105,6 +105,14 @@ impl Rules {
     }
 }
 
+/// After how many entries of a completion ring its doorbell must ring.
+///
+/// The ring must hold `depth` completions and each queue pair's terminal entry, and one place stays
+/// empty. What is left over can hold entries that the NIC does not know to be free.
+pub(super) fn doorbell_interval(entries: u32, depth: u32, qps: u32) -> u32 {
+    entries.saturating_sub(depth + qps).clamp(1, entries / 2)
+}
+
 impl SendShape {
     /// The bytes that one step of the doorbell's index covers.
     pub fn unit(&self) -> usize {
@@ -168,6 +176,21 @@ mod tests {
         assert_eq!((shape.size, shape.longest, shape.msn_entries), (1792, 6, Some(1024)));
         assert_eq!(shape.pinned_bytes(), (1792 + 2048) * 16);
         assert_eq!(THOR2.receive(&limits(128, 64)), ReceiveShape { entries: 129, stride: 48 });
+    }
+
+    #[test]
+    fn a_completion_ring_survives_the_failure_of_every_queue_pair() {
+        for rules in [THOR, Rules { powers_of_two: true, ..THOR }] {
+            for depth in (1..70).chain([rules.deepest_cq()]) {
+                let entries = rules.completion_entries(2 * depth);
+                for qps in 0..=depth {
+                    let untold = doorbell_interval(entries, depth, qps) - 1;
+                    assert!(untold + depth + qps < entries, "{depth} deep, {qps} queue pairs");
+                }
+                // With one queue pair it rings as rdma-core does.
+                assert_eq!(doorbell_interval(entries, depth, 1), entries / 2);
+            }
+        }
     }
 
     #[test]

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use bellpull_hw_specs::bnxt::{MsnSearch, PsnSearchExt, RdmaHdr, RecvHdr, SLOT, Sge};
 use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
 use zerocopy::{FromBytes, IntoBytes};
 
 use super::receive_queue::ReceiveQueue;
@@ -158,7 +159,7 @@ fn body() -> impl Strategy<Value = Body> {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig::with_cases(64))]
+    #![proptest_config(ProptestConfig { cases: 96, rng_seed: RngSeed::Fixed(1), ..Default::default() })]
 
     /// Each step posts, and then has the NIC report that many requests with one CQE. The script is
     /// repeated until the NIC's count of requests has wrapped twice.

@@ -59,6 +59,7 @@ impl Tracker {
     /// the position, and whether the count has arrived.
     #[inline(always)]
     pub fn pass_quickly(&mut self, reported: u16) -> Option<(u32, bool)> {
+        // One request alone needs no loop.
         if self.count + 1 == reported.into() {
             let position = self.position();
             (self.slot, self.count) = (self.after(self.slot), reported.into());

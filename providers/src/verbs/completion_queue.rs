@@ -147,7 +147,7 @@ impl CompletionQueue {
     /// order of posting.
     ///
     /// A failed request is a completion too. An error means that the device wrote an entry that
-    /// fits no outstanding request.
+    /// fits no outstanding request, or would not stop a queue pair that has failed.
     #[inline(always)]
     pub fn poll(&mut self) -> Result<Option<Completion>> {
         if self.backlog.is_empty() {

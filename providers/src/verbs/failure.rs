@@ -5,8 +5,8 @@ use std::collections::VecDeque;
 use super::ledger::Ledger;
 use super::queue_pair::Qp;
 use super::{Completion, Failure, Status};
+use crate::Result;
 use crate::provider::{Queue, WorkQueues};
-use crate::{ErrorKind, Result};
 
 impl Qp {
     /// Has the device put it in the error state, unless it is known to have let go already. Once
@@ -48,16 +48,12 @@ impl Qp {
     }
 
     /// Flushes both queues, for a device that does not. A buffer must not come back while the NIC
-    /// can still write it, so the kernel is asked first. If it refuses, the requests stay
-    /// outstanding until the queue pair is aborted or destroyed.
+    /// can still write it, so the kernel is asked first.
     pub fn flush(&mut self, into: &mut VecDeque<Result<Completion>>) {
         self.close();
-        match self.stop() {
-            // When a device is removed, the kernel destroys its queue pairs.
-            Err(error) if error.kind() != ErrorKind::DeviceFailed => {
-                return into.push_back(Err(error.about(self.domain.device().name())));
-            }
-            _ => {}
+        if let Err(error) = self.stop() {
+            let error = error.remedy("its requests end when it is aborted or destroyed");
+            return into.push_back(Err(error.about(self.domain.device().name())));
         }
         for queue in [Queue::Send, Queue::Receive] {
             for position in self.ledger(queue).positions() {

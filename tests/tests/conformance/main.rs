@@ -6,6 +6,7 @@
 mod addresses;
 mod allocations;
 mod atomics;
+mod bnxt;
 mod errors;
 mod events;
 mod flush;
@@ -115,6 +116,13 @@ const ALONE: Cases = cases![lifetimes::every_drop_order, addresses::udp_source_p
 /// These come between a provider and its kernel.
 const MODELS: Cases = cases![teardown::no_command_fails, teardown::refusal_is_not_removal,];
 
+/// These concern what only a bnxt leaves to its driver.
+const BNXT: Cases = cases![
+    bnxt::buffers_wait_for_the_kernel,
+    bnxt::flush_needs_no_terminal_entry,
+    bnxt::unknown_chip,
+];
+
 /// These change the kernel's devices or the process's limits, so they run only in the guest.
 const GUEST: Cases = cases![kernel::port_events, kernel::locked_memory_limit];
 
@@ -162,8 +170,9 @@ impl Plan {
             for lossy in tables.chain([near.clone()]).map(Target::lossy) {
                 self.add(&lossy.label, &Rig::of(&lossy), &[TRAFFIC], Company::Any);
             }
-            if Model::named(&near.label).is_some() {
-                self.add(&near.label, &Rig::of(near), &[MODELS], Company::Any);
+            if let Some(model) = Model::named(&near.label) {
+                let groups: &[_] = if model == Model::Mlx5 { &[MODELS] } else { &[MODELS, BNXT] };
+                self.add(&near.label, &Rig::of(near), groups, Company::Any);
             }
 
             for far in targets.iter().filter(|far| far.label != near.label) {

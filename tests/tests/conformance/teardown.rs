@@ -2,7 +2,7 @@
 
 use std::io;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
 
 use bellpull::ErrorKind;
 use bellpull::verbs::{Access, Device, DeviceOptions, QpOptions, Region, Remote, Request};
@@ -16,10 +16,13 @@ use crate::rig::{End, Rig};
 
 /// Stands between a provider and a model.
 #[derive(Debug)]
-struct Meddler {
+pub struct Meddler {
     kernel: Arc<dyn Kernel>,
     /// How many of the next commands get EIO.
-    to_refuse: AtomicU32,
+    pub to_refuse: AtomicU32,
+    /// Whether the next command succeeds without being done. It must have no response, and the
+    /// device no work.
+    pub swallow: AtomicBool,
     /// How many commands the model has failed.
     failed: AtomicU32,
 }
@@ -33,6 +36,9 @@ unsafe impl Kernel for Meddler {
     unsafe fn ioctl(&self, message: &mut [u8]) -> io::Result<()> {
         if self.to_refuse.fetch_update(Relaxed, Relaxed, |left| left.checked_sub(1)).is_ok() {
             return Err(io::Error::from_raw_os_error(libc::EIO));
+        }
+        if self.swallow.swap(false, Relaxed) {
+            return Ok(());
         }
         // SAFETY: the caller's promise.
         let result = unsafe { self.kernel.ioctl(message) };
@@ -49,10 +55,11 @@ unsafe impl Kernel for Meddler {
     }
 }
 
-fn open(rig: &Rig) -> Outcome<(Device, Arc<Meddler>)> {
+pub fn open(rig: &Rig) -> Outcome<(Device, Arc<Meddler>)> {
     let model = Model::named(&rig.near.label).expect("a model");
     let kernel = boot(model, &ModelOptions::default(), false)?.open()?;
-    let meddler = Arc::new(Meddler { kernel, to_refuse: 0.into(), failed: 0.into() });
+    let meddler =
+        Arc::new(Meddler { kernel, to_refuse: 0.into(), swallow: false.into(), failed: 0.into() });
     let (name, driver, options) = (model.name(), model.driver(), DeviceOptions::default());
     Ok((seam::open_model(name, driver, Model::ABI_VERSION, meddler.clone(), &options)?, meddler))
 }
