@@ -9,6 +9,7 @@ mod spin;
 use std::net::SocketAddr;
 use std::ops::{Deref, DerefMut};
 use std::os::fd::BorrowedFd;
+use std::path::PathBuf;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, TryLockError};
@@ -39,6 +40,8 @@ pub struct Options {
     pub socket_buffer: usize,
     /// Whether to send many packets in one call, where the kernel can.
     pub offload: bool,
+    /// A file to which the packets that leave and arrive are written, in the pcap format.
+    pub capture: Option<PathBuf>,
 }
 
 impl Default for Options {
@@ -49,6 +52,7 @@ impl Default for Options {
             faults: Faults::default(),
             socket_buffer: 4 << 20,
             offload: true,
+            capture: None,
         }
     }
 }

@@ -39,7 +39,10 @@ pub(super) struct Step {
 impl<H: Host> Nic<H> {
     pub(super) fn open(host: H, options: &Options) -> io::Result<Self> {
         options.faults.validate()?;
-        let udp = Udp::open(options.address, options.socket_buffer, options.offload)?;
+        let mut udp = Udp::open(options.address, options.socket_buffer, options.offload)?;
+        if let Some(path) = &options.capture {
+            udp.capture_to(path)?;
+        }
         Ok(Self {
             transport: Transport::new(host, udp.buffer()),
             link: Faulty::new(udp, options.faults),

@@ -1,5 +1,6 @@
 //! What carries packets: UDP sockets, and wrappers around them.
 
+mod capture;
 mod faults;
 mod gids;
 #[allow(unsafe_code)]

@@ -9,6 +9,7 @@ use std::{fmt, io};
 use bellpull_hw_specs::roce::UDP_PORT;
 
 use super::Link;
+use super::capture::Capture;
 use super::gids::is_ipv4;
 use super::socket::{Arrival, BATCH, DATAGRAM, Role, Socket};
 use crate::icrc::Envelope;
@@ -28,6 +29,7 @@ pub struct Udp {
     /// When the sockets were last read, if that found them empty.
     empty_at: Option<Instant>,
     offload: bool,
+    capture: Option<Capture>,
     pub bad_icrc: u64,
     pub send_errors: u64,
 }
@@ -59,9 +61,16 @@ impl Udp {
             source_ports: HashMap::new(),
             inbox: inbox.map_err(|_| io::ErrorKind::OutOfMemory)?,
             empty_at: None,
+            capture: None,
             bad_icrc: 0,
             send_errors: 0,
         })
+    }
+
+    pub fn capture_to(&mut self, path: &std::path::Path) -> io::Result<()> {
+        let failed = |error| explain(&error, format!("cannot write {}", path.display()));
+        self.capture = Some(Capture::create(path).map_err(failed)?);
+        Ok(())
     }
 
     pub fn local(&self) -> SocketAddr {
@@ -141,13 +150,17 @@ impl Udp {
     }
 
     /// Seals the packets in `bytes` and sends them in one call.
-    fn transmit(&self, route: &Route, bytes: &mut [u8], stride: usize) -> io::Result<()> {
+    fn transmit(&mut self, route: &Route, bytes: &mut [u8], stride: usize) -> io::Result<()> {
         let chosen = self.chosen_source(route).and_then(|source| self.source_ports.get(&source));
         let socket = chosen.and_then(|shared| shared.socket.as_ref()).unwrap_or(&self.main);
         let source = SocketAddrV6::new(*route.source.ip(), socket.local.port(), 0, 0);
         let arrival = Arrival { source, destination: route.destination, len: bytes.len(), stride };
         each_packet(arrival, bytes, |envelope, index, packet| envelope.seal(index, packet));
-        socket.send(route, bytes, stride)
+        socket.send(route, bytes, stride)?;
+        if let Some(capture) = &mut self.capture {
+            capture.record(arrival, route.traffic_class, bytes);
+        }
+        Ok(())
     }
 
     /// To the transport, a packet that cannot be sent is one more lost packet.
@@ -204,6 +217,14 @@ impl Link for Udp {
         let others = self.well_known.values().map(|shared| &shared.socket);
         for socket in std::iter::once(&self.main).chain(others) {
             let count = socket.receive(&mut self.inbox, most, |arrival, bytes| {
+                // What a device sends to itself was recorded as it left.
+                if let Some(capture) = &mut self.capture
+                    && (arrival.source.ip() != arrival.destination.ip()
+                        || self.main.local.ip().is_unspecified()
+                            && arrival.source.port() != self.main.local.port())
+                {
+                    capture.record(arrival, 0, bytes);
+                }
                 each_packet(arrival, bytes, |envelope, index, packet| {
                     if envelope.verify(index, packet) {
                         deliver(arrival.source.ip(), arrival.destination.ip(), packet);
