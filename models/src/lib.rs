@@ -24,6 +24,10 @@ pub use catalogue::catalogue;
 pub use machine::{Machine, boot};
 #[doc(hidden)]
 pub use options::{Model, ModelOptions};
+#[doc(hidden)]
+pub use user::Process;
+#[doc(hidden)]
+pub use uverbs::Session;
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)

@@ -10,8 +10,9 @@ use bellpull_roce::{Options, Progress};
 
 use crate::bnxt::{Bnxt, Generation};
 use crate::mlx5::Mlx5;
-use crate::nic::{Nic, Rings};
-use crate::uverbs::{Card, Driver, Port};
+use crate::nic::{Nic, Rings, spelling};
+use crate::user::Process;
+use crate::uverbs::{Card, Driver, Port, Session};
 use crate::{Model, ModelOptions};
 
 /// Higher LIDs are for multicast.
@@ -21,6 +22,12 @@ const LAST_UNICAST_LID: u16 = 0xbfff;
 pub trait Machine: Debug + Send + Sync {
     /// Opens its device node, once more.
     fn open(self: Arc<Self>) -> io::Result<Arc<dyn Kernel>>;
+
+    /// Opens its device node for another process.
+    fn serve(self: Arc<Self>, process: Process) -> io::Result<Box<dyn Session>>;
+
+    /// Reads a file under `/sys/class/infiniband/<device>/`, less its final newline.
+    fn attribute(&self, path: &str) -> io::Result<String>;
 
     /// The `RDMA_DRIVER_*` number of its kernel driver.
     fn driver_id(&self) -> u32;
@@ -32,6 +39,14 @@ pub trait Machine: Debug + Send + Sync {
 impl<D: Driver> Machine for Card<D> {
     fn open(self: Arc<Self>) -> io::Result<Arc<dyn Kernel>> {
         Card::open(&self)
+    }
+
+    fn serve(self: Arc<Self>, process: Process) -> io::Result<Box<dyn Session>> {
+        Card::serve(&self, process)
+    }
+
+    fn attribute(&self, path: &str) -> io::Result<String> {
+        Ok(self.sysfs(path)?)
     }
 
     fn driver_id(&self) -> u32 {
@@ -47,6 +62,7 @@ impl<D: Driver> Machine for Card<D> {
 pub fn boot(model: Model, options: &ModelOptions, stepped: bool) -> io::Result<Arc<dyn Machine>> {
     let mut link = Options::default();
     link.address = options.address;
+    link.capture = options.capture.clone();
     link.progress = if stepped { Progress::Manual } else { Progress::Thread };
     (link.faults.seed, link.faults.loss) = (options.seed, options.loss);
     let ethernet = &ModelOptions { infiniband: false, ..options.clone() };
@@ -64,6 +80,7 @@ fn assemble<D: Driver>(
 ) -> io::Result<Arc<dyn Machine>> {
     let nic = match options.infiniband {
         true => start_on_infiniband(link, options)?,
+        false if options.emulated && link.address.is_none() => start_on_loopback(link, options)?,
         false => Nic::start(&link, options)?,
     };
     // Locally administered, and unique among the models that can reach each other on one host.
@@ -74,6 +91,21 @@ fn assemble<D: Driver>(
         false => Port::roce(nic.gids(), nic.lid()),
     };
     Ok(Arc::new(Card { driver, guid, port, nic }))
+}
+
+/// Binds a free port among those that Linux hands out, on the address that spells it.
+fn start_on_loopback<R: Rings>(mut link: Options, options: &ModelOptions) -> io::Result<Nic<R>> {
+    let mut attempts = 0..256;
+    // Seeded by the process ID too, as runs that start together must not try the same ports.
+    let mut random = fastrand::Rng::with_seed(fastrand::u64(..) ^ u64::from(std::process::id()));
+    loop {
+        link.address = Some(spelling(random.u16(0x8000..=LAST_UNICAST_LID)));
+        match Nic::start(&link, options) {
+            Err(error) if error.kind() == io::ErrorKind::AddrInUse && attempts.next().is_some() => {
+            }
+            started => return started,
+        }
+    }
 }
 
 /// Binds a UDP port whose number can serve as a LID.

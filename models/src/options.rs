@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::net::SocketAddr;
+use std::path::PathBuf;
 
 use bellpull_providers::{DeviceOptions, Error, ErrorKind, Result, text};
 
@@ -82,6 +83,11 @@ pub struct ModelOptions {
     pub msn_table: bool,
     /// The chip number that a bnxt reports, in place of its own.
     pub chip: Option<u16>,
+    /// A file to which its packets are written, in the pcap format.
+    pub capture: Option<PathBuf>,
+    /// Whether it serves programs that know nothing of Bellpull. Without an `address` it then
+    /// takes one on loopback that spells its UDP port, and on port 4791 it ignores LIDs.
+    pub emulated: bool,
 }
 
 impl Default for ModelOptions {
@@ -98,6 +104,8 @@ impl Default for ModelOptions {
             pacing: false,
             msn_table: false,
             chip: None,
+            capture: None,
+            emulated: false,
         }
     }
 }

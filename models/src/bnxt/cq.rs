@@ -161,11 +161,7 @@ impl Cq {
         let mut cqe = completion.encode(handle, junk);
         cqe.cqe_type_toggle |= Self::FIRST_PHASE ^ u8::from(self.produced() >= self.laps.depth);
         let start = self.laps.index(self.produced()) as usize * size_of::<CqBase>();
-        // The word with the phase goes last.
-        let [body @ .., phased, tail]: [u32; 8] = transmute!(cqe);
-        ring.write(start, &body);
-        ring.write(start + size_of_val(&body) + size_of_val(&phased), &tail);
-        ring.store(start + size_of_val(&body), phased);
+        ring.publish(start, &cqe, std::mem::offset_of!(CqBase, cqe_type_toggle));
 
         if self.alarm.count(completion.solicits()) {
             self.raise();

@@ -1,5 +1,6 @@
 //! A completion queue, as the NIC fills it and raises its events.
 
+use std::mem::offset_of;
 use std::sync::Arc;
 
 use bellpull_hw_specs::mlx5::{
@@ -154,10 +155,7 @@ impl Cq {
         let mut cqe = completion.encode(junk);
         cqe.op_own |= (self.alarm.produced() / entries % 2) as u8;
         let end = ((self.alarm.produced() % entries) as usize + 1) * stride;
-        // The last word holds the owner bit, and so goes last.
-        let [body @ .., last]: [u32; 16] = transmute!(cqe);
-        ring.write(end - size_of::<Cqe64>(), &body);
-        ring.store(end - size_of::<u32>(), last);
+        ring.publish(end - size_of::<Cqe64>(), &cqe, offset_of!(Cqe64, op_own));
 
         if self.alarm.count(completion.solicits()) {
             self.alarm.raise();

@@ -14,6 +14,7 @@ use bellpull_hw_specs::uverbs::{
 use bellpull_providers::seam::Protection;
 use nix::errno::Errno::{EINVAL, ENOENT, EOPNOTSUPP};
 
+use super::combiner::Combiner;
 use super::cq::{self, Cq};
 use super::qp::{self, Qp};
 use super::uar::{self, BF_REG_SIZE, Uars};
@@ -40,6 +41,7 @@ pub(crate) struct Mlx5 {
 pub(crate) struct Context {
     cqe_version: u8,
     pub(super) uars: Uars,
+    combiner: Combiner,
 }
 
 impl Mlx5 {
@@ -155,7 +157,7 @@ impl Driver for Mlx5 {
             ..AllocUcontextResp::default()
         };
         udata.output.write(0, &response);
-        Ok(Context { cqe_version, uars: Uars::default() })
+        Ok(Context { cqe_version, uars: Uars::default(), combiner: Combiner::default() })
     }
 
     fn alloc_pd(&self, _: &mut Context, pdn: u32, udata: Udata<'_>) -> Result<()> {
@@ -280,5 +282,9 @@ impl Driver for Mlx5 {
 
     fn stored(context: &Context, nic: &Nic<Qp>, store: Store<'_>) {
         context.uars.stored(nic, store);
+    }
+
+    fn trapped(context: &Context, nic: &Nic<Qp>, store: Store<'_>) {
+        context.combiner.take(store, |whole| context.uars.stored(nic, whole));
     }
 }

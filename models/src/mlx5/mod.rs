@@ -3,6 +3,7 @@
 //! [`driver`] and [`uar`] follow `drivers/infiniband/hw/mlx5` in Linux 6.12. [`qp`], [`wqe`] and
 //! [`cq`] are the silicon, as far as the kernel's and rdma-core's use of it shows.
 
+mod combiner;
 mod cq;
 mod driver;
 mod qp;

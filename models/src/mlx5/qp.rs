@@ -33,6 +33,8 @@ pub(crate) struct Qp {
     qpn: u32,
     /// What the send record held at the last doorbell.
     announced: u16,
+    /// Where the entries begin that the last doorbell with any news announced.
+    batch: u16,
     /// Where the oldest send entry that has not completed begins.
     retired: u16,
     next_receive: u16,
@@ -40,7 +42,7 @@ pub(crate) struct Qp {
 
 impl Qp {
     pub(super) fn new(context: Context) -> Self {
-        Self { context, qpn: 0, announced: 0, retired: 0, next_receive: 0 }
+        Self { context, qpn: 0, announced: 0, batch: 0, retired: 0, next_receive: 0 }
     }
 
     pub(super) fn receive_entries(&self) -> usize {
@@ -75,16 +77,20 @@ impl Qp {
             "the record went backwards",
         )?;
         // The record is credible, so its entries are at least flushed if the rest is wrong.
-        let before = std::mem::replace(&mut self.announced, produced);
+        if produced != self.announced {
+            self.batch = std::mem::replace(&mut self.announced, produced);
+        }
 
         require(uar == self.context.uar, "it came through another UAR than the queue pair's")?;
         let end = control.counter().wrapping_add(control.blocks());
         require(end == produced, "it is not for the last entry that the record counts")?;
         let mut len = stored.len();
         if len > 8 {
-            let whole = usize::from(control.blocks()) * SEND_WQE_BB;
-            require(len == whole, "the BlueFlame copy is not the entry's blocks")?;
-            require(control.counter() == before, "BlueFlame was used for one of several entries")?;
+            require(len == control.ring_bytes(), "the BlueFlame copy is not the entry's blocks")?;
+            require(
+                control.counter() == self.batch,
+                "BlueFlame was used for one of several entries",
+            )?;
             len = control.size();
         }
         let mut in_ring = [0; LONGEST_STORE];

@@ -3,10 +3,9 @@
 use std::collections::BTreeMap;
 
 use bellpull_hw_specs::mlx5::{
-    BF_OFFSET, CQ_DOORBELL, CtrlSeg, NON_FP_BFREGS_PER_UAR, attr, method, object, uar_type,
+    BF_OFFSET, CQ_DOORBELL, NON_FP_BFREGS_PER_UAR, attr, method, object, uar_type,
 };
 use nix::errno::Errno::{EINVAL, ENOMEM, EOPNOTSUPP};
-use zerocopy::IntoBytes;
 
 use super::Mlx5;
 use super::qp::Qp;
@@ -17,6 +16,8 @@ use crate::uverbs::{Bundle, File, Method, Spec, Store};
 
 /// Both halves of a BlueFlame register, in bytes.
 pub(super) const BF_REG_SIZE: usize = 512;
+
+const BF_END: usize = BF_OFFSET + NON_FP_BFREGS_PER_UAR * BF_REG_SIZE;
 
 /// How many UARs one context may hold.
 const MOST_UARS: u64 = 1 << 12;
@@ -64,7 +65,6 @@ impl Uars {
     /// Decodes a store by the register that it hit.
     pub(super) fn stored(&self, nic: &Nic<Qp>, Store { offset, bytes }: Store<'_>) {
         const HALF: usize = BF_REG_SIZE / 2;
-        const BF_END: usize = BF_OFFSET + NON_FP_BFREGS_PER_UAR * BF_REG_SIZE;
         let Some((start, uar)) = self.0.range(..=offset).next_back() else {
             return tracing::error!("a store at {offset:#x} is in no UAR");
         };
@@ -74,8 +74,7 @@ impl Uars {
                 nic.ring_cq(doorbell as u32, |cq| cq.arm(uar.page_id, (doorbell >> 32) as u32));
             }
             (register @ BF_OFFSET..BF_END, Some(doorbell)) => {
-                let mut control = Control(CtrlSeg::default());
-                control.0.as_mut_bytes()[..8].copy_from_slice(doorbell);
+                let control = Control::of_doorbell(doorbell);
                 nic.ring_sq(control.qpn(), |qp| {
                     qp.ring(uar.page_id, control, bytes)?;
                     if !register.is_multiple_of(HALF) || bytes.len() > HALF {
@@ -93,6 +92,11 @@ impl Uars {
             ),
         }
     }
+}
+
+/// Whether an offset in the node is among the send registers of a UAR.
+pub(super) fn is_send_register(offset: u64) -> bool {
+    (BF_OFFSET..BF_END).contains(&((offset % page_size()) as usize))
 }
 
 /// As `mlx5_entry_to_mmap_offset`: the index goes around a command byte, which starts at 9.

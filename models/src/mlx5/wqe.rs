@@ -5,7 +5,7 @@ use bellpull_hw_specs::mlx5::{
     ctrl, opcode,
 };
 use bellpull_roce::{Atomic, Operation, Remote, SendWqe, Sge, Status};
-use zerocopy::FromBytes;
+use zerocopy::{FromBytes, IntoBytes};
 
 use super::{MAX_MESSAGE, MAX_WQE_SIZE};
 
@@ -21,6 +21,13 @@ fn require(condition: bool, reason: &'static str) -> Result<(), Flaw> {
 pub(super) struct Control(pub(super) CtrlSeg);
 
 impl Control {
+    /// As much of one as a doorbell carries.
+    pub(super) fn of_doorbell(doorbell: &[u8; 8]) -> Self {
+        let mut control = CtrlSeg::default();
+        control.as_mut_bytes()[..8].copy_from_slice(doorbell);
+        Self(control)
+    }
+
     pub(super) fn opcode(self) -> u8 {
         self.0.opmod_idx_opcode.get() as u8
     }
@@ -41,6 +48,10 @@ impl Control {
     /// How much of the ring it takes. Even one that claims no size takes a block.
     pub(super) fn blocks(self) -> u16 {
         self.size().div_ceil(SEND_WQE_BB).max(1) as u16
+    }
+
+    pub(super) fn ring_bytes(self) -> usize {
+        usize::from(self.blocks()) * SEND_WQE_BB
     }
 
     pub(super) fn signaled(self) -> bool {

@@ -4,14 +4,13 @@ use std::collections::{BTreeSet, HashMap, HashSet, VecDeque};
 use std::time::{Duration, Instant};
 
 use bellpull_hw_specs::uverbs::{access, event};
-use bellpull_providers::keys::{Keys, Registration};
 use bellpull_roce::{
     Access, Atomic, Denied, Event, Host, Notice, Operation, Place, Psn, RecvCompletion, RecvWqe,
-    Rights, SendCompletion, SendWqe, Start, Status,
+    SendCompletion, SendWqe, Start, Status,
 };
-use nix::errno::Errno::ENOMEM;
 use slab::Slab;
 
+use super::memory::Regions;
 use super::{Memory, Overrun, Parts, Queue, Rings};
 use crate::ModelOptions;
 
@@ -44,8 +43,7 @@ pub(super) struct Chip<R: Rings> {
     /// Each queue pair's place in `pairs`, by its number.
     pub(super) slots: HashMap<u32, usize>,
     pub(super) cqs: HashMap<u32, R::Cq>,
-    keys: Keys,
-    memory: HashMap<u32, Memory>,
+    keys: Regions,
     notices: VecDeque<Notice>,
     /// The slots of the queue pairs in error.
     failed: BTreeSet<usize>,
@@ -67,8 +65,7 @@ impl<R: Rings> Chip<R> {
             pairs: Slab::new(),
             slots: HashMap::new(),
             cqs: HashMap::new(),
-            keys: Keys::default(),
-            memory: HashMap::new(),
+            keys: Regions::default(),
             notices: VecDeque::new(),
             failed: BTreeSet::new(),
             progressed: BTreeSet::new(),
@@ -88,31 +85,14 @@ impl<R: Rings> Chip<R> {
         iova: u64,
         rights: u32,
     ) -> crate::user::Result<u32> {
-        let (base, len) = match &memory {
-            Memory::Pinned(span) => (span.as_ptr(), span.len() as u64),
-            Memory::Mapped(mapping) => (mapping.as_mut_ptr(), mapping.len() as u64),
-        };
-        let grants = |right| rights & right != 0;
-        let local_write = grants(access::LOCAL_WRITE);
-        let remote = Rights {
-            read: grants(access::REMOTE_READ),
-            write: local_write && grants(access::REMOTE_WRITE),
-            atomic: local_write && grants(access::REMOTE_ATOMIC),
-        };
-        let registration = Registration { domain: pdn, base, iova, len, local_write, remote };
-        // SAFETY: the core pins or maps for writing whatever is registered with `LOCAL_WRITE`. A
-        // mapping is kept below for as long as its key, and for a pinned range the caller of
-        // `Kernel::ioctl` answers until it deregisters.
-        let key = unsafe { self.keys.insert(registration) }.map_err(|_| ENOMEM)?;
-        self.memory.insert(key, memory);
-        self.relaxed.extend(grants(access::RELAXED_ORDERING).then_some(key));
+        let key = self.keys.insert(pdn, memory, iova, rights)?;
+        self.relaxed.extend((rights & access::RELAXED_ORDERING != 0).then_some(key));
         Ok(key)
     }
 
     pub(super) fn deregister(&mut self, key: u32) {
         self.place_all();
         self.keys.remove(key);
-        self.memory.remove(&key);
         self.relaxed.remove(&key);
     }
 
@@ -259,12 +239,7 @@ impl<R: Rings> Host for Chip<R> {
 
     fn atomic(&mut self, slot: usize, place: Place, atomic: Atomic) -> Result<u64, Denied> {
         self.place(slot);
-        if R::COHERENT_ATOMICS {
-            return self.keys.atomic(self.domain(slot), place, atomic);
-        }
-        // The two halves are a trip over PCIe apart, in which the CPU may do anything.
-        let trip = || (0..16).for_each(|_| std::hint::spin_loop());
-        self.keys.split_atomic(self.domain(slot), place, atomic, trip)
+        self.keys.atomic(self.domain(slot), place, atomic, R::COHERENT_ATOMICS)
     }
 
     fn event(&mut self, slot: usize, what: Event) {

@@ -1,8 +1,10 @@
 //! The part of the silicon that is the same for every vendor: queue pairs on the RC transport,
 //! memory keys, and the commands by which a kernel driver manages them.
 
+mod address;
 mod alarm;
 mod chip;
+mod memory;
 mod rings;
 
 use std::net::{Ipv4Addr, Ipv6Addr};
@@ -13,26 +15,19 @@ use bellpull_hw_specs::uverbs::{QueryQpResp, access, event, qp_state};
 use bellpull_roce::{
     Device, LocalGid, Mtu, Options, Path, Psn, QpState, Receiving, Rights, RnrTimer, Sending,
 };
-use memmap2::MmapRaw;
 use nix::errno::Errno::{EADDRNOTAVAIL, EINVAL, ENOMEM, EOPNOTSUPP};
 
+pub(crate) use self::address::spelling;
 pub(crate) use self::alarm::{Alarm, Armed};
 use self::chip::{Chip, Pair};
+pub(crate) use self::memory::Memory;
 pub(crate) use self::rings::{Overrun, Queue, Rings};
 use crate::ModelOptions;
-use crate::user::{Result, Span, ensure};
+use crate::user::{Result, ensure};
 use crate::uverbs::{Port, Source};
 
 /// Whether a doorbell is in order, or else why not.
 type Verdict = std::result::Result<(), &'static str>;
-
-/// What a memory key stands for.
-#[derive(Debug)]
-pub(crate) enum Memory {
-    Pinned(Span),
-    /// The device's own mapping of a dma-buf.
-    Mapped(MmapRaw),
-}
 
 /// What a queue pair is made of.
 #[derive(Debug)]
@@ -50,12 +45,16 @@ pub(crate) struct Nic<R: Rings> {
     device: Device<Chip<R>>,
     domains: AtomicU32,
     queues: AtomicU32,
+    /// Whether a LID on Ethernet means nothing, as to a NIC.
+    ignores_lids: bool,
 }
 
 impl<R: Rings> Nic<R> {
     pub(crate) fn start(link: &Options, options: &ModelOptions) -> std::io::Result<Self> {
         let device = Device::open(Chip::new(options), link)?;
-        Ok(Self { device, domains: AtomicU32::new(0x10), queues: AtomicU32::new(0x400) })
+        let (domains, queues) = (AtomicU32::new(0x10), AtomicU32::new(0x400));
+        let ignores_lids = options.emulated && device.lid() == 0;
+        Ok(Self { device, domains, queues, ignores_lids })
     }
 
     pub(crate) fn udp_port(&self) -> u16 {
@@ -202,11 +201,13 @@ impl<R: Rings> Nic<R> {
             tracing::error!("GID {} is RoCE v1, and the model speaks only v2", av.sgid_index);
             return Err(EOPNOTSUPP);
         };
+        let peer = Ipv6Addr::from(av.dgid);
+        let port = address::spelt(peer).unwrap_or(if self.ignores_lids { 0 } else { av.dlid });
         Ok(Path {
             ifindex: source.ifindex,
             source_port: source_port(av.flow_label),
             traffic_class: av.traffic_class,
-            ..Path::new(source.gid, Ipv6Addr::from(av.dgid), av.dlid, qp.dest_qp_num, mtu)
+            ..Path::new(source.gid, peer, port, qp.dest_qp_num, mtu)
         })
     }
 

@@ -26,10 +26,12 @@ fn plain<D: Driver>(file: &mut File<D>, call: &mut Bundle<'_>, command: u32) -> 
     match command {
         cmd::GET_CONTEXT => whole(call, |_: GetContext, call| {
             file.get_context(call.udata())?;
-            let async_fd = file.create_event_file(Kind::Async)?;
+            let async_fd = file.create_event_file(call.udata().caller, Kind::Async)?;
             Ok(GetContextResp { async_fd, num_comp_vectors: COMP_VECTORS })
         }),
-        cmd::QUERY_DEVICE => whole(call, |_: QueryDevice, _| file.query_device()),
+        cmd::QUERY_DEVICE => {
+            whole(call, |_: QueryDevice, call| file.query_device(call.udata().caller))
+        }
         cmd::QUERY_PORT => whole(call, |it: QueryPort, _| file.port()?.attributes(it.port_num)),
         cmd::ALLOC_PD => whole(call, |_: AllocPd, call| file.alloc_pd(call.udata())),
         cmd::DEALLOC_PD => whole(call, |it: DeallocPd, _| file.dealloc_pd(it.pd_handle.into())),
@@ -39,8 +41,10 @@ fn plain<D: Driver>(file: &mut File<D>, call: &mut Bundle<'_>, command: u32) -> 
             file.reg_mr(call.udata().caller, region, None)
         }),
         cmd::DEREG_MR => whole(call, |it: DeregMr, _| file.dereg_mr(it.mr_handle.into())),
-        cmd::CREATE_COMP_CHANNEL => whole(call, |_: CreateCompChannel, _| {
-            Ok(CreateCompChannelResp { fd: file.create_event_file(Kind::Completion)? })
+        cmd::CREATE_COMP_CHANNEL => whole(call, |_: CreateCompChannel, call| {
+            Ok(CreateCompChannelResp {
+                fd: file.create_event_file(call.udata().caller, Kind::Completion)?,
+            })
         }),
         cmd::CREATE_CQ => whole(call, |it: CreateCq, call| {
             let CreateCq { user_handle, cqe, comp_vector, comp_channel, .. } = it;
@@ -74,7 +78,7 @@ fn extended<D: Driver>(file: &mut File<D>, call: &mut Bundle<'_>, command: u32) 
             let least = (size_of::<ExQueryDevice>(), offset_of!(ExQueryDeviceResp, odp_caps));
             exchange(call, least, |it: ExQueryDevice, call| {
                 ensure(it.comp_mask == 0 && it.reserved == 0, EINVAL)?;
-                let base = file.query_device()?;
+                let base = file.query_device(call.udata().caller)?;
                 file.card.driver.query_device(call.udata())?;
                 Ok(ExQueryDeviceResp {
                     base,

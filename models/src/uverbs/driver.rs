@@ -77,6 +77,11 @@ pub(crate) trait Driver: Debug + Send + Sync + Sized + 'static {
 
     /// Passes on a store to a mapped register.
     fn stored(context: &Self::Context, nic: &Nic<Self::Rings>, store: Store<'_>);
+
+    /// Passes on what one instruction has stored, which may be only a piece of a longer copy.
+    fn trapped(context: &Self::Context, nic: &Nic<Self::Rings>, store: Store<'_>) {
+        Self::stored(context, nic, store);
+    }
 }
 
 /// A store to the node's mapping, while the storing thread waits.

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::fs::File;
 use std::io::{Read, Write};
-use std::os::fd::{AsFd, AsRawFd, IntoRawFd};
+use std::os::fd::{AsFd, AsRawFd};
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, Weak};
@@ -15,7 +15,7 @@ use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use zerocopy::IntoBytes;
 
 use crate::lock;
-use crate::user::{Result, errno_of};
+use crate::user::{Caller, Result, errno_of};
 
 /// No pipe holds more records than this: sixteen pages of 64 KiB, at eight bytes each.
 const MOST_UNREAD: usize = 1 << 17;
@@ -41,20 +41,20 @@ struct EventFile {
 
 impl Files {
     /// Returns a file descriptor, which is the caller's to close.
-    pub(super) fn create(&mut self, kind: Kind) -> Result<u32> {
+    pub(super) fn create(&mut self, caller: Caller, kind: Kind) -> Result<u32> {
         self.0.retain(|file| !file.abandoned());
         let (reader, writer) = nix::unistd::pipe2(OFlag::O_CLOEXEC)?;
         let writer = File::from(writer);
         let metadata = writer.metadata().map_err(errno_of)?;
         let identity = (metadata.dev(), metadata.ino());
         self.0.push(EventFile { kind, identity, writer, queue: Weak::new() });
-        Ok(reader.into_raw_fd() as u32)
+        caller.install(reader)
     }
 
     /// The queue behind one of the caller's file descriptors.
-    pub(super) fn find(&mut self, kind: Kind, fd: i64) -> Result<Arc<Queue>> {
+    pub(super) fn find(&mut self, caller: Caller, kind: Kind, fd: i64) -> Result<Arc<Queue>> {
         let fd = i32::try_from(fd).map_err(|_| EINVAL)?;
-        let metadata = std::fs::metadata(format!("/proc/self/fd/{fd}")).map_err(|_| EBADF)?;
+        let metadata = std::fs::metadata(caller.descriptor(fd)).map_err(|_| EBADF)?;
         let wanted = (kind, (metadata.dev(), metadata.ino()));
         self.0.iter_mut().find(|file| (file.kind, file.identity) == wanted).ok_or(EBADF)?.queue()
     }

@@ -150,17 +150,22 @@ impl<D: Driver> File<D> {
         Ok(())
     }
 
-    pub(super) fn create_event_file(&mut self, kind: Kind) -> Result<u32> {
+    pub(super) fn create_event_file(&mut self, caller: Caller, kind: Kind) -> Result<u32> {
         self.context()?;
-        let fd = self.event_files.create(kind)?;
+        let fd = self.event_files.create(caller, kind)?;
         if kind == Kind::Async && self.default_events.is_none() {
-            self.default_events = Some(self.event_files.find(kind, fd.into())?);
+            self.default_events = Some(self.event_files.find(caller, kind, fd.into())?);
         }
         Ok(fd)
     }
 
-    fn async_source(&mut self, fd: Option<i64>, user_handle: u64) -> Result<Arc<Source>> {
-        let named = fd.map(|fd| self.event_files.find(Kind::Async, fd)).transpose()?;
+    fn async_source(
+        &mut self,
+        caller: Caller,
+        fd: Option<i64>,
+        user_handle: u64,
+    ) -> Result<Arc<Source>> {
+        let named = fd.map(|fd| self.event_files.find(caller, Kind::Async, fd)).transpose()?;
         Ok(Source::new(named.or_else(|| self.default_events.clone()), user_handle))
     }
 
@@ -168,11 +173,16 @@ impl<D: Driver> File<D> {
         self.context().map(|_| &self.card.port)
     }
 
-    pub(super) fn query_device(&self) -> Result<QueryDeviceResp> {
+    pub(super) fn query_device(&self, caller: Caller) -> Result<QueryDeviceResp> {
         let attributes = self.card.driver.attributes();
-        let atomics = self.card.nic.has_atomics();
+        let atomic_cap = match self.card.nic.has_atomics() {
+            false => atomic_cap::NONE,
+            // No instruction of ours can reach a word in another process.
+            true if caller.is_foreign() => atomic_cap::HCA,
+            true => attributes.atomic_cap,
+        };
         Ok(QueryDeviceResp {
-            atomic_cap: if atomics { attributes.atomic_cap } else { atomic_cap::NONE },
+            atomic_cap,
             node_guid: self.card.guid.into(),
             sys_image_guid: self.card.guid.into(),
             max_pkeys: self.port()?.pkey_table_len(),
@@ -202,7 +212,7 @@ impl<D: Driver> File<D> {
         region.check()?;
         self.driver()?;
         let pdn = lookup!(self, region.pd, Object::Pd { pdn } => *pdn);
-        let memory = dma_buf.map_or_else(|| region.pin(caller), |fd| region.attach(fd))?;
+        let memory = dma_buf.map_or_else(|| region.pin(caller), |fd| region.attach(caller, fd))?;
         let key = self.card.nic.register(pdn, memory, region.iova, region.access)?;
         let mr_handle = self.insert(Object::Mr { key }, &[region.pd]);
         Ok(RegMrResp { mr_handle, lkey: key, rkey: key })
@@ -214,9 +224,10 @@ impl<D: Driver> File<D> {
 
     pub(super) fn create_cq(&mut self, new: NewCq, call: &Bundle<'_>) -> Result<CreateCqResp> {
         ensure(new.comp_vector < COMP_VECTORS, EINVAL)?;
-        let channel = new.channel.map(|fd| self.event_files.find(Kind::Completion, fd));
+        let caller = call.udata().caller;
+        let channel = new.channel.map(|fd| self.event_files.find(caller, Kind::Completion, fd));
         let channel = Source::new(channel.transpose()?, new.user_handle);
-        let events = self.async_source(new.event_fd, new.user_handle)?;
+        let events = self.async_source(caller, new.event_fd, new.user_handle)?;
         let cqn = self.card.nic.new_cqn();
         let object = Object::Cq { cqn, channel: channel.clone(), events: events.clone() };
 
@@ -249,7 +260,7 @@ impl<D: Driver> File<D> {
         let recv_cqn = lookup!(self, new.recv_cq, Object::Cq { cqn, .. } => *cqn);
         let send_cqn = lookup!(self, new.send_cq, Object::Cq { cqn, .. } => *cqn);
         let pdn = lookup!(self, new.pd, Object::Pd { pdn } => *pdn);
-        let events = self.async_source(new.event_fd, new.user_handle)?;
+        let events = self.async_source(udata.caller, new.event_fd, new.user_handle)?;
 
         let mut cap = new.cap;
         let (driver, context) = self.driver()?;

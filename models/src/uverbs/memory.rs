@@ -1,5 +1,8 @@
 //! What may be registered: `ib_check_mr_access`, `core/umem.c` and `core/umem_dmabuf.c`.
 
+use std::fs::File;
+use std::os::fd::AsRawFd;
+
 use bellpull_hw_specs::uverbs::access::*;
 use bellpull_providers::seam::Protection;
 use memmap2::MmapOptions;
@@ -41,10 +44,14 @@ impl Region {
     }
 
     /// Reaches a dma-buf by mapping it, so any file that can be mapped may stand in for one.
-    pub(super) fn attach(&self, fd: i32) -> Result<Memory> {
+    pub(super) fn attach(&self, caller: Caller, fd: i32) -> Result<Memory> {
         let end = self.start.checked_add(self.length).ok_or(EINVAL)?;
-        let file = std::fs::metadata(format!("/proc/self/fd/{fd}")).map_err(|_| EBADF)?;
+        let file = std::fs::metadata(caller.descriptor(fd)).map_err(|_| EBADF)?;
         ensure(self.length > 0 && end <= file.len(), EINVAL)?;
+        let writable = self.protection() == Protection::ReadWrite;
+        let reopen = || File::options().read(true).write(writable).open(caller.descriptor(fd));
+        let ours = caller.is_foreign().then(reopen).transpose().map_err(errno_of)?;
+        let fd = ours.as_ref().map_or(fd, File::as_raw_fd);
         let mut options = MmapOptions::new();
         options.offset(self.start).len(self.length as usize);
         let mapping = match self.protection() {

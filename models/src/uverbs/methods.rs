@@ -145,7 +145,8 @@ fn query_gid_entry<D: Driver>(file: &mut File<D>, call: &mut Bundle<'_>) -> Resu
 }
 
 fn alloc_async_event<D: Driver>(file: &mut File<D>, call: &mut Bundle<'_>) -> Result<()> {
-    call.created(ASYNC_EVENT_ALLOC_FD_HANDLE, file.create_event_file(Kind::Async)?);
+    let fd = file.create_event_file(call.udata().caller, Kind::Async)?;
+    call.created(ASYNC_EVENT_ALLOC_FD_HANDLE, fd);
     Ok(())
 }
 

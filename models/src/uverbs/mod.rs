@@ -11,6 +11,7 @@ mod file;
 mod memory;
 mod methods;
 mod port;
+mod session;
 mod transition;
 
 use std::io;
@@ -27,9 +28,11 @@ pub(crate) use self::driver::{CqInit, Driver, Method, Store};
 pub(crate) use self::events::Source;
 pub(crate) use self::file::File;
 pub(crate) use self::port::{PORT_NUMBER, Port};
+use self::session::Foreign;
+pub use self::session::Session;
 use crate::lock;
 use crate::nic::Nic;
-use crate::user::{Caller, Result, ensure, page_size};
+use crate::user::{Caller, Process, Result, ensure, page_size};
 
 /// One virtual NIC with its driver loaded. It can be opened any number of times.
 #[derive(Debug)]
@@ -43,15 +46,24 @@ pub(crate) struct Card<D: Driver> {
 impl<D: Driver> Card<D> {
     /// Opens the device node.
     pub(crate) fn open(self: &Arc<Self>) -> io::Result<Arc<dyn Kernel>> {
+        Ok(Arc::new(self.node()?))
+    }
+
+    /// Opens the device node for another process.
+    pub(crate) fn serve(self: &Arc<Self>, process: Process) -> io::Result<Box<dyn Session>> {
+        Ok(Box::new(Foreign { node: self.node()?, process: Arc::new(process) }))
+    }
+
+    fn node(self: &Arc<Self>) -> io::Result<Node<D>> {
         let backing = memfd_create(c"bellpull-model", MFdFlags::MFD_CLOEXEC)?;
         nix::unistd::ftruncate(&backing, NODE_SIZE as i64)?;
         let backing = Arc::new(std::fs::File::from(backing));
         let file = Arc::new(Mutex::new(File::new(self.clone(), backing.clone())));
         let bus = Arc::new(Bus { file: Arc::downgrade(&file), backing, windows: Mutex::default() });
-        Ok(Arc::new(Node { card: self.clone(), file, bus }))
+        Ok(Node { card: self.clone(), file, bus })
     }
 
-    fn sysfs(&self, path: &str) -> Result<String> {
+    pub(crate) fn sysfs(&self, path: &str) -> Result<String> {
         match path {
             "node_type" => Ok("1: CA".into()),
             "node_guid" | "sys_image_guid" => Ok([48, 32, 16, 0]
@@ -81,6 +93,31 @@ struct Node<D: Driver> {
     bus: Arc<Bus<D>>,
 }
 
+impl<D: Driver> Node<D> {
+    fn command(&self, caller: Caller, message: &mut [u8]) -> Result<()> {
+        let (header, attributes) = bundle::split(message, D::ID)?;
+        let wanted = (header.object_id, header.method_id);
+        let mut methods = Method::<D>::CORE.iter().chain(D::METHODS);
+        let method = methods.find(|it| (it.object, it.method) == wanted).ok_or(EPROTONOSUPPORT)?;
+        let added = if wanted == (object::CQ, method::CQ_CREATE) { D::CQ_ATTRIBUTES } else { &[] };
+
+        let mut call = Bundle::parse(caller, attributes, method.specs.iter().chain(added))?;
+        (method.run)(&mut lock(&self.file), &mut call)?;
+        if method.specs.contains(&Spec::UHW_OUT) {
+            call.mark_valid(attr::UHW_OUT);
+        }
+        Ok(())
+    }
+
+    /// Returns the length of the mapping in whole pages, if the driver allows it.
+    fn allow_mapping(&self, offset: u64, len: usize, protection: Protection) -> Result<u64> {
+        let pages = (len as u64).checked_next_multiple_of(page_size()).ok_or(EINVAL)?;
+        ensure(offset.is_multiple_of(page_size()), EINVAL)?;
+        D::mmap(lock(&self.file).context()?, offset, pages, protection)?;
+        Ok(pages)
+    }
+}
+
 // SAFETY: the process's memory is reached only through `Span`s and the key table, which are made
 // from a command's addresses and leave the NIC, under its lock, when their object is destroyed or
 // the node is dropped. Each descriptor in a response is the read end of a new pipe.
@@ -91,27 +128,12 @@ unsafe impl<D: Driver> Kernel for Node<D> {
 
     unsafe fn ioctl(&self, message: &mut [u8]) -> io::Result<()> {
         ensure(!self.card.nic.is_inherited(), EIO)?;
-        let (header, attributes) = bundle::split(message, D::ID)?;
-        let wanted = (header.object_id, header.method_id);
-        let mut methods = Method::<D>::CORE.iter().chain(D::METHODS);
-        let method = methods.find(|it| (it.object, it.method) == wanted).ok_or(EPROTONOSUPPORT)?;
-        let added = if wanted == (object::CQ, method::CQ_CREATE) { D::CQ_ATTRIBUTES } else { &[] };
-
         // SAFETY: it serves this message alone, for whose addresses our caller answers.
-        let caller = unsafe { Caller::vouches() };
-        let mut call = Bundle::parse(caller, attributes, method.specs.iter().chain(added))?;
-        (method.run)(&mut lock(&self.file), &mut call)?;
-        if method.specs.contains(&Spec::UHW_OUT) {
-            call.mark_valid(attr::UHW_OUT);
-        }
-        Ok(())
+        Ok(self.command(unsafe { Caller::vouches() }, message)?)
     }
 
     fn map(&self, offset: u64, len: usize, protection: Protection) -> io::Result<MmapRaw> {
-        let pages = (len as u64).checked_next_multiple_of(page_size()).ok_or(EINVAL)?;
-        ensure(offset.is_multiple_of(page_size()), EINVAL)?;
-        D::mmap(lock(&self.file).context()?, offset, pages, protection)?;
-
+        let pages = self.allow_mapping(offset, len, protection)?;
         let mut options = MmapOptions::new();
         options.offset(offset).len(pages as usize);
         if protection == Protection::Read {
