@@ -1,6 +1,7 @@
 //! Development tasks, run as `cargo xtask TASK`.
 
 mod guest;
+mod oracle;
 mod tool;
 
 use std::process::ExitCode;
@@ -13,14 +14,19 @@ use clap::Parser;
 enum Task {
     /// Boot a Linux guest with rxe0 up, and run the device suites or a command in it
     Guest(guest::Options),
+    /// Check the drivers and the models against the vendors' own code
+    Oracle(oracle::Options),
 }
 
 /// The status when the task itself fails, as with `env` and `timeout`.
 const TASK_FAILED: u8 = 125;
 
 fn main() -> ExitCode {
-    let Task::Guest(options) = Task::parse();
-    ExitCode::from(guest::run(&options).unwrap_or_else(|error| {
+    let status = match Task::parse() {
+        Task::Guest(options) => guest::run(&options),
+        Task::Oracle(options) => oracle::run(&options),
+    };
+    ExitCode::from(status.unwrap_or_else(|error| {
         eprintln!("xtask: {error:#}");
         TASK_FAILED
     }))

@@ -17,6 +17,7 @@ pub const APT_GET: Tool = Tool { program: "apt-get", package: "apt" };
 pub const BUSYBOX: Tool = Tool { program: "busybox", package: "busybox-static" };
 pub const DEPMOD: Tool = Tool { program: "depmod", package: "kmod" };
 pub const DPKG_DEB: Tool = Tool { program: "dpkg-deb", package: "dpkg" };
+pub const DPKG_QUERY: Tool = Tool { program: "dpkg-query", package: "dpkg" };
 pub const IP: Tool = Tool { program: "ip", package: "iproute2" };
 pub const MODPROBE: Tool = Tool { program: "modprobe", package: "kmod" };
 pub const QEMU: Tool = Tool { program: "qemu-system-x86_64", package: "qemu-system-x86" };

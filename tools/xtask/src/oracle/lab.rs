@@ -1,0 +1,63 @@
+//! What every check has at hand: our programs, and the judges.
+
+use std::env;
+use std::ffi::OsStr;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::{Context, Result, ensure};
+
+use super::packages;
+
+/// A build of rdma-core.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Library {
+    /// conda-forge's, version 65.
+    CondaForge,
+    /// The distribution's own.
+    Debian,
+}
+
+pub struct Lab {
+    /// Where cargo has put our programs.
+    pub built: PathBuf,
+    /// The prefix of conda-forge's packages.
+    pub conda: PathBuf,
+}
+
+impl Lab {
+    pub fn prepare(built: Option<&Path>) -> Result<Self> {
+        let built = match built {
+            Some(directory) => directory.canonicalize().context("--built names no directory")?,
+            None => build()?,
+        };
+        packages::debian()?;
+        let conda = packages::conda_forge(&built.with_file_name("oracle"))?;
+        Ok(Self { built, conda })
+    }
+
+    /// A program that comes with this build of rdma-core.
+    pub fn program(&self, library: Library, name: &str) -> PathBuf {
+        match library {
+            Library::CondaForge => self.conda.join("bin").join(name),
+            Library::Debian => Path::new("/usr/bin").join(name),
+        }
+    }
+
+    /// `bellpull emulate NIC -- PROGRAM`, where `nic` is a model and any options.
+    pub fn emulate(&self, nic: &str, program: impl AsRef<OsStr>) -> Command {
+        let mut command = Command::new(self.built.join("bellpull"));
+        command.arg("emulate").args(nic.split_whitespace()).arg("--").arg(program);
+        command
+    }
+}
+
+/// Builds with the features that `cargo test --workspace` has, so that each finds the other's work
+/// done. Returns the directory, which is also this program's.
+fn build() -> Result<PathBuf> {
+    let mut cargo = Command::new(env::var_os("CARGO").unwrap_or("cargo".into()));
+    cargo.args(["build", "--quiet", "--workspace", "--exclude=xtask", "--bins", "--examples"]);
+    let status = cargo.current_dir(env!("CARGO_MANIFEST_DIR")).status()?;
+    ensure!(status.success(), "the build failed");
+    Ok(env::current_exe()?.parent().context("this program is in no directory")?.into())
+}

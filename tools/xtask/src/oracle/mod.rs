@@ -1,0 +1,78 @@
+//! `cargo xtask oracle`: our code before judges that we did not write.
+//!
+//! Each module below [`GROUPS`] names lists its checks. A check gets a [`Lab`], and fails with an
+//! error that holds what its programs printed.
+
+mod lab;
+mod packages;
+mod process;
+mod programs;
+
+use std::path::PathBuf;
+use std::time::Instant;
+
+use anyhow::{Result, ensure};
+
+use lab::Lab;
+
+const GROUPS: &[fn() -> Vec<Check>] = &[programs::checks];
+
+/// The models, as `bellpull emulate` calls them.
+const MODELS: [&str; 3] = ["mlx5", "bnxt-p5", "bnxt-p7"];
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// Print the names of the checks, and run none
+    #[arg(long)]
+    list: bool,
+
+    /// Build nothing, and take the programs from this directory, such as target/debug
+    #[arg(long, value_name = "DIR")]
+    built: Option<PathBuf>,
+
+    /// Run only the checks whose names contain one of these
+    #[arg(value_name = "TEXT")]
+    filters: Vec<String>,
+}
+
+struct Check {
+    name: String,
+    run: Box<Run>,
+}
+
+type Run = dyn Fn(&Lab) -> Result<()>;
+
+impl Check {
+    fn new(name: impl Into<String>, run: impl Fn(&Lab) -> Result<()> + 'static) -> Self {
+        Self { name: name.into(), run: Box::new(run) }
+    }
+}
+
+/// Returns 1 if any check failed.
+pub fn run(Options { list, built, filters }: &Options) -> Result<u8> {
+    let mut checks: Vec<_> = GROUPS.iter().flat_map(|group| group()).collect();
+    checks.retain(|check| filters.is_empty() || filters.iter().any(|it| check.name.contains(it)));
+    ensure!(!checks.is_empty(), "no check has such a name; --list shows them");
+    if *list {
+        checks.iter().for_each(|check| println!("{}", check.name));
+        return Ok(0);
+    }
+
+    ensure!(cfg!(target_arch = "x86_64"), "the oracle needs `bellpull emulate`, and so x86-64");
+    let lab = Lab::prepare(built.as_deref())?;
+    let (start, mut failed) = (Instant::now(), Vec::new());
+    for Check { name, run } in &checks {
+        let start = Instant::now();
+        let outcome = run(&lab);
+        let verdict = if outcome.is_ok() { "ok" } else { "FAILED" };
+        println!("{verdict:6} {:5.1} s  {name}", start.elapsed().as_secs_f64());
+        if let Err(error) = outcome {
+            println!("{error:#}\n");
+            failed.push(name);
+        }
+    }
+    let (passed, seconds) = (checks.len() - failed.len(), start.elapsed().as_secs());
+    println!("oracle: {passed} of {} checks passed in {seconds} s", checks.len());
+    failed.iter().for_each(|name| println!("failed: {name}"));
+    Ok(u8::from(!failed.is_empty()))
+}
