@@ -34,13 +34,15 @@ impl Bounce {
             first,
             most,
         };
-        Self { domain: domain.clone(), small: class(SMALL, 4, 4096), large: class(LARGE, 2, 512) }
+        Self { domain: domain.clone(), small: class(SMALL, 4, 8192), large: class(LARGE, 2, 512) }
     }
 
-    /// A buffer for the first of `len` bytes, or `None` until one comes back.
-    pub fn take(&mut self, len: usize) -> Result<Option<Buffer>> {
+    /// A buffer for the first of `len` bytes, or `None` until one comes back. A peer that is
+    /// `empty_handed` takes a small one rather than wait for other peers.
+    pub fn take(&mut self, len: usize, empty_handed: bool) -> Result<Option<Buffer>> {
         // Under a tight limit on locked memory there may be no large ones at all.
         let large = (len > SMALL).then(|| self.large.take(&self.domain).ok()).flatten();
+        let large = large.filter(|large| large.is_some() || !empty_handed);
         let buffer = large.map_or_else(|| self.small.take(&self.domain), Ok)?;
         buffer
             .map(|mut buffer| buffer.set_len(len.min(buffer.capacity())).map(|()| buffer))

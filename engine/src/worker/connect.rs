@@ -180,9 +180,7 @@ impl Worker {
     pub fn abort(&mut self, peer: PeerId) -> Result<()> {
         let index = self.find(peer)?;
         // The caller knows of this loss, so the next flush need not report it.
-        let lost = self.lost.take();
-        self.fail(index, error!(Closed, "the connection was closed at this end"));
-        self.lost = lost;
+        self.end(index, error!(Closed, "the connection was closed at this end"), false);
         self.events.retain(|&event| event != super::Event::Disconnected(peer));
         self.wakes.owed.retain(|&other| other != peer);
         self.unproven.retain(|&other| other != index);
@@ -192,6 +190,7 @@ impl Worker {
     }
 
     fn count_lanes(&self, options: &PeerOptions) -> Result<usize> {
+        self.engine.shared.require_own()?;
         let lanes =
             (options.queue_pairs as usize * self.rails.len()).max(options.udp_source_ports.len());
         if options.queue_pairs == 0 || lanes > MAX_LANES {
@@ -268,11 +267,10 @@ impl Worker {
             if let Some(&port) = options.udp_source_ports.iter().cycle().nth(number) {
                 qp.path.udp_source_port = Some(port);
             }
+            rail.mend(|cq| self.sleep.heed(cq))?;
             let id = rail.cq.create_qp(domain, &qp)?;
             link.lanes.push(Lane::new(id, device, options.depth));
-            let place = id.index() as usize;
-            rail.routes.resize(rail.routes.len().max(place + 1), (usize::MAX, 0));
-            rail.routes[place] = (index, number);
+            rail.set_route(id, Some((index, number)));
 
             let qp = rail.cq.qp(id)?;
             lock(&switch.breakers).push(Box::new(qp.breaker()));

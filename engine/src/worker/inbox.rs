@@ -7,8 +7,8 @@ use std::sync::{Arc, Mutex, Weak};
 use crate::control::Bell;
 use crate::{PeerId, Result, lock, verbs};
 
-/// The most device events that wait for a worker. Later ones are dropped, except a device's end:
-/// what they report shows as a timeout too.
+/// The most failures of queue pairs that wait for a worker. Later ones are dropped: what they
+/// report shows as a timeout too.
 const MAX_EVENTS: usize = 4096;
 
 #[derive(Clone, Copy, Debug)]
@@ -37,7 +37,9 @@ impl Inbox {
         match notice {
             Notice::Channel(peer) => drop(mail.peers.insert(peer)),
             Notice::Device(index, event) => {
-                if mail.devices.len() < MAX_EVENTS || event == verbs::Event::DeviceFailed {
+                let is_minor = matches!(event, verbs::Event::QueuePairFailed(..));
+                let has_room = !is_minor || mail.devices.len() < MAX_EVENTS;
+                if has_room && !mail.devices.contains(&(index, event)) {
                     mail.devices.push((index, event));
                 }
             }
@@ -55,6 +57,12 @@ impl Inbox {
     #[inline(always)]
     pub(super) fn has_mail(&self) -> bool {
         self.waiting.load(Ordering::Relaxed)
+    }
+
+    /// The events of one device that have yet to be collected.
+    pub(super) fn device_events(&self, device: usize) -> Vec<verbs::Event> {
+        let mail = lock(&self.mail);
+        mail.devices.iter().filter(|(index, _)| *index == device).map(|&(_, event)| event).collect()
     }
 
     pub(super) fn collect(&self) -> Mail {

@@ -2,10 +2,10 @@
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
-use std::time::Instant;
 
 use bellpull_providers::error;
 
+use super::failure::Silence;
 use super::lane::Lane;
 use super::{Inbox, Notice, PeerId, Statistics};
 use crate::control::Channel;
@@ -54,8 +54,7 @@ pub(crate) struct Link {
     pub departing: bool,
     /// An event says that it has messages.
     pub announced: bool,
-    /// How many requests had been acknowledged when that last changed, and the time.
-    pub watch: Option<(u64, Instant)>,
+    pub silence: Option<Silence>,
     pub wakes: WakeCounts,
     /// With what it holds the peer's accumulate locks: a token, and a count below it.
     pub lock_word: u64,
@@ -117,7 +116,7 @@ impl Link {
             unproven: false,
             departing: false,
             announced: false,
-            watch: None,
+            silence: None,
             wakes: WakeCounts::default(),
             lock_word: 0,
             errors: 0,
@@ -179,7 +178,7 @@ impl Link {
     }
 
     pub fn set_active(&mut self, place: Option<usize>) {
-        (self.active, self.watch) = (place, None);
+        (self.active, self.silence) = (place, None);
         if let Some(channel) = &self.channel {
             channel.busy.store(place.is_some(), Ordering::Relaxed);
         }

@@ -2,12 +2,14 @@
 
 mod bounce;
 mod connect;
+mod failure;
 mod inbox;
 mod lane;
 mod link;
 mod offer;
 mod post;
 mod progress;
+mod rail;
 mod slots;
 mod statistics;
 mod wait;
@@ -29,15 +31,12 @@ pub(crate) use slots::{Ended, SlotId};
 pub use statistics::Statistics;
 pub(crate) use wait::late;
 
-use self::bounce::Bounce;
+use self::failure::Casualty;
+use self::rail::Rail;
 use self::slots::Slots;
 use self::wait::Sleep;
 use self::wake::Wakes;
-use crate::verbs::{CompletionQueue, CqOptions};
 use crate::{Engine, Error, Peer, Result, WorkerOptions};
-
-/// Completions that only requests which prove others complete may use, so that one always can.
-const RESERVE: u32 = 64;
 
 /// One thread's means of reaching peers.
 ///
@@ -59,6 +58,8 @@ pub struct Worker {
     /// The links whose work somebody waits for, and for which no proof is on its way.
     unproven: Vec<usize>,
     vacant: Vec<usize>,
+    /// Links that have failed, and whose operations have yet to be told.
+    casualties: Vec<Casualty>,
     events: VecDeque<Event>,
     /// The first failure that lost work since the last flush.
     lost: Option<Error>,
@@ -71,19 +72,6 @@ pub struct Worker {
     loopback: Option<PeerId>,
     max_peers: usize,
     pub(crate) engine: Engine,
-}
-
-/// A worker's share of one device.
-pub(crate) struct Rail {
-    pub cq: CompletionQueue,
-    /// How many more requests the completion queue has room for, were they all to fail.
-    pub credits: u32,
-    depth: usize,
-    /// The link and lane of each queue pair, by its index.
-    routes: Vec<(usize, usize)>,
-    bounce: Bounce,
-    /// The traffic of lanes that are gone.
-    past: Statistics,
 }
 
 /// Names a connection to its [`Worker`]. One that is stale, or from another worker, is refused.
@@ -122,20 +110,9 @@ impl Engine {
         if options.max_peers == 0 || options.max_outstanding < 2 {
             return Err(error!(InvalidInput, "a worker needs room for 1 peer and 2 requests"));
         }
-        let credits = options.max_outstanding.saturating_add(RESERVE);
-        let mut rails = Vec::new();
-        for (index, domain) in self.shared.domains.iter().enumerate() {
-            let wakes =
-                if index == 0 { options.max_peers.saturating_mul(wake::CREDITS) } else { 0 };
-            let mut cq = CqOptions::with_depth(credits.saturating_add(wakes));
-            cq.oversubscribe = true;
-            let depth = cq.depth as usize;
-            let cq = domain.device().create_cq(&cq).map_err(|error| {
-                error.remedy("its depth follows the worker's max_outstanding and max_peers")
-            })?;
-            let (routes, bounce, past) = (Vec::new(), Bounce::new(domain), Statistics::default());
-            rails.push(Rail { cq, credits, depth, routes, bounce, past });
-        }
+        let rails = (self.shared.domains.iter().enumerate())
+            .map(|(index, domain)| Rail::new(domain, options, index == 0))
+            .collect::<Result<Vec<_>>>()?;
         Ok(Worker {
             links: Vec::new(),
             sleep: Sleep::new(&self.shared, &rails, options.spin)?,
@@ -145,6 +122,7 @@ impl Engine {
             active: Vec::new(),
             unproven: Vec::new(),
             vacant: Vec::new(),
+            casualties: Vec::new(),
             events: VecDeque::new(),
             lost: None,
             wakes: Wakes::default(),

@@ -4,7 +4,7 @@ use bellpull_providers::error;
 
 use super::lane::Tag;
 use super::link::{DISCARD, FETCHED};
-use super::{RESERVE, SlotId, Worker};
+use super::{SlotId, Worker};
 use crate::verbs::{self, Buffer, Payload, Refused, Remote, Sink};
 use crate::{Error, Result};
 
@@ -46,7 +46,7 @@ impl Worker {
         let (Some(lane), Some(rail)) = (link.lanes.first_mut(), self.rails.first_mut()) else {
             return false;
         };
-        if lane.posted >= lane.limit || rail.credits <= RESERVE {
+        if lane.posted >= lane.limit || rail.credits <= 0 {
             return false;
         }
         let Ok(mut qp) = rail.cq.qp(lane.qp) else { return false };
@@ -74,7 +74,10 @@ impl Worker {
         if !link.is_open()? || !link.lanes[lane].has_room() {
             return Ok(false);
         }
-        let has_credit = self.rails[link.lanes[lane].rail].credits > RESERVE;
+        let lane = &link.lanes[lane];
+        let rail = &self.rails[lane.rail];
+        let has_credit =
+            rail.credits > 0 || lane.posted == lane.acked && rail.credits > 1 - rail.overdraft;
         if !has_credit {
             // Unsignaled requests keep their credits until something behind them completes.
             self.want_everything();
@@ -107,7 +110,7 @@ impl Worker {
         if !link.is_open()? || link.bounced >= MAX_BOUNCED {
             return Ok(None);
         }
-        self.rails[link.lanes[lane].rail].bounce.take(len.min(link.max_request))
+        self.rails[link.lanes[lane].rail].bounce.take(len.min(link.max_request), link.bounced == 0)
     }
 
     /// Posts on a lane that has [admitted](Self::admit) it.
@@ -287,7 +290,7 @@ impl Worker {
             if lane.proof >= lane.wanted {
                 continue;
             }
-            if self.rails[lane.rail].credits == 0 {
+            if self.rails[lane.rail].credits <= -self.rails[lane.rail].overdraft {
                 return Ok(false);
             }
             let (how, mailbox) = (

@@ -12,7 +12,7 @@ use nix::sys::timerfd::{ClockId, Expiration, TimerFd, TimerFlags, TimerSetTimeFl
 
 use super::{Counter, Ended, Inbox, Rail, Request, SlotId, Worker};
 use crate::engine::{FOR_EVER, Shared};
-use crate::verbs::AtomicWord;
+use crate::verbs::{AtomicWord, CompletionQueue};
 use crate::{Error, Memory, Outcome, Result};
 
 /// After this long a poller yields between polls, in case what it waits for needs its core.
@@ -45,6 +45,17 @@ impl Sleep {
         let (epoll, timer) =
             create().map_err(|cause| Error::os("create a worker's descriptors", cause))?;
         Ok(Self { inbox, epoll, timer, timer_set_for: None, spin, on_word: false })
+    }
+
+    /// Wakes for the completions of a queue that replaces one which is [ignored](Self::ignore).
+    pub fn heed(&self, cq: &CompletionQueue) -> Result<()> {
+        let added = self.epoll.add(cq, EpollEvent::new(EpollFlags::EPOLLIN, 0));
+        added.map_err(|cause| Error::os("watch a completion queue", cause))
+    }
+
+    pub fn ignore(&self, cq: &CompletionQueue) {
+        // This fails only for one that is ignored already.
+        self.epoll.delete(cq).ok();
     }
 
     fn set_timer(&mut self, at: Option<Instant>) {
@@ -209,7 +220,9 @@ impl Worker {
         self.allow_wakes();
         self.slots.sweep();
         for rail in 0..self.rails.len() {
-            if let Err(error) = self.rails[rail].cq.arm() {
+            if !self.rails[rail].broken
+                && let Err(error) = self.rails[rail].cq.arm()
+            {
                 self.fail_device(rail, &error);
             }
         }

@@ -12,7 +12,7 @@
 use std::time::{Duration, Instant};
 
 use super::link::{State, WAKES_ALLOWED};
-use super::{Post, RESERVE, Worker};
+use super::{Post, Worker};
 use crate::{PeerId, Result, verbs};
 
 /// The most wakes that a peer is allowed at once. With two, it has one while the other returns.
@@ -83,7 +83,7 @@ impl Worker {
             return Ok(false);
         }
         let (lane, rail) = (&link.lanes[0], &mut self.rails[0]);
-        if !lane.has_room() || rail.credits <= RESERVE {
+        if !lane.has_room() || rail.credits <= 0 {
             self.want_everything();
             return Ok(false);
         }
