@@ -120,6 +120,14 @@ impl Shared {
         self.process != std::process::id()
     }
 
+    /// Refuses a forked child whatever would reach the parent's thread.
+    pub fn require_own(&self) -> Result<()> {
+        if self.is_inherited() {
+            return Err(error!(InvalidInput, "the engine was opened before a fork; open another"));
+        }
+        Ok(())
+    }
+
     /// That of the first device, through which all atomics go.
     pub fn atomicity(&self) -> Atomicity {
         self.domains[0].device().capabilities().atomics

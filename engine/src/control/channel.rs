@@ -8,20 +8,22 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 
 use bellpull_providers::error;
-use nix::sys::socket::{setsockopt, sockopt};
 
 use super::listener::Porch;
+use super::pulse::{Pulse, Verdict};
 use super::{Frame, Nonces, Role, Watched};
 use crate::engine::Shared;
 use crate::worker::{Inbox, Notice};
-use crate::{Error, PeerId, Result, lock};
+use crate::{Error, ErrorKind, PeerId, Result, lock};
 
 /// The longest message between peers.
 pub(crate) const MAX_MESSAGE: usize = 16 << 10;
 /// The most messages that are sent and not yet taken.
 const WINDOW: u32 = 64;
 /// The most bytes that wait to be written. Only a peer that asks and never reads gets here.
-const MAX_UNWRITTEN: usize = 4 << 20;
+const MAX_UNWRITTEN: usize = 2 << 20;
+/// The most characters that are kept of a peer's reason for a refusal.
+const MAX_REASON: usize = 1000;
 
 pub(crate) struct Channel {
     stream: TcpStream,
@@ -35,6 +37,7 @@ pub(crate) struct Channel {
 
 struct State {
     stage: Stage,
+    pulse: Pulse,
     unwritten: VecDeque<u8>,
     /// Who is told when anything below changes, and the name that it knows the peer by.
     owner: Option<(Arc<Inbox>, Option<PeerId>)>,
@@ -80,9 +83,11 @@ impl Channel {
         address: SocketAddr,
         stage: Stage,
     ) -> Result<Arc<Self>> {
-        tune(&stream, shared).map_err(|cause| Error::os("set up a TCP connection", cause))?;
+        let tuned = stream.set_nonblocking(true).and_then(|()| stream.set_nodelay(true));
+        tuned.map_err(|cause| Error::os("set up a TCP connection", cause))?;
         let state = State {
             stage,
+            pulse: Pulse::default(),
             unwritten: VecDeque::new(),
             owner: None,
             reply: None,
@@ -95,6 +100,7 @@ impl Channel {
         let (busy, unread) = (AtomicBool::new(false), Mutex::default());
         let channel = Arc::new(Self { stream, address, busy, unread, state: Mutex::new(state) });
         shared.reactor.watch(channel.clone())?;
+        shared.reactor.keep_beating(Pulse::period(shared.timeout));
         Ok(channel)
     }
 
@@ -108,11 +114,13 @@ impl Channel {
     /// Sends the last frame of this side's handshake. A client then serves the peer at once, and
     /// a server when the client is ready.
     pub fn finish_handshake(&self, shared: &Shared, role: Role, incarnation: u64, last: &Frame) {
-        lock(&self.state).stage = match role {
+        let mut state = lock(&self.state);
+        state.stage = match role {
             Role::Client => Stage::Open(incarnation),
             Role::Server => Stage::AwaitingReady(incarnation),
         };
-        self.send(shared, last);
+        state.pulse = Pulse::default();
+        self.write(shared, &mut state, last);
     }
 
     /// Whether the peer's queue pairs are connected.
@@ -222,21 +230,32 @@ impl Channel {
         let mut unread = lock(&self.unread);
         unread.extend_from_slice(&chunk[..len]);
         let mut used = 0;
-        while let Some((frame, len)) = Frame::decode(&unread[used..])? {
+        while self.closed().is_none()
+            && let Some((frame, len)) = Frame::decode(&unread[used..])?
+        {
             used += len;
             self.handle(shared, frame)?;
         }
         unread.drain(..used);
+        // A handshake has one deadline, however its bytes trickle in.
+        let mut state = lock(&self.state);
+        if len > 0 && matches!(state.stage, Stage::Open(_)) {
+            state.pulse = Pulse::default();
+        }
         Ok(())
     }
 
     fn handle(self: &Arc<Self>, shared: &Shared, frame: Frame) -> Result<()> {
         let stage = lock(&self.state).stage.clone();
         match (stage, frame) {
-            (_, Frame::Refusal { kind, reason }) => {
-                let reason: String = reason.chars().take(1000).collect();
-                return Err(Error::new(kind, format!("it refused: {}", crate::escaped(&reason))));
+            (stage, Frame::Refusal { kind, reason }) => {
+                let reason = crate::escaped(&reason.chars().take(MAX_REASON).collect::<String>());
+                self.close(match stage {
+                    Stage::Open(_) => error!(PeerFailed, "it has given up, and says: {reason}"),
+                    _ => Error::new(kind, format!("it refused: {reason}")),
+                });
             }
+            (Stage::Dialing, Frame::Goodbye) => self.close(departed()),
             (Stage::AwaitingHello(porch), hello) => {
                 let (nonces, welcome) = Nonces::welcome(&hello, porch.secret.is_some())?;
                 lock(&self.state).stage = Stage::AwaitingOffer(porch, nonces);
@@ -290,7 +309,8 @@ impl Channel {
                     self.close(departed());
                 }
             }
-            Frame::Unknown => {}
+            Frame::Ping => self.send(shared, &Frame::Pong),
+            Frame::Pong | Frame::Unknown => {}
             _ => return Err(error!(Malformed, "it repeated part of the handshake")),
         }
         Ok(())
@@ -318,17 +338,6 @@ pub(crate) fn departed() -> Error {
     error!(Closed, "it has closed the connection")
 }
 
-/// Keepalives notice a host that vanishes while the connection is idle.
-fn tune(stream: &TcpStream, shared: &Shared) -> std::io::Result<()> {
-    stream.set_nonblocking(true)?;
-    stream.set_nodelay(true)?;
-    let seconds = (shared.timeout.as_secs() / 5).clamp(1, 3600) as u32;
-    setsockopt(stream, sockopt::KeepAlive, &true)?;
-    setsockopt(stream, sockopt::TcpKeepIdle, &(2 * seconds))?;
-    setsockopt(stream, sockopt::TcpKeepInterval, &seconds)?;
-    Ok(setsockopt(stream, sockopt::TcpKeepCount, &3)?)
-}
-
 impl AsFd for Channel {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.stream.as_fd()
@@ -340,12 +349,33 @@ impl Watched for Channel {
         if self.closed().is_none()
             && let Err(why) = self.read(shared)
         {
-            if self.is_open() { self.close(why) } else { self.refuse(shared, why) }
+            if why.kind() == ErrorKind::Closed { self.close(why) } else { self.refuse(shared, why) }
         }
         let mut state = lock(&self.state);
         if !state.unwritten.is_empty() && self.drain(&mut state) {
             shared.reactor.watch_writes(self.as_fd(), false);
         }
         state.closed.is_none()
+    }
+
+    fn beat(&self, shared: &Shared) -> bool {
+        let mut state = lock(&self.state);
+        let (verdict, stage, timeout) =
+            (state.pulse.beat(), state.stage.clone(), Pulse::span(shared.timeout));
+        drop(state);
+        match (stage, verdict) {
+            // These wait for the client's deadline.
+            (Stage::Dialing | Stage::Unaccepted, _) => {}
+            (Stage::Open(_), Verdict::Quiet) => self.send(shared, &Frame::Ping),
+            (Stage::Open(_), Verdict::Dead) => {
+                let why = error!(PeerFailed, "it has shown no sign of life for {timeout:?}");
+                self.refuse(shared, why.remedy("it is stopped, or its host cannot be reached"));
+            }
+            (_, Verdict::Dead) => {
+                self.refuse(shared, error!(TimedOut, "the handshake took over {timeout:?}"));
+            }
+            _ => {}
+        }
+        true
     }
 }

@@ -63,6 +63,9 @@ pub(crate) enum Frame {
     },
     /// The sender has flushed, and will close once the receiver has.
     Goodbye,
+    /// Asks for a sign of life.
+    Ping,
+    Pong,
     /// From a later release, and ignored.
     Unknown,
 }
@@ -107,6 +110,8 @@ impl Frame {
             Self::Message(bytes) => out.put([10]).put_bytes(bytes),
             Self::Taken { count } => out.put([11]).put(count.to_le_bytes()),
             Self::Goodbye => out.put([12]),
+            Self::Ping => out.put([13]),
+            Self::Pong => out.put([14]),
             Self::Unknown => out.put([0]),
         };
         out.finish()
@@ -158,6 +163,8 @@ impl Frame {
             10 => Self::Message(from.take_bytes()?.to_vec()),
             11 => Self::Taken { count: u32::from_le_bytes(from.take()?) },
             12 => Self::Goodbye,
+            13 => Self::Ping,
+            14 => Self::Pong,
             _ => Self::Unknown,
         })
     }
@@ -190,6 +197,7 @@ mod tests {
             any::<Vec<u8>>().prop_map(Frame::Message),
             any::<u32>().prop_map(|count| Frame::Taken { count }),
             prop::sample::select(vec![Frame::Ready, Frame::Goodbye, Frame::Unknown]),
+            prop::sample::select(vec![Frame::Ping, Frame::Pong]),
         ]
     }
 

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::fmt;
 use std::io::ErrorKind as IoKind;
 use std::net::{SocketAddr, TcpListener, ToSocketAddrs};
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::sync::{Arc, Mutex, Weak};
 use std::time::{Duration, Instant};
 
@@ -77,6 +77,7 @@ impl Engine {
         address: impl ToSocketAddrs,
         options: &ListenOptions,
     ) -> Result<Listener> {
+        self.shared.require_own()?;
         let bind = || {
             let socket = TcpListener::bind(address)?;
             socket.set_nonblocking(true)?;
@@ -127,13 +128,12 @@ impl Incoming {
 impl Porch {
     /// Moves a client that has passed the handshake to those that wait.
     pub fn admit(&self, channel: &Arc<Channel>, nonces: Nonces, record: &[u8]) -> Result<()> {
-        self.stop_greeting(channel);
+        lock(&self.greeting).retain(|other| other.as_ptr() != Arc::as_ptr(channel));
         let offer = Offer::from_bytes(record)?;
         let mut waiting = lock(&self.waiting);
         let waiting = waiting.as_mut().ok_or_else(not_listening)?;
-        if waiting.len() >= MAX_WAITING {
-            waiting.retain(|caller| caller.channel.closed().is_none());
-        }
+        // Those that have given up still hold a descriptor.
+        waiting.retain(|caller| caller.channel.closed().is_none());
         if waiting.len() >= MAX_WAITING {
             return Err(error!(Exhausted, "{MAX_WAITING} clients already wait to be accepted"));
         }
@@ -155,7 +155,7 @@ impl Porch {
         caller
     }
 
-    fn greet(self: &Arc<Self>, shared: &Shared, channel: &Arc<Channel>) {
+    fn greet(&self, shared: &Shared, channel: &Arc<Channel>) {
         let mut greeting = lock(&self.greeting);
         greeting.retain(|channel| channel.strong_count() > 0);
         if greeting.len() >= MAX_GREETING
@@ -164,22 +164,6 @@ impl Porch {
             oldest.refuse(shared, error!(Exhausted, "{MAX_GREETING} later handshakes have begun"));
         }
         greeting.push_back(Arc::downgrade(channel));
-        let (porch, channel) = (Arc::downgrade(self), Arc::downgrade(channel));
-        shared.reactor.after(shared.timeout, move |shared| {
-            if let (Some(porch), Some(channel)) = (porch.upgrade(), channel.upgrade())
-                && porch.stop_greeting(&channel)
-            {
-                let timeout = shared.timeout;
-                channel.refuse(shared, error!(TimedOut, "the handshake took over {timeout:?}"));
-            }
-        });
-    }
-
-    /// Tells whether the client was still in its handshake.
-    fn stop_greeting(&self, channel: &Arc<Channel>) -> bool {
-        let mut greeting = lock(&self.greeting);
-        let place = greeting.iter().position(|other| other.as_ptr() == Arc::as_ptr(channel));
-        place.and_then(|place| greeting.remove(place)).is_some()
     }
 }
 
@@ -233,6 +217,8 @@ impl Drop for Listener {
         for caller in waiting.into_iter().flatten() {
             caller.channel.refuse(shared, not_listening());
         }
+        // Unlike a close, this frees the port at once, whichever thread or forked child has it too.
+        socket::shutdown(self.door.socket.as_raw_fd(), socket::Shutdown::Both).ok();
         shared.reactor.forget(self.door.as_fd());
     }
 }

@@ -4,6 +4,7 @@ mod channel;
 mod frame;
 mod handshake;
 mod listener;
+mod pulse;
 mod reactor;
 
 pub(crate) use channel::{Channel, MAX_MESSAGE, departed};

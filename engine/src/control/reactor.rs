@@ -19,6 +19,11 @@ pub(crate) trait Watched: AsFd + Send + Sync {
     /// Does a bounded amount of work without blocking. Returns whether to go on watching.
     fn ready(self: Arc<Self>, shared: &Shared) -> bool;
 
+    /// Called at each [beat](Reactor::keep_beating). Returns whether it needs more of them.
+    fn beat(&self, _shared: &Shared) -> bool {
+        false
+    }
+
     /// The engine is closing while this is still watched.
     fn abandon(&self) {}
 }
@@ -33,6 +38,7 @@ pub(crate) struct Reactor {
     watched: Mutex<HashMap<u64, Arc<dyn Watched>>>,
     timers: Mutex<BTreeMap<(Instant, u64), Timer>>,
     timers_set: AtomicU64,
+    beating: AtomicBool,
     closing: AtomicBool,
 }
 
@@ -50,6 +56,7 @@ impl Reactor {
             watched: Mutex::default(),
             timers: Mutex::default(),
             timers_set: AtomicU64::new(0),
+            beating: AtomicBool::new(false),
             closing: AtomicBool::new(false),
         })
     }
@@ -86,6 +93,22 @@ impl Reactor {
         if timers.keys().next() == Some(&key) {
             self.bell.ring();
         }
+    }
+
+    /// Gives all that is watched a beat every `period`, until none of it needs one. One timer
+    /// serves any number of connections, however fast they come and go.
+    pub fn keep_beating(&self, period: Duration) {
+        if self.beating.swap(true, Ordering::SeqCst) {
+            return;
+        }
+        self.after(period, move |shared| {
+            let reactor = &shared.reactor;
+            reactor.beating.store(false, Ordering::SeqCst);
+            let sources: Vec<_> = lock(&reactor.watched).values().cloned().collect();
+            if sources.iter().filter(|source| source.beat(shared)).count() > 0 {
+                reactor.keep_beating(period);
+            }
+        });
     }
 
     /// Serves an accepting socket again after a pause. With no descriptors left, it would
@@ -126,10 +149,12 @@ impl Reactor {
 
     /// Runs those that are due, and returns the time to the next.
     fn run_timers(&self, shared: &Shared) -> EpollTimeout {
+        // Read once, or a timer that sets itself again could keep the descriptors waiting for ever.
+        let now = Instant::now();
         loop {
             let mut timers = lock(&self.timers);
             let Some(first) = timers.first_entry() else { return EpollTimeout::NONE };
-            if let Some(left) = first.key().0.checked_duration_since(Instant::now()) {
+            if let Some(left) = first.key().0.checked_duration_since(now) {
                 return (left + Duration::from_millis(1)).try_into().unwrap_or(EpollTimeout::MAX);
             }
             let action = first.remove();

@@ -68,8 +68,9 @@ impl Marks {
 }
 
 /// A protection domain's queues, and the memory that waits for them.
-#[derive(Debug, Default)]
+#[derive(Debug)]
 pub(super) struct Keeper {
+    process: u32,
     queues: Mutex<HashMap<usize, Arc<Marks>>>,
     created: AtomicUsize,
     parked: Mutex<Vec<Parked>>,
@@ -79,6 +80,13 @@ pub(super) struct Keeper {
 struct Parked {
     waits: Vec<(Arc<Marks>, u64)>,
     _memory: Box<dyn Any + Send>,
+}
+
+impl Default for Keeper {
+    fn default() -> Self {
+        let (queues, created, parked) = Default::default();
+        Self { process: std::process::id(), queues, created, parked }
+    }
 }
 
 impl Keeper {
@@ -100,6 +108,10 @@ impl Keeper {
 
     /// Drops `memory` once no outstanding request can be using it, which is usually now.
     pub fn release(&self, usage: &Usage, memory: Box<dyn Any + Send>) {
+        // A forked child may have copied a lock that one of the parent's threads held.
+        if self.process != std::process::id() {
+            return std::mem::forget(memory);
+        }
         let users = usage.queues.load(Relaxed);
         let waits: Vec<_> = lock(&self.queues)
             .values()
