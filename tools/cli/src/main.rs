@@ -1,21 +1,119 @@
 //! The `bellpull` command.
 
+mod address;
+mod atomic;
+mod client;
 mod emulate;
+mod flags;
+mod get;
+mod output;
+mod pattern;
+mod put;
+mod secret;
+mod selftest;
+mod serve;
+mod target;
+mod timing;
 
+use std::io::{self, IsTerminal};
 use std::process::ExitCode;
 
-use clap::Parser;
+use anyhow::Result;
+use clap::{CommandFactory, Parser, Subcommand};
+use tracing_subscriber::filter::LevelFilter;
 
-/// RDMA in pure Rust.
+use crate::flags::Misuse;
+use crate::output::ClosedPipe;
+
+const NOTES: &str = "\
+Start with `bellpull selftest`, which needs no NIC and no privilege.
+
+The exit status is 0 on success, 1 if an operation or a check failed, and 2 for a wrong command line.";
+
+/// RDMA in pure Rust: move data, and test, measure and diagnose devices
 #[derive(Parser)]
-#[command(name = "bellpull", version)]
+#[command(name = "bellpull", version, after_help = NOTES)]
+struct Arguments {
+    #[command(subcommand)]
+    command: Command,
+
+    /// Log warnings and the chosen path; twice for debugging
+    #[arg(short, long, global = true, action = clap::ArgAction::Count, display_order = 100)]
+    verbose: u8,
+}
+
+#[derive(Subcommand)]
 enum Command {
+    /// Offer a zeroed region of memory to any number of clients
+    Serve(serve::Arguments),
+    /// Write a file into a server's region
+    Put(put::Arguments),
+    /// Read from a server's region to standard output
+    Get(get::Arguments),
+    /// Update a 64-bit word of a server's region, and print what it held
+    Atomic(atomic::Arguments),
+    /// Run and verify every operation on each device, against a second process
+    Selftest(selftest::Arguments),
     /// Run an unmodified verbs program on a virtual NIC
     Emulate(emulate::Arguments),
+    /// Print a shell's completion script
+    #[command(after_help = "Example:\n  source <(bellpull completions bash)")]
+    Completions {
+        /// The shell
+        shell: clap_complete::Shell,
+    },
 }
 
 fn main() -> ExitCode {
-    match Command::parse() {
-        Command::Emulate(arguments) => emulate::run(arguments),
+    let Arguments { command, verbose } = Arguments::parse();
+    start_logging(verbose, &command);
+    // A check that was cut short has not passed.
+    let gives_verdict = matches!(command, Command::Selftest(_));
+    let result = match command {
+        Command::Serve(arguments) => serve::run(&arguments),
+        Command::Put(arguments) => put::run(&arguments),
+        Command::Get(arguments) => get::run(&arguments),
+        Command::Atomic(arguments) => atomic::run(&arguments),
+        Command::Selftest(arguments) => selftest::run(&arguments),
+        Command::Emulate(arguments) => return emulate::run(arguments),
+        Command::Completions { shell } => complete(shell),
+    };
+    match result {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) if error.is::<ClosedPipe>() => {
+            ExitCode::from(if gives_verdict { ClosedPipe::STATUS } else { 0 })
+        }
+        Err(error) => {
+            output::note(format_args!("bellpull: {error:#}"));
+            ExitCode::from(if error.is::<Misuse>() { 2 } else { 1 })
+        }
+    }
+}
+
+/// A client's failure is its one line of error, which the library's warning would only repeat.
+fn start_logging(verbose: u8, command: &Command) {
+    let level = match (verbose, command) {
+        (0, Command::Emulate(_)) => return,
+        (0, Command::Serve(_)) => LevelFilter::WARN,
+        (0, _) => LevelFilter::ERROR,
+        (1, _) => LevelFilter::INFO,
+        _ => LevelFilter::DEBUG,
+    };
+    let log = tracing_subscriber::fmt().with_writer(io::stderr).with_max_level(level);
+    let log = log.with_target(false).log_internal_errors(false);
+    if io::stderr().is_terminal() { log.without_time().init() } else { log.init() }
+}
+
+fn complete(shell: clap_complete::Shell) -> Result<()> {
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Arguments::command(), "bellpull", &mut script);
+    output::write(&script)
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn the_flags_are_consistent() {
+        <super::Arguments as clap::CommandFactory>::command().debug_assert();
     }
 }
