@@ -44,7 +44,8 @@ pub(super) fn choose(local: &Endpoint, remote: &Endpoint) -> Result<Route> {
         let (ours, theirs) = (local.link_layer, remote.link_layer);
         return Err(error!(Unreachable, "this port is on {ours:?} and the peer's on {theirs:?}"));
     }
-    let one_host = (local.host != 0 && remote.host != 0).then_some(local.host == remote.host);
+    let is_known = local == remote || local.host != 0 && remote.host != 0;
+    let one_host = is_known.then_some(local.host == remote.host);
     let has = |end: &Endpoint, gid| end.addresses.iter().any(|address| address.gid == gid);
     // An address that two hosts both have, such as a container bridge's, leads to neither.
     let usable = |address: &&EndpointAddress| {
@@ -61,10 +62,13 @@ pub(super) fn choose(local: &Endpoint, remote: &Endpoint) -> Result<Route> {
             Some(Route { local: ours, remote: theirs, fit })
         })
     });
+    // Ends that both have two addresses could use them either way round, so one of them leads.
+    let leads = local.to_bytes() < remote.to_bytes();
     let best = routes.max_by_key(|route| {
         let (a, b) = (route.local.gid, route.remote.gid);
         let mtu = route.local.mtu.min(route.remote.mtu);
-        (route.fit, a.ip().is_ipv4(), common_bits(a, b), Reverse((a.min(b), a.max(b))), mtu)
+        let pair = Reverse(((a.min(b), a.max(b)), if leads { a } else { b }));
+        (route.fit, a.ip().is_ipv4(), common_bits(a, b), pair, mtu)
     });
     best.ok_or_else(|| {
         error!(
@@ -159,6 +163,14 @@ mod tests {
     fn names_both_lists_when_nothing_fits() {
         let error = choose(&end(1, &["10.1.0.5/24"]), &end(2, &["fd00::2/64"])).unwrap_err();
         assert!(error.to_string().contains("(10.1.0.5) can reach any of the peer's (fd00::2)"));
+    }
+
+    #[test]
+    fn ends_with_the_same_two_addresses_take_one_each() {
+        let (a, b) =
+            (end(1, &["10.0.0.1/24", "10.0.0.3/16"]), end(0, &["10.0.0.1/24", "10.0.0.3/16"]));
+        assert_eq!([chosen(&a, &b), chosen(&b, &a)], ["10.0.0.3 10.0.0.1", "10.0.0.1 10.0.0.3"]);
+        assert_eq!(chosen(&b, &b), "10.0.0.1 10.0.0.1");
     }
 
     const POOL: &[&str] = &[
