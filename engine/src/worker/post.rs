@@ -119,7 +119,7 @@ impl Worker {
         index: usize,
         how: Post,
         request: verbs::Request<P>,
-    ) -> Result<(), (Error, Option<P>)> {
+    ) -> Result<(), (Error, Option<Buffer>)> {
         let link = &mut self.links[index];
         let lane = &mut link.lanes[how.lane];
         let rail = &mut self.rails[lane.rail];
@@ -132,10 +132,10 @@ impl Worker {
             request = request.fenced();
         }
         let mut qp = rail.cq.qp(lane.qp).map_err(|error| (error, None))?;
-        if let Err(Refused { error, payload, .. }) =
+        if let Err(Refused { error, buffer, .. }) =
             if how.deferred { qp.write(request) } else { qp.post(request) }
         {
-            return Err((Error::from(error).about(&link.name), Some(payload)));
+            return Err((Error::from(error).about(&link.name), buffer));
         }
         if how.chore {
             lane.chores = lane.last_work()..number;

@@ -7,7 +7,7 @@ use std::fmt;
 
 use super::ledger::{Ledger, Summary};
 use super::queue_pair::{Qp, State};
-use super::{Data, Incoming, Operation, Payload, QueuePair, Request, Segment};
+use super::{Buffer, Data, Incoming, Operation, Payload, QueuePair, Request, Segment};
 use crate::dispatch::AnyWorkQueues;
 use crate::hint::{apart, cold};
 use crate::provider::{WorkQueues, Wqe};
@@ -39,26 +39,27 @@ pub enum PostError {
     NoAtomics,
 }
 
-/// A refused post, and the memory that it would have taken.
+/// A refused post. `?` turns it into an [`Error`].
+#[derive(Debug)]
 #[non_exhaustive]
-pub struct Refused<P> {
+pub struct Refused {
     /// Why it was refused.
     pub error: PostError,
-    /// What the request held.
-    pub payload: P,
+    /// The buffer that the request held.
+    pub buffer: Option<Buffer>,
 }
 
 impl QueuePair<'_> {
     /// Posts a request and rings the doorbell.
     #[inline(always)]
-    pub fn post<P: Payload>(&mut self, request: Request<P>) -> Result<(), Refused<P>> {
+    pub fn post<P: Payload>(&mut self, request: Request<P>) -> Result<(), Refused> {
         self.0.submit::<P, true>(request, self.0.limits.inline)
     }
 
     /// Internal: posts a request, and leaves the doorbell to [`ring`](Self::ring).
     #[doc(hidden)]
     #[inline(always)]
-    pub fn write<P: Payload>(&mut self, request: Request<P>) -> Result<(), Refused<P>> {
+    pub fn write<P: Payload>(&mut self, request: Request<P>) -> Result<(), Refused> {
         self.0.submit::<P, false>(request, self.0.limits.inline)
     }
 
@@ -78,14 +79,14 @@ impl QueuePair<'_> {
     /// Posts a receive, for a send or a write with immediate from the peer. This works before the
     /// queue pair is connected.
     #[inline(always)]
-    pub fn post_receive<P: Incoming>(&mut self, id: u64, into: P) -> Result<(), Refused<P>> {
+    pub fn post_receive<P: Incoming>(&mut self, id: u64, into: P) -> Result<(), Refused> {
         let qp = &mut *self.0;
         let checked = qp.measure(&into, 0, qp.limits.receive_segments).and_then(|len| {
             if qp.receive.fits(1) { Ok(len) } else { Err(qp.why_no_room(State::Created)) }
         });
         let len = match checked {
             Ok(len) => len,
-            Err(error) => return Err(Refused { error, payload: into }),
+            Err(error) => return Err(Refused { error, buffer: into.into_buffer() }),
         };
         note_borrows(&qp.receive, into.data());
         // SAFETY: the count and the segments are within the limits. A buffer is kept in the ledger,
@@ -108,7 +109,7 @@ pub struct Batch<'a> {
 impl Batch<'_> {
     /// Adds a request. If it is refused, the earlier ones still stand.
     #[inline(always)]
-    pub fn post<P: Payload>(&mut self, request: Request<P>) -> Result<(), Refused<P>> {
+    pub fn post<P: Payload>(&mut self, request: Request<P>) -> Result<(), Refused> {
         self.qp.submit::<P, false>(request, self.inline)?;
         self.written = true;
         Ok(())
@@ -134,12 +135,12 @@ impl Qp {
         &mut self,
         Request { mut wqe, id, payload }: Request<P>,
         inline: u32,
-    ) -> Result<(), Refused<P>> {
+    ) -> Result<(), Refused> {
         let (reported, number) = (wqe.signaled || payload.owned_in().is_some(), self.send.head());
         (wqe.signaled, wqe.number) = (reported, number as u32);
         let fills_the_queue = match self.admit(&mut wqe, &payload, inline) {
             Ok(fills) => fills,
-            Err(error) => return Err(Refused { error, payload }),
+            Err(error) => return Err(Refused { error, buffer: payload.into_buffer() }),
         };
         let data = payload.data();
         note_borrows(&self.send, data);
@@ -286,26 +287,20 @@ impl From<PostError> for Error {
     }
 }
 
-impl<P> From<Refused<P>> for Error {
+impl From<Refused> for Error {
     #[inline]
-    fn from(refused: Refused<P>) -> Self {
+    fn from(refused: Refused) -> Self {
         refused.error.into()
     }
 }
 
-impl<P> fmt::Debug for Refused<P> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Refused").field("error", &self.error).finish_non_exhaustive()
-    }
-}
-
-impl<P> fmt::Display for Refused<P> {
+impl fmt::Display for Refused {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.error.fmt(f)
     }
 }
 
-impl<P> std::error::Error for Refused<P> {}
+impl std::error::Error for Refused {}
 
 impl fmt::Debug for Batch<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

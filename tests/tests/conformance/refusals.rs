@@ -2,17 +2,18 @@
 
 use bellpull::ErrorKind;
 use bellpull::verbs::{
-    Access, CqOptions, GidChoice, Operation, PostError, QpOptions, Refused, Region, Request, Source,
+    Access, Buffer, CqOptions, GidChoice, Operation, PostError, QpOptions, Refused, Region,
+    Request, Source,
 };
 use bellpull_tests::Outcome;
 
 use crate::rig::{ALL_RIGHTS, Rig};
 
 #[track_caller]
-fn refused<P>(result: Result<(), Refused<P>>, expected: PostError) -> P {
+fn refused(result: Result<(), Refused>, expected: PostError) -> Option<Buffer> {
     let refused = result.expect_err("a refusal");
     assert_eq!(refused.error, expected);
-    refused.payload
+    refused.buffer
 }
 
 #[track_caller]
@@ -38,8 +39,11 @@ pub fn bad_requests(rig: &Rig) -> Outcome {
     refused(qp.post_receive(0, &[sink; 2]), PostError::TooManySegments);
     refused(qp.post(Request::write(foreign.source(..)?, there)), PostError::WrongDomain);
     refused(qp.post(Request::read(&[foreign.sink(..)?], there)), PostError::WrongDomain);
-    let buffer = refused(qp.post_receive(0, buffer), PostError::WrongDomain);
-    assert_eq!(refused(qp.post(Request::send(buffer)), PostError::WrongDomain)[..], [9; 8]);
+    let buffer = refused(qp.post_receive(0, buffer), PostError::WrongDomain).unwrap();
+    assert_eq!(
+        refused(qp.post(Request::send(buffer)), PostError::WrongDomain).unwrap()[..],
+        [9; 8]
+    );
     // SAFETY: no request comes to use it.
     let endless = unsafe { Source::from_raw(0, u32::MAX, 0) };
     refused(qp.post(Request::write(endless, there)), PostError::TooLong);
