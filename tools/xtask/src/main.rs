@@ -1,5 +1,6 @@
 //! Development tasks, run as `cargo xtask TASK`.
 
+mod bench;
 mod guest;
 mod oracle;
 mod tool;
@@ -12,6 +13,8 @@ use clap::Parser;
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask")]
 enum Task {
+    /// Measure Bellpull beside rdma-core, UCX and Open MPI
+    Bench(bench::Options),
     /// Boot a Linux guest with rxe0 up, and run the device suites or a command in it
     Guest(guest::Options),
     /// Check the drivers and the models against the vendors' own code
@@ -23,6 +26,7 @@ const TASK_FAILED: u8 = 125;
 
 fn main() -> ExitCode {
     let status = match Task::parse() {
+        Task::Bench(options) => bench::run(&options),
         Task::Guest(options) => guest::run(&options),
         Task::Oracle(options) => oracle::run(&options),
     };

@@ -15,14 +15,18 @@ pub struct Tool {
 pub const APT_CACHE: Tool = Tool { program: "apt-cache", package: "apt" };
 pub const APT_GET: Tool = Tool { program: "apt-get", package: "apt" };
 pub const BUSYBOX: Tool = Tool { program: "busybox", package: "busybox-static" };
+pub const CC: Tool = Tool { program: "cc", package: "gcc" };
 pub const DEPMOD: Tool = Tool { program: "depmod", package: "kmod" };
 pub const DPKG_DEB: Tool = Tool { program: "dpkg-deb", package: "dpkg" };
 pub const DPKG_QUERY: Tool = Tool { program: "dpkg-query", package: "dpkg" };
 pub const IP: Tool = Tool { program: "ip", package: "iproute2" };
 pub const MODPROBE: Tool = Tool { program: "modprobe", package: "kmod" };
+pub const MPICC: Tool = Tool { program: "mpicc", package: "libopenmpi-dev" };
+pub const MPIRUN: Tool = Tool { program: "mpirun", package: "openmpi-bin" };
 pub const QEMU: Tool = Tool { program: "qemu-system-x86_64", package: "qemu-system-x86" };
 pub const RDMA: Tool = Tool { program: "rdma", package: "iproute2" };
 pub const TC: Tool = Tool { program: "tc", package: "iproute2" };
+pub const VALGRIND: Tool = Tool { program: "valgrind", package: "valgrind" };
 pub const ZSTD: Tool = Tool { program: "zstd", package: "zstd" };
 
 impl Tool {

@@ -4,8 +4,8 @@
 //! error that holds what its programs printed.
 
 mod lab;
-mod packages;
-mod process;
+pub mod packages;
+pub mod process;
 mod programs;
 
 use std::path::PathBuf;

@@ -1,0 +1,389 @@
+/*
+ * libibverbs, as ../src/driver.rs drives Bellpull.
+ *
+ * It is built twice: with ibv_wr_* and ibv_start_poll (EXTENDED), and with ibv_post_send and
+ * ibv_poll_cq. The better figure counts. Both ask for a thread domain and a single-threaded queue,
+ * with which a provider that has them takes no lock.
+ */
+#include "bench.h"
+
+#include <infiniband/verbs.h>
+
+enum { DEPTH = 4096, ROUND = 128 };
+enum { RIGHTS = IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_ATOMIC };
+#define MARKER UINT64_MAX
+
+struct lane {
+    struct ibv_cq *cq;
+    struct ibv_cq_ex *cqx;
+    struct ibv_qp *qp;
+    struct ibv_qp_ex *qpx;
+};
+
+static struct ibv_context *context;
+static struct ibv_pd *domain;
+static struct ibv_mr *key;
+/* The first half is local, and the second remote. */
+static volatile uint64_t *words;
+static volatile size_t length = 8;
+
+#define INLINED __attribute__((always_inline)) static inline
+
+INLINED void describe(struct ibv_send_wr *wr, struct ibv_sge *sge, int opcode, unsigned flags,
+                      uint64_t id, uint64_t remote, uint32_t rkey)
+{
+    wr->wr_id = id;
+    wr->next = NULL;
+    wr->sg_list = sge;
+    wr->num_sge = 1;
+    wr->opcode = opcode;
+    wr->send_flags = flags;
+    if (opcode == IBV_WR_ATOMIC_FETCH_AND_ADD) {
+        wr->wr.atomic.remote_addr = remote;
+        wr->wr.atomic.rkey = rkey;
+        wr->wr.atomic.compare_add = id;
+    } else {
+        wr->wr.rdma.remote_addr = remote;
+        wr->wr.rdma.rkey = rkey;
+    }
+}
+
+/* Posts operations `first` to `end`, each with its own doorbell. Operation i moves word i. */
+INLINED void post_each(const struct lane *lane, int opcode, unsigned flags, int variable,
+                       uint64_t first, uint64_t end)
+{
+    uint64_t local = (uintptr_t)words, remote = (uintptr_t)(words + DEPTH);
+    uint32_t lkey = key->lkey, rkey = key->rkey;
+#if EXTENDED
+    struct ibv_qp_ex *qp = lane->qpx;
+    qp->wr_flags = IBV_SEND_SIGNALED;
+#else
+    struct ibv_qp *qp = lane->qp;
+    struct ibv_sge sge = {.lkey = lkey};
+    struct ibv_send_wr wr = {0}, *bad;
+#endif
+    for (uint64_t i = first, value; i < end; i++) {
+        value = i;
+        uint64_t from = flags & IBV_SEND_INLINE && !variable ? (uintptr_t)&value : local + 8 * i;
+        size_t len = variable ? length : 8;
+#if EXTENDED
+        ibv_wr_start(qp);
+        qp->wr_id = i;
+        if (opcode == IBV_WR_RDMA_WRITE) ibv_wr_rdma_write(qp, rkey, remote + 8 * i);
+        else if (opcode == IBV_WR_RDMA_READ) ibv_wr_rdma_read(qp, rkey, remote + 8 * i);
+        else ibv_wr_atomic_fetch_add(qp, rkey, remote + 8 * i, i);
+        if (flags & IBV_SEND_INLINE) ibv_wr_set_inline_data(qp, (void *)from, len);
+        else ibv_wr_set_sge(qp, lkey, from, len);
+        CHECK(ibv_wr_complete(qp) == 0);
+#else
+        sge.addr = from;
+        sge.length = len;
+        if (i == first) describe(&wr, &sge, opcode, flags | IBV_SEND_SIGNALED, i, 0, rkey);
+        wr.wr_id = i;
+        if (opcode == IBV_WR_ATOMIC_FETCH_AND_ADD) {
+            wr.wr.atomic.remote_addr = remote + 8 * i;
+            wr.wr.atomic.compare_add = i;
+        } else {
+            wr.wr.rdma.remote_addr = remote + 8 * i;
+        }
+        CHECK(ibv_post_send(qp, &wr, &bad) == 0);
+#endif
+    }
+}
+
+COUNTER void count_inline(const struct lane *lane, uint64_t count)
+{
+    post_each(lane, IBV_WR_RDMA_WRITE, IBV_SEND_INLINE, 0, 0, count);
+}
+
+COUNTER void count_variable(const struct lane *lane, uint64_t count)
+{
+    post_each(lane, IBV_WR_RDMA_WRITE, IBV_SEND_INLINE, 1, 0, count);
+}
+
+COUNTER void count_write(const struct lane *lane, uint64_t count)
+{
+    post_each(lane, IBV_WR_RDMA_WRITE, 0, 1, 0, count);
+}
+
+COUNTER void count_read(const struct lane *lane, uint64_t count)
+{
+    post_each(lane, IBV_WR_RDMA_READ, 0, 1, 0, count);
+}
+
+COUNTER void count_add(const struct lane *lane, uint64_t count)
+{
+    post_each(lane, IBV_WR_ATOMIC_FETCH_AND_ADD, 0, 0, 0, count);
+}
+
+COUNTER void count_batch(const struct lane *lane, uint64_t count)
+{
+    uint64_t remote = (uintptr_t)(words + DEPTH);
+    uint32_t rkey = key->rkey;
+#if EXTENDED
+    struct ibv_qp_ex *qp = lane->qpx;
+    for (uint64_t first = 0; first < count; first += 16) {
+        ibv_wr_start(qp);
+        for (uint64_t i = first, value; i < first + 16; i++) {
+            qp->wr_id = value = i;
+            qp->wr_flags = i == first + 15 ? IBV_SEND_SIGNALED : 0;
+            ibv_wr_rdma_write(qp, rkey, remote + 8 * i);
+            ibv_wr_set_inline_data(qp, &value, 8);
+        }
+        CHECK(ibv_wr_complete(qp) == 0);
+    }
+#else
+    uint64_t values[16];
+    struct ibv_sge sges[16];
+    struct ibv_send_wr wrs[16] = {0}, *bad;
+    for (int i = 0; i < 16; i++) {
+        sges[i] = (struct ibv_sge){.addr = (uintptr_t)&values[i], .length = 8};
+        unsigned flags = IBV_SEND_INLINE | (i == 15 ? IBV_SEND_SIGNALED : 0);
+        describe(&wrs[i], &sges[i], IBV_WR_RDMA_WRITE, flags, 0, 0, rkey);
+        wrs[i].next = i == 15 ? NULL : &wrs[i + 1];
+    }
+    for (uint64_t first = 0; first < count; first += 16) {
+        for (int i = 0; i < 16; i++) {
+            wrs[i].wr_id = values[i] = first + i;
+            wrs[i].wr.rdma.remote_addr = remote + 8 * (first + i);
+        }
+        CHECK(ibv_post_send(lane->qp, wrs, &bad) == 0);
+    }
+#endif
+}
+
+/* Takes one completion, if there is one. */
+INLINED int poll_one(const struct lane *lane, uint64_t *id)
+{
+#if EXTENDED
+    if (lane->cqx) {
+        struct ibv_cq_ex *cq = lane->cqx;
+        struct ibv_poll_cq_attr attributes = {0};
+        if (ibv_start_poll(cq, &attributes)) return 0;
+        CHECK(cq->status == IBV_WC_SUCCESS);
+        *id = cq->wr_id;
+        ibv_end_poll(cq);
+        return 1;
+    }
+#endif
+    struct ibv_wc done;
+    if (ibv_poll_cq(lane->cq, 1, &done) != 1) return 0;
+    CHECK(done.status == IBV_WC_SUCCESS);
+    *id = done.wr_id;
+    return 1;
+}
+
+COUNTER uint64_t count_poll(struct lane lane, uint64_t count)
+{
+    uint64_t ids = 0;
+    for (uint64_t i = 0, id; i < count; i++) {
+        CHECK(poll_one(&lane, &id));
+        ids += id;
+    }
+    return ids;
+}
+
+COUNTER void count_empty(struct lane lane, uint64_t count)
+{
+    for (uint64_t i = 0, id; i < count; i++) CHECK(!poll_one(&lane, &id));
+}
+
+static void open_device(void)
+{
+    struct ibv_device **devices = ibv_get_device_list(NULL);
+    CHECK(devices && devices[0] && (context = ibv_open_device(devices[0])));
+    ibv_free_device_list(devices);
+    CHECK((domain = ibv_alloc_pd(context)));
+    CHECK((words = aligned_alloc(4096, 16 * DEPTH)));
+    CHECK((key = ibv_reg_mr(domain, (void *)words, 16 * DEPTH, IBV_ACCESS_LOCAL_WRITE | RIGHTS)));
+
+    struct ibv_td *thread = ibv_alloc_td(context, &(struct ibv_td_init_attr){0});
+    struct ibv_parent_domain_init_attr parent = {.pd = domain, .td = thread};
+    if (thread) CHECK((domain = ibv_alloc_parent_domain(context, &parent)));
+}
+
+static void connect_to(struct ibv_qp *qp, const struct ibv_qp *other)
+{
+    struct ibv_gid_entry gids[32];
+    ssize_t count = ibv_query_gid_table(context, gids, 32, 0);
+    const struct ibv_gid_entry *gid = NULL;
+    for (ssize_t i = 0; i < count; i++)
+        if (gids[i].gid_type == IBV_GID_TYPE_ROCE_V2 && gids[i].gid.global.subnet_prefix == 0 && !gid)
+            gid = &gids[i];
+    CHECK(gid);
+
+    struct ibv_qp_attr to = {
+        .qp_state = IBV_QPS_INIT, .port_num = 1, .qp_access_flags = RIGHTS,
+        .path_mtu = IBV_MTU_1024, .dest_qp_num = other->qp_num, .min_rnr_timer = 12,
+        .max_dest_rd_atomic = 16, .max_rd_atomic = 16, .timeout = 16, .retry_cnt = 6,
+        .ah_attr = {.is_global = 1, .port_num = 1,
+                    .grh = {.dgid = gid->gid, .sgid_index = gid->gid_index, .hop_limit = 64}},
+    };
+    CHECK(!ibv_modify_qp(qp, &to, IBV_QP_STATE | IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS));
+    to.qp_state = IBV_QPS_RTR;
+    CHECK(!ibv_modify_qp(qp, &to, IBV_QP_STATE | IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN |
+                                  IBV_QP_RQ_PSN | IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER));
+    to.qp_state = IBV_QPS_RTS;
+    CHECK(!ibv_modify_qp(qp, &to, IBV_QP_STATE | IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT |
+                                  IBV_QP_RNR_RETRY | IBV_QP_SQ_PSN | IBV_QP_MAX_QP_RD_ATOMIC));
+}
+
+/* A queue pair that is connected to another of the same device. */
+static struct lane new_lane(void)
+{
+    struct ibv_cq_init_attr_ex alone = {
+        .cqe = 4 * DEPTH, .comp_mask = IBV_CQ_INIT_ATTR_MASK_FLAGS,
+        .flags = IBV_CREATE_CQ_ATTR_SINGLE_THREADED,
+    };
+    struct lane lane = {.cqx = ibv_create_cq_ex(context, &alone)};
+    lane.cq = lane.cqx ? ibv_cq_ex_to_cq(lane.cqx) : ibv_create_cq(context, 4 * DEPTH, NULL, NULL, 0);
+    CHECK(lane.cq);
+
+    struct ibv_qp *ends[2];
+    for (int i = 0; i < 2; i++) {
+        struct ibv_qp_init_attr_ex wanted = {
+            .send_cq = lane.cq, .recv_cq = lane.cq, .qp_type = IBV_QPT_RC, .pd = domain,
+            .cap = {DEPTH, 1, 1, 1, 64},
+            .comp_mask = IBV_QP_INIT_ATTR_PD | (EXTENDED ? IBV_QP_INIT_ATTR_SEND_OPS_FLAGS : 0),
+            .send_ops_flags = IBV_QP_EX_WITH_RDMA_WRITE | IBV_QP_EX_WITH_RDMA_READ |
+                              IBV_QP_EX_WITH_ATOMIC_FETCH_AND_ADD,
+        };
+        CHECK((ends[i] = ibv_create_qp_ex(context, &wanted)));
+    }
+    connect_to(ends[0], ends[1]);
+    connect_to(ends[1], ends[0]);
+    lane.qp = ends[0];
+    lane.qpx = EXTENDED ? ibv_qp_to_qp_ex(lane.qp) : NULL;
+    return lane;
+}
+
+/* Posts a read of the last word, which no loop uses. */
+static void post_marker(const struct lane *lane)
+{
+    struct ibv_sge sge = {(uintptr_t)(words + DEPTH - 1), 8, key->lkey};
+    struct ibv_send_wr wr, *bad;
+    describe(&wr, &sge, IBV_WR_RDMA_READ, IBV_SEND_SIGNALED, MARKER,
+             (uintptr_t)(words + 2 * DEPTH - 1), key->rkey);
+    CHECK(ibv_post_send(lane->qp, &wr, &bad) == 0);
+}
+
+static void await_marker(const struct lane *lane)
+{
+    double deadline = now() + 30e9;
+    for (uint64_t id = 0; id != MARKER;)
+        if (!poll_one(lane, &id)) CHECK(usleep(50) == 0 && now() < deadline);
+}
+
+static void drain(const struct lane *lane)
+{
+    post_marker(lane);
+    await_marker(lane);
+}
+
+static void verify(int at, int count)
+{
+    for (int i = 0; i < count; i++) CHECK(words[at + i] == (uint64_t)i);
+}
+
+static void (*const LOOPS[])(const struct lane *, uint64_t) = {
+    count_inline, count_variable, count_batch, count_write, count_read, count_add,
+};
+enum { LOOP_COUNT = sizeof LOOPS / sizeof *LOOPS };
+
+static void posts(void)
+{
+    struct lane lanes[LOOP_COUNT];
+    for (int i = 0; i < LOOP_COUNT; i++) lanes[i] = new_lane();
+    mute_doorbells(1);
+    for (int i = 0; i < LOOP_COUNT; i++) LOOPS[i](&lanes[i], COUNTED);
+}
+
+static void polls(void)
+{
+    struct lane lane = new_lane(), other = new_lane();
+    for (uint64_t i = 0; i < COUNTED; i++) {
+        post_each(&lane, IBV_WR_RDMA_WRITE, IBV_SEND_INLINE, 0, i, i + 1);
+        drain(&other);
+    }
+    drain(&other);
+    mute_doorbells(1);
+    CHECK(count_poll(lane, COUNTED) == COUNTED * (COUNTED - 1) / 2);
+    count_empty(lane, COUNTED);
+}
+
+static void check(void)
+{
+    struct lane lane = new_lane();
+    for (int loop = 0; loop < LOOP_COUNT; loop++) {
+        int to = LOOPS[loop] == count_read ? 0 : DEPTH;
+        for (int i = 0; i < DEPTH; i++) words[DEPTH - to + i] = i, words[to + i] = 0;
+        LOOPS[loop](&lane, ROUND);
+        drain(&lane);
+        verify(to, ROUND);
+    }
+}
+
+static void time_both(void)
+{
+    enum { ROUNDS = DEPTH / (ROUND + 1) };
+    struct lane lane = new_lane(), other = new_lane();
+    double samples[ROUNDS];
+    pin(0);
+    for (uint64_t round = 1; round <= ROUNDS; round++) {
+        mute_doorbells(1);
+        double start = now();
+        count_inline(&lane, ROUND);
+        double posting = now() - start;
+        mute_doorbells(0);
+        words[2 * DEPTH - 1] = round;
+        post_marker(&lane);
+        while (words[DEPTH - 1] != round) CHECK(usleep(100) == 0 && now() < start + 30e9);
+        drain(&other);
+        start = now();
+        count_poll(lane, ROUND);
+        samples[round - 1] = (posting + now() - start) / ROUND;
+        await_marker(&lane);
+    }
+    printf("post_poll %f\n", percentile(samples, ROUNDS, 0.5));
+    verify(DEPTH, ROUND);
+}
+
+static struct lane live_lane;
+
+static void await_completions(int count)
+{
+    for (uint64_t id; count > 0;) count -= poll_one(&live_lane, &id);
+}
+
+static void write_alone(uint64_t count)
+{
+    for (uint64_t i = 0; i < count; i++) count_inline(&live_lane, 1), await_completions(1);
+}
+
+static void stream(uint64_t count)
+{
+    for (uint64_t i = 0; i < count / ROUND; i++)
+        count_batch(&live_lane, ROUND), await_completions(ROUND / 16);
+}
+
+static void live(void)
+{
+    live_lane = new_lane();
+    latency("write", 1000, write_alone);
+    throughput("stream", 80 * ROUND, stream);
+    verify(DEPTH, ROUND);
+}
+
+int main(int count, char **arguments)
+{
+    CHECK(count == 2);
+    open_device();
+    const char *mode = arguments[1];
+    if (!strcmp(mode, "posts")) posts();
+    else if (!strcmp(mode, "polls")) polls();
+    else if (!strcmp(mode, "check")) check();
+    else if (!strcmp(mode, "time")) time_both();
+    else if (!strcmp(mode, "live")) live();
+    else fail(__LINE__, "the mode");
+    return 0;
+}

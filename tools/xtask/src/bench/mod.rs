@@ -1,0 +1,78 @@
+//! `cargo xtask bench`: Bellpull and its peers, side by side. `docs/performance.md` has the method.
+
+mod counts;
+mod plot;
+mod row;
+mod runner;
+mod times;
+
+use std::fs;
+use std::path::PathBuf;
+
+use anyhow::Result;
+use clap::ValueEnum;
+
+use row::Row;
+use runner::Bench;
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// Run only these parts [default: all]
+    parts: Vec<Part>,
+
+    /// How many times to run each timed program
+    #[arg(long, default_value_t = 7, value_parser = clap::value_parser!(u8).range(1..))]
+    runs: u8,
+
+    /// Pass a count that is known to miss its target, unless it has grown
+    #[arg(long)]
+    guard: bool,
+
+    /// Draw the comparisons with peers in this SVG file
+    #[arg(long, value_name = "FILE")]
+    plot: Option<PathBuf>,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum Part {
+    /// Instructions against rdma-core and UCX, which repeat exactly
+    Counts,
+    /// The drivers' time, and two workers against one
+    Driver,
+    /// The same-host path against UCX and Open MPI
+    Host,
+    /// `soft` against UCX over TCP, and under loss
+    Soft,
+    /// 1,000 peers against 100
+    Scale,
+    /// rxe against libibverbs, in the guest
+    Rxe,
+}
+
+/// Returns 1 if any target is missed.
+pub fn run(options: &Options) -> Result<u8> {
+    let bench = Bench::prepare(options.runs)?;
+    let mut rows: Vec<Row> = Vec::new();
+    println!("{}", Row::heading());
+    for &part in Part::value_variants() {
+        if options.parts.is_empty() || options.parts.contains(&part) {
+            let measured = match part {
+                Part::Counts => counts::rows(&bench),
+                Part::Driver => times::driver(&bench),
+                Part::Host => times::host(&bench),
+                Part::Soft => times::soft(&bench),
+                Part::Scale => times::scale(&bench),
+                Part::Rxe => times::rxe(&bench),
+            }?;
+            measured.iter().for_each(|row| println!("{row}"));
+            rows.extend(measured);
+        }
+    }
+    if let Some(path) = &options.plot {
+        fs::write(path, plot::draw(&rows))?;
+    }
+    let missed = rows.iter().filter(|row| row.misses()).count();
+    println!("bench: {missed} targets missed");
+    let fails = |row: &Row| if options.guard { row.has_regressed() } else { row.misses() };
+    Ok(rows.iter().any(fails).into())
+}

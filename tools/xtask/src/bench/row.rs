@@ -1,0 +1,102 @@
+//! One comparison, and its verdict.
+
+use std::fmt;
+
+pub struct Row {
+    pub case: String,
+    pub unit: Unit,
+    pub ours: f64,
+    pub peer: f64,
+    /// Whose figure `peer` is.
+    pub against: &'static str,
+    pub target: Target,
+    /// For a count that misses its target: the most that it may be.
+    pub held_at: Option<f64>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Unit {
+    Instructions,
+    Nanoseconds,
+    Bytes,
+}
+
+#[derive(Clone, Copy)]
+pub enum Target {
+    /// Ours is at most this share of the peer's.
+    Share(f64),
+    /// The peer's is at least this many times ours.
+    Faster(f64),
+    /// It is only reported.
+    None,
+}
+
+impl Row {
+    pub fn heading() -> String {
+        format!(
+            "{:52}{:>10}{:>10}  {:11}{:>8}{:>9}",
+            "case", "ours", "peer", "peer is", "ratio", "target"
+        )
+    }
+
+    pub fn misses(&self) -> bool {
+        !match self.target {
+            Target::Share(most) => self.ours <= most * self.peer,
+            Target::Faster(least) => self.peer >= least * self.ours,
+            Target::None => true,
+        }
+    }
+
+    pub fn has_regressed(&self) -> bool {
+        self.misses() && self.held_at.is_none_or(|most| self.ours > most)
+    }
+
+    fn show(&self, figure: f64) -> String {
+        match self.unit {
+            Unit::Instructions => format!("{figure:.1}"),
+            Unit::Bytes => format!("{:.1} KiB", figure / 1024.0),
+            Unit::Nanoseconds if figure >= 1e6 => format!("{:.2} ms", figure / 1e6),
+            Unit::Nanoseconds if figure >= 1e3 => format!("{:.1} µs", figure / 1e3),
+            Unit::Nanoseconds => format!("{figure:.1} ns"),
+        }
+    }
+}
+
+impl fmt::Display for Row {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (ours, peer) = (self.show(self.ours), self.show(self.peer));
+        let (ratio, target) = match self.target {
+            Target::Share(most) => (format!("{:.2}", self.ours / self.peer), format!("≤ {most}")),
+            Target::Faster(least) => {
+                (format!("{:.2}×", self.peer / self.ours), format!("≥ {least}×"))
+            }
+            Target::None => Default::default(),
+        };
+        let verdict = if self.misses() { "  MISSED" } else { "" };
+        write!(
+            f,
+            "{:52}{ours:>10}{peer:>10}  {:11}{ratio:>8}{target:>9}{verdict}",
+            self.case, self.against
+        )
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_miss_is_a_regression_unless_it_is_held() {
+        let row = |ours, target, held_at| {
+            let (case, unit) = (String::new(), Unit::Instructions);
+            let row = Row { case, unit, ours, peer: 100.0, against: "", target, held_at };
+            (row.misses(), row.has_regressed())
+        };
+        assert_eq!(row(33.0, Target::Share(0.33), None), (false, false));
+        assert_eq!(row(34.0, Target::Share(0.33), None), (true, true));
+        assert_eq!(row(34.0, Target::Share(0.33), Some(34.0)), (true, false));
+        assert_eq!(row(35.0, Target::Share(0.33), Some(34.0)), (true, true));
+        assert_eq!(row(51.0, Target::Faster(2.0), None), (true, true));
+        assert_eq!(row(f64::NAN, Target::Faster(2.0), None), (true, true));
+    }
+}

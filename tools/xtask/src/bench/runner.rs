@@ -1,0 +1,142 @@
+//! Building both sides' programs, and running them in turn.
+
+use std::collections::HashMap;
+use std::env;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::{Context, Result, ensure};
+use nix::sched::{CpuSet, sched_getaffinity};
+use nix::unistd::Pid;
+
+use crate::oracle::{packages, process};
+use crate::tool::{self, CC, MPICC};
+
+/// A number for each case that a program reports.
+#[derive(Default)]
+pub struct Figures(HashMap<String, f64>);
+
+pub struct Bench {
+    release: PathBuf,
+    conda: PathBuf,
+    /// The two CPUs to which programs pin themselves.
+    cpus: String,
+    runs: u8,
+}
+
+impl Bench {
+    pub fn prepare(runs: u8) -> Result<Self> {
+        let mut cargo = Command::new(env::var_os("CARGO").unwrap_or("cargo".into()));
+        cargo.args(["build", "--quiet", "--release", "-p", "bellpull-cli", "-p", "bellpull-bench"]);
+        ensure!(
+            cargo.current_dir(env!("CARGO_MANIFEST_DIR")).status()?.success(),
+            "the build failed"
+        );
+        let program = env::current_exe()?;
+        let target =
+            program.ancestors().nth(2).context("this program is not in a target directory")?;
+
+        let allowed = sched_getaffinity(Pid::from_raw(0))?;
+        let cpus: Vec<_> =
+            (0..CpuSet::count()).filter(|&cpu| allowed.is_set(cpu) == Ok(true)).collect();
+        let cpus = format!("{},{}", cpus[0], cpus[1 % cpus.len()]);
+        let conda = packages::conda_forge(&target.join("oracle"))?;
+        Ok(Self { release: target.join("release"), conda, cpus, runs })
+    }
+
+    pub fn ours(&self) -> PathBuf {
+        self.release.join("bellpull-bench")
+    }
+
+    /// The two builds of the libibverbs program.
+    pub fn verbs(&self) -> Result<[PathBuf; 2]> {
+        let build = |name, api| self.compile(CC.command()?, "verbs", name, &[api, "-libverbs"]);
+        Ok([build("verbs-wr", "-DEXTENDED=1")?, build("verbs-post", "-DEXTENDED=0")?])
+    }
+
+    /// `level` is `uct` or `ucp`.
+    pub fn ucx(&self, level: &str) -> Result<PathBuf> {
+        self.compile(CC.command()?, level, level, &[&format!("-l{level}"), "-lucs"])
+    }
+
+    pub fn mpi(&self) -> Result<PathBuf> {
+        self.compile(MPICC.command()?, "mpi", "mpi", &[])
+    }
+
+    /// A program that names libraries gets conda-forge's.
+    fn compile(
+        &self,
+        mut compiler: Command,
+        source: &str,
+        name: &str,
+        flags: &[&str],
+    ) -> Result<PathBuf> {
+        let source =
+            Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("../../bench/peers/{source}.c"));
+        let program = self.release.join(format!("peer-{name}"));
+        compiler
+            .args(["-O3", "-Wall", "-Wextra", "-Werror", "-fno-plt", "-o"])
+            .args([&program, &source]);
+        if !flags.is_empty() {
+            let conda = self.conda.display();
+            compiler.arg(format!("-isystem{conda}/include")).arg(format!("-L{conda}/lib"));
+            compiler.arg(format!("-Wl,-rpath,{conda}/lib")).args(flags);
+        }
+        tool::output(&mut compiler).map(|_| program)
+    }
+
+    pub fn command(&self, program: &Path, arguments: &[&str]) -> Command {
+        let mut command = Command::new(program);
+        command.args(arguments).env("BENCH_CPUS", &self.cpus);
+        command
+    }
+
+    /// `program` on an emulated NIC, which is a model and any options.
+    pub fn emulate(&self, nic: &str, program: &Path, arguments: &[&str]) -> Command {
+        let mut command = self.command(&self.release.join("bellpull"), &["emulate"]);
+        command.args(nic.split(' ')).arg("--").arg(program).args(arguments);
+        command
+    }
+
+    /// Runs the commands in turn, again and again, and gives each one's medians.
+    pub fn interleave<const N: usize>(&self, mut commands: [Command; N]) -> Result<[Figures; N]> {
+        let mut printed = [const { String::new() }; N];
+        for _ in 0..self.runs {
+            for (command, printed) in commands.iter_mut().zip(&mut printed) {
+                *printed += &process::run(command)?;
+            }
+        }
+        Ok(printed.map(|printed| Figures::medians(&printed)))
+    }
+
+    pub fn runs(&self) -> u8 {
+        self.runs
+    }
+}
+
+impl Figures {
+    /// From lines of a case and a number. Other lines are a library's chatter.
+    pub fn medians(printed: &str) -> Self {
+        let mut samples = HashMap::<_, Vec<f64>>::new();
+        for (case, number) in printed.lines().filter_map(|line| line.split_once(' ')) {
+            samples.entry(case.to_owned()).or_default().extend(number.trim().parse::<f64>());
+        }
+        let median = |(case, mut samples): (String, Vec<f64>)| {
+            samples.sort_by(f64::total_cmp);
+            Some((case, *samples.get(samples.len() / 2)?))
+        };
+        Self(samples.into_iter().filter_map(median).collect())
+    }
+
+    pub fn get(&self, case: &str) -> Result<f64> {
+        self.0.get(case).copied().with_context(|| format!("no figure was reported for {case}"))
+    }
+
+    /// The lesser of the two for each case that either has.
+    pub fn best(mut self, other: Self) -> Self {
+        for (case, figure) in other.0 {
+            self.0.entry(case).and_modify(|known| *known = known.min(figure)).or_insert(figure);
+        }
+        self
+    }
+}
