@@ -46,3 +46,7 @@ pub fn assert_same(found: &[u8], expected: &[u8], what: impl std::fmt::Display) 
         panic!("{what}: byte {at} of {len} is {found:#04x}, not {expected:#04x}");
     }
 }
+
+#[cfg(doctest)]
+#[doc = include_str!("../../README.md")]
+mod readme {}
