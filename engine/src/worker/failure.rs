@@ -84,19 +84,15 @@ impl Worker {
 
     /// Fails a link for `why`, unless the fault turns out to lie with this end's device.
     fn blame(&mut self, index: usize, rail: usize, mut why: Error) {
-        let events = self.sleep.inbox.device_events(rail);
+        let device = self.rails[rail].cq.device().clone();
+        let mut events = self.sleep.inbox.device_events(rail);
+        events.extend(is_removed(&device).then_some(verbs::Event::DeviceFailed));
         if let Some(why) = events.into_iter().find_map(|event| self.breakdown(rail, event)) {
             self.fail_device(rail, &why);
         }
-        let device = self.rails[rail].cq.device().clone();
-        let is_down = |port| device.port(port).map(|port| port.state == PortState::Down);
-        match (1..=device.capabilities().ports).map(is_down).find(|down| !matches!(down, Ok(true)))
-        {
-            None => why = why.remedy(format_args!("the port of {} is down", device.name())),
-            Some(Err(error)) if error.kind() == ErrorKind::DeviceFailed => {
-                self.fail_device(rail, &removed(&device));
-            }
-            Some(_) => {}
+        let is_down = |port| device.port(port).is_ok_and(|port| port.state == PortState::Down);
+        if (1..=device.capabilities().ports).all(is_down) {
+            why = why.remedy(format_args!("the port of {} is down", device.name()));
         }
         self.fail(index, why);
     }
@@ -136,6 +132,8 @@ impl Worker {
         }
         // After a removal it is readable for ever.
         self.sleep.ignore(&self.rails[rail].cq);
+        let device = self.rails[rail].cq.device();
+        let why = if is_removed(device) { removed(device) } else { why.clone() };
         let outermost = self.casualties.is_empty();
         for index in 0..self.links.len() {
             if self.links[index].lanes.iter().any(|lane| lane.rail == rail) {
@@ -235,6 +233,11 @@ impl Worker {
             self.announce(Event::Disconnected(id));
         }
     }
+}
+
+/// A removal shows in many ways before its event arrives, and fails every query.
+fn is_removed(device: &verbs::Device) -> bool {
+    device.port(1).is_err_and(|error| error.kind() == ErrorKind::DeviceFailed)
 }
 
 fn removed(device: &verbs::Device) -> Error {
