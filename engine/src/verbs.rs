@@ -36,10 +36,10 @@ use bellpull_providers::Candidate;
 pub use bellpull_providers::{
     Access, AtomicWord, Atomicity, Batch, BringUp, Buffer, BufferPool, Capabilities, Completion,
     CompletionQueue, Connection, CqId, CqOptions, Device, DeviceInfo, DeviceKind, DeviceOptions,
-    DmaBuf, Endpoint, EndpointAddress, Event, Failure, FrozenBuffer, Gid, GidChoice, GidEntry,
-    GidKind, Incoming, LinkLayer, Mtu, Operation, Outgoing, PathSettings, Payload, Port, PortState,
-    PostError, Progress, ProtectionDomain, QpId, QpOptions, QueueLimits, QueuePair, Refused,
-    Region, Registration, Remote, Request, Sink, Source, Status,
+    DmaBuf, Endpoint, EndpointAddress, Event, Failure, Fault, FrozenBuffer, Gid, GidChoice,
+    GidEntry, GidKind, Incoming, LinkLayer, Mtu, Operation, Outgoing, PathSettings, Payload, Port,
+    PortState, PostError, Progress, ProtectionDomain, QpId, QpOptions, QueueLimits, QueuePair,
+    Refused, Region, Registration, Remote, Request, Sink, Source, Status,
 };
 
 use crate::Result;

@@ -90,7 +90,9 @@ fn assemble<D: Driver>(
         true => Port::infiniband(guid, nic.udp_port()),
         false => Port::roce(nic.gids(), nic.lid()),
     };
-    Ok(Arc::new(Card { driver, guid, port, nic }))
+    let card = Arc::new(Card { driver, guid, port, nic, health: Default::default() });
+    card.schedule(&options.faults)?;
+    Ok(card)
 }
 
 /// Binds a free port among those that Linux hands out, on the address that spells it.

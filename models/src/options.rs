@@ -3,8 +3,9 @@
 use std::fmt;
 use std::net::SocketAddr;
 use std::path::PathBuf;
+use std::time::Duration;
 
-use bellpull_providers::{DeviceOptions, Error, ErrorKind, Result, text};
+use bellpull_providers::{DeviceOptions, Error, ErrorKind, Fault, Result, text};
 
 /// A kind of virtual NIC.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -88,6 +89,8 @@ pub struct ModelOptions {
     /// Whether it serves programs that know nothing of Bellpull. Without an `address` it then
     /// takes one on loopback that spells its UDP port, and on port 4791 it ignores LIDs.
     pub emulated: bool,
+    /// What goes wrong, and how long after it starts.
+    pub faults: Vec<(Duration, Fault)>,
 }
 
 impl Default for ModelOptions {
@@ -106,6 +109,7 @@ impl Default for ModelOptions {
             chip: None,
             capture: None,
             emulated: false,
+            faults: Vec::new(),
         }
     }
 }
@@ -124,7 +128,7 @@ const VARIANTS: &[(&str, Change)] = &[
 ];
 
 impl ModelOptions {
-    /// What a device's options ask of a model.
+    /// What a device's options and `BELLPULL_FAULTS` ask of a model.
     pub fn of(device: &DeviceOptions) -> Result<Self> {
         let mut options = Self {
             seed: device.seed.unwrap_or_default(),
@@ -132,7 +136,17 @@ impl ModelOptions {
             address: device.address,
             ..Self::default()
         };
+        text::variable("BELLPULL_FAULTS", |list| options.plan(list))?;
         options.vary(device.model.as_deref().unwrap_or_default()).map(|()| options)
+    }
+
+    /// Adds a list of faults, such as `port-down@1s,port-up@3s`. One with no time comes at once.
+    pub fn plan(&mut self, list: &str) -> Result<()> {
+        for item in list.split(',').filter(|item| !item.trim().is_empty()) {
+            let (fault, time) = item.split_once('@').unwrap_or((item, "0s"));
+            self.faults.push((text::duration(time)?, fault.parse()?));
+        }
+        Ok(())
     }
 
     /// Applies a list of words, such as `no-atomics,pacing`. A model ignores another vendor's.
@@ -156,6 +170,19 @@ impl ModelOptions {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn faults_read_back_and_a_wrong_one_is_named() {
+        let mut options = ModelOptions::default();
+        options.plan("fail-command=0x10, port-down@1s,remove @ 2min,").unwrap();
+        let read = options.faults.iter().map(|(at, fault)| format!("{fault}@{}", at.as_secs()));
+        assert_eq!(Vec::from_iter(read), ["fail-command=16@0", "port-down@1", "remove@120"]);
+        for (wrong, named) in [("flood", "flood"), ("fail-command=0", "=0"), ("remove@3", "\"3\"")]
+        {
+            let error = options.plan(wrong).unwrap_err();
+            assert!(error.to_string().contains(named), "{error}");
+        }
+    }
 
     #[test]
     fn words_add_up_and_a_wrong_one_is_named() {

@@ -14,7 +14,7 @@ use nix::poll::{PollFd, PollFlags, ppoll};
 
 use crate::dispatch::{AnyCompletionRing, AnyWorkQueues};
 use crate::verbs::{
-    Access, Capabilities, CqId, Data, Event, Gid, GidEntry, Mtu, Operation, Port, QpId,
+    Access, Capabilities, CqId, Data, Event, Fault, Gid, GidEntry, Mtu, Operation, Port, QpId,
     QueueLimits, Remote, Status,
 };
 use crate::{Error, Result};
@@ -68,6 +68,10 @@ pub(crate) trait Control: Debug + Send + Sync {
     /// How many packets the queue pair has sent again.
     fn retransmissions(&self, _qp: Handle) -> Option<u64> {
         None
+    }
+
+    fn inject(&self, _fault: Fault) -> std::io::Result<()> {
+        Err(std::io::ErrorKind::Unsupported.into())
     }
 
     /// Does the work of a device that lives in this process.

@@ -11,7 +11,7 @@ use memmap2::MmapRaw;
 
 use crate::Result;
 use crate::uverbs::Driver;
-use crate::verbs::{Device, DeviceKind, DeviceOptions};
+use crate::verbs::{Device, DeviceKind, DeviceOptions, Fault};
 
 /// Runs the provider for the kernel driver `driver`, such as `mlx5`, over a model. `abi_version`
 /// is what the device's file of that name would hold.
@@ -55,6 +55,11 @@ pub unsafe trait Kernel: Debug + Send + Sync {
 
     /// Who must be told of stores to mapped registers. Silicon sees them by itself.
     fn observer(&self) -> Option<Arc<dyn Observer>>;
+
+    /// Makes a model misbehave.
+    fn inject(&self, _fault: Fault) -> io::Result<()> {
+        Err(io::ErrorKind::Unsupported.into())
+    }
 }
 
 /// How a mapping may be used.

@@ -13,9 +13,11 @@ use zerocopy::transmute;
 use super::Refusal;
 use super::doorbell::{Doorbell, Laps};
 use super::pages::Page;
-use crate::nic::{Alarm, Armed, Overrun};
+use crate::nic::{Alarm, Armed, Overrun, Sabotage};
 use crate::user::Span;
 use crate::uverbs::Source;
+
+const UNASSIGNED_TYPE: u8 = 7 << 1;
 
 /// What a CQE has to say.
 #[derive(Clone, Copy, Debug)]
@@ -23,6 +25,7 @@ pub(super) enum Completion {
     Send { index: u16, status: Status },
     Receive { id: u32, outcome: Result<Received, Status> },
     Terminal { send_index: u16, receive_index: u16 },
+    Garbled,
 }
 
 impl Completion {
@@ -31,7 +34,7 @@ impl Completion {
         match self {
             Self::Send { status, .. } => status != Status::Success,
             Self::Receive { outcome, .. } => outcome.ok().is_none_or(|arrival| arrival.solicited),
-            Self::Terminal { .. } => true,
+            Self::Terminal { .. } | Self::Garbled => true,
         }
     }
 
@@ -61,6 +64,7 @@ impl Completion {
                 cqe.rq_cons_idx.set(receive_index);
                 (transmute!(cqe), cqe_type::TERMINAL, req_status::OK)
             }
+            Self::Garbled => (transmute!(junk), UNASSIGNED_TYPE, req_status::OK),
         };
         cqe.cqe_type_toggle = cqe.cqe_type_toggle & !(CQE_TYPE_MASK | CQE_PHASE) | kind;
         cqe.status = status;
@@ -148,9 +152,9 @@ impl Cq {
     pub(super) fn push(&mut self, handle: u64, completion: Completion) -> Result<(), Overrun> {
         let Context { cqn, ring, .. } = self.context;
         let room = self.laps.depth - 1;
-        if self.unconsumed() == room && !std::mem::replace(&mut self.overrun, true) {
+        if self.unconsumed() == room && !self.overrun {
             tracing::error!("CQ {cqn:#x} is overrun: its doorbell shows all {room} entries unread");
-            self.context.events.raise(event::CQ_ERR);
+            self.overrun();
         }
         if self.overrun {
             return Err(Overrun);
@@ -205,5 +209,17 @@ impl Cq {
             page.write(0, &(self.alarm.raised().wrapping_add(1) & DB_TOGGLE_MASK));
         }
         self.alarm.raise();
+    }
+}
+
+impl Sabotage for Cq {
+    fn overrun(&mut self) {
+        self.overrun = true;
+        self.context.events.raise(event::CQ_ERR);
+    }
+
+    fn garble(&mut self) {
+        // A full queue has then reported an overrun.
+        let _ = self.push(0, Completion::Garbled);
     }
 }

@@ -12,9 +12,11 @@ use bellpull_roce::{Received, Status};
 use zerocopy::transmute;
 
 use super::Record;
-use crate::nic::{Alarm, Armed, Overrun};
+use crate::nic::{Alarm, Armed, Overrun, Sabotage};
 use crate::user::Span;
 use crate::uverbs::Source;
+
+const UNASSIGNED_OPCODE: u8 = 9;
 
 /// What a CQE has to say.
 #[derive(Clone, Copy, Debug)]
@@ -30,6 +32,7 @@ pub(super) struct Completion {
 pub(super) enum Work {
     Send { opcode: u8, len: u32, status: Status },
     Receive(Result<Received, Status>),
+    Garbled,
 }
 
 impl Completion {
@@ -38,6 +41,7 @@ impl Completion {
         match self.work {
             Work::Send { status, .. } => status != Status::Success,
             Work::Receive(outcome) => outcome.ok().is_none_or(|arrival| arrival.solicited),
+            Work::Garbled => true,
         }
     }
 
@@ -60,6 +64,7 @@ impl Completion {
             }
             Work::Receive(Ok(arrival)) => (describe(&mut cqe, arrival), Status::Success),
             Work::Receive(Err(status)) => (cqe_opcode::RESP_ERR, status),
+            Work::Garbled => (UNASSIGNED_OPCODE, Status::Success),
         };
         cqe.op_own |= kind << CQE_OPCODE_SHIFT;
         let Some((syndrome, vendor)) = syndromes(status) else { return cqe };
@@ -143,8 +148,7 @@ impl Cq {
             tracing::error!(
                 "CQ {cqn:#x} is overrun: its record shows all {entries} entries unread"
             );
-            self.overrun = true;
-            self.context.events.raise(event::CQ_ERR);
+            self.overrun();
         }
         if self.overrun {
             return Err(Overrun);
@@ -186,5 +190,17 @@ impl Cq {
         if self.alarm.arm(wanted, self.unconsumed(request)) {
             self.alarm.raise();
         }
+    }
+}
+
+impl Sabotage for Cq {
+    fn overrun(&mut self) {
+        self.overrun = true;
+        self.context.events.raise(event::CQ_ERR);
+    }
+
+    fn garble(&mut self) {
+        // A full queue has then reported an overrun.
+        let _ = self.push(Completion { qpn: 0, uidx: 0, counter: 0, work: Work::Garbled });
     }
 }

@@ -4,6 +4,7 @@
 mod address;
 mod alarm;
 mod chip;
+mod faults;
 mod memory;
 mod rings;
 
@@ -20,6 +21,7 @@ use nix::errno::Errno::{EADDRNOTAVAIL, EINVAL, ENOMEM, EOPNOTSUPP};
 pub(crate) use self::address::spelling;
 pub(crate) use self::alarm::{Alarm, Armed};
 use self::chip::{Chip, Pair};
+pub(crate) use self::faults::Sabotage;
 pub(crate) use self::memory::Memory;
 pub(crate) use self::rings::{Overrun, Queue, Rings};
 use crate::ModelOptions;

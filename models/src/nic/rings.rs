@@ -6,6 +6,8 @@ use bellpull_roce::{
     Psn, QpConfig, RecvCompletion, RecvWqe, SendCompletion, SendWqe, Start, Status,
 };
 
+use super::Sabotage;
+
 /// A completion was lost, because its queue was full.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Overrun;
@@ -29,7 +31,7 @@ pub(crate) trait Rings: Debug + Send + 'static {
     const REPORTS_FIRST_PACKET: bool = true;
 
     /// The vendor's completion queue.
-    type Cq: Debug + Send;
+    type Cq: Sabotage + Debug + Send;
 
     fn depths(&self) -> QpConfig;
 

@@ -141,7 +141,12 @@ impl<D: Driver> File<D> {
                 let _ = self.remove(handle);
             }
         }
-        self.context = None;
+        (self.context, self.default_events, self.event_files) = Default::default();
+    }
+
+    /// Raises an event of the device or of a port.
+    pub(super) fn raise(&self, event: u32, element: u64) {
+        Source::new(self.default_events.clone(), element).raise(event);
     }
 
     pub(super) fn get_context(&mut self, udata: Udata<'_>) -> Result<()> {

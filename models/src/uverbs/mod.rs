@@ -7,6 +7,7 @@ mod bundle;
 mod commands;
 mod driver;
 mod events;
+mod faults;
 mod file;
 mod memory;
 mod methods;
@@ -18,6 +19,7 @@ use std::io;
 use std::sync::{Arc, Mutex, Weak};
 
 use bellpull_hw_specs::uverbs::{attr, method, object};
+use bellpull_providers::Fault;
 use bellpull_providers::seam::{Kernel, Observer, Protection};
 use memmap2::{MmapOptions, MmapRaw};
 use nix::errno::Errno::{EINVAL, EIO, ENOENT, EPROTONOSUPPORT};
@@ -26,6 +28,7 @@ use nix::sys::memfd::{MFdFlags, memfd_create};
 pub(crate) use self::bundle::{Bundle, Spec, Udata, cleared};
 pub(crate) use self::driver::{CqInit, Driver, Method, Store};
 pub(crate) use self::events::Source;
+use self::faults::Health;
 pub(crate) use self::file::File;
 pub(crate) use self::port::{PORT_NUMBER, Port};
 use self::session::Foreign;
@@ -41,6 +44,7 @@ pub(crate) struct Card<D: Driver> {
     pub(crate) guid: u64,
     pub(crate) port: Port,
     pub(crate) nic: Nic<D::Rings>,
+    pub(crate) health: Health<D>,
 }
 
 impl<D: Driver> Card<D> {
@@ -59,6 +63,7 @@ impl<D: Driver> Card<D> {
         nix::unistd::ftruncate(&backing, NODE_SIZE as i64)?;
         let backing = Arc::new(std::fs::File::from(backing));
         let file = Arc::new(Mutex::new(File::new(self.clone(), backing.clone())));
+        self.health.enrol(&file);
         let bus = Arc::new(Bus { file: Arc::downgrade(&file), backing, windows: Mutex::default() });
         Ok(Node { card: self.clone(), file, bus })
     }
@@ -102,7 +107,9 @@ impl<D: Driver> Node<D> {
         let added = if wanted == (object::CQ, method::CQ_CREATE) { D::CQ_ATTRIBUTES } else { &[] };
 
         let mut call = Bundle::parse(caller, attributes, method.specs.iter().chain(added))?;
-        (method.run)(&mut lock(&self.file), &mut call)?;
+        let mut file = lock(&self.file);
+        self.card.health.admit()?;
+        (method.run)(&mut file, &mut call)?;
         if method.specs.contains(&Spec::UHW_OUT) {
             call.mark_valid(attr::UHW_OUT);
         }
@@ -146,6 +153,10 @@ unsafe impl<D: Driver> Kernel for Node<D> {
 
     fn observer(&self) -> Option<Arc<dyn Observer>> {
         Some(self.bus.clone())
+    }
+
+    fn inject(&self, fault: Fault) -> io::Result<()> {
+        Ok(self.card.inject(fault)?)
     }
 }
 

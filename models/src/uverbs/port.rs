@@ -1,6 +1,7 @@
 //! A model's one port: its attributes, its GID table and its part of sysfs.
 
 use std::net::Ipv6Addr;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use bellpull_hw_specs::uverbs::{
     GidEntry, QpDest, QueryPortResp, gid_type, link_layer, mtu, port_flag, port_state,
@@ -25,6 +26,7 @@ pub(crate) struct Port {
     lid: u16,
     pub(crate) active_mtu: u8,
     gids: Vec<Option<Gid>>,
+    pub(super) down: AtomicBool,
 }
 
 impl Port {
@@ -41,7 +43,7 @@ impl Port {
         }
         gids.resize(255, None);
         let active_mtu = addresses.iter().map(|it| it.mtu.code()).min().unwrap_or(mtu::MTU_1024);
-        Self { link_layer: link_layer::ETHERNET, lid, active_mtu, gids }
+        Self { link_layer: link_layer::ETHERNET, lid, active_mtu, gids, down: false.into() }
     }
 
     /// An InfiniBand port, whose one GID is the default subnet prefix and its GUID.
@@ -49,7 +51,13 @@ impl Port {
         let gid = Ipv6Addr::from_bits(0xfe80 << 112 | u128::from(guid));
         let mut gids = vec![Some(Gid { gid, kind: gid_type::IB, address: None })];
         gids.resize(8, None);
-        Self { link_layer: link_layer::INFINIBAND, lid, active_mtu: mtu::MTU_4096, gids }
+        Self {
+            link_layer: link_layer::INFINIBAND,
+            lid,
+            active_mtu: mtu::MTU_4096,
+            gids,
+            down: false.into(),
+        }
     }
 
     pub(crate) fn is_roce(&self) -> bool {
@@ -64,7 +72,7 @@ impl Port {
         ensure(port_num == PORT_NUMBER, EINVAL)?;
         const CM_SUP: u32 = 1 << 16;
         const IP_BASED_GIDS: u32 = 1 << 26;
-        let roce = self.is_roce();
+        let (roce, down) = (self.is_roce(), self.down.load(Relaxed));
         Ok(QueryPortResp {
             port_cap_flags: if roce { CM_SUP | IP_BASED_GIDS } else { CM_SUP },
             max_msg_sz: 1 << 30,
@@ -72,14 +80,14 @@ impl Port {
             pkey_tbl_len: self.pkey_table_len(),
             lid: self.lid,
             sm_lid: u16::from(!roce),
-            state: port_state::ACTIVE,
+            state: if down { port_state::DOWN } else { port_state::ACTIVE },
             max_mtu: mtu::MTU_4096,
             active_mtu: self.active_mtu,
             max_vl_num: 1,
-            // Four lanes of 25 Gb/s, with the link up.
+            // Four lanes of 25 Gb/s.
             active_width: 2,
             active_speed: 32,
-            phys_state: 5,
+            phys_state: if down { 3 } else { 5 },
             link_layer: self.link_layer,
             flags: if roce { port_flag::GRH_REQUIRED } else { 0 },
             ..QueryPortResp::default()
@@ -125,6 +133,8 @@ impl Port {
     pub(super) fn sysfs(&self, path: &str) -> Result<String> {
         let Some((table, index)) = path.rsplit_once('/') else {
             return Ok(match path {
+                "state" if self.down.load(Relaxed) => "1: DOWN".into(),
+                "phys_state" if self.down.load(Relaxed) => "3: Disabled".into(),
                 "state" => "4: ACTIVE".into(),
                 "phys_state" => "5: LinkUp".into(),
                 "rate" => "100 Gb/sec (4X EDR)".into(),

@@ -11,7 +11,7 @@ use zerocopy::IntoBytes;
 use super::context::pinning_error;
 use super::{Call, Context};
 use crate::provider::{Control, Handle, Keys, Memory, Path};
-use crate::verbs::{Access, CqId, Event, GidEntry, Port, QpId, Status};
+use crate::verbs::{Access, CqId, Event, Fault, GidEntry, Port, QpId, Status};
 use crate::{Error, ErrorKind, Result};
 
 /// The kernel replaces it with the route's on RoCE.
@@ -35,8 +35,8 @@ impl Control for Context {
     }
 
     fn dealloc_pd(&self, pd_handle: Handle) -> Result<()> {
-        let result = self.command::<()>(cmd::DEALLOC_PD, &abi::DeallocPd { pd_handle });
-        self.destroyed("free a protection domain", result)
+        let request = abi::DeallocPd { pd_handle };
+        self.destroy("free a protection domain", || self.command::<()>(cmd::DEALLOC_PD, &request))
     }
 
     unsafe fn register(&self, pd: Handle, memory: Memory<'_>, rights: Access) -> Result<Keys> {
@@ -87,10 +87,8 @@ impl Control for Context {
     }
 
     fn deregister(&self, mr_handle: Handle) -> Result<()> {
-        self.destroyed(
-            "deregister memory",
-            self.command::<()>(cmd::DEREG_MR, &abi::DeregMr { mr_handle }),
-        )
+        let request = abi::DeregMr { mr_handle };
+        self.destroy("deregister memory", || self.command::<()>(cmd::DEREG_MR, &request))
     }
 
     fn init_qp(&self, qp: Handle, port: u8, partition_index: u16, rights: Access) -> Result<()> {
@@ -169,16 +167,20 @@ impl Control for Context {
         // Before the handle can name another queue pair.
         self.watched.remove(qp_handle);
         let request = abi::DestroyQp { qp_handle, ..Default::default() };
-        self.destroyed(
-            "destroy a queue pair",
-            self.command::<abi::DestroyQpResp>(cmd::DESTROY_QP, &request),
-        )
+        self.destroy("destroy a queue pair", || {
+            self.command::<abi::DestroyQpResp>(cmd::DESTROY_QP, &request)
+        })
     }
 
     fn destroy_cq(&self, cq_handle: Handle) -> Result<()> {
         let request = abi::DestroyCq { cq_handle, ..Default::default() };
-        let result = self.command::<abi::DestroyCqResp>(cmd::DESTROY_CQ, &request);
-        self.destroyed("destroy a completion queue", result)
+        self.destroy("destroy a completion queue", || {
+            self.command::<abi::DestroyCqResp>(cmd::DESTROY_CQ, &request)
+        })
+    }
+
+    fn inject(&self, fault: Fault) -> io::Result<()> {
+        self.kernel.inject(fault)
     }
 
     fn event_fd(&self) -> BorrowedFd<'_> {
@@ -228,10 +230,17 @@ impl Context {
         self.command(cmd::MODIFY_QP, &abi::ModifyQp { qp_handle, qp_state, attr_mask, ..rest })
     }
 
+    /// A command can fail for want of the memory to run it. The object is then intact, and nobody
+    /// else will try again.
+    ///
     /// When a device is removed the kernel destroys its objects, and answers EIO to everything
     /// from then on. But EIO is also how a firmware's refusal arrives, which leaves the object
     /// alive. A query that never reaches the firmware tells them apart.
-    fn destroyed<T>(&self, action: &str, result: io::Result<T>) -> Result<()> {
+    fn destroy<T>(&self, action: &str, command: impl Fn() -> io::Result<T>) -> Result<()> {
+        let result = match command() {
+            Err(cause) if cause.raw_os_error() == Some(libc::ENOMEM) => command(),
+            result => result,
+        };
         let is_eio = |cause: &io::Error| cause.raw_os_error() == Some(libc::EIO);
         let is_removed = || {
             self.command::<abi::QueryDeviceResp>(cmd::QUERY_DEVICE, &abi::QueryDevice::default())

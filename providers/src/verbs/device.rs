@@ -1,16 +1,16 @@
 //! An open device.
 
-use std::fmt;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
+use std::{fmt, io};
 
 use super::queue_pair::usable_gids;
 use super::{
-    Capabilities, CompletionQueue, CqOptions, DeviceKind, DeviceOptions, Event, GidEntry,
+    Capabilities, CompletionQueue, CqOptions, DeviceKind, DeviceOptions, Event, Fault, GidEntry,
     PathSettings, Port, PortState, ProtectionDomain, interfaces,
 };
 use crate::provider::{Control, Opened, Provider};
-use crate::{Result, error, record};
+use crate::{Error, Result, error, record};
 
 /// An open RDMA device. Clones share it, and it closes when they and all its objects are gone.
 #[derive(Clone)]
@@ -76,6 +76,16 @@ impl Device {
     /// be one. Removal and overruns show only here, so a long wait should look now and then.
     pub fn next_event(&self) -> Result<Option<Event>> {
         self.control().next_event()
+    }
+
+    /// Makes a model misbehave, to test how a program copes. Every other device refuses.
+    pub fn inject(&self, fault: Fault) -> Result<()> {
+        self.control().inject(fault).map_err(|cause| match cause.kind() {
+            io::ErrorKind::Unsupported => {
+                error!(Unsupported, "{} is not a model, so it takes no faults", self.name())
+            }
+            _ => Error::os(format_args!("inject {fault} into {}", self.name()), cause),
+        })
     }
 
     /// Serves peers for a moment, on a device opened with [`Progress::Manual`](super::Progress).

@@ -75,7 +75,12 @@ impl<H: Host> Nic<H> {
         }
     }
 
-    /// Changes the injected faults. A loss of 1 pulls the cable.
+    /// Pulls the cable, or puts it back.
+    pub fn set_unplugged(&mut self, unplugged: bool) {
+        self.link.unplugged = unplugged;
+    }
+
+    /// Changes what is done to outgoing packets.
     pub fn set_faults(&mut self, faults: Faults) -> io::Result<()> {
         faults.validate().map(|()| self.link.set(faults))
     }

@@ -63,6 +63,8 @@ pub struct Faulty<L> {
     /// Where the packets that are due are gathered.
     outgoing: Train,
     losses: u64,
+    /// Nothing passes, in either direction.
+    pub(crate) unplugged: bool,
 }
 
 impl<L: Link> Faulty<L> {
@@ -78,6 +80,7 @@ impl<L: Link> Faulty<L> {
             arrivals: 0,
             outgoing: Train::new(),
             losses: 0,
+            unplugged: false,
         }
     }
 
@@ -171,6 +174,10 @@ impl<L: Link> Faulty<L> {
 impl<L: Link> Link for Faulty<L> {
     #[inline]
     fn send(&mut self, now: Instant, train: &mut Train) -> bool {
+        if self.unplugged {
+            self.losses += train.len() as u64;
+            return true;
+        }
         if self.faults == (Faults { seed: self.faults.seed, ..Faults::default() }) {
             return self.inner.send(now, train);
         }
@@ -184,11 +191,20 @@ impl<L: Link> Link for Faulty<L> {
     }
 
     #[inline]
-    fn receive(&mut self, now: Instant, deliver: impl FnMut(&Ipv6Addr, &Ipv6Addr, &[u8])) -> bool {
+    fn receive(
+        &mut self,
+        now: Instant,
+        mut deliver: impl FnMut(&Ipv6Addr, &Ipv6Addr, &[u8]),
+    ) -> bool {
         if !self.held.is_empty() {
             self.release(now);
         }
-        self.inner.receive(now, deliver)
+        let unplugged = self.unplugged;
+        self.inner.receive(now, |source, destination, packet| {
+            if !unplugged {
+                deliver(source, destination, packet);
+            }
+        })
     }
 
     fn deadline(&self) -> Option<Instant> {

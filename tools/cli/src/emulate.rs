@@ -49,6 +49,11 @@ pub struct Arguments {
     #[arg(long, value_name = "WORDS", env = "BELLPULL_MODEL")]
     variant: Option<String>,
 
+    /// Faults to inject and when, such as port-down@1s,port-up@2s. The others are cq-overrun,
+    /// bad-cqe, qp-fatal, remove and fail-command=N
+    #[arg(long, value_name = "LIST", env = "BELLPULL_FAULTS")]
+    faults: Option<String>,
+
     /// A dynamically linked program, and its arguments
     #[arg(last = true, required = true, value_name = "PROGRAM")]
     command: Vec<OsString>,
@@ -89,7 +94,7 @@ pub fn run(arguments: Arguments) -> ExitCode {
 }
 
 fn emulate(arguments: Arguments) -> Result<u8, Failure> {
-    let Arguments { nic, loss, seed, pcap, address, variant, command } = arguments;
+    let Arguments { nic, loss, seed, pcap, address, variant, faults, command } = arguments;
     let model = match nic {
         Nic::Mlx5 => Model::Mlx5,
         Nic::BnxtP5 => Model::BnxtP5,
@@ -99,6 +104,7 @@ fn emulate(arguments: Arguments) -> Result<u8, Failure> {
     (options.loss, options.seed, options.capture) = (loss, seed, pcap);
     options.address = address.map(|ip| SocketAddr::new(ip, ROCE_PORT));
     options.vary(&variant.unwrap_or_default()).map_err(io::Error::other)?;
+    options.plan(&faults.unwrap_or_default()).map_err(io::Error::other)?;
 
     let status = bellpull_emulate::run(model, &options, &command[0], &command[1..])?;
     Ok(status.code().unwrap_or_else(|| 128 + status.signal().unwrap_or(0)) as u8)

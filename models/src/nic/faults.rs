@@ -1,0 +1,36 @@
+//! What can go wrong in the silicon.
+
+use bellpull_hw_specs::uverbs::event;
+use bellpull_roce::QpState;
+
+use super::{Nic, Rings};
+
+/// What a completion queue can be made to do wrong.
+pub(crate) trait Sabotage {
+    /// Reports an overrun, and takes no more entries.
+    fn overrun(&mut self);
+
+    /// Writes an entry of a type that does not exist.
+    fn garble(&mut self);
+}
+
+impl<R: Rings> Nic<R> {
+    pub(crate) fn set_unplugged(&self, unplugged: bool) {
+        self.device.lock().set_unplugged(unplugged);
+    }
+
+    pub(crate) fn sabotage_cqs(&self, how: fn(&mut R::Cq)) {
+        self.device.lock().host_mut().cqs.values_mut().for_each(how);
+    }
+
+    pub(crate) fn fail_qps(&self) {
+        let mut nic = self.device.lock();
+        for (qpn, slot) in nic.host().slots.clone() {
+            if nic.status(qpn).is_ok_and(|status| status.state != QpState::Error) {
+                nic.host().pairs[slot].parts.events.raise(event::QP_FATAL);
+                let _ = nic.fail(qpn);
+                nic.host_mut().failed(qpn);
+            }
+        }
+    }
+}
