@@ -3,6 +3,7 @@
 mod bench;
 mod guest;
 mod oracle;
+mod soak;
 mod tool;
 
 use std::process::ExitCode;
@@ -19,6 +20,8 @@ enum Task {
     Guest(guest::Options),
     /// Check the drivers and the models against the vendors' own code
     Oracle(oracle::Options),
+    /// Mix operations, connections and kills, and fail unless memory and descriptors stay flat
+    Soak(soak::Options),
 }
 
 /// The status when the task itself fails, as with `env` and `timeout`.
@@ -29,6 +32,7 @@ fn main() -> ExitCode {
         Task::Bench(options) => bench::run(&options),
         Task::Guest(options) => guest::run(&options),
         Task::Oracle(options) => oracle::run(&options),
+        Task::Soak(options) => soak::run(&options),
     };
     ExitCode::from(status.unwrap_or_else(|error| {
         eprintln!("xtask: {error:#}");

@@ -1,0 +1,24 @@
+//! `cargo xtask soak`: the fault suite's soak, for as long as is asked.
+
+use std::env;
+use std::process::Command;
+
+use anyhow::{Context, Result};
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// How long to run
+    #[arg(long, default_value_t = 10, value_name = "N")]
+    #[arg(value_parser = clap::value_parser!(u16).range(1..))]
+    minutes: u16,
+}
+
+pub fn run(options: &Options) -> Result<u8> {
+    let status = Command::new(env::var_os("CARGO").unwrap_or("cargo".into()))
+        .args(["test", "--quiet", "--package", "bellpull-tests", "--test", "faults", "--"])
+        .args(["--role", "soak", &format!("{}min", options.minutes)])
+        .current_dir(env!("CARGO_MANIFEST_DIR"))
+        .status()
+        .context("cannot start cargo")?;
+    Ok(u8::from(!status.success()))
+}
