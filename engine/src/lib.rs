@@ -32,6 +32,7 @@
 //! | [`Peer`] | one of a worker's connections, with the operations | its worker's |
 //! | [`RemoteKey`] | a peer's key, unpacked | shared |
 //! | [`Op`] | an operation, to wait for, post, count or start | |
+//! | [`Pool`], [`Allocation`] | memory that processes on one host pass to each other | shared |
 //!
 //! The layer beneath, for programs that post their own requests, is [`verbs`].
 //!
@@ -45,6 +46,7 @@ mod engine;
 mod memory;
 mod options;
 mod peer;
+mod pool;
 mod scalar;
 mod server;
 mod share;
@@ -65,6 +67,7 @@ pub use options::{EngineOptions, ListenOptions, Path, PeerOptions, Secret, Worke
 pub use peer::{
     BufferError, Data, Destination, Layout, Op, Operation, Outcome, PathReport, Peer, Signal,
 };
+pub use pool::{Allocation, Pool, PoolOptions};
 pub use scalar::{Reduce, Scalar};
 pub use server::Server;
 pub use share::View;

@@ -25,7 +25,7 @@ pub(crate) trait Watched: AsFd + Send + Sync {
     }
 
     /// The engine is closing while this is still watched.
-    fn abandon(&self) {}
+    fn abandon(self: Arc<Self>) {}
 }
 
 type Timer = Box<dyn FnOnce(&Shared) + Send>;
@@ -142,7 +142,7 @@ impl Reactor {
             }
         }
         let watched = std::mem::take(&mut *lock(&self.watched));
-        watched.values().for_each(|source| source.abandon());
+        watched.into_values().for_each(Watched::abandon);
         let timers = std::mem::take(&mut *lock(&self.timers));
         drop(timers);
     }

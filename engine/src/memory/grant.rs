@@ -145,7 +145,8 @@ impl Grant {
             channel.send(shared, &Frame::Revoked { grant });
         }
         shared.imports.revoke(shared.incarnation, grant);
-        entry.leases.iter().filter_map(Weak::upgrade).inspect(|lease| lease.recall()).collect()
+        let leases = entry.leases.iter().filter_map(Weak::upgrade);
+        leases.inspect(|lease| lease.recall(shared)).collect()
     }
 }
 

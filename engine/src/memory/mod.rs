@@ -29,7 +29,8 @@ pub struct MemoryOptions {
     /// Lets peers on this host map it, which is far faster than RDMA. Linux cannot narrow or take
     /// back a mapping: such a peer can write all of the memory, and keeps to its key by good will.
     pub shared: bool,
-    /// Allocates it on huge pages, which the system must have reserved.
+    /// Allocates it on huge pages. For private memory the system must have reserved them. Shared
+    /// memory takes transparent ones, which needs Linux 6.1.
     pub huge_pages: bool,
     /// How peers accumulate into it.
     pub accumulation: Accumulation,

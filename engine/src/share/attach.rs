@@ -37,7 +37,7 @@ impl Attachment {
         // An owner that refuses may close before it reads this. Its reply then says why.
         wire::send(socket.as_fd(), &wire::pack_request(key.owner, key.grant), &[]).ok();
         let (bytes, fds) = loop {
-            match wire::receive(socket.as_fd()) {
+            match wire::receive(socket.as_fd(), wire::MAX_PACKET) {
                 Err(Errno::EINTR | Errno::ECONNRESET) => {}
                 Err(Errno::EAGAIN) => {
                     return Err(error!(TimedOut, "its owner did not answer in {timeout:?}"));
@@ -45,6 +45,9 @@ impl Attachment {
                 other => break other.map_err(|cause| Error::os("receive the memory", cause))?,
             }
         };
+        if bytes.is_empty() {
+            return Err(error!(Unreachable, "its owner hung up without an answer"));
+        }
         let reply = Reply::unpack(&bytes)?;
         let mut segments = fds.into_iter().map(Segment::adopt);
         let Some(segment) = segments.next().filter(|_| reply.refusal.is_empty()) else {

@@ -1,15 +1,18 @@
 //! The owner's side of a mapping.
 
+use std::fmt;
 use std::ops::Range;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixListener;
 use std::sync::{Arc, Condvar, Mutex, PoisonError, Weak};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use bellpull_providers::error;
 use nix::errno::Errno;
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use nix::sys::signal::kill;
 use nix::sys::socket::{self, Backlog, Shutdown, SockFlag, getsockopt, sockopt};
-use nix::unistd::geteuid;
+use nix::unistd::{Pid, geteuid};
 
 use super::Backing;
 use super::wire::{self, Reply};
@@ -18,6 +21,9 @@ use crate::engine::Shared;
 use crate::memory::Holder;
 use crate::verbs::Region;
 use crate::{Error, Result, lock};
+
+/// How often a recalled process that has not answered is checked for life.
+const PULSE: Duration = Duration::from_millis(100);
 
 /// An engine's Unix socket, and whom it trusts with memory.
 pub(crate) struct Lender {
@@ -47,6 +53,10 @@ enum Term {
     Ended,
 }
 
+/// The leases on a pool's allocation that were still running when their engine closed.
+#[derive(Default)]
+pub(crate) struct Stragglers(Mutex<Vec<Arc<Lease>>>);
+
 struct Counter(UnixListener);
 
 impl Lender {
@@ -70,19 +80,39 @@ impl Lender {
         Ok(())
     }
 
-    /// The id of the process at the other end of `socket`, if its user is trusted.
     pub fn vet(&self, socket: BorrowedFd<'_>) -> Result<i32> {
-        let other = getsockopt(&socket, sockopt::PeerCredentials)
-            .map_err(|cause| Error::os("identify the other process", cause))?;
-        let (ours, theirs) = (geteuid().as_raw(), other.uid());
-        if theirs != ours && !self.other_users.contains(&theirs) {
-            return Err(error!(
-                PermissionDenied,
-                "user {ours} does not share memory with user {theirs}"
-            )
-            .remedy("see EngineOptions::share_with_users"));
-        }
-        Ok(other.pid())
+        vet(socket, &self.other_users, "EngineOptions")
+    }
+}
+
+/// The id of the process at the other end of `socket`, if its user is this one or among
+/// `other_users`, which come from the struct called `options`. It is 0 in another PID namespace.
+pub(crate) fn vet(socket: BorrowedFd<'_>, other_users: &[u32], options: &str) -> Result<i32> {
+    let other = getsockopt(&socket, sockopt::PeerCredentials)
+        .map_err(|cause| Error::os("identify the other process", cause))?;
+    let (ours, theirs) = (geteuid().as_raw(), other.uid());
+    if theirs != ours && !other_users.contains(&theirs) {
+        return Err(error!(
+            PermissionDenied,
+            "user {ours} does not share memory with user {theirs}"
+        )
+        .remedy(format_args!("see {options}::share_with_users")));
+    }
+    Ok(other.pid())
+}
+
+impl Stragglers {
+    /// Whether each has given its mapping up, or died.
+    pub fn are_gone(&self) -> bool {
+        let mut leases = lock(&self.0);
+        leases.retain(|lease| !lease.has_hung_up() && !lease.has_died());
+        leases.is_empty()
+    }
+}
+
+impl fmt::Debug for Stragglers {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_list().entries(lock(&self.0).iter().map(|lease| lease.process)).finish()
     }
 }
 
@@ -144,8 +174,38 @@ fn refuse(shared: &Shared, socket: &OwnedFd, why: &Error) {
 
 impl Lease {
     /// Asks the process to give its mapping up.
-    pub fn recall(&self) {
+    pub fn recall(self: &Arc<Self>, shared: &Shared) {
+        self.shut();
+        Self::take_pulse(Arc::downgrade(self), shared);
+    }
+
+    fn shut(&self) {
         socket::shutdown(self.socket.as_raw_fd(), Shutdown::Write).ok();
+    }
+
+    fn take_pulse(lease: Weak<Self>, shared: &Shared) {
+        shared.reactor.after(PULSE, |shared| {
+            if lease.upgrade().is_some_and(|lease| !lease.end_if_dead()) {
+                Self::take_pulse(lease, shared);
+            }
+        });
+    }
+
+    /// A forked child has the socket and not the mapping, so it can hide its parent's death.
+    fn has_died(&self) -> bool {
+        self.process > 0 && kill(Pid::from_raw(self.process), None) == Err(Errno::ESRCH)
+    }
+
+    /// Tells whether the process is dead. If so, the engine's thread finds the socket at its end.
+    fn end_if_dead(&self) -> bool {
+        self.has_died() && socket::shutdown(self.socket.as_raw_fd(), Shutdown::Both).is_ok()
+    }
+
+    /// Whether both ends have shut the socket.
+    fn has_hung_up(&self) -> bool {
+        let mut fds = [PollFd::new(self.as_fd(), PollFlags::empty())];
+        poll(&mut fds, PollTimeout::ZERO).is_ok()
+            && fds[0].revents().is_some_and(|events| events.contains(PollFlags::POLLHUP))
     }
 
     /// Tells whether the process has given its mapping up, or died, by `deadline`.
@@ -178,7 +238,7 @@ impl Lease {
 
 impl Watched for Lease {
     fn ready(self: Arc<Self>, shared: &Shared) -> bool {
-        match wire::receive(self.as_fd()) {
+        match wire::receive(self.as_fd(), wire::MAX_PACKET) {
             Err(Errno::EAGAIN | Errno::EINTR) => return true,
             Ok((request, _)) if !request.is_empty() && self.is_asking() => {
                 match self.begin(shared, &request) {
@@ -195,14 +255,14 @@ impl Watched for Lease {
         false
     }
 
-    /// Nobody will hear when this ends, so a pool must never hand its range out again.
-    fn abandon(&self) {
-        if let Term::Running(loan) = &*lock(&self.term)
-            && loan.backing.pooled
-            && !wire::receive(self.as_fd()).is_ok_and(|(bytes, _)| bytes.is_empty())
+    /// No thread will hear when this ends, so a pool must look for itself.
+    fn abandon(self: Arc<Self>) {
+        self.shut();
+        let term = std::mem::replace(&mut *lock(&self.term), Term::Ended);
+        if let Term::Running(loan) = term
+            && let Some(stragglers) = &loan.backing.pooled
         {
-            tracing::warn!(process = self.process, "leaking an allocation that is still mapped");
-            std::mem::forget(loan.clone());
+            lock(&stragglers.0).push(self);
         }
     }
 }
@@ -210,7 +270,7 @@ impl Watched for Lease {
 impl Holder for Lease {
     /// Linux cannot take a mapping back, so a stopped process keeps a lock until it ends.
     fn cut_off(&self) -> bool {
-        matches!(*lock(&self.term), Term::Ended)
+        matches!(*lock(&self.term), Term::Ended) || self.end_if_dead()
     }
 }
 

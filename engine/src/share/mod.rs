@@ -5,12 +5,15 @@
 //! mapping with blank pages and shuts its own. A peer that dies has acknowledged too.
 
 mod attach;
+mod huge;
 mod lease;
+mod mapping;
 mod segment;
 mod view;
-mod wire;
+pub(crate) mod wire;
 
 pub(crate) use attach::Attachment;
-pub(crate) use lease::{Lease, Lender, Loan};
-pub(crate) use segment::{Backing, Mapping, Segment};
+pub(crate) use lease::{Lease, Lender, Loan, Stragglers, vet};
+pub(crate) use mapping::Mapping;
+pub(crate) use segment::{Backing, Segment, page_size};
 pub use view::View;

@@ -1,27 +1,29 @@
-//! Sealed memory files, and mappings of them.
+//! Sealed memory files.
 
 use std::fs::File;
 use std::num::NonZeroUsize;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::MetadataExt;
-use std::ptr::NonNull;
 use std::sync::Arc;
 
 use bellpull_providers::error;
-use nix::fcntl::{FallocateFlags, FcntlArg, SealFlag, fallocate, fcntl};
+use nix::fcntl::{FcntlArg, SealFlag, fcntl};
 use nix::sys::memfd::{MFdFlags, memfd_create};
-use nix::sys::mman::{MapFlags, MmapAdvise, ProtFlags, madvise, mmap, mmap_anonymous, munmap};
+use nix::sys::statfs::{TMPFS_MAGIC, fstatfs};
 use nix::unistd::{SysconfVar, sysconf};
 
+use super::{Mapping, Stragglers, huge};
 use crate::verbs::Region;
 use crate::{Error, Result};
 
-/// A memfd whose size nobody can change, so that no access within it can raise SIGBUS.
+/// A memfd within which no access can raise SIGBUS: nobody can change its size, and a hole that
+/// somebody punches in it is filled with zeroes at the next touch.
 #[derive(Debug)]
 pub(crate) struct Segment {
     file: File,
-    len: usize,
-    page: usize,
+    pub len: usize,
+    /// The same in every process that has it.
+    pub inode: u64,
 }
 
 /// Where a region lies in a segment.
@@ -29,8 +31,8 @@ pub(crate) struct Segment {
 pub(crate) struct Backing {
     pub segment: Arc<Segment>,
     pub offset: usize,
-    /// Whether the range will be handed out again when its region is dropped.
-    pub pooled: bool,
+    /// Present if the range will be handed out again when its region is dropped.
+    pub pooled: Option<Arc<Stragglers>>,
 }
 
 const FIXED_SIZE: SealFlag = SealFlag::F_SEAL_SHRINK.union(SealFlag::F_SEAL_GROW);
@@ -38,30 +40,22 @@ const FIXED_SIZE: SealFlag = SealFlag::F_SEAL_SHRINK.union(SealFlag::F_SEAL_GROW
 impl Segment {
     /// Makes a zeroed segment of at least `len` bytes.
     pub fn create(len: usize, huge_pages: bool) -> Result<Self> {
+        let page = if huge_pages { huge::size_for(len)? } else { page_size() };
         let create = || {
-            let huge = if huge_pages { MFdFlags::MFD_HUGETLB } else { MFdFlags::empty() };
-            let flags = MFdFlags::MFD_CLOEXEC | MFdFlags::MFD_ALLOW_SEALING | huge;
+            let size = len.checked_next_multiple_of(page).filter(|&size| size <= i64::MAX as usize);
+            let flags = MFdFlags::MFD_CLOEXEC | MFdFlags::MFD_ALLOW_SEALING;
             let file = File::from(memfd_create(c"bellpull", flags)?);
-            let size = (len as u64).checked_next_multiple_of(file.metadata()?.blksize());
-            let size = size.and_then(|size| i64::try_from(size).ok()).ok_or(nix::Error::ENOMEM)?;
-            file.set_len(size as u64)?;
-            if huge_pages {
-                // A huge page that is missing at its first touch would be a SIGBUS.
-                fallocate(&file, FallocateFlags::empty(), 0, size)?;
-            }
+            file.set_len(size.ok_or(nix::Error::ENOMEM)? as u64)?;
             fcntl(&file, FcntlArg::F_ADD_SEALS(FIXED_SIZE | SealFlag::F_SEAL_SEAL))?;
             std::io::Result::Ok(file)
         };
-        let file = create().map_err(|cause| {
-            let error = Error::os(format_args!("make {len} bytes of shared memory"), cause);
-            match huge_pages {
-                true => {
-                    error.with_kind(crate::ErrorKind::Exhausted).remedy("raise vm.nr_hugepages")
-                }
-                false => error,
-            }
-        })?;
-        Self::adopt(file.into())
+        let file = create()
+            .map_err(|cause| Error::os(format_args!("make {len} bytes of shared memory"), cause))?;
+        let segment = Self::adopt(file.into())?;
+        if huge_pages {
+            huge::fill(&segment, page)?;
+        }
+        Ok(segment)
     }
 
     /// Takes a descriptor from another process, if it is a segment.
@@ -70,48 +64,42 @@ impl Segment {
         let Ok(seals) = fcntl(&file, FcntlArg::F_GET_SEALS) else {
             return Err(error!(InvalidInput, "the descriptor is not a memfd"));
         };
+        if !fstatfs(&file).is_ok_and(|system| system.filesystem_type() == TMPFS_MAGIC) {
+            return Err(error!(
+                InvalidInput,
+                "the memfd is on hugetlbfs, where a hole is a SIGBUS"
+            ));
+        }
         if !SealFlag::from_bits_truncate(seals).contains(FIXED_SIZE) {
             return Err(error!(PermissionDenied, "the memfd is not sealed against resizing"));
         }
         let metadata = file.metadata().map_err(|cause| Error::os("size a memfd", cause))?;
-        let base_page = sysconf(SysconfVar::PAGE_SIZE).ok().flatten().unwrap_or(1) as usize;
-        let page = base_page.max(metadata.blksize() as usize);
-        Ok(Self { file, len: metadata.len() as usize, page })
+        Ok(Self { file, len: metadata.len() as usize, inode: metadata.ino() })
     }
 
     /// A region in a new segment of its own.
     pub fn allocate(len: usize, huge_pages: bool) -> Result<(Region, Backing)> {
         let segment = Arc::new(Self::create(len, huge_pages)?);
-        let mapping = segment.map(0, len)?;
+        let mapping = segment.map(0, segment.len)?;
         // SAFETY: the mapping covers these bytes until it is dropped, and lends no references.
         let region = unsafe { Region::guarded(mapping.start(), len, Box::new(mapping)) };
-        Ok((region, Backing { segment, offset: 0, pooled: false }))
+        Ok((region, Backing { segment, offset: 0, pooled: None }))
     }
 
     /// Maps the pages that hold `len` bytes at `offset`.
     pub fn map(&self, offset: usize, len: usize) -> Result<Mapping> {
-        let skip = offset % self.page;
+        let skip = offset % page_size();
         let within = offset.checked_add(len).is_some_and(|end| end <= self.len);
-        let Some(size) =
-            within.then(|| (skip + len).next_multiple_of(self.page)).and_then(NonZeroUsize::new)
-        else {
+        let size = within.then(|| (skip + len).next_multiple_of(page_size()));
+        let Some(size) = size.and_then(NonZeroUsize::new) else {
             let size = self.len;
             return Err(error!(
                 OutOfBounds,
                 "{len} bytes at {offset} are outside a memfd of {size}"
             ));
         };
-        let first_page = (offset - skip) as i64;
-        // SAFETY: the kernel picks the address, so no existing mapping is replaced.
-        let base = unsafe {
-            mmap(None, size, READ_WRITE, MapFlags::MAP_SHARED, &self.file, first_page)
-        }
-        .map_err(|cause| Error::os(format_args!("map {len} bytes of shared memory"), cause))?;
-        // A forked child would go on writing after its parent had acknowledged a revocation.
-        // SAFETY: the advice changes nothing in this process.
-        unsafe { madvise(base, size.get(), MmapAdvise::MADV_DONTFORK) }.ok();
-        let base = base.expose_provenance();
-        Ok(Mapping { base, size, skip, process: std::process::id() })
+        Mapping::new(self.as_fd(), offset - skip, size, skip)
+            .map_err(|cause| Error::os(format_args!("map {len} bytes of shared memory"), cause))
     }
 }
 
@@ -121,40 +109,6 @@ impl AsFd for Segment {
     }
 }
 
-const READ_WRITE: ProtFlags = ProtFlags::PROT_READ.union(ProtFlags::PROT_WRITE);
-
-/// Whole pages of a segment, reached only by pointer.
-#[derive(Debug)]
-pub(crate) struct Mapping {
-    base: NonZeroUsize,
-    size: NonZeroUsize,
-    /// The bytes before those that were asked for.
-    skip: usize,
-    process: u32,
-}
-
-impl Mapping {
-    pub fn start(&self) -> *mut u8 {
-        std::ptr::with_exposed_provenance_mut(self.base.get() + self.skip)
-    }
-
-    /// Puts private blank pages in its place. When this returns, no thread can reach the segment
-    /// through it, and one that is in mid-copy finishes harmlessly.
-    pub fn blank(&self) -> Result<()> {
-        let flags = MapFlags::MAP_PRIVATE | MapFlags::MAP_FIXED | MapFlags::MAP_NORESERVE;
-        // SAFETY: these pages are this mapping's own, and their bytes may change at any moment.
-        unsafe { mmap_anonymous(Some(self.base), self.size, READ_WRITE, flags) }
-            .map(drop)
-            .map_err(|cause| Error::os("replace a mapping", cause))
-    }
-}
-
-impl Drop for Mapping {
-    fn drop(&mut self) {
-        // In a forked child these addresses are free, and may have been given to someone else.
-        if self.process == std::process::id() {
-            // SAFETY: whoever uses the pages holds this.
-            unsafe { munmap(NonNull::with_exposed_provenance(self.base), self.size.get()) }.ok();
-        }
-    }
+pub(crate) fn page_size() -> usize {
+    sysconf(SysconfVar::PAGE_SIZE).ok().flatten().unwrap_or(4096) as usize
 }

@@ -13,6 +13,8 @@ use crate::{Error, Result};
 
 const REQUEST: Format = Format { kind: 5, version: 1, name: "request to map memory" };
 const REPLY: Format = Format { kind: 6, version: 1, name: "reply to a request to map memory" };
+/// Whatever a packet has beyond this is discarded.
+pub(super) const MAX_PACKET: usize = 1024;
 /// The most descriptors that Linux passes at once. With room for them all, none is lost.
 const SCM_MAX_FD: usize = 253;
 
@@ -63,18 +65,20 @@ impl Reply {
     }
 }
 
+/// Never blocks. A message this short goes whole or not at all, on a stream too.
 pub(crate) fn send(socket: BorrowedFd<'_>, bytes: &[u8], fds: &[BorrowedFd<'_>]) -> Result<()> {
     let fds: Vec<RawFd> = fds.iter().map(AsRawFd::as_raw_fd).collect();
     let rights = [ControlMessage::ScmRights(&fds)];
     let control = if fds.is_empty() { &[][..] } else { &rights };
-    sendmsg::<()>(socket.as_raw_fd(), &[IoSlice::new(bytes)], control, MsgFlags::MSG_NOSIGNAL, None)
+    let flags = MsgFlags::MSG_NOSIGNAL | MsgFlags::MSG_DONTWAIT;
+    sendmsg::<()>(socket.as_raw_fd(), &[IoSlice::new(bytes)], control, flags, None)
         .map(drop)
         .map_err(|cause| Error::os("write to a Unix socket", cause))
 }
 
-/// One packet and its descriptors. At the end of the connection it has no bytes.
-pub(crate) fn receive(socket: BorrowedFd<'_>) -> nix::Result<(Vec<u8>, Vec<OwnedFd>)> {
-    let (mut bytes, mut control) = (vec![0; 1024], nix::cmsg_space!([RawFd; SCM_MAX_FD]));
+/// Up to `most` bytes, and their descriptors. At the end of the connection there are no bytes.
+pub(crate) fn receive(socket: BorrowedFd<'_>, most: usize) -> nix::Result<(Vec<u8>, Vec<OwnedFd>)> {
+    let (mut bytes, mut control) = (vec![0; most], nix::cmsg_space!([RawFd; SCM_MAX_FD]));
     let mut parts = [IoSliceMut::new(&mut bytes)];
     let flags = MsgFlags::MSG_CMSG_CLOEXEC;
     let message = recvmsg::<()>(socket.as_raw_fd(), &mut parts, Some(&mut control), flags)?;

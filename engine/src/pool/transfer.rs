@@ -1,0 +1,78 @@
+//! Passing a pool over a Unix socket.
+
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+use std::time::{Duration, Instant};
+
+use bellpull_providers::{error, record};
+use nix::errno::Errno;
+use nix::poll::{PollFd, PollFlags, ppoll};
+
+use super::Pool;
+use crate::engine::FOR_EVER;
+use crate::share::{vet, wire};
+use crate::{Error, ErrorKind, Result};
+
+impl Pool {
+    /// Sends it to [`receive`](Self::receive) at the other end of `socket`, without waiting.
+    ///
+    /// That end must be this user's, or [allowed](crate::PoolOptions::share_with_users). It is
+    /// judged by who connected it, or made the pair.
+    pub fn send(&self, socket: &UnixStream) -> Result<()> {
+        let (handle, fd) = self.export()?;
+        vet(socket.as_fd(), &self.0.other_users, "PoolOptions")?;
+        wire::send(socket.as_fd(), &handle, &[fd.as_fd()]).map_err(|error| {
+            match error.raw_os_error().map(Errno::from_raw) {
+                Some(Errno::EAGAIN) => error.with_kind(ErrorKind::QueueFull),
+                Some(Errno::EPIPE) => error.with_kind(ErrorKind::Closed),
+                _ => error,
+            }
+        })
+    }
+
+    /// Waits for up to `timeout` for a pool that was [sent](Self::send), and
+    /// [imports](Self::import) it. It reads nothing that follows the pool on the socket.
+    pub fn receive(socket: &UnixStream, timeout: Duration) -> Result<Self> {
+        let deadline = Instant::now() + timeout.min(FOR_EVER);
+        let mut parcel = Parcel { socket, deadline, bytes: Vec::new(), fd: None };
+        parcel.fill(record::HEADER)?;
+        let len = parcel.bytes.first_chunk().and_then(record::claimed_len);
+        parcel.fill(len.ok_or_else(|| error!(Malformed, "what came is not a pool handle"))?)?;
+        let fd = parcel.fd.ok_or_else(|| error!(Malformed, "the pool came with no descriptor"))?;
+        Self::import(&parcel.bytes, fd)
+    }
+}
+
+struct Parcel<'a> {
+    socket: &'a UnixStream,
+    deadline: Instant,
+    bytes: Vec<u8>,
+    fd: Option<OwnedFd>,
+}
+
+impl Parcel<'_> {
+    /// Reads until it has `len` bytes.
+    fn fill(&mut self, len: usize) -> Result<()> {
+        let socket = self.socket.as_fd();
+        while self.bytes.len() < len {
+            let left = self.deadline.saturating_duration_since(Instant::now());
+            let mut fds = [PollFd::new(socket, PollFlags::POLLIN)];
+            let read = ppoll(&mut fds, Some(left.into()), None).and_then(|ready| match ready {
+                0 => Err(Errno::ETIMEDOUT),
+                _ => wire::receive(socket, len - self.bytes.len()),
+            });
+            match read {
+                Ok((bytes, _)) if bytes.is_empty() => {
+                    return Err(error!(Closed, "the socket was closed before a pool had come"));
+                }
+                Ok((bytes, fds)) => {
+                    self.bytes.extend(bytes);
+                    self.fd = self.fd.take().or(fds.into_iter().next());
+                }
+                Err(Errno::EINTR | Errno::EAGAIN) => {}
+                Err(cause) => return Err(Error::os("receive a pool", cause)),
+            }
+        }
+        Ok(())
+    }
+}
