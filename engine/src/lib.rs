@@ -33,6 +33,7 @@
 //! | [`RemoteKey`] | a peer's key, unpacked | shared |
 //! | [`Op`] | an operation, to wait for, post, count or start | |
 //! | [`Pool`], [`Allocation`] | memory that processes on one host pass to each other | shared |
+//! | [`Team`], [`Symmetric`] | the ranks of a job, and memory that each of them has | one at a time |
 //!
 //! The layer beneath, for programs that post their own requests, is [`verbs`].
 //!
@@ -50,6 +51,7 @@ mod pool;
 mod scalar;
 mod server;
 mod share;
+mod team;
 #[cfg(feature = "tokio")]
 pub mod tokio;
 pub mod verbs;
@@ -71,6 +73,7 @@ pub use pool::{Allocation, Pool, PoolOptions};
 pub use scalar::{Reduce, Scalar};
 pub use server::Server;
 pub use share::View;
+pub use team::{Symmetric, Team, TeamOptions};
 #[doc(no_inline)]
 pub use verbs::{Access, Buffer, BufferPool};
 pub use worker::{Counter, Event, PeerId, Request, Statistics, Worker};

@@ -43,6 +43,21 @@ impl Listener {
 
     /// As [`serve`](Self::serve), with options for its worker and for each client.
     pub fn serve_with(self, worker: &WorkerOptions, peers: &PeerOptions) -> Result<Server> {
+        self.serve_by(worker, peers, |worker, event| match event {
+            Event::Disconnected(peer) => dismiss(worker, peer),
+            Event::Message(peer) => discard_messages(worker, peer),
+            Event::Ended(_) => Ok(()),
+        })
+    }
+
+    /// As [`serve_with`](Self::serve_with), with the worker's events going to `handle`. No
+    /// client is accepted while that runs.
+    pub(crate) fn serve_by(
+        self,
+        worker: &WorkerOptions,
+        peers: &PeerOptions,
+        handle: impl FnMut(&mut Worker, Event) -> Result<()> + Send + 'static,
+    ) -> Result<Server> {
         let (engine, address) = (self.engine.clone(), self.local_addr());
         let (worker, peers) = (engine.worker_with(worker)?, peers.clone());
         let state =
@@ -50,7 +65,7 @@ impl Listener {
         let shared = state.clone();
         let thread = thread::Builder::new()
             .name("bellpull-server".into())
-            .spawn(move || run(&self, worker, &peers, &shared))
+            .spawn(move || run(&self, worker, &peers, &shared, handle))
             .map_err(|cause| Error::os("start the server's thread", cause))?;
         Ok(Server { address, state, thread: Some(thread), engine })
     }
@@ -68,7 +83,13 @@ impl Server {
     }
 }
 
-fn run(listener: &Listener, mut worker: Worker, options: &PeerOptions, state: &State) {
+fn run(
+    listener: &Listener,
+    mut worker: Worker,
+    options: &PeerOptions,
+    state: &State,
+    mut handle: impl FnMut(&mut Worker, Event) -> Result<()>,
+) {
     while !state.stopping.load(Ordering::Acquire) {
         if let Some(incoming) = listener.next(Duration::ZERO) {
             let address = incoming.address();
@@ -79,11 +100,7 @@ fn run(listener: &Listener, mut worker: Worker, options: &PeerOptions, state: &S
         }
         worker.prepare_to_sleep();
         while let Some(event) = worker.pop_event() {
-            let handled = match event {
-                Event::Disconnected(peer) => dismiss(&mut worker, peer),
-                Event::Message(peer) => discard_messages(&mut worker, peer),
-                Event::Ended(_) => Ok(()),
-            };
+            let handled = handle(&mut worker, event);
             handled.inspect_err(|error| tracing::debug!(%error, "a client has gone")).ok();
         }
         state.clients.store(worker.peer_count(), Ordering::Relaxed);
