@@ -2,6 +2,7 @@
 
 mod bench;
 mod guest;
+mod halo;
 mod oracle;
 mod soak;
 mod tool;
@@ -18,6 +19,8 @@ enum Task {
     Bench(bench::Options),
     /// Boot a Linux guest with rxe0 up, and run the device suites or a command in it
     Guest(guest::Options),
+    /// Run the halo example under mpirun in two network namespaces, and then kill a rank
+    Halo(halo::Options),
     /// Check the drivers and the models against the vendors' own code
     Oracle(oracle::Options),
     /// Mix operations, connections and kills, and fail unless memory and descriptors stay flat
@@ -31,6 +34,7 @@ fn main() -> ExitCode {
     let status = match Task::parse() {
         Task::Bench(options) => bench::run(&options),
         Task::Guest(options) => guest::run(&options),
+        Task::Halo(options) => halo::run(&options),
         Task::Oracle(options) => oracle::run(&options),
         Task::Soak(options) => soak::run(&options),
     };
