@@ -25,7 +25,7 @@ use std::io;
 #[doc(hidden)]
 pub use bellpull_models::{Model, ModelOptions};
 #[doc(hidden)]
-pub use supervisor::{Failure, run};
+pub use supervisor::{Failure, run, supervise};
 
 /// Says what was being done when an error came.
 fn during(what: impl Display) -> impl FnOnce(io::Error) -> io::Error {

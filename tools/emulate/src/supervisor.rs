@@ -48,6 +48,19 @@ pub fn run(
     program: &OsStr,
     arguments: &[OsString],
 ) -> Result<ExitStatus, Failure> {
+    let (mut command, mut options) = (Command::new(program), options.clone());
+    command.args(arguments);
+    options.emulated = true;
+    supervise(model, command, || bellpull_models::boot(model, &options, false))
+}
+
+/// Internal: as [`run`], on the machine that `boot` starts. Only from then on may there be threads.
+pub fn supervise(
+    model: Model,
+    mut command: Command,
+    boot: impl FnOnce() -> io::Result<Arc<dyn Machine>>,
+) -> Result<ExitStatus, Failure> {
+    let program = &command.get_program().to_owned();
     if PRELOAD.is_empty() {
         let problem = "emulation needs x86-64 and glibc; here, programs that use Bellpull can \
                        open the models by name";
@@ -62,16 +75,12 @@ pub fn run(
     // SAFETY: no handler is involved. If it were left ignored, the program's status would be lost.
     unsafe { signal(SIGCHLD, SigHandler::SigDfl) }?;
 
-    let mut options = options.clone();
-    options.emulated = true;
-    let machine =
-        bellpull_models::boot(model, &options, false).map_err(during("start the model"))?;
+    let machine = boot().map_err(during("start the model"))?;
     let root = Root::create(model, &*machine)
         .map_err(during(format!("keep the device's files in {}", env::temp_dir().display())))?;
     let listener = root.listen().map_err(during("create the device node"))?;
 
-    let mut command = Command::new(program);
-    command.args(arguments).envs(root.environment());
+    command.envs(root.environment());
     mask.remove(SIGSEGV);
     // SAFETY: the closure makes two system calls, and neither allocates nor locks.
     unsafe {
