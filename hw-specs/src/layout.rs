@@ -11,6 +11,15 @@ pub struct Layout {
     pub fields: &'static [(&'static str, usize)],
 }
 
+/// What a constant claims about its namesake in C.
+#[derive(Clone, Copy, Debug)]
+pub struct Constant {
+    /// The macro or enumerator in C.
+    pub name: &'static str,
+    /// Its value.
+    pub value: u64,
+}
+
 /// Declares structs, and a table `LAYOUTS` that lists them.
 ///
 /// `struct Name = "c_tag", SIZE { field: Type, … }` asserts the size. After a field's type,
@@ -61,21 +70,30 @@ macro_rules! layouts {
     };
 }
 
-/// Declares modules of like-typed constants, each named as in C less the given prefix.
+/// Declares modules of like-typed constants, and a table `CONSTANTS` that lists them.
+///
+/// Each is named as in C less the given prefix, unless `=> "C_NAME"` follows its value.
 macro_rules! constants {
     ($(
         $(#[$meta:meta])*
         mod $module:ident: $type:ty = $prefix:literal {
-            $($(#[$item_meta:meta])* $name:ident = $value:expr,)*
+            $($(#[$item_meta:meta])* $name:ident = $value:expr $(=> $c_name:literal)?,)*
         }
-    )*) => {$(
-        $(#[$meta])*
-        #[doc = concat!("\n\nIn C, `", $prefix, "*`.")]
-        #[allow(missing_docs, reason = "constants are named as in C")]
-        pub mod $module {
-            $($(#[$item_meta])* pub const $name: $type = $value;)*
-        }
-    )*};
+    )*) => {
+        $(
+            $(#[$meta])*
+            #[doc = concat!("\n\nIn C, `", $prefix, "*`.")]
+            #[allow(missing_docs, reason = "constants are named as in C")]
+            pub mod $module {
+                $($(#[$item_meta])* pub const $name: $type = $value;)*
+            }
+        )*
+
+        pub(crate) const CONSTANTS: &[$crate::Constant] = &[$($($crate::Constant {
+            name: [$($c_name,)? concat!($prefix, stringify!($name))][0],
+            value: $module::$name as u64,
+        },)*)*];
+    };
 }
 
 pub(crate) use {constants, layouts};

@@ -13,7 +13,7 @@ pub mod roce;
 pub mod rxe;
 pub mod uverbs;
 
-pub use layout::Layout;
+pub use layout::{Constant, Layout};
 
 /// Every mirror of a C struct in this crate.
 pub fn layouts() -> impl Iterator<Item = &'static Layout> {
@@ -30,6 +30,23 @@ pub fn layouts() -> impl Iterator<Item = &'static Layout> {
         bnxt::cqe::LAYOUTS,
         bnxt::doorbell::LAYOUTS,
         rxe::LAYOUTS,
+    ]
+    .into_iter()
+    .flatten()
+}
+
+/// Every constant in this crate that belongs to a family in C.
+pub fn constants() -> impl Iterator<Item = &'static Constant> {
+    [
+        uverbs::ioctl::CONSTANTS,
+        uverbs::values::CONSTANTS,
+        mlx5::abi::CONSTANTS,
+        mlx5::wqe::CONSTANTS,
+        mlx5::cqe::CONSTANTS,
+        bnxt::abi::CONSTANTS,
+        bnxt::wqe::CONSTANTS,
+        bnxt::cqe::CONSTANTS,
+        bnxt::doorbell::CONSTANTS,
     ]
     .into_iter()
     .flatten()

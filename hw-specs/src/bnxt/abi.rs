@@ -90,16 +90,16 @@ layouts! {
 constants! {
     /// The chips of the P5 and P7 generations. These are not PCI device ids.
     mod chip_num: u32 = "CHIP_NUM_" {
-        /// P5. `57508` in C, and likewise the rest.
-        BCM57508 = 0x1750,
         /// P5.
-        BCM57504 = 0x1751,
+        BCM57508 = 0x1750 => "CHIP_NUM_57508",
         /// P5.
-        BCM57502 = 0x1752,
+        BCM57504 = 0x1751 => "CHIP_NUM_57504",
+        /// P5.
+        BCM57502 = 0x1752 => "CHIP_NUM_57502",
         /// P7.
-        BCM57608 = 0x1760,
+        BCM57608 = 0x1760 => "CHIP_NUM_57608",
         /// P7.
-        BCM58818 = 0xd818,
+        BCM58818 = 0xd818 => "CHIP_NUM_58818",
     }
 
     /// Bits of [`UctxReq::comp_mask`].

@@ -112,8 +112,7 @@ layouts! {
 constants! {
     /// Bits of [`AllocUcontextReq::lib_caps`].
     mod lib_cap: u64 = "MLX5_LIB_CAP_" {
-        /// `4K_UAR` in C.
-        UAR_4K = 1 << 0,
+        UAR_4K = 1 << 0 => "MLX5_LIB_CAP_4K_UAR",
         DYN_UAR = 1 << 1,
     }
 

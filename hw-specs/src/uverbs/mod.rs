@@ -4,7 +4,7 @@ pub(crate) mod commands;
 pub(crate) mod extended;
 pub(crate) mod ioctl;
 pub(crate) mod records;
-mod values;
+pub(crate) mod values;
 
 pub use commands::*;
 pub use extended::*;
