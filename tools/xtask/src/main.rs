@@ -1,5 +1,6 @@
 //! Development tasks, run as `cargo xtask TASK`.
 
+mod barriers;
 mod bench;
 mod guest;
 mod halo;
@@ -15,6 +16,8 @@ use clap::Parser;
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask")]
 enum Task {
+    /// Check the drivers' barriers and store widths in a disassembled release build
+    Barriers(barriers::Options),
     /// Measure Bellpull beside rdma-core, UCX and Open MPI
     Bench(bench::Options),
     /// Boot a Linux guest with rxe0 up, and run the device suites or a command in it
@@ -32,6 +35,7 @@ const TASK_FAILED: u8 = 125;
 
 fn main() -> ExitCode {
     let status = match Task::parse() {
+        Task::Barriers(options) => barriers::run(&options),
         Task::Bench(options) => bench::run(&options),
         Task::Guest(options) => guest::run(&options),
         Task::Halo(options) => halo::run(&options),

@@ -12,6 +12,11 @@ pub struct Tool {
     package: &'static str,
 }
 
+pub const AARCH64_ADDR2LINE: Tool =
+    Tool { program: "aarch64-linux-gnu-addr2line", package: "binutils-aarch64-linux-gnu" };
+pub const AARCH64_OBJDUMP: Tool =
+    Tool { program: "aarch64-linux-gnu-objdump", package: "binutils-aarch64-linux-gnu" };
+pub const ADDR2LINE: Tool = Tool { program: "addr2line", package: "binutils" };
 pub const APT_CACHE: Tool = Tool { program: "apt-cache", package: "apt" };
 pub const APT_GET: Tool = Tool { program: "apt-get", package: "apt" };
 pub const BUSYBOX: Tool = Tool { program: "busybox", package: "busybox-static" };
@@ -23,9 +28,12 @@ pub const IP: Tool = Tool { program: "ip", package: "iproute2" };
 pub const MODPROBE: Tool = Tool { program: "modprobe", package: "kmod" };
 pub const MPICC: Tool = Tool { program: "mpicc", package: "libopenmpi-dev" };
 pub const MPIRUN: Tool = Tool { program: "mpirun", package: "openmpi-bin" };
+pub const OBJDUMP: Tool = Tool { program: "objdump", package: "binutils" };
 pub const QEMU: Tool = Tool { program: "qemu-system-x86_64", package: "qemu-system-x86" };
 pub const RDMA: Tool = Tool { program: "rdma", package: "iproute2" };
 pub const TC: Tool = Tool { program: "tc", package: "iproute2" };
+pub const TSHARK: Tool = Tool { program: "tshark", package: "tshark" };
+pub const UNSHARE: Tool = Tool { program: "unshare", package: "util-linux" };
 pub const VALGRIND: Tool = Tool { program: "valgrind", package: "valgrind" };
 pub const ZSTD: Tool = Tool { program: "zstd", package: "zstd" };
 

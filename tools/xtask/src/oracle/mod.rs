@@ -3,6 +3,9 @@
 //! Each module below [`GROUPS`] names lists its checks. A check gets a [`Lab`], and fails with an
 //! error that holds what its programs printed.
 
+mod dissector;
+mod drivers;
+mod headers;
 mod lab;
 pub mod packages;
 pub mod process;
@@ -15,7 +18,8 @@ use anyhow::{Result, ensure};
 
 use lab::Lab;
 
-const GROUPS: &[fn() -> Vec<Check>] = &[programs::checks];
+const GROUPS: &[fn() -> Vec<Check>] =
+    &[programs::checks, headers::checks, dissector::checks, drivers::checks];
 
 /// The models, as `bellpull emulate` calls them.
 const MODELS: [&str; 3] = ["mlx5", "bnxt-p5", "bnxt-p7"];

@@ -1,0 +1,255 @@
+//! Bellpull's side, through the verbs API.
+
+use std::os::fd::AsFd;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use bellpull_hw_specs::uverbs::{wc_opcode, wc_status};
+use bellpull_models::{Machine, Model};
+use bellpull_providers::{
+    self as verbs, Access, CompletionQueue, CqOptions, Device, DeviceOptions, GidChoice, Incoming,
+    Mtu, Operation, Outgoing, Payload, QpId, QpOptions, QueuePair, Region, Registration, Remote,
+    Sink, Source, Status, seam,
+};
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+
+use crate::player::{Completion, Names, Player};
+use crate::script::{Data, MEMORY, Post, Request, Segment, Setup};
+
+pub struct Ours {
+    model: Model,
+    machine: Arc<dyn Machine>,
+    // Declared before `region`, which its requests name by raw address.
+    session: Option<Session>,
+    region: Region,
+}
+
+struct Session {
+    cq: CompletionQueue,
+    qps: [QpId; 2],
+    names: Names,
+    _registration: Registration,
+}
+
+impl Ours {
+    pub fn new(model: Model, machine: Arc<dyn Machine>) -> Result<Self> {
+        Ok(Self { model, machine, session: None, region: Region::new(MEMORY as usize)? })
+    }
+
+    pub fn address(&self) -> u64 {
+        self.region.as_ptr().addr() as u64
+    }
+
+    pub fn device(&self) -> Result<Device> {
+        let (model, node, options) =
+            (self.model, self.machine.clone().open()?, DeviceOptions::default());
+        Ok(seam::open_model(model.name(), model.driver(), Model::ABI_VERSION, node, &options)?)
+    }
+
+    fn session(&mut self) -> Result<&mut Session> {
+        self.session.as_mut().context("the device is not open")
+    }
+}
+
+impl Player for Ours {
+    fn open(&mut self, setup: &Setup, address: u64) -> Result<Names> {
+        let device = self.device()?;
+        let domain = device.create_pd()?;
+        let access = Access::READ | Access::WRITE | Access::ATOMIC;
+        let registration = domain.register(&self.region, .., access)?;
+        let mut cq = device.create_cq(&CqOptions::with_depth(setup.cq_depth))?;
+        let mut create = |index: usize| {
+            let mut options = QpOptions::default();
+            options.limits = setup.limits[index];
+            options.access = access;
+            options.first_psn = Some(setup.first_psns[index]);
+            options.path.gid = Some(GidChoice::Index(3));
+            options.path.mtu = Mtu::new(setup.mtu);
+            options.path.ack_timeout = Some(Duration::from_secs(4));
+            options.path.rnr_retries = Some(0);
+            cq.create_qp(&domain, &options)
+        };
+        let qps = [create(0)?, create(1)?];
+        let ends = [cq.qp(qps[0])?.endpoint().clone(), cq.qp(qps[1])?.endpoint().clone()];
+        cq.qp(qps[0])?.connect(&ends[1])?;
+        cq.qp(qps[1])?.connect(&ends[0])?;
+        let names =
+            Names { qps: ends.map(|end| end.number), key: registration.local_key(), address };
+        self.session = Some(Session { cq, qps, names, _registration: registration });
+        Ok(names)
+    }
+
+    fn post(&mut self, posts: &[Post]) -> Result<()> {
+        let Session { cq, qps, names, .. } = self.session()?;
+        for post in posts {
+            match post {
+                Post::Receive { qp, id, segments } => match &sinks(names, segments)[..] {
+                    &[one] if id.is_multiple_of(2) => {
+                        cq.qp(qps[*qp])?.post_receive(*id, one).map_err(|it| it.error)?
+                    }
+                    list => cq.qp(qps[*qp])?.post_receive(*id, list).map_err(|it| it.error)?,
+                },
+                Post::Send { qp, batch } => send(cq.qp(qps[*qp])?, names, batch)?,
+            }
+        }
+        Ok(())
+    }
+
+    fn arm(&mut self, solicited_only: bool) -> Result<bool> {
+        let cq = &mut self.session()?.cq;
+        let events = poll(&mut [PollFd::new(cq.as_fd(), PollFlags::POLLIN)], PollTimeout::ZERO)?;
+        if solicited_only { cq.arm_solicited() } else { cq.arm() }?;
+        Ok(events > 0)
+    }
+
+    fn poll(&mut self) -> Result<Vec<Completion>> {
+        let Session { cq, qps, .. } = self.session()?;
+        let mut completions = Vec::new();
+        while let Some(it) = cq.poll()? {
+            completions.push(Completion {
+                id: it.id,
+                qp: usize::from(it.queue_pair == qps[1]),
+                status: status(it.status),
+                opcode: Some(opcode(it.operation)),
+                len: Some(it.len),
+                immediate: it.immediate,
+            });
+        }
+        Ok(completions)
+    }
+
+    fn abort(&mut self) -> Result<()> {
+        let Session { cq, qps, .. } = self.session()?;
+        qps.iter().try_for_each(|&qp| Ok(cq.qp(qp)?.abort()?))
+    }
+
+    fn close(&mut self) -> Result<()> {
+        self.session = None;
+        Ok(())
+    }
+}
+
+/// The three ways to post.
+enum Way<'a, 'b> {
+    Post(&'a mut QueuePair<'b>),
+    Write(&'a mut QueuePair<'b>),
+    Batch(&'a mut verbs::Batch<'b>),
+}
+
+/// Ids choose between calls that mean the same, so that each is compared.
+fn send(mut qp: QueuePair<'_>, names: &Names, batch: &[Request]) -> Result<()> {
+    match batch {
+        [first, _, ..] if first.id.is_multiple_of(2) => {
+            let mut open = qp.batch();
+            batch.iter().try_for_each(|request| Way::Batch(&mut open).submit(names, request))
+        }
+        _ => (1..).zip(batch).try_for_each(|(count, request)| match count == batch.len() {
+            true => Way::Post(&mut qp).submit(names, request),
+            false => Way::Write(&mut qp).submit(names, request),
+        }),
+    }
+}
+
+impl Way<'_, '_> {
+    fn submit(self, names: &Names, request: &Request) -> Result<()> {
+        let (address, key) = names.locate(&request.remote);
+        let remote = Remote { address, key };
+        let unlisted = request.id % 4 < 2;
+        match (&request.data, request.operation) {
+            (&Data::Inline { len, first }, _) => {
+                let bytes: Vec<_> = (0..len).map(|at| first.wrapping_add((7 * at) as u8)).collect();
+                self.outgoing(request, remote, &bytes[..])
+            }
+            (
+                Data::Segments(list),
+                Operation::Read | Operation::FetchAdd | Operation::CompareSwap,
+            ) => match &sinks(names, list)[..] {
+                &[one] if unlisted => self.incoming(request, remote, one),
+                list => self.incoming(request, remote, list),
+            },
+            (Data::Segments(list), _) => match &sources(names, list)[..] {
+                &[one] if unlisted => self.outgoing(request, remote, one),
+                list => self.outgoing(request, remote, list),
+            },
+        }
+    }
+
+    fn outgoing(self, it: &Request, to: Remote, data: impl Outgoing) -> Result<()> {
+        use verbs::Request as New;
+        let request = match it.operation {
+            Operation::Write => New::write(data, to),
+            Operation::WriteWithImmediate => New::write_with_immediate(data, to, it.immediate),
+            Operation::Send => New::send(data),
+            _ => New::send_with_immediate(data, it.immediate),
+        };
+        self.flag_and_post(it, request)
+    }
+
+    fn incoming(self, it: &Request, from: Remote, into: impl Incoming) -> Result<()> {
+        use verbs::Request as New;
+        let request = match it.operation {
+            Operation::Read => New::read(into, from),
+            Operation::FetchAdd => New::fetch_add(into, from, it.operand),
+            _ => New::compare_swap(into, from, it.compare, it.operand),
+        };
+        self.flag_and_post(it, request)
+    }
+
+    fn flag_and_post(self, it: &Request, request: verbs::Request<impl Payload>) -> Result<()> {
+        let request = request.id(it.id).signaled(it.signaled);
+        let request = if it.fenced { request.fenced() } else { request };
+        let request = if it.solicited { request.solicited() } else { request };
+        let posted = match self {
+            Self::Post(qp) => qp.post(request),
+            Self::Write(qp) => qp.write(request),
+            Self::Batch(batch) => batch.post(request),
+        };
+        Ok(posted.map_err(|refused| refused.error)?)
+    }
+}
+
+fn sources(names: &Names, segments: &[Segment]) -> Vec<Source<'static>> {
+    let source = |segment: &Segment| {
+        let (address, key) = names.locate(segment);
+        // SAFETY: the key is that of a region that outlives the queues, or else of nothing.
+        unsafe { Source::from_raw(address, segment.len, key) }
+    };
+    segments.iter().map(source).collect()
+}
+
+fn sinks(names: &Names, segments: &[Segment]) -> Vec<Sink<'static>> {
+    let sink = |segment: &Segment| {
+        let (address, key) = names.locate(segment);
+        // SAFETY: as for a source, and no reference to a region's bytes exists.
+        unsafe { Sink::from_raw(address, segment.len, key) }
+    };
+    segments.iter().map(sink).collect()
+}
+
+fn opcode(operation: Operation) -> u32 {
+    match operation {
+        Operation::Write | Operation::WriteWithImmediate => wc_opcode::RDMA_WRITE,
+        Operation::Send | Operation::SendWithImmediate => wc_opcode::SEND,
+        Operation::Read => wc_opcode::RDMA_READ,
+        Operation::FetchAdd => wc_opcode::FETCH_ADD,
+        Operation::CompareSwap => wc_opcode::COMP_SWAP,
+        Operation::Receive => wc_opcode::RECV,
+        _ => wc_opcode::RECV_RDMA_WITH_IMM,
+    }
+}
+
+fn status(status: Status) -> u32 {
+    match status {
+        Status::Success => wc_status::SUCCESS,
+        Status::LocalLength => wc_status::LOC_LEN_ERR,
+        Status::LocalOperation => wc_status::LOC_QP_OP_ERR,
+        Status::LocalProtection => wc_status::LOC_PROT_ERR,
+        Status::Flushed => wc_status::WR_FLUSH_ERR,
+        Status::RemoteInvalidRequest => wc_status::REM_INV_REQ_ERR,
+        Status::RemoteAccess => wc_status::REM_ACCESS_ERR,
+        Status::RemoteOperation => wc_status::REM_OP_ERR,
+        // No script provokes the others, so they must equal nothing.
+        _ => u32::MAX,
+    }
+}

@@ -1,0 +1,49 @@
+//! Our NIC drivers: their bytes against rdma-core's, and their barriers.
+
+use std::path::Path;
+use std::process::Command;
+
+use anyhow::Result;
+
+use super::Check;
+use super::lab::Lab;
+use super::process::{self, expect};
+use crate::barriers;
+use crate::tool::{self, CC};
+
+/// A model, its variant, and how many sends it gets. Above 66,000, the 16-bit counters wrap.
+const CONTESTS: [(&str, &str, u32); 6] = [
+    ("mlx5", "", 80_000),
+    ("mlx5", "no-blueflame", 5_000),
+    ("mlx5", "cqe-v0", 5_000),
+    ("bnxt-p5", "", 80_000),
+    ("bnxt-p5", "msn-table", 5_000),
+    ("bnxt-p7", "", 80_000),
+];
+
+pub fn checks() -> Vec<Check> {
+    let differential = CONTESTS.map(|(model, variant, sends)| {
+        let name = format!("differential {model} {variant}");
+        Check::new(name.trim_end(), move |lab| differential(lab, model, variant, sends))
+    });
+    let barriers = Check::new("barriers", |_| barriers::check(&barriers::build(None)?).map(drop));
+    differential.into_iter().chain([barriers]).collect()
+}
+
+fn differential(lab: &Lab, model: &str, variant: &str, sends: u32) -> Result<()> {
+    let root = Path::new(env!("CARGO_MANIFEST_DIR")).join("../..");
+    let (player, library) = (lab.conda.with_file_name("player"), lab.conda.join("lib"));
+    let mut cc = CC.command()?;
+    cc.args(["-O2", "-Wall", "-Wextra", "-Werror", "-isystem"]).arg(lab.conda.join("include"));
+    cc.arg(root.join("tests/oracle/src/bin/differential/player.c")).arg("-o").arg(&player);
+    tool::output(
+        cc.arg("-L")
+            .arg(&library)
+            .args(["-libverbs", "-Xlinker", "-rpath", "-Xlinker"])
+            .arg(&library),
+    )?;
+
+    let mut command = Command::new(lab.built.join("differential"));
+    command.arg(format!("{model}-model")).arg(player).args(["--variant", variant]);
+    expect(&process::run(command.arg(format!("--sends={sends}")))?, "alike in ")
+}
