@@ -25,6 +25,8 @@ pub mod text;
 mod uverbs;
 mod verbs;
 
+#[doc(hidden)]
+pub use bellpull_roce::world;
 pub use error::{Error, ErrorKind, Result};
 #[doc(hidden)]
 pub use soft::keys;

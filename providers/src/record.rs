@@ -128,7 +128,7 @@ impl<'a> Reader<'a> {
 
 /// An unpredictable number, for incarnations and first PSNs.
 pub fn random() -> Result<u64> {
-    getrandom::u64().map_err(|cause| error!(Io, "cannot get random numbers: {cause}"))
+    crate::world::random().map_err(|cause| error!(Io, "cannot get random numbers: {cause}"))
 }
 
 #[cfg(test)]

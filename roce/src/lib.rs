@@ -29,6 +29,7 @@ mod timers;
 mod train;
 mod transport;
 mod turn;
+pub mod world;
 
 pub use bellpull_hw_specs::roce::{Psn, RnrTimer};
 

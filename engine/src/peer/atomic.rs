@@ -5,7 +5,7 @@
 
 use std::time::Instant;
 
-use bellpull_providers::error;
+use bellpull_providers::{error, world};
 
 use super::op::Issue;
 use super::{Op, Operation, Peer};
@@ -221,7 +221,7 @@ impl Peer<'_> {
     }
 
     pub(super) fn check_contention(&self, deadline: Instant) -> Result<()> {
-        if Instant::now() >= deadline {
+        if world::now() >= deadline {
             return Err(error!(
                 TimedOut,
                 "{self}: other peers kept winning the same word until the deadline"

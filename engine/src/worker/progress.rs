@@ -2,6 +2,8 @@
 
 use std::time::{Duration, Instant};
 
+use bellpull_providers::world;
+
 use super::lane::Tag;
 use super::link::State;
 use super::{Event, SlotId, Worker};
@@ -186,7 +188,7 @@ impl Worker {
 
     pub(super) fn start_ticking(&mut self) {
         if self.next_tick.is_none() {
-            self.next_tick = Some(Instant::now() + TICK);
+            self.next_tick = Some(world::now() + TICK);
         }
     }
 
@@ -196,7 +198,7 @@ impl Worker {
             // Leaving it set spares the next operation a look at the clock.
             return false;
         }
-        let now = Instant::now();
+        let now = world::now();
         if now < due {
             return false;
         }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::{Ordering, fence};
 use std::time::{Duration, Instant};
 
-use bellpull_providers::error;
+use bellpull_providers::{error, world};
 use nix::poll::{PollFd, PollFlags, ppoll};
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags};
 use nix::sys::timerfd::{ClockId, Expiration, TimerFd, TimerFlags, TimerSetTimeFlags};
@@ -59,7 +59,7 @@ impl Sleep {
     }
 
     fn set_timer(&mut self, at: Option<Instant>) {
-        let left = at.map(|at| at.saturating_duration_since(Instant::now()));
+        let left = at.map(|at| at.saturating_duration_since(world::now()));
         if at != self.timer_set_for || left.is_some_and(|left| left.is_zero()) {
             // A time of 0 stops it. Either way, it is no longer readable.
             let left = left.map_or(Duration::ZERO, |left| left.max(Duration::from_micros(1)));
@@ -70,7 +70,7 @@ impl Sleep {
 }
 
 pub(super) fn deadline_after(timeout: Duration) -> Instant {
-    Instant::now() + timeout.min(FOR_EVER)
+    world::now() + timeout.min(FOR_EVER)
 }
 
 impl Worker {
@@ -262,7 +262,7 @@ impl Worker {
                 idle_since = None;
                 continue;
             }
-            let now = Instant::now();
+            let now = world::now();
             if deadline.is_some_and(|deadline| now >= deadline) {
                 return look(self);
             }
@@ -282,7 +282,7 @@ impl Worker {
                 // Whatever ends the sleep, the loop looks again.
                 ppoll(&mut [PollFd::new(self.as_fd(), PollFlags::POLLIN)], left, None).ok();
             } else if idle >= SELFISH {
-                std::thread::yield_now();
+                world::yield_now();
             }
         }
     }

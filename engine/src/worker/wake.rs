@@ -11,6 +11,8 @@
 
 use std::time::{Duration, Instant};
 
+use bellpull_providers::world;
+
 use super::link::{State, WAKES_ALLOWED};
 use super::{Post, Worker};
 use crate::{PeerId, Result, verbs};
@@ -96,7 +98,7 @@ impl Worker {
         self.submit(index, how, verbs::Request::write(&count, to))?;
         self.want(index);
 
-        let first = Instant::now() + FIRST_RECHECK;
+        let first = world::now() + FIRST_RECHECK;
         (self.wakes.recheck, self.next_tick) = (Some((first, FIRST_RECHECK)), Some(first));
         Ok(true)
     }

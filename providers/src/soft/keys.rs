@@ -45,7 +45,7 @@ impl Keys {
     /// reference to it may be alive; while it may read one, no mutable one.
     pub unsafe fn insert(&mut self, registration: Registration) -> io::Result<u32> {
         loop {
-            let key = getrandom::u32().map_err(|error| io::Error::other(error.to_string()))?;
+            let key = crate::world::random()? as u32;
             // Small keys have special meanings, such as the 0x100 that ends a list on mlx5.
             if (1 << 16..u32::MAX).contains(&key)
                 && let Entry::Vacant(entry) = self.table.entry(key)

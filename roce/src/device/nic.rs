@@ -8,7 +8,7 @@ use super::Options;
 use crate::link::{Faulty, Link, Udp};
 use crate::{
     Counters, Faults, Host, Notice, Path, QpConfig, QpError, QpState, QpStatus, Receiving, Rights,
-    RnrTimer, Sending, Train, Transport,
+    RnrTimer, Sending, Train, Transport, world,
 };
 
 /// How many trains leave before the socket is looked at again, where a NAK may be waiting.
@@ -89,8 +89,7 @@ impl<H: Host> Nic<H> {
     /// unpredictable one of at most `bits` bits. The wire has room for 24.
     pub fn create_qp(&mut self, name: H::Qp, config: QpConfig, bits: u32) -> io::Result<u32> {
         for _ in 0..1000 {
-            let random = getrandom::u32().map_err(|error| io::Error::other(error.to_string()))?;
-            let number = random >> (32 - bits.clamp(1, 24));
+            let number = world::random()? as u32 >> (32 - bits.clamp(1, 24));
             if self.transport.create_qp(number, name, config).is_ok() {
                 return Ok(number);
             }
@@ -157,7 +156,7 @@ impl<H: Host> Nic<H> {
 
     /// Does a bounded amount of whatever there is to do.
     pub(super) fn step(&mut self) -> Step {
-        let mut now = Instant::now();
+        let mut now = world::now();
         self.take_notices();
         let mut moved = self.transmit(&mut now);
         let mut more = false;
@@ -206,7 +205,7 @@ impl<H: Host> Nic<H> {
             if self.stalled {
                 return sent > 0;
             }
-            *now = Instant::now();
+            *now = world::now();
         }
         true
     }

@@ -10,6 +10,8 @@ use std::sync::atomic::{AtomicU32, AtomicU64};
 use std::thread;
 use std::time::{Duration, Instant};
 
+use crate::world::Simulation;
+
 /// How long to spin after a packet.
 const LINGER: Duration = Duration::from_micros(50);
 /// A yield takes as long as a look, so one after each would delay every answer.
@@ -42,7 +44,7 @@ impl Spin {
     pub fn rest(&self) {
         let looks = self.looks.load(Relaxed).wrapping_add(1);
         self.looks.store(looks, Relaxed);
-        if looks.is_multiple_of(LOOKS_PER_YIELD) {
+        if looks.is_multiple_of(LOOKS_PER_YIELD) && Simulation::current().is_none() {
             self.give_way();
         }
     }

@@ -8,6 +8,7 @@ use nix::net::if_::{InterfaceFlags, if_nametoindex};
 
 use super::socket;
 use crate::Mtu;
+use crate::world::Simulation;
 
 /// An address that a device can send from. Its type is always RoCE v2.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -33,7 +34,7 @@ pub(crate) fn to_gid(address: IpAddr) -> Ipv6Addr {
 /// The GIDs of a socket bound to `bound`. For `::` they are the addresses of all interfaces that
 /// are up, IPv4 first; for `0.0.0.0`, the IPv4 ones; and otherwise just that address.
 pub fn local_gids(bound: IpAddr) -> io::Result<Vec<LocalGid>> {
-    let mut subnets = subnets()?;
+    let mut subnets = if Simulation::current().is_some() { Vec::new() } else { subnets()? };
     if bound.to_canonical().is_unspecified() {
         subnets.retain(|(local, _)| bound.to_canonical().is_ipv6() || is_ipv4(&local.gid));
         subnets.sort_by_key(|(local, _)| !is_ipv4(&local.gid));

@@ -6,13 +6,14 @@
 use std::ffi::c_int;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV6, UdpSocket};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
-use std::{array, io, mem, ptr};
+use std::{array, io, iter, mem, ptr};
 
 use nix::sys::socket::{self, AddressFamily, SockFlag, SockType, SockaddrStorage, sockopt};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::gids::{is_ipv4, to_gid};
 use crate::Route;
+use crate::world::Simulation;
 
 /// How many datagrams one call can receive. With receive offload, each is a whole train.
 pub const BATCH: usize = 4;
@@ -53,6 +54,10 @@ impl Socket {
         let flags = SockFlag::SOCK_CLOEXEC | SockFlag::SOCK_NONBLOCK;
         let fd = socket::socket(family, SockType::Datagram, flags, None)?;
         let this = Self { fd, local: address };
+        if Simulation::current().is_some() {
+            // It stays unbound. The buffer is within any host's limit, and so the same on all.
+            return this.set(libc::SOL_SOCKET, libc::SO_RCVBUF, 1 << 16).map(|()| this);
+        }
 
         // Unconnected and unfragmented, IPv4 packets get the identification that the ICRC assumes.
         this.set(libc::SOL_IP, libc::IP_MTU_DISCOVER, libc::IP_PMTUDISC_DO)?;
@@ -108,6 +113,11 @@ impl Socket {
     /// Sends `bytes` as packets of `stride` bytes.
     pub fn send(&self, route: &Route, bytes: &[u8], stride: usize) -> io::Result<()> {
         let (source, destination) = (route.source.ip(), route.destination);
+        if let Some(simulation) = Simulation::current() {
+            let source = SocketAddrV6::new(*source, self.local.port(), 0, 0);
+            bytes.chunks(stride).for_each(|packet| simulation.send(source, destination, packet));
+            return Ok(());
+        }
         let mut control = Control::new();
         if self.local.ip().is_unspecified() {
             match source.to_ipv4_mapped() {
@@ -148,6 +158,15 @@ impl Socket {
         most: usize,
         mut deliver: impl FnMut(Arrival, &mut [u8]),
     ) -> usize {
+        if let Some(simulation) = Simulation::current() {
+            let destination = SocketAddrV6::new(to_gid(self.local.ip()), self.local.port(), 0, 0);
+            let packets = iter::from_fn(|| simulation.receive(destination)).take(most);
+            return packets.fold(0, |count, (source, mut packet)| {
+                let len = packet.len();
+                deliver(Arrival { source, destination, len, stride: len }, &mut packet);
+                count + 1
+            });
+        }
         let mut parts = buffers.each_mut().map(|buffer| {
             let data = libc::iovec { iov_base: buffer.as_mut_ptr().cast(), iov_len: DATAGRAM };
             (Name::default(), data, Control { len: Control::CAPACITY, ..Control::new() })
