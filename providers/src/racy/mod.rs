@@ -16,6 +16,8 @@ mod arch;
 )))]
 compile_error!("Bellpull runs on little-endian Linux, on x86-64 and aarch64");
 
+use std::sync::atomic::{Ordering, fence};
+
 pub use arch::{compare_swap, copy, fetch_add};
 
 /// An integer that the CPU loads and stores in one access.
@@ -35,7 +37,7 @@ pub trait Word: Copy {
     unsafe fn store(to: *mut Self, value: Self);
 }
 
-/// Fills `to` from shared memory.
+/// Fills `to` from shared memory, before any later access of this thread.
 ///
 /// # Safety
 ///
@@ -43,7 +45,8 @@ pub trait Word: Copy {
 #[inline]
 pub unsafe fn read(from: *const u8, to: &mut [u8]) {
     // SAFETY: the caller vouches for `from`, and nothing may overlap a `&mut` slice.
-    unsafe { copy(from, to.as_mut_ptr(), to.len()) }
+    unsafe { copy(from, to.as_mut_ptr(), to.len()) };
+    fence(Ordering::Acquire);
 }
 
 /// Copies `from` into shared memory.
@@ -74,6 +77,47 @@ mod tests {
                 assert_eq!(target, expected, "{len} bytes at {skew}");
             }
         }
+    }
+
+    /// Stored twice, a lock or a signal would come back after its reader had cleared it.
+    #[test]
+    #[cfg(target_arch = "x86_64")]
+    fn a_word_is_stored_once() {
+        use std::sync::atomic::Ordering::Relaxed;
+        use std::sync::atomic::{AtomicBool, AtomicU64};
+
+        let (word, done) = (AtomicU64::new(0), AtomicBool::new(false));
+        std::thread::scope(|scope| {
+            scope.spawn(|| {
+                for value in 1..=2_000_000_u64 {
+                    let bytes = value.to_ne_bytes();
+                    // SAFETY: the word is an atomic, which may change behind a reference.
+                    unsafe { write(word.as_ptr().cast(), std::hint::black_box(&bytes[..])) };
+                }
+                done.store(true, Relaxed);
+            });
+            let mut last = 0;
+            while !done.load(Relaxed) {
+                if let value @ 1.. = word.swap(0, Relaxed) {
+                    assert_ne!(std::mem::replace(&mut last, value), value);
+                }
+            }
+        });
+    }
+
+    /// A run under the sanitizer means something only if this is caught.
+    #[test]
+    #[cfg(asan)]
+    fn the_sanitizer_sees_into_the_assembly() {
+        if std::env::var_os("BELLPULL_TEST_OVERRUN").is_some() {
+            let short = std::hint::black_box(vec![0_u8; 8]);
+            // SAFETY: this is the fault, and the sanitizer ends the process before it happens.
+            return unsafe { read(short.as_ptr(), &mut [0; 9]) };
+        }
+        let mut child = std::process::Command::new(std::env::current_exe().unwrap());
+        child.arg("sees_into_the_assembly").env("BELLPULL_TEST_OVERRUN", "1");
+        let report = child.env("ASAN_OPTIONS", "symbolize=0").output().unwrap().stderr;
+        assert!(String::from_utf8_lossy(&report).contains("ERROR: AddressSanitizer"));
     }
 
     #[test]

@@ -4,11 +4,24 @@ use std::arch::asm;
 
 use super::Word;
 
+/// Has AddressSanitizer check an access to some values, since it cannot see into assembly.
+#[inline(always)]
+fn announce<T>(_start: *const T, _count: usize) {
+    #[cfg(asan)]
+    {
+        unsafe extern "C" {
+            safe fn __asan_loadN(address: usize, len: usize);
+        }
+        __asan_loadN(_start.addr(), _count * size_of::<T>());
+    }
+}
+
 macro_rules! word {
     ($ty:ty, $class:ident, $load:literal, $store:literal) => {
         impl Word for $ty {
             #[inline(always)]
             unsafe fn load(from: *const Self) -> Self {
+                announce(from, 1);
                 let value;
                 // SAFETY: one aligned load, from memory that the caller vouches for.
                 unsafe {
@@ -20,6 +33,7 @@ macro_rules! word {
 
             #[inline(always)]
             unsafe fn store(to: *mut Self, value: Self) {
+                announce(to, 1);
                 // SAFETY: one aligned store, to memory that the caller vouches for.
                 unsafe {
                     asm!($store, at = in(reg) to, value = in($class) value,
@@ -42,13 +56,22 @@ word!(u64, reg, "mov {value}, qword ptr [{at}]", "mov qword ptr [{at}], {value}"
 /// Both ranges must be mapped, and no Rust reference other than its source may cover `to`.
 #[inline]
 pub unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
+    announce(from, len);
+    announce(to, len);
     // SAFETY: each arm stays within the `len` bytes that the caller vouches for, and the ABI
     // keeps the direction flag clear.
     unsafe {
         match len {
+            // A word may be a lock or a signal, which its reader clears as soon as it is stored.
+            8 => asm!(
+                "mov {word}, qword ptr [{from}]",
+                "mov qword ptr [{to}], {word}",
+                from = in(reg) from, to = in(reg) to, word = out(reg) _,
+                options(nostack, preserves_flags),
+            ),
             // `rep movsb` takes tens of cycles to start, so short copies are two moves that may
             // overlap.
-            8..=16 => asm!(
+            9..=16 => asm!(
                 "mov {head}, qword ptr [{from}]",
                 "mov {tail}, qword ptr [{from} + {len} - 8]",
                 "mov qword ptr [{to}], {head}",
@@ -82,6 +105,7 @@ pub unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
 /// As for [`Word::store`].
 #[inline(always)]
 pub unsafe fn fetch_add(word: *mut u64, mut value: u64) -> u64 {
+    announce(word, 1);
     // SAFETY: one locked access to a word that the caller vouches for.
     unsafe {
         asm!("lock xadd qword ptr [{}], {}", in(reg) word, inout(reg) value, options(nostack));
@@ -96,6 +120,7 @@ pub unsafe fn fetch_add(word: *mut u64, mut value: u64) -> u64 {
 /// As for [`Word::store`].
 #[inline(always)]
 pub unsafe fn compare_swap(word: *mut u64, mut expected: u64, new: u64) -> u64 {
+    announce(word, 1);
     // SAFETY: one locked access to a word that the caller vouches for.
     unsafe {
         asm!("lock cmpxchg qword ptr [{}], {}", in(reg) word, in(reg) new,

@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 use std::hash::BuildHasherDefault;
 use std::io;
+use std::sync::atomic::{Ordering, fence};
 
 use bellpull_roce::{Access, Atomic, Denied, NumberHasher, Place, Rights};
 
@@ -96,13 +97,14 @@ impl Keys {
         Ok(())
     }
 
-    /// Copies `from` into registered memory.
+    /// Copies `from` into registered memory, after all earlier writes: it may be their signal.
     #[inline]
     pub fn write(&self, domain: u32, place: Place, from: &[u8]) -> Result<(), Denied> {
         if !matches!(place.access, Access::LocalWrite | Access::RemoteWrite) {
             return Err(Denied);
         }
         let to = self.translate(domain, place, from.len() as u64)?;
+        fence(Ordering::Release);
         // SAFETY: the range lies within a registration with a right to write, so it is mapped for
         // writing and unreferenced.
         unsafe { racy::write(to, from) };
