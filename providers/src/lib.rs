@@ -20,6 +20,7 @@ mod rxe;
 pub mod seam;
 mod short;
 mod soft;
+mod sync;
 #[doc(hidden)]
 pub mod text;
 mod uverbs;

@@ -3,16 +3,14 @@
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicU8, fence};
 use std::time::Duration;
-
-use crossbeam_queue::ArrayQueue;
 
 use super::Queues;
 use super::context::Context;
 use super::events::Signal;
 use crate::Result;
 use crate::provider::{CompletionRing, Cqe, Handle, NewQp};
+use crate::sync::{ArrayQueue, AtomicBool, AtomicU8, fence};
 use crate::verbs::{CqId, QpId, QueueLimits};
 
 const UNARMED: u8 = 0;
@@ -30,6 +28,11 @@ pub(super) struct Completions {
 }
 
 impl Completions {
+    pub fn new(id: CqId, depth: u32) -> Result<Self> {
+        let (entries, signal) = (ArrayQueue::new(depth as usize), Signal::new()?);
+        Ok(Self { id, entries, armed: UNARMED.into(), overran: false.into(), signal })
+    }
+
     /// As the device, adds an entry. Returns false if it is lost, as all are after an overrun: a
     /// later one would vouch for the requests whose entries are missing.
     #[inline]
@@ -53,9 +56,22 @@ impl Completions {
     }
 
     #[inline]
-    fn pop(&self) -> Option<Cqe> {
+    pub fn pop(&self) -> Option<Cqe> {
         // Finding it empty by `pop` would cost a fence.
         if self.entries.is_empty() { None } else { self.entries.pop() }
+    }
+
+    /// As the owner, asks for the descriptor to be raised by the next entry.
+    pub fn arm(&self, solicited_only: bool) {
+        self.signal.lower();
+        self.armed.store(if solicited_only { ARMED_FOR_SOLICITED } else { ARMED_FOR_ALL }, Relaxed);
+        fence(SeqCst);
+    }
+}
+
+impl AsFd for Completions {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.signal.as_fd()
     }
 }
 
@@ -67,13 +83,7 @@ pub(crate) struct Cq {
 
 impl Cq {
     pub(super) fn create(context: &Arc<Context>, id: CqId, depth: u32) -> Result<Self> {
-        let completions = Arc::new(Completions {
-            id,
-            entries: ArrayQueue::new(depth as usize),
-            armed: UNARMED.into(),
-            overran: false.into(),
-            signal: Signal::new()?,
-        });
+        let completions = Arc::new(Completions::new(id, depth)?);
         let handle = context.lock()?.host_mut().cqs.insert(id) as Handle;
         Ok(Self { completions, context: context.clone(), handle })
     }
@@ -102,16 +112,11 @@ impl CompletionRing for Cq {
     }
 
     fn arm(&mut self, solicited_only: bool) -> Result<()> {
-        self.context.check_process()?;
-        self.completions.signal.lower();
-        let armed = if solicited_only { ARMED_FOR_SOLICITED } else { ARMED_FOR_ALL };
-        self.completions.armed.store(armed, Relaxed);
-        fence(SeqCst);
-        Ok(())
+        self.context.check_process().map(|()| self.completions.arm(solicited_only))
     }
 
     fn fd(&self) -> BorrowedFd<'_> {
-        self.completions.signal.as_fd()
+        self.completions.as_fd()
     }
 
     fn sleep(&mut self, timeout: Duration) -> Result<Option<Cqe>> {

@@ -1,11 +1,9 @@
 //! The queue pairs that have news for the device, so that idle ones cost it nothing.
 
-use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::AcqRel;
 
-use crossbeam_queue::ArrayQueue;
-
 use crate::provider::Handle;
+use crate::sync::{ArrayQueue, AtomicBool};
 
 /// Each handle is queued at most once, so the queue cannot overflow. A doorbell that outlives its
 /// queue pair rings for the handle's next owner, which does no harm.

@@ -8,6 +8,8 @@ mod context;
 mod doorbell;
 mod events;
 mod host;
+#[cfg(all(test, loom))]
+mod interleavings;
 pub mod keys;
 mod queues;
 mod receive_queue;

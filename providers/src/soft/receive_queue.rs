@@ -1,12 +1,12 @@
 //! Receive WQEs: a count, then the scatter list.
 
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::{AtomicBool, fence};
 
 use bellpull_roce::RecvWqe;
 
 use super::ring::{self, Ring, SEGMENT_WORDS};
 use crate::Result;
+use crate::sync::{AtomicBool, fence};
 use crate::verbs::{QueueLimits, Segment};
 
 #[derive(Debug)]

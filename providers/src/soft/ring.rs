@@ -1,11 +1,10 @@
 //! A ring of WQEs, which the owner of a queue pair writes and the device reads.
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use bellpull_roce::Sge;
-use zerocopy::FromZeros;
 
+use crate::sync::{AtomicU32, AtomicU64, zeroed_words};
 use crate::verbs::Segment;
 use crate::{Result, error};
 
@@ -29,8 +28,8 @@ impl Ring {
     /// A ring of at least `depth` entries, each of `stride` words.
     pub fn new(depth: u32, stride: usize) -> Result<Self> {
         let entries = depth.next_power_of_two();
-        let words = <[AtomicU64]>::new_box_zeroed_with_elems(entries as usize * stride)
-            .map_err(|_| error!(Exhausted, "there is no memory for a queue {depth} deep"))?;
+        let words = zeroed_words(entries as usize * stride)
+            .ok_or_else(|| error!(Exhausted, "there is no memory for a queue {depth} deep"))?;
         Ok(Self { words, stride, mask: entries - 1, published: AtomicU32::new(0) })
     }
 

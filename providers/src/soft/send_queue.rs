@@ -1,6 +1,5 @@
 //! Send WQEs: five words, then the inline bytes or the gather list.
 
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
 use bellpull_roce::{self as roce, Atomic, Remote, SendWqe};
@@ -8,6 +7,7 @@ use bellpull_roce::{self as roce, Atomic, Remote, SendWqe};
 use super::ring::{self, Ring, SEGMENT_WORDS, join, split};
 use crate::Result;
 use crate::provider::Wqe;
+use crate::sync::AtomicU64;
 use crate::verbs::{Data, Operation, QueueLimits};
 
 /// Flags and count, remote address, remote key and immediate, operand, value to compare.

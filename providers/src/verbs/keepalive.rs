@@ -11,12 +11,11 @@
 
 use std::any::Any;
 use std::collections::HashMap;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicU64, AtomicUsize};
-use std::sync::{Arc, Mutex};
 
-use super::lock;
 use crate::provider::Queue;
+use crate::sync::{AtomicU64, Mutex, lock};
 
 /// Which queues have ever borrowed a piece of registered memory.
 #[derive(Debug)]
@@ -72,7 +71,7 @@ impl Marks {
 pub(super) struct Keeper {
     process: u32,
     queues: Mutex<HashMap<usize, Arc<Marks>>>,
-    created: AtomicUsize,
+    created: AtomicU64,
     parked: Mutex<Vec<Parked>>,
 }
 
@@ -162,5 +161,57 @@ mod tests {
         assert_eq!(Arc::strong_count(&memory), 2);
         keeper.remove_queue(&send);
         assert_eq!(Arc::strong_count(&memory), 1);
+    }
+}
+
+#[cfg(all(test, loom))]
+mod interleavings {
+    use loom::cell::UnsafeCell;
+    use loom::thread;
+
+    use super::*;
+
+    /// Freeing it writes it, so loom objects unless every use happened before.
+    struct Memory(Arc<UnsafeCell<bool>>);
+
+    // SAFETY: loom runs one thread at a time, and reports accesses that would race.
+    unsafe impl Send for Memory {}
+
+    impl Drop for Memory {
+        fn drop(&mut self) {
+            // SAFETY: as above.
+            self.0.with_mut(|freed| unsafe { *freed = true });
+        }
+    }
+
+    /// A queue uses the memory and then does `end`, while the memory's owner drops it.
+    fn race(end: fn(&Keeper, &Arc<Marks>), then: fn(&Keeper)) {
+        loom::model(move || {
+            let (keeper, freed) = (Arc::new(Keeper::default()), Arc::new(UnsafeCell::new(false)));
+            let (marks, usage) = (keeper.add_queue(Queue::Send), Usage::new(1));
+            usage.note(marks.bit);
+            marks.borrow_until(1);
+            let owner = thread::spawn({
+                let (keeper, memory) = (keeper.clone(), Memory(freed.clone()));
+                move || keeper.release(&usage, Box::new(memory))
+            });
+            // SAFETY: as for `Memory`.
+            let is_freed = || freed.with(|freed| unsafe { *freed });
+            assert!(!is_freed());
+            end(&keeper, &marks);
+            owner.join().unwrap();
+            then(&keeper);
+            assert!(is_freed());
+        });
+    }
+
+    #[test]
+    fn memory_outlives_its_request_and_goes_at_the_next_sweep() {
+        race(|_, marks| marks.retire_until(1), Keeper::sweep);
+    }
+
+    #[test]
+    fn memory_goes_with_its_last_queue_and_needs_no_sweep() {
+        race(Keeper::remove_queue, |_| ());
     }
 }

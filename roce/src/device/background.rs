@@ -10,11 +10,14 @@
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
+#[cfg(not(all(test, loom)))]
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
+#[cfg(all(test, loom))]
+use loom::sync::atomic::AtomicBool;
 use nix::poll::{PollFd, PollFlags, ppoll};
 use nix::sys::eventfd::{EfdFlags, EventFd};
 use nix::sys::signal::{SIGBUS, SIGFPE, SIGILL, SIGSEGV, SigSet, SigmaskHow};
@@ -90,6 +93,14 @@ impl Bell {
     fn ring(&self) {
         // It fails only if the counter is full, and then it is ringing already.
         let _ = self.event.write(1);
+    }
+
+    /// Releases the device's `lock`, and returns whether it is safe to [`wait`](Self::wait).
+    fn fall_asleep<T>(&self, lock: T) -> bool {
+        // Said under the lock, so that whoever steps next knows to wake us.
+        self.asleep.store(true, SeqCst);
+        drop(lock);
+        !self.kicked.load(SeqCst)
     }
 
     /// Waits until the bell rings, or something happens that `watch` looks for.
@@ -183,13 +194,93 @@ impl<H: Host<Qp: Send> + Send + 'static> Shared<H> {
 
             let mut watch = Watch::new(None);
             watch.include(&nic, step.next);
-            // Said under the lock, so that whoever steps next knows to wake us.
-            bell.asleep.store(true, SeqCst);
-            drop(nic);
-            if !bell.kicked.load(SeqCst) {
+            if bell.fall_asleep(nic) {
                 bell.wait(watch);
             }
             bell.asleep.store(false, SeqCst);
         }
+    }
+}
+
+/// The hand-over, in every order that the memory model allows.
+#[cfg(all(test, loom))]
+mod interleavings {
+    use std::sync::atomic::Ordering::{Acquire, Release};
+
+    use loom::sync::Mutex;
+    use loom::thread;
+
+    use super::*;
+
+    #[derive(Default)]
+    struct Nic {
+        worked: bool,
+        timer_set: bool,
+    }
+
+    struct Device {
+        bell: Bell,
+        nic: Mutex<Nic>,
+        posted: AtomicBool,
+    }
+
+    impl Device {
+        fn new() -> Arc<Self> {
+            let bell = Bell::new().unwrap();
+            // loom orders sequentially consistent loads only against such stores.
+            bell.kicked.store(false, SeqCst);
+            bell.asleep.store(false, SeqCst);
+            Arc::new(Self { bell, nic: Mutex::default(), posted: false.into() })
+        }
+
+        fn step(&self, nic: &mut Nic) {
+            self.bell.clear();
+            nic.worked |= self.posted.load(Acquire);
+        }
+
+        fn post(&self) {
+            self.posted.store(true, Release);
+            self.bell.kick();
+        }
+
+        fn poll(&self) {
+            if let Ok(mut nic) = self.nic.try_lock() {
+                self.step(&mut nic);
+                nic.timer_set = true;
+                self.bell.wake_if_asleep();
+            }
+        }
+
+        /// One round of the thread, beside `others`. It must not sleep on through what it missed.
+        fn serve_beside(others: &'static [fn(&Self)]) {
+            loom::model(move || {
+                let device = Self::new();
+                let spawn = |&other: &fn(&Self)| {
+                    let device = device.clone();
+                    thread::spawn(move || other(&device))
+                };
+                let others: Vec<_> = others.iter().map(spawn).collect();
+                let mut nic = device.nic.lock().unwrap();
+                device.step(&mut nic);
+                let knew_of_timer = nic.timer_set;
+                let sleeps = device.bell.fall_asleep(nic);
+                others.into_iter().for_each(|other| other.join().unwrap());
+                if sleeps && device.bell.event.read().is_err() {
+                    let nic = device.nic.lock().unwrap();
+                    assert_eq!(nic.worked, device.posted.load(Acquire), "a kick was lost");
+                    assert_eq!(nic.timer_set, knew_of_timer, "a timer is unwatched");
+                }
+            });
+        }
+    }
+
+    #[test]
+    fn a_kick_is_never_slept_through() {
+        Device::serve_beside(&[Device::post]);
+    }
+
+    #[test]
+    fn a_poller_that_swallows_a_kick_does_its_work_and_hands_its_timers_over() {
+        Device::serve_beside(&[Device::post, Device::poll]);
     }
 }
