@@ -43,6 +43,7 @@
 //! - `tokio`: the module of that name.
 
 mod control;
+pub mod decode;
 mod engine;
 mod memory;
 mod options;

@@ -4,6 +4,7 @@
 //! crates, and may change in any release.
 
 mod bnxt;
+pub mod decode;
 mod dispatch;
 mod error;
 mod hint;

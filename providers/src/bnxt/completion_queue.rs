@@ -326,7 +326,7 @@ fn unknown(kind: u8) -> Cqe {
     Cqe { qp: 0, position: 0, kind: CqeKind::Unknown((kind >> 1).into()) }
 }
 
-fn send_status(code: u8) -> Status {
+pub(crate) fn send_status(code: u8) -> Status {
     match code {
         req_status::BAD_RESPONSE_ERR => Status::BadResponse,
         req_status::LOCAL_LENGTH_ERR => Status::LocalLength,
@@ -343,7 +343,7 @@ fn send_status(code: u8) -> Status {
 }
 
 /// `None` for a flush, which is left to software so that all receives end alike.
-fn receive_status(code: u8) -> Option<Status> {
+pub(crate) fn receive_status(code: u8) -> Option<Status> {
     Some(match code {
         res_status::LOCAL_ACCESS_ERROR => Status::LocalAccess,
         res_status::LOCAL_LENGTH_ERR => Status::LocalLength,

@@ -19,6 +19,6 @@ mod tests;
 mod toggle;
 mod tracker;
 
-pub(crate) use completion_queue::Cq;
+pub(crate) use completion_queue::{Cq, receive_status, send_status};
 pub(crate) use context::{VENDOR, open};
 pub(crate) use queues::Queues;

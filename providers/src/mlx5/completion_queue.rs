@@ -229,7 +229,7 @@ impl Entry {
 }
 
 #[cold]
-fn status(code: u8) -> Status {
+pub(crate) fn status(code: u8) -> Status {
     match code {
         syndrome::LOCAL_LENGTH_ERR => Status::LocalLength,
         syndrome::LOCAL_QP_OP_ERR => Status::LocalOperation,

@@ -9,6 +9,6 @@ mod queues;
 mod receive_queue;
 mod send_queue;
 
-pub(crate) use completion_queue::Cq;
+pub(crate) use completion_queue::{Cq, status};
 pub(crate) use context::{VENDOR, open};
 pub(crate) use queues::Queues;
