@@ -134,6 +134,7 @@ impl ModelOptions {
             seed: device.seed.unwrap_or_default(),
             loss: device.loss.unwrap_or_default(),
             address: device.address,
+            capture: device.claim_capture()?,
             ..Self::default()
         };
         text::variable("BELLPULL_FAULTS", |list| options.plan(list))?;

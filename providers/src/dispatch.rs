@@ -7,7 +7,8 @@ use std::os::fd::BorrowedFd;
 use std::time::Duration;
 
 use crate::hint::apart;
-use crate::provider::{CompletionRing, Cqe, Handle, NewQp, Path, Quick, WorkQueues, Wqe};
+use crate::provider::{CompletionRing, Cqe, Handle, NewQp, Path, Queue, Quick, WorkQueues, Wqe};
+use crate::trace::{self, Place};
 use crate::verbs::{Data, QpId, QueueLimits, Status};
 use crate::{Result, bnxt, mlx5, rxe, soft};
 
@@ -18,6 +19,7 @@ pub(crate) enum AnyWorkQueues {
     Bnxt(bnxt::Queues),
     Rxe(rxe::Queues),
     Soft(soft::Queues),
+    Traced(Box<trace::Queues>),
 }
 
 #[repr(u8)]
@@ -26,6 +28,7 @@ pub(crate) enum AnyCompletionRing {
     Bnxt(bnxt::Cq),
     Rxe(rxe::Cq),
     Soft(soft::Cq),
+    Traced(Box<trace::Cq>),
 }
 
 macro_rules! dispatch {
@@ -35,6 +38,7 @@ macro_rules! dispatch {
             Self::Bnxt($provider) => $call,
             Self::Rxe($provider) => $call,
             Self::Soft($provider) => $call,
+            Self::Traced($provider) => $call,
         }
     };
 }
@@ -82,6 +86,10 @@ impl WorkQueues for AnyWorkQueues {
     fn status_of_flushed(&self, position: u32) -> Status {
         dispatch!(self, queues => queues.status_of_flushed(position))
     }
+
+    fn place(&self, queue: Queue) -> Option<Place> {
+        dispatch!(self, queues => queues.place(queue))
+    }
 }
 
 impl CompletionRing for AnyCompletionRing {
@@ -117,5 +125,9 @@ impl CompletionRing for AnyCompletionRing {
 
     fn sleep(&mut self, timeout: Duration) -> Result<Option<Cqe>> {
         dispatch!(self, ring => ring.sleep(timeout))
+    }
+
+    fn place(&self) -> Option<Place> {
+        dispatch!(self, ring => ring.place())
     }
 }

@@ -24,6 +24,7 @@ mod soft;
 mod sync;
 #[doc(hidden)]
 pub mod text;
+mod trace;
 mod uverbs;
 mod verbs;
 

@@ -13,6 +13,7 @@ use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, ppoll};
 
 use crate::dispatch::{AnyCompletionRing, AnyWorkQueues};
+use crate::trace::Place;
 use crate::verbs::{
     Access, Capabilities, CqId, Data, Event, Fault, Gid, GidEntry, Mtu, Operation, Port, QpId,
     QueueLimits, Remote, Status,
@@ -104,6 +105,11 @@ pub(crate) trait CompletionRing: Send {
     /// Discards the events so far, and asks for one when the next completion is added.
     fn arm(&mut self, solicited_only: bool) -> Result<()>;
 
+    /// Where a NIC's next entry lies, for the trace.
+    fn place(&self) -> Option<Place> {
+        None
+    }
+
     /// Readable once an event has come.
     fn fd(&self) -> BorrowedFd<'_>;
 
@@ -162,6 +168,11 @@ pub(crate) trait WorkQueues: Send {
     ///
     /// As for [`write_send`](Self::write_send).
     unsafe fn post_receive(&mut self, data: Data<'_>, len: u32) -> u32;
+
+    /// Where a NIC's next entry will lie, for the trace.
+    fn place(&self, _queue: Queue) -> Option<Place> {
+        None
+    }
 
     /// How the send request at `position` really ended, which the device reported as flushed.
     fn status_of_flushed(&self, _position: u32) -> Status {

@@ -29,6 +29,7 @@ use crate::mmio::barrier;
 use crate::pages::Pages;
 use crate::provider::{CompletionRing, Control, Cqe, CqeKind, Handle, NewQp, Queue, Quick};
 use crate::racy::Word;
+use crate::trace::Place;
 use crate::uverbs::{Channel, Inbox};
 use crate::verbs::{CqId, QpId, QueueLimits, Status};
 
@@ -260,6 +261,10 @@ impl CompletionRing for Cq {
         let kind = if solicited_only { db_type::CQ_ARMSE } else { db_type::CQ_ARMALL };
         self.doorbell.arm(kind, self.cursor.index(), toggle);
         Ok(())
+    }
+
+    fn place(&self) -> Option<Place> {
+        Some(self.cursor.place())
     }
 
     fn fd(&self) -> BorrowedFd<'_> {

@@ -5,6 +5,9 @@
 
 use bellpull_hw_specs::bnxt::{CQE_PHASE, CqBase, DB_EPOCH};
 
+use crate::decode::Format;
+use crate::trace::Place;
+
 pub(super) struct Cursor {
     entry: *const CqBase,
     /// Where [`settle`](Self::settle) is next due.
@@ -43,6 +46,12 @@ impl Cursor {
     /// The entry's index and epoch, for a doorbell.
     pub fn index(&self) -> u32 {
         self.index_of(self.entry) | self.epoch
+    }
+
+    pub fn place(&self) -> Place {
+        let longest = size_of::<CqBase>();
+        let (len, next) = (self.entries as usize * longest, self.entry.addr() - self.start.addr());
+        Place { format: Format::BnxtCqe, ring: self.start.cast(), len, next, longest }
     }
 
     /// Moves to the next entry, and tells whether it must now be settled.

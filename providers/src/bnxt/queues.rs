@@ -13,7 +13,8 @@ use super::tracker::Tracker;
 use crate::Result;
 use crate::dispatch::AnyWorkQueues;
 use crate::pages::{Pages, page_size};
-use crate::provider::{Handle, NewQp, Path, WorkQueues, Wqe};
+use crate::provider::{Handle, NewQp, Path, Queue, WorkQueues, Wqe};
+use crate::trace::Place;
 use crate::verbs::{Data, QpId, QueueLimits};
 
 pub(crate) struct Queues {
@@ -100,5 +101,12 @@ impl WorkQueues for Queues {
         let position = unsafe { self.receive.write(data) };
         self.receive_doorbell.ring(self.receive.index());
         position
+    }
+
+    fn place(&self, queue: Queue) -> Option<Place> {
+        Some(match queue {
+            Queue::Send => self.send.place(),
+            Queue::Receive => self.receive.place(),
+        })
     }
 }

@@ -4,6 +4,8 @@ use bellpull_hw_specs::bnxt::{DB_EPOCH, HEADER_SLOTS, RecvHdr, SLOT, Sge, wqe_ty
 
 use super::send_queue::write_segments;
 use super::shape::ReceiveShape;
+use crate::decode::Format;
+use crate::trace::Place;
 use crate::verbs::Data;
 
 pub(super) struct ReceiveQueue {
@@ -26,6 +28,13 @@ impl ReceiveQueue {
     #[inline(always)]
     pub fn index(&self) -> u32 {
         self.next | self.epoch
+    }
+
+    /// Where the next WQE will lie.
+    pub fn place(&self) -> Place {
+        let (len, longest) = (self.shape.bytes(), self.shape.stride);
+        let next = self.next as usize * longest;
+        Place { format: Format::BnxtWqe, ring: self.ring, len, next, longest }
     }
 
     /// Writes a WQE, and returns its place in the ring, which its completion will repeat.

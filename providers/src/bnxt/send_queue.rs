@@ -10,8 +10,10 @@ use bellpull_hw_specs::bnxt::{DB_EPOCH, HEADER_SLOTS, SLOT, Sge, wqe_flag, wqe_t
 
 use super::shape::{LONGEST_WQE, SendShape};
 use super::table::Table;
+use crate::decode::Format;
 use crate::provider::Wqe;
 use crate::short::copy_short;
+use crate::trace::Place;
 use crate::verbs::{Data, Mtu, Operation, Remote};
 
 /// The bytes in which a WQE that might wrap is built.
@@ -67,6 +69,12 @@ impl SendQueue {
     #[inline(always)]
     pub fn index(&self) -> u32 {
         self.index
+    }
+
+    /// Where the next WQE will lie.
+    pub fn place(&self) -> Place {
+        let (len, next) = (self.shape.ring_bytes(), (self.index & !EPOCH) as usize * self.unit);
+        Place { format: Format::BnxtWqe, ring: self.ring, len, next, longest: STAGE }
     }
 
     /// Writes a WQE and its entry in the table.

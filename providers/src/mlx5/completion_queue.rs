@@ -18,10 +18,12 @@ use super::Queues;
 use super::context::Context;
 use super::doorbell::{RECORD, Uar, set_record};
 use crate::Result;
+use crate::decode::Format;
 use crate::mmio::barrier;
 use crate::pages::Pages;
 use crate::provider::{CompletionRing, Cqe, CqeKind, Handle, NewQp, Queue, Quick};
 use crate::racy::Word;
+use crate::trace::Place;
 use crate::uverbs::Channel;
 use crate::verbs::{CqId, QpId, QueueLimits, Status};
 
@@ -171,6 +173,11 @@ impl CompletionRing for Cq {
         unsafe { set_record(self.record, CQ_ARM_DB, request) };
         self.uar.arm(request, self.number);
         Ok(())
+    }
+
+    fn place(&self) -> Option<Place> {
+        let [len, next] = [self.mask + 1, self.consumed & self.mask].map(|n| n as usize * ENTRY);
+        Some(Place { format: Format::Mlx5Cqe, ring: self.ring, len, next, longest: ENTRY })
     }
 
     fn fd(&self) -> BorrowedFd<'_> {

@@ -11,7 +11,8 @@ use super::receive_queue::{ReceiveQueue, Shape};
 use super::send_queue::{SendQueue, blocks_per_request};
 use crate::dispatch::AnyWorkQueues;
 use crate::pages::Pages;
-use crate::provider::{Handle, NewQp, WorkQueues, Wqe};
+use crate::provider::{Handle, NewQp, Queue, WorkQueues, Wqe};
+use crate::trace::Place;
 use crate::verbs::{Data, Operation, QpId, QueueLimits};
 use crate::{Result, error};
 
@@ -115,5 +116,12 @@ impl WorkQueues for Queues {
     unsafe fn post_receive(&mut self, data: Data<'_>, _len: u32) -> u32 {
         // SAFETY: the ring holds `receive_depth` entries of `receive_segments` each.
         unsafe { self.receive.post(data) }
+    }
+
+    fn place(&self, queue: Queue) -> Option<Place> {
+        Some(match queue {
+            Queue::Send => self.send.place(),
+            Queue::Receive => self.receive.place(),
+        })
     }
 }

@@ -4,7 +4,9 @@ use bellpull_hw_specs::mlx5::{DataSeg, INVALID_LKEY, RCV_DBR, SEGMENT, SEND_WQE_
 
 use super::doorbell::set_record;
 use super::send_queue::data_segment;
+use crate::decode::Format;
 use crate::mmio::barrier;
+use crate::trace::Place;
 use crate::verbs::{Data, QueueLimits};
 
 /// The size of a receive ring.
@@ -44,6 +46,13 @@ impl ReceiveQueue {
     /// `ring` must have the size of `shape`. It and `record` must outlive this.
     pub unsafe fn new(ring: *mut u8, shape: Shape, record: *mut u32) -> Self {
         Self { ring, record, shape, counter: 0 }
+    }
+
+    /// Where the next WQE will lie.
+    pub fn place(&self) -> Place {
+        let Shape { entries, shift } = self.shape;
+        let (len, next) = (self.shape.bytes(), ((self.counter % entries.max(1)) as usize) << shift);
+        Place { format: Format::Mlx5Receive, ring: self.ring, len, next, longest: 1 << shift }
     }
 
     /// There is no doorbell: the NIC reads the record when a message comes.

@@ -9,14 +9,16 @@ use std::ptr;
 use std::sync::Arc;
 
 use bellpull_hw_specs::mlx5::{
-    AtomicSeg, CtrlSeg, DataSeg, INLINE_SEG, InlDataSeg, RaddrSeg, SEGMENT, SEND_WQE_BB, SND_DBR,
-    ctrl, opcode,
+    AtomicSeg, CtrlSeg, DS_MASK, DataSeg, INLINE_SEG, InlDataSeg, RaddrSeg, SEGMENT, SEND_WQE_BB,
+    SND_DBR, ctrl, opcode,
 };
 
 use super::doorbell::{Uar, set_record};
+use crate::decode::Format;
 use crate::mmio::barrier;
 use crate::provider::Wqe;
 use crate::short::copy_short;
+use crate::trace::Place;
 use crate::verbs::{Data, Operation, QueueLimits, Segment};
 
 /// The segments before the data of a write or a read.
@@ -105,6 +107,17 @@ impl SendQueue {
         let blocks = len.div_ceil(SEND_WQE_BB);
         self.counter = position.wrapping_add(blocks as u32);
         Written { position, first, blocks }
+    }
+
+    /// Where the next WQE will lie.
+    pub fn place(&self) -> Place {
+        Place {
+            format: Format::Mlx5Wqe,
+            ring: self.ring,
+            len: self.end().addr() - self.ring.addr(),
+            next: (self.counter & self.mask) as usize * SEND_WQE_BB,
+            longest: DS_MASK as usize * SEGMENT,
+        }
     }
 
     /// Leaves the WQE that was just written to a later doorbell.

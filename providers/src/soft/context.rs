@@ -33,6 +33,7 @@ pub(super) struct Context {
 pub(crate) fn open(options: &DeviceOptions) -> Result<Device> {
     let mut settings = roce::Options::default();
     settings.address = options.address;
+    settings.capture = options.claim_capture()?;
     settings.faults.loss = options.loss.unwrap_or(0.0);
     settings.faults.seed = options.seed.unwrap_or(0);
     settings.progress = match options.progress {

@@ -119,7 +119,7 @@ impl Context {
     }
 
     pub fn observer(&self) -> Option<Arc<dyn Observer>> {
-        self.kernel.observer()
+        crate::trace::observer(self.kernel.observer())
     }
 
     /// Has `inbox` told when a command or an event fails the queue pair, until it is destroyed.

@@ -13,7 +13,7 @@ use super::{
 };
 use crate::dispatch::AnyCompletionRing;
 use crate::provider::{CompletionRing, Cqe, CqeKind, Handle, Quick};
-use crate::{Error, Result, error};
+use crate::{Error, Result, error, trace};
 
 /// Names a completion queue in an [`Event`](super::Event).
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -47,7 +47,7 @@ impl CompletionQueue {
         let id = CqId(CREATED.fetch_add(1, Ordering::Relaxed));
         let (handle, ring) = device.provider().create_cq(id, depth)?;
         Ok(Self {
-            ring: ManuallyDrop::new(ring),
+            ring: ManuallyDrop::new(trace::Cq::wrap(ring, device.name(), id)),
             qps: Vec::new(),
             backlog: VecDeque::new(),
             id,

@@ -4,7 +4,7 @@ use std::fmt;
 
 use super::{Device, DeviceKind, DeviceOptions};
 use crate::uverbs::sysfs;
-use crate::{Error, Result, error, soft};
+use crate::{Error, Result, error, soft, trace};
 
 /// A device that this host has, or that needs nothing from it.
 #[derive(Clone, Debug)]
@@ -74,6 +74,7 @@ pub fn list_devices(extra: Vec<Candidate>) -> Vec<DeviceInfo> {
 pub fn open_device(options: &DeviceOptions, extra: Vec<Candidate>) -> Result<Device> {
     let options = options.or_environment()?;
     options.path.check()?;
+    trace::Output::get()?;
     let candidates = candidates(extra);
     match &options.name {
         Some(name) => open_named(name, &candidates, &options),

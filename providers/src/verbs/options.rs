@@ -2,9 +2,10 @@
 
 use std::fmt;
 use std::net::SocketAddr;
+use std::path::PathBuf;
 
 use super::{Access, Capabilities, PathSettings};
-use crate::{Result, error, text};
+use crate::{Result, error, text, trace};
 
 /// Which device to open, and how.
 #[derive(Clone, Debug, Default)]
@@ -24,6 +25,9 @@ pub struct DeviceOptions {
     pub loss: Option<f64>,
     /// The seed of that loss, or else `BELLPULL_SEED`.
     pub seed: Option<u64>,
+    /// A pcap file in which a software device records its packets, or else `BELLPULL_PCAP`. If it
+    /// exists, the device takes the first free name of `name-2.pcap`, `name-3.pcap` and so on.
+    pub capture: Option<PathBuf>,
     /// Internal: the variant of a model, such as `no-atomics,pacing`, or else `BELLPULL_MODEL`.
     #[doc(hidden)]
     pub model: Option<String>,
@@ -81,6 +85,12 @@ impl DeviceOptions {
         Self { name: Some(name.into()), ..Self::default() }
     }
 
+    /// Internal: creates the file for [`capture`](Self::capture), and returns its name.
+    #[doc(hidden)]
+    pub fn claim_capture(&self) -> Result<Option<PathBuf>> {
+        self.capture.as_deref().map(trace::claim_capture).transpose()
+    }
+
     /// These options, with the environment's values where they have none.
     pub(crate) fn or_environment(&self) -> Result<Self> {
         fn or<T>(set: Option<T>, name: &str, parse: fn(&str) -> Result<T>) -> Result<Option<T>> {
@@ -97,6 +107,7 @@ impl DeviceOptions {
             progress: self.progress,
             loss: or(self.loss, "BELLPULL_LOSS", text::fraction)?,
             seed: or(self.seed, "BELLPULL_SEED", text::integer)?,
+            capture: or(self.capture.clone(), "BELLPULL_PCAP", |path| Ok(path.into()))?,
             model: or(self.model.clone(), "BELLPULL_MODEL", |words| Ok(words.to_owned()))?,
             path: self.path.or(&PathSettings::from_environment()?),
             bring_up: or(self.bring_up, "BELLPULL_BRING_UP", BringUp::parse)?,

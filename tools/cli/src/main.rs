@@ -3,6 +3,7 @@
 mod address;
 mod atomic;
 mod client;
+mod decode;
 mod emulate;
 mod flags;
 mod get;
@@ -54,6 +55,8 @@ enum Command {
     Atomic(atomic::Arguments),
     /// Run and verify every operation on each device, against a second process
     Selftest(selftest::Arguments),
+    /// Explain the mlx5 error CQEs in a log, or any mlx5 or bnxt WQE or CQE
+    Decode(decode::Arguments),
     /// Run an unmodified verbs program on a virtual NIC
     Emulate(emulate::Arguments),
     /// Print a shell's completion script
@@ -75,6 +78,7 @@ fn main() -> ExitCode {
         Command::Get(arguments) => get::run(&arguments),
         Command::Atomic(arguments) => atomic::run(&arguments),
         Command::Selftest(arguments) => selftest::run(&arguments),
+        Command::Decode(arguments) => decode::run(&arguments),
         Command::Emulate(arguments) => return emulate::run(arguments),
         Command::Completions { shell } => complete(shell),
     };

@@ -1,5 +1,6 @@
 //! The `bellpull` command, run as separate processes.
 
+mod decode;
 mod input;
 mod rig;
 mod selftest;
@@ -11,14 +12,21 @@ use std::process::ExitCode;
 use bellpull_tests::{Case, cases, devices, in_guest, trial};
 
 /// Each is given the flags that choose a device.
-const ON_EACH_DEVICE: &[Case<str>] =
-    cases![transfers::a_large_file_by_rdma, transfers::four_adders_by_rdma, selftest::passes];
+const ON_EACH_DEVICE: &[Case<str>] = cases![
+    decode::a_trace_shows_request_doorbell_and_completion,
+    transfers::a_large_file_by_rdma,
+    transfers::four_adders_by_rdma,
+    selftest::passes
+];
 
 /// The same flags, on the devices whose mapped atomics differ.
 const MAPPED: &[Case<str>] = cases![transfers::a_large_file_by_p2p, transfers::four_adders_by_p2p];
 
 /// What no device changes. The guest spends its time on the rest.
 const ONCE: &[Case<()>] = cases![
+    decode::explains_a_log,
+    decode::says_what_is_missing,
+    decode::traces_and_captures_overwrite_nothing,
     input::an_odd_region_keeps_exact_bounds,
     input::what_does_not_fit_changes_nothing,
     input::pipes_and_files_that_lie_about_their_size,

@@ -1,0 +1,180 @@
+//! Queues that log what passes through them.
+//!
+//! For a NIC that is the entry in its ring, decoded. The other devices have no vendor's format, so
+//! it is the request or the completion as the provider has it.
+
+use std::os::fd::BorrowedFd;
+use std::time::Duration;
+
+use super::{Output, Place, doorbells};
+use crate::Result;
+use crate::dispatch::{AnyCompletionRing, AnyWorkQueues};
+use crate::provider::{CompletionRing, Cqe, CqeKind, Handle, NewQp, Path, Queue, WorkQueues, Wqe};
+use crate::verbs::{CqId, Data, QpId, QueueLimits, Status};
+
+pub(crate) struct Queues {
+    inner: AnyWorkQueues,
+    subject: String,
+    output: &'static Output,
+}
+
+impl Queues {
+    /// Logs the entry that `write` adds to `queue`, and then the doorbells that it rings.
+    fn write(
+        &mut self,
+        queue: Queue,
+        request: impl FnOnce() -> String,
+        write: impl FnOnce(&mut AnyWorkQueues) -> u32,
+    ) -> u32 {
+        let place = self.inner.place(queue);
+        let position = write(&mut self.inner);
+        let entry = match place {
+            // SAFETY: the queue is `self.inner`.
+            Some(place) => unsafe { place.describe() },
+            None => format!("wqe: {} position={position:#x}", request()),
+        };
+        let rung = doorbells(place.map(|place| place.format));
+        self.output.log(&self.subject, [entry].into_iter().chain(rung));
+        position
+    }
+}
+
+fn request(Wqe { operation, signaled, len, remote, immediate, .. }: Wqe) -> String {
+    let (address, key, signaled) = (remote.address, remote.key, u8::from(signaled));
+    format!(
+        "{operation:?}: signaled={signaled} len={len:#x} raddr={address:#x} rkey={key:#x} \
+         imm={immediate:#x}"
+    )
+}
+
+impl WorkQueues for Queues {
+    fn connected(&mut self, path: &Path) {
+        self.inner.connected(path);
+    }
+
+    #[inline(never)]
+    unsafe fn write_send(&mut self, wqe: Wqe, data: Data<'_>) -> u32 {
+        // SAFETY: the caller's promise is passed on.
+        self.write(Queue::Send, || request(wqe), |inner| unsafe { inner.write_send(wqe, data) })
+    }
+
+    #[inline(never)]
+    fn ring_send(&mut self) {
+        self.inner.ring_send();
+        let format = self.inner.place(Queue::Send).map(|place| place.format);
+        self.output.log(&self.subject, doorbells(format));
+    }
+
+    #[inline(never)]
+    unsafe fn post_send(&mut self, wqe: Wqe, data: Data<'_>) -> u32 {
+        // SAFETY: the caller's promise is passed on.
+        self.write(Queue::Send, || request(wqe), |inner| unsafe { inner.post_send(wqe, data) })
+    }
+
+    #[inline(never)]
+    unsafe fn post_receive(&mut self, data: Data<'_>, len: u32) -> u32 {
+        let request = || format!("Receive: len={len:#x}");
+        // SAFETY: the caller's promise is passed on.
+        self.write(Queue::Receive, request, |inner| unsafe { inner.post_receive(data, len) })
+    }
+
+    fn status_of_flushed(&self, position: u32) -> Status {
+        self.inner.status_of_flushed(position)
+    }
+
+    fn place(&self, queue: Queue) -> Option<Place> {
+        self.inner.place(queue)
+    }
+}
+
+pub(crate) struct Cq {
+    inner: AnyCompletionRing,
+    device: String,
+    subject: String,
+    output: &'static Output,
+    /// The queue pairs' numbers, by [`QpId::index`].
+    numbers: Vec<u32>,
+}
+
+impl Cq {
+    /// `inner` itself, unless there is a trace.
+    pub fn wrap(inner: AnyCompletionRing, device: &str, id: CqId) -> AnyCompletionRing {
+        let Ok(Some(output)) = Output::get() else { return inner };
+        let (device, subject) = (device.to_owned(), format!("{device} cq={}", id.0));
+        let cq = Self { inner, device, subject, output, numbers: Vec::new() };
+        AnyCompletionRing::Traced(Box::new(cq))
+    }
+
+    /// Logs the entries that `call` moves past, and then the doorbells that it rings.
+    ///
+    /// The NIC cannot have reused them yet, as the ring has room for all outstanding requests.
+    fn watch<T>(&mut self, call: impl FnOnce(&mut AnyCompletionRing) -> T) -> T {
+        let before = self.inner.place();
+        let result = call(&mut self.inner);
+        if let Some((mut place, after)) = before.zip(self.inner.place()) {
+            while place.next != after.next {
+                // SAFETY: the queue is `self.inner`.
+                self.output.log(&self.subject, [unsafe { place.describe() }]);
+                place.next = (place.next + place.longest) % place.len;
+            }
+            self.output.log(&self.subject, doorbells(Some(place.format)));
+        }
+        result
+    }
+
+    fn taken(&self, cqe: Option<Cqe>) -> Option<Cqe> {
+        let Cqe { qp, position, kind } = cqe?;
+        let outcome = match kind {
+            CqeKind::Abandoned => "the rest is flushed in software".into(),
+            _ if self.inner.place().is_some() => return cqe,
+            CqeKind::Sent => "success".into(),
+            CqeKind::Received { len, .. } => format!("received {len} bytes"),
+            CqeKind::Failed { status, .. } => status.to_string(),
+            CqeKind::Unknown(opcode) => format!("unknown opcode {opcode:#x}"),
+        };
+        let number = self.numbers.get(qp as usize).copied().unwrap_or_default();
+        let event = format!("cqe: {outcome}: qpn={number:#x} position={position:#x}");
+        self.output.log(&self.subject, [event]);
+        cqe
+    }
+}
+
+impl CompletionRing for Cq {
+    fn create_qp(&mut self, pd: Handle, id: QpId, limits: &QueueLimits) -> Result<NewQp> {
+        let qp = self.watch(|inner| inner.create_qp(pd, id, limits))?;
+        let index = id.index() as usize;
+        self.numbers.resize(self.numbers.len().max(index + 1), 0);
+        self.numbers[index] = qp.number;
+        let subject = format!("{} qp={:#x}", self.device, qp.number);
+        let created = format!("created: index={index:#x} qp_handle={:#x}", id.to_bits());
+        self.output.log(&subject, [created]);
+        let queues = Queues { inner: qp.queues, subject, output: self.output };
+        Ok(NewQp { queues: AnyWorkQueues::Traced(Box::new(queues)), ..qp })
+    }
+
+    fn forget_qp(&mut self, id: QpId) {
+        self.watch(|inner| inner.forget_qp(id));
+    }
+
+    #[inline(never)]
+    fn next(&mut self) -> Option<Cqe> {
+        let cqe = self.watch(CompletionRing::next);
+        self.taken(cqe)
+    }
+
+    fn arm(&mut self, solicited_only: bool) -> Result<()> {
+        self.watch(|inner| inner.arm(solicited_only))
+    }
+
+    fn fd(&self) -> BorrowedFd<'_> {
+        self.inner.fd()
+    }
+
+    fn sleep(&mut self, timeout: Duration) -> Result<Option<Cqe>> {
+        self.watch(|inner| inner.sleep(timeout)).map(|cqe| self.taken(cqe))
+    }
+
+    fn place(&self) -> Option<Place> {
+        self.inner.place()
+    }
+}
