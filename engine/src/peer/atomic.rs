@@ -12,7 +12,7 @@ use super::{Op, Operation, Peer};
 use crate::memory::Import;
 use crate::verbs::{self, Access, Remote};
 use crate::worker::{Ended, Post, SlotId};
-use crate::{Reduce, RemoteKey, Result, Scalar, View};
+use crate::{Path, Reduce, RemoteKey, Result, Scalar, View};
 
 impl Peer<'_> {
     /// Adds to the aligned 64-bit word at `offset`, wrapping, and yields what it held.
@@ -181,7 +181,8 @@ impl<T: Scalar> Atomic<'_, T> {
                 }
                 found => guess = found,
             }
-            peer.check_contention(deadline)?;
+            // Every attempt has come back, and lost.
+            peer.check_contention(deadline).inspect_err(|_| peer.link_mut().touched = 0)?;
         }
     }
 }
@@ -197,7 +198,9 @@ impl Peer<'_> {
     ) -> Result<()> {
         self.check(key, right, offset, len)?;
         key.check_aligned(right, offset, len, width)?;
-        self.worker.engine.require_atomics()
+        let by_cpu =
+            key.attachment.is_ok() && key.key.cpu_atomics && self.link().path != Path::Rdma;
+        if by_cpu { Ok(()) } else { self.worker.engine.require_atomics() }
     }
 
     pub(super) fn post_atomic(

@@ -12,7 +12,7 @@ use super::atomic::Native;
 use super::data::Side;
 use super::layout::{Run, Runs};
 use crate::verbs::Remote;
-use crate::{Error, Reduce, Result, Scalar, View};
+use crate::{Error, Path, Reduce, Result, Scalar, View};
 
 /// The most bytes, and the most separate runs of them, that one hold of the lock covers.
 const HOLD: usize = 64 << 10;
@@ -28,7 +28,15 @@ impl<T: Scalar> Accumulate<'_, T> {
         let elements = <[T]>::mut_from_bytes(scratch.as_mut_bytes()).unwrap_or_default();
         let result = match view {
             Some(view) => self.through_mapping(peer, view, runs, elements),
-            None => self.through_device(peer, runs, elements),
+            None => {
+                // The target takes this lock away by breaking queue pairs, which would not stop a
+                // holder's stores to a mapping.
+                let path = std::mem::replace(&mut peer.link_mut().path, Path::Rdma);
+                let result = self.through_device(peer, runs, elements);
+                peer.link_mut().path = path;
+                peer.link_mut().set_gates();
+                result
+            }
         };
         peer.worker.scratch = scratch;
         result
@@ -45,16 +53,16 @@ impl<T: Scalar> Accumulate<'_, T> {
         let (lock, token) =
             attachment.and_then(|attachment| attachment.lock.as_ref()).ok_or_else(no_lock)?;
         let lock = lock.start().cast::<u64>();
-        peer.link_mut().direct_bytes += (runs.left * size_of::<T>()) as u64;
         runs.longest = STRIP / size_of::<T>();
         let mut done = 0;
         while runs.left > 0 {
             let held = u64::from(*token) << 32 | peer.next_hold() & u64::from(u32::MAX);
             // SAFETY: the lock is an aligned word that the key keeps mapped.
             let attempt = |_: &mut Peer<'_>| Ok(unsafe { racy::compare_swap(lock, 0, held) });
-            peer.acquire(attempt)
-                .map_err(|error| if done > 0 { error.uncertain() } else { error })?;
-            let result = runs.split_off(scratch.len()).try_for_each(|run| {
+            peer.acquire(attempt)?;
+            let mut round = runs.split_off(scratch.len());
+            peer.link_mut().direct_bytes += (round.left * size_of::<T>()) as u64;
+            let result = round.try_for_each(|run| {
                 let (at, values) = (self.remote_offset(run), &mut scratch[..run.len]);
                 view.read(at, values.as_mut_bytes())?;
                 self.combine(run, values, &mut done);
@@ -62,7 +70,7 @@ impl<T: Scalar> Accumulate<'_, T> {
             });
             // SAFETY: as above.
             unsafe { u64::store(lock, 0) };
-            result.map_err(Error::uncertain)?;
+            result?;
         }
         Ok(())
     }

@@ -96,6 +96,8 @@ impl<'a, K: Operation> Op<'a, K> {
 
     /// Gives the call that runs it a deadline, as [`Worker::within`](crate::Worker::within) does.
     /// With a timeout of 0, a full queue is an error and not a wait.
+    ///
+    /// An operation of several requests that runs out of time half-way posts no more of them.
     #[inline(always)]
     pub fn within(self, timeout: Duration) -> Self {
         Self { timeout: Some(timeout), ..self }
@@ -230,16 +232,22 @@ impl Peer<'_> {
 
     fn issue(&mut self, kind: impl Issue, slot: Option<SlotId>) -> Ended {
         self.link_mut().touched = 0;
+        let copied_before = self.link().direct_bytes;
         let mut ended = kind.issue(self, slot);
+        let copied = self.link().direct_bytes != copied_before;
         if let Some(slot) = slot {
             self.worker.track(self.index, slot);
+            if copied {
+                // Stores to a mapping are complete once the CPU no longer holds them back.
+                fence(Ordering::SeqCst);
+            }
         }
         let link = self.link_mut();
         link.operations += u64::from(ended.result.is_ok());
         ended.result = ended.result.map_err(|error| {
             link.errors += 1;
-            match (link.touched, error.kind()) {
-                (0, _) => error,
+            match (copied || link.touched != 0, error.kind()) {
+                (false, _) => error,
                 (_, ErrorKind::QueueFull) => error.with_kind(ErrorKind::TimedOut).uncertain(),
                 _ => error.uncertain(),
             }
