@@ -34,9 +34,10 @@ use ::tokio::io::Interest;
 use ::tokio::io::unix::AsyncFd;
 use bellpull_providers::error;
 
+use crate::peer::{Answer, Question};
 use crate::{
     Counter, Engine, Error, Event, Incoming, Listener, Memory, Outcome, Peer, PeerId, PeerOptions,
-    Request, Result, Worker,
+    RemoteKey, Request, Result, Worker,
 };
 
 /// A [`Worker`] whose waits are futures. Its other calls are the worker's own.
@@ -166,6 +167,44 @@ impl AsyncWorker {
         let index = self.worker.find(peer)?;
         self.until(Worker::prepare_to_sleep, |worker| {
             Peer::try_receive(&worker.links[index], &worker.engine)
+        })
+        .await
+    }
+
+    /// As [`Peer::unpack`].
+    pub async fn unpack(&mut self, peer: PeerId, packed: &[u8]) -> Result<RemoteKey> {
+        let (import, question) = self.worker.peer(peer)?.begin_unpack(packed)?;
+        let answer = match question {
+            Some(question) => Some(self.ask(peer, question).await?),
+            None => None,
+        };
+        self.worker.peer(peer)?.end_unpack(import, answer)
+    }
+
+    /// As [`Peer::look_up`].
+    pub async fn look_up(&mut self, peer: PeerId, name: &str) -> Result<RemoteKey> {
+        let question = self.worker.peer(peer)?.begin_look_up(name)?;
+        let answer = self.ask(peer, question).await?;
+        let packed = self.worker.peer(peer)?.end_look_up(name, answer)?;
+        self.unpack(peer, &packed).await
+    }
+
+    /// As [`Worker::close`]. If it is cancelled, the peer has yet to be freed.
+    pub async fn close(&mut self, peer: PeerId) -> Result<()> {
+        let index = self.worker.find(peer)?;
+        self.worker.want(index);
+        let settled = |worker: &mut Worker| Peer::settled(&worker.links[index]);
+        let flushed = self.until(Worker::prepare_to_sleep, settled).await;
+        if let Some(parted) = flushed.is_ok().then(|| self.worker.say_goodbye(index)).flatten() {
+            self.until(Worker::prepare_to_sleep, |_| parted().then_some(Ok(()))).await?;
+        }
+        self.worker.abort(peer).and(flushed)
+    }
+
+    async fn ask(&mut self, peer: PeerId, mut question: Question) -> Result<Answer> {
+        let index = self.worker.find(peer)?;
+        self.until(Worker::prepare_to_sleep, |worker| {
+            question.poll(&worker.links[index], &worker.engine)
         })
         .await
     }

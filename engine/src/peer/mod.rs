@@ -21,6 +21,8 @@ pub use layout::Layout;
 pub use op::{BufferError, Op, Operation, Outcome};
 pub use path::PathReport;
 pub use signal::Signal;
+#[cfg(feature = "tokio")]
+pub(crate) use talk::{Answer, Question};
 
 use crate::verbs::Connection;
 use crate::worker::{Ended, Link, Post, SlotId, late};
@@ -30,7 +32,8 @@ use crate::{Error, Memory, PeerId, Request, Result, Worker};
 ///
 /// An operation is *complete* when it is visible in the target's memory and its result, if it has
 /// one, is here. Operations that are in flight together are in no order, except that atomics and
-/// accumulates apply in the order in which they were issued. [`fence`](Self::fence) orders the rest.
+/// accumulates through one key apply in the order in which they were issued.
+/// [`fence`](Self::fence) orders the rest.
 pub struct Peer<'a> {
     pub(crate) worker: &'a mut Worker,
     pub(crate) index: usize,

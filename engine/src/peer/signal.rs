@@ -42,6 +42,23 @@ impl<'a> Signal<'a> {
         key.check_aligned(Access::WRITE, self.offset, 8, 8)
     }
 
+    /// Under a deadline, waits for room for all of the operation before any of it is posted: the
+    /// data, a read that pushes them, the signal and a wake.
+    fn make_room(peer: &mut Peer<'_>) -> Result<()> {
+        if peer.worker.deadline.is_none() {
+            return Ok(());
+        }
+        let index = peer.index;
+        peer.worker.wait_for_room(index, |worker| {
+            let link = &worker.links[index];
+            let fits = link.is_open()? && link.lanes[0].has_room_for(4);
+            if !fits {
+                worker.want(index);
+            }
+            Ok(fits.then_some(()))
+        })
+    }
+
     /// Sends it behind the present operation, which is on the first lane if it is anywhere. With
     /// `loose`, the target may place that out of order.
     fn send(&self, peer: &mut Peer<'_>, loose: bool, awaited: bool) -> Result<()> {
@@ -77,6 +94,12 @@ impl<'a> Signal<'a> {
                     }
                 }
             }
+        }
+        if peer.worker.is_loopback(index) {
+            // Nobody else would drive this worker to pass a wake on.
+            peer.patiently(|peer| peer.flush())?;
+            peer.worker.wake_sleepers();
+            return Ok(());
         }
         peer.patiently(|peer| peer.worker.wake(index))?;
         // A software device would hold these back, in the hope of a fuller batch.
@@ -117,6 +140,7 @@ impl Issue for Signal<'_> {
     fn issue(self, peer: &mut Peer<'_>, slot: Option<SlotId>) -> Ended {
         self.check(peer)
             .and_then(|()| peer.fence())
+            .and_then(|()| Self::make_room(peer))
             .and_then(|()| self.send(peer, false, slot.is_some()))
             .into()
     }
@@ -134,8 +158,8 @@ impl<D: Data> Operation for PutWithSignal<'_, D> {
 impl<D: Data> Issue for PutWithSignal<'_, D> {
     fn issue(self, peer: &mut Peer<'_>, slot: Option<SlotId>) -> Ended {
         let Self { put, signal } = self;
-        if let Err(error) = signal.check(peer).and_then(|()| peer.route(&signal.key.import, false))
-        {
+        let routed = signal.check(peer).and_then(|()| peer.route(&signal.key.import, false));
+        if let Err(error) = routed.and_then(|_| Signal::make_room(peer)) {
             return Ended { result: Err(error), buffer: put.into_buffer() };
         }
         let loose = put.key.is_loose();

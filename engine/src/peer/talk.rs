@@ -18,19 +18,39 @@ impl Peer<'_> {
     /// It asks the peer whether the key still stands, which takes a TCP round trip. So unpack a key
     /// once, and keep it.
     pub fn unpack(&mut self, packed: &[u8]) -> Result<RemoteKey> {
+        let (import, question) = self.begin_unpack(packed)?;
+        let answer = question.map(|question| self.ask(question)).transpose()?;
+        self.end_unpack(import, answer)
+    }
+
+    /// Also gives the question whether the key stands, if there is anyone to ask.
+    pub(crate) fn begin_unpack(
+        &mut self,
+        packed: &[u8],
+    ) -> Result<(Arc<Import>, Option<Question>)> {
         let key = Key::from_bytes(packed)?;
         self.link().is_open()?;
         if key.owner != self.link().incarnation {
             return Err(self.foreign_key());
         }
-        let (engine, grant) = (self.worker.engine.clone(), key.grant);
+        let grant = key.grant;
         // Entered before the question, so that a revocation just behind the answer finds it.
-        let import = match engine.shared.imports.find(key.owner, grant) {
+        let import = match self.worker.engine.shared.imports.find(key.owner, grant) {
             Some(import) => import,
             None => self.import(key)?,
         };
-        let stands = match self.link().channel {
-            Some(_) => self.ask(|question| Frame::Check { question, grant })?.is_some(),
+        let question = self.question(|question| Frame::Check { question, grant });
+        Ok((import, self.link().channel.is_some().then_some(question)))
+    }
+
+    pub(crate) fn end_unpack(
+        &self,
+        import: Arc<Import>,
+        answer: Option<Answer>,
+    ) -> Result<RemoteKey> {
+        let (engine, grant) = (&self.worker.engine, import.key.grant);
+        let stands = match answer {
+            Some(answer) => answer.is_some(),
             None => import.owner != engine.shared.incarnation || engine.shared.grants.stands(grant),
         };
         if !stands || import.is_revoked() {
@@ -40,7 +60,7 @@ impl Peer<'_> {
         if let (Err(why), Path::P2p) = (&import.attachment, self.link().path) {
             return Err(Self::unmapped(why));
         }
-        Ok(RemoteKey::new(&engine, import))
+        Ok(RemoteKey::new(engine, import))
     }
 
     fn import(&self, key: Key) -> Result<Arc<Import>> {
@@ -64,11 +84,18 @@ impl Peer<'_> {
     /// Fetches and [unpacks](Self::unpack) the key that this peer has
     /// [published](crate::Grant::publish) as `name`.
     pub fn look_up(&mut self, name: &str) -> Result<RemoteKey> {
+        let question = self.begin_look_up(name)?;
+        let answer = self.ask(question)?;
+        self.unpack(&self.end_look_up(name, answer)?)
+    }
+
+    pub(crate) fn begin_look_up(&mut self, name: &str) -> Result<Question> {
         Grants::check_name(name)?;
-        let packed = self.ask(|question| Frame::Lookup { question, name: name.to_owned() })?;
-        self.unpack(
-            &packed.ok_or_else(|| error!(NotFound, "{self} has published no key as {name:?}"))?,
-        )
+        Ok(self.question(|question| Frame::Lookup { question, name: name.to_owned() }))
+    }
+
+    pub(crate) fn end_look_up(&self, name: &str, answer: Answer) -> Result<Vec<u8>> {
+        answer.ok_or_else(|| error!(NotFound, "{self} has published no key as {name:?}"))
     }
 
     /// Sends a message of up to 16 KiB. It waits only while the peer has 64 that it has not taken.
@@ -119,23 +146,48 @@ impl Peer<'_> {
         receive().transpose()
     }
 
-    fn ask(&mut self, frame: impl FnOnce(u64) -> Frame) -> Result<Option<Vec<u8>>> {
-        let (channel, deadline) = (channel(self.link())?.clone(), Some(self.worker.patience()));
-        let silent = |peer: &Self| {
-            error!(TimedOut, "{peer} did not answer on its control connection in time")
-        };
-        let opened =
-            self.block(deadline, |link| link.is_open().map(|open| open.then_some(())).transpose());
-        opened.ok_or_else(|| silent(self))??;
-
+    fn question(&mut self, frame: impl FnOnce(u64) -> Frame) -> Question {
         self.link_mut().questions += 1;
-        let asked = self.link().questions;
-        channel.send(&self.worker.engine.shared, &frame(asked));
-        let answer = self.block(deadline, |link| match channel.take_reply() {
-            Some(Frame::Answer { question, found }) if question == asked => Some(Ok(found)),
-            _ => link.is_open().err().map(Err),
-        });
-        answer.ok_or_else(|| silent(self))?
+        let number = self.link().questions;
+        Question { number, unsent: Some(frame(number)) }
+    }
+
+    fn ask(&mut self, mut question: Question) -> Result<Answer> {
+        let engine = self.worker.engine.clone();
+        let answer = self.block(Some(self.worker.patience()), |link| question.poll(link, &engine));
+        answer.unwrap_or_else(|| {
+            Err(error!(TimedOut, "{self} did not answer on its control connection in time"))
+        })
+    }
+}
+
+/// A request to the peer's engine. It may be abandoned, since its answer bears its number.
+pub(crate) struct Question {
+    number: u64,
+    unsent: Option<Frame>,
+}
+
+/// What the peer found.
+pub(crate) type Answer = Option<Vec<u8>>;
+
+impl Question {
+    /// Asks it once the link is open. `None` until the answer has come.
+    pub fn poll(&mut self, link: &Link, engine: &crate::Engine) -> Option<Result<Answer>> {
+        let mut poll = || {
+            let channel = channel(link)?;
+            if let Some(Frame::Answer { question, found }) = channel.take_reply()
+                && question == self.number
+            {
+                return Ok(Some(found));
+            }
+            if link.is_open()?
+                && let Some(frame) = self.unsent.take()
+            {
+                channel.send(&engine.shared, &frame);
+            }
+            Ok(None)
+        };
+        poll().transpose()
     }
 }
 

@@ -161,19 +161,31 @@ impl Worker {
         Ok(*self.loopback.insert(peer))
     }
 
+    pub(crate) fn is_loopback(&self, index: usize) -> bool {
+        self.loopback == Some(self.links[index].id)
+    }
+
     /// Flushes a peer, and then frees it, whether or not the flush succeeded. The peer is given a
     /// moment to finish its own operations.
     pub fn close(&mut self, peer: PeerId) -> Result<()> {
         let index = self.find(peer)?;
         let flushed = self.peer(peer)?.flush();
-        if let Some(channel) = self.links[index].channel.clone().filter(|_| flushed.is_ok()) {
-            channel.send(&self.engine.shared, &Frame::Goodbye);
-            // If both close at once, neither has anything in flight.
-            let parted =
-                |_: &mut Self| (channel.closed().is_some() || channel.is_departing()).then_some(());
-            self.block(Some(self.limit(LINGER)), parted);
+        if let Some(parted) = flushed.is_ok().then(|| self.say_goodbye(index)).flatten() {
+            self.block(self.deadline, |_| parted().then_some(()));
         }
         self.abort(peer).and(flushed)
+    }
+
+    /// Gives the test of whether to wait no longer. The worker is woken when that comes true.
+    pub(crate) fn say_goodbye(&mut self, index: usize) -> Option<impl Fn() -> bool + use<>> {
+        let (channel, shared) = (self.links[index].channel.clone()?, &self.engine.shared);
+        channel.send(shared, &Frame::Goodbye);
+        let (end, inbox) = (Instant::now() + LINGER, Arc::downgrade(&self.sleep.inbox));
+        shared
+            .reactor
+            .after(LINGER, move |_| inbox.upgrade().iter().for_each(|inbox| inbox.wake()));
+        // If both close at once, neither has anything in flight.
+        Some(move || channel.closed().is_some() || channel.is_departing() || Instant::now() >= end)
     }
 
     /// Frees a peer at once. Its operations in flight fail, and hand back their buffers.
@@ -307,6 +319,7 @@ impl Worker {
         (link.incarnation, link.lock_word) = (theirs.incarnation, u64::from(theirs.token) << 32);
         link.state = State::Open;
         link.set_gates();
+        self.sleep.inbox.remind();
         Ok(())
     }
 

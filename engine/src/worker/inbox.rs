@@ -54,6 +54,12 @@ impl Inbox {
         self.bell.ring();
     }
 
+    /// From the worker itself: has its next progress see to the wakes that it owes, in case it
+    /// never sleeps.
+    pub(super) fn remind(&self) {
+        self.waiting.store(true, Ordering::Relaxed);
+    }
+
     #[inline(always)]
     pub(super) fn has_mail(&self) -> bool {
         self.waiting.load(Ordering::Relaxed)

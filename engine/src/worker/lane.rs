@@ -77,6 +77,11 @@ impl Lane {
         self.posted < self.ceiling()
     }
 
+    /// Whether `count` requests fit, or as many as ever will.
+    pub fn has_room_for(&self, count: u64) -> bool {
+        self.posted + count <= self.ceiling() || self.posted == self.acked
+    }
+
     /// Whether the next request must be signaled, so that places come free before they run out.
     pub fn signal_is_due(&self) -> bool {
         self.posted >= self.next_signal()

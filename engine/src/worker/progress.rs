@@ -208,6 +208,8 @@ impl Worker {
                 self.check_silence(index, now);
             }
         }
+        // For those that had found no room.
+        self.allow_wakes();
         let rechecked = self.recheck_words(now);
         let next = now + TICK.min(timeout / 4);
         self.next_tick = Some(self.wakes.recheck_at().map_or(next, |recheck| recheck.min(next)));

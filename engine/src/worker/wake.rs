@@ -60,8 +60,14 @@ impl Worker {
         let link = &mut self.links[index];
         if link.wakes.allowed - link.wakes.received == u64::from(CREDITS) {
             self.wakes.owed.push(link.id);
+            self.sleep.inbox.remind();
         }
         link.wakes.received += 1;
+        self.wake_sleepers();
+    }
+
+    /// Has the engine's other workers look at the words on which they sleep.
+    pub(crate) fn wake_sleepers(&self) {
         self.engine.shared.inboxes.wake_sleepers(&self.sleep.inbox);
     }
 
