@@ -3,6 +3,7 @@
 //! Each module below [`GROUPS`] names lists its checks. A check gets a [`Lab`], and fails with an
 //! error that holds what its programs printed.
 
+mod accumulate;
 mod dissector;
 mod drivers;
 mod headers;
@@ -19,7 +20,7 @@ use anyhow::{Result, ensure};
 use lab::Lab;
 
 const GROUPS: &[fn() -> Vec<Check>] =
-    &[programs::checks, headers::checks, dissector::checks, drivers::checks];
+    &[programs::checks, headers::checks, dissector::checks, drivers::checks, accumulate::checks];
 
 /// The models, as `bellpull emulate` calls them.
 const MODELS: [&str; 3] = ["mlx5", "bnxt-p5", "bnxt-p7"];

@@ -9,8 +9,15 @@ use anyhow::{Context, Result};
 use crate::tool::{self, APT_GET, DPKG_QUERY};
 
 /// Debian's rdma-core is an older one than conda-forge's, and so a judge of its own.
-const DEBIAN: &[&str] =
-    &["ibverbs-providers", "ibverbs-utils", "perftest", "python3-pyverbs", "tshark"];
+const DEBIAN: &[&str] = &[
+    "ibverbs-providers",
+    "ibverbs-utils",
+    "libopenmpi-dev",
+    "openmpi-bin",
+    "perftest",
+    "python3-pyverbs",
+    "tshark",
+];
 
 const CONDA_FORGE: &[&str] = &["kernel-headers_linux-64=6.12", "rdma-core=65", "ucx=1.22"];
 
