@@ -16,6 +16,7 @@
 //! }
 //! ```
 
+mod allocator;
 mod devices;
 mod harness;
 #[cfg(doctest)]
@@ -23,6 +24,7 @@ mod memory_rules;
 
 use std::time::Duration;
 
+pub use allocator::{Counting, allocations_in};
 pub use devices::{devices, in_guest};
 pub use harness::{Case, Outcome, Stop, run, run_on_devices, trial};
 

@@ -1,53 +1,16 @@
 //! Posting and polling allocate nothing.
 
-use std::alloc::{GlobalAlloc, Layout, System};
-use std::cell::Cell;
-use std::hint::black_box;
 use std::time::Instant;
 
 use bellpull::verbs::{Access, PostError, Request, Status};
-use bellpull_tests::{Outcome, PATIENCE};
+use bellpull_tests::{Counting, Outcome, PATIENCE, allocations_in};
 
 use crate::rig::{ALL_RIGHTS, Rig};
-
-thread_local! {
-    static ALLOCATIONS: Cell<u64> = const { Cell::new(0) };
-}
-
-/// Counts by thread, since other trials run meanwhile. The work of `soft` counts too, as the thread
-/// that polls does it.
-struct Counting;
 
 #[global_allocator]
 static ALLOCATOR: Counting = Counting;
 
-// SAFETY: it passes every call on to the system's allocator.
-unsafe impl GlobalAlloc for Counting {
-    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        ALLOCATIONS.set(ALLOCATIONS.get() + 1);
-        // SAFETY: the caller's promise.
-        unsafe { System.alloc(layout) }
-    }
-
-    unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
-        // SAFETY: the caller's promise.
-        unsafe { System.dealloc(pointer, layout) }
-    }
-}
-
-fn allocations_in(work: impl FnOnce() -> Outcome) -> Outcome<u64> {
-    let before = ALLOCATIONS.get();
-    work()?;
-    Ok(ALLOCATIONS.get() - before)
-}
-
 pub fn none_in_posting_or_polling(rig: &Rig) -> Outcome {
-    let allocate = || {
-        black_box(Box::new(1));
-        Ok(())
-    };
-    assert_eq!(allocations_in(allocate)?, 1, "the counter counts");
-
     let (mut a, mut b) = rig.pair_with(|qp| qp.limits.send_segments = 2)?;
     let (local, target) = (a.memory(&[0; 9000], Access::NONE)?, b.memory(&[0; 9000], ALL_RIGHTS)?);
     let (ours, theirs) = (a.domain.create_buffers(2, 100)?, b.domain.create_buffers(1, 100)?);

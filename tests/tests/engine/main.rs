@@ -1,24 +1,119 @@
-//! The engine's suite. Every case runs on every device, by RDMA.
+//! The engine's suite, on every device and every path.
+//!
+//! A trial is called `DEVICE/PATH::group::case`. `PATH` is `rdma`, `p2p`, or `mixed`, in which
+//! the path changes at random between operations.
 
+mod accumulate;
+mod atomics;
+mod child;
+mod completion;
+mod deadlines;
+mod event_loops;
+mod footprint;
+mod keys;
+mod layouts;
+mod locks;
+mod ordering;
+mod raw;
+mod reference;
 mod rig;
+mod rights;
+mod signals;
+mod striping;
 mod transfers;
 
 use std::process::ExitCode;
 
-use bellpull::Path;
-use bellpull_tests::{devices, run, trial};
+use bellpull_models::Model;
+use bellpull_tests::{Case, cases, devices, run, trial};
 
-use crate::rig::Setting;
+use crate::rig::{Setting, Way};
+
+type Cases = &'static [Case<Setting>];
+
+/// These hold on any path, and need no atomics.
+const TRANSFERS: Cases = cases![
+    transfers::every_source_and_size_arrives_whole,
+    transfers::beyond_the_message_limit,
+    transfers::typed_values,
+    transfers::batches,
+    layouts::strided,
+    layouts::vectored,
+    completion::means_visible,
+    completion::counters,
+    completion::events,
+    ordering::fences,
+    ordering::relaxed_memory,
+    signals::wake_a_sleeper,
+    footprint::puts_through_a_shallow_queue,
+];
+
+/// These hold on any path.
+const ATOMICS: Cases = cases![
+    atomics::match_the_reference,
+    atomics::apply_in_order,
+    atomics::owner_and_peers_reach_an_exact_total,
+    accumulate::by_atomics_matches_the_reference,
+    accumulate::under_a_lock_matches_the_reference,
+    accumulate::four_processes_under_loss,
+    signals::from_many_peers_add_up,
+];
+
+/// These must know their path.
+const ONE_PATH: Cases = cases![
+    keys::bad_bytes,
+    keys::bad_requests_post_nothing,
+    keys::names,
+    keys::parts_and_handed_over_memory,
+    keys::revocation_fences_an_old_leader,
+    keys::revocation_in_mid_operation_is_uncertain,
+    transfers::many_peers_on_one_worker,
+    transfers::records_connect_without_tcp,
+    transfers::messages,
+    transfers::statistics,
+    signals::through_a_worker_that_only_polls,
+    signals::from_the_owner,
+    locks::guard_one_path,
+    locks::killed_holder,
+    locks::stopped_holder,
+    footprint::no_allocation,
+    footprint::unwanted_results_take_no_memory,
+    event_loops::descriptor,
+    event_loops::tokio_tasks,
+];
+
+/// These are about queue pairs.
+const RDMA: Cases = cases![
+    rights::the_device_enforces_them,
+    transfers::dma_buf,
+    striping::over_queue_pairs_and_devices,
+    striping::udp_source_ports,
+    ordering::across_paths_and_stripes,
+    deadlines::end_every_wait,
+    deadlines::never_part_data_from_their_signal,
+    event_loops::cancelled_futures,
+    footprint::idle_waiters_use_no_cpu,
+];
+
+const WITHOUT_ATOMICS: Cases = cases![atomics::are_refused_at_set_up];
 
 fn main() -> ExitCode {
+    if let Some(status) = child::play_role() {
+        return status;
+    }
     let mut trials = Vec::new();
+    let mut add = |setting: Setting, groups: &[Cases]| {
+        for &(name, case) in groups.iter().copied().flatten() {
+            let setting = setting.clone();
+            trials.push(trial(format!("{}::{name}", setting.label), move || case(&setting)));
+        }
+    };
     for device in devices() {
-        for path in [Path::Rdma, Path::P2p] {
-            let setting = Setting::new(&device, path);
-            for &(name, case) in transfers::CASES {
-                let setting = setting.clone();
-                trials.push(trial(format!("{device}/{path}::{name}"), move || case(&setting)));
-            }
+        add(Setting::new(&device, Way::Rdma), &[TRANSFERS, ATOMICS, ONE_PATH, RDMA]);
+        add(Setting::new(&device, Way::P2p), &[TRANSFERS, ATOMICS, ONE_PATH]);
+        add(Setting::new(&device, Way::Mixed), &[TRANSFERS, ATOMICS]);
+        if Model::named(&device) == Some(Model::BnxtP5) {
+            add(Setting::new(&device, Way::Mixed).without_atomics(), &[TRANSFERS, WITHOUT_ATOMICS]);
         }
     }
     run(trials)

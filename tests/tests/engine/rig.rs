@@ -1,66 +1,216 @@
 //! A target that serves some memory, and an origin that is connected to it.
 
-use bellpull::{
-    Access, Engine, EngineOptions, Grant, Memory, MemoryOptions, Path, Peer, PeerId, PeerOptions,
-    RemoteKey, Server, Worker,
-};
-use bellpull_tests::{Outcome, PATIENCE};
+use std::fmt::Debug;
+use std::net::SocketAddr;
+use std::time::{Duration, Instant};
 
-pub const ALL: Access = Access::READ.union(Access::WRITE).union(Access::ATOMIC);
+use bellpull::verbs::DeviceKind;
+use bellpull::{
+    Access, Accumulation, Engine, EngineOptions, Error, ErrorKind, Grant, Memory, MemoryOptions,
+    Path, Peer, PeerId, PeerOptions, RemoteKey, Server, Worker, WorkerOptions,
+};
+use bellpull_tests::{Outcome, PATIENCE, in_guest};
+use fastrand::Rng;
+
+pub const READ_WRITE: Access = Access::READ.union(Access::WRITE);
+pub const ALL: Access = READ_WRITE.union(Access::ATOMIC);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Way {
+    Rdma,
+    P2p,
+    /// The path is drawn again each time that the peer is borrowed.
+    Mixed,
+}
 
 /// The device and the path that a case runs on.
 #[derive(Clone)]
 pub struct Setting {
+    pub label: String,
+    pub way: Way,
     pub engine: EngineOptions,
     pub memory: MemoryOptions,
     pub peer: PeerOptions,
+    /// Beyond all the rights that the device has.
+    pub flags: Access,
 }
 
-pub struct Rig {
-    pub worker: Worker,
-    pub id: PeerId,
-    pub key: RemoteKey,
+/// An engine that publishes some memory as `memory`.
+pub struct Target {
     pub memory: Memory,
     pub grant: Grant,
     pub server: Server,
-    pub target: Engine,
+    pub engine: Engine,
+}
+
+/// A worker with that key.
+pub struct Origin {
+    pub worker: Worker,
+    pub id: PeerId,
+    pub key: RemoteKey,
+    dice: Option<Rng>,
 }
 
 impl Setting {
-    pub fn new(device: &str, path: Path) -> Self {
+    pub fn new(device: &str, way: Way) -> Self {
+        let path = match way {
+            Way::Rdma => Path::Rdma,
+            Way::P2p => Path::P2p,
+            Way::Mixed => Path::Auto,
+        };
         let mut engine = EngineOptions::device(device);
         (engine.path, engine.timeout) = (Some(path), Some(PATIENCE));
         let mut memory = MemoryOptions::default();
-        memory.shared = path != Path::Rdma;
-        Self { engine, memory, peer: PeerOptions::default() }
+        memory.shared = way != Way::Rdma;
+        let label = format!("{device}/{}", format!("{way:?}").to_lowercase());
+        Self { label, way, engine, memory, peer: PeerOptions::default(), flags: Access::NONE }
+    }
+
+    pub fn with(&self, change: impl FnOnce(&mut Self)) -> Self {
+        let mut setting = self.clone();
+        change(&mut setting);
+        setting
+    }
+
+    pub fn without_atomics(&self) -> Self {
+        self.with(|setting| {
+            setting.label = setting.label.replace('/', "/no-atomics/");
+            setting.engine.devices[0].model = Some("no-atomics".into());
+        })
+    }
+
+    pub fn locked(&self) -> Self {
+        self.with(|setting| setting.memory.accumulation = Accumulation::Locked)
     }
 
     pub fn open(&self) -> Outcome<Engine> {
         Ok(Engine::open(&self.engine)?)
     }
 
-    /// A rig with all rights to `len` bytes, which are published as `memory`.
-    pub fn rig(&self, len: usize) -> Outcome<Rig> {
-        let target = self.open()?;
-        let memory = target.allocate_with(len, &self.memory)?;
-        let grant = memory.grant(.., ALL)?;
+    pub fn target(&self, len: usize) -> Outcome<Target> {
+        let engine = self.open()?;
+        let memory = engine.allocate_with(len, &self.memory)?;
+        let rights = if engine.has_atomics() { ALL } else { READ_WRITE };
+        let grant = memory.grant(.., rights | self.flags)?;
         grant.publish("memory")?;
-        let server = target.listen("127.0.0.1:0")?.serve()?;
+        let server = engine.listen("127.0.0.1:0")?.serve()?;
+        Ok(Target { memory, grant, server, engine })
+    }
+
+    pub fn origin(&self, address: SocketAddr) -> Outcome<Origin> {
         let mut worker = self.open()?.worker()?;
-        let id = worker.connect_with(server.local_addr(), &self.peer)?;
+        let id = worker.connect_with(address, &self.peer)?;
         let key = worker.peer(id)?.look_up("memory")?;
-        Ok(Rig { worker, id, key, memory, grant, server, target })
+        assert_eq!(key.view().is_some(), self.way != Way::Rdma, "whether the memory is mapped");
+        Ok(Origin { worker, id, key, dice: (self.way == Way::Mixed).then(|| Rng::with_seed(7)) })
+    }
+
+    pub fn pair(&self, len: usize) -> Outcome<(Target, Origin)> {
+        let target = self.target(len)?;
+        let origin = self.origin(target.server.local_addr())?;
+        Ok((target, origin))
     }
 }
 
-impl Rig {
-    pub fn parts(&mut self) -> Outcome<(Peer<'_>, &RemoteKey, &Memory)> {
-        Ok((self.worker.peer(self.id)?, &self.key, &self.memory))
+impl Target {
+    pub fn bytes(&self) -> Vec<u8> {
+        contents(&self.memory)
+    }
+
+    pub fn word(&self, index: usize) -> u64 {
+        self.memory.load(8 * index).expect("a word of the memory")
+    }
+
+    /// A worker that sleeps as soon as it has to wait.
+    pub fn sleeper(&self) -> Outcome<Worker> {
+        let mut options = WorkerOptions::default();
+        options.spin = Duration::ZERO;
+        Ok(self.engine.worker_with(&options)?)
     }
 }
 
-pub fn contents(memory: &Memory) -> Outcome<Vec<u8>> {
+impl Origin {
+    pub fn peer(&mut self) -> Outcome<(Peer<'_>, &RemoteKey)> {
+        let mut peer = self.worker.peer(self.id)?;
+        // Changing the path fences, so most operations are left without.
+        if let Some(dice) = &mut self.dice
+            && dice.u8(..3) == 0
+        {
+            peer.set_path(if dice.bool() { Path::Rdma } else { Path::Auto })?;
+        }
+        Ok((peer, &self.key))
+    }
+}
+
+/// A connection whose target answers nothing until it is [resumed](Self::resume).
+pub struct Stalled {
+    pub target: Target,
+    passive: Worker,
+    id: PeerId,
+    record: Vec<u8>,
+}
+
+impl Stalled {
+    pub fn new(setting: &Setting, len: usize) -> Outcome<(Self, Origin)> {
+        let mut options = setting.peer.clone();
+        options.settings.ack_timeout = Some(Duration::from_millis(500));
+        let target = setting.target(len)?;
+        let (mut passive, mut worker) = (target.engine.worker()?, setting.open()?.worker()?);
+        let ((passive_id, theirs), (id, record)) =
+            (passive.offer(&options)?, worker.offer(&options)?);
+        worker.join(id, &theirs)?;
+        let key = worker.peer(id)?.unpack(&target.grant.pack())?;
+        let stalled = Self { target, passive, id: passive_id, record };
+        Ok((stalled, Origin { worker, id, key, dice: None }))
+    }
+
+    pub fn resume(&mut self) -> Outcome {
+        Ok(self.passive.join(self.id, &self.record)?)
+    }
+}
+
+pub fn contents(memory: &Memory) -> Vec<u8> {
     let mut bytes = vec![0; memory.len()];
-    memory.read(0, &mut bytes)?;
-    Ok(bytes)
+    memory.read(0, &mut bytes).expect("the whole memory");
+    bytes
+}
+
+pub fn kind_of(engine: &Engine) -> DeviceKind {
+    engine.devices().next().expect("a device").kind()
+}
+
+/// A count of repetitions, cut down for the guest's emulated CPU.
+pub fn rounds(count: usize) -> usize {
+    if in_guest() { count.div_ceil(10) } else { count }
+}
+
+/// Drives a worker until `condition` holds.
+#[track_caller]
+pub fn poll_until(worker: &mut Worker, mut condition: impl FnMut(&mut Worker) -> bool) {
+    let deadline = Instant::now() + PATIENCE;
+    while !condition(worker) {
+        assert!(Instant::now() < deadline, "it never happened");
+        if !worker.progress() {
+            std::thread::yield_now();
+        }
+    }
+}
+
+/// Asserts that a call failed in this way, and says that it changed nothing.
+#[track_caller]
+pub fn refused<T: Debug>(result: Result<T, impl Into<Error>>, kind: ErrorKind) -> Error {
+    failed(result.map_err(Into::into), kind, false)
+}
+
+/// Asserts that a call failed in this way, and says that its outcome is unknown.
+#[track_caller]
+pub fn uncertain<T: Debug>(result: Result<T, impl Into<Error>>, kind: ErrorKind) -> Error {
+    failed(result.map_err(Into::into), kind, true)
+}
+
+#[track_caller]
+fn failed<T: Debug>(result: Result<T, Error>, kind: ErrorKind, may_have_applied: bool) -> Error {
+    let error = result.expect_err("it should have failed");
+    assert_eq!((error.kind(), error.may_have_applied()), (kind, may_have_applied), "{error}");
+    error
 }

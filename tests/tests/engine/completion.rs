@@ -1,0 +1,94 @@
+//! The ways to learn that an operation is complete.
+
+use std::collections::BTreeSet;
+use std::time::{Duration, Instant};
+
+use bellpull::ErrorKind::InvalidInput;
+use bellpull::Event;
+use bellpull_tests::{Outcome, PATIENCE, assert_same, pattern};
+
+use crate::rig::{Setting, poll_until, refused, rounds};
+
+/// A model acknowledges a write some time before it places it. So there, each way fails if it
+/// takes the acknowledgement for the end.
+pub fn means_visible(setting: &Setting) -> Outcome {
+    let (target, mut origin) = setting.pair(3000)?;
+    let counter = origin.worker.counter();
+    let mut counted = 0;
+    for round in 0..rounds(210) {
+        let data = pattern(round as u64, [8, 3000][round % 2]);
+        let (mut peer, key) = origin.peer()?;
+        let put = peer.put(key, 0, &data);
+        match round % 7 {
+            0 => put.wait()?,
+            1 => put.post().and_then(|()| peer.flush())?,
+            2 => put.post().and_then(|()| origin.worker.flush())?,
+            3 => put.start().and_then(|request| peer.wait(request))?,
+            4 => {
+                let request = put.start()?;
+                poll_until(&mut origin.worker, |worker| worker.test(&request));
+            }
+            5 => {
+                counted += 1;
+                put.count(&counter)?;
+                origin.worker.wait_for_count(&counter, counted)?;
+            }
+            _ => {
+                let _request = put.start_as(9)?;
+                assert_eq!(origin.worker.next_event(PATIENCE), Some(Event::Ended(9)));
+            }
+        }
+        assert_same(&target.bytes()[..data.len()], &data, format_args!("round {round}"));
+    }
+    let (mut peer, key) = origin.peer()?;
+    peer.put(key, 0, 77u64).post()?;
+    origin.worker.close(origin.id)?;
+    assert_eq!(target.word(0), 77, "closing flushes");
+    Ok(())
+}
+
+pub fn counters(setting: &Setting) -> Outcome {
+    let (target, mut origin) = setting.with(|s| s.peer.depth = 8).pair(8 * 50)?;
+    let (puts, gets) = (origin.worker.counter(), origin.worker.counter());
+    let pool = origin.worker.engine().buffers(50, 100)?;
+    for index in 0..50 {
+        let (mut peer, key) = origin.peer()?;
+        peer.put(key, 8 * index, 1u64).count(&puts)?;
+        peer.get(key, 0, pool.take().unwrap()).count(&gets)?;
+        peer.put(key, 8 * 50, 1u64).count(&puts).unwrap_err();
+    }
+    // Reading a counter is all that drives the worker here.
+    let deadline = Instant::now() + PATIENCE;
+    while origin.worker.count(&puts)? < 50 {
+        assert!(Instant::now() < deadline);
+        std::thread::yield_now();
+    }
+    assert!((0..50).all(|index| target.word(index) == 1));
+    origin.worker.wait_for_count(&gets, 50)?;
+    assert_eq!((origin.worker.count(&puts)?, pool.available()), (50, 50));
+    refused(origin.worker.wait_for_count(&puts, 51), InvalidInput);
+    Ok(())
+}
+
+pub fn events(setting: &Setting) -> Outcome {
+    let (target, mut origin) = setting.pair(8 * 300)?;
+    let mut requests = Vec::new();
+    for index in 0..300 {
+        target.memory.store(8 * index, 1000 + index as u64)?;
+        let (mut peer, key) = origin.peer()?;
+        requests.push(Some(peer.get_value::<u64>(key, 8 * index).start_as(index as u64)?));
+    }
+    let mut ended = BTreeSet::new();
+    while ended.len() < 300 {
+        let Some(Event::Ended(id)) = origin.worker.next_event(PATIENCE) else { panic!("no end") };
+        assert!(ended.insert(id), "{id} ended twice");
+        let request = requests[id as usize].take().unwrap();
+        let value = origin.worker.within(Duration::ZERO, |worker| worker.wait(request))?;
+        assert_eq!(value, 1000 + id);
+    }
+    assert_eq!(origin.worker.next_event(Duration::ZERO), None);
+
+    drop(target.server);
+    assert_eq!(origin.worker.next_event(PATIENCE), Some(Event::Disconnected(origin.id)));
+    Ok(())
+}

@@ -1,0 +1,88 @@
+//! Fences, on models that place writes late and, where they may, out of order.
+
+use bellpull::{Access, Path, RemoteKey, Signal};
+use bellpull_tests::{Outcome, assert_same, pattern};
+use fastrand::Rng;
+
+use crate::rig::{Origin, READ_WRITE, Setting, Target, Way, contents, poll_until, rounds};
+
+pub fn fences(setting: &Setting) -> Outcome {
+    let (target, mut origin) = setting.pair(4096)?;
+    let keys = [origin.key.clone()];
+    apply_in_turn(&target, &mut origin, &keys, &[8, 64, 4096], rounds(100))
+}
+
+pub fn relaxed_memory(setting: &Setting) -> Outcome {
+    let (target, mut origin) = setting.with(|s| s.flags = Access::RELAXED_ORDERING).pair(8192)?;
+    let strict = target.memory.grant(.., READ_WRITE)?;
+    let keys = [origin.key.clone(), origin.peer()?.0.unpack(&strict.pack())?];
+    apply_in_turn(&target, &mut origin, &keys, &[8, 64, 4096], rounds(100))?;
+
+    for round in 1..=rounds(80) {
+        let (data, value) = (pattern(round as u64, [8, 8000][round / 8 % 2]), round as u64);
+        let (key, signal) = (&keys[round % 2], Signal::set(&keys[round / 2 % 2], 0, value));
+        let (mut peer, _) = origin.peer()?;
+        match round / 4 % 2 {
+            0 => peer.put_with_signal(key, 8, &data, signal).post()?,
+            _ => peer.put(key, 8, &data).post().and_then(|()| peer.signal(signal).post())?,
+        }
+        poll_until(&mut origin.worker, |_| target.word(0) == value);
+        assert_same(&target.bytes()[8..][..data.len()], &data, format_args!("signal {round}"));
+    }
+    Ok(())
+}
+
+/// Two keys to the same bytes, of which only one is mapped, and transfers that are striped.
+pub fn across_paths_and_stripes(setting: &Setting) -> Outcome {
+    const LEN: usize = 256 << 10;
+    let setting = setting.with(|s| {
+        (s.way, s.engine.path, s.memory.shared) = (Way::P2p, Some(Path::Auto), true);
+        s.peer.queue_pairs = 3;
+    });
+    let (target, mut origin) = setting.pair(LEN)?;
+    let private = target.engine.register(target.memory.region().clone())?.grant(.., READ_WRITE)?;
+    let keys = [origin.key.clone(), origin.peer()?.0.unpack(&private.pack())?];
+    let (peer, _) = origin.peer()?;
+    assert_eq!(keys.each_ref().map(|key| peer.path(key).transfers), [Path::P2p, Path::Rdma]);
+    apply_in_turn(&target, &mut origin, &keys, &[8, 8, 4096, LEN], rounds(40))
+}
+
+/// Posts a put, a get and a put on the same bytes, with fences between.
+fn apply_in_turn(
+    target: &Target,
+    origin: &mut Origin,
+    keys: &[RemoteKey],
+    sizes: &[usize],
+    rounds: usize,
+) -> Outcome {
+    let local = origin.worker.engine().allocate(target.memory.len())?;
+    let mut rng = Rng::with_seed(3);
+    for round in 0..rounds {
+        let [first, read, second] = [(); 3].map(|()| sizes[rng.usize(..sizes.len())]);
+        let (first, second) = (pattern(rng.u64(..), first), pattern(rng.u64(..), second));
+        let mut expected = target.bytes();
+        // At the end, where the last stripe is.
+        let end = |len: usize| target.memory.len() - len;
+
+        let (mut peer, _) = origin.peer()?;
+        peer.put(&keys[rng.usize(..keys.len())], end(first.len()), &first).post()?;
+        peer.fence()?;
+        expected[end(first.len())..].copy_from_slice(&first);
+        let between = rng.bool().then(|| expected[end(read)..].to_vec());
+        if between.is_some() {
+            let (mut peer, _) = origin.peer()?;
+            peer.get(&keys[rng.usize(..keys.len())], end(read), local.span(..read)?).post()?;
+            peer.fence()?;
+        }
+        let (mut peer, _) = origin.peer()?;
+        peer.put(&keys[rng.usize(..keys.len())], end(second.len()), &second).post()?;
+        peer.flush()?;
+        expected[end(second.len())..].copy_from_slice(&second);
+
+        assert_same(&target.bytes(), &expected, format_args!("the puts of round {round}"));
+        if let Some(between) = between {
+            assert_same(&contents(&local)[..read], &between, format_args!("get {round}"));
+        }
+    }
+    Ok(())
+}

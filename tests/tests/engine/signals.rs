@@ -1,0 +1,116 @@
+//! Signals, and those who sleep until one comes.
+
+use std::sync::mpsc;
+use std::thread;
+use std::time::Instant;
+
+use bellpull::Signal;
+use bellpull_tests::{Outcome, PATIENCE, assert_same, pattern};
+
+use crate::rig::{Setting, Target, poll_until, rounds};
+
+const LEN: usize = 4096;
+
+pub fn wake_a_sleeper(setting: &Setting) -> Outcome {
+    let (target, mut origin) = setting.pair(LEN)?;
+    let adds = target.engine.has_atomics();
+    beside_a_sleeper(&target, rounds(50), |round, data| {
+        let (mut peer, key) = origin.peer()?;
+        let signal = match adds && round % 2 == 1 {
+            true => Signal::add(key, 0, 1),
+            false => Signal::set(key, 0, round),
+        };
+        Ok(peer.put_with_signal(key, 8, data, signal).post()?)
+    })
+}
+
+pub fn from_the_owner(setting: &Setting) -> Outcome {
+    let target = setting.target(LEN)?;
+    let mut owner = target.engine.worker()?;
+    let id = owner.loopback()?;
+    let mut peer = owner.peer(id)?;
+    let key = peer.unpack(&target.grant.pack())?;
+    beside_a_sleeper(&target, 10, |_, data| {
+        Ok(peer.put_with_signal(&key, 8, data, Signal::add(&key, 0, 1)).post()?)
+    })
+}
+
+/// The worker that has the connection never sleeps, and another one does.
+pub fn through_a_worker_that_only_polls(setting: &Setting) -> Outcome {
+    let target = setting.target(LEN)?;
+    let (mut poller, mut origin) = (target.engine.worker()?, setting.open()?.worker()?);
+    let ((here, theirs), (there, ours)) =
+        (poller.offer(&setting.peer)?, origin.offer(&setting.peer)?);
+    poller.join(here, &ours)?;
+    origin.join(there, &theirs)?;
+    let key = origin.peer(there)?.unpack(&target.grant.pack())?;
+    beside_a_sleeper(&target, 10, |round, data| {
+        origin.peer(there)?.put_with_signal(&key, 8, data, Signal::set(&key, 0, round)).post()?;
+        poll_until(&mut poller, |_| {
+            origin.progress();
+            target.word(LEN / 8 - 1) == round
+        });
+        Ok(())
+    })
+}
+
+/// Has `send` put data behind the first word and bring that to each round's number. A thread that
+/// has fallen asleep must then see both, and leaves the number in the last word.
+fn beside_a_sleeper(
+    target: &Target,
+    rounds: usize,
+    mut send: impl FnMut(u64, &[u8]) -> Outcome,
+) -> Outcome {
+    let mut sleeper = target.sleeper()?;
+    let ((drowsy, asleep), (seen, woken)) = (mpsc::channel(), mpsc::channel());
+    thread::scope(|scope| {
+        let watcher = scope.spawn(move || {
+            for round in 1..=rounds as u64 {
+                let (mut looks, began) = (0, Instant::now());
+                sleeper.wait_until(&target.memory, 0, PATIENCE / 3, |word| {
+                    // The third look is the last before the first sleep.
+                    looks += 1;
+                    word == round || looks == 3 && drowsy.send(()).is_err()
+                })?;
+                assert!(began.elapsed() < PATIENCE / 3, "only its deadline woke it");
+                seen.send(target.bytes())?;
+                target.memory.store(LEN - 8, round)?;
+            }
+            Outcome::Ok(())
+        });
+        for round in 1..=rounds as u64 {
+            let data = pattern(round, LEN - 16);
+            asleep.recv_timeout(PATIENCE)?;
+            send(round, &data)?;
+            let found = woken.recv_timeout(PATIENCE)?;
+            assert_same(&found[8..LEN - 8], &data, "what the signal announced");
+        }
+        watcher.join().unwrap()
+    })
+}
+
+pub fn from_many_peers_add_up(setting: &Setting) -> Outcome {
+    let (target, count) = (setting.target(8 + 3 * 8 * 100)?, rounds(100));
+    let mut sleeper = target.sleeper()?;
+    thread::scope(|scope| {
+        let mut senders = Vec::new();
+        for rank in 0..3 {
+            let mut origin = setting.origin(target.server.local_addr())?;
+            senders.push(scope.spawn(move || {
+                for index in rank * count..(rank + 1) * count {
+                    let (mut peer, key) = origin.peer()?;
+                    peer.put_with_signal(key, 8 + 8 * index, 1u64, Signal::add(key, 0, 1))
+                        .post()?;
+                }
+                Outcome::Ok(origin.worker.close(origin.id)?)
+            }));
+        }
+        let mut announced = 0;
+        while announced < 3 * count as u64 {
+            announced = sleeper.wait_until(&target.memory, 0, PATIENCE, |word| word > announced)?;
+            let landed: u64 = (1..=3 * count).map(|index| target.word(index)).sum();
+            assert!(landed >= announced, "{announced} signals for {landed} puts");
+        }
+        senders.into_iter().try_for_each(|sender| sender.join().unwrap())
+    })
+}
