@@ -70,7 +70,9 @@ impl EventFile {
         let path = format!("/proc/self/fd/{}", self.writer.as_raw_fd());
         let pipe = File::options().read(true).write(true).custom_flags(libc::O_NONBLOCK).open(path);
         let (kind, pipe) = (self.kind, pipe.map_err(errno_of)?);
-        let queue = Arc::new(Queue { kind, pipe, authors: Mutex::default() });
+        // At its full size, since a doorbell can raise an event, and posting allocates nothing.
+        let authors = Mutex::new(VecDeque::with_capacity(MOST_UNREAD));
+        let queue = Arc::new(Queue { kind, pipe, authors });
         self.queue = Arc::downgrade(&queue);
         Ok(queue)
     }
@@ -116,9 +118,9 @@ impl Queue {
         let mut unread = vec![0; authors.len() * size];
         let len = (&self.pipe).read(&mut unread).unwrap_or(0);
         let first = authors.len() - len / size;
-        let writers = std::mem::take(&mut *authors).into_iter().skip(first);
+        let writers: Vec<_> = authors.drain(..).skip(first).collect();
         let mut retracted = 0;
-        for (writer, record) in writers.zip(unread.chunks_exact(size)) {
+        for (writer, record) in writers.into_iter().zip(unread.chunks_exact(size)) {
             if writer == author {
                 retracted += 1;
             } else {
