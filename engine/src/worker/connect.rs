@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, Mutex, Weak};
 use std::time::{Duration, Instant};
 
-use bellpull_providers::error;
+use bellpull_providers::{error, world};
 
 use super::lane::Lane;
 use super::link::{FETCHED, Mailbox, State, Switch};
@@ -171,7 +171,7 @@ impl Worker {
         let index = self.find(peer)?;
         let flushed = self.peer(peer)?.flush();
         if let Some(parted) = flushed.is_ok().then(|| self.say_goodbye(index)).flatten() {
-            self.block(self.deadline, |_| parted().then_some(()));
+            self.block(Some(self.limit(LINGER)), |_| parted().then_some(()));
         }
         self.abort(peer).and(flushed)
     }
@@ -180,12 +180,12 @@ impl Worker {
     pub(crate) fn say_goodbye(&mut self, index: usize) -> Option<impl Fn() -> bool + use<>> {
         let (channel, shared) = (self.links[index].channel.clone()?, &self.engine.shared);
         channel.send(shared, &Frame::Goodbye);
-        let (end, inbox) = (Instant::now() + LINGER, Arc::downgrade(&self.sleep.inbox));
+        let (end, inbox) = (world::now() + LINGER, Arc::downgrade(&self.sleep.inbox));
         shared
             .reactor
             .after(LINGER, move |_| inbox.upgrade().iter().for_each(|inbox| inbox.wake()));
         // If both close at once, neither has anything in flight.
-        Some(move || channel.closed().is_some() || channel.is_departing() || Instant::now() >= end)
+        Some(move || channel.closed().is_some() || channel.is_departing() || world::now() >= end)
     }
 
     /// Frees a peer at once. Its operations in flight fail, and hand back their buffers.
