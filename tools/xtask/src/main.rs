@@ -2,11 +2,13 @@
 
 mod barriers;
 mod bench;
+mod bindings;
 mod guest;
 mod halo;
 mod oracle;
 mod soak;
 mod tool;
+mod workspace;
 
 use std::process::ExitCode;
 
@@ -20,6 +22,12 @@ enum Task {
     Barriers(barriers::Options),
     /// Measure Bellpull beside rdma-core, UCX and Open MPI
     Bench(bench::Options),
+    /// Lint the C and Go bindings, and run them against a Rust peer
+    Bindings,
+    /// Generate the C header
+    Header,
+    /// Build and install the C library, its header and its pkg-config file
+    Install(bindings::install::Options),
     /// Boot a Linux guest with rxe0 up, and run the device suites or a command in it
     Guest(guest::Options),
     /// Run the halo example under mpirun in two network namespaces, and then kill a rank
@@ -37,6 +45,9 @@ fn main() -> ExitCode {
     let status = match Task::parse() {
         Task::Barriers(options) => barriers::run(&options),
         Task::Bench(options) => bench::run(&options),
+        Task::Bindings => bindings::run(),
+        Task::Header => bindings::header::run(),
+        Task::Install(options) => bindings::install::run(&options),
         Task::Guest(options) => guest::run(&options),
         Task::Halo(options) => halo::run(&options),
         Task::Oracle(options) => oracle::run(&options),

@@ -21,6 +21,7 @@ pub const APT_CACHE: Tool = Tool { program: "apt-cache", package: "apt" };
 pub const APT_GET: Tool = Tool { program: "apt-get", package: "apt" };
 pub const BUSYBOX: Tool = Tool { program: "busybox", package: "busybox-static" };
 pub const CC: Tool = Tool { program: "cc", package: "gcc" };
+pub const CBINDGEN: Tool = Tool { program: "cbindgen", package: "cbindgen" };
 pub const DEPMOD: Tool = Tool { program: "depmod", package: "kmod" };
 pub const DPKG_DEB: Tool = Tool { program: "dpkg-deb", package: "dpkg" };
 pub const DPKG_QUERY: Tool = Tool { program: "dpkg-query", package: "dpkg" };

@@ -21,10 +21,18 @@ const DEBIAN: &[&str] = &[
 
 const CONDA_FORGE: &[&str] = &["kernel-headers_linux-64=6.12", "rdma-core=65", "ucx=1.22"];
 
-/// Installs what is missing of Debian's packages, which takes root.
 pub fn debian() -> Result<()> {
+    install_debian(DEBIAN)
+}
+
+pub fn conda_forge(directory: &Path) -> Result<PathBuf> {
+    install_conda(directory.join("conda-forge"), CONDA_FORGE, true)
+}
+
+/// Installs what is missing of Debian's packages, which takes root.
+pub fn install_debian(packages: &[&str]) -> Result<()> {
     let mut missing = Vec::new();
-    for package in DEBIAN {
+    for package in packages {
         let status =
             DPKG_QUERY.command()?.args(["-Wf", "${db:Status-Status}", package]).output()?;
         missing.extend((status.stdout != b"installed").then_some(*package));
@@ -32,7 +40,7 @@ pub fn debian() -> Result<()> {
     if missing.is_empty() {
         return Ok(());
     }
-    eprintln!("oracle: installing {}", missing.join(" "));
+    eprintln!("xtask: installing {}", missing.join(" "));
     let apt = |words: &[&str]| {
         tool::output(APT_GET.command()?.env("DEBIAN_FRONTEND", "noninteractive").args(words))
     };
@@ -42,21 +50,21 @@ pub fn debian() -> Result<()> {
         .with_context(|| format!("as root, run `apt-get install {}`", missing.join(" ")))
 }
 
-/// Installs conda-forge's packages under `directory`, once, and returns their prefix.
-pub fn conda_forge(directory: &Path) -> Result<PathBuf> {
-    let prefix = directory.join("conda-forge");
-    let (stamp, wanted) = (prefix.join("requested"), CONDA_FORGE.join(" "));
+/// Installs conda-forge's packages in `prefix`, once, and returns it.
+pub fn install_conda(prefix: PathBuf, packages: &[&str], dependencies: bool) -> Result<PathBuf> {
+    let (stamp, wanted) = (prefix.join("requested"), packages.join(" "));
     if fs::read_to_string(&stamp).is_ok_and(|installed| installed == wanted) {
         return Ok(prefix);
     }
-    eprintln!("oracle: installing {wanted}");
+    eprintln!("xtask: installing {wanted}");
     if prefix.exists() {
         fs::remove_dir_all(&prefix)?;
     }
     let mut micromamba = Command::new("micromamba");
     micromamba.args(["create", "--yes", "--quiet", "--override-channels", "--channel=conda-forge"]);
-    tool::output(micromamba.arg("--prefix").arg(&prefix).args(CONDA_FORGE))
-        .context("the oracle needs micromamba on PATH, to install packages from conda-forge")?;
+    micromamba.args((!dependencies).then_some("--no-deps"));
+    tool::output(micromamba.arg("--prefix").arg(&prefix).args(packages))
+        .context("this task needs micromamba on PATH, to install packages from conda-forge")?;
     fs::write(stamp, wanted)?;
     Ok(prefix)
 }

@@ -1,0 +1,6 @@
+//! Names the shared library. The number changes only if the ABI breaks.
+
+fn main() {
+    println!("cargo::rerun-if-changed=build.rs");
+    println!("cargo::rustc-cdylib-link-arg=-Wl,-soname,libbellpull.so.0");
+}

@@ -1,0 +1,3 @@
+module bellpull
+
+go 1.21
