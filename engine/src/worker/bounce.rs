@@ -78,3 +78,18 @@ impl Class {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::verbs::{self, DeviceOptions};
+
+    #[test]
+    fn a_peer_that_holds_none_does_not_wait_for_those_that_hold_all() {
+        let domain = verbs::open(&DeviceOptions::named("soft")).unwrap().create_pd().unwrap();
+        let mut bounce = Bounce::new(&domain);
+        let held = Vec::from_iter(std::iter::from_fn(|| bounce.take(LARGE, false).unwrap()));
+        assert_eq!(held.len(), bounce.large.most);
+        assert_eq!(bounce.take(LARGE, true).unwrap().map(|buffer| buffer.len()), Some(SMALL));
+    }
+}

@@ -183,7 +183,7 @@ fn any_one_command_may_fail(setting: &Setting) -> Outcome {
         }
         if outlived {
             println!("{errors} of {} commands gave an error", number - 1);
-            assert!(errors > 30);
+            assert!(errors > number / 3);
             break;
         }
         assert!(number < 200, "a life has no end");

@@ -4,10 +4,10 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use bellpull::{ErrorKind, PeerOptions, Worker, WorkerOptions};
-use bellpull_tests::{Outcome, PATIENCE, assert_same, cases, pattern};
+use bellpull_tests::{Outcome, assert_same, cases, pattern};
 
 use crate::Cases;
-use crate::rig::{LEN, Setting, Site, Visit, assert_error, is_readable};
+use crate::rig::{LEN, Setting, Site, Visit, assert_error, until};
 
 pub const CASES: Cases = cases![
     an_abort_returns_every_buffer,
@@ -53,13 +53,13 @@ fn an_abort_hides_no_other_loss(setting: &Setting) -> Outcome {
     let (site, mut worker) = (setting.site()?, setting.worker()?);
     let mut far = site.engine.worker()?;
     let doomed = pair(&mut worker, &site, &mut far, true)?;
-    let aborted = pair(&mut worker, &site, &mut far, true)?;
     site.grant.revoke()?;
-    worker.arm();
     worker.peer(doomed.id)?.fetch_add(&doomed.key, 0, 1).post()?;
-    // The abort is then the first to see the refusal.
-    assert!(is_readable(&worker, PATIENCE));
-    worker.abort(aborted.id)?;
+    // Only aborts drive the worker, so it is one of them that sees the refusal.
+    until("the peer has failed", || {
+        worker.offer(&PeerOptions::default()).and_then(|(id, _)| worker.abort(id)).unwrap();
+        worker.peer(doomed.id).unwrap().failure().is_some()
+    });
     assert_eq!(worker.flush().unwrap_err().kind(), ErrorKind::PermissionDenied);
     Ok(())
 }

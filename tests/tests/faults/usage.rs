@@ -62,8 +62,11 @@ pub fn threads() -> usize {
 
 /// Whatever leaks keeps its device open, so counting descriptors and threads finds any leak.
 pub fn leaks_nothing<T>(what: impl std::fmt::Display, work: impl FnOnce() -> T) -> T {
+    // A thread that was joined can stay listed for a moment, so there may be fewer afterwards.
     let before = (descriptors(), threads());
     let outcome = work();
-    until(&format!("{what} has leaked nothing"), || (descriptors(), threads()) == before);
+    until(&format!("{what} has leaked nothing"), || {
+        descriptors() == before.0 && threads() <= before.1
+    });
     outcome
 }
