@@ -95,13 +95,6 @@ pub(super) struct Queue {
 
 impl Queue {
     fn push(&self, authors: &mut VecDeque<u64>, author: u64, record: &[u8]) -> bool {
-        // Before the list grows, forget its records if they have all been read.
-        if authors.len() == authors.capacity()
-            && poll(&mut [PollFd::new(self.pipe.as_fd(), PollFlags::POLLIN)], PollTimeout::ZERO)
-                == Ok(0)
-        {
-            authors.clear();
-        }
         // A write this small is all or nothing.
         if let Err(error) = (&self.pipe).write(record) {
             tracing::error!(%error, "an event is lost, because too many are unread");
