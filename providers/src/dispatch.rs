@@ -6,6 +6,7 @@
 use std::os::fd::BorrowedFd;
 use std::time::Duration;
 
+use crate::dump::Dump;
 use crate::hint::apart;
 use crate::provider::{CompletionRing, Cqe, Handle, NewQp, Path, Queue, Quick, WorkQueues, Wqe};
 use crate::trace::{self, Place};
@@ -90,6 +91,10 @@ impl WorkQueues for AnyWorkQueues {
     fn place(&self, queue: Queue) -> Option<Place> {
         dispatch!(self, queues => queues.place(queue))
     }
+
+    fn dump(&self, to: &mut Dump) {
+        dispatch!(self, queues => queues.dump(to))
+    }
 }
 
 impl CompletionRing for AnyCompletionRing {
@@ -129,5 +134,9 @@ impl CompletionRing for AnyCompletionRing {
 
     fn place(&self) -> Option<Place> {
         dispatch!(self, ring => ring.place())
+    }
+
+    fn dump(&self, to: &mut Dump) {
+        dispatch!(self, ring => ring.dump(to))
     }
 }

@@ -6,6 +6,7 @@
 mod bnxt;
 pub mod decode;
 mod dispatch;
+mod dump;
 mod error;
 mod hint;
 mod mlx5;

@@ -13,6 +13,7 @@ use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, ppoll};
 
 use crate::dispatch::{AnyCompletionRing, AnyWorkQueues};
+use crate::dump::Dump;
 use crate::trace::Place;
 use crate::verbs::{
     Access, Capabilities, CqId, Data, Event, Fault, Gid, GidEntry, Mtu, Operation, Port, QpId,
@@ -127,6 +128,9 @@ pub(crate) trait CompletionRing: Send {
             Err(cause) => Err(Error::os("wait for a completion", cause)),
         }
     }
+
+    /// Describes the ring, and how far it has been read.
+    fn dump(&self, to: &mut Dump);
 }
 
 /// The send and receive queues of a queue pair.
@@ -178,6 +182,9 @@ pub(crate) trait WorkQueues: Send {
     fn status_of_flushed(&self, _position: u32) -> Status {
         Status::Flushed
     }
+
+    /// Describes both rings, and what the device has been told of them.
+    fn dump(&self, to: &mut Dump);
 }
 
 /// Memory to register. Work requests will address it from `address`, or from `offset`.

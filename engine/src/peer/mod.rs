@@ -63,6 +63,12 @@ impl<'a> Peer<'a> {
         self.link().lanes.iter().filter_map(|lane| lane.connection).collect()
     }
 
+    /// The [dump](crate::verbs::CompletionQueue::dump) of each of its queue pairs, for a bug report.
+    pub fn dump(&self) -> String {
+        let lanes = self.link().lanes.iter();
+        lanes.filter_map(|lane| self.worker.rails[lane.rail].cq.dump(lane.qp).ok()).collect()
+    }
+
     /// Runs `operations` with one doorbell at the end, and wherever one of them has to wait.
     #[inline(always)]
     pub fn batch<T>(&mut self, operations: impl FnOnce(&mut Peer<'_>) -> T) -> T {

@@ -25,6 +25,7 @@ use super::shape::doorbell_interval;
 use super::toggle::Toggle;
 use super::tracker::Tracker;
 use crate::Result;
+use crate::dump::Dump;
 use crate::mmio::barrier;
 use crate::pages::Pages;
 use crate::provider::{CompletionRing, Control, Cqe, CqeKind, Handle, NewQp, Queue, Quick};
@@ -46,7 +47,7 @@ pub(crate) struct Cq {
     pub(super) handle: Handle,
     channel: Channel,
     context: Arc<Context>,
-    _memory: Pages,
+    memory: Pages,
 }
 
 // SAFETY: the pointers are into mappings that move with them. The queue pairs whose rings the
@@ -89,7 +90,7 @@ impl Cq {
             handle,
             channel,
             context: context.clone(),
-            _memory: memory,
+            memory,
         };
         cq.choose_interval();
         Ok(cq)
@@ -269,6 +270,20 @@ impl CompletionRing for Cq {
 
     fn fd(&self) -> BorrowedFd<'_> {
         self.channel.as_fd()
+    }
+
+    fn dump(&self, to: &mut Dump) {
+        let (cursor, ring) = (&self.cursor, self.memory.as_ptr());
+        let (entries, index, phase) = (cursor.entries() as usize, cursor.index(), cursor.phase());
+        to.line(format_args!(
+            "bnxt completion ring: {entries} entries, read to index {index:#x}, phase {phase}"
+        ));
+        to.ring(
+            &self.memory,
+            ring,
+            entries * size_of::<CqBase>(),
+            cursor.entry().addr() - ring.addr(),
+        );
     }
 }
 

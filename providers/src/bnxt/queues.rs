@@ -12,6 +12,7 @@ use super::send_queue::{STAGE, SendQueue};
 use super::tracker::Tracker;
 use crate::Result;
 use crate::dispatch::AnyWorkQueues;
+use crate::dump::Dump;
 use crate::pages::{Pages, page_size};
 use crate::provider::{Handle, NewQp, Path, Queue, WorkQueues, Wqe};
 use crate::trace::Place;
@@ -22,10 +23,10 @@ pub(crate) struct Queues {
     send_doorbell: Doorbell,
     receive: ReceiveQueue,
     receive_doorbell: Doorbell,
-    _memory: Arc<Pages>,
+    memory: Arc<Pages>,
 }
 
-// SAFETY: the pointers are into `_memory` and the doorbell page, which move with them.
+// SAFETY: the pointers are into `memory` and the doorbell page, which move with them.
 unsafe impl Send for Queues {}
 
 impl Queues {
@@ -64,7 +65,7 @@ impl Queues {
                 send_doorbell: doorbells.0.named(response.qpid),
                 receive: ReceiveQueue::new(start.add(receive_at), receive),
                 receive_doorbell: doorbells.1.named(response.qpid),
-                _memory: memory,
+                memory,
             };
             let qp = NewQp {
                 handle,
@@ -108,5 +109,10 @@ impl WorkQueues for Queues {
             Queue::Send => self.send.place(),
             Queue::Receive => self.receive.place(),
         })
+    }
+
+    fn dump(&self, to: &mut Dump) {
+        self.send.dump(&self.memory, to);
+        self.receive.dump(&self.memory, to);
     }
 }

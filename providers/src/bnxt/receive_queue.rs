@@ -5,6 +5,8 @@ use bellpull_hw_specs::bnxt::{DB_EPOCH, HEADER_SLOTS, RecvHdr, SLOT, Sge, wqe_ty
 use super::send_queue::write_segments;
 use super::shape::ReceiveShape;
 use crate::decode::Format;
+use crate::dump::Dump;
+use crate::pages::Pages;
 use crate::trace::Place;
 use crate::verbs::Data;
 
@@ -66,5 +68,11 @@ impl ReceiveQueue {
             (self.next, self.epoch) = (0, self.epoch ^ DB_EPOCH as u32);
         }
         place
+    }
+
+    pub fn dump(&self, memory: &Pages, to: &mut Dump) {
+        let (shape, index) = (self.shape, self.index());
+        to.line(format_args!("bnxt receive ring: {shape:?}, doorbell index {index:#x}"));
+        to.ring(memory, self.ring, shape.bytes(), self.next as usize * shape.stride);
     }
 }

@@ -11,6 +11,8 @@ use bellpull_hw_specs::bnxt::{DB_EPOCH, HEADER_SLOTS, SLOT, Sge, wqe_flag, wqe_t
 use super::shape::{LONGEST_WQE, SendShape};
 use super::table::Table;
 use crate::decode::Format;
+use crate::dump::Dump;
+use crate::pages::Pages;
 use crate::provider::Wqe;
 use crate::short::copy_short;
 use crate::trace::Place;
@@ -131,6 +133,12 @@ impl SendQueue {
         self.staged_for = (self.index >= self.near_end).then_some(offset);
         let at = self.staged_for.map_or(self.ring.wrapping_add(offset), |_| self.stage);
         self.origin = at.wrapping_sub(self.index as usize * self.unit);
+    }
+
+    pub fn dump(&self, memory: &Pages, to: &mut Dump) {
+        let (shape, index) = (self.shape, self.index);
+        to.line(format_args!("bnxt send ring: {shape:?}, doorbell index {index:#x}"));
+        to.ring(memory, self.ring, shape.ring_bytes(), (index & !EPOCH) as usize * self.unit);
     }
 }
 

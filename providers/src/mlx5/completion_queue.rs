@@ -16,9 +16,10 @@ use zerocopy::IntoBytes;
 
 use super::Queues;
 use super::context::Context;
-use super::doorbell::{RECORD, Uar, set_record};
+use super::doorbell::{RECORD, Uar, get_record, set_record};
 use crate::Result;
 use crate::decode::Format;
+use crate::dump::Dump;
 use crate::mmio::barrier;
 use crate::pages::Pages;
 use crate::provider::{CompletionRing, Cqe, CqeKind, Handle, NewQp, Queue, Quick};
@@ -48,10 +49,10 @@ pub(crate) struct Cq {
     channel: Channel,
     uar: Arc<Uar>,
     context: Arc<Context>,
-    _memory: Pages,
+    memory: Pages,
 }
 
-// SAFETY: the pointers are into `_memory`, which moves with them.
+// SAFETY: the pointers are into `memory`, which moves with them.
 unsafe impl Send for Cq {}
 
 impl Cq {
@@ -97,7 +98,7 @@ impl Cq {
             channel,
             uar,
             context: context.clone(),
-            _memory: memory,
+            memory,
         })
     }
 
@@ -117,7 +118,7 @@ impl Cq {
     #[inline(always)]
     fn consume(&mut self) {
         self.consumed = self.consumed.wrapping_add(1);
-        // SAFETY: the record is within `_memory`. The store releases the loads of the entry.
+        // SAFETY: the record is within `memory`. The store releases the loads of the entry.
         unsafe { set_record(self.record, CQ_SET_CI, self.consumed & CQ_CI_MASK) };
     }
 
@@ -169,7 +170,7 @@ impl CompletionRing for Cq {
         // The NIC ignores a request whose sequence number it has already answered.
         self.events = self.events.wrapping_add(self.channel.drain()?);
         let request = abi::cq_arm(self.events, solicited_only, self.consumed);
-        // SAFETY: the record is within `_memory`.
+        // SAFETY: the record is within `memory`.
         unsafe { set_record(self.record, CQ_ARM_DB, request) };
         self.uar.arm(request, self.number);
         Ok(())
@@ -182,6 +183,19 @@ impl CompletionRing for Cq {
 
     fn fd(&self) -> BorrowedFd<'_> {
         self.channel.as_fd()
+    }
+
+    fn dump(&self, to: &mut Dump) {
+        let (entries, Self { number, consumed, .. }) = (self.mask as usize + 1, self);
+        // SAFETY: the record is within `memory`.
+        let record = unsafe { get_record(self.record) };
+        to.line(format_args!(
+            "mlx5 completion ring {number:#x}: {entries} entries, {consumed} read, doorbell record \
+             {}, arming record {:#x}",
+            record[CQ_SET_CI], record[CQ_ARM_DB]
+        ));
+        to.ring(&self.memory, self.ring, entries * ENTRY, *consumed as usize * ENTRY);
+        self.uar.dump(to);
     }
 }
 

@@ -13,7 +13,7 @@ use crate::dispatch::AnyCompletionRing;
 use crate::provider::{Handle, Opened, Provider};
 use crate::seam::Kernel;
 use crate::uverbs::{self, Vendor};
-use crate::verbs::{CqId, lock};
+use crate::verbs::{CqId, DeviceOptions, lock};
 use crate::{Result, error};
 
 pub(crate) const VENDOR: Vendor = Vendor {
@@ -31,11 +31,12 @@ const LARGEST_WQE: usize = abi::DS_MASK as usize * SEGMENT / SEND_WQE_BB * SEND_
 pub(super) struct Context {
     pub uverbs: Arc<uverbs::Context>,
     pub granted: abi::AllocUcontextResp,
+    blueflame: bool,
     /// The non-cached UAR, for queues that could not have one of their own.
     shared_uar: Mutex<Option<Arc<Uar>>>,
 }
 
-pub(crate) fn open(kernel: Arc<dyn Kernel>) -> Result<Opened> {
+pub(crate) fn open(kernel: Arc<dyn Kernel>, options: &DeviceOptions) -> Result<Opened> {
     let request = abi::AllocUcontextReq {
         // With dynamic UARs the kernel checks these two, and then has no use for them.
         total_num_bfregs: 16,
@@ -62,7 +63,9 @@ pub(crate) fn open(kernel: Arc<dyn Kernel>) -> Result<Opened> {
     capabilities.max_segments =
         (capabilities.max_segments).min(room.min(granted.max_rq_desc_sz.into()) / SEGMENT as u32);
 
-    let context = Context { uverbs: uverbs.clone(), granted, shared_uar: Mutex::new(None) };
+    let blueflame = options.blueflame.unwrap_or(true);
+    let context =
+        Context { uverbs: uverbs.clone(), granted, blueflame, shared_uar: Mutex::new(None) };
     Ok(Opened { provider: Box::new(Arc::new(context)), control: uverbs, capabilities })
 }
 
@@ -78,7 +81,7 @@ impl Context {
             None => shared.insert(Uar::allocate(&self.uverbs, uar_type::NC, 0)?),
         };
         let half = self.granted.bf_reg_size as usize / 2;
-        if half >= SEND_WQE_BB {
+        if self.blueflame && half >= SEND_WQE_BB {
             match Uar::allocate(&self.uverbs, uar_type::BF, half) {
                 Ok(uar) => return Ok(uar),
                 Err(error) => tracing::info!(%error, "a completion queue goes without BlueFlame"),

@@ -7,6 +7,7 @@ use std::sync::atomic::{AtomicPtr, AtomicU32};
 use bellpull_hw_specs::mlx5::{BF_OFFSET, CQ_DOORBELL, SEND_WQE_BB, attr, method, object};
 use zerocopy::IntoBytes;
 
+use crate::dump::Dump;
 use crate::mmio::{Doorbells, barrier};
 use crate::pages::page_size;
 use crate::provider::Handle;
@@ -26,6 +27,16 @@ pub(super) const RECORD: usize = 64;
 pub(super) unsafe fn set_record(record: *mut u32, word: usize, value: u32) {
     // SAFETY: the caller's promise. The NIC only reads a record, so an atomic will do.
     unsafe { AtomicU32::from_ptr(record.add(word)) }.store(value.to_be(), Release);
+}
+
+/// The two words of a doorbell record.
+///
+/// # Safety
+///
+/// `record` must point to a live record.
+pub(super) unsafe fn get_record(record: *mut u32) -> [u32; 2] {
+    // SAFETY: the caller's promise.
+    [0, 1].map(|word| u32::from_be(unsafe { AtomicU32::from_ptr(record.add(word)) }.load(Relaxed)))
 }
 
 #[derive(Debug)]
@@ -124,6 +135,10 @@ impl Uar {
         // SAFETY: the register was checked at allocation.
         unsafe { self.doorbells.ring(self.arm.load(Relaxed), value.to_be()) };
         barrier::after_doorbell();
+    }
+
+    pub fn dump(&self, to: &mut Dump) {
+        to.line(format_args!("UAR {}, BlueFlame for {} bytes", self.page_id, self.half));
     }
 }
 

@@ -10,6 +10,7 @@ use super::doorbell::{RECORD, Uar};
 use super::receive_queue::{ReceiveQueue, Shape};
 use super::send_queue::{SendQueue, blocks_per_request};
 use crate::dispatch::AnyWorkQueues;
+use crate::dump::Dump;
 use crate::pages::Pages;
 use crate::provider::{Handle, NewQp, Queue, WorkQueues, Wqe};
 use crate::trace::Place;
@@ -22,10 +23,10 @@ const MAX_BLOCKS: u32 = 1 << 15;
 pub(crate) struct Queues {
     send: SendQueue,
     receive: ReceiveQueue,
-    _memory: Pages,
+    memory: Pages,
 }
 
-// SAFETY: the pointers are into `_memory`, which moves with them.
+// SAFETY: the pointers are into `memory`, which moves with them.
 unsafe impl Send for Queues {}
 
 impl Queues {
@@ -75,7 +76,7 @@ impl Queues {
             let queues = Self {
                 send: SendQueue::new(start.add(shape.bytes()), blocks, record, number, uar.clone()),
                 receive: ReceiveQueue::new(start, shape, record),
-                _memory: memory,
+                memory,
             };
             Ok(NewQp {
                 handle,
@@ -123,5 +124,10 @@ impl WorkQueues for Queues {
             Queue::Send => self.send.place(),
             Queue::Receive => self.receive.place(),
         })
+    }
+
+    fn dump(&self, to: &mut Dump) {
+        self.send.dump(&self.memory, to);
+        self.receive.dump(&self.memory, to);
     }
 }

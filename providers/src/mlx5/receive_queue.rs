@@ -2,10 +2,12 @@
 
 use bellpull_hw_specs::mlx5::{DataSeg, INVALID_LKEY, RCV_DBR, SEGMENT, SEND_WQE_BB};
 
-use super::doorbell::set_record;
+use super::doorbell::{get_record, set_record};
 use super::send_queue::data_segment;
 use crate::decode::Format;
+use crate::dump::Dump;
 use crate::mmio::barrier;
+use crate::pages::Pages;
 use crate::trace::Place;
 use crate::verbs::{Data, QueueLimits};
 
@@ -83,5 +85,15 @@ impl ReceiveQueue {
         // SAFETY: the record outlives the queue.
         unsafe { set_record(self.record, RCV_DBR, self.counter & 0xFFFF) };
         position
+    }
+
+    pub fn dump(&self, memory: &Pages, to: &mut Dump) {
+        let (Shape { entries, shift }, counter) = (self.shape, self.counter);
+        // SAFETY: the record outlives the queue.
+        let record = unsafe { get_record(self.record) }[RCV_DBR];
+        to.line(format_args!(
+            "mlx5 receive ring: {entries} entries, {counter} written, doorbell record {record}"
+        ));
+        to.ring(memory, self.ring, self.shape.bytes(), (counter as usize) << shift);
     }
 }

@@ -13,9 +13,11 @@ use bellpull_hw_specs::mlx5::{
     SND_DBR, ctrl, opcode,
 };
 
-use super::doorbell::{Uar, set_record};
+use super::doorbell::{Uar, get_record, set_record};
 use crate::decode::Format;
+use crate::dump::Dump;
 use crate::mmio::barrier;
+use crate::pages::Pages;
 use crate::provider::Wqe;
 use crate::short::copy_short;
 use crate::trace::Place;
@@ -233,6 +235,17 @@ impl SendQueue {
 
     fn end(&self) -> *mut u8 {
         self.block(self.mask).wrapping_add(SEND_WQE_BB)
+    }
+
+    pub fn dump(&self, memory: &Pages, to: &mut Dump) {
+        let (blocks, Self { counter, rung, .. }) = (self.mask as usize + 1, self);
+        // SAFETY: the record outlives the queue.
+        let record = unsafe { get_record(self.record) }[SND_DBR];
+        to.line(format_args!(
+            "mlx5 send ring: {blocks} blocks, {counter} written, {rung} rung, doorbell record \
+             {record}"
+        ));
+        to.ring(memory, self.ring, blocks * SEND_WQE_BB, *counter as usize * SEND_WQE_BB);
     }
 }
 

@@ -10,6 +10,7 @@ use zerocopy::IntoBytes;
 use super::Queues;
 use super::queues::Tag;
 use super::ring::Ring;
+use crate::dump::Dump;
 use crate::provider::{CompletionRing, Control, Cqe, CqeKind, Handle, NewQp, Queue};
 use crate::uverbs::{self, Channel};
 use crate::verbs::{CqId, QpId, QueueLimits, Status};
@@ -77,5 +78,9 @@ impl CompletionRing for Cq {
 
     fn fd(&self) -> BorrowedFd<'_> {
         self.channel.as_fd()
+    }
+
+    fn dump(&self, to: &mut Dump) {
+        self.ring.dump("completion", to);
     }
 }

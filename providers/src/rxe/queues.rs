@@ -9,6 +9,7 @@ use zerocopy::IntoBytes;
 
 use super::ring::Ring;
 use crate::dispatch::AnyWorkQueues;
+use crate::dump::Dump;
 use crate::provider::{Control, Handle, NewQp, Queue, WorkQueues, Wqe};
 use crate::racy::Word;
 use crate::verbs::{Data, Operation, QpId, QueueLimits, Status};
@@ -137,6 +138,11 @@ impl WorkQueues for Queues {
             wc_status::SUCCESS => Status::Flushed,
             code => Status::from_code(code),
         }
+    }
+
+    fn dump(&self, to: &mut Dump) {
+        self.send.dump("send", to);
+        self.receive.dump("receive", to);
     }
 }
 

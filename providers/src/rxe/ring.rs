@@ -4,6 +4,7 @@ use std::mem::offset_of;
 
 use bellpull_hw_specs::rxe::{Mminfo, QueueBuf};
 
+use crate::dump::Dump;
 use crate::pages::Pages;
 use crate::racy::Word;
 use crate::seam::Protection;
@@ -84,5 +85,15 @@ impl Ring {
     fn store(&mut self, offset: usize) {
         // SAFETY: as in `load`.
         unsafe { u32::store(self.pages.as_ptr().add(offset).cast(), self.index) }
+    }
+
+    pub fn dump(&self, name: &str, to: &mut Dump) {
+        let (entries, producer, consumer) =
+            (self.entries(), self.load(PRODUCER), self.load(CONSUMER));
+        to.line(format_args!(
+            "rxe {name} ring: {entries} entries, producer {producer}, consumer {consumer}"
+        ));
+        let bytes = |entries: u32| (entries as usize) << self.shift;
+        to.ring(&self.pages, self.entry(0), bytes(entries), bytes(self.index));
     }
 }

@@ -9,6 +9,7 @@ use super::Queues;
 use super::context::Context;
 use super::events::Signal;
 use crate::Result;
+use crate::dump::Dump;
 use crate::provider::{CompletionRing, Cqe, Handle, NewQp};
 use crate::sync::{ArrayQueue, AtomicBool, AtomicU8, fence};
 use crate::verbs::{CqId, QpId, QueueLimits};
@@ -130,5 +131,14 @@ impl CompletionRing for Cq {
             }
         }
         Ok(self.completions.pop())
+    }
+
+    fn dump(&self, to: &mut Dump) {
+        let entries = &self.completions.entries;
+        let (size, unread, overran) =
+            (entries.capacity(), entries.len(), self.completions.has_overrun());
+        to.line(format_args!(
+            "soft completion ring: {size} entries, {unread} unread, overrun: {overran}"
+        ));
     }
 }

@@ -10,6 +10,7 @@ use super::host::Qp;
 use super::receive_queue::ReceiveQueue;
 use super::send_queue::SendQueue;
 use crate::dispatch::AnyWorkQueues;
+use crate::dump::Dump;
 use crate::provider::{Handle, NewQp, WorkQueues, Wqe};
 use crate::verbs::{Data, QpId, QueueLimits};
 use crate::{Error, Result, error};
@@ -116,5 +117,10 @@ impl WorkQueues for Queues {
             self.ring();
         }
         position
+    }
+
+    fn dump(&self, to: &mut Dump) {
+        self.rings.send.0.dump("send", self.send_head, to);
+        self.rings.receive.ring.dump("receive", self.receive_head, to);
     }
 }

@@ -4,6 +4,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use bellpull_roce::Sge;
 
+use crate::dump::Dump;
 use crate::sync::{AtomicU32, AtomicU64, zeroed_words};
 use crate::verbs::Segment;
 use crate::{Result, error};
@@ -53,6 +54,20 @@ impl Ring {
     #[inline]
     pub fn published(&self, position: u32) -> Option<&[AtomicU64]> {
         (position != self.published.load(Acquire)).then(|| self.entry(position))
+    }
+
+    /// `head` is the position that the owner writes next.
+    pub fn dump(&self, name: &str, head: u32, to: &mut Dump) {
+        let (entries, published) = (self.entries(), self.published.load(Relaxed));
+        to.line(format_args!(
+            "soft {name} ring: {entries} entries, {head} written, {published} published"
+        ));
+        let next = (head & self.mask) as usize * self.stride * 8;
+        to.rows(self.words.len() * 8, next, |offset, row| {
+            for (bytes, word) in row.as_chunks_mut().0.iter_mut().zip(&self.words[offset / 8..]) {
+                *bytes = word.load(Relaxed).to_le_bytes();
+            }
+        });
     }
 }
 

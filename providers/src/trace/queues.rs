@@ -9,6 +9,7 @@ use std::time::Duration;
 use super::{Output, Place, doorbells};
 use crate::Result;
 use crate::dispatch::{AnyCompletionRing, AnyWorkQueues};
+use crate::dump::Dump;
 use crate::provider::{CompletionRing, Cqe, CqeKind, Handle, NewQp, Path, Queue, WorkQueues, Wqe};
 use crate::verbs::{CqId, Data, QpId, QueueLimits, Status};
 
@@ -84,6 +85,10 @@ impl WorkQueues for Queues {
 
     fn place(&self, queue: Queue) -> Option<Place> {
         self.inner.place(queue)
+    }
+
+    fn dump(&self, to: &mut Dump) {
+        self.inner.dump(to);
     }
 }
 
@@ -176,5 +181,9 @@ impl CompletionRing for Cq {
 
     fn place(&self) -> Option<Place> {
         self.inner.place()
+    }
+
+    fn dump(&self, to: &mut Dump) {
+        self.inner.dump(to);
     }
 }

@@ -28,7 +28,7 @@ pub(crate) struct Driver {
 }
 
 const DRIVERS: &[Driver] = &[
-    Driver { vendor: &mlx5::VENDOR, open: |kernel, _| mlx5::open(kernel) },
+    Driver { vendor: &mlx5::VENDOR, open: mlx5::open },
     Driver { vendor: &bnxt::VENDOR, open: bnxt::open },
     Driver { vendor: &rxe::VENDOR, open: |kernel, _| rxe::open(kernel) },
 ];

@@ -12,6 +12,7 @@ use super::{
     Completion, CqOptions, Device, Operation, ProtectionDomain, QpId, QpOptions, QueuePair, Status,
 };
 use crate::dispatch::AnyCompletionRing;
+use crate::dump::Dump;
 use crate::provider::{CompletionRing, Cqe, CqeKind, Handle, Quick};
 use crate::{Error, Result, error, trace};
 
@@ -113,6 +114,17 @@ impl CompletionQueue {
     pub fn retransmissions(&self, id: QpId) -> Option<u64> {
         let qp = self.qps.get(id.index() as usize)?.as_ref().filter(|qp| qp.id == id)?;
         self.device.control().retransmissions(qp.handle)
+    }
+
+    /// Describes one of its queue pairs for a bug report: its state, and its rings and doorbell
+    /// records around the latest requests. The text holds keys and inline data, and its form may
+    /// change. It changes nothing, and calls neither the kernel nor the device.
+    pub fn dump(&self, id: QpId) -> Result<String> {
+        let qp = self.qps.get(id.index() as usize).and_then(Option::as_ref);
+        let mut dump = Dump::default();
+        qp.filter(|qp| qp.id == id).ok_or_else(|| no_such_qp(id))?.dump(&mut dump);
+        self.ring.dump(&mut dump);
+        Ok(dump.0)
     }
 
     /// Destroys a queue pair. Each request that it had outstanding still ends here: as the device

@@ -6,6 +6,7 @@ use super::ledger::Ledger;
 use super::queue_pair::Qp;
 use super::{Completion, Failure, Status};
 use crate::Result;
+use crate::dump::Dump;
 use crate::provider::{Queue, WorkQueues};
 
 impl Qp {
@@ -60,6 +61,21 @@ impl Qp {
                 into.extend(self.fail(queue, position, Status::Flushed, 0).map(Ok));
             }
         }
+    }
+
+    /// Describes its state, and then its rings.
+    pub fn dump(&self, to: &mut Dump) {
+        to.line(format_args!("queue pair of {}: {:?}", self.domain.device().name(), self.state));
+        if let Some(connection) = self.connection {
+            to.line(format_args!("from {connection}"));
+        }
+        if let Some(failure) = self.failure {
+            to.line(failure);
+        }
+        for (name, ledger) in [("sends", &self.send), ("receives", &self.receive)] {
+            to.line(format_args!("{name}: {} posted, {} ended", ledger.head(), ledger.retired()));
+        }
+        self.queues.dump(to);
     }
 
     /// Closes it, and tells whether it had ever worked.

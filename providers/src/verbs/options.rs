@@ -36,6 +36,9 @@ pub struct DeviceOptions {
     /// Drives a NIC whose chip is unknown as if it were this one, or else `BELLPULL_BRING_UP`.
     /// With neither, such a NIC is refused.
     pub bring_up: Option<BringUp>,
+    /// Whether an mlx5 may push requests through write-combining memory, or else
+    /// `BELLPULL_BLUEFLAME`. It may by default; turn it off where such stores go astray.
+    pub blueflame: Option<bool>,
 }
 
 /// A known chip that an unknown one is taken to be like, for trying new hardware on a test machine.
@@ -111,6 +114,7 @@ impl DeviceOptions {
             model: or(self.model.clone(), "BELLPULL_MODEL", |words| Ok(words.to_owned()))?,
             path: self.path.or(&PathSettings::from_environment()?),
             bring_up: or(self.bring_up, "BELLPULL_BRING_UP", BringUp::parse)?,
+            blueflame: or(self.blueflame, "BELLPULL_BLUEFLAME", text::switch)?,
         })
     }
 }
