@@ -104,6 +104,21 @@ impl Client {
         Ok(())
     }
 
+    /// Runs `work`, which may overwrite the region's first `len` bytes, and then puts them back.
+    pub fn preserving<T>(
+        &mut self,
+        len: usize,
+        work: impl FnOnce(&mut Self) -> Result<T>,
+    ) -> Result<T> {
+        let (key, mut saved) = (self.bytes.clone(), vec![0u8; len]);
+        self.peer()?.get(&key, 0, &mut saved[..]).wait().context("cannot read the region")?;
+        let result = work(self);
+        let mut peer = self.peer()?;
+        let restored = peer.flush().and_then(|()| peer.put(&key, 0, &saved[..]).wait());
+        let value = result?;
+        restored.context("cannot put the region's bytes back").map(|()| value)
+    }
+
     /// Waits until everything is in the server's memory, and says goodbye.
     pub fn close(mut self) -> Result<()> {
         Ok(self.worker.close(self.id)?)

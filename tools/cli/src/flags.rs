@@ -21,7 +21,7 @@ pub struct DeviceFlags {
     devices: Vec<String>,
 
     /// How long a peer may leave work unanswered [default: 5s]
-    #[arg(long, value_name = "TIME", value_parser = timeout)]
+    #[arg(long, value_name = "TIME", value_parser = time)]
     timeout: Option<Duration>,
 
     /// Make soft or a model drop this share of its packets, such as 0.05 or 5%
@@ -162,12 +162,12 @@ pub fn count(typed: &str) -> Result<u64> {
 }
 
 /// As with timeout(1), a bare number is seconds.
-fn timeout(typed: &str) -> Result<Duration> {
+pub fn time(typed: &str) -> Result<Duration> {
     let time = text::duration(typed).or_else(|error| match typed.trim().parse::<f64>() {
         Ok(_) => text::duration(&format!("{typed}s")).map_err(|_| error),
         Err(_) => Err(error),
     })?;
-    ensure!(!time.is_zero(), "no peer can answer in no time");
+    ensure!(!time.is_zero(), "it must be more than 0");
     Ok(time)
 }
 

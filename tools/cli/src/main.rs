@@ -2,17 +2,22 @@
 
 mod address;
 mod atomic;
+mod bench;
 mod client;
 mod decode;
+mod doctor;
 mod emulate;
 mod flags;
 mod get;
+mod info;
+mod inventory;
 mod output;
 mod pattern;
 mod put;
 mod secret;
 mod selftest;
 mod serve;
+mod sysfs;
 mod target;
 mod timing;
 
@@ -57,6 +62,12 @@ enum Command {
     Selftest(selftest::Arguments),
     /// Explain the mlx5 error CQEs in a log, or any mlx5 or bnxt WQE or CQE
     Decode(decode::Arguments),
+    /// Measure latency and bandwidth, and check the data
+    Bench(bench::Arguments),
+    /// List the devices, and say which would be chosen
+    Info(info::Arguments),
+    /// Find what is wrong with this host, or with the way to a peer
+    Doctor(doctor::Arguments),
     /// Run an unmodified verbs program on a virtual NIC
     Emulate(emulate::Arguments),
     /// Print a shell's completion script
@@ -71,7 +82,8 @@ fn main() -> ExitCode {
     let Arguments { command, verbose } = Arguments::parse();
     start_logging(verbose, &command);
     // A check that was cut short has not passed.
-    let gives_verdict = matches!(command, Command::Selftest(_));
+    let gives_verdict =
+        matches!(command, Command::Selftest(_) | Command::Bench(_) | Command::Doctor(_));
     let result = match command {
         Command::Serve(arguments) => serve::run(&arguments),
         Command::Put(arguments) => put::run(&arguments),
@@ -79,6 +91,9 @@ fn main() -> ExitCode {
         Command::Atomic(arguments) => atomic::run(&arguments),
         Command::Selftest(arguments) => selftest::run(&arguments),
         Command::Decode(arguments) => decode::run(&arguments),
+        Command::Bench(arguments) => bench::run(&arguments),
+        Command::Info(arguments) => info::run(&arguments),
+        Command::Doctor(arguments) => doctor::run(&arguments),
         Command::Emulate(arguments) => return emulate::run(arguments),
         Command::Completions { shell } => complete(shell),
     };

@@ -46,6 +46,19 @@ pub fn byte_bar(len: usize) -> ProgressBar {
     bar(len, "{wide_bar} {bytes}/{total_bytes}, {bytes_per_sec}, {eta} left")
 }
 
+/// A bar for `len` pieces of work, the present one of which is its message.
+pub fn step_bar(len: usize) -> ProgressBar {
+    bar(len, "{msg:28} {wide_bar} {pos}/{len}")
+}
+
+/// `4096` as `4 KiB`. What is no whole multiple of a unit stays in bytes.
+pub fn size(bytes: usize) -> String {
+    let units = [(30, "GiB"), (20, "MiB"), (10, "KiB")];
+    let unit = units.into_iter().find(|&(shift, _)| bytes > 0 && bytes.trailing_zeros() >= shift);
+    let (shift, name) = unit.unwrap_or((0, "B"));
+    format!("{} {name}", bytes >> shift)
+}
+
 fn bar(len: usize, template: &str) -> ProgressBar {
     let style = ProgressStyle::with_template(template).expect("the templates are well formed");
     ProgressBar::new(len as u64).with_style(style).with_finish(ProgressFinish::AndClear)

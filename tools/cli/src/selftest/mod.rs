@@ -1,67 +1,139 @@
 //! `bellpull selftest`.
 
+mod attempt;
+mod climb;
 mod operations;
+mod report;
 
-use std::time::Duration;
-
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, bail};
 use bellpull::{Path, verbs};
+use serde_json::json;
 
-use self::operations::{CHECKS, EXTENT};
-use crate::client::Client;
+use self::attempt::{Attempt, Subject, Without};
+use crate::address::Address;
 use crate::flags::DeviceFlags;
+use crate::inventory::Inventory;
 use crate::output;
-use crate::target::Target;
+
+const NOTES: &str = "\
+On each device it climbs: open, create queues, first doorbell, each verb, ring wrap, and then every
+operation by RDMA against a second process. A last row goes through a mapping (p2p).
+
+If work fails or times out, it dumps the queues, tries again without BlueFlame and inline data, and
+prints a report to paste into a bug.
+
+Examples:
+  bellpull selftest
+  bellpull selftest --device mlx5_0 --peer node7";
 
 #[derive(clap::Args)]
+#[command(after_help = NOTES)]
 pub struct Arguments {
+    /// Also cross the wire, to this `bellpull serve`. The first 2 MiB of its region are
+    /// overwritten, and put back afterwards
+    #[arg(long, value_name = "ADDR")]
+    peer: Option<Address>,
+
+    /// Print the results as JSON
+    #[arg(long)]
+    json: bool,
+
     #[command(flatten)]
     device: DeviceFlags,
 }
 
+struct Row<'a> {
+    subject: Subject<'a>,
+    attempt: Attempt,
+    retries: Vec<(&'static str, Attempt)>,
+}
+
 pub fn run(arguments: &Arguments) -> Result<()> {
-    let mut names: Vec<_> = arguments.device.names().into_iter().map(String::from).collect();
-    if names.is_empty() {
-        for device in verbs::devices() {
+    let Arguments { peer, json, device: flags } = arguments;
+    let (devices, untested) = choose_devices(flags, peer.is_some())?;
+    let subjects = plan(&devices, peer.as_ref())?;
+    let width = devices.iter().map(String::len).fold("device".len(), usize::max);
+    let show = |text: String| if *json { Ok(()) } else { output::line(text) };
+
+    show(report::heading(width))?;
+    let mut rows = Vec::new();
+    for subject in subjects {
+        let row = Row::test(flags, subject);
+        show(row.line(width))?;
+        rows.push(row);
+    }
+    for (name, why) in &untested {
+        show(format!("{name:width$} NOT TESTED: {why}"))?;
+    }
+
+    let failed: Vec<_> = rows.iter().filter(|row| row.attempt.failure.is_some()).collect();
+    let report = (!failed.is_empty()).then(|| report::bug_report(flags, &failed));
+    if let Some(report) = &report {
+        show(format!("\nIf `bellpull doctor` finds no cause, paste this into a bug.\n\n{report}"))?;
+    }
+    if *json {
+        let untested = untested.iter().map(|(name, why)| json!({ "device": name, "reason": why }));
+        output::line(json!({
+            "ok": failed.is_empty(),
+            "rows": rows.iter().map(Row::to_json).collect::<Vec<_>>(),
+            "untested": untested.collect::<Vec<_>>(),
+            "report": report,
+        }))?;
+    }
+    let first = failed.first().and_then(|row| Some((row, row.attempt.failure.as_ref()?)));
+    let Some((row, failure)) = first else { return Ok(()) };
+    bail!("{} failed at {}: {}", row.subject.device, failure.step, failure.error)
+}
+
+/// The names of the devices to test, and of those that cannot be, with the reason.
+type Choice = (Vec<String>, Vec<(String, String)>);
+
+/// Those that were named; or else, for a peer, the one that a program would get; or else all.
+fn choose_devices(flags: &DeviceFlags, for_peer: bool) -> Result<Choice> {
+    let (mut names, mut untested) = Choice::default();
+    names.extend(flags.names().into_iter().map(String::from));
+    if names.is_empty() && for_peer {
+        names.push(verbs::open(&flags.device_options(None))?.name().to_owned());
+    } else if names.is_empty() {
+        let inventory = Inventory::take(flags)?;
+        inventory.chosen.map_err(|why| anyhow!(why))?;
+        for device in inventory.devices {
             match device.unusable {
-                Some(why) => output::note(format_args!("not testing {}: {why}", device.name)),
+                Some(why) => untested.push((device.name, why)),
                 None => names.push(device.name),
             }
         }
     }
-    let first = names.first().context("there is no usable device")?;
-    let rows = names.iter().map(|name| (name, Path::Rdma)).chain([(first, Path::P2p)]);
-    let heads: String = CHECKS.iter().map(|check| format!(" {:>10}", check.name)).collect();
-    output::line(format_args!("{:14} {:4}{heads}  result", "device", "path"))?;
-    let mut failures = 0;
-    for (name, path) in rows {
-        match test(&arguments.device.only(name), path) {
-            Ok(times) => {
-                let cell =
-                    |time: &Option<_>| format!(" {:>10}", time.map_or("-".into(), output::time));
-                let cells: String = times.iter().map(cell).collect();
-                output::line(format_args!("{name:14} {path:4}{cells}  ok"))?;
-            }
-            Err(error) => {
-                failures += 1;
-                output::line(format_args!("{name:14} {path:4} FAILED: {error:#}"))?;
-            }
-        }
-    }
-    ensure!(failures == 0, "{failures} of {} rows failed", names.len() + 1);
-    Ok(())
+    Ok((names, untested))
 }
 
-fn test(flags: &DeviceFlags, path: Path) -> Result<Vec<Option<Duration>>> {
-    let engine = flags.open(Some(path))?;
-    let target = Target::start(flags, EXTENT, engine.timeout())?;
-    let mut client = Client::connect(&engine, &target.address, Some(target.secret.clone()))?;
-    let (bytes, words) = (client.bytes.clone(), client.words()?.ok());
-    let mut times = Vec::new();
-    for check in &CHECKS {
-        let key = if check.needs_atomics { words.as_ref() } else { Some(&bytes) };
-        let mut peer = client.peer()?;
-        times.push(key.map(|key| (check.run)(&mut peer, key)).transpose().context(check.name)?);
+fn plan<'a>(devices: &[String], peer: Option<&'a Address>) -> Result<Vec<Subject<'a>>> {
+    let first = devices.first().context("there is no usable device; run `bellpull doctor`")?;
+    let subject = |device: &String, path, peer| Subject { device: device.clone(), path, peer };
+    let mut subjects = Vec::new();
+    for device in devices {
+        subjects.push(subject(device, Path::Rdma, None));
+        subjects.extend(peer.map(|peer| subject(device, Path::Rdma, Some(peer))));
     }
-    client.close().map(|()| times)
+    subjects.push(subject(first, Path::P2p, None));
+    Ok(subjects)
+}
+
+impl<'a> Row<'a> {
+    fn test(flags: &DeviceFlags, subject: Subject<'a>) -> Self {
+        let attempt = Attempt::make(flags, &subject, Without::Nothing);
+        let mut retries: Vec<(_, Attempt)> = Vec::new();
+        for (name, without) in [
+            ("without BlueFlame", Without::BlueFlame),
+            ("without BlueFlame or inline data", Without::BlueFlameOrInline),
+        ] {
+            let latest = retries.last().map_or(&attempt, |(_, retry)| retry);
+            let Some(failure) = latest.failure.as_ref().filter(|f| f.dump.is_some()) else { break };
+            // Only the climb can do without inline data.
+            if without == Without::BlueFlame || climb::STEPS.iter().any(|s| s.0 == failure.step) {
+                retries.push((name, Attempt::make(flags, &subject, without)));
+            }
+        }
+        Self { subject, attempt, retries }
+    }
 }

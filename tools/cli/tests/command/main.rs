@@ -1,6 +1,9 @@
 //! The `bellpull` command, run as separate processes.
 
+mod bench;
 mod decode;
+mod diagnosis;
+mod faulty;
 mod input;
 mod rig;
 mod selftest;
@@ -16,7 +19,9 @@ const ON_EACH_DEVICE: &[Case<str>] = cases![
     decode::a_trace_shows_request_doorbell_and_completion,
     transfers::a_large_file_by_rdma,
     transfers::four_adders_by_rdma,
-    selftest::passes
+    selftest::passes,
+    bench::measures_each_operation,
+    diagnosis::a_sound_device_is_found_sound
 ];
 
 /// The same flags, on the devices whose mapped atomics differ.
@@ -40,6 +45,14 @@ const ONCE: &[Case<()>] = cases![
     server::keeps_a_secret,
     server::works_without_atomics,
     server::uses_several_devices,
+    selftest::crosses_the_wire_and_puts_the_bytes_back,
+    selftest::catches_wrong_data,
+    selftest::dumps_and_retries_after_a_timeout,
+    bench::sweeps_a_server_and_puts_the_bytes_back,
+    bench::names_the_first_wrong_offset,
+    diagnosis::info_describes_cards_that_it_cannot_open,
+    diagnosis::doctor_finds_each_fault_and_its_remedy,
+    diagnosis::doctor_stops_at_the_first_step_that_fails,
 ];
 
 fn main() -> ExitCode {
@@ -53,6 +66,7 @@ fn main() -> ExitCode {
     for device in devices() {
         let flags = format!("--device {device} --timeout 30s");
         add(&device, &flags, ON_EACH_DEVICE);
+        add(&device, &device, cases![selftest::a_dump_shows_the_latest_request]);
         if device.starts_with("bnxt-p") {
             add(&format!("{device}/loss"), &format!("{flags} --loss 5% --seed 7"), ON_EACH_DEVICE);
         } else {

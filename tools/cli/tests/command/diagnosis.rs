@@ -1,0 +1,163 @@
+//! `bellpull info` and `bellpull doctor`, on made-up hosts and on real devices.
+
+use std::fs;
+use std::os::unix::fs::symlink;
+
+use bellpull_tests::Outcome;
+use serde_json::{Value, json};
+use tempfile::TempDir;
+
+use crate::rig::{Ended, Server, bellpull, run};
+
+/// One `PATH = TEXT` or `PATH -> TARGET` a line.
+const SICK_HOST: &str = "
+    class/infiniband_verbs/abi_version = 6
+    class/infiniband_verbs/uverbs9000/ibdev = mlx5_0
+    class/infiniband_verbs/uverbs9000/abi_version = 1
+    class/infiniband_verbs/uverbs9001/ibdev = bnxt_re0
+    class/infiniband_verbs/uverbs9001/abi_version = 8
+    class/net/eth7/mtu = 1500
+
+    bus/pci/devices/0000:3b:00.0/vendor = 0x15b3
+    bus/pci/devices/0000:3b:00.0/driver -> ../../drivers/mlx5_core
+    bus/pci/devices/0000:3b:00.0/infiniband/mlx5_0/name = mlx5_0
+    bus/pci/devices/0000:3b:00.0/current_link_speed = 8.0 GT/s PCIe
+    bus/pci/devices/0000:3b:00.0/current_link_width = 8
+    bus/pci/devices/0000:3b:00.0/max_link_speed = 16.0 GT/s PCIe
+    bus/pci/devices/0000:3b:00.0/max_link_width = 16
+    bus/pci/devices/0000:3b:00.0/numa_node = 1
+    class/infiniband/mlx5_0/device -> ../../../bus/pci/devices/0000:3b:00.0
+    class/infiniband/mlx5_0/fw_ver = 22.36.1010
+    class/infiniband/mlx5_0/ports/1/state = 4: ACTIVE
+    class/infiniband/mlx5_0/ports/1/link_layer = Ethernet
+    class/infiniband/mlx5_0/ports/1/rate = 100 Gb/sec (4X EDR)
+    class/infiniband/mlx5_0/ports/1/gids/0 = 0000:0000:0000:0000:0000:ffff:c000:0201
+    class/infiniband/mlx5_0/ports/1/gid_attrs/types/0 = IB/RoCE v1
+    class/infiniband/mlx5_0/ports/1/gids/1 = fe80:0000:0000:0000:0000:0000:0000:0001
+    class/infiniband/mlx5_0/ports/1/gid_attrs/types/1 = RoCE v2
+    class/infiniband/mlx5_0/ports/1/gid_attrs/ndevs/1 = eth7
+    class/infiniband/mlx5_0/ports/1/gids/2 = 0000:0000:0000:0000:0000:0000:0000:0000
+    class/infiniband/mlx5_0/ports/1/counters/symbol_error = N/A (no PMA)
+    class/infiniband/mlx5_0/ports/1/hw_counters/out_of_buffer = 0
+    class/infiniband/mlx5_0/ports/1/hw_counters/packet_seq_err = 17
+    class/infiniband/mlx5_0/ports/1/hw_counters/np_cnp_sent = 900
+    class/infiniband/mlx5_0/ports/2/state = 2: INIT
+    class/infiniband/mlx5_0/ports/2/link_layer = InfiniBand
+
+    class/infiniband/bnxt_re0/device/vendor = 0x14e4
+    class/infiniband/bnxt_re0/device/numa_node = -1
+    class/infiniband/bnxt_re0/device/current_link_speed = Unknown
+    class/infiniband/bnxt_re0/ports/1/state = 1: DOWN
+    class/infiniband/bnxt_re0/ports/1/link_layer = Ethernet
+    bus/pci/devices/0000:5e:00.0/driver -> ../../drivers/bnxt_en
+";
+
+fn sysfs(description: &str) -> Outcome<TempDir> {
+    let root = tempfile::tempdir()?;
+    for line in description.lines().map(str::trim).filter(|line| !line.is_empty()) {
+        let (path, rest) = line.split_once(' ').unwrap();
+        let path = root.path().join(path);
+        fs::create_dir_all(path.parent().unwrap())?;
+        match rest.split_once(' ').unwrap() {
+            ("->", target) => symlink(target, path)?,
+            (_, text) => fs::write(path, format!("{text}\n"))?,
+        }
+    }
+    Ok(root)
+}
+
+fn on(host: &TempDir, words: &str) -> Outcome<Ended> {
+    run(bellpull(words).env("SYSFS_PATH", host.path()))
+}
+
+/// Each finding as one line.
+fn findings(report: &str) -> Outcome<Vec<String>> {
+    let report: Value = serde_json::from_str(report)?;
+    let line = |finding: &Value| {
+        let fields = ["subject", "check", "level", "text", "remedy"];
+        fields.map(|field| finding[field].as_str().unwrap_or_default()).join("|")
+    };
+    Ok(report["findings"].as_array().unwrap().iter().map(line).collect())
+}
+
+pub fn info_describes_cards_that_it_cannot_open(_: &()) -> Outcome {
+    let host = sysfs(SICK_HOST)?;
+    let info = on(&host, "info --json")?.json();
+    assert_eq!(info["chosen"], "soft");
+    assert!(info["reason"].as_str().unwrap().ends_with("after bnxt_re0, mlx5_0"));
+    let (bnxt, mlx5) = (&info["devices"][0], &info["devices"][1]);
+    assert!(bnxt["unusable"].as_str().unwrap().contains("ABI 8"), "{bnxt}");
+    assert_eq!([&bnxt["pci"]["numa_node"], &bnxt["pci"]["link"]], [&Value::Null; 2]);
+    let gids = json!([
+        { "index": 0, "address": "192.0.2.1", "kind": "RoCE v1", "interface": null },
+        { "index": 1, "address": "fe80::1", "kind": "RoCE v2", "interface": "eth7" },
+    ]);
+    assert_eq!(mlx5["ports"][0]["gids"], gids);
+
+    let text = on(&host, "info --device mlx5_0")?.failed("uverbs9000");
+    for fact in ["22.36.1010", "0000:3b:00.0, 8 GT/s x8 of 16 GT/s x16, NUMA node 1", "100 Gb/sec"]
+    {
+        assert!(text.contains(fact), "{fact}: {text}");
+    }
+    on(&host, "info --device mlx5_1")?.failed("there are bnxt_re0, mlx5_0, soft");
+    Ok(())
+}
+
+pub fn doctor_finds_each_fault_and_its_remedy(_: &()) -> Outcome {
+    let found = findings(&on(&sysfs(SICK_HOST)?, "doctor --json")?.failed("checks failed"))?;
+    for (start, detail) in [
+        ("host|modules|warning|bnxt_en drives 0000:5e:00.0,", "modprobe bnxt_re"),
+        ("bnxt_re0|open|failure", "ABI 8"),
+        ("bnxt_re0|link|failure|port 1 is down", "cable"),
+        ("mlx5_0|open|failure", "pass /dev/infiniband in"),
+        ("mlx5_0|PCIe|warning", "slot"),
+        ("mlx5_0|link|ok", "100 Gb/sec"),
+        ("mlx5_0|link|warning|port 2", "opensm"),
+        ("mlx5_0|GIDs|warning|port 1 has only link-local", "dev eth7"),
+        ("mlx5_0|MTU|warning|eth7 has MTU 1500", "ip link set eth7 mtu"),
+        ("mlx5_0|counters|warning|port 1 has seen lost packets: packet_seq_err 17|", "PFC"),
+        ("mlx5_0|counters|warning|port 1 has seen congestion: np_cnp_sent 900|", "ECN"),
+        ("soft|open|ok", ""),
+    ] {
+        let matches = |line: &String| line.starts_with(start) && line.contains(detail);
+        assert!(found.iter().any(matches), "{start}: {found:#?}");
+    }
+    assert!(!found.iter().any(|line| line.contains("out_of_buffer") || line.contains("mlx5_ib")));
+
+    let no_uverbs = sysfs("class/infiniband/rxe0/parent = eth0")?;
+    assert!(
+        on(&no_uverbs, "doctor")?.failed("modules of host").contains("remedy: modprobe ib_uverbs")
+    );
+    assert!(on(&sysfs("")?, "doctor")?.text().contains("the kernel has no RDMA device"));
+    Ok(())
+}
+
+pub fn doctor_stops_at_the_first_step_that_fails(_: &()) -> Outcome {
+    let server = Server::start("1M", "--device soft")?;
+    let words = "doctor --peer ADDR --json";
+    let last_steps = |ended: Ended, step: &str| -> Outcome<String> {
+        let found = findings(&ended.failed(&format!("{step} of peer")))?;
+        let steps = found.iter().filter(|line| line.starts_with("peer "));
+        Ok(steps.map(|line| line.split('|').nth(1).unwrap()).collect::<Vec<_>>().join(", "))
+    };
+    let lost = server.run(&format!("{words} --loss 1 --ack-timeout 5ms"))?;
+    assert_eq!(last_steps(lost, "small read")?, "name, TCP, handshake, small read");
+    let stranger = run(server.client(words).env("BELLPULL_SECRET", "x"))?;
+    assert_eq!(last_steps(stranger, "handshake")?, "name, TCP, handshake");
+    let mut late = server.client(words);
+    drop(server);
+    assert_eq!(last_steps(run(&mut late)?, "TCP")?, "name, TCP");
+    Ok(())
+}
+
+pub fn a_sound_device_is_found_sound(flags: &str) -> Outcome {
+    let server = Server::start("1M", flags)?;
+    let report = server.run("doctor ADDR")?.text();
+    assert!(report.contains("ok    large read     256 KiB"), "{report}");
+    let info = server.run("info --json")?.json();
+    let device = &info["devices"][0];
+    assert_eq!((&device["name"], &device["unusable"]), (&info["chosen"], &Value::Null));
+    assert_eq!(device["ports"][0]["state"], "active");
+    assert!(device["ports"][0]["gids"][0]["address"].is_string(), "{device}");
+    Ok(())
+}
