@@ -52,6 +52,14 @@ mod modelled {
             Self { items: Default::default(), len: 0.into(), capacity }
         }
 
+        pub fn capacity(&self) -> usize {
+            self.capacity
+        }
+
+        pub fn len(&self) -> usize {
+            self.items.lock().unwrap().len()
+        }
+
         pub fn push(&self, item: T) -> Result<(), T> {
             let mut items = self.items.lock().unwrap();
             if items.len() == self.capacity {
