@@ -20,6 +20,8 @@ struct lane {
     struct ibv_qp_ex *qpx;
 };
 
+/* libbnxt_re's ibv_wr_* calls write the header of only the last request of a batch. */
+static int is_bnxt;
 static struct ibv_context *context;
 static struct ibv_pd *domain;
 static struct ibv_mr *key;
@@ -56,7 +58,8 @@ INLINED void post_each(const struct lane *lane, int opcode, unsigned flags, int 
     uint32_t lkey = key->lkey, rkey = key->rkey;
 #if EXTENDED
     struct ibv_qp_ex *qp = lane->qpx;
-    qp->wr_flags = IBV_SEND_SIGNALED;
+    /* libbnxt_re needs IBV_SEND_INLINE here too. */
+    qp->wr_flags = flags | IBV_SEND_SIGNALED;
 #else
     struct ibv_qp *qp = lane->qp;
     struct ibv_sge sge = {.lkey = lkey};
@@ -122,7 +125,7 @@ COUNTER void count_batch(const struct lane *lane, uint64_t count)
     uint32_t rkey = key->rkey;
 #if EXTENDED
     struct ibv_qp_ex *qp = lane->qpx;
-    for (uint64_t first = 0; first < count; first += 16) {
+    for (uint64_t first = 0; first < count && !is_bnxt; first += 16) {
         ibv_wr_start(qp);
         for (uint64_t i = first, value; i < first + 16; i++) {
             qp->wr_id = value = i;
@@ -132,7 +135,8 @@ COUNTER void count_batch(const struct lane *lane, uint64_t count)
         }
         CHECK(ibv_wr_complete(qp) == 0);
     }
-#else
+    if (!is_bnxt) return;
+#endif
     uint64_t values[16];
     struct ibv_sge sges[16];
     struct ibv_send_wr wrs[16] = {0}, *bad;
@@ -149,7 +153,6 @@ COUNTER void count_batch(const struct lane *lane, uint64_t count)
         }
         CHECK(ibv_post_send(lane->qp, wrs, &bad) == 0);
     }
-#endif
 }
 
 /* Takes one completion, if there is one. */
@@ -192,6 +195,7 @@ static void open_device(void)
 {
     struct ibv_device **devices = ibv_get_device_list(NULL);
     CHECK(devices && devices[0] && (context = ibv_open_device(devices[0])));
+    is_bnxt = !strncmp(ibv_get_device_name(devices[0]), "bnxt", 4);
     ibv_free_device_list(devices);
     CHECK((domain = ibv_alloc_pd(context)));
     CHECK((words = aligned_alloc(4096, 16 * DEPTH)));
