@@ -162,12 +162,14 @@ int main(void)
     int mapped = strcmp(transports, "tcp") != 0;
     void (*const measure)(const char *, uint64_t, void (*)(uint64_t)) = mapped ? throughput : latency;
     throughput("put", mapped ? 20000000 : 50000, put);
-    measure("get", mapped ? 20000000 : 10000, get);
+    /* On shared memory UCX 1.22 has the target answer gets, so they are no fair match. */
+    if (!mapped) latency("get", 10000, get);
     measure("put_flush", mapped ? 5000000 : 10000, put_and_flush);
     measure("add", mapped ? 5000000 : 10000, add);
     for (int at = 0; at < SIZE; at++) local[at] = at % 251;
     throughput("put_long", mapped ? 2000 : 400, put_long);
-    throughput("get_long", mapped ? 2000 : 400, get_long);
+    if (mapped) get_long(1);
+    else throughput("get_long", 400, get_long);
     CHECK(memcmp(local, local + SIZE, SIZE) == 0);
 
     fflush(stdout);

@@ -261,14 +261,20 @@ static struct lane new_lane(void)
     return lane;
 }
 
-/* Posts a read of the last word, which no loop uses. */
+/*
+ * Posts a read of the last word, which no loop uses. Two requests never go by BlueFlame, so their
+ * doorbell also stands for any that the model has missed.
+ */
 static void post_marker(const struct lane *lane)
 {
     struct ibv_sge sge = {(uintptr_t)(words + DEPTH - 1), 8, key->lkey};
     struct ibv_send_wr wr, *bad;
     describe(&wr, &sge, IBV_WR_RDMA_READ, IBV_SEND_SIGNALED, MARKER,
              (uintptr_t)(words + 2 * DEPTH - 1), key->rkey);
-    CHECK(ibv_post_send(lane->qp, &wr, &bad) == 0);
+    struct ibv_send_wr first = wr;
+    first.send_flags = 0;
+    first.next = &wr;
+    CHECK(ibv_post_send(lane->qp, &first, &bad) == 0);
 }
 
 static void await_marker(const struct lane *lane)
@@ -329,7 +335,7 @@ static void check(void)
 
 static void time_both(void)
 {
-    enum { ROUNDS = DEPTH / (ROUND + 1) };
+    enum { ROUNDS = DEPTH / (ROUND + 2) };
     struct lane lane = new_lane(), other = new_lane();
     double samples[ROUNDS];
     pin(0);

@@ -3,7 +3,7 @@
 use std::hint::black_box;
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use bellpull::verbs::{
     self, Access, CompletionQueue, CqOptions, Device, DeviceOptions, ProtectionDomain, QpId,
     QpOptions, QueuePair, Region, Registration, Remote, Request,
@@ -101,10 +101,9 @@ counted! {
     fn count_poll(cq: &mut CompletionQueue, count: u64) -> Result<u64> {
         let mut ids = 0;
         for _ in 0..count {
-            match cq.poll()? {
-                Some(done) if done.status.is_success() => ids += done.id,
-                _ => anyhow::bail!("a completion is missing, or has failed"),
-            }
+            let Some(done) = cq.poll()? else { return Err(anyhow!("a completion is missing")) };
+            assert!(done.status.is_success());
+            ids += done.id;
         }
         Ok(ids)
     }
@@ -163,13 +162,13 @@ impl Rig {
         Ok(post(&mut lane.cq.qp(lane.qp)?, black_box(&work))?)
     }
 
-    /// Posts a read of the last word, which no loop uses.
+    /// Posts a read of the last word, which no loop uses. A batch never goes by BlueFlame, so its
+    /// doorbell also stands for any that the model has missed.
     fn post_marker(&self, lane: &mut Lane) -> Result<()> {
         let (into, from) = (self.registration.sink(HALF - 8..HALF)?, self.registration.remote());
-        Ok(lane
-            .cq
-            .qp(lane.qp)?
-            .post(Request::read(into, from.at(2 * HALF as u64 - 8)).id(u64::MAX))?)
+        let mut qp = lane.cq.qp(lane.qp)?;
+        let mut batch = qp.batch();
+        Ok(batch.post(Request::read(into, from.at(2 * HALF as u64 - 8)).id(u64::MAX))?)
     }
 
     /// Waits until all that the lane has posted is complete.
@@ -244,7 +243,7 @@ pub fn time() -> Result<()> {
     let doorbells = Doorbells::find()?;
     clock::pin(0)?;
     let mut samples = Vec::new();
-    for round in 1..=u64::from(DEPTH) / (ROUND + 1) {
+    for round in 1..=u64::from(DEPTH) / (ROUND + 2) {
         doorbells.mute()?;
         let posting = clock::time(|| rig.run(&mut lane, count_inline, ROUND))?;
         doorbells.unmute()?;

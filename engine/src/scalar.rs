@@ -1,6 +1,6 @@
 //! The numbers that transfers and atomics carry, and the ways to combine two of them.
 
-use bellpull_providers::error;
+use bellpull_providers::{error, racy};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use crate::Result;
@@ -49,10 +49,28 @@ pub trait Sealed: Copy + FromBytes + IntoBytes + Immutable {
     fn reduce(op: Reduce, target: Self, origin: Self) -> Self;
 }
 
+/// Compiles `$body` once for each operation, in which `$op` is a constant.
+macro_rules! with_constant {
+    ($which:expr, $op:ident => $body:expr) => {
+        with_constant!($which, $op => $body;
+            Sum Product Min Max And Or Xor LogicalAnd LogicalOr LogicalXor Replace NoOp)
+    };
+    ($which:expr, $op:ident => $body:expr; $($name:ident)*) => {
+        match $which {
+            $(Reduce::$name => { let $op = Reduce::$name; $body })*
+        }
+    };
+}
+
 impl Reduce {
-    pub(crate) fn check<T: Scalar>(self) -> Result<()> {
+    #[inline(always)]
+    pub(crate) fn is_defined_for<T: Scalar>(self) -> bool {
         use Reduce::{Max, Min, NoOp, Product, Replace, Sum};
-        if !T::IS_INTEGER && !matches!(self, Sum | Product | Min | Max | Replace | NoOp) {
+        T::IS_INTEGER || matches!(self, Sum | Product | Min | Max | Replace | NoOp)
+    }
+
+    pub(crate) fn check<T: Scalar>(self) -> Result<()> {
+        if !self.is_defined_for::<T>() {
             let name = std::any::type_name::<T>();
             return Err(error!(InvalidInput, "{self:?} is defined for integers, not for {name}"));
         }
@@ -61,16 +79,42 @@ impl Reduce {
 
     /// Combines each element. The operation is chosen outside the loop, so that it vectorises.
     pub(crate) fn apply<T: Scalar>(self, target: &mut [T], origin: &[T]) {
-        macro_rules! each {
-            ($($op:ident)*) => {
-                match self {
-                    $(Self::$op => for (target, &origin) in target.iter_mut().zip(origin) {
-                        *target = T::reduce(Self::$op, *target, origin);
-                    })*
-                }
-            };
+        with_constant!(self, op => op.apply_to(target, origin))
+    }
+
+    /// As [`apply`](Self::apply), to elements that other processes can reach. It is not atomic.
+    ///
+    /// # Safety
+    ///
+    /// As many elements as `origin` has must be mapped for writing at `target`, with no reference
+    /// to them alive.
+    pub(crate) unsafe fn apply_in_place<T: Scalar>(self, mut target: *mut u8, origin: &[T]) {
+        let mut blocks = origin.chunks_exact(64 / size_of::<T>());
+        with_constant!(self, op => {
+            for origin in &mut blocks {
+                // SAFETY: the caller's promise, for these elements.
+                let mut block: [u64; 8] = zerocopy::transmute!(unsafe { racy::read_block(target) });
+                op.apply_to(<[T]>::mut_from_bytes(block.as_mut_bytes()).unwrap_or_default(), origin);
+                // SAFETY: as above.
+                unsafe { racy::write_block(target, zerocopy::transmute!(block)) };
+                target = target.wrapping_add(64);
+            }
+            for &origin in blocks.remainder() {
+                let mut value = T::default();
+                // SAFETY: as above.
+                unsafe { racy::read(target, value.as_mut_bytes()) };
+                // SAFETY: as above.
+                unsafe { racy::write(target, T::reduce(op, value, origin).as_bytes()) };
+                target = target.wrapping_add(size_of::<T>());
+            }
+        })
+    }
+
+    #[inline(always)]
+    fn apply_to<T: Scalar>(self, target: &mut [T], origin: &[T]) {
+        for (target, &origin) in target.iter_mut().zip(origin) {
+            *target = T::reduce(self, *target, origin);
         }
-        each!(Sum Product Min Max And Or Xor LogicalAnd LogicalOr LogicalXor Replace NoOp)
     }
 }
 

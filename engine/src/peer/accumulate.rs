@@ -80,6 +80,22 @@ impl<T: Scalar> Operation for Accumulate<'_, T> {
 }
 
 impl<T: Scalar> Issue for Accumulate<'_, T> {
+    #[inline(always)]
+    fn direct(&mut self, peer: &mut Peer<'_>) -> Option<Result<u64>> {
+        let (all, bytes) = (Layout::contiguous(self.data.len()), size_of_val(self.data));
+        let is_plain = self.layouts == (all, all)
+            && self.previous.is_none()
+            && self.offset.is_multiple_of(size_of::<T>())
+            && self.op.is_defined_for::<T>();
+        if !(is_plain
+            && self.key.direct_atomics.admits(self.offset, bytes)
+            && peer.is_direct(self.key))
+        {
+            return None;
+        }
+        self.if_lock_is_free(peer).map(|result| result.map(|()| 0))
+    }
+
     fn issue(mut self, peer: &mut Peer<'_>, _: Option<SlotId>) -> Ended {
         self.check(peer)
             .and_then(|runs| match self.key.key.locked {

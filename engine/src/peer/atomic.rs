@@ -144,11 +144,13 @@ impl<T: Scalar> Issue for Atomic<'_, T> {
     fn direct(&mut self, peer: &mut Peer<'_>) -> Option<Result<u64>> {
         let Self { key, offset, change } = *self;
         let aligned = offset.is_multiple_of(size_of::<T>());
-        (peer.is_direct(key) && aligned && key.direct_atomics.admits(offset & !7, 8)).then(|| {
-            change.check()?;
-            peer.count_direct(size_of::<T>());
-            change.make_directly(View(key), offset & !7, 8 * (offset & 7))
-        })
+        if !(aligned && key.direct_atomics.admits(offset & !7, 8) && peer.is_direct(key))
+            || change.check().is_err()
+        {
+            return None;
+        }
+        peer.count_direct(size_of::<T>());
+        Some(change.make_directly(View(key), offset & !7, 8 * (offset & 7)))
     }
 
     fn issue(self, peer: &mut Peer<'_>, slot: Option<SlotId>) -> Ended {

@@ -207,13 +207,14 @@ struct Window<'d> {
 impl Peer<'_> {
     #[inline(always)]
     fn read_direct(&mut self, key: &Import, offset: usize, to: &mut [u8]) -> Option<Result<()>> {
-        (self.is_direct(key) && key.direct_reads.admits(offset, to.len())).then(|| {
-            self.count_direct(to.len());
-            let view = View(key);
-            // SAFETY: the gate is open only for ranges that are mapped.
-            unsafe { racy::read(view.at(offset), to) };
-            view.confirm()
-        })
+        if !(key.direct_reads.admits(offset, to.len()) && self.is_direct(key)) {
+            return None;
+        }
+        self.count_direct(to.len());
+        let view = View(key);
+        // SAFETY: the gate is open only for ranges that are mapped.
+        unsafe { racy::read(view.at(offset), to) };
+        Some(view.confirm())
     }
 
     fn read_value(

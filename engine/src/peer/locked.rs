@@ -42,6 +42,26 @@ impl<T: Scalar> Accumulate<'_, T> {
         result
     }
 
+    /// Does a short, contiguous accumulate into a mapping whose gate for atomics has admitted it.
+    #[inline(always)]
+    pub(super) fn if_lock_is_free(&self, peer: &mut Peer<'_>) -> Option<Result<()>> {
+        // Only a key with all three rights comes with the lock.
+        let (lock, token) = self.key.attachment.as_ref().ok()?.lock.as_ref()?;
+        let (lock, view, bytes) =
+            (lock.start().cast::<u64>(), View(self.key), size_of_val(self.data));
+        let held = u64::from(*token) << 32 | peer.next_hold() & u64::from(u32::MAX);
+        // SAFETY: the lock is an aligned word that the key keeps mapped, and so is the range.
+        unsafe {
+            if bytes > HOLD || racy::compare_swap(lock, 0, held) != 0 {
+                return None;
+            }
+            self.op.apply_in_place(view.at(self.offset), self.data);
+            u64::store(lock, 0);
+        }
+        peer.count_direct(bytes);
+        Some(view.confirm())
+    }
+
     fn through_mapping(
         &mut self,
         peer: &mut Peer<'_>,
@@ -147,6 +167,7 @@ fn no_lock() -> Error {
 
 impl Peer<'_> {
     /// The lock word for a new hold. Its count lets the target tell many holds from one long one.
+    #[inline(always)]
     fn next_hold(&mut self) -> u64 {
         let word = &mut self.link_mut().lock_word;
         *word = *word & !u64::from(u32::MAX) | u64::from((*word as u32).wrapping_add(1));
@@ -185,7 +206,7 @@ impl Peer<'_> {
 
     /// Runs `call` with no deadline but the peer's silence.
     pub(super) fn patiently<T>(&mut self, call: impl FnOnce(&mut Peer<'_>) -> T) -> T {
-        let (index, batched) = (self.index, self.batched);
-        self.worker.until(None, |worker| call(&mut Peer { worker, index, batched }))
+        let (link, index, batched) = (self.link, self.index, self.batched);
+        self.worker.until(None, |worker| call(&mut Peer { worker, link, index, batched }))
     }
 }

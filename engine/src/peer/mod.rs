@@ -25,7 +25,7 @@ pub use signal::Signal;
 pub(crate) use talk::{Answer, Question};
 
 use crate::verbs::Connection;
-use crate::worker::{Ended, Link, Post, SlotId, late};
+use crate::worker::{Ended, Link, Post, Rail, SlotId, late};
 use crate::{Error, Memory, PeerId, Request, Result, Worker};
 
 /// A peer, borrowed from the [`Worker`] that is connected to it.
@@ -36,15 +36,23 @@ use crate::{Error, Memory, PeerId, Request, Result, Worker};
 /// [`fence`](Self::fence) orders the rest.
 pub struct Peer<'a> {
     pub(crate) worker: &'a mut Worker,
+    /// The worker's link at `index`, found once. No call of a peer's adds a link, so it stays put.
+    link: *mut Link,
     pub(crate) index: usize,
     /// Doorbells wait for the end of a batch.
     batched: bool,
 }
 
+// SAFETY: the pointer is only a shorter way to part of the worker, which is borrowed.
+unsafe impl Send for Peer<'_> {}
+
 impl<'a> Peer<'a> {
     #[inline(always)]
     pub(crate) fn new(worker: &'a mut Worker, index: usize) -> Self {
-        Self { worker, index, batched: false }
+        assert!(index < worker.links.len());
+        // Not by way of a reference, which the worker's own use of its links would invalidate.
+        let link = worker.links.as_mut_ptr().wrapping_add(index);
+        Self { worker, link, index, batched: false }
     }
 
     /// Its name in its worker.
@@ -187,17 +195,24 @@ impl<'a> Peer<'a> {
 
     #[inline(always)]
     fn reborrow(&mut self) -> Peer<'_> {
-        Peer { worker: self.worker, index: self.index, batched: self.batched }
+        Peer { worker: self.worker, link: self.link, index: self.index, batched: self.batched }
     }
 
     #[inline(always)]
     pub(crate) fn link(&self) -> &Link {
-        &self.worker.links[self.index]
+        // SAFETY: the link is the worker's, and that is borrowed for as long as the result.
+        unsafe { &*self.link }
     }
 
     #[inline(always)]
     fn link_mut(&mut self) -> &mut Link {
-        &mut self.worker.links[self.index]
+        self.link_and_rails().0
+    }
+
+    #[inline(always)]
+    fn link_and_rails(&mut self) -> (&mut Link, &mut [Rail]) {
+        // SAFETY: as in `link`. The rails are in another allocation.
+        (unsafe { &mut *self.link }, &mut self.worker.rails)
     }
 }
 

@@ -107,7 +107,7 @@ impl<'a, K: Operation> Op<'a, K> {
     #[inline(always)]
     pub fn wait(mut self) -> Result<K::Output, Failure<K>> {
         let Some(result) = self.kind.direct(&mut self.peer) else {
-            return K::Output::conclude(self.peer.wait_for(self.kind, self.timeout));
+            return K::Output::conclude(self.apart(Peer::wait_for));
         };
         if K::STORES {
             fence(Ordering::SeqCst);
@@ -121,7 +121,7 @@ impl<'a, K: Operation> Op<'a, K> {
         let ended = match self.kind.direct(&mut self.peer) {
             Some(result) => Ended { result, buffer: self.kind.into_buffer() },
             None if self.kind.posted(&mut self.peer) => return Ok(()),
-            None => self.peer.issue_within(self.kind, None, self.timeout),
+            None => self.apart(|mut peer, kind, timeout| peer.issue_within(kind, None, timeout)),
         };
         Self::accepted(ended)
     }
@@ -173,6 +173,19 @@ impl<'a, K: Operation> Op<'a, K> {
         request
     }
 
+    /// Takes the general way. The operation is built anew for the call, so that on the fast paths
+    /// it need never be in memory.
+    #[inline(always)]
+    fn apart(self, general: impl FnOnce(Peer<'a>, K, Option<Duration>) -> Ended) -> Ended {
+        #[cold]
+        #[inline(never)]
+        fn call(general: impl FnOnce() -> Ended) -> Ended {
+            general()
+        }
+        let Self { peer: Peer { worker, link, index, batched }, kind, timeout } = self;
+        call(move || general(Peer { worker, link, index, batched }, kind, timeout))
+    }
+
     #[inline(always)]
     fn accepted(Ended { result, buffer }: Ended) -> Result<(), Failure<K>> {
         result.map(drop).map_err(|error| K::Output::refusal(error, buffer))
@@ -180,7 +193,6 @@ impl<'a, K: Operation> Op<'a, K> {
 }
 
 impl Peer<'_> {
-    #[inline(never)]
     fn wait_for(self, kind: impl Issue, timeout: Option<Duration>) -> Ended {
         self.with_timeout(timeout, |peer| {
             let slot = peer.worker.slots.open();
@@ -200,24 +212,13 @@ impl Peer<'_> {
         })
     }
 
-    #[inline(always)]
     fn issue_within(
         &mut self,
         kind: impl Issue,
         slot: Option<SlotId>,
         timeout: Option<Duration>,
     ) -> Ended {
-        // By value, so that the caller's copy can stay in registers.
-        #[inline(never)]
-        fn issue(
-            peer: Peer<'_>,
-            kind: impl Issue,
-            slot: Option<SlotId>,
-            timeout: Option<Duration>,
-        ) -> Ended {
-            peer.with_timeout(timeout, |peer| peer.issue(kind, slot))
-        }
-        issue(self.reborrow(), kind, slot, timeout)
+        self.reborrow().with_timeout(timeout, |peer| peer.issue(kind, slot))
     }
 
     fn with_timeout<T>(
@@ -226,8 +227,8 @@ impl Peer<'_> {
         call: impl FnOnce(&mut Peer<'_>) -> T,
     ) -> T {
         let deadline = timeout.map(|timeout| self.worker.limit(timeout)).or(self.worker.deadline);
-        let Self { worker, index, batched } = self;
-        worker.until(deadline, |worker| call(&mut Peer { worker, index, batched }))
+        let Self { worker, link, index, batched } = self;
+        worker.until(deadline, |worker| call(&mut Peer { worker, link, index, batched }))
     }
 
     fn issue(&mut self, kind: impl Issue, slot: Option<SlotId>) -> Ended {

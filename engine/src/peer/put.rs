@@ -62,29 +62,25 @@ impl<D: Data> Issue for Put<'_, D> {
     #[inline(always)]
     fn direct(&mut self, peer: &mut Peer<'_>) -> Option<Result<u64>> {
         let Side::Bytes(bytes) = self.data.side() else { return None };
-        (peer.is_direct(self.key) && self.key.direct_writes.admits(self.offset, bytes.len())).then(
-            || {
-                peer.count_direct(bytes.len());
-                let view = View(self.key);
-                // SAFETY: the gate is open only for ranges that are mapped, and that no reference covers.
-                unsafe { racy::write(view.at(self.offset), bytes) };
-                view.confirm().map(|()| 0)
-            },
-        )
+        if !(self.key.direct_writes.admits(self.offset, bytes.len()) && peer.is_direct(self.key)) {
+            return None;
+        }
+        peer.count_direct(bytes.len());
+        let view = View(self.key);
+        // SAFETY: the gate is open only for ranges that are mapped, and that no reference covers.
+        unsafe { racy::write(view.at(self.offset), bytes) };
+        Some(view.confirm().map(|()| 0))
     }
 
     #[inline(always)]
     fn posted(&self, peer: &mut Peer<'_>) -> bool {
         let Side::Bytes(bytes) = self.data.side() else { return false };
+        let (key, deferred) = (self.key, peer.batched);
+        let (link, rails) = peer.link_and_rails();
         bytes.len() <= INLINE
-            && peer.link().posted_for == self.key.owner
-            && self.key.posted_writes.admits(self.offset, bytes.len())
-            && peer.worker.post_at_once(
-                peer.index,
-                bytes,
-                self.key.first.at(self.offset as u64),
-                peer.batched,
-            )
+            && link.posted_for == key.owner
+            && key.posted_writes.admits(self.offset, bytes.len())
+            && link.post_at_once(rails, bytes, key.first.at(self.offset as u64), deferred)
     }
 
     fn issue(self, peer: &mut Peer<'_>, slot: Option<SlotId>) -> Ended {

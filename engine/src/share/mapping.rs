@@ -50,6 +50,7 @@ impl Mapping {
         Ok(mapping)
     }
 
+    #[inline(always)]
     pub fn start(&self) -> *mut u8 {
         std::ptr::with_exposed_provenance_mut(self.base.get() + self.skip)
     }

@@ -26,13 +26,13 @@ pub(crate) use inbox::{Inbox, Inboxes, Notice};
 pub(crate) use link::Link;
 pub(crate) use offer::Offer;
 pub(crate) use post::Post;
+pub(crate) use rail::Rail;
 pub use slots::{Counter, Request};
 pub(crate) use slots::{Ended, SlotId};
 pub use statistics::Statistics;
 pub(crate) use wait::late;
 
 use self::failure::Casualty;
-use self::rail::Rail;
 use self::slots::Slots;
 use self::wait::Sleep;
 use self::wake::Wakes;

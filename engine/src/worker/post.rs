@@ -4,7 +4,7 @@ use bellpull_providers::error;
 
 use super::lane::Tag;
 use super::link::{DISCARD, FETCHED};
-use super::{SlotId, Worker};
+use super::{Link, Rail, SlotId, Worker};
 use crate::verbs::{self, Buffer, Payload, Refused, Remote, Sink};
 use crate::{Error, Result};
 
@@ -32,18 +32,17 @@ pub(crate) struct Post {
     pub bytes: usize,
 }
 
-impl Worker {
+impl Link {
     /// Posts an inline write that nothing but the space needs checking for, if there is space.
     #[inline(always)]
-    pub(crate) fn post_at_once(
+    pub fn post_at_once(
         &mut self,
-        index: usize,
+        rails: &mut [Rail],
         data: &[u8],
         to: Remote,
         deferred: bool,
     ) -> bool {
-        let link = &mut self.links[index];
-        let (Some(lane), Some(rail)) = (link.lanes.first_mut(), self.rails.first_mut()) else {
+        let (Some(lane), Some(rail)) = (self.lanes.first_mut(), rails.first_mut()) else {
             return false;
         };
         if lane.posted >= lane.limit || rail.credits <= 0 {
@@ -55,12 +54,14 @@ impl Worker {
             lane.unrung = deferred;
             lane.posted += 1;
             lane.bytes += data.len() as u64;
-            link.operations += 1;
+            self.operations += 1;
             rail.credits -= 1;
             true
         }
     }
+}
 
+impl Worker {
     /// Waits until the lane takes a request.
     pub(crate) fn admit(&mut self, index: usize, lane: usize) -> Result<()> {
         if self.has_room(index, lane)? {

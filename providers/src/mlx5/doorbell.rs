@@ -103,7 +103,8 @@ impl Uar {
     #[inline(always)]
     pub fn ring(&self, first: u64) {
         // SAFETY: either half of the register was checked at allocation.
-        self.send(|register| unsafe { self.doorbells.ring(register, first) });
+        unsafe { self.doorbells.ring(self.begin(), first) };
+        barrier::after_doorbell();
     }
 
     /// Rings with a whole WQE, which saves the NIC a read over PCIe.
@@ -115,17 +116,18 @@ impl Uar {
     #[inline(always)]
     pub unsafe fn blueflame(&self, blocks: usize, block: impl Fn(usize) -> *const u8) {
         // SAFETY: the WQE fits a half, which is aligned to its size.
-        self.send(|register| unsafe { self.doorbells.push(register, blocks, block) });
+        unsafe { self.doorbells.push(self.begin(), blocks, block) };
+        barrier::after_doorbell();
     }
 
-    /// The NIC may still be reading one half while the next doorbell comes, so they alternate.
+    /// The register for the next doorbell, once earlier stores are visible. The NIC may still be
+    /// reading one half while the next doorbell comes, so they alternate.
     #[inline(always)]
-    fn send(&self, store: impl FnOnce(*mut u64)) {
+    fn begin(&self) -> *mut u64 {
         let register = self.next.load(Relaxed);
         self.next.store(register.map_addr(|address| address ^ self.half), Relaxed);
         barrier::before_doorbell();
-        store(register);
-        barrier::after_doorbell();
+        register
     }
 
     /// Arms completion queue `number`, whose record must already hold `request`.

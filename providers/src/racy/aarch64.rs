@@ -1,6 +1,8 @@
 //! Racy accesses on aarch64, in instructions that every ARMv8.0 core has.
 
+use std::arch::aarch64::uint8x16_t;
 use std::arch::asm;
+use std::mem::transmute;
 
 use super::Word;
 
@@ -66,6 +68,75 @@ pub unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
             from = inout(reg) from => _, to = inout(reg) to => _, len = inout(reg) len => _,
             a = out(vreg) _, b = out(vreg) _, word = out(reg) _,
             options(nostack),
+        );
+    }
+}
+
+/// Loads 8 bytes, in no particular order with other accesses.
+///
+/// # Safety
+///
+/// They must be mapped for reading. They need no alignment.
+#[inline(always)]
+pub unsafe fn read_word(from: *const u8) -> u64 {
+    let value;
+    // SAFETY: the caller vouches for the bytes.
+    unsafe {
+        asm!("ldr {0}, [{1}]", lateout(reg) value, in(reg) from, options(nostack, preserves_flags));
+    }
+    value
+}
+
+/// Stores 8 bytes, in no particular order with other accesses.
+///
+/// # Safety
+///
+/// They must be mapped for writing, with no Rust reference to them alive.
+#[inline(always)]
+pub unsafe fn write_word(to: *mut u8, value: u64) {
+    // SAFETY: the caller vouches for the bytes.
+    unsafe {
+        asm!("str {0}, [{1}]", in(reg) value, in(reg) to, options(nostack, preserves_flags));
+    }
+}
+
+/// Loads 64 bytes into vector registers, where the compiler can go on working on them.
+///
+/// # Safety
+///
+/// As for [`read_word`].
+#[inline(always)]
+pub unsafe fn read_block(from: *const u8) -> [u8; 64] {
+    let (a, b, c, d): (uint8x16_t, uint8x16_t, uint8x16_t, uint8x16_t);
+    // SAFETY: the caller vouches for the bytes, and any bytes make a vector and an array.
+    unsafe {
+        asm!(
+            "ldp {a:q}, {b:q}, [{at}]",
+            "ldp {c:q}, {d:q}, [{at}, #32]",
+            at = in(reg) from,
+            a = out(vreg) a, b = out(vreg) b, c = out(vreg) c, d = out(vreg) d,
+            options(nostack, preserves_flags),
+        );
+        transmute([a, b, c, d])
+    }
+}
+
+/// Stores 64 bytes from vector registers.
+///
+/// # Safety
+///
+/// As for [`write_word`].
+#[inline(always)]
+pub unsafe fn write_block(to: *mut u8, block: [u8; 64]) {
+    // SAFETY: as in `read_block`.
+    unsafe {
+        let [a, b, c, d]: [uint8x16_t; 4] = transmute(block);
+        asm!(
+            "stp {a:q}, {b:q}, [{at}]",
+            "stp {c:q}, {d:q}, [{at}, #32]",
+            at = in(reg) to,
+            a = in(vreg) a, b = in(vreg) b, c = in(vreg) c, d = in(vreg) d,
+            options(nostack, preserves_flags),
         );
     }
 }

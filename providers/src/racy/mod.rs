@@ -18,7 +18,7 @@ compile_error!("Bellpull runs on little-endian Linux, on x86-64 and aarch64");
 
 use std::sync::atomic::{Ordering, fence};
 
-pub use arch::{compare_swap, copy, fetch_add};
+pub use arch::{compare_swap, copy, fetch_add, read_block, write_block};
 
 /// An integer that the CPU loads and stores in one access.
 pub trait Word: Copy {
@@ -42,10 +42,16 @@ pub trait Word: Copy {
 /// # Safety
 ///
 /// `from` must be mapped for reading `to.len()` bytes.
-#[inline]
+#[inline(always)]
 pub unsafe fn read(from: *const u8, to: &mut [u8]) {
     // SAFETY: the caller vouches for `from`, and nothing may overlap a `&mut` slice.
-    unsafe { copy(from, to.as_mut_ptr(), to.len()) };
+    unsafe {
+        match <&mut [u8; 8]>::try_from(&mut *to) {
+            // Apart, so that a value of the caller's can stay in a register.
+            Ok(word) => *word = arch::read_word(from).to_ne_bytes(),
+            Err(_) => copy(from, to.as_mut_ptr(), to.len()),
+        }
+    }
     fence(Ordering::Acquire);
 }
 
@@ -54,10 +60,15 @@ pub unsafe fn read(from: *const u8, to: &mut [u8]) {
 /// # Safety
 ///
 /// `to` must be mapped for writing `from.len()` bytes, with no Rust reference to them alive.
-#[inline]
+#[inline(always)]
 pub unsafe fn write(to: *mut u8, from: &[u8]) {
     // SAFETY: the caller vouches for `to`, which no reference overlaps, so `from` does not.
-    unsafe { copy(from.as_ptr(), to, from.len()) }
+    unsafe {
+        match from.try_into() {
+            Ok(word) => arch::write_word(to, u64::from_ne_bytes(word)),
+            Err(_) => copy(from.as_ptr(), to, from.len()),
+        }
+    }
 }
 
 #[cfg(test)]
@@ -118,6 +129,15 @@ mod tests {
         child.arg("sees_into_the_assembly").env("BELLPULL_TEST_OVERRUN", "1");
         let report = child.env("ASAN_OPTIONS", "symbolize=0").output().unwrap().stderr;
         assert!(String::from_utf8_lossy(&report).contains("ERROR: AddressSanitizer"));
+    }
+
+    #[test]
+    fn a_block_needs_no_alignment() {
+        let source: [u8; 65] = std::array::from_fn(|index| index as u8);
+        let mut target = [0xFF; 68];
+        // SAFETY: both ranges are within their arrays.
+        unsafe { write_block(target.as_mut_ptr().add(3), read_block(source.as_ptr().add(1))) };
+        assert_eq!((target[2], &target[3..67], target[67]), (0xFF, &source[1..], 0xFF));
     }
 
     #[test]

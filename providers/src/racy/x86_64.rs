@@ -1,6 +1,8 @@
 //! Racy accesses on x86-64, where plain loads acquire and plain stores release.
 
 use std::arch::asm;
+use std::arch::x86_64::__m128i;
+use std::mem::transmute;
 
 use super::Word;
 
@@ -95,6 +97,79 @@ pub unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
                 options(nostack, preserves_flags),
             ),
         }
+    }
+}
+
+/// Loads 8 bytes, in no particular order with other accesses.
+///
+/// # Safety
+///
+/// They must be mapped for reading. They need no alignment.
+#[inline(always)]
+pub unsafe fn read_word(from: *const u8) -> u64 {
+    let value;
+    // SAFETY: the caller vouches for the bytes.
+    unsafe {
+        asm!("mov {0}, qword ptr [{1}]", lateout(reg) value, in(reg) from, options(nostack, preserves_flags));
+    }
+    value
+}
+
+/// Stores 8 bytes, in no particular order with other accesses.
+///
+/// # Safety
+///
+/// They must be mapped for writing, with no Rust reference to them alive.
+#[inline(always)]
+pub unsafe fn write_word(to: *mut u8, value: u64) {
+    // SAFETY: the caller vouches for the bytes.
+    unsafe {
+        asm!("mov qword ptr [{1}], {0}", in(reg) value, in(reg) to, options(nostack, preserves_flags));
+    }
+}
+
+/// Loads 64 bytes into vector registers, where the compiler can go on working on them.
+///
+/// # Safety
+///
+/// As for [`read_word`].
+#[inline(always)]
+pub unsafe fn read_block(from: *const u8) -> [u8; 64] {
+    let (a, b, c, d): (__m128i, __m128i, __m128i, __m128i);
+    // SAFETY: the caller vouches for the bytes, and any bytes make a vector and an array.
+    unsafe {
+        asm!(
+            "movups {a}, xmmword ptr [{at} + 0]",
+            "movups {b}, xmmword ptr [{at} + 16]",
+            "movups {c}, xmmword ptr [{at} + 32]",
+            "movups {d}, xmmword ptr [{at} + 48]",
+            at = in(reg) from,
+            a = out(xmm_reg) a, b = out(xmm_reg) b, c = out(xmm_reg) c, d = out(xmm_reg) d,
+            options(nostack, preserves_flags),
+        );
+        transmute([a, b, c, d])
+    }
+}
+
+/// Stores 64 bytes from vector registers.
+///
+/// # Safety
+///
+/// As for [`write_word`].
+#[inline(always)]
+pub unsafe fn write_block(to: *mut u8, block: [u8; 64]) {
+    // SAFETY: as in `read_block`.
+    unsafe {
+        let [a, b, c, d]: [__m128i; 4] = transmute(block);
+        asm!(
+            "movups xmmword ptr [{at} + 0], {a}",
+            "movups xmmword ptr [{at} + 16], {b}",
+            "movups xmmword ptr [{at} + 32], {c}",
+            "movups xmmword ptr [{at} + 48], {d}",
+            at = in(reg) to,
+            a = in(xmm_reg) a, b = in(xmm_reg) b, c = in(xmm_reg) c, d = in(xmm_reg) d,
+            options(nostack, preserves_flags),
+        );
     }
 }
 

@@ -80,11 +80,9 @@ pub fn host(bench: &Bench) -> Result<Vec<Row>> {
         "UCX",
         &[
             ("put", "8-byte put", Faster(3.0)),
-            ("get", "8-byte get", Faster(1.0)),
             ("put_flush", "put and flush", Faster(3.0)),
             ("add", "fetch-add", Faster(2.0)),
             ("put_long", "1 MiB put", Target::None),
-            ("get_long", "1 MiB get", Target::None),
         ],
     )?;
     for (name, case, base, against, share) in [
