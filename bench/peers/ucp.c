@@ -71,7 +71,7 @@ static void put_and_flush(uint64_t count)
 static void add(uint64_t count)
 {
     static uint64_t total;
-    uint64_t one = 1, previous;
+    uint64_t one = 1, previous = 0;
     ucp_request_param_t fetching = {
         .op_attr_mask = UCP_OP_ATTR_FIELD_DATATYPE | UCP_OP_ATTR_FIELD_REPLY_BUFFER,
         .datatype = ucp_dt_make_contig(8), .reply_buffer = &previous,
@@ -115,7 +115,7 @@ static ucp_mem_h allocate(size_t size, void **address)
 
 static void connect_both(struct board *board, int rank)
 {
-    ucp_params_t features = {
+    ucp_params_t wanted = {
         .field_mask = UCP_PARAM_FIELD_FEATURES, .features = UCP_FEATURE_RMA | UCP_FEATURE_AMO64,
     };
     ucp_worker_params_t alone = {
@@ -123,7 +123,7 @@ static void connect_both(struct board *board, int rank)
     };
     ucp_address_t *address;
     size_t len;
-    OK(ucp_init(&features, NULL, &context));
+    OK(ucp_init(&wanted, NULL, &context));
     OK(ucp_worker_create(context, &alone, &worker));
     OK(ucp_worker_get_address(worker, &address, &len));
     CHECK(len <= sizeof board->addresses[rank]);

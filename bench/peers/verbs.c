@@ -27,7 +27,7 @@ static struct ibv_pd *domain;
 static struct ibv_mr *key;
 /* The first half is local, and the second remote. */
 static volatile uint64_t *words;
-static volatile size_t length = 8;
+static volatile size_t length;
 
 #define INLINED __attribute__((always_inline)) static inline
 
@@ -148,6 +148,7 @@ COUNTER void count_batch(const struct lane *lane, uint64_t count)
     }
     for (uint64_t first = 0; first < count; first += 16) {
         for (int i = 0; i < 16; i++) {
+            // cppcheck-suppress unreadVariable ; the request points to it
             wrs[i].wr_id = values[i] = first + i;
             wrs[i].wr.rdma.remote_addr = remote + 8 * (first + i);
         }
@@ -387,6 +388,7 @@ static void live(void)
 int main(int count, char **arguments)
 {
     CHECK(count == 2);
+    length = sizeof *words;
     open_device();
     const char *mode = arguments[1];
     if (!strcmp(mode, "posts")) posts();
