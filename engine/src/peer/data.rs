@@ -54,6 +54,8 @@ impl<B: AsRef<[u8]>> Side<'_, B> {
 pub trait Local: Sized {
     /// The bytes in each element of a [`Layout`](crate::Layout).
     const UNIT: usize = 1;
+    /// Whether it is one number, held by value.
+    const IS_VALUE: bool = false;
 
     fn side(&self) -> Side<'_, &[u8]>;
 
@@ -112,6 +114,7 @@ copied! {
 
 impl<T: Scalar> Local for T {
     const UNIT: usize = size_of::<T>();
+    const IS_VALUE: bool = true;
 
     #[inline(always)]
     fn side(&self) -> Side<'_, &[u8]> {

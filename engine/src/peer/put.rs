@@ -75,6 +75,15 @@ impl<D: Data> Issue for Put<'_, D> {
     #[inline(always)]
     fn posted(&self, peer: &mut Peer<'_>) -> bool {
         let Side::Bytes(bytes) = self.data.side() else { return false };
+        // Some providers take its address, which would put the whole operation in memory.
+        let mut copy = [0; 8];
+        let bytes = match D::IS_VALUE {
+            true => {
+                copy[..D::UNIT].copy_from_slice(bytes);
+                &copy[..D::UNIT]
+            }
+            false => bytes,
+        };
         let (key, deferred) = (self.key, peer.batched);
         let (link, rails) = peer.link_and_rails();
         bytes.len() <= INLINE

@@ -107,6 +107,7 @@ pub unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
 /// They must be mapped for reading. They need no alignment.
 #[inline(always)]
 pub unsafe fn read_word(from: *const u8) -> u64 {
+    announce(from, 8);
     let value;
     // SAFETY: the caller vouches for the bytes.
     unsafe {
@@ -122,6 +123,7 @@ pub unsafe fn read_word(from: *const u8) -> u64 {
 /// They must be mapped for writing, with no Rust reference to them alive.
 #[inline(always)]
 pub unsafe fn write_word(to: *mut u8, value: u64) {
+    announce(to, 8);
     // SAFETY: the caller vouches for the bytes.
     unsafe {
         asm!("mov qword ptr [{1}], {0}", in(reg) value, in(reg) to, options(nostack, preserves_flags));
@@ -135,6 +137,7 @@ pub unsafe fn write_word(to: *mut u8, value: u64) {
 /// As for [`read_word`].
 #[inline(always)]
 pub unsafe fn read_block(from: *const u8) -> [u8; 64] {
+    announce(from, 64);
     let (a, b, c, d): (__m128i, __m128i, __m128i, __m128i);
     // SAFETY: the caller vouches for the bytes, and any bytes make a vector and an array.
     unsafe {
@@ -158,6 +161,7 @@ pub unsafe fn read_block(from: *const u8) -> [u8; 64] {
 /// As for [`write_word`].
 #[inline(always)]
 pub unsafe fn write_block(to: *mut u8, block: [u8; 64]) {
+    announce(to, 64);
     // SAFETY: as in `read_block`.
     unsafe {
         let [a, b, c, d]: [__m128i; 4] = transmute(block);

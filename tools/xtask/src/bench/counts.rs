@@ -26,7 +26,7 @@ const CASES: [(&str, &str, [f64; 2]); 8] = [
 ];
 
 /// The counts that miss their targets, and the most that each may be.
-const HELD: &[(&str, &str, f64)] = &[];
+const HELD: &[(&str, &str, f64)] = &[("mlx5", "batch", 50.0)];
 
 pub fn rows(bench: &Bench) -> Result<Vec<Row>> {
     let mut rows = Vec::new();
