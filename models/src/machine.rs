@@ -88,7 +88,7 @@ fn assemble<D: Driver>(
     let guid = 0x02be << 48 | u64::from(host) << 16 | u64::from(nic.udp_port());
     let port = match options.infiniband {
         true => Port::infiniband(guid, nic.udp_port()),
-        false => Port::roce(nic.gids(), nic.lid()),
+        false => Port::roce(nic.gids(), nic.lid(), options.emulated),
     };
     let card = Arc::new(Card { driver, guid, port, nic, health: Default::default() });
     card.schedule(&options.faults)?;

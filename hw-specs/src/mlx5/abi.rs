@@ -76,6 +76,22 @@ layouts! {
         reserved: u32,
     }
 
+    /// Goes with `CREATE_SRQ`.
+    struct CreateSrq = "mlx5_ib_create_srq", 32 {
+        buf_addr: u64,
+        db_addr: u64,
+        flags: u32 = 16,
+        reserved0: u32,
+        uidx: u32 = 24,
+        reserved1: u32,
+    }
+
+    /// Comes back from `CREATE_SRQ`.
+    struct CreateSrqResp = "mlx5_ib_create_srq_resp", 8 {
+        srqn: u32,
+        reserved: u32,
+    }
+
     /// Goes with `CREATE_QP`.
     struct CreateQp = "mlx5_ib_create_qp", 56 {
         /// The receive ring, and straight after it the send ring.

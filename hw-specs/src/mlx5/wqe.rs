@@ -56,6 +56,14 @@ layouts! {
         addr: U64 = 8,
     }
 
+    /// Opens each entry of a shared receive queue, and links it to the next.
+    struct SrqNextSeg = "mlx5_wqe_srq_next_seg", 16 {
+        rsvd0: [u8; 2],
+        next_wqe_index: U16 = 2,
+        signature: u8,
+        rsvd1: [u8; 11],
+    }
+
     /// Precedes inline data, which is padded with it to whole segments.
     struct InlDataSeg = "mlx5_wqe_inl_data_seg", 4 {
         /// The length, with [`INLINE_SEG`].

@@ -314,6 +314,65 @@ layouts! {
         events_reported: u32,
     }
 
+    /// The request of `CREATE_AH`.
+    struct CreateAh = "ib_uverbs_create_ah", 56 {
+        response: u64,
+        user_handle: u64,
+        pd_handle: u32,
+        reserved: u32,
+        dgid: [u8; 16] = 24 => "attr.grh.dgid",
+        flow_label: u32 => "attr.grh.flow_label",
+        sgid_index: u8 => "attr.grh.sgid_index",
+        hop_limit: u8 => "attr.grh.hop_limit",
+        traffic_class: u8 => "attr.grh.traffic_class",
+        reserved1: u8 => "attr.grh.reserved",
+        dlid: u16 = 48 => "attr.dlid",
+        sl: u8 => "attr.sl",
+        src_path_bits: u8 => "attr.src_path_bits",
+        static_rate: u8 => "attr.static_rate",
+        is_global: u8 => "attr.is_global",
+        port_num: u8 => "attr.port_num",
+        reserved2: u8 => "attr.reserved",
+    }
+
+    /// The response to `CREATE_AH`.
+    struct CreateAhResp = "ib_uverbs_create_ah_resp", 4 {
+        ah_handle: u32,
+    }
+
+    /// The request of `DESTROY_AH`.
+    struct DestroyAh = "ib_uverbs_destroy_ah", 4 {
+        ah_handle: u32,
+    }
+
+    /// The request of `MODIFY_SRQ`.
+    struct ModifySrq = "ib_uverbs_modify_srq", 16 {
+        srq_handle: u32,
+        attr_mask: u32,
+        max_wr: u32,
+        srq_limit: u32,
+    }
+
+    /// The request of `QUERY_SRQ`.
+    struct QuerySrq = "ib_uverbs_query_srq", 16 {
+        response: u64,
+        srq_handle: u32,
+        reserved: u32,
+    }
+
+    /// The response to `QUERY_SRQ`.
+    struct QuerySrqResp = "ib_uverbs_query_srq_resp", 16 {
+        max_wr: u32,
+        max_sge: u32,
+        srq_limit: u32,
+        reserved: u32,
+    }
+
+    /// The response to `DESTROY_SRQ`.
+    struct DestroySrqResp = "ib_uverbs_destroy_srq_resp", 4 {
+        events_reported: u32,
+    }
+
     /// The request of `POST_SEND`.
     struct PostSend = "ib_uverbs_post_send", 24 {
         response: u64,

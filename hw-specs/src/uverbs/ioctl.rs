@@ -76,6 +76,8 @@ constants! {
         CQ_DESTROY = 1,
         QP_CREATE = 0,
         QP_DESTROY = 1,
+        SRQ_CREATE = 0,
+        SRQ_DESTROY = 1,
         MR_DESTROY = 1,
         REG_DMABUF_MR = 4,
         ASYNC_EVENT_ALLOC = 0,
@@ -147,6 +149,20 @@ constants! {
 
         DESTROY_QP_HANDLE = 0,
         DESTROY_QP_RESP = 1,
+
+        CREATE_SRQ_HANDLE = 0,
+        CREATE_SRQ_PD_HANDLE = 1,
+        CREATE_SRQ_USER_HANDLE = 4,
+        CREATE_SRQ_MAX_WR = 5,
+        CREATE_SRQ_MAX_SGE = 6,
+        CREATE_SRQ_LIMIT = 7,
+        CREATE_SRQ_TYPE = 9,
+        CREATE_SRQ_EVENT_FD = 10,
+        CREATE_SRQ_RESP_MAX_WR = 11,
+        CREATE_SRQ_RESP_MAX_SGE = 12,
+
+        DESTROY_SRQ_HANDLE = 0,
+        DESTROY_SRQ_RESP = 1,
     }
 
     /// Write-style commands, which `INVOKE_WRITE` carries in `WRITE_CMD`.
@@ -156,6 +172,8 @@ constants! {
         QUERY_PORT = 2,
         ALLOC_PD = 3,
         DEALLOC_PD = 4,
+        CREATE_AH = 5,
+        DESTROY_AH = 8,
         REG_MR = 9,
         DEREG_MR = 13,
         CREATE_COMP_CHANNEL = 17,
@@ -169,5 +187,7 @@ constants! {
         POST_SEND = 28,
         COMMAND_MASK = 0xff,
         FLAG_EXTENDED = 1 << 31,
+        MODIFY_SRQ = 33,
+        QUERY_SRQ = 34,
     }
 }

@@ -198,4 +198,10 @@ constants! {
         CLIENT_REREGISTER = 17,
         GID_CHANGE = 18,
     }
+
+    /// Which attributes of a shared receive queue to modify.
+    mod srq_mask: u32 = "IBV_SRQ_" {
+        MAX_WR = 1 << 0,
+        LIMIT = 1 << 1,
+    }
 }

@@ -23,11 +23,11 @@ impl Doorbell {
     }
 
     /// Passes it to the queue that it names.
-    pub(super) fn deliver(self, nic: &Nic<Qp>) {
+    pub(super) fn deliver(self, nic: &Nic<Qp>, needs_valid_bit: bool) {
         let xid = (self.word >> DB_XID_SHIFT) as u32 & DB_XID_MASK;
         let to_cq = |armed| nic.ring_cq(xid, |cq| cq.ring(self, armed));
         match (self.word >> DB_TYPE_SHIFT) as u8 {
-            _ if self.word & DB_VALID == 0 => {
+            _ if needs_valid_bit && self.word & DB_VALID == 0 => {
                 tracing::error!("doorbell {:#x} lacks the valid bit", self.word);
             }
             db_type::SQ => nic.ring_sq(xid, |qp| qp.ring_send(self)),
@@ -68,7 +68,12 @@ impl Laps {
         if index >= self.depth {
             return Err("its index is past the end of the ring, as the kernel sized it");
         }
-        let position = if doorbell.word & DB_EPOCH == 0 { index } else { index + self.depth };
+        let position = match (doorbell.word & DB_VALID, doorbell.word & DB_EPOCH) {
+            // A P5 is older than both bits, and Linux still serves the libraries that set neither.
+            (0, _) => self.after(from, (index + self.depth - self.index(from)) % self.depth),
+            (_, 0) => index,
+            _ => index + self.depth,
+        };
         match self.distance(from, position) {
             step if step <= room => Ok(position),
             step if step >= self.depth => Err("it is out of order: its epoch or index is wrong"),
@@ -87,10 +92,11 @@ mod tests {
             let (laps, step) = (Laps { depth }, step % depth);
             let (before, lap) = (u64::from(before), u64::from(depth));
             let count = before + u64::from(step);
-            let word = (count % lap) | (count / lap % 2 * DB_EPOCH);
+            let word = DB_VALID | (count % lap) | (count / lap % 2 * DB_EPOCH);
             let from = (before % (2 * lap)) as u32;
             let accept = |word, room| laps.accept(Doorbell { word, dpi: 0 }, from, room);
             assert_eq!(accept(word, step), Ok(laps.after(from, step)));
+            assert_eq!(accept(count % lap, step), accept(word, step));
             assert!(accept(word ^ DB_EPOCH, depth - 1).is_err());
             assert!(step == 0 || accept(word, step - 1).is_err());
         }

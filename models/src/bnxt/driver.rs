@@ -279,6 +279,6 @@ impl Driver for Bnxt {
                 "doorbell {word:#x} is lost: the FIFO is full, and it was not paced"
             );
         }
-        Doorbell { word, dpi: context.dpi }.deliver(nic);
+        Doorbell { word, dpi: context.dpi }.deliver(nic, context.terms.generation.is_p7);
     }
 }

@@ -22,7 +22,7 @@ const UNASSIGNED_OPCODE: u8 = 9;
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Completion {
     pub(super) qpn: u32,
-    /// The user index, or zero with CQE version 0.
+    /// The user index, or with CQE version 0 the shared receive queue's number.
     pub(super) uidx: u32,
     pub(super) counter: u16,
     pub(super) work: Work,

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 use bellpull_hw_specs::mlx5::{
-    AllocPdResp, AllocUcontextReq, AllocUcontextResp, CreateCq, CreateQp, CreateQpResp,
-    DEFAULT_UIDX, SEGMENT, SEND_WQE_BB, UAR_SIZE, attr, cq_flag, lib_cap, qp_flag,
+    AllocPdResp, AllocUcontextReq, AllocUcontextResp, CreateCq, CreateQp, CreateQpResp, CreateSrq,
+    CreateSrqResp, DEFAULT_UIDX, SEGMENT, SEND_WQE_BB, UAR_SIZE, attr, cq_flag, lib_cap, qp_flag,
 };
 use bellpull_hw_specs::uverbs::{
     self, QpCap, QueryDeviceResp, QueryQpResp, atomic_cap, driver_id, mtu, qp_mask,
@@ -17,15 +17,17 @@ use nix::errno::Errno::{EINVAL, ENOENT, EOPNOTSUPP};
 use super::combiner::Combiner;
 use super::cq::{self, Cq};
 use super::qp::{self, Qp};
+use super::srq::{self, Srq};
 use super::uar::{self, BF_REG_SIZE, Uars};
 use super::{MAX_QPS, MAX_WQE_SIZE, Record};
 use crate::ModelOptions;
-use crate::nic::{Alarm, Nic};
+use crate::nic::{Alarm, Nic, SharedQueue};
 use crate::user::{Result, Span, ensure, page_size};
-use crate::uverbs::{Bundle, CqInit, Driver, Method, Port, Spec, Store, Udata, cleared};
+use crate::uverbs::{Bundle, CqInit, Driver, Method, Port, Spec, SrqInit, Store, Udata, cleared};
 
 const MAX_QP_SIZE: u32 = 1 << 15;
 const MAX_CQ_SIZE: u32 = 1 << 22;
+const MAX_SRQS: u32 = 1 << 23;
 const MAX_READS: u8 = 16;
 
 /// A ConnectX-5 without DEVX, on-demand paging, a clock or CQE compression.
@@ -35,6 +37,7 @@ pub(crate) struct Mlx5 {
     cqe_version: u8,
     seed: u64,
     uar_pages: AtomicU32,
+    shared_queues: AtomicU32,
 }
 
 #[derive(Debug)]
@@ -47,7 +50,8 @@ pub(crate) struct Context {
 impl Mlx5 {
     pub(crate) fn new(options: &ModelOptions) -> Self {
         let (blueflame, cqe_version) = (options.write_combining, options.user_index.into());
-        Self { blueflame, cqe_version, seed: options.seed, uar_pages: AtomicU32::new(0) }
+        let (uar_pages, shared_queues) = Default::default();
+        Self { blueflame, cqe_version, seed: options.seed, uar_pages, shared_queues }
     }
 
     /// A page id that fits the 16 bits that `CREATE_CQ` has for it. The kernel keeps the lowest.
@@ -95,6 +99,9 @@ impl Driver for Mlx5 {
             max_qp_rd_atom: MAX_READS.into(),
             max_res_rd_atom: MAX_QPS * u32::from(MAX_READS),
             max_qp_init_rd_atom: MAX_READS.into(),
+            max_srq: MAX_SRQS,
+            max_srq_wr: MAX_QP_SIZE - 1,
+            max_srq_sge: (MAX_WQE_SIZE / SEGMENT - 1) as u32,
             atomic_cap: atomic_cap::HCA,
             local_ca_ack_delay: 16,
             ..QueryDeviceResp::default()
@@ -147,6 +154,7 @@ impl Driver for Mlx5 {
             max_rq_desc_sz: MAX_WQE_SIZE as u16,
             max_send_wqebb: MAX_QP_SIZE,
             max_recv_wr: MAX_QP_SIZE,
+            max_srq_recv_wr: MAX_QP_SIZE,
             num_ports: 1,
             response_length: udata.output.len().min(size_of::<AllocUcontextResp>()) as u32,
             cqe_version,
@@ -198,6 +206,24 @@ impl Driver for Mlx5 {
         Ok((Cq::new(cq, Alarm::new(channel), self.seed), entries - 1))
     }
 
+    fn create_srq(&self, init: SrqInit, udata: Udata<'_>) -> Result<Arc<dyn SharedQueue>> {
+        let SrqInit { max_wr, max_sge, events } = init;
+        ensure(max_wr < MAX_QP_SIZE && max_sge as usize <= MAX_WQE_SIZE / SEGMENT, EINVAL)?;
+        let request: CreateSrq = udata.request();
+        ensure(request.reserved0 == 0 && request.reserved1 == 0, EINVAL)?;
+        ensure(cleared(udata.input, size_of::<CreateSrq>()), EINVAL)?;
+        // The only flag asks for signatures.
+        ensure(request.flags == 0, EOPNOTSUPP)?;
+        let stride = ((1 + max_sge as usize) * SEGMENT).next_power_of_two().max(2 * SEGMENT);
+        let len = u64::from(max_wr + 1).next_power_of_two() * stride as u64;
+        let list = pin_ring(udata, request.buf_addr, len, Protection::Read)?;
+        let record = Record::pin(udata.caller, request.db_addr)?;
+
+        let srqn = 1 + self.shared_queues.fetch_add(1, Relaxed) % MAX_SRQS;
+        udata.output.write(0, &CreateSrqResp { srqn, reserved: 0 });
+        Ok(Arc::new(Srq::new(srq::Context { srqn, list, stride, max_sge, record, events })))
+    }
+
     fn create_qp(&self, context: &mut Context, cap: &mut QpCap, udata: Udata<'_>) -> Result<Qp> {
         ensure(udata.input.len() >= offset_of!(CreateQp, ece_options), EINVAL)?;
         ensure(cleared(udata.input, offset_of!(CreateQp, reserved)), EINVAL)?;
@@ -208,8 +234,8 @@ impl Driver for Mlx5 {
         ensure(flags & !qp_flag::SIGNATURE == qp_flag::UAR_PAGE_INDEX, EINVAL)?;
         ensure(flags & qp_flag::SIGNATURE == 0 && request.ece_options == 0, EOPNOTSUPP)?;
         let uidx = match (context.cqe_version, request.uidx) {
-            (0, DEFAULT_UIDX) => 0,
-            (1, uidx @ ..DEFAULT_UIDX) => uidx,
+            (0, DEFAULT_UIDX) => None,
+            (1, uidx @ ..DEFAULT_UIDX) => Some(uidx),
             _ => return Err(EINVAL),
         };
 
@@ -238,6 +264,7 @@ impl Driver for Mlx5 {
         let receive_len = rq_wqe_count.checked_ilog2().map_or(0, |log| 1 << (log + rq_wqe_shift));
         Ok(Qp::new(qp::Context {
             uidx,
+            srqn: 0,
             uar: request.bfreg_index,
             record,
             send_ring: buffer.part(receive_len, send_len),

@@ -1,12 +1,13 @@
 //! A ConnectX and `mlx5_ib`, its kernel driver.
 //!
-//! [`driver`] and [`uar`] follow `drivers/infiniband/hw/mlx5` in Linux 6.12. [`qp`], [`wqe`] and
+//! [`driver`] and [`uar`] follow `drivers/infiniband/hw/mlx5` in Linux 6.12. [`qp`], [`srq`], [`wqe`] and
 //! [`cq`] are the silicon, as far as the kernel's and rdma-core's use of it shows.
 
 mod combiner;
 mod cq;
 mod driver;
 mod qp;
+mod srq;
 mod uar;
 mod wqe;
 

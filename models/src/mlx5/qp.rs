@@ -1,8 +1,6 @@
 //! A queue pair's rings, and the doorbell that announces their entries.
 
-use bellpull_hw_specs::mlx5::{
-    DS_MASK, DataSeg, INVALID_LKEY, RCV_DBR, SEGMENT, SEND_WQE_BB, SND_DBR,
-};
+use bellpull_hw_specs::mlx5::{DS_MASK, RCV_DBR, SEGMENT, SEND_WQE_BB, SND_DBR};
 use bellpull_roce::{
     Operation, QpConfig, RecvCompletion, RecvWqe, SendCompletion, SendWqe, Start, Status,
 };
@@ -18,7 +16,10 @@ use crate::uverbs::LONGEST_STORE;
 /// What the driver tells the NIC of a new queue pair.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Context {
-    pub(super) uidx: u32,
+    /// The user index, with CQE version 1.
+    pub(super) uidx: Option<u32>,
+    /// The number of its shared receive queue, or 0. CQE version 0 gives it in place of the index.
+    pub(super) srqn: u32,
     pub(super) uar: u32,
     pub(super) record: Record,
     pub(super) send_ring: Span,
@@ -99,7 +100,12 @@ impl Qp {
     }
 
     fn completion(&self, counter: u16, work: Work) -> Completion {
-        Completion { qpn: self.qpn, uidx: self.context.uidx, counter, work }
+        Completion {
+            qpn: self.qpn,
+            uidx: self.context.uidx.unwrap_or(self.context.srqn),
+            counter,
+            work,
+        }
     }
 }
 
@@ -118,6 +124,10 @@ impl Rings for Qp {
 
     fn assign(&mut self, qpn: u32) {
         self.qpn = qpn;
+    }
+
+    fn share(&mut self, srqn: u32) {
+        self.context.srqn = srqn;
     }
 
     fn fetch_send(&mut self, start: Start, wqe: &mut SendWqe) -> bool {
@@ -165,8 +175,7 @@ impl Rings for Qp {
         }
         let Context { receive_ring, receive_stride: stride, .. } = self.context;
         let start = usize::from(self.next_receive) % self.receive_entries() * stride;
-        let segments = (start..start + stride).step_by(SEGMENT).map(|at| receive_ring.get(at));
-        wqe.sges.extend(segments.take_while(|it: &DataSeg| it.lkey != INVALID_LKEY).map(wqe::sge));
+        wqe::scatter_list(receive_ring.part(start, stride), wqe);
         wqe.tag = self.next_receive.into();
         self.next_receive = self.next_receive.wrapping_add(1);
         true

@@ -1,13 +1,14 @@
 //! Reads a send entry as the NIC does.
 
 use bellpull_hw_specs::mlx5::{
-    AtomicSeg, CtrlSeg, DS_MASK, DataSeg, INLINE_SEG, InlDataSeg, RaddrSeg, SEGMENT, SEND_WQE_BB,
-    ctrl, opcode,
+    AtomicSeg, CtrlSeg, DS_MASK, DataSeg, INLINE_SEG, INVALID_LKEY, InlDataSeg, RaddrSeg, SEGMENT,
+    SEND_WQE_BB, ctrl, opcode,
 };
-use bellpull_roce::{Atomic, Operation, Remote, SendWqe, Sge, Status};
+use bellpull_roce::{Atomic, Operation, RecvWqe, Remote, SendWqe, Sge, Status};
 use zerocopy::{FromBytes, IntoBytes};
 
 use super::{MAX_MESSAGE, MAX_WQE_SIZE};
+use crate::user::Span;
 
 /// What is wrong with an entry: the status that reports it, and the reason for the log.
 pub(super) type Flaw = (Status, &'static str);
@@ -66,6 +67,12 @@ pub(super) fn sge(segment: DataSeg) -> Sge {
         len => len,
     };
     Sge { address: segment.addr.get(), len, key: segment.lkey.get() }
+}
+
+/// Reads the data segments of a receive entry, up to the key that ends them early.
+pub(super) fn scatter_list(entry: Span, wqe: &mut RecvWqe) {
+    let segments = (0..entry.len()).step_by(SEGMENT).map(|at| entry.get(at));
+    wqe.sges.extend(segments.take_while(|it: &DataSeg| it.lkey != INVALID_LKEY).map(sge));
 }
 
 fn take<T: FromBytes>(rest: &mut &[u8]) -> Result<T, Flaw> {

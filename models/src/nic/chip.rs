@@ -204,7 +204,10 @@ impl<R: Rings> Host for Chip<R> {
     }
 
     fn take_recv(&mut self, slot: usize, wqe: &mut RecvWqe) -> bool {
-        self.pairs[slot].parts.rings.take_recv(wqe)
+        match &mut self.pairs[slot].parts {
+            Parts { shared: Some(shared), .. } => shared.take(wqe),
+            Parts { rings, .. } => rings.take_recv(wqe),
+        }
     }
 
     fn complete_recv(&mut self, slot: usize, completion: RecvCompletion) {

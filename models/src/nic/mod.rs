@@ -23,7 +23,7 @@ pub(crate) use self::alarm::{Alarm, Armed};
 use self::chip::{Chip, Pair};
 pub(crate) use self::faults::Sabotage;
 pub(crate) use self::memory::Memory;
-pub(crate) use self::rings::{Overrun, Queue, Rings};
+pub(crate) use self::rings::{Overrun, Queue, Rings, SharedQueue};
 use crate::ModelOptions;
 use crate::user::{Result, ensure};
 use crate::uverbs::{Port, Source};
@@ -35,6 +35,8 @@ type Verdict = std::result::Result<(), &'static str>;
 #[derive(Debug)]
 pub(crate) struct Parts<R> {
     pub(crate) rings: R,
+    /// Where its receives come from, if not from its rings.
+    pub(crate) shared: Option<Arc<dyn SharedQueue>>,
     pub(crate) pdn: u32,
     pub(crate) send_cqn: u32,
     pub(crate) recv_cqn: u32,
@@ -123,7 +125,12 @@ impl<R: Rings> Nic<R> {
     pub(crate) fn create_qp(&self, mut parts: Parts<R>) -> Result<u32> {
         let mut nic = self.device.lock();
         let slot = nic.host().pairs.vacant_key();
-        let qpn = nic.create_qp(slot, parts.rings.depths(), R::QPN_BITS).map_err(|_| ENOMEM)?;
+        let mut depths = parts.rings.depths();
+        if let Some(shared) = &parts.shared {
+            depths.recv_depth = None;
+            parts.rings.share(shared.number());
+        }
+        let qpn = nic.create_qp(slot, depths, R::QPN_BITS).map_err(|_| ENOMEM)?;
         parts.rings.assign(qpn);
         let chip = nic.host_mut();
         chip.pairs.insert(Pair::new(qpn, parts));

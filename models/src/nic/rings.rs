@@ -2,6 +2,7 @@
 
 use std::fmt::Debug;
 
+use bellpull_hw_specs::uverbs::QuerySrqResp;
 use bellpull_roce::{
     Psn, QpConfig, RecvCompletion, RecvWqe, SendCompletion, SendWqe, Start, Status,
 };
@@ -17,6 +18,19 @@ pub(crate) struct Overrun;
 pub(crate) enum Queue {
     Send,
     Receive,
+}
+
+/// A receive queue that serves several queue pairs.
+pub(crate) trait SharedQueue: Debug + Send + Sync {
+    fn number(&self) -> u32;
+
+    /// As [`Rings::take_recv`].
+    fn take(&self, wqe: &mut RecvWqe) -> bool;
+
+    /// Asks for one event, when fewer than `limit` receives are left.
+    fn arm(&self, limit: u32) -> crate::user::Result<()>;
+
+    fn query(&self) -> QuerySrqResp;
 }
 
 /// A queue pair's rings. The methods that share a name with [`bellpull_roce::Host`]'s do the same.
@@ -37,6 +51,9 @@ pub(crate) trait Rings: Debug + Send + 'static {
 
     /// Tells the rings their queue pair's number, before anything else.
     fn assign(&mut self, qpn: u32);
+
+    /// Tells them that their receives come from the shared queue with this number.
+    fn share(&mut self, _srqn: u32) {}
 
     fn fetch_send(&mut self, start: Start, wqe: &mut SendWqe) -> bool;
 

@@ -35,6 +35,8 @@ fn plain<D: Driver>(file: &mut File<D>, call: &mut Bundle<'_>, command: u32) -> 
         cmd::QUERY_PORT => whole(call, |it: QueryPort, _| file.port()?.attributes(it.port_num)),
         cmd::ALLOC_PD => whole(call, |_: AllocPd, call| file.alloc_pd(call.udata())),
         cmd::DEALLOC_PD => whole(call, |it: DeallocPd, _| file.dealloc_pd(it.pd_handle.into())),
+        cmd::CREATE_AH => whole(call, |it: CreateAh, _| file.create_ah(&it)),
+        cmd::DESTROY_AH => whole(call, |it: DestroyAh, _| file.destroy_ah(it.ah_handle.into())),
         cmd::REG_MR => whole(call, |it: RegMr, call| {
             let RegMr { start, length, hca_va: iova, access_flags: access, .. } = it;
             let region = Region { pd: it.pd_handle.into(), start, length, iova, access };
@@ -65,6 +67,8 @@ fn plain<D: Driver>(file: &mut File<D>, call: &mut Bundle<'_>, command: u32) -> 
             file.modify_qp(&it, call.udata())
         }),
         cmd::DESTROY_QP => whole(call, |it: DestroyQp, _| file.destroy_qp(it.qp_handle.into())),
+        cmd::MODIFY_SRQ => whole(call, |it: ModifySrq, _| file.modify_srq(it)),
+        cmd::QUERY_SRQ => whole(call, |it: QuerySrq, _| file.query_srq(it.srq_handle.into())),
         _ => Err(unmodelled(command)),
     }
 }
@@ -120,7 +124,15 @@ fn extended<D: Driver>(file: &mut File<D>, call: &mut Bundle<'_>, command: u32) 
 
 /// Also the kernel's answer to data path commands, which it offers for software devices only.
 fn unmodelled(command: u32) -> nix::errno::Errno {
-    tracing::warn!("the model has no uverbs command {command:#x}");
+    let feature = match command {
+        11 => "re-registration",
+        14..=16 => "memory windows",
+        19 => "resizing of completion queues",
+        30 | 31 => "multicast",
+        37..=40 => "XRC",
+        _ => "such command",
+    };
+    tracing::warn!("the model has no {feature} (uverbs command {command:#x})");
     EOPNOTSUPP
 }
 
@@ -175,13 +187,13 @@ fn create_qp<D: Driver>(
             }
         };
     }
-    ensure(request.is_srq == 0, EOPNOTSUPP)?;
     let request = NewQp {
         user_handle: request.user_handle,
         qp_type: request.qp_type,
         pd: request.pd_handle.into(),
         send_cq: request.send_cq_handle.into(),
         recv_cq: request.recv_cq_handle.into(),
+        srq: (request.is_srq != 0).then_some(request.srq_handle.into()),
         cap: with_capacities!(QpCap of request, {}),
         event_fd: None,
     };

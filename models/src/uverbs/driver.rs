@@ -5,9 +5,10 @@ use std::sync::Arc;
 
 use bellpull_hw_specs::uverbs::{QpCap, QueryDeviceResp, QueryQpResp};
 use bellpull_providers::seam::Protection;
+use nix::errno::Errno::EOPNOTSUPP;
 
 use super::{Bundle, File, Port, Source, Spec, Udata};
-use crate::nic::{Nic, Rings};
+use crate::nic::{Nic, Rings, SharedQueue};
 use crate::user::Result;
 
 /// A vendor's kernel driver. The core has made its own checks before it calls.
@@ -48,6 +49,11 @@ pub(crate) trait Driver: Debug + Send + Sync + Sized + 'static {
         init: CqInit,
         call: &Bundle<'_>,
     ) -> Result<(<Self::Rings as Rings>::Cq, u32)>;
+
+    fn create_srq(&self, _: SrqInit, _: Udata<'_>) -> Result<Arc<dyn SharedQueue>> {
+        tracing::warn!("this model has no shared receive queues");
+        Err(EOPNOTSUPP)
+    }
 
     /// Returns the rings, and changes `cap` to what the caller is told.
     fn create_qp(
@@ -98,6 +104,14 @@ pub(crate) struct Method<D: Driver> {
     pub(crate) method: u16,
     pub(crate) specs: &'static [Spec],
     pub(crate) run: fn(&mut File<D>, &mut Bundle<'_>) -> Result<()>,
+}
+
+/// The core's part of a new shared receive queue.
+#[derive(Debug)]
+pub(crate) struct SrqInit {
+    pub(crate) max_wr: u32,
+    pub(crate) max_sge: u32,
+    pub(crate) events: Arc<Source>,
 }
 
 /// The core's part of a new completion queue.

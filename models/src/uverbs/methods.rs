@@ -2,15 +2,16 @@
 
 use bellpull_hw_specs::uverbs::attr::*;
 use bellpull_hw_specs::uverbs::method::*;
-use bellpull_hw_specs::uverbs::object::{ASYNC_EVENT, CQ, DEVICE, MR, PD, QP};
+use bellpull_hw_specs::uverbs::object::{ASYNC_EVENT, CQ, DEVICE, MR, PD, QP, SRQ};
 use bellpull_hw_specs::uverbs::{
-    DestroyCqResp, DestroyQpResp, GidEntry, QpCap, QueryPortRespEx, access, cq_flag, qp_create,
+    DestroyCqResp, DestroyQpResp, DestroySrqResp, GidEntry, QpCap, QueryPortRespEx, access,
+    cq_flag, qp_create, qp_type,
 };
 use nix::errno::Errno::{EINVAL, EOPNOTSUPP};
 use zerocopy::IntoBytes;
 
 use super::events::Kind;
-use super::file::{COMP_VECTORS, NewCq, NewQp};
+use super::file::{COMP_VECTORS, NewCq, NewQp, NewSrq};
 use super::{Bundle, Driver, File, Method, PORT_NUMBER, Spec, commands};
 use crate::user::{Result, ensure};
 
@@ -102,6 +103,24 @@ impl<D: Driver> Method<D> {
         QP, QP_DESTROY => destroy_qp, [
             Spec::object(DESTROY_QP_HANDLE),
             Spec::output::<DestroyQpResp>(DESTROY_QP_RESP),
+        ];
+        SRQ, SRQ_CREATE => create_srq, [
+            Spec::object(CREATE_SRQ_HANDLE),
+            Spec::object(CREATE_SRQ_PD_HANDLE),
+            Spec::input::<u64>(CREATE_SRQ_TYPE),
+            Spec::input::<u64>(CREATE_SRQ_USER_HANDLE),
+            Spec::input::<u32>(CREATE_SRQ_MAX_WR),
+            Spec::input::<u32>(CREATE_SRQ_MAX_SGE),
+            Spec::input::<u32>(CREATE_SRQ_LIMIT),
+            Spec::object(CREATE_SRQ_EVENT_FD).optional(),
+            Spec::output::<u32>(CREATE_SRQ_RESP_MAX_WR),
+            Spec::output::<u32>(CREATE_SRQ_RESP_MAX_SGE),
+            Spec::UHW_IN,
+            Spec::UHW_OUT,
+        ];
+        SRQ, SRQ_DESTROY => destroy_srq, [
+            Spec::object(DESTROY_SRQ_HANDLE),
+            Spec::output::<DestroySrqResp>(DESTROY_SRQ_RESP),
         ];
     };
 }
@@ -198,14 +217,15 @@ fn destroy_cq<D: Driver>(file: &mut File<D>, call: &mut Bundle<'_>) -> Result<()
 
 fn create_qp<D: Driver>(file: &mut File<D>, call: &mut Bundle<'_>) -> Result<()> {
     // The other flags are for Ethernet and datagram queue pairs, or need a capability.
-    call.flags(CREATE_QP_FLAGS, qp_create::SQ_SIG_ALL)?;
-    ensure(!call.has(CREATE_QP_SRQ_HANDLE), EOPNOTSUPP)?;
+    let qp_type = call.constant(CREATE_QP_TYPE)?;
+    call.flags(CREATE_QP_FLAGS, if qp_type == qp_type::RC { qp_create::SQ_SIG_ALL } else { !0 })?;
     let request = NewQp {
         user_handle: call.get(CREATE_QP_USER_HANDLE)?,
-        qp_type: call.constant(CREATE_QP_TYPE)?,
+        qp_type,
         pd: call.object(CREATE_QP_PD_HANDLE)?,
         send_cq: call.object(CREATE_QP_SEND_CQ_HANDLE)?,
         recv_cq: call.object(CREATE_QP_RECV_CQ_HANDLE)?,
+        srq: call.object(CREATE_QP_SRQ_HANDLE).ok(),
         cap: call.get(CREATE_QP_CAP)?,
         event_fd: call.object(CREATE_QP_EVENT_FD).ok(),
     };
@@ -218,5 +238,28 @@ fn create_qp<D: Driver>(file: &mut File<D>, call: &mut Bundle<'_>) -> Result<()>
 
 fn destroy_qp<D: Driver>(file: &mut File<D>, call: &mut Bundle<'_>) -> Result<()> {
     call.put(DESTROY_QP_RESP, &file.destroy_qp(call.object(DESTROY_QP_HANDLE)?)?);
+    Ok(())
+}
+
+fn create_srq<D: Driver>(file: &mut File<D>, call: &mut Bundle<'_>) -> Result<()> {
+    // The other types are for XRC and tag matching.
+    const BASIC: u32 = 0;
+    ensure(call.constant(CREATE_SRQ_TYPE) == Ok(BASIC), EOPNOTSUPP)?;
+    let request = NewSrq {
+        user_handle: call.get(CREATE_SRQ_USER_HANDLE)?,
+        pd: call.object(CREATE_SRQ_PD_HANDLE)?,
+        max_wr: call.get(CREATE_SRQ_MAX_WR)?,
+        max_sge: call.get(CREATE_SRQ_MAX_SGE)?,
+        event_fd: call.object(CREATE_SRQ_EVENT_FD).ok(),
+    };
+    let (handle, capacities) = file.create_srq(request, call.udata())?;
+    call.created(CREATE_SRQ_HANDLE, handle);
+    call.put(CREATE_SRQ_RESP_MAX_WR, &capacities.max_wr);
+    call.put(CREATE_SRQ_RESP_MAX_SGE, &capacities.max_sge);
+    Ok(())
+}
+
+fn destroy_srq<D: Driver>(file: &mut File<D>, call: &mut Bundle<'_>) -> Result<()> {
+    call.put(DESTROY_SRQ_RESP, &file.destroy_srq(call.object(DESTROY_SRQ_HANDLE)?)?);
     Ok(())
 }

@@ -26,7 +26,7 @@ use nix::errno::Errno::{EINVAL, EIO, ENOENT, EPROTONOSUPPORT};
 use nix::sys::memfd::{MFdFlags, memfd_create};
 
 pub(crate) use self::bundle::{Bundle, Spec, Udata, cleared};
-pub(crate) use self::driver::{CqInit, Driver, Method, Store};
+pub(crate) use self::driver::{CqInit, Driver, Method, SrqInit, Store};
 pub(crate) use self::events::Source;
 use self::faults::Health;
 pub(crate) use self::file::File;

@@ -35,13 +35,20 @@ impl Port {
 
     /// An Ethernet port. Its table lists each address as RoCE v1 and then as v2, after a hole such
     /// as a deleted address leaves, so that no index can be taken for granted.
-    pub(crate) fn roce(addresses: &[LocalGid], lid: u16) -> Self {
-        let mut gids = vec![None; 2];
+    ///
+    /// `foreign` programs do take one for granted, and some try every entry. They find each
+    /// address four times from index 0, and only as RoCE v2, which is all that the model speaks.
+    pub(crate) fn roce(addresses: &[LocalGid], lid: u16, foreign: bool) -> Self {
+        let (mut gids, kinds) = match foreign {
+            true => (Vec::new(), &[gid_type::ROCE_V2; 4][..]),
+            false => (vec![None; 2], &[gid_type::ROCE_V1, gid_type::ROCE_V2][..]),
+        };
         for address in addresses {
-            let entry = |kind| Some(Gid { gid: address.gid, kind, address: Some(address.clone()) });
-            gids.extend([gid_type::ROCE_V1, gid_type::ROCE_V2].map(entry));
+            let entry =
+                |&kind| Some(Gid { gid: address.gid, kind, address: Some(address.clone()) });
+            gids.extend(kinds.iter().map(entry));
         }
-        gids.resize(255, None);
+        gids.resize(if foreign { 16 } else { 255 }, None);
         let active_mtu = addresses.iter().map(|it| it.mtu.code()).min().unwrap_or(mtu::MTU_1024);
         Self { link_layer: link_layer::ETHERNET, lid, active_mtu, gids, down: false.into() }
     }

@@ -13,7 +13,7 @@ use bellpull_emulate::{Failure, Model, ModelOptions};
 const ROCE_PORT: u16 = 4791;
 
 const NOTES: &str = "\
-The program sees one device, mlx5_0 or bnxt_re0, whose RoCE v2 GID has index 3.
+The program sees one device, mlx5_0 or bnxt_re0, with its address as GIDs 0 to 3.
 
 The exit status is the program's, or 128 plus the signal that killed it. It is 125 if emulation
 failed, 126 if the program cannot be run and 127 if it is not found.

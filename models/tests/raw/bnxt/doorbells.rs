@@ -34,8 +34,10 @@ fn a_doorbell_out_of_order_is_fatal() {
         rig.post_empty();
         assert_eq!(rig.sent().0, req_status::OK);
         let doorbell = doorbell(&mut rig);
-        rig.store(doorbell & !DB_VALID);
-        assert_eq!(rig.event(), None, "{case}");
+        if model != BnxtP5 {
+            rig.store(doorbell & !DB_VALID);
+            assert_eq!(rig.event(), None, "{case}");
+        }
         rig.store(doorbell);
         assert_eq!(rig.event(), Some((QP_NAME, event::QP_FATAL)), "{case}");
         rig.poll(TERMINAL);

@@ -1,18 +1,31 @@
 //! What one open of the node owns: a context and its objects, as `struct ib_uverbs_file`.
 
+/// Looks a handle up, and takes its object apart if it is of the right kind.
+macro_rules! lookup {
+    ($file:expr, $handle:expr, $pattern:pat => $parts:expr) => {
+        match &mut $file.entry($handle)?.object {
+            $pattern => $parts,
+            _ => return Err(EINVAL),
+        }
+    };
+}
+
+mod srq;
+
 use std::sync::Arc;
 
 use bellpull_hw_specs::uverbs::{
-    AllocPdResp, CreateCqResp, DestroyCqResp, DestroyQpResp, ModifyQp, QpCap, QueryDeviceResp,
-    QueryQpResp, RegMrResp, atomic_cap, qp_state, qp_type,
+    AllocPdResp, CreateAh, CreateAhResp, CreateCqResp, DestroyCqResp, DestroyQpResp, ModifyQp,
+    QpCap, QpDest, QueryDeviceResp, QueryQpResp, RegMrResp, atomic_cap, qp_state, qp_type,
 };
 use nix::errno::Errno::{EBUSY, EINVAL, ENOENT, ENOMEM, EOPNOTSUPP};
 use slab::Slab;
 
+pub(super) use self::srq::NewSrq;
 use super::events::{Files, Kind, Queue, Source};
 use super::memory::Region;
-use super::{Bundle, Card, CqInit, Driver, Port, Udata, transition};
-use crate::nic::Parts;
+use super::{Bundle, Card, CqInit, Driver, PORT_NUMBER, Port, Udata, transition};
+use crate::nic::{Parts, SharedQueue};
 use crate::user::{Caller, Result, ensure};
 
 pub(super) const COMP_VECTORS: u32 = 4;
@@ -39,6 +52,7 @@ pub(super) struct NewQp {
     pub(super) pd: i64,
     pub(super) send_cq: i64,
     pub(super) recv_cq: i64,
+    pub(super) srq: Option<i64>,
     pub(super) cap: QpCap,
     pub(super) event_fd: Option<i64>,
 }
@@ -53,9 +67,11 @@ pub(super) struct CreatedQp {
 #[derive(Debug)]
 enum Object {
     Pd { pdn: u32 },
+    Ah,
     Mr { key: u32 },
     Cq { cqn: u32, channel: Arc<Source>, events: Arc<Source> },
     Qp { qpn: u32, attributes: Box<QueryQpResp>, events: Arc<Source> },
+    Srq { pdn: u32, queue: Arc<dyn SharedQueue>, events: Arc<Source> },
     Vendor { kind: u16, number: u32 },
 }
 
@@ -78,16 +94,6 @@ pub(crate) struct File<D: Driver> {
     event_files: Files,
     /// The first asynchronous event file, where events go unless their object names another.
     default_events: Option<Arc<Queue>>,
-}
-
-/// Looks a handle up, and takes its object apart if it is of the right kind.
-macro_rules! lookup {
-    ($file:expr, $handle:expr, $pattern:pat => $parts:expr) => {
-        match &mut $file.entry($handle)?.object {
-            $pattern => $parts,
-            _ => return Err(EINVAL),
-        }
-    };
 }
 
 impl<D: Driver> File<D> {
@@ -128,7 +134,7 @@ impl<D: Driver> File<D> {
             Object::Mr { key } => self.card.nic.deregister(key),
             Object::Cq { cqn, .. } => self.card.nic.destroy_cq(cqn),
             Object::Qp { qpn, .. } => self.card.nic.destroy_qp(qpn),
-            Object::Pd { .. } | Object::Vendor { .. } => {}
+            Object::Pd { .. } | Object::Ah | Object::Srq { .. } | Object::Vendor { .. } => {}
         }
         Ok(())
     }
@@ -207,6 +213,20 @@ impl<D: Driver> File<D> {
         lookup!(self, handle, Object::Pd { .. } => self.remove(handle))
     }
 
+    /// No queue pair can use one, but UCX creates one to learn whether an address is valid. The
+    /// vendor's part of the response stays as it is: a MAC address or a number for datagrams.
+    pub(super) fn create_ah(&mut self, request: &CreateAh) -> Result<CreateAhResp> {
+        let CreateAh { pd_handle, dgid, sgid_index, is_global, port_num, .. } = *request;
+        lookup!(self, pd_handle.into(), Object::Pd { .. } => self.driver()?);
+        ensure(port_num == PORT_NUMBER, EINVAL)?;
+        self.port()?.check_path(&QpDest { dgid, sgid_index, is_global, ..QpDest::default() })?;
+        Ok(CreateAhResp { ah_handle: self.insert(Object::Ah, &[pd_handle.into()]) })
+    }
+
+    pub(super) fn destroy_ah(&mut self, handle: i64) -> Result<()> {
+        lookup!(self, handle, Object::Ah => self.remove(handle))
+    }
+
     /// Registers the process's memory, or with `dma_buf` a part of that file.
     pub(super) fn reg_mr(
         &mut self,
@@ -255,9 +275,15 @@ impl<D: Driver> File<D> {
     pub(super) fn create_qp(&mut self, new: NewQp, udata: Udata<'_>) -> Result<CreatedQp> {
         match new.qp_type {
             qp_type::RC => {}
-            // UC, UD, raw packet, XRC and a driver's own.
             3 | 4 | 8..=10 | 0xff => {
-                tracing::warn!("the model has RC queue pairs only, not type {}", new.qp_type);
+                let name = match new.qp_type {
+                    3 => "UC",
+                    4 => "UD",
+                    8 => "raw packet",
+                    9 | 10 => "XRC",
+                    _ => "DC",
+                };
+                tracing::warn!("the model has RC queue pairs only, not {name}");
                 return Err(EOPNOTSUPP);
             }
             _ => return Err(EINVAL),
@@ -267,14 +293,20 @@ impl<D: Driver> File<D> {
         let pdn = lookup!(self, new.pd, Object::Pd { pdn } => *pdn);
         let events = self.async_source(udata.caller, new.event_fd, new.user_handle)?;
 
+        let shared = new.srq.map(|srq| self.share_srq(srq, pdn)).transpose()?;
+
         let mut cap = new.cap;
+        if shared.is_some() {
+            (cap.max_recv_wr, cap.max_recv_sge) = (0, 0);
+        }
         let (driver, context) = self.driver()?;
         let rings = driver.create_qp(context, &mut cap, udata)?;
-        let parts = Parts { rings, pdn, send_cqn, recv_cqn, events: events.clone() };
+        let parts = Parts { rings, shared, pdn, send_cqn, recv_cqn, events: events.clone() };
         let qpn = self.card.nic.create_qp(parts)?;
         D::created_qp(qpn, udata);
         let object = Object::Qp { qpn, attributes: Box::default(), events };
-        Ok(CreatedQp { handle: self.insert(object, &[new.pd, new.send_cq, new.recv_cq]), qpn, cap })
+        let uses = [&[new.pd, new.send_cq, new.recv_cq], new.srq.as_slice()].concat();
+        Ok(CreatedQp { handle: self.insert(object, &uses), qpn, cap })
     }
 
     pub(super) fn modify_qp(&mut self, request: &ModifyQp, udata: Udata<'_>) -> Result<()> {

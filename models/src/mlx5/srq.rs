@@ -1,0 +1,85 @@
+//! A shared receive queue: a list of entries that software links, and counts in a record.
+
+use std::sync::{Arc, Mutex};
+
+use bellpull_hw_specs::mlx5::{RCV_DBR, SEGMENT, SrqNextSeg};
+use bellpull_hw_specs::uverbs::{QuerySrqResp, event};
+use bellpull_roce::RecvWqe;
+use nix::errno::Errno::EINVAL;
+
+use super::{Record, wqe};
+use crate::lock;
+use crate::nic::SharedQueue;
+use crate::user::{Result, Span, ensure};
+use crate::uverbs::Source;
+
+/// What the driver tells the NIC of a new queue.
+#[derive(Debug)]
+pub(super) struct Context {
+    pub(super) srqn: u32,
+    pub(super) list: Span,
+    pub(super) stride: usize,
+    pub(super) max_sge: u32,
+    pub(super) record: Record,
+    pub(super) events: Arc<Source>,
+}
+
+#[derive(Debug)]
+pub(super) struct Srq {
+    context: Context,
+    state: Mutex<State>,
+}
+
+#[derive(Debug, Default)]
+struct State {
+    /// The index of the entry that is next.
+    head: u16,
+    /// How many entries have been taken, modulo 2¹⁶ as the record counts.
+    taken: u16,
+    /// An event is due once fewer entries than this are left.
+    limit: u32,
+}
+
+impl Srq {
+    pub(super) fn new(context: Context) -> Self {
+        Self { context, state: Mutex::default() }
+    }
+
+    fn entries(&self) -> usize {
+        self.context.list.len() / self.context.stride
+    }
+}
+
+/// A receive's tag is its entry's index.
+impl SharedQueue for Srq {
+    fn number(&self) -> u32 {
+        self.context.srqn
+    }
+
+    fn take(&self, wqe: &mut RecvWqe) -> bool {
+        let (Context { list, stride, record, events, .. }, mut state) =
+            (&self.context, lock(&self.state));
+        let posted = (record.word(RCV_DBR) as u16).wrapping_sub(state.taken);
+        let Some(left) = posted.checked_sub(1) else { return false };
+        let index = usize::from(state.head) % self.entries();
+        let entry = list.part(index * stride, *stride);
+        wqe::scatter_list(entry.part(SEGMENT, *stride), wqe);
+        wqe.tag = index as u64;
+        state.head = entry.get::<SrqNextSeg>(0).next_wqe_index.get();
+        state.taken = state.taken.wrapping_add(1);
+        if u32::from(left) < state.limit {
+            state.limit = 0;
+            events.raise(event::SRQ_LIMIT_REACHED);
+        }
+        true
+    }
+
+    fn arm(&self, limit: u32) -> Result<()> {
+        ensure((limit as usize) < self.entries(), EINVAL).map(|()| lock(&self.state).limit = limit)
+    }
+
+    fn query(&self) -> QuerySrqResp {
+        let (max_wr, max_sge) = (self.entries() as u32 - 1, self.context.max_sge);
+        QuerySrqResp { max_wr, max_sge, srq_limit: lock(&self.state).limit, reserved: 0 }
+    }
+}

@@ -1,0 +1,63 @@
+//! Shared receive queues.
+
+use std::sync::Arc;
+
+use bellpull_hw_specs::uverbs::{DestroySrqResp, ModifySrq, QuerySrqResp, srq_mask};
+use nix::errno::Errno::{EINVAL, EOPNOTSUPP};
+
+use super::{File, Object};
+use crate::nic::SharedQueue;
+use crate::user::{Result, ensure};
+use crate::uverbs::{Driver, SrqInit, Udata};
+
+/// A request for one.
+#[derive(Debug)]
+pub(in crate::uverbs) struct NewSrq {
+    pub(in crate::uverbs) user_handle: u64,
+    pub(in crate::uverbs) pd: i64,
+    pub(in crate::uverbs) max_wr: u32,
+    pub(in crate::uverbs) max_sge: u32,
+    pub(in crate::uverbs) event_fd: Option<i64>,
+}
+
+impl<D: Driver> File<D> {
+    /// Returns its handle, and its capacities.
+    pub(in crate::uverbs) fn create_srq(
+        &mut self,
+        new: NewSrq,
+        udata: Udata<'_>,
+    ) -> Result<(u32, QuerySrqResp)> {
+        let pdn = lookup!(self, new.pd, Object::Pd { pdn } => *pdn);
+        let events = self.async_source(udata.caller, new.event_fd, new.user_handle)?;
+        let init = SrqInit { max_wr: new.max_wr, max_sge: new.max_sge, events: events.clone() };
+        let queue = self.driver()?.0.create_srq(init, udata)?;
+        let capacities = queue.query();
+        Ok((self.insert(Object::Srq { pdn, queue, events }, &[new.pd]), capacities))
+    }
+
+    /// The queue, for a queue pair of this protection domain.
+    pub(super) fn share_srq(&mut self, handle: i64, domain: u32) -> Result<Arc<dyn SharedQueue>> {
+        let (pdn, queue) = lookup!(self, handle, Object::Srq { pdn, queue, .. } => (*pdn, queue));
+        if pdn != domain {
+            tracing::warn!("the model shares a receive queue only within its protection domain");
+            return Err(EOPNOTSUPP);
+        }
+        Ok(queue.clone())
+    }
+
+    pub(in crate::uverbs) fn modify_srq(&mut self, request: ModifySrq) -> Result<()> {
+        let queue = lookup!(self, request.srq_handle.into(), Object::Srq { queue, .. } => queue);
+        ensure(request.attr_mask & srq_mask::MAX_WR == 0, EINVAL)?;
+        if request.attr_mask & srq_mask::LIMIT == 0 { Ok(()) } else { queue.arm(request.srq_limit) }
+    }
+
+    pub(in crate::uverbs) fn query_srq(&mut self, handle: i64) -> Result<QuerySrqResp> {
+        Ok(lookup!(self, handle, Object::Srq { queue, .. } => queue.query()))
+    }
+
+    pub(in crate::uverbs) fn destroy_srq(&mut self, handle: i64) -> Result<DestroySrqResp> {
+        let events = lookup!(self, handle, Object::Srq { events, .. } => events.clone());
+        self.remove(handle)?;
+        Ok(DestroySrqResp { events_reported: events.close() })
+    }
+}
