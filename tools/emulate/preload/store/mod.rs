@@ -3,6 +3,9 @@
 //! The fault gives the address, so only the source and the length of the instruction are decoded.
 //! The moves that compilers emit for a register write or a copy are known, up to AVX-512.
 
+#[cfg(test)]
+mod tests;
+
 use core::arch::x86_64::__cpuid_count;
 
 use crate::wire::WIDEST_STORE;
@@ -168,8 +171,7 @@ fn decode(mut next: impl FnMut() -> u8) -> Option<Store> {
     let low: Kind = |number, _, _| Source::Vector(number, 0);
     let high: Kind = |number, _, _| Source::Vector(number, 8);
     let second_half: Kind = |number, _, next| Source::Vector(number, usize::from(next() & 1) * 16);
-    let element: Kind =
-        |number, width, next| Source::Vector(number, usize::from(next()) * width % 16);
+    let element: Kind = |number, _, next| Source::Vector(number, usize::from(next() & 1) * 8);
     let immediate: Kind = |_, width, next| {
         let bytes = core::array::from_fn(|index| if index < width { next() } else { 0 });
         Source::Immediate(i32::from_le_bytes(bytes).into())
@@ -192,12 +194,15 @@ fn decode(mut next: impl FnMut() -> u8) -> Option<Store> {
         (1, 0x11 | 0x29 | 0x2b, 0 | 0x66) | (1, 0x7f, 0x66 | 0xf2 | 0xf3) | (1, 0xe7, 0x66) => {
             (low, 16 << it.length)
         }
-        (3, 0x16, 0x66) => (element, long), // pextrq
+        (3, 0x16, 0x66) if it.wide => (element, 8), // pextrq
         (3, 0x19 | 0x39, 0x66) if it.length == 1 => (second_half, 16), // vextracti128
         _ => return None,
     };
     let number = it.register | operands(&mut next);
-    // Without REX, those numbers mean AH to BH.
-    let high_byte = opcode == 0x88 && !it.rex && number >= 4;
-    (!high_byte).then(|| Store { source: kind(number, width, &mut next), width })
+    match kind(number, width, &mut next) {
+        // Without REX, those numbers mean AH to BH.
+        Source::General(4..) if width == 1 && !it.rex => None,
+        Source::General(16..) | Source::Swapped(16..) => None,
+        source => Some(Store { source, width }),
+    }
 }
