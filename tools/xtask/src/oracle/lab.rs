@@ -1,13 +1,14 @@
 //! What every check has at hand: our programs, and the judges.
 
-use std::env;
 use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::{env, fs};
 
 use anyhow::{Context, Result, ensure};
 
-use super::packages;
+use super::{kernel, packages};
+use crate::tool::{self, CC};
 
 /// A build of rdma-core.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -31,7 +32,9 @@ impl Lab {
             Some(directory) => directory.canonicalize().context("--built names no directory")?,
             None => build()?,
         };
-        packages::debian()?;
+        if !kernel::is_guest() {
+            packages::debian()?;
+        }
         let conda = packages::conda_forge(&built.with_file_name("oracle"))?;
         Ok(Self { built, conda })
     }
@@ -42,6 +45,23 @@ impl Lab {
             Library::CondaForge => self.conda.join("bin").join(name),
             Library::Debian => Path::new("/usr/bin").join(name),
         }
+    }
+
+    /// One of the C programs in `c/`, built against conda-forge's libibverbs.
+    pub fn compile(&self, name: &str) -> Result<PathBuf> {
+        let sources = Path::new(env!("CARGO_MANIFEST_DIR")).join("src/oracle/c");
+        let (source, program) =
+            (sources.join(format!("{name}.c")), self.conda.with_file_name(name));
+        let changed = |path: &Path| fs::metadata(path).and_then(|file| file.modified()).ok();
+        if changed(&program) <= changed(&source).max(changed(&sources.join("rig.h"))) {
+            let prefix = self.conda.display();
+            let mut cc = CC.command()?;
+            cc.args(["-O1", "-Wall", "-Wextra", "-Werror", "-pthread", "-o"])
+                .args([&program, &source]);
+            cc.args([format!("-I{prefix}/include"), format!("-L{prefix}/lib")]);
+            tool::output(cc.args([&format!("-Wl,-rpath,{prefix}/lib"), "-libverbs"]))?;
+        }
+        Ok(program)
     }
 
     /// `bellpull emulate NIC -- PROGRAM`, where `nic` is a model and any options.

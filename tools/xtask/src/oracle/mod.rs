@@ -6,11 +6,14 @@
 mod accumulate;
 mod dissector;
 mod drivers;
+mod emulation;
 mod headers;
+mod kernel;
 mod lab;
 pub mod packages;
 pub mod process;
 mod programs;
+mod pyverbs;
 
 use std::path::PathBuf;
 use std::time::Instant;
@@ -19,8 +22,16 @@ use anyhow::{Result, ensure};
 
 use lab::Lab;
 
-const GROUPS: &[fn() -> Vec<Check>] =
-    &[programs::checks, headers::checks, dissector::checks, drivers::checks, accumulate::checks];
+const GROUPS: &[fn() -> Vec<Check>] = &[
+    emulation::checks,
+    programs::checks,
+    pyverbs::checks,
+    headers::checks,
+    dissector::checks,
+    drivers::checks,
+    accumulate::checks,
+    kernel::checks,
+];
 
 /// The models, as `bellpull emulate` calls them.
 const MODELS: [&str; 3] = ["mlx5", "bnxt-p5", "bnxt-p7"];
