@@ -38,7 +38,7 @@ static int read_hex(FILE *file, unsigned char *bytes) {
     char text[2 * ROOM + 1];
     int len = 0;
     if (fscanf(file, "%8192s", text) == 1)
-        while (sscanf(text + 2 * len, "%2hhx", bytes + len) == 1) len++;
+        while (sscanf(&text[2 * len], "%2hhx", &bytes[len]) == 1) len++;
     return len;
 }
 
