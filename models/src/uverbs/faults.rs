@@ -107,9 +107,6 @@ impl<D: Driver> Card<D> {
     fn remove(&self) {
         self.health.removed.store(true, Relaxed);
         self.nic.set_unplugged(true);
-        self.health.each_file(|file| {
-            file.raise(event::DEVICE_FATAL, 0);
-            file.release();
-        });
+        self.health.each_file(File::disassociate);
     }
 }

@@ -3,6 +3,7 @@
 use std::io;
 use std::os::fd::{AsFd, AsRawFd};
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 
 use bellpull_hw_specs::uverbs::{self as abi, atomic_cap, cmd, qp_type};
 use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit};
@@ -34,6 +35,8 @@ pub(crate) struct Context {
     pub(super) kernel: Arc<dyn Kernel>,
     pub(super) vendor: &'static Vendor,
     pub(super) watched: Watched,
+    /// Whether `DEVICE_FATAL` has been taken from `events`.
+    pub(super) ended: AtomicBool,
     process: u32,
 }
 
@@ -52,7 +55,7 @@ impl Context {
         // SAFETY: the command opened this descriptor for us.
         let events = unsafe { Channel::adopt(reply.async_fd) }?;
         let (watched, process) = (Watched::default(), std::process::id());
-        Ok(Arc::new(Self { events, kernel, vendor, watched, process }))
+        Ok(Arc::new(Self { events, kernel, vendor, watched, ended: false.into(), process }))
     }
 
     /// Makes a call. A forked child shares the context, and is kept from its parent's objects.

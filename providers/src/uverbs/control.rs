@@ -2,10 +2,12 @@
 
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::sync::atomic::Ordering::{Acquire, Release};
 
 use bellpull_hw_specs::uverbs::{
     self as abi, access, attr, cmd, event, method, object, qp_mask, qp_state,
 };
+use nix::poll::{PollFd, PollFlags, poll};
 use zerocopy::IntoBytes;
 
 use super::context::pinning_error;
@@ -201,7 +203,10 @@ impl Control for Context {
                 event::QP_FATAL => qp_failed(Status::Fatal),
                 event::QP_REQ_ERR => qp_failed(Status::RemoteInvalidRequest),
                 event::QP_ACCESS_ERR => qp_failed(Status::RemoteAccess),
-                event::DEVICE_FATAL => Event::DeviceFailed,
+                event::DEVICE_FATAL => {
+                    self.ended.store(true, Release);
+                    Event::DeviceFailed
+                }
                 event::PORT_ACTIVE => Event::PortUp(port),
                 event::PORT_ERR => Event::PortDown(port),
                 event::LID_CHANGE | event::PKEY_CHANGE | event::GID_CHANGE => {
@@ -247,8 +252,20 @@ impl Context {
                 .is_err_and(|cause| is_eio(&cause))
         };
         match result {
-            Err(cause) if !(is_eio(&cause) && is_removed()) => Err(Error::os(action, cause)),
+            Err(cause) if !(is_eio(&cause) && is_removed() && self.has_let_go()) => {
+                Err(Error::os(action, cause))
+            }
             _ => Ok(()),
         }
+    }
+
+    /// Waits for up to a second for the end of a removal. `ib_uverbs_free_hw_resources` refuses
+    /// commands first, and the NIC goes on writing until `DEVICE_FATAL` says that the objects are
+    /// gone. Events are their reader's to take, so one that is unread is presumed to be that one.
+    fn has_let_go(&self) -> bool {
+        (0..100).any(|_| {
+            let events = PollFd::new(self.events.as_fd(), PollFlags::POLLIN);
+            self.ended.load(Acquire) || poll(&mut [events], 10_u8) == Ok(1)
+        })
     }
 }

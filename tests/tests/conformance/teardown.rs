@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
 
 use bellpull::ErrorKind;
-use bellpull::verbs::{Access, Device, DeviceOptions, QpOptions, Region, Remote, Request};
+use bellpull::verbs::{Access, Device, DeviceOptions, Fault, QpOptions, Region, Remote, Request};
 use bellpull_models::{Model, ModelOptions, boot};
 use bellpull_providers::seam::{self, Kernel, Observer, Protection};
 use bellpull_tests::{Outcome, PATIENCE};
@@ -81,14 +81,16 @@ pub fn no_command_fails(rig: &Rig) -> Outcome {
     Ok(())
 }
 
-/// EIO comes from a firmware that refuses, and from a device that was removed. Only in the second
-/// case have the peers lost their rights.
+/// EIO comes from a firmware that refuses, from a device that is being removed, and from one that
+/// has been. Only in the last case have the peers lost their rights.
 pub fn refusal_is_not_removal(rig: &Rig) -> Outcome {
     let (device, meddler) = open(rig)?;
     let (domain, region) = (device.create_pd()?, Region::new(8)?);
-    let [refused, removed] = [(); 2].map(|()| domain.register(&region, .., Access::WRITE));
+    let [refused, begun, removed] = [(); 3].map(|()| domain.register(&region, .., Access::WRITE));
     meddler.to_refuse.store(1, Relaxed);
     assert_eq!(refused?.revoke().unwrap_err().kind(), ErrorKind::DeviceFailed);
-    meddler.to_refuse.store(u32::MAX, Relaxed);
+    meddler.to_refuse.store(2, Relaxed);
+    assert_eq!(begun?.revoke().unwrap_err().kind(), ErrorKind::DeviceFailed);
+    meddler.kernel.inject(Fault::Removal)?;
     Ok(removed?.revoke()?)
 }

@@ -150,6 +150,13 @@ impl<D: Driver> File<D> {
         (self.context, self.default_events, self.event_files) = Default::default();
     }
 
+    /// Destroys every object, and then says so. Linux comes to the event file last, as the oldest.
+    pub(super) fn disassociate(&mut self) {
+        let events = Source::new(self.default_events.clone(), 0);
+        self.release();
+        events.raise(bellpull_hw_specs::uverbs::event::DEVICE_FATAL);
+    }
+
     /// Raises an event of the device or of a port.
     pub(super) fn raise(&self, event: u32, element: u64) {
         Source::new(self.default_events.clone(), element).raise(event);
