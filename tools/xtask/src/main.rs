@@ -6,6 +6,7 @@ mod bindings;
 mod guest;
 mod halo;
 mod oracle;
+mod package;
 mod soak;
 mod tool;
 mod workspace;
@@ -28,6 +29,8 @@ enum Task {
     Header,
     /// Build and install the C library, its header and its pkg-config file
     Install(bindings::install::Options),
+    /// Package the crates, and install and use them outside the checkout
+    Package(package::Options),
     /// Boot a Linux guest with rxe0 up, and run the device suites or a command in it
     Guest(guest::Options),
     /// Run the halo example under mpirun in two network namespaces, and then kill a rank
@@ -48,6 +51,7 @@ fn main() -> ExitCode {
         Task::Bindings => bindings::run(),
         Task::Header => bindings::header::run(),
         Task::Install(options) => bindings::install::run(&options),
+        Task::Package(options) => package::run(&options),
         Task::Guest(options) => guest::run(&options),
         Task::Halo(options) => halo::run(&options),
         Task::Oracle(options) => oracle::run(&options),

@@ -12,6 +12,8 @@ use crate::tool;
 pub struct Workspace {
     pub root: PathBuf,
     pub target: PathBuf,
+    /// As `cargo metadata` describes them.
+    pub packages: Vec<Value>,
 }
 
 impl Workspace {
@@ -20,7 +22,8 @@ impl Workspace {
         let json = tool::output(cargo(here).args(["metadata", "--format-version=1", "--no-deps"]))?;
         let metadata: Value = serde_json::from_slice(&json)?;
         let path = |name: &str| metadata[name].as_str().map(PathBuf::from).context("no metadata");
-        Ok(Self { root: path("workspace_root")?, target: path("target_directory")? })
+        let packages = metadata["packages"].as_array().cloned().unwrap_or_default();
+        Ok(Self { root: path("workspace_root")?, target: path("target_directory")?, packages })
     }
 }
 

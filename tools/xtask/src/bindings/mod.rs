@@ -27,7 +27,7 @@ struct Installation {
 }
 
 pub fn run() -> Result<u8> {
-    let Workspace { root, target } = Workspace::find()?;
+    let Workspace { root, target, .. } = Workspace::find()?;
     header::check(&root)?;
     packages::install_debian(&["cppcheck", "g++", "pkgconf"])?;
     // With the whole workspace's features, this reuses what the tests have built.
