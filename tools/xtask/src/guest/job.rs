@@ -87,6 +87,7 @@ fn suite(message: &str, workspace: &Path) -> Option<Suite> {
     let name = message["target"]["name"].as_str()?;
     let directory = Path::new(message["manifest_path"].as_str()?).parent()?;
     let wanted = message["target"]["kind"][0] == "test"
+        && name != "simulation" // It brings its own world.
         && SUITE_PACKAGES.iter().any(|package| directory == workspace.join(package));
     let executable = message["executable"].as_str().filter(|_| wanted)?;
     Some(Suite {
