@@ -174,7 +174,7 @@ constants! {
         WC_PAGE = 0,
         /// The registers among which lies the doorbell FIFO's.
         DBR_BAR_PAGE = 1,
-        /// The kernel's [`PacingData`](super::PacingData), read-only.
+        /// The kernel's [`PacingData`](crate::bnxt::PacingData), read-only.
         DBR_PAGE = 2,
     }
 

@@ -39,9 +39,9 @@ static inline struct ibv_pd *open_domain(void) {
     CHECK(count == 1);
     struct ibv_context *context = ibv_open_device(devices[0]);
     CHECK(context);
-    struct ibv_pd *pd = ibv_alloc_pd(context);
-    CHECK(pd);
-    return pd;
+    struct ibv_pd *domain = ibv_alloc_pd(context);
+    CHECK(domain);
+    return domain;
 }
 
 static inline struct ibv_mr *new_region(struct ibv_pd *pd, size_t len) {
