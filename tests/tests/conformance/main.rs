@@ -131,7 +131,7 @@ const GUEST: Cases = cases![kernel::port_events, kernel::locked_memory_limit];
 enum Company {
     Any,
     None,
-    Wire(&'static str),
+    Wire(wire::Shape),
 }
 
 #[derive(Default)]
@@ -194,7 +194,9 @@ impl Plan {
         for (variant, address, netem, groups) in wires {
             let soft = Target::named("soft").across_the_wire(address);
             let rxe = Target::named("rxe0");
-            for (near, far) in [(&soft, &rxe), (&rxe, &soft)] {
+            let from_rxe =
+                if netem == wire::REORDERING { wire::REORDERING_FROM_RXE } else { netem };
+            for (near, far, netem) in [(&soft, &rxe, netem), (&rxe, &soft, from_rxe)] {
                 let label = format!("{}+{}{variant}", near.label, far.label);
                 let rig = Rig { near: near.clone(), far: far.clone() };
                 self.add(&label, &rig, groups, Company::Wire(netem));

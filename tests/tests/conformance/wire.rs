@@ -13,10 +13,15 @@ pub const ROCE_PORT: u16 = 4791;
 pub const FAR_IPV4: IpAddr = IpAddr::V4(Ipv4Addr::new(192, 0, 2, 2));
 pub const FAR_IPV6: IpAddr = IpAddr::V6(Ipv6Addr::new(0x2001, 0xdb8, 0, 0, 0, 0, 0, 2));
 
-/// What the wire does to packets, in each direction, as arguments to netem.
-pub const CLEAN: &str = "";
-pub const LOSSY: &str = "loss 3%";
-pub const REORDERING: &str = "delay 1ms reorder 95% duplicate 2%";
+/// What the wire does to rxe's packets and to the far end's, as arguments to netem.
+pub type Shape = [&'static str; 2];
+
+pub const CLEAN: Shape = [""; 2];
+pub const LOSSY: Shape = ["loss 3%"; 2];
+pub const REORDERING: Shape = ["delay 1ms reorder 95% duplicate 2%"; 2];
+/// For rxe as the requester. An old ACK that arrives amid the responses to a read makes its
+/// completer forget that a read is under way, and fail the queue pair at the next one.
+pub const REORDERING_FROM_RXE: Shape = [REORDERING[0], ""];
 
 /// Runs `work` in the far namespace. The sockets and threads that it makes stay there.
 pub fn at_the_far_end<T: Send>(work: impl FnOnce() -> Outcome<T> + Send) -> Outcome<T> {
@@ -30,20 +35,22 @@ pub fn at_the_far_end<T: Send>(work: impl FnOnce() -> Outcome<T> + Send) -> Outc
 }
 
 /// The caller must have the wire to itself.
-pub fn shape(netem: &'static str) -> Outcome {
-    static CURRENT: Mutex<Option<&str>> = Mutex::new(None);
+pub fn shape(shape: Shape) -> Outcome {
+    static CURRENT: Mutex<Option<Shape>> = Mutex::new(None);
     let mut current = CURRENT.lock()?;
-    if *current != Some(netem) {
+    if *current != Some(shape) {
         *current = None;
         // Adding before deleting leaves nothing of the last shape, whether or not there was one.
-        for (namespace, link) in [("", "near"), ("-netns peer", "far")] {
+        for ((namespace, link), netem) in
+            [("", "near"), ("-netns peer", "far")].into_iter().zip(shape)
+        {
             run(&format!("tc {namespace} qdisc replace dev {link} root pfifo"))?;
             match netem {
-                CLEAN => run(&format!("tc {namespace} qdisc delete dev {link} root"))?,
+                "" => run(&format!("tc {namespace} qdisc delete dev {link} root"))?,
                 _ => run(&format!("tc {namespace} qdisc replace dev {link} root netem {netem}"))?,
             }
         }
-        *current = Some(netem);
+        *current = Some(shape);
     }
     Ok(())
 }
