@@ -43,6 +43,10 @@ int main(int count, char **arguments)
         measure("long", LONGEST, 20000);
         MPI_Win_unlock_all(window);
     }
+    /* The target sleeps meanwhile, as Bellpull's does. */
+    MPI_Request over;
+    MPI_Ibarrier(MPI_COMM_WORLD, &over);
+    for (int done = 0; MPI_Test(&over, &done, MPI_STATUS_IGNORE), !done;) usleep(1000);
     MPI_Win_free(&window);
     return MPI_Finalize();
 }

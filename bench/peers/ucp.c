@@ -23,7 +23,9 @@ static ucp_ep_h ep;
 static ucp_rkey_h key;
 static uint64_t remote;
 static uint8_t *local;
+static uint64_t values[WORDS];
 static const ucp_request_param_t PLAIN = {0};
+static const ucp_request_param_t QUICK = {.op_attr_mask = UCP_OP_ATTR_FLAG_FAST_CMPL};
 static const ucp_request_param_t STREAMED = {.op_attr_mask = UCP_OP_ATTR_FLAG_MULTI_SEND};
 
 __attribute__((always_inline)) static inline void await(ucs_status_ptr_t request)
@@ -40,13 +42,19 @@ static void flush(void)
     await(ucp_ep_flush_nbx(ep, &PLAIN));
 }
 
-/* A put's request ends when its source is free again, which is at once unless a queue is full. */
+/* A put that cannot end at once joins a window, so that none waits for the one before. */
 static void put(uint64_t count)
 {
-    for (uint64_t i = 0, value; i < count; i++) {
-        value = i % WORDS;
-        await(ucp_put_nbx(ep, &value, 8, remote + 8 * value, key, &PLAIN));
+    ucs_status_ptr_t requests[WORDS] = {0};
+    for (uint64_t i = 0, started = 0; i < count; i++) {
+        uint64_t word = i % WORDS;
+        ucs_status_ptr_t request = ucp_put_nbx(ep, &values[word], 8, remote + 8 * word, key, &QUICK);
+        if (__builtin_expect(request != NULL, 0)) {
+            await(requests[started % WORDS]);
+            requests[started++ % WORDS] = request;
+        }
     }
+    for (int i = 0; i < WORDS; i++) await(requests[i]);
     flush();
 }
 
@@ -62,7 +70,7 @@ static void put_and_flush(uint64_t count)
 {
     for (uint64_t i = 0, value; i < count; i++) {
         value = i % WORDS;
-        ucs_status_ptr_t request = ucp_put_nbx(ep, &value, 8, remote + 8 * value, key, &PLAIN);
+        ucs_status_ptr_t request = ucp_put_nbx(ep, &value, 8, remote + 8 * value, key, &QUICK);
         flush();
         await(request);
     }
@@ -153,13 +161,16 @@ int main(void)
     pin(target == 0);
     if (target == 0) CHECK(prctl(PR_SET_PDEATHSIG, SIGKILL) == 0);
     connect_both(board, target == 0);
-    while (target == 0) ucp_worker_progress(worker);
+    /* A target whose memory is mapped has next to nothing to do, and leaves the CPU's core alone. */
+    int mapped = strcmp(transports, "tcp") != 0;
+    while (target == 0)
+        if (!ucp_worker_progress(worker) && mapped) usleep(1000);
 
     OK(ucp_ep_rkey_unpack(ep, board->key, &key));
     remote = board->memory;
     allocate(2 * SIZE, (void **)&local);
+    for (int i = 0; i < WORDS; i++) values[i] = i;
     flush();
-    int mapped = strcmp(transports, "tcp") != 0;
     void (*const measure)(const char *, uint64_t, void (*)(uint64_t)) = mapped ? throughput : latency;
     throughput("put", mapped ? 20000000 : 50000, put);
     /* On shared memory UCX 1.22 has the target answer gets, so they are no fair match. */

@@ -44,9 +44,9 @@ static uct_iface_h open_interface(uct_md_h domain, uct_worker_h worker)
 int main(void)
 {
     /* Room for every put, since nothing completes while they are counted. */
-    setenv("UCX_RC_MLX5_TX_QUEUE_LEN", "8192", 1);
-    setenv("UCX_RC_TX_CQ_LEN", "8192", 1);
-    setenv("UCX_IB_MLX5_DEVX", "no", 1);
+    setenv("UCX_RC_MLX5_TX_QUEUE_LEN", "4096", 1);
+    setenv("UCX_RC_TX_CQ_LEN", "4096", 1);
+    setenv("UCX_IB_MLX5_DEVX", "n", 1);
 
     uct_component_h component = find_component();
     uct_md_config_t *config;

@@ -3,7 +3,7 @@
 use std::hint::black_box;
 
 use anyhow::{Result, ensure};
-use bellpull::{Memory, Path, Peer, Reduce, RemoteKey};
+use bellpull::{Memory, Path, Peer, PeerOptions, Reduce, RemoteKey};
 
 use crate::clock::{latency, throughput};
 use crate::target::{self, SIZE, Target};
@@ -18,7 +18,10 @@ fn with_peer(
     let target = Target::start(path)?;
     let engine = target::open(path)?;
     let mut worker = engine.worker()?;
-    let id = worker.connect(target.address)?;
+    // As many in flight as UCX is given.
+    let mut options = PeerOptions::default();
+    options.depth = WORDS as u32;
+    let id = worker.connect_with(target.address, &options)?;
     let mut peer = worker.peer(id)?;
     peer.send(b"go")?;
     let key = peer.look_up("memory")?;

@@ -45,7 +45,9 @@ pub fn serve(path: Path) -> Result<()> {
             break;
         }
     }
-    while !matches!(worker.next_event(Duration::ZERO), Some(Event::Disconnected(_))) {
+    // One whose memory is mapped has nothing to do, and leaves the CPU's core alone.
+    let patience = if path == Path::P2p { Duration::MAX } else { Duration::ZERO };
+    while !matches!(worker.next_event(patience), Some(Event::Disconnected(_))) {
         for _ in 0..1000 {
             worker.progress();
         }
