@@ -71,7 +71,8 @@ pub fn transfers(path: Path) -> Result<()> {
             throughput("get", 20_000_000, |count| get(peer, key, count))?;
             throughput("put_flush", 5_000_000, |count| put_and_flush(peer, key, count))?;
             throughput("add", 5_000_000, |count| add(peer, key, count, &mut total))?;
-            return long_transfers(peer, key, local, 2000, true);
+            // In rounds, so that a change in the machine's speed falls on `memcpy` too.
+            return (0..9).try_for_each(|_| long_transfers(peer, key, local, 200, true));
         }
         throughput("put", 1_000_000, |count| put(peer, key, count))?;
         latency("get", 10_000, |count| get(peer, key, count))?;

@@ -57,7 +57,7 @@ macro_rules! with_constant {
     };
     ($which:expr, $op:ident => $body:expr; $($name:ident)*) => {
         match $which {
-            $(Reduce::$name => { let $op = Reduce::$name; $body })*
+            $(Reduce::$name => { const $op: Reduce = Reduce::$name; $body })*
         }
     };
 }
@@ -79,7 +79,9 @@ impl Reduce {
 
     /// Combines each element. The operation is chosen outside the loop, so that it vectorises.
     pub(crate) fn apply<T: Scalar>(self, target: &mut [T], origin: &[T]) {
-        with_constant!(self, op => op.apply_to(target, origin))
+        with_constant!(self, OP => for (target, &origin) in target.iter_mut().zip(origin) {
+            *target = T::reduce(OP, *target, origin);
+        })
     }
 
     /// As [`apply`](Self::apply), to elements that other processes can reach. It is not atomic.
@@ -89,32 +91,35 @@ impl Reduce {
     /// As many elements as `origin` has must be mapped for writing at `target`, with no reference
     /// to them alive.
     pub(crate) unsafe fn apply_in_place<T: Scalar>(self, mut target: *mut u8, origin: &[T]) {
-        let mut blocks = origin.chunks_exact(64 / size_of::<T>());
-        with_constant!(self, op => {
-            for origin in &mut blocks {
-                // SAFETY: the caller's promise, for these elements.
-                let mut block: [u64; 8] = zerocopy::transmute!(unsafe { racy::read_block(target) });
-                op.apply_to(<[T]>::mut_from_bytes(block.as_mut_bytes()).unwrap_or_default(), origin);
-                // SAFETY: as above.
-                unsafe { racy::write_block(target, zerocopy::transmute!(block)) };
-                target = target.wrapping_add(64);
+        let each = 64 / size_of::<T>();
+        let (blocks, rest) = origin.split_at(origin.len() / each * each);
+        with_constant!(self, OP => {
+            // SAFETY: the caller's promise.
+            unsafe {
+                racy::update_blocks(target, blocks.len() / each, #[inline(always)] |index, block| {
+                    OP.apply_to_block(block, &blocks[index * (64 / size_of::<T>())..])
+                });
             }
-            for &origin in blocks.remainder() {
+            target = target.wrapping_add(size_of_val(blocks));
+            for &origin in rest {
                 let mut value = T::default();
                 // SAFETY: as above.
                 unsafe { racy::read(target, value.as_mut_bytes()) };
                 // SAFETY: as above.
-                unsafe { racy::write(target, T::reduce(op, value, origin).as_bytes()) };
+                unsafe { racy::write(target, T::reduce(OP, value, origin).as_bytes()) };
                 target = target.wrapping_add(size_of::<T>());
             }
         })
     }
 
     #[inline(always)]
-    fn apply_to<T: Scalar>(self, target: &mut [T], origin: &[T]) {
-        for (target, &origin) in target.iter_mut().zip(origin) {
-            *target = T::reduce(self, *target, origin);
+    fn apply_to_block<T: Scalar>(self, mut block: [u8; 64], origin: &[T]) -> [u8; 64] {
+        let origin = &origin[..64 / size_of::<T>()];
+        for (bytes, &origin) in block.chunks_exact_mut(size_of::<T>()).zip(origin) {
+            let target = T::read_from_bytes(bytes).unwrap_or_default();
+            bytes.copy_from_slice(T::reduce(self, target, origin).as_bytes());
         }
+        block
     }
 }
 

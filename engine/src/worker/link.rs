@@ -26,9 +26,10 @@ pub(crate) struct Link {
     pub id: PeerId,
     /// The peer's incarnation while mapped keys need no other check, and otherwise 0.
     pub direct_for: u64,
-    /// The same, for inline writes on the first lane.
-    pub posted_for: u64,
+    /// Apart from the count of bytes: as one vector, the two would take far longer to update.
     pub operations: u64,
+    /// As `direct_for`, for inline writes on the first lane.
+    pub posted_for: u64,
     pub direct_bytes: u64,
     /// Its place in the worker's list, while it has work that is not known to be complete.
     pub active: Option<usize>,

@@ -1,8 +1,6 @@
 //! Racy accesses on aarch64, in instructions that every ARMv8.0 core has.
 
-use std::arch::aarch64::uint8x16_t;
 use std::arch::asm;
-use std::mem::transmute;
 
 use super::Word;
 
@@ -100,44 +98,25 @@ pub unsafe fn write_word(to: *mut u8, value: u64) {
     }
 }
 
-/// Loads 64 bytes into vector registers, where the compiler can go on working on them.
+/// Replaces each of `count` blocks of 64 bytes by a function of its index and itself. It is not
+/// atomic.
 ///
 /// # Safety
 ///
-/// As for [`read_word`].
+/// The blocks must be mapped for writing, with no Rust reference to them alive.
 #[inline(always)]
-pub unsafe fn read_block(from: *const u8) -> [u8; 64] {
-    let (a, b, c, d): (uint8x16_t, uint8x16_t, uint8x16_t, uint8x16_t);
-    // SAFETY: the caller vouches for the bytes, and any bytes make a vector and an array.
-    unsafe {
-        asm!(
-            "ldp {a:q}, {b:q}, [{at}]",
-            "ldp {c:q}, {d:q}, [{at}, #32]",
-            at = in(reg) from,
-            a = out(vreg) a, b = out(vreg) b, c = out(vreg) c, d = out(vreg) d,
-            options(nostack, preserves_flags),
-        );
-        transmute([a, b, c, d])
-    }
-}
-
-/// Stores 64 bytes from vector registers.
-///
-/// # Safety
-///
-/// As for [`write_word`].
-#[inline(always)]
-pub unsafe fn write_block(to: *mut u8, block: [u8; 64]) {
-    // SAFETY: as in `read_block`.
-    unsafe {
-        let [a, b, c, d]: [uint8x16_t; 4] = transmute(block);
-        asm!(
-            "stp {a:q}, {b:q}, [{at}]",
-            "stp {c:q}, {d:q}, [{at}, #32]",
-            at = in(reg) to,
-            a = in(vreg) a, b = in(vreg) b, c = in(vreg) c, d = in(vreg) d,
-            options(nostack, preserves_flags),
-        );
+pub unsafe fn update_blocks(
+    at: *mut u8,
+    count: usize,
+    change: impl Fn(usize, [u8; 64]) -> [u8; 64],
+) {
+    for index in 0..count {
+        let (at, mut block) = (at.wrapping_add(64 * index), [0; 64]);
+        // SAFETY: the caller vouches for the block.
+        unsafe {
+            copy(at, block.as_mut_ptr(), 64);
+            copy(change(index, block).as_ptr(), at, 64);
+        }
     }
 }
 

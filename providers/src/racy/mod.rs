@@ -18,7 +18,7 @@ compile_error!("Bellpull runs on little-endian Linux, on x86-64 and aarch64");
 
 use std::sync::atomic::{Ordering, fence};
 
-pub use arch::{compare_swap, copy, fetch_add, read_block, write_block};
+pub use arch::{compare_swap, copy, fetch_add, update_blocks};
 
 /// An integer that the CPU loads and stores in one access.
 pub trait Word: Copy {
@@ -132,12 +132,28 @@ mod tests {
     }
 
     #[test]
-    fn a_block_needs_no_alignment() {
-        let source: [u8; 65] = std::array::from_fn(|index| index as u8);
-        let mut target = [0xFF; 68];
-        // SAFETY: both ranges are within their arrays.
-        unsafe { write_block(target.as_mut_ptr().add(3), read_block(source.as_ptr().add(1))) };
-        assert_eq!((target[2], &target[3..67], target[67]), (0xFF, &source[1..], 0xFF));
+    fn blocks_are_updated_at_any_alignment() {
+        let mut bytes = [1; 132];
+        // SAFETY: the two blocks are within the array.
+        unsafe {
+            update_blocks(bytes.as_mut_ptr().add(3), 2, |index, block| {
+                block.map(|byte| byte + 1 + index as u8)
+            })
+        };
+        assert_eq!(bytes[..], [&[1; 3][..], &[2; 64], &[3; 64], &[1]].concat());
+    }
+
+    #[test]
+    fn copies_between_all_offsets_in_a_page() {
+        for (ahead, len) in (0..40).flat_map(|ahead| [63, 64, 65, 200].map(|len| (ahead, len))) {
+            let mut bytes: Vec<u8> = (0..4400u32).map(|at| (at % 251) as u8).collect();
+            let mut expected = bytes.clone();
+            expected.copy_within(..len, 4096 + ahead);
+            let start = bytes.as_mut_ptr();
+            // SAFETY: both ranges are within the vector, which is not borrowed meanwhile.
+            unsafe { copy(start, start.add(4096 + ahead), len) };
+            assert_eq!(bytes, expected, "{len} bytes, {ahead} ahead");
+        }
     }
 
     #[test]

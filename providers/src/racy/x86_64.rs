@@ -1,7 +1,7 @@
 //! Racy accesses on x86-64, where plain loads acquire and plain stores release.
 
 use std::arch::asm;
-use std::arch::x86_64::__m128i;
+use std::arch::x86_64::{__m128i, __m256i};
 use std::mem::transmute;
 
 use super::Word;
@@ -60,8 +60,7 @@ word!(u64, reg, "mov {value}, qword ptr [{at}]", "mov qword ptr [{at}], {value}"
 pub unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
     announce(from, len);
     announce(to, len);
-    // SAFETY: each arm stays within the `len` bytes that the caller vouches for, and the ABI
-    // keeps the direction flag clear.
+    // SAFETY: each arm stays within the `len` bytes that the caller vouches for.
     unsafe {
         match len {
             // A word may be a lock or a signal, which its reader clears as soon as it is stored.
@@ -91,11 +90,81 @@ pub unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
                 head = out(xmm_reg) _, tail = out(xmm_reg) _,
                 options(nostack, preserves_flags),
             ),
-            _ => asm!(
-                "rep movsb",
-                inout("rsi") from => _, inout("rdi") to => _, inout("rcx") len => _,
-                options(nostack, preserves_flags),
-            ),
+            // On AMD's cores `rep movsb` goes a byte at a time if `to` is just ahead of `from`
+            // within its page. Packets that lie back to back drift through those offsets.
+            64.. if (1..32).contains(&(to.addr().wrapping_sub(from.addr()) % 4096)) => {
+                copy_by_blocks(from, to, len);
+            }
+            _ => copy_string(from, to, len),
+        }
+    }
+}
+
+/// # Safety
+///
+/// As for [`copy`].
+#[inline(always)]
+unsafe fn copy_string(from: *const u8, to: *mut u8, len: usize) {
+    // SAFETY: the caller's promise, and the ABI keeps the direction flag clear.
+    unsafe {
+        asm!(
+            "rep movsb",
+            inout("rsi") from => _, inout("rdi") to => _, inout("rcx") len => _,
+            options(nostack, preserves_flags),
+        );
+    }
+}
+
+/// # Safety
+///
+/// As for [`copy`].
+#[inline(never)]
+unsafe fn copy_by_blocks(from: *const u8, to: *mut u8, len: usize) {
+    let whole = len - len % 64;
+    // SAFETY: the blocks and the rest are together the bytes that the caller vouches for.
+    unsafe {
+        (0..whole).step_by(64).for_each(|at| write_block(to.add(at), read_block(from.add(at))));
+        copy_string(from.add(whole), to.add(whole), len - whole);
+    }
+}
+
+/// Replaces each of `count` blocks of 64 bytes by a function of its index and itself, in the
+/// widest vectors that the CPU has. It is not atomic.
+///
+/// # Safety
+///
+/// The blocks must be mapped for writing, with no Rust reference to them alive.
+#[inline(always)]
+pub unsafe fn update_blocks(
+    at: *mut u8,
+    count: usize,
+    change: impl Fn(usize, [u8; 64]) -> [u8; 64],
+) {
+    #[target_feature(enable = "avx2")]
+    unsafe fn wide(at: *mut u8, count: usize, change: impl Fn(usize, [u8; 64]) -> [u8; 64]) {
+        for index in 0..count {
+            let at = at.wrapping_add(64 * index);
+            let (mut a, mut b): (__m256i, __m256i);
+            // SAFETY: the caller vouches for the block, and any bytes make a vector and an array.
+            unsafe {
+                asm!("vmovups {a}, [{at}]", "vmovups {b}, [{at} + 32]", at = in(reg) at,
+                    a = out(ymm_reg) a, b = out(ymm_reg) b, options(nostack, preserves_flags));
+                let block = change(index, transmute::<[__m256i; 2], [u8; 64]>([a, b]));
+                [a, b] = transmute::<[u8; 64], [__m256i; 2]>(block);
+                asm!("vmovups [{at}], {a}", "vmovups [{at} + 32], {b}", at = in(reg) at,
+                    a = in(ymm_reg) a, b = in(ymm_reg) b, options(nostack, preserves_flags));
+            }
+        }
+    }
+    announce(at, 64 * count);
+    // SAFETY: the caller's promise, and the CPU is asked first.
+    unsafe {
+        if count > 0 && is_x86_feature_detected!("avx2") {
+            return wide(at, count, change);
+        }
+        for index in 0..count {
+            let at = at.add(64 * index);
+            write_block(at, change(index, read_block(at)));
         }
     }
 }
@@ -130,13 +199,13 @@ pub unsafe fn write_word(to: *mut u8, value: u64) {
     }
 }
 
-/// Loads 64 bytes into vector registers, where the compiler can go on working on them.
+/// Loads 64 bytes into vector registers.
 ///
 /// # Safety
 ///
 /// As for [`read_word`].
 #[inline(always)]
-pub unsafe fn read_block(from: *const u8) -> [u8; 64] {
+unsafe fn read_block(from: *const u8) -> [u8; 64] {
     announce(from, 64);
     let (a, b, c, d): (__m128i, __m128i, __m128i, __m128i);
     // SAFETY: the caller vouches for the bytes, and any bytes make a vector and an array.
@@ -160,7 +229,7 @@ pub unsafe fn read_block(from: *const u8) -> [u8; 64] {
 ///
 /// As for [`write_word`].
 #[inline(always)]
-pub unsafe fn write_block(to: *mut u8, block: [u8; 64]) {
+unsafe fn write_block(to: *mut u8, block: [u8; 64]) {
     announce(to, 64);
     // SAFETY: as in `read_block`.
     unsafe {
