@@ -58,7 +58,7 @@ INLINED void post_each(const struct lane *lane, int opcode, unsigned flags, int 
     uint32_t lkey = key->lkey, rkey = key->rkey;
 #if EXTENDED
     struct ibv_qp_ex *qp = lane->qpx;
-    /* libbnxt_re needs IBV_SEND_INLINE here too. */
+    /* libbnxt_re and librxe need IBV_SEND_INLINE here too. */
     qp->wr_flags = flags | IBV_SEND_SIGNALED;
 #else
     struct ibv_qp *qp = lane->qp;
@@ -129,7 +129,7 @@ COUNTER void count_batch(const struct lane *lane, uint64_t count)
         ibv_wr_start(qp);
         for (uint64_t i = first, value; i < first + 16; i++) {
             qp->wr_id = value = i;
-            qp->wr_flags = i == first + 15 ? IBV_SEND_SIGNALED : 0;
+            qp->wr_flags = IBV_SEND_INLINE | (i == first + 15 ? IBV_SEND_SIGNALED : 0);
             ibv_wr_rdma_write(qp, rkey, remote + 8 * i);
             ibv_wr_set_inline_data(qp, &value, 8);
         }
