@@ -75,6 +75,10 @@ pub struct ModelOptions {
     pub atomics: bool,
     /// Whether the host has write combining, which BlueFlame needs. On by default.
     pub write_combining: bool,
+    /// Whether an mlx5 offers BlueFlame, and then fails each queue pair that uses it.
+    pub broken_blueflame: bool,
+    /// Whether an mlx5 sends inline data with their bits inverted.
+    pub broken_inline: bool,
     /// Whether an mlx5 names a completion's queue pair by user index (CQE version 1), or only by
     /// number (version 0). On by default.
     pub user_index: bool,
@@ -103,6 +107,8 @@ impl Default for ModelOptions {
             late_placement: true,
             atomics: true,
             write_combining: true,
+            broken_blueflame: false,
+            broken_inline: false,
             user_index: true,
             pacing: false,
             msn_table: false,
@@ -122,6 +128,8 @@ const VARIANTS: &[(&str, Change)] = &[
     ("prompt-placement", |options| options.late_placement = false),
     ("no-atomics", |options| options.atomics = false),
     ("no-blueflame", |options| options.write_combining = false),
+    ("broken-blueflame", |options| options.broken_blueflame = true),
+    ("broken-inline", |options| options.broken_inline = true),
     ("cqe-v0", |options| options.user_index = false),
     ("pacing", |options| options.pacing = true),
     ("msn-table", |options| options.msn_table = true),

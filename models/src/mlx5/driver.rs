@@ -34,6 +34,8 @@ const MAX_READS: u8 = 16;
 #[derive(Debug)]
 pub(crate) struct Mlx5 {
     pub(super) blueflame: bool,
+    pub(super) broken_blueflame: bool,
+    broken_inline: bool,
     cqe_version: u8,
     seed: u64,
     uar_pages: AtomicU32,
@@ -51,7 +53,16 @@ impl Mlx5 {
     pub(crate) fn new(options: &ModelOptions) -> Self {
         let (blueflame, cqe_version) = (options.write_combining, options.user_index.into());
         let (uar_pages, shared_queues) = Default::default();
-        Self { blueflame, cqe_version, seed: options.seed, uar_pages, shared_queues }
+        let &ModelOptions { broken_blueflame, broken_inline, seed, .. } = options;
+        Self {
+            blueflame,
+            broken_blueflame,
+            broken_inline,
+            cqe_version,
+            seed,
+            uar_pages,
+            shared_queues,
+        }
     }
 
     /// A page id that fits the 16 bits that `CREATE_CQ` has for it. The kernel keeps the lowest.
@@ -270,6 +281,7 @@ impl Driver for Mlx5 {
             send_ring: buffer.part(receive_len, send_len),
             receive_ring: buffer.part(0, receive_len),
             receive_stride: 1 << rq_wqe_shift,
+            broken_inline: self.broken_inline,
         }))
     }
 

@@ -25,6 +25,7 @@ pub(super) struct Context {
     pub(super) send_ring: Span,
     pub(super) receive_ring: Span,
     pub(super) receive_stride: usize,
+    pub(super) broken_inline: bool,
 }
 
 /// All counters wrap at 16 bits. Those of the send ring count blocks.
@@ -152,6 +153,9 @@ impl Rings for Qp {
         if let Err((status, reason)) = parsed {
             tracing::error!("WQE {counter:#x} of QP {qpn:#x} is refused: {reason}");
             wqe.operation = Operation::Invalid(status);
+        }
+        if self.context.broken_inline {
+            wqe.inline.iter_mut().for_each(|byte| *byte = !*byte);
         }
         true
     }

@@ -107,7 +107,7 @@ fn mmap_offset(index: u64) -> u64 {
 fn alloc(file: &mut File<Mlx5>, call: &mut Bundle<'_>) -> Result<()> {
     let (driver, context) = file.driver()?;
     let write_combining = match call.constant::<u32>(attr::UAR_OBJ_ALLOC_TYPE)?.into() {
-        uar_type::BF if driver.blueflame => true,
+        uar_type::BF if driver.blueflame => !driver.broken_blueflame,
         uar_type::NC => false,
         _ => return Err(EOPNOTSUPP),
     };
