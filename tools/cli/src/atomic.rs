@@ -97,7 +97,12 @@ pub fn run(arguments: &Arguments) -> Result<()> {
         }
         Update::Swap { old, new } => peer.compare_swap(&key, offset, old, new).wait()?,
     };
-    let mut result = json!({ "previous": previous, "path": peer.path(&key).atomics.to_string() });
+    let mut result = json!({
+        "offset": offset,
+        "path": peer.path(&key).atomics.to_string(),
+        "previous": previous,
+        "previous_hex": format!("{previous:#x}"),
+    });
     if let Update::Swap { old, .. } = update {
         result["swapped"] = (previous == old).into();
     }

@@ -7,6 +7,8 @@ use std::path::PathBuf;
 use anyhow::{Context, Result, bail};
 use bellpull::ErrorKind;
 use bellpull::decode::{self, Field, Format, Found};
+use bellpull::verbs::Status;
+use clap::builder::{PossibleValuesParser, TypedValueParser};
 use serde_json::{Value, json};
 
 use crate::output;
@@ -29,13 +31,18 @@ pub struct Arguments {
     /// A log or a hex dump; standard input if left out or -
     file: Option<PathBuf>,
 
-    /// Read all hex as mlx5-cqe, mlx5-wqe, mlx5-receive, bnxt-cqe or bnxt-wqe, in memory order
-    #[arg(short, long)]
+    /// Read all hex as entries of this kind, in memory order
+    #[arg(short, long, ignore_case = true, value_parser = format())]
     format: Option<Format>,
 
     /// Print a line of JSON for each entry
     #[arg(long)]
     json: bool,
+}
+
+fn format() -> impl TypedValueParser<Value = Format> {
+    let names = ["mlx5-cqe", "mlx5-wqe", "mlx5-receive", "bnxt-cqe", "bnxt-wqe"];
+    PossibleValuesParser::new(names).try_map(|name| name.parse::<Format>())
 }
 
 pub fn run(arguments: &Arguments) -> Result<()> {
@@ -89,14 +96,24 @@ fn to_json(Found { line, entry, .. }: &Found) -> Value {
     // Many readers of JSON round a number beyond 53 bits, so each comes as text too.
     let field = |Field { name, value, meaning, .. }: &Field| {
         let hex = format!("{value:#x}");
-        json!({ "name": name, "value": value, "hex": hex, "meaning": meaning })
+        json!({ "name": name, "value": value, "value_hex": hex, "meaning": meaning })
     };
     json!({
         "line": line,
         "format": entry.format.to_string(),
         "summary": entry.summary,
-        "status": entry.status.map(|status| status.to_string()),
+        "status": entry.status.map(identifier),
         "fields": entry.fields.iter().map(field).collect::<Vec<_>>(),
         "causes": entry.causes,
     })
+}
+
+/// `RemoteAccess` as `remote-access`. Unlike its text, a variant's name is never reworded.
+fn identifier(status: Status) -> String {
+    let mut name = String::new();
+    for letter in format!("{status:?}").chars() {
+        name.extend((letter.is_uppercase() && !name.is_empty()).then_some('-'));
+        name.push(letter.to_ascii_lowercase());
+    }
+    name
 }

@@ -29,12 +29,12 @@ pub struct Arguments {
     nic: Nic,
 
     /// Drop this share of the packets that the NIC sends, such as 0.01 or 1%
-    #[arg(long, value_name = "P", default_value = "0", value_parser = text::fraction)]
-    loss: f64,
+    #[arg(long, value_name = "P", value_parser = text::fraction)]
+    loss: Option<f64>,
 
     /// Seed the loss, and the junk in reserved bytes
-    #[arg(long, value_name = "N", default_value = "0", value_parser = text::integer::<u64>)]
-    seed: u64,
+    #[arg(long, value_name = "N", value_parser = text::integer::<u64>)]
+    seed: Option<u64>,
 
     /// Write the packets that the NIC sends and receives to this file
     #[arg(long, value_name = "FILE")]
@@ -46,12 +46,12 @@ pub struct Arguments {
     address: Option<IpAddr>,
 
     /// Variants of the model, such as no-atomics,pacing
-    #[arg(long, value_name = "WORDS", env = "BELLPULL_MODEL")]
+    #[arg(long, value_name = "WORDS", env = "BELLPULL_MODEL", hide_env_values = true)]
     variant: Option<String>,
 
     /// Faults to inject and when, such as port-down@1s,port-up@2s. The others are cq-overrun,
     /// bad-cqe, qp-fatal, remove and fail-command=N
-    #[arg(long, value_name = "LIST", env = "BELLPULL_FAULTS")]
+    #[arg(long, value_name = "LIST", env = "BELLPULL_FAULTS", hide_env_values = true)]
     faults: Option<String>,
 
     /// A dynamically linked program, and its arguments
@@ -93,6 +93,16 @@ pub fn run(arguments: Arguments) -> ExitCode {
     ExitCode::from(status)
 }
 
+/// A flag's value, or else that of the variable which does the same for a model in a program.
+fn setting<T: Default>(
+    flag: Option<T>,
+    variable: &str,
+    parse: fn(&str) -> bellpull::Result<T>,
+) -> io::Result<T> {
+    flag.map_or_else(|| text::variable(variable, parse).map(Option::unwrap_or_default), Ok)
+        .map_err(io::Error::other)
+}
+
 fn emulate(arguments: Arguments) -> Result<u8, Failure> {
     let Arguments { nic, loss, seed, pcap, address, variant, faults, command } = arguments;
     let model = match nic {
@@ -101,7 +111,9 @@ fn emulate(arguments: Arguments) -> Result<u8, Failure> {
         Nic::BnxtP7 => Model::BnxtP7,
     };
     let mut options = ModelOptions::default();
-    (options.loss, options.seed, options.capture) = (loss, seed, pcap);
+    options.loss = setting(loss, "BELLPULL_LOSS", text::fraction)?;
+    options.seed = setting(seed, "BELLPULL_SEED", text::integer)?;
+    options.capture = pcap;
     options.address = address.map(|ip| SocketAddr::new(ip, ROCE_PORT));
     options.vary(&variant.unwrap_or_default()).map_err(io::Error::other)?;
     options.plan(&faults.unwrap_or_default()).map_err(io::Error::other)?;

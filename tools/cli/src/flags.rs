@@ -38,6 +38,10 @@ pub struct DeviceFlags {
 
     #[command(flatten)]
     path: PathFlags,
+
+    /// For `selftest`'s retries. Users have `BELLPULL_BLUEFLAME`.
+    #[arg(skip)]
+    pub no_blueflame: bool,
 }
 
 impl DeviceFlags {
@@ -55,6 +59,7 @@ impl DeviceFlags {
         let mut options = DeviceOptions::default();
         options.name = name.map(String::from);
         (options.loss, options.seed, options.path) = (self.loss, self.seed, self.path.settings);
+        options.blueflame = self.no_blueflame.then_some(false);
         options
     }
 
@@ -88,6 +93,8 @@ impl DeviceFlags {
     }
 }
 
+const NOT_THE_TCP_PORT: &str = "this is the device's port, and the TCP port goes in ADDR";
+
 /// One flag for each of the library's path settings.
 #[derive(Clone, Debug, Default)]
 struct PathFlags {
@@ -98,8 +105,10 @@ struct PathFlags {
 impl Args for PathFlags {
     fn augment_args(command: clap::Command) -> clap::Command {
         command.args(PathSettings::names().map(|(name, help)| {
-            let check = move |value: &str| {
-                PathSettings::default().set(name, value).map(|()| value.to_owned())
+            let check = move |value: &str| match PathSettings::default().set(name, value) {
+                Ok(()) => Ok(value.to_owned()),
+                Err(why) if name == "port" => Err(format!("{why}; {NOT_THE_TCP_PORT}")),
+                Err(why) => Err(why.to_string()),
             };
             let flag = Arg::new(name).long(name).value_name("VALUE").value_parser(check);
             flag.help(help).help_heading("Path settings").hide_short_help(true)

@@ -4,6 +4,7 @@ use std::fmt::{self, Display};
 
 use anyhow::{Result, anyhow};
 use bellpull::verbs::{Atomicity, Capabilities, DeviceKind, GidKind, LinkLayer, PortState};
+use clap::Arg;
 use serde_json::{Value, json};
 
 use crate::flags::DeviceFlags;
@@ -19,7 +20,7 @@ Examples:
   bellpull info --device mlx5_0 --json";
 
 #[derive(clap::Args)]
-#[command(after_help = NOTES)]
+#[command(after_help = NOTES, mut_args = hide_if_unused)]
 pub struct Arguments {
     /// Print the list as JSON
     #[arg(long)]
@@ -29,13 +30,24 @@ pub struct Arguments {
     device: DeviceFlags,
 }
 
+/// It takes the flags of the others, so that a script can give all the same, and talks to no peer.
+fn hide_if_unused(flag: Arg) -> Arg {
+    let is_used = matches!(flag.get_long(), Some("device" | "json"));
+    flag.hide(!is_used)
+}
+
 pub fn run(arguments: &Arguments) -> Result<()> {
     let inventory = Inventory::take(&arguments.device)?;
     let reason = reason(&inventory);
     if arguments.json {
         let devices: Vec<_> = inventory.devices.iter().map(Device::to_json).collect();
         let chosen = inventory.chosen.as_ref().ok();
-        output::line(json!({ "devices": devices, "chosen": chosen, "reason": reason }))?;
+        output::line(json!({
+            "version": crate::VERSION,
+            "devices": devices,
+            "chosen": chosen,
+            "reason": reason,
+        }))?;
     } else {
         inventory.devices.iter().try_for_each(output::line)?;
         if let Ok(name) = &inventory.chosen {
@@ -87,7 +99,7 @@ impl Display for Device {
             row(&format!("port {}", port.number), Some(&describe_port(port)))?;
             for Gid { index, address, kind, interface } in &port.gids {
                 let on = interface.as_ref().map(|name| format!(" on {name}")).unwrap_or_default();
-                let gid = format!("{address} ({}{on})", protocol(*kind));
+                let gid = format!("{address} ({}{on})", protocol(*kind).1);
                 row(&format!("  GID {index}"), Some(&gid))?;
             }
         }
@@ -166,15 +178,15 @@ impl Port {
             json!({
                 "index": gid.index,
                 "address": gid.address.to_string(),
-                "kind": protocol(gid.kind),
+                "kind": protocol(gid.kind).0,
                 "interface": gid.interface,
             })
         };
         json!({
             "number": self.number,
             "state": state(self.state),
-            "link_layer": link_layer(self.link_layer),
-            "rate": self.rate,
+            "link_layer": link_layer(self.link_layer).to_lowercase(),
+            "gbit_per_s": self.rate.as_deref().and_then(gigabits),
             "mtu": self.mtu,
             "lid": self.lid,
             "gids": self.gids.iter().map(gid).collect::<Vec<_>>(),
@@ -212,10 +224,15 @@ fn link_layer(layer: LinkLayer) -> &'static str {
     if layer == LinkLayer::InfiniBand { "InfiniBand" } else { "Ethernet" }
 }
 
-fn protocol(kind: GidKind) -> &'static str {
+/// The number in a rate of sysfs, such as `100 Gb/sec (4X EDR)`.
+fn gigabits(rate: &str) -> Option<f64> {
+    rate.split_once(" Gb/sec")?.0.parse().ok()
+}
+
+fn protocol(kind: GidKind) -> (&'static str, &'static str) {
     match kind {
-        GidKind::RoceV2 => "RoCE v2",
-        GidKind::RoceV1 => "RoCE v1",
-        _ => "InfiniBand",
+        GidKind::RoceV2 => ("roce-v2", "RoCE v2"),
+        GidKind::RoceV1 => ("roce-v1", "RoCE v1"),
+        _ => ("infiniband", "InfiniBand"),
     }
 }

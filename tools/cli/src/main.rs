@@ -31,6 +31,9 @@ use tracing_subscriber::filter::LevelFilter;
 use crate::flags::Misuse;
 use crate::output::ClosedPipe;
 
+/// It goes in every report that someone may save.
+const VERSION: &str = env!("CARGO_PKG_VERSION");
+
 const NOTES: &str = "\
 Start with `bellpull selftest`, which needs no NIC and no privilege.
 
@@ -58,16 +61,16 @@ enum Command {
     Get(get::Arguments),
     /// Update a 64-bit word of a server's region, and print what it held
     Atomic(atomic::Arguments),
-    /// Run and verify every operation on each device, against a second process
-    Selftest(selftest::Arguments),
-    /// Explain the mlx5 error CQEs in a log, or any mlx5 or bnxt WQE or CQE
-    Decode(decode::Arguments),
-    /// Measure latency and bandwidth, and check the data
-    Bench(bench::Arguments),
     /// List the devices, and say which would be chosen
     Info(info::Arguments),
     /// Find what is wrong with this host, or with the way to a peer
     Doctor(doctor::Arguments),
+    /// Run and verify every operation on each device, against a second process
+    Selftest(selftest::Arguments),
+    /// Measure latency and bandwidth, and check the data
+    Bench(bench::Arguments),
+    /// Explain the mlx5 error CQEs in a log, or any mlx5 or bnxt WQE or CQE
+    Decode(decode::Arguments),
     /// Run an unmodified verbs program on a virtual NIC
     Emulate(emulate::Arguments),
     /// Print a shell's completion script
@@ -89,11 +92,11 @@ fn main() -> ExitCode {
         Command::Put(arguments) => put::run(&arguments),
         Command::Get(arguments) => get::run(&arguments),
         Command::Atomic(arguments) => atomic::run(&arguments),
-        Command::Selftest(arguments) => selftest::run(&arguments),
-        Command::Decode(arguments) => decode::run(&arguments),
-        Command::Bench(arguments) => bench::run(&arguments),
         Command::Info(arguments) => info::run(&arguments),
         Command::Doctor(arguments) => doctor::run(&arguments),
+        Command::Selftest(arguments) => selftest::run(&arguments),
+        Command::Bench(arguments) => bench::run(&arguments),
+        Command::Decode(arguments) => decode::run(&arguments),
         Command::Emulate(arguments) => return emulate::run(arguments),
         Command::Completions { shell } => complete(shell),
     };

@@ -6,6 +6,7 @@ use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
+use indicatif::ProgressBar;
 use serde_json::json;
 
 use crate::address::Address;
@@ -89,7 +90,7 @@ fn send(client: &mut Client, offset: usize, input: &mut dyn Read, len: usize) ->
     let key = client.bytes.clone();
     let mut peer = client.peer()?;
     let mut buffer = vec![0; len.min(CHUNK)];
-    let bar = output::byte_bar(len);
+    let bar = if len <= CHUNK { ProgressBar::hidden() } else { output::byte_bar(len) };
     for done in (0..len).step_by(CHUNK) {
         let chunk = &mut buffer[..CHUNK.min(len - done)];
         input.read_exact(chunk).with_context(|| format!("cannot read on from byte {done}"))?;

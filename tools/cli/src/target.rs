@@ -34,6 +34,7 @@ impl Target {
         let mut command = Command::new(std::env::current_exe()?);
         command.args(["serve", "--tethered", "--listen=127.0.0.1:0", &format!("--size={size}")]);
         command.args(flags.to_words()).env(secret::VARIABLE, &secret).env_remove("BELLPULL_PATH");
+        command.envs(flags.no_blueflame.then_some(("BELLPULL_BLUEFLAME", "0")));
         command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
         let mut process = Process(command.spawn().context("cannot start a second process")?);
 

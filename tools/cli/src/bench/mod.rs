@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use bellpull::{Path, PeerOptions};
-use clap::ValueEnum;
+use clap::{Arg, ValueEnum};
 
 use self::measure::{Bench, Effort};
 use self::report::{Format, Printer, Setup};
@@ -34,7 +34,7 @@ Examples:
   bellpull bench put --size 64k --iters 5000 --csv";
 
 #[derive(clap::Args)]
-#[command(after_help = NOTES)]
+#[command(after_help = NOTES, mut_args = as_in_perftest)]
 pub struct Arguments {
     /// What to measure [default: all]
     #[arg(value_name = "OPERATION", ignore_case = true, value_delimiter = ',')]
@@ -68,9 +68,9 @@ pub struct Arguments {
     tx_depth: u32,
 
     /// Queue pairs on each device, over which large transfers are striped
-    #[arg(short, long, value_name = "N", default_value = "1")]
+    #[arg(short, long, visible_alias = "qp", value_name = "N", default_value = "1")]
     #[arg(value_parser = clap::value_parser!(u32).range(1..=16))]
-    qp: u32,
+    queue_pairs: u32,
 
     /// Reach the region by RDMA, by mapping it (p2p), or by a mapping if possible
     #[arg(long, default_value = "rdma", ignore_case = true, value_parser = flags::path())]
@@ -112,6 +112,19 @@ impl Operation {
 
     fn is_atomic(self) -> bool {
         !matches!(self, Self::Put | Self::Get)
+    }
+}
+
+/// Gives a flag perftest's names for it too.
+fn as_in_perftest(flag: Arg) -> Arg {
+    match flag.get_long() {
+        Some("device") => flag.alias("ib-dev"),
+        Some("port") => flag.short('i').alias("ib-port"),
+        Some("gid") => flag.short('x').alias("gid-index"),
+        Some("mtu") => flag.short('m'),
+        Some("service-level") => flag.short('S').alias("sl"),
+        Some("traffic-class") => flag.alias("tclass"),
+        _ => flag,
     }
 }
 
@@ -173,7 +186,7 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     let wanted = largest(&arguments.plan(usize::MAX)?).max(WINDOW);
     let engine = flags.open(Some(arguments.path))?;
     let mut options = PeerOptions::default();
-    (options.depth, options.queue_pairs) = (arguments.tx_depth, arguments.qp);
+    (options.depth, options.queue_pairs) = (arguments.tx_depth, arguments.queue_pairs);
     let target;
     let address;
     (address, options.secret) = match &arguments.peer {

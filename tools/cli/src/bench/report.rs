@@ -8,17 +8,16 @@ use serde_json::{Map, Value, json};
 
 use super::measure::Measurement;
 use super::{Arguments, Operation};
+use crate::VERSION;
 use crate::client::Client;
 use crate::output::{self, figures};
 
 /// The columns of latency, in thousandths.
 const QUANTILES: [usize; 5] = [0, 500, 990, 999, 1000];
-/// The columns of CSV, which are also the keys in JSON.
-const FIELDS: [&str; 13] = [
+/// The columns of CSV, which are also the keys in JSON. New ones go at the end.
+const FIELDS: [&str; 18] = [
     "operation",
-    "device",
-    "path",
-    "bytes",
+    "size",
     "latency_iterations",
     "min_ns",
     "p50_ns",
@@ -28,6 +27,13 @@ const FIELDS: [&str; 13] = [
     "bandwidth_iterations",
     "bytes_per_s",
     "operations_per_s",
+    "device",
+    "peer",
+    "path",
+    "mtu",
+    "queue_pairs",
+    "tx_depth",
+    "version",
 ];
 const BAR: usize = 24;
 
@@ -58,7 +64,7 @@ impl Setup {
             path: peer.path(&key),
             mtu: peer.connections().first().map(|connection| connection.mtu.bytes()),
             depth: arguments.tx_depth,
-            queue_pairs: arguments.qp,
+            queue_pairs: arguments.queue_pairs,
         })
     }
 }
@@ -100,10 +106,7 @@ impl Printer {
         let values = self.values(&result);
         match self.format {
             Format::Table => return self.add_row(&result, is_last),
-            Format::Csv => {
-                let cell = |value: Value| value.as_str().map_or(value.to_string(), String::from);
-                output::line(values.map(cell).join(","))?;
-            }
+            Format::Csv => output::line(values.map(cell).join(","))?,
             Format::Json => {
                 self.records.push(FIELDS.map(String::from).into_iter().zip(values).collect());
             }
@@ -112,26 +115,20 @@ impl Printer {
     }
 
     pub fn finish(self) -> Result<()> {
-        let Setup { peer, mtu, depth, queue_pairs, .. } = self.setup;
         match self.format {
             Format::Table => output::line("\nThe data check passed."),
             Format::Csv => Ok(()),
-            Format::Json => output::line(json!({
-                "peer": peer, "mtu": mtu, "tx_depth": depth, "qp": queue_pairs,
-                "results": self.records,
-            })),
+            Format::Json => output::line(json!({ "version": VERSION, "results": self.records })),
         }
     }
 
     fn values(&self, result: &Measurement) -> [Value; FIELDS.len()] {
-        let Setup { devices, path, .. } = &self.setup;
+        let Setup { devices, peer, path, mtu, depth, queue_pairs } = &self.setup;
         let path = if result.operation.is_atomic() { path.atomics } else { path.transfers };
         let [min, p50, p99, p999, max] =
             QUANTILES.map(|quantile| json!(result.latency.quantile(quantile).as_nanos() as u64));
         [
             json!(result.operation.name()),
-            json!(devices),
-            json!(path.to_string()),
             json!(result.size),
             json!(result.latency.count()),
             min,
@@ -142,6 +139,13 @@ impl Printer {
             json!(result.streamed.0),
             json!(result.bytes_per_second().round() as u64),
             json!((result.operations_per_second() * 1e3).round() / 1e3),
+            json!(devices),
+            json!(peer),
+            json!(path.to_string()),
+            json!(mtu),
+            json!(queue_pairs),
+            json!(depth),
+            json!(VERSION),
         ]
     }
 
@@ -163,6 +167,18 @@ impl Printer {
             output::write(plot(points).as_bytes())?;
         }
         Ok(())
+    }
+}
+
+/// A value as RFC 4180 has it.
+fn cell(value: Value) -> String {
+    match value {
+        Value::Null => String::new(),
+        Value::String(text) if text.contains([',', '"', '\n']) => {
+            format!("\"{}\"", text.replace('"', "\"\""))
+        }
+        Value::String(text) => text,
+        number => number.to_string(),
     }
 }
 
@@ -202,6 +218,12 @@ fn bar(share: f64) -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn cells_are_quoted_only_if_they_must_be() {
+        let cells = [json!(null), json!(1.5), json!("[::1]:7"), json!("a,\"b\"")].map(cell);
+        assert_eq!(cells.join(","), r#",1.5,[::1]:7,"a,""b""""#);
+    }
 
     #[test]
     fn bars_are_in_proportion_and_never_vanish() {

@@ -36,11 +36,11 @@ pub fn examine(device: &Device) -> Vec<Finding> {
 fn pci_link(pci: &Pci) -> Option<Finding> {
     let (link, best) = (pci.link?, pci.best_link?);
     if link.lanes >= best.lanes && link.gigatransfers >= best.gigatransfers {
-        return Some(Finding::ok("PCIe", link));
+        return Some(Finding::ok("pcie", link));
     }
     let text = format!("the link runs at {link}, and the card can do {best}");
     let remedy = "reseat the card, or move it to a faster or wider slot";
-    Some(Finding::new(Level::Warning, "PCIe", text).remedy(remedy))
+    Some(Finding::new(Level::Warning, "pcie", text).remedy(remedy))
 }
 
 fn link(port: &Port, if_idle: Level) -> Finding {
@@ -72,7 +72,7 @@ fn gids(port: &Port) -> Finding {
     };
     let routable: Vec<_> = v2.iter().filter(is_routable).map(|g| g.address.to_string()).collect();
     if !routable.is_empty() {
-        return Finding::ok("GIDs", format_args!("port {number} has {}", routable.join(", ")));
+        return Finding::ok("gids", format_args!("port {number} has {}", routable.join(", ")));
     }
     let interface = port.gids.iter().find_map(|gid| gid.interface.as_deref());
     let add = format!("`ip address add ADDRESS/PREFIX dev {}`", interface.unwrap_or("INTERFACE"));
@@ -83,7 +83,7 @@ fn gids(port: &Port) -> Finding {
         }
         (true, true) => (Level::Failure, "no GID", format!("{add}, in this network namespace")),
     };
-    Finding::new(level, "GIDs", format_args!("port {number} has {lack}")).remedy(remedy)
+    Finding::new(level, "gids", format_args!("port {number} has {lack}")).remedy(remedy)
 }
 
 fn mtus(port: &Port) -> Vec<Finding> {
@@ -93,10 +93,10 @@ fn mtus(port: &Port) -> Vec<Finding> {
         let mtu: u32 = Directory::root().join("class/net").join(name).value("mtu")?;
         let text = format!("{name} has MTU {mtu}");
         if mtu >= JUMBO || port.mtu == Some(4096) {
-            return Some(Finding::ok("MTU", text));
+            return Some(Finding::ok("mtu", text));
         }
         let text = format!("{text}, too small for RoCE's largest packets");
-        Some(Finding::new(Level::Warning, "MTU", text).remedy(format_args!(
+        Some(Finding::new(Level::Warning, "mtu", text).remedy(format_args!(
             "for full speed, `ip link set {name} mtu {JUMBO}`, and the same on every switch and peer"
         )))
     };

@@ -6,11 +6,11 @@ use crate::sysfs::Directory;
 struct Symptom {
     meaning: &'static str,
     remedy: &'static str,
-    /// The names that InfiniBand and the mlx5, bnxt_re and rxe drivers give it.
+    /// Its names in Linux 6.12: InfiniBand's, and then those of mlx5, bnxt_re and rxe.
     counters: &'static [&'static str],
 }
 
-const SYMPTOMS: [Symptom; 6] = [
+const SYMPTOMS: [Symptom; 7] = [
     Symptom {
         meaning: "a poor link",
         remedy: "reseat or replace the cable and its transceivers",
@@ -33,9 +33,11 @@ const SYMPTOMS: [Symptom; 6] = [
             "out_of_sequence",
             "packet_seq_err",
             "implied_nak_seq_err",
+            "roce_adp_retrans",
             "oos_drop_count",
             "seq_err_naks_rcvd",
             "rx_roce_discards",
+            "tx_roce_discards",
             "out_of_seq_request",
             "rcvd_seq_err",
         ],
@@ -45,6 +47,7 @@ const SYMPTOMS: [Symptom; 6] = [
         remedy: "run `bellpull doctor --peer` towards them",
         counters: &[
             "local_ack_timeout_err",
+            "req_transport_retries_exceeded",
             "to_retransmits",
             "max_retry_exceeded",
             "retry_exceeded_err",
@@ -61,6 +64,7 @@ const SYMPTOMS: [Symptom; 6] = [
             "rp_cnp_ignored",
             "rx_ecn_marked_pkts",
             "rx_cnp_pkts",
+            "tx_cnp_pkts",
         ],
     },
     Symptom {
@@ -69,9 +73,12 @@ const SYMPTOMS: [Symptom; 6] = [
         counters: &[
             "out_of_buffer",
             "rnr_nak_retry_err",
+            "req_rnr_retries_exceeded",
             "rx_out_of_buffer",
             "rnr_naks_rcvd",
             "rcvd_rnr_err",
+            "send_rnr_err",
+            "retry_rnr_exceeded_err",
         ],
     },
     Symptom {
@@ -82,7 +89,17 @@ const SYMPTOMS: [Symptom; 6] = [
             "resp_remote_access_errors",
             "remote_access_err",
             "res_rx_invalid_rkey",
+            "res_rx_no_perm",
+            "res_rx_range_err",
+            "res_tx_invalid_rkey",
+            "res_tx_no_perm",
+            "res_tx_range_err",
         ],
+    },
+    Symptom {
+        meaning: "failed DMA",
+        remedy: "look for IOMMU faults and PCIe errors in `dmesg`",
+        counters: &["res_rx_pci_err", "res_tx_pci_err"],
     },
 ];
 

@@ -70,7 +70,7 @@ fn modules(root: &Directory) -> Vec<Finding> {
 }
 
 fn locked_memory(limit: u64, exempt: bool) -> Finding {
-    const CHECK: &str = "locked memory";
+    const CHECK: &str = "locked-memory";
     let text = format!("the limit is {}", output::size(limit as usize));
     let level = match limit {
         RLIM_INFINITY => return Finding::ok(CHECK, "there is no limit"),

@@ -43,6 +43,24 @@ pub struct Arguments {
     device: DeviceFlags,
 }
 
+/// What a finding is about.
+#[derive(Clone, Copy)]
+enum Subject<'a> {
+    Host,
+    Device(&'a str),
+    Peer(&'a Address),
+}
+
+impl Display for Subject<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Host => f.write_str("host"),
+            Self::Device(name) => f.write_str(name),
+            Self::Peer(address) => write!(f, "peer {address}"),
+        }
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Level {
     Ok,
@@ -72,10 +90,22 @@ impl Finding {
         Self { remedy: Some(remedy.to_string()), ..self }
     }
 
-    fn to_json(&self, subject: &str) -> Value {
+    fn to_json(&self, subject: Subject<'_>) -> Value {
         let Self { level, check, text, remedy } = self;
         let level = format!("{level:?}").to_lowercase();
-        json!({ "subject": subject, "check": check, "level": level, "text": text, "remedy": remedy })
+        let (device, peer) = match subject {
+            Subject::Host => (None, None),
+            Subject::Device(name) => (Some(name), None),
+            Subject::Peer(address) => (None, Some(address.to_string())),
+        };
+        json!({
+            "device": device,
+            "peer": peer,
+            "check": check,
+            "level": level,
+            "text": text,
+            "remedy": remedy,
+        })
     }
 }
 
@@ -95,30 +125,31 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     let flags = &arguments.device;
     let inventory = Inventory::take(flags)?;
     let mut all = Vec::new();
-    let mut report = |subject: String, findings: Vec<Finding>| {
+    let mut report = |subject, findings: Vec<Finding>| {
         if !arguments.json {
-            output::line(&subject)?;
+            output::line(subject)?;
             findings.iter().try_for_each(output::line)?;
         }
-        all.extend(findings.into_iter().map(|finding| (subject.clone(), finding)));
+        all.extend(findings.into_iter().map(|finding| (subject, finding)));
         anyhow::Ok(())
     };
 
-    report("host".into(), host::examine(&inventory))?;
+    report(Subject::Host, host::examine(&inventory))?;
     for device in &inventory.devices {
         let in_kernel = matches!(device.kind, DeviceKind::Hardware | DeviceKind::Kernel);
         if in_kernel || inventory.named || inventory.chosen.as_ref() == Ok(&device.name) {
-            report(device.name.clone(), card::examine(device))?;
+            report(Subject::Device(&device.name), card::examine(device))?;
         }
     }
     if let Some(address) = arguments.peer.as_ref().or(arguments.address.as_ref()) {
-        report(format!("peer {address}"), peer::examine(flags, address))?;
+        report(Subject::Peer(address), peer::examine(flags, address))?;
     }
 
     let failures: Vec<_> = all.iter().filter(|(_, found)| found.level == Level::Failure).collect();
     if arguments.json {
-        let findings: Vec<_> = all.iter().map(|(subject, found)| found.to_json(subject)).collect();
-        output::line(json!({ "ok": failures.is_empty(), "findings": findings }))?;
+        let findings: Vec<_> = all.iter().map(|(subject, found)| found.to_json(*subject)).collect();
+        let ok = failures.is_empty();
+        output::line(json!({ "version": crate::VERSION, "ok": ok, "findings": findings }))?;
     }
     match failures[..] {
         [] => Ok(()),

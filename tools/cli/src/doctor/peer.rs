@@ -33,8 +33,8 @@ fn walk(flags: &DeviceFlags, address: &Address, passed: &mut Vec<Finding>) -> Re
     let engine = flags.open(Some(Path::Rdma)).map_err(failed("device", remedy))?;
 
     let remedy = "start `bellpull serve --listen 0.0.0.0` there, and let its TCP port through";
-    let reached = knock(&engine, &resolved).map_err(failed("TCP", remedy))?;
-    pass("TCP", format!("{reached} answers"));
+    let reached = knock(&engine, &resolved).map_err(failed("tcp", remedy))?;
+    pass("tcp", format!("{reached} answers"));
 
     let remedy = "run `bellpull info` at both ends; they need a GID of the same family, on a \
                   network between them";
@@ -51,11 +51,11 @@ fn walk(flags: &DeviceFlags, address: &Address, passed: &mut Vec<Finding>) -> Re
 
     let remedy = "TCP passes and RDMA does not: let UDP through (port 4791 for a NIC or rxe, any \
                   for soft), ping between the two GIDs, and try --gid and --traffic-class";
-    pass("small read", read(&mut client, 8).map_err(failed("small read", remedy))?);
+    pass("small-read", read(&mut client, 8).map_err(failed("small-read", remedy))?);
 
     let remedy = "small packets pass and large ones do not: raise the MTU of every hop, or lower \
                   --mtu";
-    pass("large read", read(&mut client, LARGE).map_err(failed("large read", remedy))?);
+    pass("large-read", read(&mut client, LARGE).map_err(failed("large-read", remedy))?);
 
     if let Some(resent @ 1..) = client.peer().ok().and_then(|p| p.statistics().retransmissions) {
         let text = format!("{resent} packets had to be sent again");

@@ -1,12 +1,13 @@
 //! One run through the steps, as far as the first that fails.
 
+use std::fmt;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use bellpull::{Engine, Path, PathReport};
+use bellpull::{Engine, Memory, Path, PathReport};
 
 use super::climb::{self, Pair};
-use super::operations::{CHECKS, EXTENT};
+use super::operations::{CHECKS, EXTENT, Far, Need};
 use crate::address::Address;
 use crate::client::Client;
 use crate::flags::DeviceFlags;
@@ -26,6 +27,16 @@ pub enum Without {
     Nothing,
     BlueFlame,
     BlueFlameOrInline,
+}
+
+impl fmt::Display for Without {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Nothing => "as it is",
+            Self::BlueFlame => "without BlueFlame",
+            Self::BlueFlameOrInline => "without BlueFlame or inline data",
+        })
+    }
 }
 
 #[derive(Default)]
@@ -48,25 +59,18 @@ pub struct Failure {
 
 impl Attempt {
     pub fn make(flags: &DeviceFlags, subject: &Subject<'_>, without: Without) -> Self {
-        let mut attempt = Self::default();
-        attempt.climb(&flags.only(&subject.device), subject, without);
+        let (mut attempt, mut flags) = (Self::default(), flags.only(&subject.device));
+        flags.no_blueflame = without != Without::Nothing;
+        attempt.climb(&flags, subject, without != Without::BlueFlameOrInline);
         attempt
     }
 
-    fn climb(
-        &mut self,
-        flags: &DeviceFlags,
-        subject: &Subject<'_>,
-        without: Without,
-    ) -> Option<()> {
-        let mut options = flags.engine_options(Some(subject.path));
-        options.devices[0].blueflame = (without != Without::Nothing).then_some(false);
-        let engine = self.step("open", Engine::open(&options).map_err(Into::into))?;
+    fn climb(&mut self, flags: &DeviceFlags, subject: &Subject<'_>, inline: bool) -> Option<()> {
+        let (engine, stage) = self.step("open", open(flags, subject.path, inline))?;
 
         if subject.path == Path::Rdma && subject.peer.is_none() {
-            let inline = without != Without::BlueFlameOrInline;
             let pair = Pair::connect(engine.devices().next()?, inline, engine.timeout());
-            let mut pair = self.step("create queues", pair)?;
+            let mut pair = self.step("create-queues", pair)?;
             for (name, step) in climb::STEPS {
                 self.step(name, step(&mut pair)).or_else(|| self.attach(pair.dump()))?;
             }
@@ -77,7 +81,7 @@ impl Attempt {
             Some(address) => (address, flags.secret()),
             None => {
                 let started = Target::start(flags, EXTENT, engine.timeout());
-                target = self.step("second process", started)?;
+                target = self.step("second-process", started)?;
                 (&target.address, Ok(Some(target.secret.clone())))
             }
         };
@@ -87,24 +91,28 @@ impl Attempt {
             Ok(client)
         });
         let mut client = self.step("connect", connected)?;
-        let used = client.preserving(EXTENT, |client| Ok(self.check_each(client)));
+        let used = client.preserving(EXTENT, |client| Ok(self.check_each(client, stage.as_ref())));
         if self.failure.is_some() {
             return None;
         }
         let dump = dump(&mut client);
-        self.step("keep the region", used).or_else(|| self.attach(dump))?;
+        self.step("restore", used).or_else(|| self.attach(dump))?;
         self.step("close", client.close())
     }
 
-    fn check_each(&mut self, client: &mut Client) -> Option<()> {
+    fn check_each(&mut self, client: &mut Client, stage: Option<&Memory>) -> Option<()> {
         let words = self.step("keys", client.words())?;
         self.no_atomics = words.as_ref().err().cloned();
         let bytes = client.bytes.clone();
         self.path = client.peer().ok().map(|peer| peer.path(&bytes));
         for check in &CHECKS {
-            let key = if check.needs_atomics { words.as_ref().ok() } else { Some(&bytes) };
-            let Some(key) = key else { continue };
-            let timed = client.peer().and_then(|mut peer| (check.run)(&mut peer, key));
+            let key = match (check.need, &words) {
+                (Some(Need::Atomics), Ok(words)) => words,
+                (Some(Need::Atomics), Err(_)) => continue,
+                (Some(Need::Inline), _) if stage.is_some() => continue,
+                _ => &bytes,
+            };
+            let timed = client.peer().and_then(|peer| (check.run)(&mut Far { peer, key, stage }));
             let time = self.step(check.name, timed).or_else(|| self.attach(dump(client)))?;
             self.times.push((check.name, time));
         }
@@ -126,6 +134,13 @@ impl Attempt {
         self.failure.as_mut()?.dump = Some(dump);
         None
     }
+}
+
+/// An engine and, unless data may go inline, the memory that they go from.
+fn open(flags: &DeviceFlags, path: Path, inline: bool) -> Result<(Engine, Option<Memory>)> {
+    let engine = flags.open(Some(path))?;
+    let stage = (!inline).then(|| engine.allocate(EXTENT)).transpose()?;
+    Ok((engine, stage))
 }
 
 fn dump(client: &mut Client) -> String {

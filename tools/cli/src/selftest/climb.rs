@@ -23,7 +23,7 @@ const IMMEDIATE: u32 = 0x0102_0304;
 type Step = fn(&mut Pair) -> Result<()>;
 
 pub const STEPS: [(&str, Step); 3] =
-    [("first doorbell", Pair::ring_once), ("verbs", Pair::use_each_verb), ("ring wrap", Pair::lap)];
+    [("first-doorbell", Pair::ring_once), ("verbs", Pair::use_each_verb), ("ring-wrap", Pair::lap)];
 
 pub struct Pair {
     cq: CompletionQueue,

@@ -19,8 +19,8 @@ const NOTES: &str = "\
 On each device it climbs: open, create queues, first doorbell, each verb, ring wrap, and then every
 operation by RDMA against a second process. A last row goes through a mapping (p2p).
 
-If work fails or times out, it dumps the queues, tries again without BlueFlame and inline data, and
-prints a report to paste into a bug.
+If work fails or times out, it dumps the queues, tries again without BlueFlame and then without
+inline data too, and prints a report to paste into a bug. It fails even if a retry passes.
 
 Examples:
   bellpull selftest
@@ -45,7 +45,7 @@ pub struct Arguments {
 struct Row<'a> {
     subject: Subject<'a>,
     attempt: Attempt,
-    retries: Vec<(&'static str, Attempt)>,
+    retries: Vec<(Without, Attempt)>,
 }
 
 pub fn run(arguments: &Arguments) -> Result<()> {
@@ -74,8 +74,9 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     if *json {
         let untested = untested.iter().map(|(name, why)| json!({ "device": name, "reason": why }));
         output::line(json!({
+            "version": crate::VERSION,
             "ok": failed.is_empty(),
-            "rows": rows.iter().map(Row::to_json).collect::<Vec<_>>(),
+            "results": rows.iter().map(Row::to_json).collect::<Vec<_>>(),
             "untested": untested.collect::<Vec<_>>(),
             "report": report,
         }))?;
@@ -123,15 +124,11 @@ impl<'a> Row<'a> {
     fn test(flags: &DeviceFlags, subject: Subject<'a>) -> Self {
         let attempt = Attempt::make(flags, &subject, Without::Nothing);
         let mut retries: Vec<(_, Attempt)> = Vec::new();
-        for (name, without) in [
-            ("without BlueFlame", Without::BlueFlame),
-            ("without BlueFlame or inline data", Without::BlueFlameOrInline),
-        ] {
+        for without in [Without::BlueFlame, Without::BlueFlameOrInline] {
+            // What failed before any queue was used is not the short cuts' fault.
             let latest = retries.last().map_or(&attempt, |(_, retry)| retry);
-            let Some(failure) = latest.failure.as_ref().filter(|f| f.dump.is_some()) else { break };
-            // Only the climb can do without inline data.
-            if without == Without::BlueFlame || climb::STEPS.iter().any(|s| s.0 == failure.step) {
-                retries.push((name, Attempt::make(flags, &subject, without)));
+            if latest.failure.as_ref().is_some_and(|failure| failure.dump.is_some()) {
+                retries.push((without, Attempt::make(flags, &subject, without)));
             }
         }
         Self { subject, attempt, retries }

@@ -5,8 +5,8 @@ use std::fmt::Write;
 use serde_json::{Map, Value, json};
 
 use super::Row;
-use super::attempt::Attempt;
-use super::operations::CHECKS;
+use super::attempt::{Attempt, Without};
+use super::operations::{CHECKS, Need};
 use crate::flags::DeviceFlags;
 use crate::inventory::Inventory;
 use crate::{output, secret};
@@ -14,7 +14,7 @@ use crate::{output, secret};
 pub fn heading(width: usize) -> String {
     let names: String = CHECKS.iter().map(|check| format!(" {:>10}", check.name)).collect();
     format!(
-        "Median time until complete. All but the last two move 8 bytes.\n\n\
+        "Median time until complete. The large ones move 1 MiB, and the others 8 bytes.\n\n\
          {:width$} {:8}{names}  result",
         "device", "path"
     )
@@ -31,7 +31,9 @@ impl Row<'_> {
         let peer = self.subject.peer.map(|peer| format!(" against {peer}"));
         let skipped = no_atomics.as_ref().map(|why| format!(" ({why})"));
         let failed = failure.as_ref().map(|failure| format!(" at {}", failure.step));
-        line.extend([failed, peer, skipped].into_iter().flatten());
+        let cure = self.retries.iter().find(|(_, retry)| retry.failure.is_none());
+        let cure = cure.map(|(without, _)| format!("; passes {without}"));
+        line.extend([failed, peer, skipped, cure].into_iter().flatten());
         line
     }
 
@@ -54,19 +56,31 @@ impl Row<'_> {
         let times = self.attempt.times.iter();
         let times: Map<_, _> =
             times.map(|&(name, time)| (name.into(), (time.as_nanos() as u64).into())).collect();
-        let retries = self.retries.iter();
-        let retries =
-            retries.map(|(name, retry)| json!({ "retry": name, "failure": failure(retry) }));
+        let retry = |(without, retry): &(Without, Attempt)| {
+            json!({
+                "blueflame": *without == Without::Nothing,
+                "inline": *without != Without::BlueFlameOrInline,
+                "ok": retry.failure.is_none(),
+                "failure": failure(retry),
+            })
+        };
+        let Attempt { path, no_atomics, passed, .. } = &self.attempt;
+        let atomics = CHECKS.iter().filter(|check| check.need == Some(Need::Atomics));
+        let untested = atomics.filter_map(|check| {
+            Some(json!({ "step": check.name, "reason": no_atomics.as_ref()? }))
+        });
+        let atomics_path = path.as_ref().filter(|_| no_atomics.is_none()).map(|path| path.atomics);
         json!({
             "device": self.subject.device,
-            "path": self.path(),
             "peer": self.subject.peer.map(ToString::to_string),
+            "path": path.as_ref().map_or(self.subject.path, |path| path.transfers).to_string(),
+            "atomics_path": atomics_path.map(|path| path.to_string()),
             "ok": self.attempt.failure.is_none(),
-            "passed": self.attempt.passed,
-            "median_ns": times,
-            "no_atomics": self.attempt.no_atomics,
+            "passed": passed,
+            "untested": untested.collect::<Vec<_>>(),
+            "p50_ns": times,
             "failure": failure(&self.attempt),
-            "retries": retries.collect::<Vec<_>>(),
+            "retries": self.retries.iter().map(retry).collect::<Vec<_>>(),
         })
     }
 }
@@ -80,7 +94,7 @@ pub fn bug_report(flags: &DeviceFlags, failed: &[&Row<'_>]) -> String {
 
 fn write_bug_report(to: &mut String, flags: &DeviceFlags, failed: &[&Row<'_>]) -> std::fmt::Result {
     let kernel = std::fs::read_to_string("/proc/sys/kernel/osrelease").unwrap_or_default();
-    let (version, cpu) = (env!("CARGO_PKG_VERSION"), std::env::consts::ARCH);
+    let (version, cpu) = (crate::VERSION, std::env::consts::ARCH);
     writeln!(to, "```text\nbellpull {version}, Linux {} on {cpu}", kernel.trim())?;
     for (name, value) in std::env::vars_os() {
         if name.as_encoded_bytes().starts_with(b"BELLPULL_") && name != secret::VARIABLE {
@@ -98,10 +112,12 @@ fn write_bug_report(to: &mut String, flags: &DeviceFlags, failed: &[&Row<'_>]) -
             writeln!(to, "passed: {}", row.attempt.passed.join(", "))?;
         }
         writeln!(to, "FAILED at {}: {}", failure.step, failure.error)?;
-        for (name, retry) in &row.retries {
+        for (without, retry) in &row.retries {
             match &retry.failure {
-                Some(again) => writeln!(to, "{name}: FAILED at {}: {}", again.step, again.error)?,
-                None => writeln!(to, "{name}: passed")?,
+                Some(again) => {
+                    writeln!(to, "{without}: FAILED at {}: {}", again.step, again.error)?
+                }
+                None => writeln!(to, "{without}: passed")?,
             }
         }
         for device in Inventory::take(&flags.only(device)).iter().flat_map(|found| &found.devices) {

@@ -9,7 +9,7 @@ pub fn measures_each_operation(flags: &str) -> Outcome {
     let report = run(&mut bellpull(&format!("bench -s 8 -s 5000 -n 20 --json {flags}")))?.json();
     let mut measured = Vec::new();
     for result in report["results"].as_array().unwrap() {
-        measured.push(format!("{} {}", result["operation"].as_str().unwrap(), result["bytes"]));
+        measured.push(format!("{} {}", result["operation"].as_str().unwrap(), result["size"]));
         let number = |field: &str| result[field].as_u64().unwrap();
         assert!(["min_ns", "p50_ns", "p99_ns", "p99_9_ns", "max_ns"].map(number).is_sorted());
         assert_eq!(["latency_iterations", "bandwidth_iterations"].map(number), [20, 20]);
@@ -26,12 +26,22 @@ pub fn sweeps_a_server_and_puts_the_bytes_back(_: &()) -> Outcome {
     feed(&mut server.client("put ADDR -"), &data[..])?.bytes();
 
     let csv = server.run("bench write --all --peer ADDR -D 1ms --csv")?.text();
-    let sizes: Vec<_> = csv.lines().map(|line| line.split(',').nth(3).unwrap()).collect();
-    assert_eq!(sizes.join(" "), "bytes 2 4 8 16 32 64 128 256 512 1024 2048 4096");
+    let sizes: Vec<_> = csv.lines().map(|line| line.split(',').nth(1).unwrap()).collect();
+    assert_eq!(sizes.join(" "), "size 2 4 8 16 32 64 128 256 512 1024 2048 4096");
     let table = server.run("bench read accumulate --peer ADDR -D 1ms --path p2p")?.text();
     assert!(table.contains("path    p2p") && table.contains("4 KiB  █"), "{table}");
     server.run("bench put -s 8k --peer ADDR")?.failed("a larger --size");
     assert_same(&server.run("get ADDR --len 4099")?.bytes(), &data, "the region");
+    Ok(())
+}
+
+pub fn takes_the_flags_of_perftest(_: &()) -> Outcome {
+    let same = "-s 64 -n 5 -t 16 -i 1 -m 512 -S 3 --tclass 106 --csv";
+    for words in ["-d soft -q 2", "--ib-dev soft --qp 2"] {
+        let csv = run(&mut bellpull(&format!("bench write {words} {same}")))?.text();
+        let setup = format!(",soft,,rdma,512,2,16,{}\n", env!("CARGO_PKG_VERSION"));
+        assert!(csv.contains("\nput,64,5,") && csv.ends_with(&setup), "{csv}");
+    }
     Ok(())
 }
 

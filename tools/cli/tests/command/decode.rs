@@ -6,7 +6,7 @@ use bellpull_tests::Outcome;
 
 use crate::rig::{Server, bellpull, feed, run};
 
-const LOG: &str = "mlx5: alpha: got completion with error:
+pub const LOG: &str = "mlx5: alpha: got completion with error:
 00000000 00000000 00000000 00000000
 00000000 00000000 00000000 00000000
 00000002 00000000 00000000 00000000
@@ -18,7 +18,7 @@ pub fn explains_a_log(_: &()) -> Outcome {
     assert!(text.starts_with("line 1: mlx5-cqe: RDMA read on QP 0x12abe: remote access error\n"));
     assert!(text.contains("Likely causes:\n  - The remote key is wrong"), "{text}");
     let json = feed(&mut bellpull("decode - --json"), LOG.as_bytes())?.json();
-    assert_eq!(json["status"], "remote access error");
+    assert_eq!(json["status"], "remote-access");
     assert_eq!(json["fields"][2]["name"], "vendor_err_synd");
     assert_eq!(json["fields"][2]["value"], 0x88);
 

@@ -2,8 +2,11 @@
 
 use std::fs;
 use std::os::unix::fs::symlink;
+use std::process::Command;
+use std::thread;
 
-use bellpull_tests::Outcome;
+use bellpull_tests::{Outcome, Stop};
+use nix::sched::{CloneFlags, unshare};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
@@ -74,8 +77,11 @@ fn on(host: &TempDir, words: &str) -> Outcome<Ended> {
 fn findings(report: &str) -> Outcome<Vec<String>> {
     let report: Value = serde_json::from_str(report)?;
     let line = |finding: &Value| {
-        let fields = ["subject", "check", "level", "text", "remedy"];
-        fields.map(|field| finding[field].as_str().unwrap_or_default()).join("|")
+        let text = |field: &str| finding[field].as_str();
+        let subject = text("device").or(text("peer").map(|_| "peer")).unwrap_or("host");
+        let rest =
+            ["check", "level", "text", "remedy"].map(|field| text(field).unwrap_or_default());
+        format!("{subject}|{}", rest.join("|"))
     };
     Ok(report["findings"].as_array().unwrap().iter().map(line).collect())
 }
@@ -89,10 +95,11 @@ pub fn info_describes_cards_that_it_cannot_open(_: &()) -> Outcome {
     assert!(bnxt["unusable"].as_str().unwrap().contains("ABI 8"), "{bnxt}");
     assert_eq!([&bnxt["pci"]["numa_node"], &bnxt["pci"]["link"]], [&Value::Null; 2]);
     let gids = json!([
-        { "index": 0, "address": "192.0.2.1", "kind": "RoCE v1", "interface": null },
-        { "index": 1, "address": "fe80::1", "kind": "RoCE v2", "interface": "eth7" },
+        { "index": 0, "address": "192.0.2.1", "kind": "roce-v1", "interface": null },
+        { "index": 1, "address": "fe80::1", "kind": "roce-v2", "interface": "eth7" },
     ]);
     assert_eq!(mlx5["ports"][0]["gids"], gids);
+    assert_eq!(mlx5["ports"][0]["gbit_per_s"], 100.0);
 
     let text = on(&host, "info --device mlx5_0")?.failed("uverbs9000");
     for fact in ["22.36.1010", "0000:3b:00.0, 8 GT/s x8 of 16 GT/s x16, NUMA node 1", "100 Gb/sec"]
@@ -110,11 +117,11 @@ pub fn doctor_finds_each_fault_and_its_remedy(_: &()) -> Outcome {
         ("bnxt_re0|open|failure", "ABI 8"),
         ("bnxt_re0|link|failure|port 1 is down", "cable"),
         ("mlx5_0|open|failure", "pass /dev/infiniband in"),
-        ("mlx5_0|PCIe|warning", "slot"),
+        ("mlx5_0|pcie|warning", "slot"),
         ("mlx5_0|link|ok", "100 Gb/sec"),
         ("mlx5_0|link|warning|port 2", "opensm"),
-        ("mlx5_0|GIDs|warning|port 1 has only link-local", "dev eth7"),
-        ("mlx5_0|MTU|warning|eth7 has MTU 1500", "ip link set eth7 mtu"),
+        ("mlx5_0|gids|warning|port 1 has only link-local", "dev eth7"),
+        ("mlx5_0|mtu|warning|eth7 has MTU 1500", "ip link set eth7 mtu"),
         ("mlx5_0|counters|warning|port 1 has seen lost packets: packet_seq_err 17|", "PFC"),
         ("mlx5_0|counters|warning|port 1 has seen congestion: np_cnp_sent 900|", "ECN"),
         ("soft|open|ok", ""),
@@ -137,23 +144,43 @@ pub fn doctor_stops_at_the_first_step_that_fails(_: &()) -> Outcome {
     let words = "doctor --peer ADDR --json";
     let last_steps = |ended: Ended, step: &str| -> Outcome<String> {
         let found = findings(&ended.failed(&format!("{step} of peer")))?;
-        let steps = found.iter().filter(|line| line.starts_with("peer "));
+        let steps = found.iter().filter(|line| line.starts_with("peer|"));
         Ok(steps.map(|line| line.split('|').nth(1).unwrap()).collect::<Vec<_>>().join(", "))
     };
     let lost = server.run(&format!("{words} --loss 1 --ack-timeout 5ms"))?;
-    assert_eq!(last_steps(lost, "small read")?, "name, TCP, handshake, small read");
+    assert_eq!(last_steps(lost, "small-read")?, "name, tcp, handshake, small-read");
     let stranger = run(server.client(words).env("BELLPULL_SECRET", "x"))?;
-    assert_eq!(last_steps(stranger, "handshake")?, "name, TCP, handshake");
+    assert_eq!(last_steps(stranger, "handshake")?, "name, tcp, handshake");
     let mut late = server.client(words);
     drop(server);
-    assert_eq!(last_steps(run(&mut late)?, "TCP")?, "name, TCP");
+    assert_eq!(last_steps(run(&mut late)?, "tcp")?, "name, tcp");
     Ok(())
+}
+
+/// Like a switch with a small MTU, a token bucket silently drops what is larger than itself.
+pub fn doctor_finds_a_hop_with_a_small_mtu(_: &()) -> Outcome {
+    const NARROW: &str = "PATH=$PATH:/usr/sbin; ip link set lo up && \
+                          tc qdisc add dev lo root tbf rate 10gbit burst 2000 limit 10m";
+    // The namespace is that of one thread, and of the processes that it starts.
+    let in_namespace = || {
+        let is_narrow = unshare(CloneFlags::CLONE_NEWNET).is_ok()
+            && Command::new("sh").args(["-c", NARROW]).status()?.success();
+        if !is_narrow {
+            return Err(Stop::HostLacks("it needs root, iproute2 and sch_tbf".into()));
+        }
+        let server = Server::start("1M", "--device soft --timeout 30")?;
+        let report = server.run("doctor ADDR --ack-timeout 50ms")?.failed("large-read of peer");
+        assert!(report.contains("ok    small-read") && report.contains("lower --mtu"), "{report}");
+        assert!(server.run("doctor ADDR --mtu 1024")?.text().contains("ok    large-read"));
+        Ok(())
+    };
+    thread::spawn(in_namespace).join().map_err(|_| "an assertion failed")?
 }
 
 pub fn a_sound_device_is_found_sound(flags: &str) -> Outcome {
     let server = Server::start("1M", flags)?;
     let report = server.run("doctor ADDR")?.text();
-    assert!(report.contains("ok    large read     256 KiB"), "{report}");
+    assert!(report.contains("ok    large-read     256 KiB"), "{report}");
     let info = server.run("info --json")?.json();
     let device = &info["devices"][0];
     assert_eq!((&device["name"], &device["unusable"]), (&info["chosen"], &Value::Null));

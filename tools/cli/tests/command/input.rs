@@ -76,7 +76,16 @@ pub fn atomics_print_the_previous_value(_: &()) -> Outcome {
         assert_eq!(server.run(&format!("atomic ADDR {words}"))?.text(), format!("{previous}\n"));
     }
     let swap = server.run("atomic ADDR cas 0 1 --json --path RDMA")?.json();
-    assert_eq!(swap, json!({ "previous": 1000, "swapped": false, "path": "rdma" }));
+    assert_eq!(
+        swap,
+        json!({
+            "offset": 0,
+            "path": "rdma",
+            "previous": 1000,
+            "previous_hex": "0x3e8",
+            "swapped": false,
+        })
+    );
     let word = run(server.client("get ADDR --json").args(["--len", "3 B"]))?.json();
     assert_eq!(word, json!({ "offset": 0, "len": 3, "hex": "e80300", "path": "p2p" }));
     Ok(())
@@ -88,6 +97,7 @@ pub fn wrong_command_lines(_: &()) -> Outcome {
         ("serve --size 4q", "not a whole number of bytes"),
         ("serve --listen localhost:99999", "not a port"),
         ("serve --mtu 1500", "not an RDMA MTU"),
+        ("serve --port 7000", "the TCP port goes in ADDR"),
         ("serve --loss 5", "not a fraction"),
         ("serve --timeout 0", "more than 0"),
         ("serve --secret hunter2", "--secret-file"),

@@ -5,9 +5,11 @@ mod decode;
 mod diagnosis;
 mod faulty;
 mod input;
+mod promises;
 mod rig;
 mod selftest;
 mod server;
+mod terminal;
 mod transfers;
 
 use std::process::ExitCode;
@@ -48,12 +50,20 @@ const ONCE: &[Case<()>] = cases![
     selftest::crosses_the_wire_and_puts_the_bytes_back,
     selftest::catches_wrong_data,
     selftest::dumps_and_retries_after_a_timeout,
+    selftest::finds_the_short_cut_that_is_broken,
     bench::sweeps_a_server_and_puts_the_bytes_back,
+    bench::takes_the_flags_of_perftest,
     bench::names_the_first_wrong_offset,
     diagnosis::info_describes_cards_that_it_cannot_open,
     diagnosis::doctor_finds_each_fault_and_its_remedy,
     diagnosis::doctor_stops_at_the_first_step_that_fails,
+    promises::json_keeps_its_fields,
+    promises::csv_keeps_its_columns,
+    terminal::long_jobs_show_progress,
 ];
+
+/// What takes root, and so is sure to run only in the guest.
+const AS_ROOT: &[Case<()>] = cases![diagnosis::doctor_finds_a_hop_with_a_small_mtu];
 
 fn main() -> ExitCode {
     let mut trials = Vec::new();
@@ -73,8 +83,7 @@ fn main() -> ExitCode {
             add(&device, &flags, MAPPED);
         }
     }
-    if !in_guest() {
-        trials.extend(ONCE.iter().map(|&(name, case)| trial(name.into(), move || case(&()))));
-    }
+    let rest = AS_ROOT.iter().chain(if in_guest() { &[] } else { ONCE });
+    trials.extend(rest.map(|&(name, case)| trial(name.into(), move || case(&()))));
     bellpull_tests::run(trials)
 }

@@ -9,13 +9,13 @@ use crate::rig::{Server, bellpull, feed, run};
 
 pub fn passes(flags: &str) -> Outcome {
     let results = run(&mut bellpull(&format!("selftest --json {flags}")))?.json();
-    let [rdma, p2p] = &results["rows"].as_array().unwrap()[..] else { panic!("{results}") };
+    let [rdma, p2p] = &results["results"].as_array().unwrap()[..] else { panic!("{results}") };
     assert_eq!(rdma["path"], "rdma");
-    assert!(p2p["path"].as_str().unwrap().starts_with("p2p"), "{p2p}");
-    for step in ["first doorbell", "verbs", "ring wrap", "cas", "get 1MiB"] {
+    assert_eq!(p2p["path"], "p2p");
+    for step in ["first-doorbell", "verbs", "ring-wrap", "cas", "large-get"] {
         assert!(rdma["passed"].as_array().unwrap().contains(&json!(step)), "{step}: {rdma}");
     }
-    assert_eq!(rdma["median_ns"].as_object().unwrap().len(), 8);
+    assert_eq!(rdma["p50_ns"].as_object().unwrap().len(), 8);
     Ok(())
 }
 
@@ -34,7 +34,7 @@ pub fn crosses_the_wire_and_puts_the_bytes_back(_: &()) -> Outcome {
 pub fn catches_wrong_data(_: &()) -> Outcome {
     let (server, _grant) = faulty::serve()?;
     let ended = run(&mut bellpull(&format!("selftest -d soft --peer {}", server.local_addr())))?;
-    let report = ended.failed(&format!("put 1MiB: wrong data at offset {FAULT}:"));
+    let report = ended.failed(&format!("large-put: wrong data at offset {FAULT}:"));
     assert!(
         report.contains("without BlueFlame: FAILED") && report.contains("send ring"),
         "{report}"
@@ -55,7 +55,7 @@ pub fn dumps_and_retries_after_a_timeout(_: &()) -> Outcome {
         ));
         let ended = run(selftest.env("BELLPULL_SECRET", "hunter2"))?;
         let results: Value =
-            serde_json::from_str(&ended.failed("first doorbell: write: no completion"))?;
+            serde_json::from_str(&ended.failed("first-doorbell: write: no completion"))?;
         let report = results["report"].as_str().unwrap();
         let in_hex = ["62656c6c", "70756c6c"];
         let retries = ["without BlueFlame: FAILED", "or inline data: FAILED"];
@@ -63,13 +63,44 @@ pub fn dumps_and_retries_after_a_timeout(_: &()) -> Outcome {
             assert!(report.contains(text), "{text}: {report}");
         }
         assert!(!report.contains("hunter2"));
-        let row = &results["rows"][0];
+        let row = &results["results"][0];
         let uses_blueflame = |attempt: &Value| {
             let dump = attempt["failure"]["dump"].as_str().unwrap();
             dump.contains("BlueFlame for") && !dump.contains("BlueFlame for 0 bytes")
         };
         assert_eq!([row, &row["retries"][0]].map(uses_blueflame), [device == "mlx5-model", false]);
     }
+    Ok(())
+}
+
+pub fn finds_the_short_cut_that_is_broken(_: &()) -> Outcome {
+    let data = pattern(7, 2 << 20);
+    let server = Server::start(data.len(), "--device soft --timeout 30")?;
+    feed(&mut server.client("put ADDR -"), &data[..])?.bytes();
+    let selftest = |variant: &str, words: &str| {
+        let words = format!("selftest -d mlx5-model --timeout 30 {words}");
+        run(bellpull(&words).env("BELLPULL_MODEL", variant))
+    };
+
+    let ended = selftest("broken-blueflame", "")?;
+    let table = String::from_utf8(ended.stdout)?;
+    assert_eq!(ended.status, Some(1));
+    assert!(table.contains("FAILED at first-doorbell; passes without BlueFlame\n"), "{table}");
+    assert!(!table.contains("inline data:"), "{table}");
+
+    // Against a peer there is no climb, so it is the engine that must do without inline data.
+    let ended = selftest("broken-inline", &format!("--json --peer {}", server.address))?;
+    let report: Value = serde_json::from_str(&ended.failed("first-doorbell: wrong data"))?;
+    for (row, step) in [(0, "first-doorbell"), (1, "put")] {
+        let result = &report["results"][row];
+        let [first, second] = &result["retries"].as_array().unwrap()[..] else {
+            panic!("{result}")
+        };
+        assert_eq!([&result["failure"]["step"], &first["failure"]["step"]], [step; 2]);
+        let cure = json!({ "blueflame": false, "inline": false, "ok": true, "failure": null });
+        assert_eq!(*second, cure);
+    }
+    assert_same(&server.run("get ADDR --len 2M")?.bytes(), &data, "the region");
     Ok(())
 }
 

@@ -10,7 +10,7 @@ use anyhow::{Result, ensure};
 use super::kernel::Kernel;
 use crate::tool::{self, BUSYBOX, ZSTD};
 
-const MODULES: [&str; 10] = [
+const MODULES: [&str; 11] = [
     "virtio_pci",
     "virtio_console",
     "9pnet_virtio",
@@ -19,6 +19,7 @@ const MODULES: [&str; 10] = [
     "veth",
     "dummy",
     "sch_netem",
+    "sch_tbf",
     "ib_uverbs",
     "rdma_rxe",
 ];
