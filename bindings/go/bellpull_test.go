@@ -9,6 +9,7 @@ import (
 	"io"
 	"os"
 	"slices"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"testing"
@@ -63,7 +64,7 @@ func connect(t *testing.T) (bellpull.Engine, bellpull.Peer, bellpull.Key) {
 		t.Fatal("this test needs the Rust peer: run `cargo xtask bindings`")
 	}
 	engine := keep(t, must(bellpull.Open(nil)))
-	peer := keep(t, must(keep(t, must(engine.NewWorker())).Connect(address, nil)))
+	peer := keep(t, must(keep(t, must(engine.NewWorker(nil))).Connect(address, nil)))
 	return engine, peer, keep(t, must(peer.LookUp("board")))
 }
 
@@ -103,7 +104,7 @@ func TestTransfers(t *testing.T) {
 	must(must(peer.StartPutFrom(key, bulk+100, source.Span(100, len(data)-100))).Wait())
 	ok(peer.GetInto(key, bulk, sink.Span(0, 7)))
 	request := must(peer.StartGetInto(key, bulk+7, sink.Span(7, len(data)-7)))
-	for !must(request.Done()) {
+	for !must(request.Test()) {
 	}
 	must(request.Wait())
 	fails(t, bellpull.ErrClosed, errorOf(request.Wait()))
@@ -144,9 +145,9 @@ func TestAtomics(t *testing.T) {
 	adders.Wait()
 	same(t, must(peer.CompareSwap(key, word, 0, 7)), 0)
 	same(t, must(must(peer.StartCompareSwap(key, word, 1, 9)).Wait()), 7)
-	same(t, must(bellpull.Update(peer, key, word, bellpull.NoOp, uint64(0))), 7)
+	same(t, must(bellpull.Atomic(peer, key, word, bellpull.NoOp, uint64(0))), 7)
 
-	ok(bellpull.Accumulate(peer, key, sums, bellpull.Sum, []float64{1, 2}))
+	must(must(bellpull.StartAccumulate(peer, key, sums, bellpull.Sum, []float64{1, 2})).Wait())
 	before := must(bellpull.GetAccumulate(peer, key, sums, bellpull.Sum, []float64{1, 2}))
 	same(t, slices.Equal(before, []float64{1.5, 3.5}), true)
 	fails(t, bellpull.ErrInvalidInput, bellpull.Accumulate(peer, key, sums, bellpull.Xor, before))
@@ -166,8 +167,8 @@ func reductions[T bellpull.Number](t *testing.T, peer bellpull.Peer, key bellpul
 	}
 	for op, result := range want {
 		ok(bellpull.Accumulate(peer, key, narrow, bellpull.Replace, []T{a}))
-		same(t, must(bellpull.Update(peer, key, narrow, op, b)), a)
-		same(t, must(bellpull.Update(peer, key, narrow, bellpull.NoOp, b)), result)
+		same(t, must(bellpull.Atomic(peer, key, narrow, op, b)), a)
+		same(t, must(bellpull.Atomic(peer, key, narrow, bellpull.NoOp, b)), result)
 	}
 }
 
@@ -186,35 +187,59 @@ func TestAccepting(t *testing.T) {
 	engine := keep(t, must(bellpull.Open(&bellpull.Options{Path: "rdma"})))
 	memory := keep(t, must(engine.Allocate(64, nil)))
 	must(memory.WriteAt([]byte("mine"), 8))
-	grant := keep(t, must(memory.Grant(8, 4, bellpull.Read)))
+	grant := keep(t, must(memory.Grant(8, 4, bellpull.AccessRead)))
 	listener := keep(t, must(engine.Listen("127.0.0.1:0", &bellpull.ListenOptions{Secret: "a\x00b"})))
 	address := fmt.Sprint("127.0.0.1:", listener.Port())
-	target, origin := keep(t, must(engine.NewWorker())), keep(t, must(engine.NewWorker()))
+	target, origin := keep(t, must(engine.NewWorker(nil))), keep(t, must(engine.NewWorker(nil)))
 
 	ended, cancel := context.WithCancel(context.Background())
 	cancel()
-	fails(t, context.Canceled, errorOf(target.Accept(ended, listener)))
-	wrong := &bellpull.ConnectOptions{Secret: "a\x00c"}
+	fails(t, context.Canceled, errorOf(target.Accept(ended, listener, nil)))
+	wrong := &bellpull.PeerOptions{Secret: "a\x00c"}
 	fails(t, bellpull.ErrPermission, errorOf(origin.Connect(address, wrong)))
 
 	accepted := make(chan bellpull.Peer)
-	go func() { accepted <- must(target.Accept(context.Background(), listener)) }()
+	go func() {
+		accepted <- must(target.Accept(context.Background(), listener, &bellpull.PeerOptions{Depth: 8}))
+	}()
 	t.Cleanup(func() { (<-accepted).Close() })
-	peer := keep(t, must(origin.Connect(address, &bellpull.ConnectOptions{Secret: "a\x00b"})))
+	peer := keep(t, must(origin.Connect(address, &bellpull.PeerOptions{Secret: "a\x00b"})))
 
 	key, text := keep(t, must(peer.Unpack(must(grant.Pack())))), make([]byte, 4)
 	ok(peer.Get(key, 0, text[:2]))
 	ok(keep(t, must(origin.Loopback())).Get(key, 2, text[2:]))
 	same(t, string(text), "mine")
 	fails(t, bellpull.ErrPermission, peer.Put(key, 0, text))
+	same(t, must(memory.Load(8)), 0x656e696d)
+	ok(memory.Store(8, 0x7372756f))
+	ok(peer.Get(key, 0, text))
+	same(t, string(text), "ours")
 	ok(origin.Progress())
 	ok(origin.Flush())
 	fails(t, bellpull.ErrNotFound, errorOf(bellpull.Open(&bellpull.Options{Device: "none"})))
 }
 
+func TestOptions(t *testing.T) {
+	open := func(mtu string) (bellpull.Engine, error) {
+		settings := bellpull.Settings{"traffic-class": "106", "mtu": mtu}
+		return bellpull.Open(&bellpull.Options{Device: "soft", Settings: settings})
+	}
+	fails(t, bellpull.ErrInvalidInput, errorOf(open("1500")))
+	fails(t, bellpull.ErrInvalidInput, errorOf(open("1024\x00")))
+	engine, address := keep(t, must(open("1024"))), os.Getenv("RUST_PEER")
+	same(t, engine.Device(), "soft")
+	same(t, strings.Count(bellpull.Version(), "."), 2)
+
+	fails(t, bellpull.ErrInvalidInput, errorOf(engine.NewWorker(&bellpull.WorkerOptions{MaxPeers: -1})))
+	worker := keep(t, must(engine.NewWorker(&bellpull.WorkerOptions{MaxPeers: 1})))
+	fails(t, bellpull.ErrInvalidInput, errorOf(worker.Connect(address, &bellpull.PeerOptions{Depth: -1})))
+	keep(t, must(worker.Connect(address, &bellpull.PeerOptions{QueuePairs: 2, Depth: 4})))
+	fails(t, bellpull.ErrExhausted, errorOf(worker.Connect(address, nil)))
+}
+
 func TestClosingUnderUse(t *testing.T) {
 	engine, _, _ := connect(t)
-	worker := must(engine.NewWorker())
+	worker := must(engine.NewWorker(nil))
 	peer := keep(t, must(worker.Connect(os.Getenv("RUST_PEER"), nil)))
 	key := keep(t, must(peer.LookUp("board")))
 	var closes atomic.Int32

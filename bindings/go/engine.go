@@ -6,13 +6,34 @@ import "C"
 
 import (
 	"math"
+	"slices"
 	"strings"
 	"time"
 	"unsafe"
 )
 
 // Engine is an open device, from which memory, listeners and workers are made.
-type Engine struct{ handle C.bellpull_engine }
+type Engine struct {
+	handle C.bellpull_engine
+	device string
+}
+
+// Version returns the version of the libbellpull that is loaded, such as "0.1.0".
+func Version() string { return C.GoString(C.bellpull_version()) }
+
+// Settings are path settings, such as {"traffic-class": "106"}. They are named as the flags in
+// `bellpull bench --help` are.
+type Settings map[string]string
+
+func (s Settings) list() string {
+	var items []string
+	for name, value := range s {
+		items = append(items, name+"="+value)
+	}
+	slices.Sort(items)
+	// C would stop at a NUL, and accept what came before it.
+	return strings.ReplaceAll(strings.Join(items, ","), "\x00", `\0`)
+}
 
 // Options say how to open an [Engine]. The environment's BELLPULL_ variables fill what is zero.
 type Options struct {
@@ -21,6 +42,8 @@ type Options struct {
 	Device string
 	// Path is how peers on this host are reached: "auto", "p2p" (a mapping) or "rdma".
 	Path string
+	// Settings are those of all its connections.
+	Settings Settings
 	// Timeout is how long a peer may leave work unanswered before it has failed: 5 s by default.
 	Timeout time.Duration
 	// RequireHardware refuses every device that is not a NIC.
@@ -37,14 +60,26 @@ func Open(options *Options) (engine Engine, err error) {
 		size:       C.sizeof_bellpull_engine_options,
 		device:     optional(given.Device),
 		path:       optional(given.Path),
+		settings:   optional(given.Settings.list()),
 		timeout_ms: C.uint32_t(min(math.Ceil(given.Timeout.Seconds()*1000), math.MaxUint32)),
-		flags:      flag(given.RequireHardware, C.BELLPULL_REQUIRE_HARDWARE),
+		flags:      flag(given.RequireHardware, C.BELLPULL_ENGINE_REQUIRE_HARDWARE),
 	}
 	defer C.free(unsafe.Pointer(c.device))
 	defer C.free(unsafe.Pointer(c.path))
-	err = call(func() C.bellpull_status { return C.bellpull_engine_open(&c, &engine.handle) })
-	return engine, err
+	defer C.free(unsafe.Pointer(c.settings))
+	var handle C.bellpull_engine
+	var device *C.char
+	err = call(func() C.bellpull_status {
+		if status := C.bellpull_engine_open(&c, &handle); status != C.BELLPULL_OK {
+			return status
+		}
+		return C.bellpull_engine_device(handle, &device)
+	})
+	return Engine{handle, C.GoString(device)}, err
 }
+
+// Device returns the name of the device that it has opened.
+func (e Engine) Device() string { return e.device }
 
 // Close closes the engine. What was made from it goes on working, and the device closes with the
 // last of that.
@@ -74,7 +109,7 @@ func (e Engine) Listen(address string, options *ListenOptions) (Listener, error)
 // Serve is [Engine.Listen] for a target that only publishes memory: every client is accepted in
 // the background, and freed when it has gone.
 func (e Engine) Serve(address string, options *ListenOptions) (Listener, error) {
-	return e.listen(address, orZero(options), C.BELLPULL_SERVE)
+	return e.listen(address, orZero(options), C.BELLPULL_LISTEN_SERVE)
 }
 
 func (e Engine) listen(address string, options ListenOptions, flags C.uint32_t) (Listener, error) {
@@ -117,6 +152,9 @@ func optional(text string) *C.char {
 	}
 	return C.CString(text)
 }
+
+// count gives C a number that it will refuse in place of one that does not fit.
+func count(number int) C.uint32_t { return C.uint32_t(min(uint64(number), math.MaxUint32)) }
 
 func flag(set bool, bit C.uint32_t) C.uint32_t {
 	if set {

@@ -12,14 +12,14 @@ func Example() {
 	defer engine.Close()
 	memory, _ := engine.Allocate(4096, nil)
 	defer memory.Close()
-	grant, _ := memory.Grant(0, memory.Len(), bellpull.Read|bellpull.Write|bellpull.Atomic)
+	grant, _ := memory.Grant(0, memory.Len(), bellpull.AccessRead|bellpull.AccessAtomic)
 	defer grant.Close()
 	grant.Publish("board")
 	server, _ := engine.Serve("127.0.0.1:0", nil)
 	defer server.Close()
 
 	// The origin, which is usually another process.
-	worker, _ := engine.NewWorker()
+	worker, _ := engine.NewWorker(nil)
 	defer worker.Close()
 	peer, _ := worker.Connect(fmt.Sprint("127.0.0.1:", server.Port()), nil)
 	defer peer.Close()

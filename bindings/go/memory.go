@@ -50,8 +50,8 @@ type MemoryOptions struct {
 }
 
 func (o MemoryOptions) flags() C.uint32_t {
-	return flag(o.Shared, C.BELLPULL_SHARED) | flag(o.HugePages, C.BELLPULL_HUGE_PAGES) |
-		flag(o.LockedAccumulate, C.BELLPULL_LOCKED_ACCUMULATE)
+	return flag(o.Shared, C.BELLPULL_MEMORY_SHARED) | flag(o.HugePages, C.BELLPULL_MEMORY_HUGE_PAGES) |
+		flag(o.LockedAccumulate, C.BELLPULL_MEMORY_LOCKED_ACCUMULATE)
 }
 
 // Allocate allocates size zeroed bytes. The options may be nil.
@@ -123,6 +123,21 @@ func (m Memory) WriteAt(from []byte, offset int64) (int, error) {
 	return len(from), nil
 }
 
+// Load reads the aligned 64-bit word at offset whole, even while peers write it.
+func (m Memory) Load(offset int) (uint64, error) {
+	var value C.uint64_t
+	err := call(func() C.bellpull_status { return C.bellpull_memory_load(m.handle, C.size_t(offset), &value) })
+	return uint64(value), err
+}
+
+// Store writes the aligned 64-bit word at offset whole, after earlier writes. To update a word
+// that peers update too, use an atomic through [Worker.Loopback].
+func (m Memory) Store(offset int, value uint64) error {
+	return call(func() C.bellpull_status {
+		return C.bellpull_memory_store(m.handle, C.size_t(offset), C.uint64_t(value))
+	})
+}
+
 // Close closes it. It is freed once its grants and its operations have ended too.
 func (m Memory) Close() error {
 	return call(func() C.bellpull_status { return C.bellpull_memory_close(m.handle) })
@@ -139,26 +154,27 @@ func (m Memory) Span(offset, size int) Span {
 	return Span{m.handle, C.size_t(offset), C.size_t(size)}
 }
 
-// Rights are what a key allows. Combine them with |.
-type Rights uint32
+// Access is what a key allows. Combine its rights with |.
+type Access uint32
 
 const (
-	// Read lets peers get.
-	Read Rights = C.BELLPULL_READ
-	// Write lets peers put.
-	Write Rights = C.BELLPULL_WRITE
-	// Atomic lets peers use atomics and accumulate. The range must be whole aligned 8-byte words.
-	Atomic Rights = C.BELLPULL_ATOMIC
+	// AccessRead lets peers get.
+	AccessRead Access = C.BELLPULL_ACCESS_READ
+	// AccessWrite lets peers put.
+	AccessWrite Access = C.BELLPULL_ACCESS_WRITE
+	// AccessAtomic lets peers use atomics and accumulate. The range must be whole aligned 8-byte
+	// words.
+	AccessAtomic Access = C.BELLPULL_ACCESS_ATOMIC
 )
 
 // Grant is a range of [Memory] that peers with its key may use.
 type Grant struct{ handle C.bellpull_grant }
 
 // Grant makes a key to size bytes at offset. The device itself enforces the range and the rights.
-func (m Memory) Grant(offset, size int, rights Rights) (grant Grant, err error) {
+func (m Memory) Grant(offset, size int, access Access) (grant Grant, err error) {
 	s := m.Span(offset, size)
 	err = call(func() C.bellpull_status {
-		return C.bellpull_memory_grant(s.memory, s.offset, s.len, C.uint32_t(rights), &grant.handle)
+		return C.bellpull_memory_grant(s.memory, s.offset, s.len, C.bellpull_access(access), &grant.handle)
 	})
 	return grant, err
 }

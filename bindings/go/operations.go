@@ -114,8 +114,8 @@ func (p Peer) compareSwap(key Key, offset int, expected, desired C.uint64_t) ope
 // Request is an operation in flight. Either wait for it or close it.
 type Request struct{ handle C.bellpull_request }
 
-// Done makes progress, and tells whether [Request.Wait] would return at once.
-func (r Request) Done() (bool, error) {
+// Test makes progress, and tells whether [Request.Wait] would return at once.
+func (r Request) Test() (bool, error) {
 	var done C.bool
 	err := call(func() C.bellpull_status { return C.bellpull_request_test(r.handle, &done) })
 	return bool(done), err

@@ -7,16 +7,30 @@ import "C"
 import (
 	"context"
 	"errors"
-	"math"
 	"unsafe"
 )
 
 // Worker has queues, and connections to any number of peers.
 type Worker struct{ handle C.bellpull_worker }
 
-// NewWorker creates a worker.
-func (e Engine) NewWorker() (worker Worker, err error) {
-	err = call(func() C.bellpull_status { return C.bellpull_worker_create(e.handle, &worker.handle) })
+// WorkerOptions say how to create a [Worker].
+type WorkerOptions struct {
+	// MaxPeers is the most peers at once: 1024 by default.
+	MaxPeers int
+	// MaxOutstanding is the most requests in flight on the device, over all peers: 4096 by default.
+	MaxOutstanding int
+}
+
+// NewWorker creates a worker. The options may be nil.
+func (e Engine) NewWorker(options *WorkerOptions) (Worker, error) {
+	given := orZero(options)
+	c := C.bellpull_worker_options{
+		size:            C.sizeof_bellpull_worker_options,
+		max_peers:       count(given.MaxPeers),
+		max_outstanding: count(given.MaxOutstanding),
+	}
+	var worker Worker
+	err := call(func() C.bellpull_status { return C.bellpull_worker_create(e.handle, &c, &worker.handle) })
 	return worker, err
 }
 
@@ -41,37 +55,55 @@ func (w Worker) Close() error {
 // in flight together are in no order, except that atomics apply as they were issued.
 type Peer struct{ handle C.bellpull_peer }
 
-// ConnectOptions say how to connect.
-type ConnectOptions struct {
-	// Secret is the one that the listener requires.
+// PeerOptions say how to connect to a [Peer], or accept one.
+type PeerOptions struct {
+	// Settings are those of its queue pairs. The engine's fill the rest.
+	Settings Settings
+	// Secret is the one that the listener requires. A side that accepts has no use for it.
 	Secret string
-	// QueuePairs is how many queue pairs large transfers are striped over: 1 by default.
+	// QueuePairs is how many queue pairs large transfers are striped over: 1 by default, and at
+	// most 16. The side that connects decides.
 	QueuePairs int
+	// Depth is that of each send queue, from 4 to 4096: 128 by default.
+	Depth int
+}
+
+// lend returns them as C has them, and a function that frees that.
+func (o PeerOptions) lend() (*C.bellpull_peer_options, func()) {
+	c := &C.bellpull_peer_options{
+		size:        C.sizeof_bellpull_peer_options,
+		settings:    optional(o.Settings.list()),
+		secret:      unsafe.Pointer(optional(o.Secret)),
+		secret_len:  C.uint32_t(len(o.Secret)),
+		queue_pairs: count(o.QueuePairs),
+		depth:       count(o.Depth),
+	}
+	return c, func() {
+		C.free(unsafe.Pointer(c.settings))
+		C.free(c.secret)
+	}
 }
 
 // Connect connects to a listener, at an address such as "server:7471". The options may be nil.
-func (w Worker) Connect(address string, options *ConnectOptions) (peer Peer, err error) {
-	given := orZero(options)
-	c := C.bellpull_connect_options{
-		size:        C.sizeof_bellpull_connect_options,
-		secret:      unsafe.Pointer(optional(given.Secret)),
-		secret_len:  C.uint32_t(len(given.Secret)),
-		queue_pairs: C.uint32_t(min(uint64(given.QueuePairs), math.MaxUint32)),
-	}
-	defer C.free(c.secret)
+func (w Worker) Connect(address string, options *PeerOptions) (peer Peer, err error) {
+	c, free := orZero(options).lend()
+	defer free()
 	err = callWith(address, func(address *C.char) C.bellpull_status {
-		return C.bellpull_connect(w.handle, address, &c, &peer.handle)
+		return C.bellpull_connect(w.handle, address, c, &peer.handle)
 	})
 	return peer, err
 }
 
 // Accept waits for the listener's next client. It gives up within 50 ms of the context's end, or
-// of the closing of the listener or the worker. Other goroutines can use the worker meanwhile.
-func (w Worker) Accept(ctx context.Context, listener Listener) (Peer, error) {
+// of the closing of the listener or the worker. Other goroutines can use the worker meanwhile. The
+// options may be nil.
+func (w Worker) Accept(ctx context.Context, listener Listener, options *PeerOptions) (Peer, error) {
+	c, free := orZero(options).lend()
+	defer free()
 	var peer Peer
 	for ctx.Err() == nil {
 		if err := call(func() C.bellpull_status {
-			return C.bellpull_accept(w.handle, listener.handle, 50, &peer.handle)
+			return C.bellpull_accept(w.handle, listener.handle, 50, c, &peer.handle)
 		}); !errors.Is(err, ErrTimeout) {
 			return peer, err
 		}

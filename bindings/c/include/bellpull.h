@@ -1,18 +1,22 @@
 // Bellpull: one-sided remote memory access over RDMA.
 // SPDX-License-Identifier: MIT OR Apache-2.0
 //
+// A target allocates memory and grants a key to it. An origin connects one of its workers to the
+// target, opens the key, and then puts, gets and updates that memory with no help from the target.
+//
 // Errors.   A call returns BELLPULL_OK or a negative status, and then bellpull_error_message()
 //           says why. A call that fails makes no handle.
 // Handles.  They are passed by value. One that is zeroed, closed or made up is refused with
-//           BELLPULL_BAD_HANDLE. Close each once, in any order.
+//           BELLPULL_ERR_BAD_HANDLE. Close each once, in any order.
 // Threads.  Any thread may use any handle. Calls on one worker, its peers and its requests take
-//           turns, so give each busy thread a worker of its own.
+//           turns, so give each busy thread a worker of its own. After a fork, a child must open
+//           an engine of its own.
+// Waiting.  A call that waits gives up when its peer has been silent for the engine's timeout.
 // Pointers. Each must be valid for its type and length. It may be NULL only if that length is 0
 //           or the call says so. Strings are UTF-8 and end in NUL. Only
 //           bellpull_memory_register() keeps a pointer after it returns.
 // Options.  Zero the struct, set `size` to its sizeof, and fill in what you need. NULL stands for
 //           the defaults. Later versions add fields at the end, where 0 keeps today's behaviour.
-
 
 #ifndef BELLPULL_H
 #define BELLPULL_H
@@ -23,34 +27,14 @@
 #include <stddef.h>
 #include <stdint.h>
 
-// An engine flag: refuse every device that is not a NIC.
-#define BELLPULL_REQUIRE_HARDWARE 1
-
-// A listener flag: a thread accepts every client, and frees each when it has gone.
-#define BELLPULL_SERVE 1
-
-// A memory flag: peers on this host may map it, which is far faster than RDMA. Such a peer can
-// write all of it, whatever its key says. Only allocated memory can be shared.
-#define BELLPULL_SHARED 1
-
-// A memory flag: allocate it on huge pages, which the system must have reserved.
-#define BELLPULL_HUGE_PAGES 2
-
-// A memory flag: peers accumulate into it under a lock. That suits long accumulates, needs all
-// three rights, and is not atomic against plain atomics.
-#define BELLPULL_LOCKED_ACCUMULATE 4
-
-// A right: peers may get.
-#define BELLPULL_READ 1
-
-// A right: peers may put.
-#define BELLPULL_WRITE 2
-
-// A right: peers may use atomics and accumulate. The range must be whole aligned 8-byte words.
-#define BELLPULL_ATOMIC 4
+// The version of this header, as MAJOR * 1000000 + MINOR * 1000 + PATCH.
+#define BELLPULL_VERSION_NUMBER 1000
 
 // BELLPULL_OK, or one of the negative errors. Later versions may add more.
 typedef int32_t bellpull_status;
+
+// BELLPULL_ENGINE_ flags, combined with |.
+typedef uint32_t bellpull_engine_flags;
 
 // How to open an engine. The environment's BELLPULL_ variables fill what is left at 0.
 typedef struct bellpull_engine_options {
@@ -60,16 +44,22 @@ typedef struct bellpull_engine_options {
     const char *device;
     // How peers on this host are reached: "auto", "p2p" (a mapping) or "rdma".
     const char *path;
+    // Path settings for all its connections, such as "traffic-class=106,service-level=3". They are
+    // named as the flags in `bellpull bench --help` are.
+    const char *settings;
     // How long a peer may leave work unanswered before it has failed. 5000 by default.
     uint32_t timeout_ms;
-    // BELLPULL_REQUIRE_HARDWARE, or 0.
-    uint32_t flags;
+    // BELLPULL_ENGINE_REQUIRE_HARDWARE, or 0.
+    bellpull_engine_flags flags;
 } bellpull_engine_options;
 
 // An open device, from which memory, listeners and workers are made.
 typedef struct bellpull_engine {
     uint64_t id;
 } bellpull_engine;
+
+// BELLPULL_LISTEN_ flags, combined with |.
+typedef uint32_t bellpull_listen_flags;
 
 // How to listen.
 typedef struct bellpull_listen_options {
@@ -79,8 +69,8 @@ typedef struct bellpull_listen_options {
     const void *secret;
     // Its length, or 0 for none.
     uint32_t secret_len;
-    // BELLPULL_SERVE, or 0 to take each client with bellpull_accept().
-    uint32_t flags;
+    // BELLPULL_LISTEN_SERVE, or 0 to take each client with bellpull_accept().
+    bellpull_listen_flags flags;
 } bellpull_listen_options;
 
 // A TCP socket on which peers connect.
@@ -88,32 +78,55 @@ typedef struct bellpull_listener {
     uint64_t id;
 } bellpull_listener;
 
+// BELLPULL_MEMORY_ flags, combined with |.
+typedef uint32_t bellpull_memory_flags;
+
 // Local memory that the device can reach. No peer can until it is granted.
 typedef struct bellpull_memory {
     uint64_t id;
 } bellpull_memory;
+
+// What a key allows: BELLPULL_ACCESS_ rights, combined with |.
+typedef uint32_t bellpull_access;
 
 // A range of local memory that peers with its key may use.
 typedef struct bellpull_grant {
     uint64_t id;
 } bellpull_grant;
 
+// How to create a worker.
+typedef struct bellpull_worker_options {
+    // The sizeof this struct.
+    size_t size;
+    // The most peers at once. 1024 by default.
+    uint32_t max_peers;
+    // The most requests in flight on the device, over all peers. 4096 by default.
+    uint32_t max_outstanding;
+} bellpull_worker_options;
+
 // Queues, and connections to any number of peers.
 typedef struct bellpull_worker {
     uint64_t id;
 } bellpull_worker;
 
-// How to connect.
-typedef struct bellpull_connect_options {
+// How to connect to a peer, or accept one.
+typedef struct bellpull_peer_options {
     // The sizeof this struct.
     size_t size;
-    // The secret that the listener requires.
+    // Path settings, as in the engine's options, which fill the rest.
+    const char *settings;
+    // The secret that the listener requires. A side that accepts has no use for it.
     const void *secret;
     // Its length, or 0 for none.
     uint32_t secret_len;
-    // How many queue pairs large transfers are striped over: 1 by default, and at most 16.
+    // How many queue pairs large transfers are striped over: 1 by default, and at most 16. The
+    // side that connects decides.
     uint32_t queue_pairs;
-} bellpull_connect_options;
+    // The depth of each send queue, from 4 to 4096. 128 by default.
+    uint32_t depth;
+    // None is defined yet, so it must be 0.
+    uint32_t flags;
+} bellpull_peer_options;
 
 // One of a worker's connections.
 typedef struct bellpull_peer {
@@ -134,141 +147,170 @@ typedef struct bellpull_request {
     uint64_t id;
 } bellpull_request;
 
-// The type of an element: BELLPULL_INT8 to BELLPULL_DOUBLE.
+// The type of an element: one of BELLPULL_TYPE_.
 typedef uint32_t bellpull_type;
 
-// How the target's value is combined with the origin's: BELLPULL_SUM to BELLPULL_NO_OP.
+// How the target's value is combined with the origin's: one of BELLPULL_REDUCE_.
 typedef uint32_t bellpull_reduce;
 
 // The call succeeded.
 #define BELLPULL_OK 0
 
 // An argument or setting is wrong.
-#define BELLPULL_INVALID_INPUT -1
+#define BELLPULL_ERR_INVALID_INPUT -1
 
 // An offset and length reach outside the memory that they address.
-#define BELLPULL_OUT_OF_BOUNDS -2
+#define BELLPULL_ERR_OUT_OF_BOUNDS -2
 
 // An atomic value is not aligned to its size.
-#define BELLPULL_MISALIGNED -3
+#define BELLPULL_ERR_MISALIGNED -3
 
 // A key lacks the right, or the process lacks the permission.
-#define BELLPULL_PERMISSION_DENIED -4
+#define BELLPULL_ERR_PERMISSION_DENIED -4
 
 // No device or key has that name.
-#define BELLPULL_NOT_FOUND -5
+#define BELLPULL_ERR_NOT_FOUND -5
 
 // The device, the kernel, the peer or this version of the library cannot do this.
-#define BELLPULL_UNSUPPORTED -6
+#define BELLPULL_ERR_UNSUPPORTED -6
 
 // Memory, locked memory, file descriptors or the device's objects ran out.
-#define BELLPULL_EXHAUSTED -7
+#define BELLPULL_ERR_EXHAUSTED -7
 
 // The queue is full for now.
-#define BELLPULL_QUEUE_FULL -8
+#define BELLPULL_ERR_QUEUE_FULL -8
 
 // A packed key is empty, truncated or altered.
-#define BELLPULL_MALFORMED -9
+#define BELLPULL_ERR_MALFORMED -9
 
 // A key belongs to another peer, or to an earlier run of this one.
-#define BELLPULL_FOREIGN_KEY -10
+#define BELLPULL_ERR_FOREIGN_KEY -10
 
 // A key was revoked, or its owner has gone.
-#define BELLPULL_REVOKED -11
+#define BELLPULL_ERR_REVOKED -11
 
 // No path to the peer was found.
-#define BELLPULL_UNREACHABLE -12
+#define BELLPULL_ERR_UNREACHABLE -12
 
 // The connection has failed for good.
-#define BELLPULL_PEER_FAILED -13
+#define BELLPULL_ERR_PEER_FAILED -13
 
 // The peer closed the connection in good order.
-#define BELLPULL_PEER_CLOSED -14
+#define BELLPULL_ERR_PEER_CLOSED -14
 
 // The deadline passed.
-#define BELLPULL_TIMED_OUT -15
+#define BELLPULL_ERR_TIMED_OUT -15
 
 // The device was removed, or broke its protocol.
-#define BELLPULL_DEVICE_FAILED -16
+#define BELLPULL_ERR_DEVICE_FAILED -16
 
 // Another failure of the operating system.
-#define BELLPULL_IO -17
+#define BELLPULL_ERR_IO -17
 
 // A handle is zeroed or closed, or belongs to a worker that is.
-#define BELLPULL_BAD_HANDLE -18
+#define BELLPULL_ERR_BAD_HANDLE -18
 
 // A bug in Bellpull. Close the worker that was in use, and please report the message.
-#define BELLPULL_INTERNAL -19
+#define BELLPULL_ERR_INTERNAL -19
+
+// Refuse every device that is not a NIC.
+#define BELLPULL_ENGINE_REQUIRE_HARDWARE 1
+
+// A thread accepts every client, and frees each when it has gone.
+#define BELLPULL_LISTEN_SERVE 1
+
+// Peers on this host may map it, which is far faster than RDMA. Such a peer can write all of it,
+// whatever its key says. Only allocated memory can be shared.
+#define BELLPULL_MEMORY_SHARED 1
+
+// Allocate it on huge pages, which the system must have reserved.
+#define BELLPULL_MEMORY_HUGE_PAGES 2
+
+// Peers accumulate into it under a lock. That suits long accumulates, needs all three rights, and
+// is not atomic against plain atomics.
+#define BELLPULL_MEMORY_LOCKED_ACCUMULATE 4
+
+// Peers may get.
+#define BELLPULL_ACCESS_READ 1
+
+// Peers may put.
+#define BELLPULL_ACCESS_WRITE 2
+
+// Peers may use atomics and accumulate. The range must be whole aligned 8-byte words.
+#define BELLPULL_ACCESS_ATOMIC 4
 
 // `int8_t`
-#define BELLPULL_INT8 1
+#define BELLPULL_TYPE_INT8 1
 
 // `int16_t`
-#define BELLPULL_INT16 2
+#define BELLPULL_TYPE_INT16 2
 
 // `int32_t`
-#define BELLPULL_INT32 3
+#define BELLPULL_TYPE_INT32 3
 
 // `int64_t`
-#define BELLPULL_INT64 4
+#define BELLPULL_TYPE_INT64 4
 
 // `uint8_t`
-#define BELLPULL_UINT8 5
+#define BELLPULL_TYPE_UINT8 5
 
 // `uint16_t`
-#define BELLPULL_UINT16 6
+#define BELLPULL_TYPE_UINT16 6
 
 // `uint32_t`
-#define BELLPULL_UINT32 7
+#define BELLPULL_TYPE_UINT32 7
 
 // `uint64_t`
-#define BELLPULL_UINT64 8
+#define BELLPULL_TYPE_UINT64 8
 
 // `float`
-#define BELLPULL_FLOAT 9
+#define BELLPULL_TYPE_FLOAT 9
 
 // `double`
-#define BELLPULL_DOUBLE 10
+#define BELLPULL_TYPE_DOUBLE 10
 
 // Their sum. Integers wrap.
-#define BELLPULL_SUM 32
+#define BELLPULL_REDUCE_SUM 32
 
 // Their product. Integers wrap.
-#define BELLPULL_PRODUCT 33
+#define BELLPULL_REDUCE_PRODUCT 33
 
 // The lesser. A NaN yields to a number.
-#define BELLPULL_MIN 34
+#define BELLPULL_REDUCE_MIN 34
 
 // The greater. A NaN yields to a number.
-#define BELLPULL_MAX 35
+#define BELLPULL_REDUCE_MAX 35
 
 // Bitwise and, of integers.
-#define BELLPULL_AND 36
+#define BELLPULL_REDUCE_AND 36
 
 // Bitwise or, of integers.
-#define BELLPULL_OR 37
+#define BELLPULL_REDUCE_OR 37
 
 // Bitwise exclusive or, of integers.
-#define BELLPULL_XOR 38
+#define BELLPULL_REDUCE_XOR 38
 
 // 1 if both integers are not 0, and otherwise 0.
-#define BELLPULL_LOGICAL_AND 39
+#define BELLPULL_REDUCE_LOGICAL_AND 39
 
 // 1 if either integer is not 0, and otherwise 0.
-#define BELLPULL_LOGICAL_OR 40
+#define BELLPULL_REDUCE_LOGICAL_OR 40
 
 // 1 if just one integer is not 0, and otherwise 0.
-#define BELLPULL_LOGICAL_XOR 41
+#define BELLPULL_REDUCE_LOGICAL_XOR 41
 
 // The origin's value: a swap.
-#define BELLPULL_REPLACE 42
+#define BELLPULL_REDUCE_REPLACE 42
 
 // The target's value: an atomic read.
-#define BELLPULL_NO_OP 43
+#define BELLPULL_REDUCE_NO_OP 43
 
 #ifdef __cplusplus
 extern "C" {
 #endif // __cplusplus
+
+// The version of the library that is loaded, such as "0.1.0".
+const char *bellpull_version(void);
 
 // Why this thread's last failed call failed. The text is never NULL, and lasts until the thread's
 // next failure.
@@ -278,12 +320,12 @@ const char *bellpull_error_message(void);
 // not, it is safe to repeat.
 bool bellpull_error_may_have_applied(void);
 
-// The library's version, such as "0.1.0".
-const char *bellpull_version(void);
-
 // Opens an engine.
 bellpull_status bellpull_engine_open(const struct bellpull_engine_options *options,
                                      struct bellpull_engine *engine);
+
+// Gives the name of the device that an engine has opened, which lasts until the handle is closed.
+bellpull_status bellpull_engine_device(struct bellpull_engine engine, const char **name);
 
 // Closes an engine. What was made from it goes on working, and the device closes with the last.
 bellpull_status bellpull_engine_close(struct bellpull_engine engine);
@@ -301,13 +343,13 @@ bellpull_status bellpull_listener_port(struct bellpull_listener listener, uint16
 // Stops listening. Clients that it serves are disconnected, and accepted peers are left alone.
 bellpull_status bellpull_listener_close(struct bellpull_listener listener);
 
-// Allocates `len` zeroed bytes. `flags` are memory flags, or 0.
+// Allocates `len` zeroed bytes.
 bellpull_status bellpull_memory_allocate(struct bellpull_engine engine,
                                          size_t len,
-                                         uint32_t flags,
+                                         bellpull_memory_flags flags,
                                          struct bellpull_memory *memory);
 
-// Registers `len` writable bytes that the caller already has. `flags` are memory flags, or 0.
+// Registers `len` writable bytes that the caller already has.
 //
 // The device may use them after the handle is closed, for as long as a grant or an operation does.
 // Then `release` is called, once and on any thread, and they may be freed. It must not call this
@@ -315,7 +357,7 @@ bellpull_status bellpull_memory_allocate(struct bellpull_engine engine,
 bellpull_status bellpull_memory_register(struct bellpull_engine engine,
                                          void *start,
                                          size_t len,
-                                         uint32_t flags,
+                                         bellpull_memory_flags flags,
                                          void (*release)(void *start, size_t len, void *context),
                                          void *context,
                                          struct bellpull_memory *memory);
@@ -336,19 +378,25 @@ bellpull_status bellpull_memory_write(struct bellpull_memory memory,
                                       const void *from,
                                       size_t len);
 
+// Reads the aligned 64-bit word at `offset` whole, even while peers write it.
+bellpull_status bellpull_memory_load(struct bellpull_memory memory, size_t offset, uint64_t *value);
+
+// Writes the aligned 64-bit word at `offset` whole, after this thread's earlier writes. To update
+// a word that peers update too, use an atomic through bellpull_loopback().
+bellpull_status bellpull_memory_store(struct bellpull_memory memory, size_t offset, uint64_t value);
+
 // Closes memory. It is freed or released once its grants and its operations have ended too.
 bellpull_status bellpull_memory_close(struct bellpull_memory memory);
 
-// Makes a key to `len` bytes at `offset`, with `rights` such as BELLPULL_READ | BELLPULL_WRITE.
-// The device itself enforces the range and the rights.
+// Makes a key to `len` bytes at `offset`. The device itself enforces the range and the rights.
 bellpull_status bellpull_memory_grant(struct bellpull_memory memory,
                                       size_t offset,
                                       size_t len,
-                                      uint32_t rights,
+                                      bellpull_access access,
                                       struct bellpull_grant *grant);
 
 // Writes a grant's key as bytes for bellpull_key_unpack(), and sets `*len` to their count. With a
-// `capacity` of 0 it only sets `*len`. One that is too small is BELLPULL_OUT_OF_BOUNDS.
+// `capacity` of 0 it only sets `*len`. One that is too small is BELLPULL_ERR_OUT_OF_BOUNDS.
 bellpull_status bellpull_grant_pack(struct bellpull_grant grant,
                                     void *to,
                                     size_t capacity,
@@ -357,11 +405,12 @@ bellpull_status bellpull_grant_pack(struct bellpull_grant grant,
 // Lets every connected peer look up a grant's key by a name of 1 to 255 bytes.
 bellpull_status bellpull_grant_publish(struct bellpull_grant grant, const char *name);
 
-// Revokes a grant, and closes it whatever the result. After success, nothing more lands through it.
+// Revokes a grant, and closes it whatever the result. After success, nothing lands through it.
 bellpull_status bellpull_grant_close(struct bellpull_grant grant);
 
 // Creates a worker.
 bellpull_status bellpull_worker_create(struct bellpull_engine engine,
+                                       const struct bellpull_worker_options *options,
                                        struct bellpull_worker *worker);
 
 // Does what can be done without waiting. Every call that waits does so too.
@@ -377,14 +426,15 @@ bellpull_status bellpull_worker_close(struct bellpull_worker worker);
 // Connects to a listener, at an address such as "server:7471".
 bellpull_status bellpull_connect(struct bellpull_worker worker,
                                  const char *address,
-                                 const struct bellpull_connect_options *options,
+                                 const struct bellpull_peer_options *options,
                                  struct bellpull_peer *peer);
 
-// Accepts a listener's next client. If none comes in `timeout_ms`, that is BELLPULL_TIMED_OUT.
+// Accepts a listener's next client. If none comes in `timeout_ms`, that is BELLPULL_ERR_TIMED_OUT.
 // Other threads can use the worker while this waits.
 bellpull_status bellpull_accept(struct bellpull_worker worker,
                                 struct bellpull_listener listener,
                                 uint32_t timeout_ms,
+                                const struct bellpull_peer_options *options,
                                 struct bellpull_peer *peer);
 
 // Connects a worker to its own engine. The owner of some memory does its atomics through this
@@ -436,7 +486,7 @@ bellpull_status bellpull_get(struct bellpull_peer peer,
                              size_t len);
 
 // As bellpull_put(), with no copy: the device reads `len` bytes at `local_offset` in `local`
-// until the operation is complete.
+// until the operation is complete. `request` may be NULL.
 bellpull_status bellpull_put_from(struct bellpull_peer peer,
                                   struct bellpull_key key,
                                   size_t offset,
@@ -494,16 +544,20 @@ bellpull_status bellpull_atomic(struct bellpull_peer peer,
                                 const void *value,
                                 void *previous);
 
-// Combines `count` elements from the aligned `offset` on with those of `data`, and waits. Each is
-// updated atomically, though the whole is not. Unless it is NULL, `previous` gets what they were.
+// Combines `count` elements from the aligned `offset` on with those of `data`. Each is updated
+// atomically, though the whole is not. Unless it is NULL, `previous` gets what they were.
+//
+// `request` may be NULL. Even with one, the call makes the round trips that `data` and `previous`
+// need, and is finished with both when it returns.
 bellpull_status bellpull_accumulate(struct bellpull_peer peer,
                                     struct bellpull_key key,
                                     size_t offset,
                                     bellpull_type element,
                                     bellpull_reduce op,
                                     const void *data,
+                                    size_t count,
                                     void *previous,
-                                    size_t count);
+                                    struct bellpull_request *request);
 
 #ifdef __cplusplus
 } // extern "C"

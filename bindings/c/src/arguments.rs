@@ -1,9 +1,13 @@
 //! C's pointers, checked as far as they can be.
 
 use std::ffi::{CStr, c_char, c_void};
+use std::fmt::Display;
 use std::{ptr, slice};
 
-use crate::status::{BELLPULL_UNSUPPORTED, Failure, Result};
+use bellpull::Secret;
+use bellpull::verbs::PathSettings;
+
+use crate::status::{BELLPULL_ERR_UNSUPPORTED, Failure, Result};
 
 /// The place for a result.
 pub(crate) fn out<T>(place: Option<&mut T>) -> Result<&mut T> {
@@ -61,7 +65,42 @@ pub(crate) unsafe fn elements_mut<'a, T>(start: *mut c_void, count: usize) -> Re
     checked(start, count).map(|start| unsafe { slice::from_raw_parts_mut(start, count) })
 }
 
+/// # Safety
+///
+/// As for [`elements`].
+pub(crate) unsafe fn secret(bytes: *const c_void, len: u32) -> Result<Option<Secret>> {
+    // SAFETY: the caller's promise.
+    let bytes: &[u8] = unsafe { elements(bytes, len as usize) }?;
+    Ok((len != 0).then(|| Secret::new(bytes)).transpose()?)
+}
+
+/// Reads a list such as `traffic-class=106,mtu=1024`.
+///
+/// # Safety
+///
+/// As for [`optional_text`].
+pub(crate) unsafe fn path_settings(list: *const c_char) -> Result<PathSettings> {
+    // SAFETY: the caller's promise.
+    let list = unsafe { optional_text(list) }?.unwrap_or_default();
+    let mut settings = PathSettings::default();
+    for item in list.split(',').filter(|item| !item.trim().is_empty()) {
+        let wrong = |why: &dyn Display| Failure::invalid(format!("the setting {item:?}: {why}"));
+        let (name, value) = item.split_once('=').ok_or_else(|| wrong(&"write NAME=VALUE"))?;
+        settings.set(name, value.trim()).map_err(|why| wrong(&why))?;
+    }
+    Ok(settings)
+}
+
+/// Overwrites a default, unless the option was left at 0.
+pub(crate) fn set_if_given(setting: &mut u32, given: u32) {
+    if given != 0 {
+        *setting = given;
+    }
+}
+
 /// Reads options of any version: what the caller's lack is 0, and what ours lack must be.
+///
+/// No `T` may have padding, which C need not zero and a later version would read as a field.
 ///
 /// # Safety
 ///
@@ -85,7 +124,7 @@ pub(crate) unsafe fn options<T>(given: *const T) -> Result<T> {
     let bytes = unsafe { elements::<u8>(given.cast(), size) }?;
     let (known, newer) = bytes.split_at(size.min(size_of::<T>()));
     if newer.iter().any(|&byte| byte != 0) {
-        return Err(Failure::new(BELLPULL_UNSUPPORTED, "an option needs a newer libbellpull"));
+        return Err(Failure::new(BELLPULL_ERR_UNSUPPORTED, "an option needs a newer libbellpull"));
     }
     // SAFETY: `known` is no longer than a `T`, and ends between two of its fields.
     unsafe { ptr::copy_nonoverlapping(known.as_ptr(), (&raw mut options).cast(), known.len()) };
@@ -96,6 +135,8 @@ pub(crate) unsafe fn options<T>(given: *const T) -> Result<T> {
 pub(crate) fn known_flags(flags: u32, known: u32) -> Result {
     match flags & !known {
         0 => Ok(()),
-        rest => Err(Failure::new(BELLPULL_UNSUPPORTED, format!("the flags {rest:#x} are unknown"))),
+        rest => {
+            Err(Failure::new(BELLPULL_ERR_UNSUPPORTED, format!("the flags {rest:#x} are unknown")))
+        }
     }
 }

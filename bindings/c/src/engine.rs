@@ -1,14 +1,14 @@
 //! Engines, and listening.
 
-use std::ffi::{c_char, c_void};
+use std::ffi::{CString, c_char, c_void};
 use std::time::Duration;
 
 use bellpull::verbs::DeviceOptions;
-use bellpull::{Engine, EngineOptions, ListenOptions, Listener, Secret, Server};
+use bellpull::{Engine, EngineOptions, ListenOptions, Listener, Server};
 
-use crate::arguments::{self, elements, known_flags, optional_text, out, text};
+use crate::arguments::{self, known_flags, optional_text, out, path_settings, secret, text};
 use crate::handles::{Handle, handle};
-use crate::status::{Result, bellpull_status, boundary};
+use crate::status::{bellpull_status, boundary};
 
 /// An open device, from which memory, listeners and workers are made.
 #[repr(C)]
@@ -16,7 +16,12 @@ use crate::status::{Result, bellpull_status, boundary};
 pub struct bellpull_engine {
     id: u64,
 }
-handle!(bellpull_engine => Engine, "engine");
+handle!(bellpull_engine => Opened, "engine");
+
+pub(crate) struct Opened {
+    pub(crate) engine: Engine,
+    device: CString,
+}
 
 /// A TCP socket on which peers connect.
 #[repr(C)]
@@ -31,10 +36,15 @@ pub(crate) enum Listening {
     Serving(Server),
 }
 
-/// An engine flag: refuse every device that is not a NIC.
-pub const BELLPULL_REQUIRE_HARDWARE: u32 = 1;
-/// A listener flag: a thread accepts every client, and frees each when it has gone.
-pub const BELLPULL_SERVE: u32 = 1;
+/// BELLPULL_ENGINE_ flags, combined with |.
+pub type bellpull_engine_flags = u32;
+/// Refuse every device that is not a NIC.
+pub const BELLPULL_ENGINE_REQUIRE_HARDWARE: bellpull_engine_flags = 1;
+
+/// BELLPULL_LISTEN_ flags, combined with |.
+pub type bellpull_listen_flags = u32;
+/// A thread accepts every client, and frees each when it has gone.
+pub const BELLPULL_LISTEN_SERVE: bellpull_listen_flags = 1;
 
 /// How to open an engine. The environment's BELLPULL_ variables fill what is left at 0.
 #[repr(C)]
@@ -45,10 +55,13 @@ pub struct bellpull_engine_options {
     device: *const c_char,
     /// How peers on this host are reached: "auto", "p2p" (a mapping) or "rdma".
     path: *const c_char,
+    /// Path settings for all its connections, such as "traffic-class=106,service-level=3". They are
+    /// named as the flags in `bellpull bench --help` are.
+    settings: *const c_char,
     /// How long a peer may leave work unanswered before it has failed. 5000 by default.
     timeout_ms: u32,
-    /// BELLPULL_REQUIRE_HARDWARE, or 0.
-    flags: u32,
+    /// BELLPULL_ENGINE_REQUIRE_HARDWARE, or 0.
+    flags: bellpull_engine_flags,
 }
 
 /// How to listen.
@@ -60,23 +73,8 @@ pub struct bellpull_listen_options {
     secret: *const c_void,
     /// Its length, or 0 for none.
     secret_len: u32,
-    /// BELLPULL_SERVE, or 0 to take each client with bellpull_accept().
-    flags: u32,
-}
-
-/// # Safety
-///
-/// As for [`elements`].
-pub(crate) unsafe fn secret(bytes: *const c_void, len: u32) -> Result<Option<Secret>> {
-    // SAFETY: the caller's promise.
-    let bytes: &[u8] = unsafe { elements(bytes, len as usize) }?;
-    Ok((len != 0).then(|| Secret::new(bytes)).transpose()?)
-}
-
-/// The library's version, such as "0.1.0".
-#[unsafe(no_mangle)]
-pub extern "C" fn bellpull_version() -> *const c_char {
-    concat!(env!("CARGO_PKG_VERSION"), "\0").as_ptr().cast()
+    /// BELLPULL_LISTEN_SERVE, or 0 to take each client with bellpull_accept().
+    flags: bellpull_listen_flags,
 }
 
 /// Opens an engine.
@@ -88,20 +86,35 @@ pub unsafe extern "C" fn bellpull_engine_open(
     boundary(|| {
         let engine = out(engine)?;
         // SAFETY: the header's rules for options and strings.
-        let (given, name, path) = unsafe {
+        let (name, path, settings, given) = unsafe {
             let given = arguments::options(options)?;
             let (name, path) = (optional_text(given.device)?, optional_text(given.path)?);
-            (given, name, path)
+            (name, path, path_settings(given.settings)?, given)
         };
-        known_flags(given.flags, BELLPULL_REQUIRE_HARDWARE)?;
+        known_flags(given.flags, BELLPULL_ENGINE_REQUIRE_HARDWARE)?;
         let mut device = name.map(DeviceOptions::named).unwrap_or_default();
-        device.require_hardware = given.flags & BELLPULL_REQUIRE_HARDWARE != 0;
+        device.require_hardware = given.flags & BELLPULL_ENGINE_REQUIRE_HARDWARE != 0;
+        device.path = settings;
         let mut options = EngineOptions::default();
         options.devices.push(device);
         options.path = path.map(str::parse).transpose()?;
         options.timeout =
             (given.timeout_ms != 0).then(|| Duration::from_millis(given.timeout_ms.into()));
-        *engine = Handle::new(Engine::open(&options)?);
+        let opened = Engine::open(&options)?;
+        let name = opened.devices().next().and_then(|device| CString::new(device.name()).ok());
+        *engine = Handle::new(Opened { engine: opened, device: name.unwrap_or_default() });
+        Ok(())
+    })
+}
+
+/// Gives the name of the device that an engine has opened, which lasts until the handle is closed.
+#[unsafe(no_mangle)]
+pub extern "C" fn bellpull_engine_device(
+    engine: bellpull_engine,
+    name: Option<&mut *const c_char>,
+) -> bellpull_status {
+    boundary(|| {
+        *out(name)? = engine.get()?.device.as_ptr();
         Ok(())
     })
 }
@@ -129,9 +142,9 @@ pub unsafe extern "C" fn bellpull_listen(
             settings.secret = secret(given.secret, given.secret_len)?;
             (text(address)?, given.flags)
         };
-        known_flags(flags, BELLPULL_SERVE)?;
-        let listening = engine.get()?.listen_with(address, &settings)?;
-        *listener = Handle::new(match flags & BELLPULL_SERVE {
+        known_flags(flags, BELLPULL_LISTEN_SERVE)?;
+        let listening = engine.get()?.engine.listen_with(address, &settings)?;
+        *listener = Handle::new(match flags & BELLPULL_LISTEN_SERVE {
             0 => Listening::Manual(listening),
             _ => Listening::Serving(listening.serve()?),
         });

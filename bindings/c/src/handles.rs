@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use crate::status::{BELLPULL_BAD_HANDLE, BELLPULL_INTERNAL, Failure, Result};
+use crate::status::{BELLPULL_ERR_BAD_HANDLE, BELLPULL_ERR_INTERNAL, Failure, Result};
 
 type Objects = BTreeMap<u64, Arc<dyn Any + Send + Sync>>;
 
@@ -50,7 +50,7 @@ pub(crate) trait Handle: Copy {
 
     fn stale(self) -> Failure {
         let state = if self.id() == 0 { "empty" } else { "closed" };
-        Failure::new(BELLPULL_BAD_HANDLE, format!("the {} is {state}", Self::NAME))
+        Failure::new(BELLPULL_ERR_BAD_HANDLE, format!("the {} is {state}", Self::NAME))
     }
 }
 
@@ -88,7 +88,7 @@ impl<T> Exclusive<T> {
     pub(crate) fn with<R>(&self, call: impl FnOnce(&mut T) -> bellpull::Result<R>) -> Result<R> {
         let broken = || format!("the {} was interrupted by a panic; close it", self.name);
         let mut object =
-            self.object.lock().map_err(|_| Failure::new(BELLPULL_INTERNAL, broken()))?;
+            self.object.lock().map_err(|_| Failure::new(BELLPULL_ERR_INTERNAL, broken()))?;
         Ok(call(object.as_mut().ok_or_else(|| self.closed())?)?)
     }
 
@@ -98,6 +98,6 @@ impl<T> Exclusive<T> {
     }
 
     fn closed(&self) -> Failure {
-        Failure::new(BELLPULL_BAD_HANDLE, format!("the {} is closed", self.name))
+        Failure::new(BELLPULL_ERR_BAD_HANDLE, format!("the {} is closed", self.name))
     }
 }

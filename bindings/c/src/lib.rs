@@ -13,3 +13,4 @@ mod operations;
 mod peer;
 mod reductions;
 mod status;
+mod version;

@@ -10,7 +10,7 @@ use bellpull::{Access, Accumulation, Grant, Memory, MemoryOptions};
 use crate::arguments::{checked, elements, elements_mut, known_flags, out, text};
 use crate::engine::bellpull_engine;
 use crate::handles::{Exclusive, Handle, handle};
-use crate::status::{BELLPULL_OUT_OF_BOUNDS, Failure, Result, bellpull_status, boundary};
+use crate::status::{BELLPULL_ERR_OUT_OF_BOUNDS, Failure, Result, bellpull_status, boundary};
 
 /// Local memory that the device can reach. No peer can until it is granted.
 #[repr(C)]
@@ -28,28 +28,35 @@ pub struct bellpull_grant {
 }
 handle!(bellpull_grant => Exclusive<Grant>, "grant");
 
-/// A memory flag: peers on this host may map it, which is far faster than RDMA. Such a peer can
-/// write all of it, whatever its key says. Only allocated memory can be shared.
-pub const BELLPULL_SHARED: u32 = 1;
-/// A memory flag: allocate it on huge pages, which the system must have reserved.
-pub const BELLPULL_HUGE_PAGES: u32 = 2;
-/// A memory flag: peers accumulate into it under a lock. That suits long accumulates, needs all
-/// three rights, and is not atomic against plain atomics.
-pub const BELLPULL_LOCKED_ACCUMULATE: u32 = 4;
+/// BELLPULL_MEMORY_ flags, combined with |.
+pub type bellpull_memory_flags = u32;
+/// Peers on this host may map it, which is far faster than RDMA. Such a peer can write all of it,
+/// whatever its key says. Only allocated memory can be shared.
+pub const BELLPULL_MEMORY_SHARED: bellpull_memory_flags = 1;
+/// Allocate it on huge pages, which the system must have reserved.
+pub const BELLPULL_MEMORY_HUGE_PAGES: bellpull_memory_flags = 2;
+/// Peers accumulate into it under a lock. That suits long accumulates, needs all three rights, and
+/// is not atomic against plain atomics.
+pub const BELLPULL_MEMORY_LOCKED_ACCUMULATE: bellpull_memory_flags = 4;
 
-/// A right: peers may get.
-pub const BELLPULL_READ: u32 = 1;
-/// A right: peers may put.
-pub const BELLPULL_WRITE: u32 = 2;
-/// A right: peers may use atomics and accumulate. The range must be whole aligned 8-byte words.
-pub const BELLPULL_ATOMIC: u32 = 4;
+/// What a key allows: BELLPULL_ACCESS_ rights, combined with |.
+pub type bellpull_access = u32;
+/// Peers may get.
+pub const BELLPULL_ACCESS_READ: bellpull_access = 1;
+/// Peers may put.
+pub const BELLPULL_ACCESS_WRITE: bellpull_access = 2;
+/// Peers may use atomics and accumulate. The range must be whole aligned 8-byte words.
+pub const BELLPULL_ACCESS_ATOMIC: bellpull_access = 4;
 
-fn memory_options(flags: u32) -> Result<MemoryOptions> {
-    known_flags(flags, BELLPULL_SHARED | BELLPULL_HUGE_PAGES | BELLPULL_LOCKED_ACCUMULATE)?;
+fn memory_options(flags: bellpull_memory_flags) -> Result<MemoryOptions> {
+    known_flags(
+        flags,
+        BELLPULL_MEMORY_SHARED | BELLPULL_MEMORY_HUGE_PAGES | BELLPULL_MEMORY_LOCKED_ACCUMULATE,
+    )?;
     let mut options = MemoryOptions::default();
-    options.shared = flags & BELLPULL_SHARED != 0;
-    options.huge_pages = flags & BELLPULL_HUGE_PAGES != 0;
-    if flags & BELLPULL_LOCKED_ACCUMULATE != 0 {
+    options.shared = flags & BELLPULL_MEMORY_SHARED != 0;
+    options.huge_pages = flags & BELLPULL_MEMORY_HUGE_PAGES != 0;
+    if flags & BELLPULL_MEMORY_LOCKED_ACCUMULATE != 0 {
         options.accumulation = Accumulation::Locked;
     }
     Ok(options)
@@ -58,23 +65,23 @@ fn memory_options(flags: u32) -> Result<MemoryOptions> {
 pub(crate) fn range(offset: usize, len: usize) -> Result<Range<usize>> {
     offset.checked_add(len).map(|end| offset..end).ok_or_else(|| {
         Failure::new(
-            BELLPULL_OUT_OF_BOUNDS,
+            BELLPULL_ERR_OUT_OF_BOUNDS,
             format!("{len} bytes at {offset} are beyond any memory"),
         )
     })
 }
 
-/// Allocates `len` zeroed bytes. `flags` are memory flags, or 0.
+/// Allocates `len` zeroed bytes.
 #[unsafe(no_mangle)]
 pub extern "C" fn bellpull_memory_allocate(
     engine: bellpull_engine,
     len: usize,
-    flags: u32,
+    flags: bellpull_memory_flags,
     memory: Option<&mut bellpull_memory>,
 ) -> bellpull_status {
     boundary(|| {
         let memory = out(memory)?;
-        *memory = Handle::new(engine.get()?.allocate_with(len, &memory_options(flags)?)?);
+        *memory = Handle::new(engine.get()?.engine.allocate_with(len, &memory_options(flags)?)?);
         Ok(())
     })
 }
@@ -98,7 +105,7 @@ impl Drop for Release {
     }
 }
 
-/// Registers `len` writable bytes that the caller already has. `flags` are memory flags, or 0.
+/// Registers `len` writable bytes that the caller already has.
 ///
 /// The device may use them after the handle is closed, for as long as a grant or an operation does.
 /// Then `release` is called, once and on any thread, and they may be freed. It must not call this
@@ -108,7 +115,7 @@ pub unsafe extern "C" fn bellpull_memory_register(
     engine: bellpull_engine,
     start: *mut c_void,
     len: usize,
-    flags: u32,
+    flags: bellpull_memory_flags,
     release: Option<unsafe extern "C" fn(start: *mut c_void, len: usize, context: *mut c_void)>,
     context: *mut c_void,
     memory: Option<&mut bellpull_memory>,
@@ -117,7 +124,7 @@ pub unsafe extern "C" fn bellpull_memory_register(
         let (memory, guard) = (out(memory)?, Arc::new(OnceLock::new()));
         // SAFETY: the caller keeps the bytes until `guard` is dropped.
         let region = unsafe { Region::guarded(checked(start, len)?, len, Box::new(guard.clone())) };
-        let registered = engine.get()?.register_with(region, &memory_options(flags)?)?;
+        let registered = engine.get()?.engine.register_with(region, &memory_options(flags)?)?;
         guard
             .get_or_init(|| release.map(|call| Release { call, arguments: (start, len, context) }));
         *memory = Handle::new(registered);
@@ -162,29 +169,52 @@ pub unsafe extern "C" fn bellpull_memory_write(
     boundary(|| Ok(memory.get()?.write(offset, unsafe { elements(from, len) }?)?))
 }
 
+/// Reads the aligned 64-bit word at `offset` whole, even while peers write it.
+#[unsafe(no_mangle)]
+pub extern "C" fn bellpull_memory_load(
+    memory: bellpull_memory,
+    offset: usize,
+    value: Option<&mut u64>,
+) -> bellpull_status {
+    boundary(|| {
+        *out(value)? = memory.get()?.load(offset)?;
+        Ok(())
+    })
+}
+
+/// Writes the aligned 64-bit word at `offset` whole, after this thread's earlier writes. To update
+/// a word that peers update too, use an atomic through bellpull_loopback().
+#[unsafe(no_mangle)]
+pub extern "C" fn bellpull_memory_store(
+    memory: bellpull_memory,
+    offset: usize,
+    value: u64,
+) -> bellpull_status {
+    boundary(|| Ok(memory.get()?.store(offset, value)?))
+}
+
 /// Closes memory. It is freed or released once its grants and its operations have ended too.
 #[unsafe(no_mangle)]
 pub extern "C" fn bellpull_memory_close(memory: bellpull_memory) -> bellpull_status {
     boundary(|| memory.close().map(drop))
 }
 
-/// Makes a key to `len` bytes at `offset`, with `rights` such as BELLPULL_READ | BELLPULL_WRITE.
-/// The device itself enforces the range and the rights.
+/// Makes a key to `len` bytes at `offset`. The device itself enforces the range and the rights.
 #[unsafe(no_mangle)]
 pub extern "C" fn bellpull_memory_grant(
     memory: bellpull_memory,
     offset: usize,
     len: usize,
-    rights: u32,
+    access: bellpull_access,
     grant: Option<&mut bellpull_grant>,
 ) -> bellpull_status {
     boundary(|| {
         let grant = out(grant)?;
-        known_flags(rights, BELLPULL_READ | BELLPULL_WRITE | BELLPULL_ATOMIC)?;
-        let right = |bit: u32, access| if rights & bit != 0 { access } else { Access::NONE };
-        let access = right(BELLPULL_READ, Access::READ)
-            | right(BELLPULL_WRITE, Access::WRITE)
-            | right(BELLPULL_ATOMIC, Access::ATOMIC);
+        known_flags(access, BELLPULL_ACCESS_READ | BELLPULL_ACCESS_WRITE | BELLPULL_ACCESS_ATOMIC)?;
+        let right = |bit, right| if access & bit != 0u32 { right } else { Access::NONE };
+        let access = right(BELLPULL_ACCESS_READ, Access::READ)
+            | right(BELLPULL_ACCESS_WRITE, Access::WRITE)
+            | right(BELLPULL_ACCESS_ATOMIC, Access::ATOMIC);
         let granted = memory.get()?.grant(range(offset, len)?, access)?;
         *grant = Handle::new(Exclusive::new(granted, bellpull_grant::NAME));
         Ok(())
@@ -192,7 +222,7 @@ pub extern "C" fn bellpull_memory_grant(
 }
 
 /// Writes a grant's key as bytes for bellpull_key_unpack(), and sets `*len` to their count. With a
-/// `capacity` of 0 it only sets `*len`. One that is too small is BELLPULL_OUT_OF_BOUNDS.
+/// `capacity` of 0 it only sets `*len`. One that is too small is BELLPULL_ERR_OUT_OF_BOUNDS.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn bellpull_grant_pack(
     grant: bellpull_grant,
@@ -209,7 +239,7 @@ pub unsafe extern "C" fn bellpull_grant_pack(
             None if capacity == 0 => {}
             None => {
                 let problem = format!("the key takes {} bytes, not {capacity}", packed.len());
-                return Err(Failure::new(BELLPULL_OUT_OF_BOUNDS, problem));
+                return Err(Failure::new(BELLPULL_ERR_OUT_OF_BOUNDS, problem));
             }
         }
         Ok(())
@@ -229,7 +259,7 @@ pub unsafe extern "C" fn bellpull_grant_publish(
     })
 }
 
-/// Revokes a grant, and closes it whatever the result. After success, nothing more lands through it.
+/// Revokes a grant, and closes it whatever the result. After success, nothing lands through it.
 #[unsafe(no_mangle)]
 pub extern "C" fn bellpull_grant_close(grant: bellpull_grant) -> bellpull_status {
     boundary(|| Ok(grant.close()?.take()?.revoke()?))

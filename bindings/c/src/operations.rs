@@ -28,13 +28,13 @@ pub(crate) struct Started {
     request: Exclusive<Pending>,
 }
 
-enum Pending {
+pub(crate) enum Pending {
     Transfer(Request<()>),
     Atomic(Request<u64>),
 }
 
 /// Runs a transfer as the caller asked: to its end, or only until it is on its way.
-fn transfer(
+pub(crate) fn transfer(
     op: Op<'_, impl Operation<Output = ()>>,
     start: bool,
 ) -> bellpull::Result<Option<Pending>> {
@@ -54,7 +54,7 @@ fn atomic(
     Ok(None)
 }
 
-fn issue(
+pub(crate) fn issue(
     peer: bellpull_peer,
     key: bellpull_key,
     request: Option<&mut bellpull_request>,
@@ -104,7 +104,7 @@ pub unsafe extern "C" fn bellpull_get(
 }
 
 /// As bellpull_put(), with no copy: the device reads `len` bytes at `local_offset` in `local`
-/// until the operation is complete.
+/// until the operation is complete. `request` may be NULL.
 #[unsafe(no_mangle)]
 pub extern "C" fn bellpull_put_from(
     peer: bellpull_peer,

@@ -4,12 +4,14 @@ use std::ffi::{c_char, c_void};
 use std::sync::Arc;
 use std::time::Duration;
 
-use bellpull::{Peer, PeerId, PeerOptions, RemoteKey, Worker};
+use bellpull::{Peer, PeerId, PeerOptions, RemoteKey, Worker, WorkerOptions};
 
-use crate::arguments::{self, elements, out, text};
-use crate::engine::{Listening, bellpull_engine, bellpull_listener, secret};
+use crate::arguments::{
+    self, elements, known_flags, out, path_settings, secret, set_if_given, text,
+};
+use crate::engine::{Listening, bellpull_engine, bellpull_listener};
 use crate::handles::{Exclusive, Handle, handle};
-use crate::status::{BELLPULL_TIMED_OUT, Failure, Result, bellpull_status, boundary};
+use crate::status::{BELLPULL_ERR_TIMED_OUT, Failure, Result, bellpull_status, boundary};
 
 /// Queues, and connections to any number of peers.
 #[repr(C)]
@@ -35,17 +37,52 @@ pub struct bellpull_key {
 }
 handle!(bellpull_key => RemoteKey, "key");
 
-/// How to connect.
+/// How to create a worker.
 #[repr(C)]
-pub struct bellpull_connect_options {
+pub struct bellpull_worker_options {
     /// The sizeof this struct.
     size: usize,
-    /// The secret that the listener requires.
+    /// The most peers at once. 1024 by default.
+    max_peers: u32,
+    /// The most requests in flight on the device, over all peers. 4096 by default.
+    max_outstanding: u32,
+}
+
+/// How to connect to a peer, or accept one.
+#[repr(C)]
+pub struct bellpull_peer_options {
+    /// The sizeof this struct.
+    size: usize,
+    /// Path settings, as in the engine's options, which fill the rest.
+    settings: *const c_char,
+    /// The secret that the listener requires. A side that accepts has no use for it.
     secret: *const c_void,
     /// Its length, or 0 for none.
     secret_len: u32,
-    /// How many queue pairs large transfers are striped over: 1 by default, and at most 16.
+    /// How many queue pairs large transfers are striped over: 1 by default, and at most 16. The
+    /// side that connects decides.
     queue_pairs: u32,
+    /// The depth of each send queue, from 4 to 4096. 128 by default.
+    depth: u32,
+    /// None is defined yet, so it must be 0.
+    flags: u32,
+}
+
+/// # Safety
+///
+/// The header's rules for options, strings and lengths.
+unsafe fn peer_options(given: *const bellpull_peer_options) -> Result<PeerOptions> {
+    let mut options = PeerOptions::default();
+    // SAFETY: the caller's promise.
+    let given = unsafe {
+        let given = arguments::options(given)?;
+        options.settings = path_settings(given.settings)?;
+        options.secret = secret(given.secret, given.secret_len)?;
+        given
+    };
+    set_if_given(&mut options.queue_pairs, given.queue_pairs);
+    set_if_given(&mut options.depth, given.depth);
+    known_flags(given.flags, 0).map(|()| options)
 }
 
 pub(crate) struct Connection {
@@ -71,13 +108,19 @@ impl Connection {
 
 /// Creates a worker.
 #[unsafe(no_mangle)]
-pub extern "C" fn bellpull_worker_create(
+pub unsafe extern "C" fn bellpull_worker_create(
     engine: bellpull_engine,
+    options: *const bellpull_worker_options,
     worker: Option<&mut bellpull_worker>,
 ) -> bellpull_status {
     boundary(|| {
-        let worker = out(worker)?;
-        *worker = Handle::new(Exclusive::new(engine.get()?.worker()?, bellpull_worker::NAME));
+        // SAFETY: the header's rule for options.
+        let (worker, given) = (out(worker)?, unsafe { arguments::options(options) }?);
+        let mut options = WorkerOptions::default();
+        set_if_given(&mut options.max_peers, given.max_peers);
+        set_if_given(&mut options.max_outstanding, given.max_outstanding);
+        let created = engine.get()?.engine.worker_with(&options)?;
+        *worker = Handle::new(Exclusive::new(created, bellpull_worker::NAME));
         Ok(())
     })
 }
@@ -106,34 +149,32 @@ pub extern "C" fn bellpull_worker_close(worker: bellpull_worker) -> bellpull_sta
 pub unsafe extern "C" fn bellpull_connect(
     worker: bellpull_worker,
     address: *const c_char,
-    options: *const bellpull_connect_options,
+    options: *const bellpull_peer_options,
     peer: Option<&mut bellpull_peer>,
 ) -> bellpull_status {
     boundary(|| {
-        let (peer, mut settings) = (out(peer)?, PeerOptions::default());
         // SAFETY: the header's rules for options, strings and lengths.
-        let address = unsafe {
-            let given = arguments::options(options)?;
-            settings.secret = secret(given.secret, given.secret_len)?;
-            settings.queue_pairs = given.queue_pairs.max(1);
-            text(address)?
-        };
-        *peer = Connection::make(worker.get()?, |worker| worker.connect_with(address, &settings))?;
+        let (peer, address, options) =
+            unsafe { (out(peer)?, text(address)?, peer_options(options)?) };
+        *peer = Connection::make(worker.get()?, |worker| worker.connect_with(address, &options))?;
         Ok(())
     })
 }
 
-/// Accepts a listener's next client. If none comes in `timeout_ms`, that is BELLPULL_TIMED_OUT.
+/// Accepts a listener's next client. If none comes in `timeout_ms`, that is BELLPULL_ERR_TIMED_OUT.
 /// Other threads can use the worker while this waits.
 #[unsafe(no_mangle)]
-pub extern "C" fn bellpull_accept(
+pub unsafe extern "C" fn bellpull_accept(
     worker: bellpull_worker,
     listener: bellpull_listener,
     timeout_ms: u32,
+    options: *const bellpull_peer_options,
     peer: Option<&mut bellpull_peer>,
 ) -> bellpull_status {
     boundary(|| {
         let (peer, worker) = (out(peer)?, worker.get()?);
+        // SAFETY: the header's rules for options, strings and lengths.
+        let options = unsafe { peer_options(options) }?;
         let incoming = match &*listener.get()? {
             Listening::Manual(listener) => listener.next(Duration::from_millis(timeout_ms.into())),
             Listening::Serving(_) => {
@@ -141,9 +182,9 @@ pub extern "C" fn bellpull_accept(
             }
         };
         let incoming = incoming.ok_or_else(|| {
-            Failure::new(BELLPULL_TIMED_OUT, format!("no client came in {timeout_ms} ms"))
+            Failure::new(BELLPULL_ERR_TIMED_OUT, format!("no client came in {timeout_ms} ms"))
         })?;
-        *peer = Connection::make(worker, |worker| worker.accept(incoming))?;
+        *peer = Connection::make(worker, |worker| worker.accept_with(incoming, &options))?;
         Ok(())
     })
 }

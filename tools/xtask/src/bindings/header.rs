@@ -13,7 +13,8 @@ use crate::workspace::Workspace;
 pub const PATH: &str = "bindings/c/include/bellpull.h";
 
 /// The modules that C sees, in the order of the header.
-const MODULES: &[&str] = &["status", "engine", "memory", "peer", "operations", "reductions"];
+const MODULES: &[&str] =
+    &["version", "status", "engine", "memory", "peer", "operations", "reductions"];
 
 fn generate(root: &Path) -> Result<String> {
     packages::install_debian(&["cbindgen"])?;

@@ -17,23 +17,29 @@ pub struct Options {
     /// The directory that gets include/ and lib/
     #[arg(long, default_value = "/usr/local")]
     prefix: PathBuf,
+
+    /// Put the files under this directory, as if it were the root, to make a package of them
+    #[arg(long, env = "DESTDIR")]
+    destdir: Option<PathBuf>,
 }
 
 pub fn run(options: &Options) -> Result<u8> {
     let workspace = Workspace::find()?;
     show(cargo(&workspace.root).args(["build", "--locked", "--release", "--package=bellpull-c"]))?;
     let prefix = std::path::absolute(&options.prefix)?;
-    copy(&workspace.root, &workspace.target.join("release"), &prefix)
-        .with_context(|| format!("cannot install in {}", prefix.display()))?;
-    println!("installed libbellpull in {}", prefix.display());
+    let place = options.destdir.as_deref().unwrap_or("/".as_ref()).join(prefix.strip_prefix("/")?);
+    copy(&workspace.root, &workspace.target.join("release"), &place, &prefix)
+        .with_context(|| format!("cannot install in {}", place.display()))?;
+    println!("installed libbellpull in {}", place.display());
     Ok(0)
 }
 
-pub fn copy(root: &Path, built: &Path, prefix: &Path) -> Result<()> {
+/// Fills `place`, which programs will know as `prefix`.
+pub fn copy(root: &Path, built: &Path, place: &Path, prefix: &Path) -> Result<()> {
     // A new file, so that programs which have the old one mapped are not disturbed.
     let fresh = |name: &str| -> Result<PathBuf> {
-        let path = prefix.join(name);
-        fs::create_dir_all(path.parent().unwrap_or(prefix))?;
+        let path = place.join(name);
+        fs::create_dir_all(path.parent().unwrap_or(place))?;
         if path.symlink_metadata().is_ok() {
             fs::remove_file(&path)?;
         }

@@ -34,7 +34,7 @@ pub fn run() -> Result<u8> {
     show(cargo(&root).args(["build", "--locked", "--workspace", "--lib", "--example=peer"]))?;
 
     let (built, prefix) = (target.join("debug"), target.join("bindings/prefix"));
-    install::copy(&root, &built, &prefix)?;
+    install::copy(&root, &built, &prefix, &prefix)?;
     let installation = Installation { root, prefix, peer: built.join("examples/peer") };
     installation.check_exports()?;
     installation.check_c()?;
