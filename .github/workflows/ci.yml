@@ -8,20 +8,34 @@ on:
 permissions:
   contents: read
 
+concurrency:
+  group: ${{ github.workflow }}-${{ github.ref }}
+  cancel-in-progress: ${{ github.event_name == 'pull_request' }}
+
 jobs:
-  ci:
+  check:
+    name: ${{ matrix.command }}
+    strategy:
+      fail-fast: false
+      matrix:
+        command:
+          - .ci/run
+          - cargo xtask package crates git example oldest
     runs-on: ubuntu-latest
     timeout-minutes: 60
     container:
       image: rust:1.95-bookworm
-      # The checks make network namespaces, and trace the programs that they start.
-      options: --privileged
+      # The checks make network namespaces, trace programs, orphan some, and share memory.
+      options: --privileged --init --shm-size 1g
     steps:
       - uses: actions/checkout@v4
+        with:
+          # Cargo cannot install by git URL from a shallow clone.
+          fetch-depth: 0
       - uses: mamba-org/setup-micromamba@v2
         with:
           micromamba-binary-path: /usr/local/bin/micromamba
           init-shell: none
       - run: git config --global --add safe.directory "$GITHUB_WORKSPACE"
       - run: rustup component add clippy rustfmt
-      - run: .ci/run
+      - run: ${{ matrix.command }}
