@@ -102,8 +102,42 @@ fn headings_and_line_breaks_are_optional() {
 #[test]
 fn ranks_that_print_at_once_are_kept_apart() {
     let lines: Vec<_> = LIBMLX5.lines().collect();
-    let both = |row| format!("[1,0]<stderr>:{}\n[1,1]<stderr>:{}\n", lines[row], lines[row + 6]);
-    assert_eq!(entries((1..6).map(both).collect::<String>(), None), entries(LIBMLX5, None));
+    for form in [
+        "[1,N]<stderr>:",
+        "[rankN]: ",
+        "N: ",
+        "gpu-0N: ",
+        "worker-N  | ",
+        "(Worker pid=7N, ip=10.0.0.1) ",
+        "Dec 10 10:20:30 node01 app[7N]: ",
+    ] {
+        let [first, second] = ["1", "2"].map(|rank| form.replace('N', rank));
+        let both = |row: usize| format!("{first}{}\n{second}{}\n", lines[row], lines[row + 6]);
+        let expected = entries(LIBMLX5, None);
+        assert_eq!(entries((1..6).map(both).collect::<String>(), None), expected, "{form}");
+        let only_on_headings = LIBMLX5.replace("mlx5: ", &format!("{first}mlx5: "));
+        assert_eq!(entries(only_on_headings, None), expected, "{form}");
+    }
+}
+
+#[test]
+fn dumps_of_a_file_may_leave_rows_out_or_end_short() {
+    const HEXDUMP: &str = "\
+        00000000  00 00 00 00 00 00 00 00  00 00 00 00 00 00 00 00  |................|\n*\n\
+        00000030  00 00 00 00 00 00 88 13  10 01 2a be 0d d0 c1 d3  |..........*.....|\n\
+        00000040\n";
+    let plain = format!("{0:060}\n{0:048}881310012abe\n0dd0c1d3\n", 0);
+    for text in [HEXDUMP, &plain] {
+        let found = outcomes(text, Some(Format::Mlx5Cqe));
+        assert_eq!(found, ["RDMA read on QP 0x12abe: remote access error"], "{text}");
+    }
+    let far_on = HEXDUMP.replace("00000030", "0fffff30").replace("00000040", "0fffff40");
+    assert_eq!(outcomes(&far_on, None), ["RDMA read on QP 0x12abe: remote access error"]);
+
+    let no_op = "00000000  00 00 05 00 00 01 23 01  00 00 00 08 00 00 00 00  |......#.........|\n\
+                 00000010  00 00 00 00 00 00 00 00  00 00 00 00 00 00 00 00  |................|\n\
+                 *\n00000080\n";
+    assert_eq!(outcomes(no_op, Some(Format::Mlx5Wqe)), ["no-op on QP 0x123"]);
 }
 
 #[test]

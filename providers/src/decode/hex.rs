@@ -1,7 +1,7 @@
-//! Picks the hex out of one line of a log, whatever surrounds it.
+//! Picks the hex out of the lines of a log, whatever surrounds it.
 
 /// Neighbouring groups of hex digits, all of one width.
-#[derive(Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) struct Run {
     /// The `00000030:` before them, if there is one.
     pub offset: Option<usize>,
@@ -13,7 +13,55 @@ pub(super) struct Run {
     pub certain: bool,
 }
 
-pub(super) fn runs(line: &str) -> Vec<Run> {
+/// Reads lines in turn, since `hexdump`, `od` and `xxd` write some that depend on the one before.
+#[derive(Debug, Default)]
+pub(super) struct Rows {
+    /// The row on the latest line that was not a `*`.
+    latest: Option<Run>,
+    /// Whether a `*` has said that it repeats until the next offset.
+    repeats: bool,
+}
+
+impl Rows {
+    /// A whole number of any entry. The repeats beyond it are left out.
+    const MOST_REPEATED: usize = 4096;
+
+    pub fn read(&mut self, line: &str) -> Vec<Run> {
+        let word = line.trim();
+        if word == "*" {
+            self.repeats = true;
+            return Vec::new();
+        }
+        let (latest, repeats) = (self.latest.take(), std::mem::take(&mut self.repeats));
+        let mut runs = runs(line);
+        let mut next = runs.first().and_then(|run| run.offset);
+        match &latest {
+            // The length, which ends a dump by `hexdump -C` or `od`.
+            Some(Run { offset: Some(_), width: 2, .. }) if word.len() >= 6 && is_hex(word) => {
+                (runs, next) = (Vec::new(), usize::from_str_radix(word, 16).ok());
+            }
+            // The last row of `xxd -p`, which is narrower.
+            Some(row @ Run { width: 32.., .. }) if digits(word) == Some(word) => {
+                runs = vec![Run { bytes: parse(word).collect(), ..row.clone() }];
+            }
+            _ => {}
+        }
+        self.latest = runs.last().filter(|run| run.certain).cloned();
+
+        let gap = latest.filter(|_| repeats).and_then(|row| Some((row.offset?, next?, row)));
+        let Some((start, end, row)) = gap else { return runs };
+        let gap = end.saturating_sub(start);
+        let kept = if gap > Self::MOST_REPEATED {
+            Self::MOST_REPEATED + gap % Self::MOST_REPEATED
+        } else {
+            gap
+        };
+        let offsets = (start..start + kept).step_by(row.bytes.len()).skip(1);
+        offsets.map(|at| Run { offset: Some(at), ..row.clone() }).chain(runs).collect()
+    }
+}
+
+fn runs(line: &str) -> Vec<Run> {
     let is_separator = |c: char| c.is_whitespace() || ",;\"'`*{}".contains(c);
     let words: Vec<_> = line.split(is_separator).filter(|word| !word.is_empty()).collect();
     let is_blank = |words: &[&str]| !words.iter().any(|word| word.contains(char::is_alphanumeric));

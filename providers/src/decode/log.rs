@@ -9,9 +9,9 @@
 
 use std::collections::BTreeMap;
 
-use super::hex::{self, Run};
+use super::hex::Run;
 use super::reader::{Findings, Found};
-use super::{Format, mlx5};
+use super::{Format, mlx5, source};
 use crate::error;
 
 const CQE: usize = 64;
@@ -60,25 +60,13 @@ impl Heading {
     }
 }
 
-/// The process that printed a line, as `mpirun --tag-output`, `srun -l` or `torchrun` name it.
-fn source(line: &str) -> &str {
-    let line = line.trim_start_matches([' ', '>']);
-    let is_rank = |text: &str| (1..=5).contains(&text.len()) && text.parse::<u32>().is_ok();
-    let tag = match line.strip_prefix('[').and_then(|rest| rest.split_once(']')) {
-        Some((tag, rest)) => {
-            let is_tag = rest.starts_with("<std") || is_rank(tag.trim_start_matches("rank"));
-            is_tag.then_some(tag)
-        }
-        None => line.split_once(": ").map(|(tag, _)| tag).filter(|tag| is_rank(tag)),
-    };
-    tag.filter(|tag| tag.len() <= 32 && (tag.len() == 1 || !tag.starts_with("00"))).unwrap_or("")
-}
-
 #[derive(Debug)]
 pub(super) struct Log {
     /// Whether the user has said that all hex is CQEs, failed or not.
     everything: bool,
+    /// By source. Lines that name none have the empty name.
     dumps: BTreeMap<String, Dump>,
+    latest_source: String,
 }
 
 /// The CQE that one process is in the middle of printing.
@@ -96,21 +84,27 @@ struct Dump {
 
 impl Log {
     pub fn new(everything: bool) -> Self {
-        Self { everything, dumps: BTreeMap::new() }
+        Self { everything, dumps: BTreeMap::new(), latest_source: String::new() }
     }
 
-    pub fn line(&mut self, number: u64, line: &str, found: &mut Findings) {
+    pub fn line(&mut self, number: u64, line: &str, runs: Vec<Run>, found: &mut Findings) {
+        let heading = Heading::of(line);
         // An oops shows the instructions around it as bytes.
-        let (heading, runs) = (Heading::of(line), hex::runs(line));
         if line.contains("Code: ") || (heading.is_none() && runs.is_empty()) {
             return;
         }
         if self.dumps.len() >= SOURCES {
             self.finish(found);
         }
-        let dump = self.dumps.entry(source(line).into()).or_default();
+        // A message of several lines may name its source only on the first.
+        let is_open = |source: &str| self.dumps.get(source).is_some_and(Dump::is_open);
+        let continues = heading.is_none() && !is_open("") && is_open(&self.latest_source);
+        if let Some(source) = source::of(line).or((!continues).then_some("")) {
+            self.latest_source = source.into();
+        }
+        let dump = self.dumps.entry(self.latest_source.clone()).or_default();
         let is_stale = number - dump.latest > PATIENCE && runs.iter().any(|run| run.certain);
-        if heading.is_some() || (is_stale && (!dump.bytes.is_empty() || dump.heading.is_some())) {
+        if heading.is_some() || (is_stale && dump.is_open()) {
             // DPDK gives the syndrome, and then the ring that holds the same CQE.
             if !(heading == Some(Heading::Ring) && dump.bytes.is_empty()) {
                 dump.abandon(self.everything, found);
@@ -134,6 +128,10 @@ impl Log {
 }
 
 impl Dump {
+    fn is_open(&self) -> bool {
+        !self.bytes.is_empty() || self.heading.is_some()
+    }
+
     fn takes(&self, run: &Run, line: u64) -> bool {
         let is_next = line - self.latest <= 2;
         match self.style {

@@ -7,6 +7,7 @@ mod log;
 pub(crate) mod mlx5;
 mod reader;
 mod series;
+mod source;
 
 use std::fmt;
 use std::str::FromStr;

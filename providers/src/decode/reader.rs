@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 use std::io::{self, BufReader, Read};
 
+use super::hex::{Rows, Run};
 use super::log::Log;
 use super::series::Series;
 use super::{Entry, Format};
@@ -50,12 +51,14 @@ pub fn find(text: impl Read, format: Option<Format>) -> impl Iterator<Item = Res
         Some(format) => Search::Series(Series::new(format)),
     };
     let mut lines = Some(Lines { bytes: BufReader::new(text).bytes(), number: 1, after_cr: false });
-    let mut found = Findings::new();
+    let (mut rows, mut found) = (Rows::default(), Findings::new());
     std::iter::from_fn(move || {
         while found.is_empty() {
             match lines.as_mut()?.next() {
                 Ok(Some((number, text))) => {
-                    plain(&text).lines().for_each(|line| search.line(number, line, &mut found));
+                    for line in plain(&text).lines() {
+                        search.line(number, line, rows.read(line), &mut found);
+                    }
                 }
                 end => {
                     search.finish(&mut found);
@@ -74,10 +77,10 @@ enum Search {
 }
 
 impl Search {
-    fn line(&mut self, number: u64, line: &str, found: &mut Findings) {
+    fn line(&mut self, number: u64, line: &str, runs: Vec<Run>, found: &mut Findings) {
         match self {
-            Self::Log(log) => log.line(number, line, found),
-            Self::Series(series) => series.line(number, line, found),
+            Self::Log(log) => log.line(number, line, runs, found),
+            Self::Series(series) => series.line(number, line, runs, found),
         }
     }
 

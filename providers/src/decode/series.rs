@@ -2,8 +2,9 @@
 
 use bellpull_hw_specs::mlx5::SEND_WQE_BB;
 
+use super::Format;
+use super::hex::Run;
 use super::reader::{Findings, Found};
-use super::{Format, hex};
 
 /// More than any entry can claim to take.
 const ENOUGH: usize = 4096;
@@ -22,8 +23,7 @@ impl Series {
         Self { format, bytes: Vec::new(), lines: Vec::new() }
     }
 
-    pub fn line(&mut self, number: u64, line: &str, found: &mut Findings) {
-        let runs = hex::runs(line);
+    pub fn line(&mut self, number: u64, line: &str, runs: Vec<Run>, found: &mut Findings) {
         let is_heading = runs.is_empty() && line.contains(char::is_alphanumeric);
         let is_whole = || self.format.decode(&self.bytes).is_ok();
         if runs.first().is_some_and(|run| run.offset == Some(0)) || (is_heading && is_whole()) {
