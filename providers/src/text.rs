@@ -57,8 +57,9 @@ pub fn duration(text: &str) -> Result<Duration> {
         "ns" => Some(1),
         "us" | "µs" | "μs" => Some(1_000),
         "ms" => Some(1_000_000),
-        "s" | "sec" => Some(1_000_000_000),
-        "m" | "min" => Some(60_000_000_000),
+        "s" | "sec" | "secs" | "second" | "seconds" => Some(1_000_000_000),
+        "m" | "min" | "mins" | "minute" | "minutes" => Some(60_000_000_000),
+        "h" | "hour" | "hours" => Some(3_600_000_000_000),
         _ => None,
     };
     scaled(text, unit)
@@ -74,7 +75,9 @@ fn scaled(text: &str, unit: impl Fn(&str) -> Option<u64>) -> Option<u64> {
     let (whole, decimals) = number.split_once('.').unwrap_or((number, ""));
     let mantissa: u128 = format!("{whole}{decimals}").parse().ok()?;
     let divisor = 10u128.checked_pow(decimals.len().try_into().ok()?)?;
-    let product = mantissa.checked_mul(unit(name.trim())?.into())?;
+    // With nothing to scale it, the point in 1.000 may be someone's way to write a thousand.
+    let unit = unit(name.trim()).filter(|&unit| unit > 1 || decimals.len() != 3)?;
+    let product = mantissa.checked_mul(unit.into())?;
     product.is_multiple_of(divisor).then(|| (product / divisor).try_into().ok())?
 }
 
@@ -124,8 +127,20 @@ mod tests {
         assert_eq!(size("50MB").unwrap(), 50_000_000);
         assert_eq!(size("1.5GiB").unwrap(), 3 << 29);
         assert_eq!(size("0x1b").unwrap(), 27);
-        for text in ["", "k", ".", "-1", "1.5", "1..5k", "4 kk", "1,000", "4é", "16777216TiB", "0x"]
-        {
+        for text in [
+            "",
+            "k",
+            ".",
+            "-1",
+            "1.5",
+            "1..5k",
+            "4 kk",
+            "1,000",
+            "1.000",
+            "4é",
+            "16777216TiB",
+            "0x",
+        ] {
             assert!(size(text).is_err(), "{text}");
         }
     }
@@ -134,6 +149,7 @@ mod tests {
     fn times_fractions_and_addresses() {
         assert_eq!(duration("0.25 s").unwrap(), Duration::from_millis(250));
         assert_eq!(duration("10µs").unwrap(), Duration::from_micros(10));
+        assert_eq!(duration("1.5h").unwrap(), duration("90 minutes").unwrap());
         assert!(duration("14").is_err(), "a bare number could be seconds or a verbs exponent");
         assert_eq!((fraction("5%").unwrap(), fraction("0.05").unwrap()), (0.05, 0.05));
         assert!(fraction("5").is_err() && fraction("NaN").is_err());
