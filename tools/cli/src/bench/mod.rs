@@ -6,7 +6,7 @@ mod report;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
-use bellpull::{Path, PeerOptions};
+use bellpull::{Path, PeerOptions, text};
 use clap::{Arg, ValueEnum};
 
 use self::measure::{Bench, Effort};
@@ -45,7 +45,7 @@ pub struct Arguments {
     #[arg(long, value_name = "ADDR")]
     peer: Option<Address>,
 
-    /// The size of a transfer; repeat it for several [default: 8 64 512 4k 64k 1M]
+    /// The size of a put, get or accumulate; repeat it for several [default: 8 64 512 4k 64k 1M]
     #[arg(short, long = "size", value_name = "SIZE", value_parser = size)]
     sizes: Vec<usize>,
 
@@ -64,12 +64,12 @@ pub struct Arguments {
 
     /// The depth of each send queue
     #[arg(short, long, value_name = "N", default_value = "128")]
-    #[arg(value_parser = clap::value_parser!(u32).range(4..=4096))]
+    #[arg(value_parser = within::<4, 4096>)]
     tx_depth: u32,
 
     /// Queue pairs on each device, over which large transfers are striped
     #[arg(short, long, visible_alias = "qp", value_name = "N", default_value = "1")]
-    #[arg(value_parser = clap::value_parser!(u32).range(1..=16))]
+    #[arg(value_parser = within::<1, 16>)]
     queue_pairs: u32,
 
     /// Reach the region by RDMA, by mapping it (p2p), or by a mapping if possible
@@ -132,6 +132,12 @@ fn size(typed: &str) -> Result<usize> {
     let size = flags::positive_size(typed)?;
     ensure!(size <= 1 << 30, "the most is 1 GiB, since the check keeps several copies");
     Ok(size)
+}
+
+fn within<const LEAST: u32, const MOST: u32>(typed: &str) -> Result<u32> {
+    let number = text::integer(typed)?;
+    ensure!((LEAST..=MOST).contains(&number), "it must be from {LEAST} to {MOST}");
+    Ok(number)
 }
 
 fn iterations(typed: &str) -> Result<u64> {

@@ -70,7 +70,8 @@ fn gids(port: &Port) -> Finding {
         IpAddr::V4(address) => !address.is_link_local(),
         IpAddr::V6(address) => !address.is_unicast_link_local(),
     };
-    let routable: Vec<_> = v2.iter().filter(is_routable).map(|g| g.address.to_string()).collect();
+    let routable: BTreeSet<_> = v2.iter().filter(is_routable).map(|gid| gid.address).collect();
+    let routable: Vec<_> = routable.iter().map(IpAddr::to_string).collect();
     if !routable.is_empty() {
         return Finding::ok("gids", format_args!("port {number} has {}", routable.join(", ")));
     }

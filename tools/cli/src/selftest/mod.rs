@@ -6,7 +6,7 @@ mod operations;
 mod report;
 
 use anyhow::{Context, Result, anyhow, bail};
-use bellpull::{Path, verbs};
+use bellpull::{Engine, ErrorKind, Path, verbs};
 use serde_json::json;
 
 use self::attempt::{Attempt, Subject, Without};
@@ -51,6 +51,7 @@ struct Row<'a> {
 pub fn run(arguments: &Arguments) -> Result<()> {
     let Arguments { peer, json, device: flags } = arguments;
     let (devices, untested) = choose_devices(flags, peer.is_some())?;
+    devices.iter().try_for_each(|device| rule_out_typos(&flags.only(device)))?;
     let subjects = plan(&devices, peer.as_ref())?;
     let width = devices.iter().map(String::len).fold("device".len(), usize::max);
     let show = |text: String| if *json { Ok(()) } else { output::line(text) };
@@ -106,6 +107,15 @@ fn choose_devices(flags: &DeviceFlags, for_peer: bool) -> Result<Choice> {
         }
     }
     Ok((names, untested))
+}
+
+/// A wrong name or setting deserves its own message, and no bug report.
+fn rule_out_typos(flags: &DeviceFlags) -> Result<()> {
+    match Engine::open(&flags.engine_options(None)) {
+        Err(error) if error.kind() == ErrorKind::InvalidInput => Err(error.into()),
+        Err(_) => Inventory::take(flags).map(drop),
+        Ok(_) => Ok(()),
+    }
 }
 
 fn plan<'a>(devices: &[String], peer: Option<&'a Address>) -> Result<Vec<Subject<'a>>> {

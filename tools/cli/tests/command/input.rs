@@ -105,6 +105,7 @@ pub fn wrong_command_lines(_: &()) -> Outcome {
         ("get 1 --len 1 --path tcp", "auto, p2p, rdma"),
         ("bench accumulate --size 12", "whole words"),
         ("bench --size 1T", "the most is 1 GiB"),
+        ("bench --tx-depth 0x2", "from 4 to 4096"),
         ("bench --csv --json", "cannot be used with"),
         ("atomic 1 add 1 2", "one VALUE"),
         ("atomic 1 cas 1", "OLD and NEW"),

@@ -48,6 +48,7 @@ const ONCE: &[Case<()>] = cases![
     server::works_without_atomics,
     server::uses_several_devices,
     selftest::crosses_the_wire_and_puts_the_bytes_back,
+    selftest::reports_no_bug_for_a_typo,
     selftest::catches_wrong_data,
     selftest::dumps_and_retries_after_a_timeout,
     selftest::finds_the_short_cut_that_is_broken,

@@ -31,6 +31,13 @@ pub fn crosses_the_wire_and_puts_the_bytes_back(_: &()) -> Outcome {
     Ok(())
 }
 
+pub fn reports_no_bug_for_a_typo(_: &()) -> Outcome {
+    assert_eq!(run(&mut bellpull("selftest -d mlx5_99"))?.failed("no device is called"), "");
+    let mut selftest = bellpull("selftest -d soft");
+    assert_eq!(run(selftest.env("BELLPULL_TIMEOUT", "soon"))?.failed("BELLPULL_TIMEOUT"), "");
+    Ok(())
+}
+
 pub fn catches_wrong_data(_: &()) -> Outcome {
     let (server, _grant) = faulty::serve()?;
     let ended = run(&mut bellpull(&format!("selftest -d soft --peer {}", server.local_addr())))?;
