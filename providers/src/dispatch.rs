@@ -7,7 +7,7 @@ use std::os::fd::BorrowedFd;
 use std::time::Duration;
 
 use crate::dump::Dump;
-use crate::hint::apart;
+use crate::hint::{apart, cold};
 use crate::provider::{CompletionRing, Cqe, Handle, NewQp, Path, Queue, Quick, WorkQueues, Wqe};
 use crate::trace::{self, Place};
 use crate::verbs::{Data, QpId, QueueLimits, Status};
@@ -46,12 +46,22 @@ macro_rules! dispatch {
 
 /// As `dispatch`, but inlined only for the NICs.
 macro_rules! dispatch_inline {
-    ($self:ident, $provider:ident => $call:expr) => {
+    ($self:ident, $($data:ident,)? |$provider:ident| $call:expr) => {
         match $self {
             Self::Mlx5($provider) => $call,
             Self::Bnxt($provider) => $call,
-            _ => apart(move || dispatch!($self, $provider => $call)),
+            _ => {
+                // Or the caller's loop would keep to the registers that survive a call.
+                cold();
+                dispatch_inline!(@apart $($data)?, dispatch!($self, $provider => $call))
+            }
         }
+    };
+    (@apart $data:ident, $call:expr) => {
+        $data.apart(move |$data| $call)
+    };
+    (@apart, $call:expr) => {
+        apart(move || $call)
     };
 }
 
@@ -63,24 +73,24 @@ impl WorkQueues for AnyWorkQueues {
     #[inline(always)]
     unsafe fn write_send(&mut self, wqe: Wqe, data: Data<'_>) -> u32 {
         // SAFETY: the caller's promise is passed on.
-        unsafe { dispatch_inline!(self, queues => queues.write_send(wqe, data)) }
+        unsafe { dispatch_inline!(self, data, |queues| queues.write_send(wqe, data)) }
     }
 
     #[inline(always)]
     fn ring_send(&mut self) {
-        dispatch_inline!(self, queues => queues.ring_send())
+        dispatch_inline!(self, |queues| queues.ring_send())
     }
 
     #[inline(always)]
     unsafe fn post_send(&mut self, wqe: Wqe, data: Data<'_>) -> u32 {
         // SAFETY: the caller's promise is passed on.
-        unsafe { dispatch_inline!(self, queues => queues.post_send(wqe, data)) }
+        unsafe { dispatch_inline!(self, data, |queues| queues.post_send(wqe, data)) }
     }
 
     #[inline(always)]
     unsafe fn post_receive(&mut self, data: Data<'_>, len: u32) -> u32 {
         // SAFETY: the caller's promise is passed on.
-        unsafe { dispatch_inline!(self, queues => queues.post_receive(data, len)) }
+        unsafe { dispatch_inline!(self, data, |queues| queues.post_receive(data, len)) }
     }
 
     #[cold]

@@ -95,7 +95,7 @@ impl WorkQueues for Queues {
         // SAFETY: the ring holds `send_depth` of the longest requests.
         let written = unsafe { self.send.write(wqe, data) };
         self.send.defer(written);
-        written.position
+        written.position()
     }
 
     #[inline(always)]
@@ -110,7 +110,7 @@ impl WorkQueues for Queues {
         // An empty send is a control segment alone, which rdma-core never gives to BlueFlame.
         let is_send = matches!(wqe.operation, Operation::Send | Operation::SendWithImmediate);
         self.send.ring_now(written, is_send && wqe.len == 0);
-        written.position
+        written.position()
     }
 
     #[inline(always)]

@@ -5,6 +5,7 @@
 //! reads this ring, so ordinary stores will do.
 
 use std::mem::offset_of;
+use std::ops::Range;
 use std::ptr;
 use std::sync::Arc;
 
@@ -26,6 +27,8 @@ use crate::verbs::{Data, Operation, QueueLimits, Segment};
 /// The segments before the data of a write or a read.
 pub(super) const HEADER: usize = size_of::<CtrlSeg>() + size_of::<RaddrSeg>();
 const INLINE_HEADER: usize = size_of::<InlDataSeg>();
+/// The segments of a write or a read with one pointer, or with up to 12 bytes inline.
+const SHORT: usize = 3;
 
 /// The blocks of the longest WQE within `limits`. An atomic always fits one.
 pub(super) fn blocks_per_request(limits: &QueueLimits) -> usize {
@@ -38,23 +41,31 @@ pub(super) struct SendQueue {
     record: *mut u32,
     uar: Arc<Uar>,
     /// The blocks written so far. The NIC sees the low 16 bits.
-    counter: u32,
+    counter: u64,
     /// The counter at the last doorbell.
-    rung: u32,
-    /// The position of the last WQE that waits for a doorbell.
-    last: u32,
+    rung: u64,
+    /// The blocks of the latest deferred WQE that has several. Any other is the one block before
+    /// the counter, and needs no record.
+    long: Range<u64>,
     mask: u32,
-    /// The queue pair's number as it lies in a control segment, with a size of 0.
-    number: u32,
+    /// The first word of a short write's control segment, from which each is made.
+    control: u64,
 }
 
 /// A WQE in the ring.
 #[derive(Clone, Copy)]
 pub(super) struct Written {
     /// The counter of its first block.
-    pub position: u32,
+    start: u64,
     first: *mut u8,
     blocks: usize,
+}
+
+impl Written {
+    #[inline(always)]
+    pub fn position(self) -> u32 {
+        self.start as u32
+    }
 }
 
 impl SendQueue {
@@ -68,8 +79,10 @@ impl SendQueue {
         number: u32,
         uar: Arc<Uar>,
     ) -> Self {
-        let number = (number << 8).to_be();
-        Self { ring, record, uar, counter: 0, rung: 0, last: 0, mask: blocks - 1, number }
+        let (opcode, qpn_ds) =
+            (u64::from(opcode::RDMA_WRITE), u64::from(number << 8) | SHORT as u64);
+        let control = (opcode << 32 | qpn_ds).to_be();
+        Self { ring, record, uar, counter: 0, rung: 0, long: 0..0, mask: blocks - 1, control }
     }
 
     /// Writes a WQE, which must then be rung for or deferred.
@@ -79,7 +92,7 @@ impl SendQueue {
     /// The ring must have room for it.
     #[inline(always)]
     pub unsafe fn write(&mut self, wqe: Wqe, data: Data<'_>) -> Written {
-        let position = self.counter;
+        let (start, position) = (self.counter, self.counter as u32);
         let first = self.block(position);
         // SAFETY: `first` is a free block, and the header leaves part of it for `tail`. The arms
         // that write there check that they fit, and the others wrap.
@@ -107,8 +120,8 @@ impl SendQueue {
         // SAFETY: the block starts with the control segment.
         unsafe { self.write_control(first, &wqe, position, len) };
         let blocks = len.div_ceil(SEND_WQE_BB);
-        self.counter = position.wrapping_add(blocks as u32);
-        Written { position, first, blocks }
+        self.counter += blocks as u64;
+        Written { start, first, blocks }
     }
 
     /// Where the next WQE will lie.
@@ -117,7 +130,7 @@ impl SendQueue {
             format: Format::Mlx5Wqe,
             ring: self.ring,
             len: self.end().addr() - self.ring.addr(),
-            next: (self.counter & self.mask) as usize * SEND_WQE_BB,
+            next: (self.counter as u32 & self.mask) as usize * SEND_WQE_BB,
             longest: DS_MASK as usize * SEGMENT,
         }
     }
@@ -125,25 +138,37 @@ impl SendQueue {
     /// Leaves the WQE that was just written to a later doorbell.
     #[inline(always)]
     pub fn defer(&mut self, written: Written) {
-        self.last = written.position;
+        if written.blocks > 1 {
+            self.long = written.start..self.counter;
+        }
     }
 
     /// Tells the NIC of the WQEs that wait.
     #[inline(always)]
     pub fn ring(&mut self) {
-        self.publish();
+        let last = if self.long.end == self.counter { self.long.start } else { self.counter - 1 };
         // SAFETY: it is a block of the ring.
-        self.uar.ring(unsafe { self.block(self.last).cast::<u64>().read() });
+        unsafe { self.ring_for(self.block(last as u32)) };
+    }
+
+    /// # Safety
+    ///
+    /// `last` must be a block of the ring.
+    #[inline(always)]
+    unsafe fn ring_for(&mut self, last: *mut u8) {
+        self.publish();
+        // SAFETY: the caller's promise.
+        self.uar.ring(unsafe { last.cast::<u64>().read() });
     }
 
     /// Tells the NIC of the WQE that was just written. BlueFlame carries one that is alone and fits.
     #[inline(always)]
     pub fn ring_now(&mut self, written: Written, bare: bool) {
-        let Written { position, first, blocks } = written;
-        let (ring, mask) = (self.ring, self.mask);
-        if bare || position != self.rung || blocks > self.uar.blueflame_blocks() {
-            self.defer(written);
-            return self.ring();
+        let Written { start, first, blocks } = written;
+        let (ring, mask, position) = (self.ring, self.mask, written.position());
+        if bare || start != self.rung || blocks > self.uar.blueflame_blocks() {
+            // SAFETY: it was written in the ring.
+            return unsafe { self.ring_for(first) };
         }
         let block = |index: usize| match index {
             0 => first.cast_const(),
@@ -159,7 +184,7 @@ impl SendQueue {
         self.rung = self.counter;
         barrier::to_device();
         // SAFETY: the record outlives the queue.
-        unsafe { set_record(self.record, SND_DBR, self.counter & 0xFFFF) };
+        unsafe { set_record(self.record, SND_DBR, self.counter as u32 & 0xFFFF) };
     }
 
     /// # Safety
@@ -181,15 +206,20 @@ impl SendQueue {
         let flags = flag(wqe.signaled, ctrl::CQ_UPDATE)
             | flag(wqe.solicited, ctrl::SOLICITED)
             | flag(wqe.fenced, ctrl::FENCE);
-        let size = (len.div_ceil(SEGMENT) as u32).to_be();
-        let counter = position as u16;
+        let segments = len.div_ceil(SEGMENT);
         // Field by field, the constants in a `CtrlSeg` would take four stores, and not one.
         let tail = u64::from(flags) << 32 | u64::from(wqe.immediate);
-        // SAFETY: the fields of the first segment, in order. The counter lies within the first.
+        // SAFETY: all of it lies within the first segment.
         unsafe {
-            block.cast::<u32>().write(u32::from(opcode).to_be());
-            block.add(1).cast::<u16>().write_unaligned(counter.to_be());
-            block.add(offset_of!(CtrlSeg, qpn_ds)).cast::<u32>().write(self.number | size);
+            block.cast::<u64>().write(self.control);
+            block.add(1).cast::<u16>().write_unaligned((position as u16).to_be());
+            // These tests usually fold away, and then cost less than building the word.
+            if opcode != opcode::RDMA_WRITE {
+                block.add(offset_of!(CtrlSeg, opmod_idx_opcode) + 3).write(opcode);
+            }
+            if segments != SHORT {
+                block.add(offset_of!(CtrlSeg, qpn_ds) + 3).write(segments as u8);
+            }
             block.add(offset_of!(CtrlSeg, signature)).cast::<u64>().write(tail.to_be());
         }
     }

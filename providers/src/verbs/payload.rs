@@ -4,6 +4,7 @@ use std::slice;
 
 use super::Buffer;
 use super::keepalive::Usage;
+use crate::hint::apart;
 
 /// Registered memory that a request reads. It is borrowed only for the post: the queue keeps the
 /// memory alive from then on. Get one from a [`Registration`](super::Registration::source) or a
@@ -85,6 +86,18 @@ impl<'a> Data<'a> {
             Self::One(segment) => slice::from_ref(segment),
             Self::Many(segments) => segments,
         }
+    }
+
+    /// Hands it to `work`, out of line. An inline word goes as a copy: if a call could see the
+    /// original, the compiler would have to keep that in memory on every path.
+    #[inline(always)]
+    pub(crate) fn apart<T>(self, work: impl FnOnce(Data<'_>) -> T) -> T {
+        if let Self::Inline(bytes) = self
+            && let Ok(word) = <[u8; 8]>::try_from(bytes)
+        {
+            return apart(move || work(Data::Inline(&word)));
+        }
+        apart(move || work(self))
     }
 
     /// Visits its segments. Unlike a slice of them, this lets a single one stay in registers.

@@ -4,6 +4,7 @@
 //! check that cannot fail disappears.
 
 use std::fmt;
+use std::mem::ManuallyDrop;
 
 use super::ledger::{Ledger, Summary};
 use super::queue_pair::{Qp, State};
@@ -115,17 +116,25 @@ impl Batch<'_> {
         Ok(())
     }
 
-    /// Rings the doorbell. This is a drop that reads as what it does.
+    /// Rings the doorbell, as dropping it would.
     #[inline(always)]
-    pub fn ring(self) {}
+    pub fn ring(self) {
+        // The compiler does not inline a drop that it also needs for unwinding.
+        ManuallyDrop::new(self).ring_if_written();
+    }
+
+    #[inline(always)]
+    fn ring_if_written(&mut self) {
+        if self.written {
+            self.qp.queues.ring_send();
+        }
+    }
 }
 
 impl Drop for Batch<'_> {
     #[inline(always)]
     fn drop(&mut self) {
-        if self.written {
-            self.qp.queues.ring_send();
-        }
+        self.ring_if_written();
     }
 }
 
@@ -151,7 +160,7 @@ impl Qp {
             if fills_the_queue {
                 // Only a completion frees places, so this request must raise one. It is written
                 // apart, so that the flags of the others stay constants.
-                apart(move || write::<RING>(queues, Wqe { signaled: true, ..wqe }, data))
+                data.apart(move |data| write::<RING>(queues, Wqe { signaled: true, ..wqe }, data))
             } else {
                 write::<RING>(queues, wqe, data)
             }
