@@ -130,6 +130,10 @@ impl CompletionRing for AnyCompletionRing {
         dispatch!(self, ring => ring.next())
     }
 
+    fn is_stirring(&mut self) -> bool {
+        dispatch!(self, ring => ring.is_stirring())
+    }
+
     fn arm(&mut self, solicited_only: bool) -> Result<()> {
         dispatch!(self, ring => ring.arm(solicited_only))
     }

@@ -103,6 +103,12 @@ pub(crate) trait CompletionRing: Send {
         Quick::Other
     }
 
+    /// Whether the device has moved packets since this was last asked. Only one that is driven by
+    /// its pollers says so.
+    fn is_stirring(&mut self) -> bool {
+        false
+    }
+
     /// Discards the events so far, and asks for one when the next completion is added.
     fn arm(&mut self, solicited_only: bool) -> Result<()>;
 

@@ -234,6 +234,11 @@ impl Worker {
         self.sleep.set_timer(self.next_tick.filter(|_| ticking));
     }
 
+    /// Whether it has work in flight on a busy device that its polls drive.
+    fn is_stirring(&mut self) -> bool {
+        !self.active.is_empty() && self.rails.iter_mut().any(|rail| rail.cq.is_stirring())
+    }
+
     /// The time `timeout` from now, or the caller's deadline if that is sooner.
     pub(crate) fn limit(&self, timeout: Duration) -> Instant {
         let own = deadline_after(timeout);
@@ -267,7 +272,7 @@ impl Worker {
                 return look(self);
             }
             let idle = now - *idle_since.get_or_insert(now);
-            if busy {
+            if busy || idle >= SELFISH.min(self.sleep.spin) && self.is_stirring() {
                 idle_since = None;
             } else if idle >= self.sleep.spin {
                 if self.sleep.on_word {

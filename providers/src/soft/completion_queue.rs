@@ -80,13 +80,15 @@ pub(crate) struct Cq {
     completions: Arc<Completions>,
     context: Arc<Context>,
     pub(super) handle: Handle,
+    /// The device's count, when it was last asked for.
+    strides: u32,
 }
 
 impl Cq {
     pub(super) fn create(context: &Arc<Context>, id: CqId, depth: u32) -> Result<Self> {
         let completions = Arc::new(Completions::new(id, depth)?);
         let handle = context.lock()?.host_mut().cqs.insert(id) as Handle;
-        Ok(Self { completions, context: context.clone(), handle })
+        Ok(Self { completions, context: context.clone(), handle, strides: 0 })
     }
 }
 
@@ -110,6 +112,11 @@ impl CompletionRing for Cq {
             }
             cqe
         })
+    }
+
+    fn is_stirring(&mut self) -> bool {
+        let strides = self.context.device.strides();
+        std::mem::replace(&mut self.strides, strides) != strides
     }
 
     fn arm(&mut self, solicited_only: bool) -> Result<()> {

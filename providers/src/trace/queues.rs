@@ -167,6 +167,10 @@ impl CompletionRing for Cq {
         self.taken(cqe)
     }
 
+    fn is_stirring(&mut self) -> bool {
+        self.inner.is_stirring()
+    }
+
     fn arm(&mut self, solicited_only: bool) -> Result<()> {
         self.watch(|inner| inner.arm(solicited_only))
     }

@@ -192,6 +192,13 @@ impl CompletionQueue {
         Ok(())
     }
 
+    /// Internal: whether a software device has moved packets since this was last asked. A
+    /// poller that slept now would only pass that work to another thread.
+    #[doc(hidden)]
+    pub fn is_stirring(&mut self) -> bool {
+        self.ring.is_stirring()
+    }
+
     /// Takes the next completion, sleeping for up to `timeout` until there is one.
     pub fn wait(&mut self, timeout: Duration) -> Result<Option<Completion>> {
         let start = Instant::now();

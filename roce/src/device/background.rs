@@ -161,7 +161,7 @@ impl<H: Host<Qp: Send> + Send + 'static> Shared<H> {
         let bell = &self.bell;
         let mut last_moved = Instant::now();
         while !bell.stopped.load(SeqCst) {
-            if self.polled.swap(false, Relaxed) {
+            if self.pollers.are_about() {
                 bell.napping.store(true, SeqCst);
                 bell.wait(Watch::new(Some(NAP)));
                 bell.napping.store(false, SeqCst);
@@ -169,8 +169,7 @@ impl<H: Host<Qp: Send> + Send + 'static> Shared<H> {
                 if bell.kicked.load(SeqCst)
                     && let Some(mut nic) = self.try_drive()
                 {
-                    bell.clear();
-                    nic.step();
+                    self.step(&mut nic);
                 }
                 continue;
             }
@@ -179,8 +178,7 @@ impl<H: Host<Qp: Send> + Send + 'static> Shared<H> {
                 thread::yield_now();
             }
             let mut nic = self.nic.lock().unwrap_or_else(std::sync::PoisonError::into_inner);
-            bell.clear();
-            let step = nic.step();
+            let step = self.step(&mut nic);
             let now = Instant::now();
             if step.moved {
                 last_moved = now;

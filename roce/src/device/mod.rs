@@ -4,14 +4,15 @@ mod background;
 #[allow(unsafe_code)]
 mod fork;
 mod nic;
+mod pollers;
 mod spin;
 
 use std::net::SocketAddr;
 use std::ops::{Deref, DerefMut};
 use std::os::fd::BorrowedFd;
 use std::path::PathBuf;
+use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, TryLockError};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
@@ -22,6 +23,8 @@ use bellpull_hw_specs::roce::UDP_PORT;
 use self::background::{Bell, Watch};
 use self::fork::Process;
 pub use self::nic::Nic;
+use self::nic::Step;
+use self::pollers::Pollers;
 use self::spin::Spin;
 use crate::link::local_gids;
 use crate::{Faults, Host, LocalGid};
@@ -83,8 +86,9 @@ struct Shared<H: Host> {
     /// How many control operations want the lock. Drivers stand back for them: a mutex alone
     /// would let a spinning poller take it again and again.
     waiting: AtomicU32,
-    /// Whether anybody has polled since the thread last looked.
-    polled: AtomicBool,
+    pollers: Pollers,
+    /// How many steps have moved a packet, wrapping. It is written under the lock.
+    strides: AtomicU32,
     progress: Progress,
     bell: Bell,
     spin: Spin,
@@ -102,6 +106,16 @@ impl<H: Host> Shared<H> {
             Err(TryLockError::Poisoned(poisoned)) => Some(poisoned.into_inner()),
             Err(TryLockError::WouldBlock) => None,
         }
+    }
+
+    #[inline]
+    fn step(&self, nic: &mut Nic<H>) -> Step {
+        self.bell.clear();
+        let step = nic.step();
+        if step.moved {
+            self.strides.store(self.strides.load(Relaxed).wrapping_add(1), Relaxed);
+        }
+        step
     }
 
     fn lock(&self) -> MutexGuard<'_, Nic<H>> {
@@ -122,7 +136,8 @@ impl<H: Host<Qp: Send> + Send + 'static> Device<H> {
         let shared = Arc::new(Shared {
             nic: Mutex::new(nic),
             waiting: AtomicU32::new(0),
-            polled: AtomicBool::new(false),
+            pollers: Pollers::default(),
+            strides: AtomicU32::new(0),
             progress: options.progress,
             bell: Bell::new()?,
             spin: Spin::new(),
@@ -180,14 +195,15 @@ impl<H: Host> Device<H> {
         if shared.progress == Progress::Thread || self.is_inherited() {
             return false;
         }
-        shared.polled.store(true, Relaxed);
         let Some(mut nic) = shared.try_drive() else {
+            shared.pollers.were_here();
             // The holder may be waiting for this very CPU.
             thread::yield_now();
             return false;
         };
-        shared.bell.clear();
-        let moved = nic.step().moved;
+        shared.pollers.are_here();
+        let moved = shared.step(&mut nic).moved;
+        shared.pollers.were_here();
         // A sleeping thread knows nothing of the timers that this step has set.
         shared.bell.wake_if_asleep();
         drop(nic);
@@ -195,6 +211,11 @@ impl<H: Host> Device<H> {
             shared.spin.rest();
         }
         moved
+    }
+
+    /// A number that changes whenever packets have moved, whoever drove the device.
+    pub fn strides(&self) -> u32 {
+        self.shared.strides.load(Relaxed)
     }
 
     /// Polls until `done`, while packets move and for a moment after. Returns what is left of `timeout`.
@@ -215,7 +236,7 @@ impl<H: Host> Device<H> {
         let mut watch = Watch::new(Some(timeout));
         if self.shared.progress == Progress::Manual && !self.is_inherited() {
             let mut nic = self.shared.lock();
-            let next = nic.step().next;
+            let next = self.shared.step(&mut nic).next;
             watch.include(&nic, next);
         }
         self.hand_over();
@@ -225,7 +246,7 @@ impl<H: Host> Device<H> {
     /// Says that the caller is about to stop polling, so that the thread takes over at once.
     pub fn hand_over(&self) {
         if self.shared.progress == Progress::Shared {
-            self.shared.polled.store(false, Relaxed);
+            self.shared.pollers.have_left();
             self.shared.bell.end_nap();
         }
     }
