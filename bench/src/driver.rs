@@ -67,6 +67,7 @@ counted! {
                 batch.post(Request::write(&i.to_ne_bytes(), to.at(8 * i)).id(i).signaled(false))?;
             }
             batch.post(Request::write(&last.to_ne_bytes(), to.at(8 * last)).id(last))?;
+            batch.ring();
         }
         Ok(())
     }

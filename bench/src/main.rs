@@ -3,6 +3,7 @@
 //! A timed mode prints `case nanoseconds` for each case. In a counted mode, each function whose
 //! name starts with `count_` runs once, for [`COUNTED`] operations.
 
+mod bare;
 mod clock;
 mod doorbells;
 mod driver;
@@ -27,6 +28,7 @@ fn main() -> Result<()> {
         ["put"] => posting::put(),
         ["workers", count] => posting::workers(count.parse()?),
         ["rma", path] => rma::transfers(path.parse()?),
+        ["bare"] => bare::run(),
         ["bulk"] => rma::bulk(),
         ["accumulate"] => rma::accumulate(),
         ["scale", peers] => scale::run(peers.parse()?),

@@ -25,9 +25,6 @@ const CASES: [(&str, &str, [f64; 2]); 8] = [
     ("empty", "empty poll", [0.75, 0.2]),
 ];
 
-/// The counts that miss their targets, and the most that each may be.
-const HELD: &[(&str, &str, f64)] = &[("mlx5", "batch", 50.0)];
-
 pub fn rows(bench: &Bench) -> Result<Vec<Row>> {
     let mut rows = Vec::new();
     let mut row =
@@ -39,10 +36,6 @@ pub fn rows(bench: &Bench) -> Result<Vec<Row>> {
                 peer: peer.get(case)?,
                 against,
                 target: Target::Share(share),
-                held_at: HELD
-                    .iter()
-                    .find(|held| (held.0, held.1) == (nic, case))
-                    .map(|held| held.2),
             });
             anyhow::Ok(())
         };

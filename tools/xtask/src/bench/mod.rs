@@ -24,10 +24,6 @@ pub struct Options {
     #[arg(long, default_value_t = 7, value_parser = clap::value_parser!(u8).range(1..))]
     runs: u8,
 
-    /// Pass a count that is known to miss its target, unless it has grown
-    #[arg(long)]
-    guard: bool,
-
     /// Draw the comparisons with peers in this SVG file
     #[arg(long, value_name = "FILE")]
     plot: Option<PathBuf>,
@@ -73,6 +69,5 @@ pub fn run(options: &Options) -> Result<u8> {
     }
     let missed = rows.iter().filter(|row| row.misses()).count();
     println!("bench: {missed} targets missed");
-    let fails = |row: &Row| if options.guard { row.has_regressed() } else { row.misses() };
-    Ok(rows.iter().any(fails).into())
+    Ok((missed > 0).into())
 }

@@ -10,8 +10,6 @@ pub struct Row {
     /// Whose figure `peer` is.
     pub against: &'static str,
     pub target: Target,
-    /// For a count that misses its target: the most that it may be.
-    pub held_at: Option<f64>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -45,10 +43,6 @@ impl Row {
             Target::Faster(least) => self.peer >= least * self.ours,
             Target::None => true,
         }
-    }
-
-    pub fn has_regressed(&self) -> bool {
-        self.misses() && self.held_at.is_none_or(|most| self.ours > most)
     }
 
     fn show(&self, figure: f64) -> String {
@@ -86,17 +80,13 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_miss_is_a_regression_unless_it_is_held() {
-        let row = |ours, target, held_at| {
+    fn a_target_is_met_up_to_its_bound_and_never_by_a_non_number() {
+        let misses = |ours, target| {
             let (case, unit) = (String::new(), Unit::Instructions);
-            let row = Row { case, unit, ours, peer: 100.0, against: "", target, held_at };
-            (row.misses(), row.has_regressed())
+            Row { case, unit, ours, peer: 100.0, against: "", target }.misses()
         };
-        assert_eq!(row(33.0, Target::Share(0.33), None), (false, false));
-        assert_eq!(row(34.0, Target::Share(0.33), None), (true, true));
-        assert_eq!(row(34.0, Target::Share(0.33), Some(34.0)), (true, false));
-        assert_eq!(row(35.0, Target::Share(0.33), Some(34.0)), (true, true));
-        assert_eq!(row(51.0, Target::Faster(2.0), None), (true, true));
-        assert_eq!(row(f64::NAN, Target::Faster(2.0), None), (true, true));
+        assert!(!misses(33.0, Target::Share(0.33)) && misses(34.0, Target::Share(0.33)));
+        assert!(!misses(50.0, Target::Faster(2.0)) && misses(51.0, Target::Faster(2.0)));
+        assert!(misses(f64::NAN, Target::Faster(2.0)));
     }
 }

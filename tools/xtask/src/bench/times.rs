@@ -1,6 +1,7 @@
 //! Times: the medians of pinned runs, ours and the peer's in turn.
 
 use std::env;
+use std::process::Command;
 
 use anyhow::Result;
 
@@ -16,7 +17,7 @@ fn row(
     against: &'static str,
     target: Target,
 ) -> Row {
-    Row { case: case.into(), unit: Unit::Nanoseconds, ours, peer, against, target, held_at: None }
+    Row { case: case.into(), unit: Unit::Nanoseconds, ours, peer, against, target }
 }
 
 /// A row for each case, and one for its 99.9th percentile if both sides have that.
@@ -66,14 +67,15 @@ pub fn driver(bench: &Bench) -> Result<Vec<Row>> {
     Ok(rows)
 }
 
-fn against_ucx(bench: &Bench, path: &str, transports: &str) -> Result<[Figures; 2]> {
+fn ucx(bench: &Bench, transports: &str) -> Result<Command> {
     let mut ucx = bench.command(&bench.ucx("ucp")?, &[]);
     ucx.env("UCX_TLS", transports).env("UCX_NET_DEVICES", "lo");
-    bench.interleave([bench.command(&bench.ours(), &["rma", path]), ucx])
+    Ok(ucx)
 }
 
 pub fn host(bench: &Bench) -> Result<Vec<Row>> {
-    let [ours, ucx] = against_ucx(bench, "p2p", "posix,sysv")?;
+    let ours = bench.command(&bench.ours(), &["rma", "p2p"]);
+    let [ours, ucx] = bench.interleave([ours, ucx(bench, "posix,sysv")?])?;
     let mut rows = compare(
         "same host",
         (&ours, &ucx),
@@ -126,7 +128,8 @@ pub fn host(bench: &Bench) -> Result<Vec<Row>> {
 }
 
 pub fn soft(bench: &Bench) -> Result<Vec<Row>> {
-    let [ours, ucx] = against_ucx(bench, "rdma", "tcp")?;
+    let [ours, bare] = [&["rma", "rdma"][..], &["bare"]].map(|it| bench.command(&bench.ours(), it));
+    let [ours, ucx, bare] = bench.interleave([ours, ucx(bench, "tcp")?, bare])?;
     let mut rows = compare(
         "soft",
         (&ours, &ucx),
@@ -140,6 +143,12 @@ pub fn soft(bench: &Bench) -> Result<Vec<Row>> {
             ("get_long", "1 MiB get", Faster(3.0)),
         ],
     )?;
+    for (name, case, floor) in
+        [("put and flush", "put_flush", "round_trip"), ("1 MiB put", "put_long", "long")]
+    {
+        let (ours, bare) = (ours.get(case)?, bare.get(floor)?);
+        rows.push(row(format!("soft: {name}"), ours, bare, "bare UDP", Target::None));
+    }
     let [lossy, clean] = bench.interleave(["0.01", "0"].map(|loss| {
         let mut command = bench.command(&bench.ours(), &["bulk"]);
         command.env("BELLPULL_LOSS", loss).env("BELLPULL_SEED", "1");
