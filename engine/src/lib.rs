@@ -45,6 +45,9 @@
 mod control;
 pub mod decode;
 mod engine;
+#[cfg(fuzzing)]
+#[doc(hidden)]
+pub mod fuzzing;
 mod memory;
 mod options;
 mod peer;

@@ -8,6 +8,9 @@ pub mod decode;
 mod dispatch;
 mod dump;
 mod error;
+#[cfg(fuzzing)]
+#[doc(hidden)]
+pub mod fuzzing;
 mod hint;
 mod mlx5;
 mod mmio;

@@ -13,7 +13,7 @@ const TICKET: Format = Format { kind: 8, version: 1, name: "exported allocation"
 const SEALED_MEMFD: u32 = 1;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct Handle {
+pub(crate) struct Handle {
     pub pool: u64,
     pub len: usize,
     /// Of the descriptor that goes with it.
@@ -22,7 +22,7 @@ pub(super) struct Handle {
 
 /// All that names an allocation.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct Ticket {
+pub(crate) struct Ticket {
     pub pool: u64,
     pub serial: u64,
     pub offset: usize,

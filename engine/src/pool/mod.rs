@@ -1,7 +1,7 @@
 //! Pools: shared memory with an allocator, which processes on one host pass to each other.
 
 mod claims;
-mod handle;
+pub(crate) mod handle;
 mod heap;
 mod ledger;
 mod transfer;

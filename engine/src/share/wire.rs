@@ -27,18 +27,18 @@ pub(super) fn new_socket(flags: SockFlag) -> nix::Result<OwnedFd> {
     socket(AddressFamily::Unix, SockType::SeqPacket, flags | SockFlag::SOCK_CLOEXEC, None)
 }
 
-pub(super) fn pack_request(owner: u64, grant: u64) -> Vec<u8> {
+pub(crate) fn pack_request(owner: u64, grant: u64) -> Vec<u8> {
     let mut out = Writer::new(REQUEST, owner);
     out.put(grant.to_le_bytes());
     out.finish()
 }
 
-pub(super) fn unpack_request(bytes: &[u8]) -> Result<u64> {
+pub(crate) fn unpack_request(bytes: &[u8]) -> Result<u64> {
     Reader::new(REQUEST, bytes)?.take().map(u64::from_le_bytes)
 }
 
 /// A reply's descriptors are the memory's and then, if the key has one, its lock's.
-pub(super) struct Reply {
+pub(crate) struct Reply {
     /// Why the memory may not be mapped, or empty.
     pub refusal: String,
     /// Where the key's range starts in the memory's file.

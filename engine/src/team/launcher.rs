@@ -10,7 +10,7 @@ use crate::Result;
 pub(super) type Variables<'a> = &'a dyn Fn(&str) -> Result<Option<String>>;
 
 #[derive(Debug, PartialEq, Eq)]
-pub(super) struct Place {
+pub(crate) struct Place {
     pub rank: usize,
     pub size: usize,
     pub venue: Venue,

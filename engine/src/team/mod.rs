@@ -5,9 +5,9 @@
 
 mod hub;
 mod join;
-mod launcher;
+pub(crate) mod launcher;
 mod member;
-mod note;
+pub(crate) mod note;
 mod venue;
 
 use std::fmt;

@@ -12,7 +12,7 @@ const FORMAT: Format = Format { kind: 9, version: 1, name: "team message" };
 const MAX_REASON: usize = 1000;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(super) enum Note {
+pub(crate) enum Note {
     /// A rank's first, with the port of its listener. The answer is `Welcome` or `Refused`.
     Hello {
         rank: u32,
@@ -38,7 +38,7 @@ pub(super) enum Note {
 
 /// Something that all ranks do together.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Step {
+pub(crate) enum Step {
     Join,
     Allocate(u64),
     Leave,

@@ -18,7 +18,7 @@ const PORTS: Range<u16> = 20000..29000;
 const PORTS_PER_JOB: usize = 8;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(super) struct Venue {
+pub(crate) struct Venue {
     /// Names and addresses of one host. There is at least one.
     pub hosts: Vec<String>,
     pub port: Option<u16>,

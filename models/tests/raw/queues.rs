@@ -18,10 +18,10 @@ pub const UIDX: u32 = 0x1234;
 pub const CQ_NAME: u64 = 0xc0;
 pub const QP_NAME: u64 = 0x90;
 /// Where things lie in `Rig::rings`. Receive entries have two segments.
-const SEND_RING: usize = RECEIVES as usize * 32;
+pub const SEND_RING: usize = RECEIVES as usize * 32;
 const CQ_RING: usize = 4096;
-const QP_RECORD: usize = 8192;
-const CQ_RECORD: usize = 8192 + 64;
+pub const QP_RECORD: usize = 8192;
+pub const CQ_RECORD: usize = 8192 + 64;
 
 pub struct Rig {
     pub node: Node,

@@ -127,6 +127,11 @@ impl CompletionQueue {
         Ok(dump.0)
     }
 
+    #[cfg(fuzzing)]
+    pub(crate) fn place(&self) -> Option<trace::Place> {
+        self.ring.place()
+    }
+
     /// Destroys a queue pair. Each request that it had outstanding still ends here: as the device
     /// had reported it, or else as [`Status::Flushed`]. If this fails, the queue pair remains.
     pub fn destroy_qp(&mut self, id: QpId) -> Result<()> {

@@ -3,6 +3,7 @@
 mod barriers;
 mod bench;
 mod bindings;
+mod fuzz;
 mod guest;
 mod halo;
 mod oracle;
@@ -25,6 +26,8 @@ enum Task {
     Bench(bench::Options),
     /// Lint the C and Go bindings, and run them against a Rust peer
     Bindings,
+    /// Build the fuzz targets, and run each for a while
+    Fuzz(fuzz::Options),
     /// Generate the C header
     Header,
     /// Build and install the C library, its header and its pkg-config file
@@ -49,6 +52,7 @@ fn main() -> ExitCode {
         Task::Barriers(options) => barriers::run(&options),
         Task::Bench(options) => bench::run(&options),
         Task::Bindings => bindings::run(),
+        Task::Fuzz(options) => fuzz::run(&options),
         Task::Header => bindings::header::run(),
         Task::Install(options) => bindings::install::run(&options),
         Task::Package(options) => package::run(&options),

@@ -24,7 +24,7 @@ pub const SENDS: u32 = 8;
 const RECEIVES: u32 = 4;
 const SQ_SLOTS: u32 = 768;
 /// Two packets before the wrap.
-const FIRST_PSN: u32 = 0xff_fffe;
+pub const FIRST_PSN: u32 = 0xff_fffe;
 
 /// A row of the retransmission table: where an entry starts, its first PSN and the next entry's.
 pub type Row = (u32, u32, u32);
@@ -35,12 +35,12 @@ pub struct Rig {
     channel: File,
     pub context: bnxt::UctxResp,
     pub send_ring: Pages,
-    receive_ring: Pages,
+    pub receive_ring: Pages,
     cq_ring: Pages,
     pub data: Pages,
-    pd: u32,
+    pub pd: u32,
     doorbell: (Pages, u64),
-    key: u32,
+    pub key: u32,
     pub cq: (uverbs::CreateCqResp, bnxt::CqResp),
     pub qp: uverbs::CreateQpResp,
     /// None of these wraps. `tail` is in the doorbell's unit.

@@ -1,0 +1,37 @@
+//! Sequences of safe API calls, with drops and forgets in any order.
+
+mod engine;
+mod operations;
+mod verbs;
+
+use std::any::Any;
+
+use crate::support::{Input, world};
+
+pub fn run(bytes: &[u8]) {
+    let input = &mut Input::new(bytes);
+    match input.below(4) {
+        0 | 1 => world::run(0, |world| verbs::tell(world, input)),
+        2 => world::run(0, |world| engine::tell(world, input, false)),
+        // An engine that shares memory has a socket named by chance, which no other process may have.
+        _ => world::run(std::process::id().into(), |world| engine::tell(world, input, true)),
+    }
+}
+
+/// Things that were forgotten. They are dropped after all else, lest a long run exhaust the process.
+#[derive(Default)]
+struct Limbo(Vec<Box<dyn Any>>);
+
+impl Limbo {
+    /// Drops or forgets a thing.
+    fn lose(&mut self, input: &mut Input<'_>, thing: impl Any) {
+        if input.one_in(3) {
+            self.0.push(Box::new(thing));
+        }
+    }
+
+    fn lose_one(&mut self, input: &mut Input<'_>, things: &mut Vec<impl Any>) {
+        let thing = input.take_from(things);
+        self.lose(input, thing);
+    }
+}
