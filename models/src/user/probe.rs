@@ -7,16 +7,13 @@ use std::sync::OnceLock;
 
 use bellpull_providers::seam::Protection;
 use memmap2::MmapOptions;
+use nix::errno::Errno;
 
 use super::page_size;
 
 /// Probes this process.
 pub(super) fn accessible(pages: Range<u64>, protection: Protection) -> bool {
-    if populating_tells() { populate(pages, protection) } else { listed_here(pages, protection) }
-}
-
-fn listed_here(pages: Range<u64>, protection: Protection) -> bool {
-    listed(&read_maps("/proc/self/maps".as_ref()), pages, protection)
+    if populating_tells() { populate(pages, protection) } else { touch(pages, protection) }
 }
 
 pub(super) fn read_maps(path: &Path) -> String {
@@ -32,6 +29,26 @@ fn populate(pages: Range<u64>, protection: Protection) -> bool {
     let len = (pages.end - pages.start) as usize;
     // SAFETY: populating changes no byte and no mapping, and fails cleanly on any address.
     unsafe { libc::madvise(pages.start as *mut c_void, len, advice) == 0 }
+}
+
+/// The same for any kernel, a page at a time: a futex call reads a word, or adds 0 to it.
+fn touch(pages: Range<u64>, protection: Protection) -> bool {
+    let add_nothing = libc::FUTEX_OP(libc::FUTEX_OP_ADD, 0, libc::FUTEX_OP_CMP_EQ, -1);
+    let ours = 0_u32;
+    let ours = (&raw const ours).expose_provenance() as u64;
+    pages.step_by(page_size() as usize).all(|page| {
+        let (operation, first, second, argument) = match protection {
+            Protection::Read => (libc::FUTEX_CMP_REQUEUE, page, ours, 0),
+            Protection::ReadWrite => (libc::FUTEX_WAKE_OP, ours, page, add_nothing),
+        };
+        let operation = operation | libc::FUTEX_PRIVATE_FLAG;
+        // SAFETY: neither call changes a byte, and both fail cleanly on any address. At worst a
+        // thread that waits on the word wakes early, which every user of a futex must allow for.
+        let result = unsafe {
+            libc::syscall(libc::SYS_futex, first, operation, 0, 0_usize, second, argument)
+        };
+        matches!(Errno::result(result), Ok(_) | Err(Errno::EAGAIN))
+    })
 }
 
 /// Older kernels refuse every request to populate, and emulators grant every one.
@@ -65,16 +82,29 @@ mod tests {
     use super::*;
 
     #[test]
-    fn both_probes_see_rights_and_holes() {
+    fn both_probes_see_rights_and_holes_and_change_nothing() {
         let page = page_size();
         let anonymous = || MmapOptions::new().len(page as usize).map_anon().unwrap();
-        let (writable, readable) = (anonymous(), anonymous().make_read_only().unwrap());
+        let (mut writable, readable) = (anonymous(), anonymous().make_read_only().unwrap());
+        writable.fill(7);
         let at = |start: *const u8| start as u64..start as u64 + page;
-        for probe in [accessible, listed_here] {
+        for probe in [accessible, touch] {
             assert!(probe(at(writable.as_ptr()), Protection::ReadWrite));
+            assert!(probe(at(writable.as_ptr()), Protection::Read));
             assert!(probe(at(readable.as_ptr()), Protection::Read));
             assert!(!probe(at(readable.as_ptr()), Protection::ReadWrite));
             assert!(!probe(0..page, Protection::Read));
+            assert!(!probe(0..page, Protection::ReadWrite));
         }
+        assert!(writable.iter().all(|&byte| byte == 7));
+    }
+
+    #[test]
+    fn a_list_of_mappings_shows_rights_and_holes() {
+        let maps = "10000-20000 rw-p 0\n20000-30000 r--p 0\n40000-50000 rw-s 0 /a b\n";
+        assert!(listed(maps, 0x10000..0x20000, Protection::ReadWrite));
+        assert!(listed(maps, 0x10000..0x30000, Protection::Read));
+        assert!(!listed(maps, 0x10000..0x30000, Protection::ReadWrite));
+        assert!(!listed(maps, 0x20000..0x50000, Protection::Read));
     }
 }

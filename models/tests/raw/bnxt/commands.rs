@@ -34,10 +34,11 @@ fn the_table_after_the_ring_is_pinned_too() {
     for model in CHIPS {
         let rig = Rig::new(model);
         assert_eq!(rig.cq.0.cqe, CQES + 1);
-        // A ring of 64 KiB, and after it a mapping that cannot be written.
-        let memory = MmapOptions::new().len(2 << 16).map_anon().unwrap();
-        let start = memory.as_ptr().expose_provenance() as u64;
-        // SAFETY: the second half of the mapping is never accessed.
+        // A ring of 64 KiB, with as much to spare before it, and after it what cannot be written.
+        let memory = MmapOptions::new().len(3 << 16).map_anon().unwrap();
+        let spare = memory.as_ptr().expose_provenance() as u64;
+        let start = spare + (1 << 16);
+        // SAFETY: the last third of the mapping is never accessed.
         let guarded = unsafe { libc::mprotect((start + (1 << 16)) as _, 1 << 16, libc::PROT_READ) };
         assert_eq!(guarded, 0);
         let create = |qpsva, entries: u32| {
@@ -48,7 +49,7 @@ fn the_table_after_the_ring_is_pinned_too() {
             created.map(drop)
         };
         assert_eq!(create(start, 512), Err(EFAULT));
-        assert_eq!(create(start + 64, 160), Err(EINVAL));
+        assert_eq!(create(spare + 64, 160), Err(EINVAL));
         assert_eq!(create(start, 256), Ok(()));
     }
 }
