@@ -29,3 +29,9 @@ pub fn devices() -> Vec<String> {
 pub fn in_guest() -> bool {
     env::var_os("BELLPULL_TEST_GUEST").is_some()
 }
+
+/// Whether the CPU is emulated, there or by `cargo xtask aarch64`. Cases then do less, and allow
+/// more time.
+pub fn is_emulated() -> bool {
+    in_guest() || env::var_os("BELLPULL_TEST_EMULATED").is_some()
+}

@@ -25,7 +25,7 @@ mod memory_rules;
 use std::time::Duration;
 
 pub use allocator::{Counting, allocations_in};
-pub use devices::{devices, in_guest};
+pub use devices::{devices, in_guest, is_emulated};
 pub use harness::{Case, Outcome, Stop, run, run_on_devices, trial};
 
 /// The deadline of a wait that should succeed. It is reached only by a test that fails.

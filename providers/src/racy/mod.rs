@@ -92,7 +92,6 @@ mod tests {
 
     /// Stored twice, a lock or a signal would come back after its reader had cleared it.
     #[test]
-    #[cfg(target_arch = "x86_64")]
     fn a_word_is_stored_once() {
         use std::sync::atomic::Ordering::Relaxed;
         use std::sync::atomic::{AtomicBool, AtomicU64};
@@ -116,19 +115,39 @@ mod tests {
         });
     }
 
-    /// A run under the sanitizer means something only if this is caught.
+    /// A run under the sanitizer means something only if these are caught.
     #[test]
     #[cfg(asan)]
     fn the_sanitizer_sees_into_the_assembly() {
-        if std::env::var_os("BELLPULL_TEST_OVERRUN").is_some() {
-            let short = std::hint::black_box(vec![0_u8; 8]);
-            // SAFETY: this is the fault, and the sanitizer ends the process before it happens.
-            return unsafe { read(short.as_ptr(), &mut [0; 9]) };
+        const PLANT: &str = "BELLPULL_TEST_PLANT";
+        if let Ok(fault) = std::env::var(PLANT) {
+            let mut short = std::hint::black_box(vec![0_u64; 8]);
+            let start = short.as_mut_ptr();
+            if fault == "free" {
+                drop(short);
+            }
+            // SAFETY: these are the faults, and the sanitizer ends the process before each happens.
+            return unsafe {
+                match &*fault {
+                    "read" => read(start.cast(), &mut [0; 65]),
+                    "word" => write(start.add(8).cast(), &[0; 8]),
+                    "atomic" => _ = fetch_add(start.add(8), 1),
+                    "blocks" => update_blocks(start.cast(), 2, |_, block| block),
+                    _ => write(start.cast(), &[0; 64]),
+                }
+            };
         }
-        let mut child = std::process::Command::new(std::env::current_exe().unwrap());
-        child.arg("sees_into_the_assembly").env("BELLPULL_TEST_OVERRUN", "1");
-        let report = child.env("ASAN_OPTIONS", "symbolize=0").output().unwrap().stderr;
-        assert!(String::from_utf8_lossy(&report).contains("ERROR: AddressSanitizer"));
+        for fault in ["read", "word", "atomic", "blocks", "free"] {
+            let mut child = std::process::Command::new(std::env::current_exe().unwrap());
+            child.arg("sees_into_the_assembly").env(PLANT, fault);
+            let report = child.env("ASAN_OPTIONS", "symbolize=0").output().unwrap().stderr;
+            let report = String::from_utf8_lossy(&report);
+            let kind = if fault == "free" { "heap-use-after-free" } else { "after 64-byte region" };
+            assert!(
+                report.contains("AddressSanitizer") && report.contains(kind),
+                "{fault}: {report}"
+            );
+        }
     }
 
     #[test]

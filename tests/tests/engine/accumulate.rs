@@ -2,7 +2,7 @@
 
 use bellpull::verbs::DeviceKind;
 use bellpull::{Accumulation, Reduce};
-use bellpull_tests::{Outcome, assert_same, in_guest, pattern};
+use bellpull_tests::{Outcome, assert_same, is_emulated, pattern};
 use fastrand::Rng;
 
 use crate::child::{Child, Part};
@@ -32,7 +32,7 @@ fn matches_the_reference(setting: &Setting, thresholds: &[usize]) -> Outcome {
         rng.shuffle(&mut counts);
         let cases = kind.operations().iter().flat_map(|&op| (0..4).map(move |sides| (op, sides)));
         for ((op, sides), &count) in cases.zip(counts.iter().cycle()) {
-            if in_guest() && rng.usize(..16) > 0 {
+            if is_emulated() && rng.usize(..16) > 0 {
                 continue;
             }
             let [far, near] = [1, 2].map(|side| shape(&mut rng, count, sides & side != 0));

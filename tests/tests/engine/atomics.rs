@@ -6,7 +6,7 @@ use std::thread;
 use bellpull::ErrorKind::{PermissionDenied, Unsupported};
 use bellpull::verbs::Atomicity;
 use bellpull::{Path, Reduce, Signal};
-use bellpull_tests::{Outcome, in_guest, pattern};
+use bellpull_tests::{Outcome, is_emulated, pattern};
 use fastrand::Rng;
 
 use crate::reference::{Place, TYPES};
@@ -19,7 +19,7 @@ pub fn match_the_reference(setting: &Setting) -> Outcome {
     for kind in TYPES {
         let operations = kind.operations().iter().copied().map(Some).chain([None, None]);
         for (op, offset) in operations.flat_map(|op| (8..16usize).map(move |offset| (op, offset))) {
-            if !offset.is_multiple_of(kind.width) || in_guest() && rng.usize(..4) > 0 {
+            if !offset.is_multiple_of(kind.width) || is_emulated() && rng.usize(..4) > 0 {
                 continue;
             }
             let [held, mut first, second] = [(); 3].map(|()| kind.draw(&mut rng));

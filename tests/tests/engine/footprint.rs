@@ -6,7 +6,7 @@ use std::time::Duration;
 use bellpull::ErrorKind::TimedOut;
 use bellpull::verbs::DeviceKind;
 use bellpull::{Engine, Reduce, Signal};
-use bellpull_tests::{Counting, Outcome, allocations_in, in_guest};
+use bellpull_tests::{Counting, Outcome, allocations_in, is_emulated};
 use nix::sys::resource::{UsageWho, getrusage};
 use nix::sys::time::TimeValLike;
 
@@ -19,7 +19,7 @@ static ALLOCATOR: Counting = Counting;
 /// A million on `soft`. A model or the guest would take minutes, as would a path that keeps changing.
 fn a_great_many(setting: &Setting, engine: &Engine) -> usize {
     match (kind_of(engine), setting.way) {
-        (DeviceKind::Embedded | DeviceKind::Hardware, Way::Rdma | Way::P2p) => 1_000_000,
+        (DeviceKind::Embedded | DeviceKind::Hardware, Way::Rdma | Way::P2p) => rounds(1_000_000),
         _ => rounds(10_000),
     }
 }
@@ -120,6 +120,6 @@ pub fn idler(Part { setting, .. }: &Part) -> Outcome {
         refused(waiter.wait_until(&target.memory, 8, WHILE, |word| word != 0), TimedOut);
     });
     let used = cpu()? - before;
-    assert!(used < WHILE / if in_guest() { 2 } else { 20 }, "{used:?} of CPU in {WHILE:?}");
+    assert!(used < WHILE / if is_emulated() { 2 } else { 20 }, "{used:?} of CPU in {WHILE:?}");
     Ok(())
 }

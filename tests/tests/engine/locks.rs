@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use bellpull::ErrorKind::{PeerFailed, TimedOut};
 use bellpull::{Path, Reduce};
-use bellpull_tests::{Outcome, PATIENCE, in_guest};
+use bellpull_tests::{Outcome, PATIENCE, is_emulated};
 
 use crate::child::{Child, Part};
 use crate::rig::{Origin, Setting, Target, poll_until, refused};
@@ -58,7 +58,7 @@ pub fn stopped_holder(setting: &Setting) -> Outcome {
 }
 
 fn target_timeout() -> Duration {
-    Duration::from_secs(if in_guest() { 4 } else { 2 })
+    Duration::from_secs(if is_emulated() { 4 } else { 2 })
 }
 
 /// Stops a child again and again, until it is caught with the lock.

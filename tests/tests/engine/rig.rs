@@ -9,7 +9,7 @@ use bellpull::{
     Access, Accumulation, Engine, EngineOptions, Error, ErrorKind, Grant, Memory, MemoryOptions,
     Path, Peer, PeerId, PeerOptions, RemoteKey, Server, Worker, WorkerOptions,
 };
-use bellpull_tests::{Outcome, PATIENCE, in_guest};
+use bellpull_tests::{Outcome, PATIENCE, is_emulated};
 use fastrand::Rng;
 
 pub const READ_WRITE: Access = Access::READ.union(Access::WRITE);
@@ -181,7 +181,7 @@ pub fn kind_of(engine: &Engine) -> DeviceKind {
 
 /// A count of repetitions, cut down for the guest's emulated CPU.
 pub fn rounds(count: usize) -> usize {
-    if in_guest() { count.div_ceil(10) } else { count }
+    if is_emulated() { count.div_ceil(10) } else { count }
 }
 
 /// Drives a worker until `condition` holds.

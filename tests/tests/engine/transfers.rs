@@ -7,7 +7,7 @@ use std::time::Duration;
 use bellpull::ErrorKind::{Closed, InvalidInput, Malformed, QueueFull, Unsupported};
 use bellpull::verbs::{DeviceKind, DmaBuf};
 use bellpull::{Access, Signal, WorkerOptions};
-use bellpull_tests::{Outcome, PATIENCE, Stop, assert_same, in_guest, pattern};
+use bellpull_tests::{Outcome, PATIENCE, Stop, assert_same, is_emulated, pattern};
 use nix::sys::memfd::{MFdFlags, memfd_create};
 
 use crate::rig::{
@@ -17,7 +17,7 @@ use crate::rig::{
 pub fn every_source_and_size_arrives_whole(setting: &Setting) -> Outcome {
     // Around a word, an inline request and each size of bounce buffer, and past the most of those.
     let sizes = [0, 1, 8, 9, 64, 65, 2048, 2049, 131_072, 131_073, 2_500_001];
-    round_trips(setting, &sizes[..sizes.len() - usize::from(in_guest())])
+    round_trips(setting, &sizes[..sizes.len() - usize::from(is_emulated())])
 }
 
 pub fn beyond_the_message_limit(setting: &Setting) -> Outcome {

@@ -9,7 +9,7 @@ use bellpull::{
     Access, Engine, EngineOptions, Error, ErrorKind, Event, Grant, Memory, MemoryOptions, Path,
     Peer, PeerId, RemoteKey, Server, Worker, text,
 };
-use bellpull_tests::{Outcome, PATIENCE, in_guest};
+use bellpull_tests::{Outcome, PATIENCE, is_emulated};
 use nix::poll::{PollFd, PollFlags, poll};
 
 pub const ALL: Access = Access::READ.union(Access::WRITE).union(Access::ATOMIC);
@@ -54,7 +54,7 @@ impl Setting {
 
     /// With a timeout that a case can wait out.
     pub fn impatient(&self) -> Self {
-        Self { timeout: Duration::from_secs(if in_guest() { 3 } else { 2 }), ..self.clone() }
+        Self { timeout: Duration::from_secs(if is_emulated() { 3 } else { 2 }), ..self.clone() }
     }
 
     /// Checks that a report was on time, with room for a busy host.

@@ -1,6 +1,6 @@
 //! The main job: a file there and back, and a counter that several processes share.
 
-use bellpull_tests::{Outcome, assert_same, in_guest, pattern};
+use bellpull_tests::{Outcome, assert_same, is_emulated, pattern};
 
 use crate::rig::{Server, finish, run};
 
@@ -36,7 +36,7 @@ fn a_large_file(flags: &str, path: &str) -> Outcome {
 }
 
 fn four_adders(flags: &str, path: &str) -> Outcome {
-    let repeat: u64 = if in_guest() { 500 } else { 5_000 };
+    let repeat: u64 = if is_emulated() { 500 } else { 5_000 };
     let server = Server::start("4k", flags)?;
     let addends = [1, 1 << 16, 1 << 32, 1 << 48];
     let adders = addends.map(|value: u64| {
