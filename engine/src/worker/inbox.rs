@@ -1,11 +1,16 @@
 //! How other threads get a worker's attention.
 
 use std::collections::BTreeSet;
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::atomic::Ordering;
+use std::sync::{Arc, Weak};
+#[cfg(not(all(test, loom)))]
+use std::sync::{Mutex, atomic::AtomicBool};
 
-use crate::control::Bell;
-use crate::{PeerId, Result, lock, verbs};
+#[cfg(all(test, loom))]
+use super::interleavings::{AtomicBool, Bell, Mutex, lock};
+use crate::{PeerId, Result, verbs};
+#[cfg(not(all(test, loom)))]
+use crate::{control::Bell, lock};
 
 /// The most failures of queue pairs that wait for a worker. Later ones are dropped: what they
 /// report shows as a timeout too.

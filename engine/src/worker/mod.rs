@@ -4,6 +4,8 @@ mod bounce;
 mod connect;
 mod failure;
 mod inbox;
+#[cfg(all(test, loom))]
+mod interleavings;
 mod lane;
 mod link;
 mod offer;
