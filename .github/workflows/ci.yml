@@ -29,9 +29,6 @@ jobs:
       options: --privileged --init --shm-size 1g
     steps:
       - uses: actions/checkout@v4
-        with:
-          # Cargo cannot install by git URL from a shallow clone.
-          fetch-depth: 0
       - uses: mamba-org/setup-micromamba@v2
         with:
           micromamba-binary-path: /usr/local/bin/micromamba
