@@ -85,7 +85,7 @@ impl DeviceFlags {
     pub fn to_words(&self) -> Vec<String> {
         let mut words: Vec<_> =
             self.names().iter().map(|name| format!("--device={name}")).collect();
-        words.extend(self.timeout.map(|timeout| format!("--timeout={}ns", timeout.as_nanos())));
+        words.extend(self.timeout.map(|timeout| format!("--timeout={timeout:?}")));
         words.extend(self.loss.map(|loss| format!("--loss={loss}")));
         words.extend(self.seed.map(|seed| format!("--seed={seed}")));
         words.extend(self.path.words.iter().cloned());
