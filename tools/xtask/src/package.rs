@@ -9,7 +9,7 @@ use clap::ValueEnum;
 
 use crate::oracle::{packages, process};
 use crate::tool;
-use crate::workspace::{Workspace, cargo, show};
+use crate::workspace::{Workspace, cargo, first_example, show};
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -138,10 +138,9 @@ impl Trial<'_> {
     }
 
     fn example(&self) -> Result<()> {
-        let readme = fs::read_to_string(self.workspace.root.join("README.md"))?;
-        let block = readme.split_once("```rust\n").and_then(|(_, rest)| rest.split_once("```"));
+        let example = first_example(&self.workspace.root.join("README.md"), "rust")?;
         show(self.cargo(self.outside).args(["init", "--name=newcomer", "--vcs=none"]))?;
-        fs::write(self.outside.join("src/main.rs"), block.context("the README has no example")?.0)?;
+        fs::write(self.outside.join("src/main.rs"), example)?;
         show(self.cargo(self.outside).args(["add", "bellpull", "--git", &self.url()]))?;
         show(self.cargo(self.outside).arg("build"))?;
         let printed = process::run(&mut Command::new(self.cache("target/debug/newcomer")))?;

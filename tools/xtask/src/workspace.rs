@@ -1,8 +1,8 @@
 //! The checkout that this program was built in.
 
-use std::env;
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::{env, fs};
 
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
@@ -32,6 +32,13 @@ pub fn cargo(directory: &Path) -> Command {
     let mut cargo = Command::new(env::var_os("CARGO").unwrap_or_else(|| "cargo".into()));
     cargo.current_dir(directory);
     cargo
+}
+
+/// The first block of code in `language` on a page of the manual.
+pub fn first_example(page: &Path, language: &str) -> Result<String> {
+    let (text, fence) = (fs::read_to_string(page)?, format!("```{language}\n"));
+    let block = text.split_once(&fence).and_then(|(_, rest)| rest.split_once("```"));
+    Ok(block.with_context(|| format!("{} has no {language} example", page.display()))?.0.into())
 }
 
 /// Runs a command that must succeed, and lets it print as it goes.

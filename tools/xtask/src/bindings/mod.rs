@@ -13,7 +13,7 @@ use anyhow::{Context, Result, ensure};
 
 use crate::oracle::{packages, process};
 use crate::tool;
-use crate::workspace::{Workspace, cargo, show};
+use crate::workspace::{Workspace, cargo, first_example, show};
 
 const DEVICES: &[&str] = &["soft", "mlx5-model", "bnxt-p7-model"];
 const C_PROGRAM: &str = "bindings/c/tests/check.c";
@@ -38,6 +38,7 @@ pub fn run() -> Result<u8> {
     let installation = Installation { root, prefix, peer: built.join("examples/peer") };
     installation.check_exports()?;
     installation.check_c()?;
+    installation.check_manual()?;
     installation.check_go(packages::install_conda(
         target.join("bindings/go"),
         &["go-nocgo"],
@@ -91,6 +92,14 @@ impl Installation {
             self.run_against_rust(name, "passes")?;
         }
         Ok(())
+    }
+
+    fn check_manual(&self) -> Result<()> {
+        let (source, program) = (self.prefix.join("hello.c"), self.prefix.join("hello"));
+        fs::write(&source, first_example(&self.root.join("docs/bindings.md"), "c")?)?;
+        let mut cc = self.command("cc");
+        cc.args(WARNINGS).arg(source).args(self.flags(&["--cflags", "--libs"])?);
+        show(cc.arg("-o").arg(program))
     }
 
     fn check_go(&self, tools: PathBuf) -> Result<()> {
