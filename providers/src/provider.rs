@@ -143,7 +143,7 @@ pub(crate) trait CompletionRing: Send {
 ///
 /// Each write returns the request's *position*: a number of the provider's choosing that the
 /// request's [`Cqe`] will repeat. Those of outstanding requests differ modulo the queue's count of
-/// positions in [`NewQp`].
+/// positions in [`NewQp`], from each other and from that of the last request to end.
 pub(crate) trait WorkQueues: Send {
     /// The queue pair has reached RTS.
     fn connected(&mut self, _path: &Path) {}
@@ -271,8 +271,8 @@ pub(crate) struct Wqe {
     pub compare: u64,
 }
 
-/// The device's word that a request has ended, and with it all earlier ones in the same queue.
-/// None of it is trusted.
+/// The device's word that a request has ended, and with it the unsignaled ones before it in the same
+/// queue. None of it is trusted.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Cqe {
     /// The [`QpId::index`] of the queue pair.

@@ -82,11 +82,17 @@ impl Queues {
                 handle,
                 number,
                 queues: AnyWorkQueues::Mlx5(queues),
-                send_positions: blocks,
-                receive_positions: shape.entries.max(1),
+                send_positions: two_laps(blocks),
+                receive_positions: two_laps(shape.entries),
             })
         }
     }
+}
+
+/// The positions of a ring. It can fill to the last entry, so with only one lap of them a repeated
+/// completion could pass for that of the request which has just taken its place.
+fn two_laps(entries: u32) -> u32 {
+    (2 * entries).clamp(2, 2 * MAX_BLOCKS)
 }
 
 impl WorkQueues for Queues {

@@ -7,9 +7,10 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
-use super::queue_pair::Qp;
+use super::queue_pair::{Qp, State};
 use super::{
-    Completion, CqOptions, Device, Operation, ProtectionDomain, QpId, QpOptions, QueuePair, Status,
+    Completion, CqOptions, Device, DeviceKind, Operation, ProtectionDomain, QpId, QpOptions,
+    QueuePair, Status,
 };
 use crate::dispatch::AnyCompletionRing;
 use crate::dump::Dump;
@@ -163,8 +164,10 @@ impl CompletionQueue {
     /// Takes the next completion, without waiting. Those of one send or receive queue come in the
     /// order of posting.
     ///
-    /// A failed request is a completion too. An error means that the device wrote an entry that
-    /// fits no outstanding request, or would not stop a queue pair that has failed.
+    /// A failed request is a completion too. An error means that the device has garbled, skipped,
+    /// repeated or reordered a completion, or would not stop a queue pair that has failed. If the
+    /// entry names a queue pair, that fails, and its requests follow as [`Status::Flushed`]: on
+    /// rxe, once it is destroyed.
     #[inline(always)]
     pub fn poll(&mut self) -> Result<Option<Completion>> {
         if self.backlog.is_empty() {
@@ -276,7 +279,7 @@ impl CompletionQueue {
             if ended.summary.is_reported() {
                 return Some(ended.into_success(qp.id));
             }
-            // Only a signaled request holds a buffer, so there is nothing to drop.
+            // Only a reported request holds a buffer, so there is nothing to drop.
             std::mem::forget(ended);
         } else {
             self.stray(index, position);
@@ -284,12 +287,29 @@ impl CompletionQueue {
         None
     }
 
+    /// Deals with an entry for a request whose turn it is not. Nothing tells what has become of the
+    /// queue pair's requests, so the device is stopped, and they are flushed without its help.
     #[cold]
     fn stray(&mut self, index: u32, position: u32) {
-        let device = self.device.name();
-        let error =
-            error!(DeviceFailed, "{device} completed entry {position} of queue pair index {index}");
-        self.backlog.push_back(Err(error.remedy("no such request is outstanding")));
+        let qp = self.qps.get_mut(index as usize).and_then(Option::as_deref_mut);
+        // After such a flush the device's own entries are all stray, and are no news.
+        if qp.as_ref().is_none_or(|qp| qp.state != State::Failed) {
+            self.backlog.push_back(Err(error!(
+                DeviceFailed,
+                "{} has skipped, repeated or invented a completion: entry {position} of queue pair \
+                 index {index} came out of turn",
+                self.device.name()
+            )));
+        }
+        match qp {
+            // `rxe_qp_error` does not wait for a copy that has begun. Only a destruction does.
+            Some(qp) if self.device.kind() == DeviceKind::Kernel => {
+                qp.close();
+                qp.stop().ok();
+            }
+            Some(qp) => qp.flush(&mut self.backlog),
+            None => {}
+        }
     }
 
     #[cold]
@@ -335,5 +355,82 @@ impl fmt::Debug for CompletionQueue {
             .field("depth", &self.depth)
             .field("queue_pairs", &self.qps.iter().flatten().count())
             .finish()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::super::{DeviceOptions, Progress, Request, open_device};
+    use super::*;
+    use crate::ErrorKind;
+    use crate::provider::Queue;
+
+    /// A queue pair whose peer is not connected, so that the device completes nothing by itself.
+    fn unanswered() -> Result<(ProtectionDomain, CompletionQueue, QpId)> {
+        let mut options = DeviceOptions::named("soft");
+        (options.address, options.progress) = (Some(([127, 0, 0, 1], 0).into()), Progress::Manual);
+        let device = open_device(&options, Vec::new())?;
+        let (domain, mut cq) = (device.create_pd()?, device.create_cq(&CqOptions::default())?);
+        let [near, far] = [(); 2].map(|()| cq.create_qp(&domain, &QpOptions::default()));
+        let (near, far) = (near?, cq.qp(far?)?.endpoint().clone());
+        cq.qp(near)?.connect(&far)?;
+        Ok((domain, cq, near))
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
+
+        /// The device tells the truth for a while, and then names any request.
+        #[test]
+        fn whatever_a_device_reports_each_buffer_returns_once_with_its_request(
+            queue in prop::sample::select(&[Queue::Send, Queue::Receive][..]),
+            holds in prop::collection::vec(any::<bool>(), 1..10),
+            honest in 0..5usize,
+            lies in prop::collection::vec((0..11u32, prop::bool::weighted(0.2)), 1..4),
+        ) {
+            let (domain, mut cq, id) = unanswered()?;
+            let (pool, mut owed) = (domain.create_buffers(10, 1)?, Vec::new());
+            for (number, holds) in (0..).zip(holds) {
+                let (mut qp, mut buffer) = (cq.qp(id)?, pool.take().unwrap());
+                buffer[0] = number as u8;
+                match queue {
+                    Queue::Receive => qp.post_receive(number, buffer)?,
+                    Queue::Send if holds => qp.post(Request::send(buffer).id(number))?,
+                    Queue::Send => qp.post(Request::send(()).id(number).signaled(false))?,
+                }
+                owed.extend((holds || queue == Queue::Receive).then_some(number));
+            }
+
+            let truths = owed.iter().take(honest).map(|&number| (number as u32, false));
+            let entries: Vec<_> = truths.chain(lies).collect();
+            for &(position, failed) in &entries {
+                let kind = match (failed, queue) {
+                    (true, _) => CqeKind::Failed { queue, status: Status::Fatal, vendor_error: 0 },
+                    (_, Queue::Send) => CqeKind::Sent,
+                    _ => CqeKind::Received { len: 1, immediate: None, written: false },
+                };
+                let completion = cq.complete(Cqe { qp: id.index(), position, kind });
+                cq.backlog.extend(completion.map(Ok));
+            }
+            cq.destroy_qp(id)?;
+
+            let (mut returned, mut errors) = (Vec::new(), 0);
+            while let Some(outcome) = cq.poll().transpose() {
+                let Ok(done) = outcome.inspect_err(|error| {
+                    assert_eq!(error.kind(), ErrorKind::DeviceFailed);
+                    errors += 1;
+                }) else {
+                    continue;
+                };
+                let is_vouched_for = errors == 0 && entries.contains(&(done.id as u32, false));
+                prop_assert!(is_vouched_for || !done.status.is_success(), "{done:?}");
+                returned.extend(done.buffer.map(|buffer| [done.id, buffer[0].into()]));
+            }
+            prop_assert_eq!(returned, Vec::from_iter(owed.iter().map(|&number| [number; 2])));
+            prop_assert_eq!((pool.available(), errors <= 1), (10, true));
+        }
     }
 }

@@ -21,7 +21,7 @@ impl Qp {
         Ok(())
     }
 
-    /// Ends the request that the device reported as failed. `None` if none is outstanding there.
+    /// Ends the request that the device reported as failed. `None` if it is not its turn.
     pub fn fail(
         &mut self,
         queue: Queue,
@@ -29,6 +29,7 @@ impl Qp {
         mut status: Status,
         vendor_error: u32,
     ) -> Option<Completion> {
+        let ended = self.ledger(queue).retire(position)?;
         if (queue, status) == (Queue::Send, Status::Flushed) {
             status = self.queues.status_of_flushed(position);
         }
@@ -36,7 +37,6 @@ impl Qp {
             Some(failure) => failure.ever_worked,
             None => self.first_failure(queue, position),
         };
-        let ended = self.ledger(queue).retire(position)?;
         // The two queues report in any order, so a flush can come before its cause.
         let is_cause = |known: Failure| known.status == Status::Flushed && status != known.status;
         if self.failure.is_none_or(is_cause) {
@@ -48,12 +48,12 @@ impl Qp {
         Some(ended.into_failure(self.id, status))
     }
 
-    /// Flushes both queues, for a device that does not. A buffer must not come back while the NIC
-    /// can still write it, so the kernel is asked first.
+    /// Flushes both queues, for a device that does not, or cannot be believed. A buffer must not
+    /// come back while the NIC can still write it, so the kernel is asked first.
     pub fn flush(&mut self, into: &mut VecDeque<Result<Completion>>) {
         self.close();
         if let Err(error) = self.stop() {
-            let error = error.remedy("its requests end when it is aborted or destroyed");
+            let error = error.remedy("its requests end at the latest when it is destroyed");
             return into.push_back(Err(error.about(self.domain.device().name())));
         }
         for queue in [Queue::Send, Queue::Receive] {

@@ -1,7 +1,8 @@
 //! The private record of a queue's outstanding requests.
 //!
 //! It lies outside DMA memory and is all that a completion is believed about: the device names a
-//! position, and the id, the operation and the buffer come from here.
+//! position, and the id, the operation and the buffer come from here. Even the position is believed
+//! only if it is that request's turn.
 
 use std::mem::ManuallyDrop;
 use std::sync::Arc;
@@ -158,23 +159,47 @@ impl Ledger {
         }
     }
 
-    /// Ends the request at `position`, and with it all before. `None` if none is outstanding there.
+    /// Ends the request at `position`, and with it all before. `None` if none is outstanding there,
+    /// or if one before it is still owed a completion of its own.
     #[inline(always)]
     pub fn retire(&mut self, position: u32) -> Option<Ended> {
-        let (head, tail) = (self.head, self.tail);
-        let slot = self.slot(position);
-        let number = slot.number;
-        if !(tail..head).contains(&number) {
+        // No slot has the tail's number while the queue is empty.
+        let number = self.slot(position).number;
+        if number != self.tail && !self.follows_only_unreported(position) {
             return None;
         }
+        let slot = self.slot(position);
         let ended = Ended { id: slot.id, summary: slot.summary, buffer: slot.buffer.take() };
         (self.tail, self.limit) = (number + 1, number + 1 + self.room);
         self.marks.retire_until(number + 1);
         Some(ended)
     }
 
+    /// Whether a request is outstanding at `position`, and nobody asked to hear of those before it.
+    ///
+    /// A count kept by each post would spare this walk, but would cost the posts more.
+    #[cold]
+    #[inline(never)]
+    fn follows_only_unreported(&self, position: u32) -> bool {
+        let (slots, tail) = (&*self.slots, self.tail);
+        let (before, from) = slots.split_at((position & self.mask) as usize);
+        if !(tail..self.head).contains(&from[0].number) {
+            return false;
+        }
+        // Between the requests lie slots that earlier laps used, whose numbers are out of range.
+        let earlier = tail..from[0].number;
+        let decides = |slot: &&Slot| {
+            slot.number == tail || slot.summary.is_reported() && earlier.contains(&slot.number)
+        };
+        let found = before.iter().rfind(decides).or_else(|| from.iter().rfind(decides));
+        found.is_some_and(|slot| !slot.summary.is_reported())
+    }
+
     /// Those of the outstanding requests, oldest first.
     pub fn positions(&self) -> Vec<u32> {
+        if self.outstanding() == 0 {
+            return Vec::new();
+        }
         let number = |&position: &u32| self.slots[position as usize].number;
         let is_outstanding = |position: &u32| (self.tail..self.head).contains(&number(position));
         let mut positions: Vec<_> = (0..=self.mask).filter(is_outstanding).collect();
@@ -207,29 +232,34 @@ mod tests {
     proptest! {
         /// Requests take one to four positions, as mlx5's do, and the device names any position.
         #[test]
-        fn agrees_with_a_plain_queue(steps in prop::collection::vec((0..3u8, 0..32u32), 0..400)) {
+        fn agrees_with_a_plain_queue(
+            steps in prop::collection::vec((0..3u8, 0..32u32, prop::bool::weighted(0.3)), 0..400),
+        ) {
             const DEPTH: usize = 7;
             let mut ledger = Ledger::new(32, Keeper::default().add_queue(Queue::Send));
             prop_assert!(!ledger.fits(1));
             ledger.open(DEPTH as u32);
-            let summary = Summary::new(Operation::Write, 0, true);
             let mut model = VecDeque::new();
             let mut next = u32::MAX - 40;
-            for (id, (action, number)) in (0u64..).zip(steps) {
+            for (id, (action, number, reported)) in (0u64..).zip(steps) {
                 prop_assert_eq!(ledger.fits(1), model.len() < DEPTH);
                 if action == 0 && ledger.fits(1) {
+                    let summary = Summary::new(Operation::Write, 0, reported);
                     ledger.push(ledger.head(), next, id, summary, None);
-                    model.push_back((next % 32, id));
+                    model.push_back((next % 32, id, reported));
                     next = next.wrapping_add(1 + number % 4);
-                } else {
-                    let found = model.iter().position(|&(position, _)| position == number);
-                    let expected = found.and_then(|index| model.drain(..=index).next_back());
-                    let ended = ledger.retire(number).map(|ended| (number, ended.id));
-                    prop_assert_eq!(ended, expected);
+                    continue;
                 }
+                let aimed = model.get(number as usize % 4).filter(|_| action == 1);
+                let position = aimed.map_or(number, |request| request.0);
+                let found = model.iter().position(|request| request.0 == position);
+                let due = found.filter(|&index| model.range(..index).all(|request| !request.2));
+                let expected = due.and_then(|index| model.drain(..=index).next_back());
+                let ended = ledger.retire(position).map(|ended| ended.id);
+                prop_assert_eq!(ended, expected.map(|request| request.1));
             }
             let rest: Vec<_> = ledger.retire_all().iter().map(|ended| ended.id).collect();
-            prop_assert_eq!(rest, model.iter().map(|&(_, id)| id).collect::<Vec<_>>());
+            prop_assert_eq!(rest, model.iter().map(|request| request.1).collect::<Vec<_>>());
         }
     }
 }

@@ -4,6 +4,7 @@
 
 mod access;
 mod child;
+mod completions;
 mod injected;
 mod keys;
 mod limits;
@@ -64,6 +65,9 @@ fn plan() -> Vec<Planned> {
         let is_model = Model::named(device).is_some();
         if is_model {
             add(device, Path::Rdma, &[injected::CASES], Company::None);
+        }
+        if Model::named(device) == Some(Model::Mlx5) {
+            add(device, Path::Rdma, &[completions::MLX5], Company::Any);
         }
         if is_model || device == "soft" {
             add(device, Path::Rdma, &[access::SOFTWARE], Company::Any);
