@@ -84,7 +84,8 @@ impl Reduce {
         })
     }
 
-    /// As [`apply`](Self::apply), to elements that other processes can reach. It is not atomic.
+    /// As [`apply`](Self::apply), to elements that other processes can reach. It is not atomic,
+    /// and `NoOp` writes nothing, so that it cannot undo a put.
     ///
     /// # Safety
     ///
@@ -93,7 +94,7 @@ impl Reduce {
     pub(crate) unsafe fn apply_in_place<T: Scalar>(self, mut target: *mut u8, origin: &[T]) {
         let each = 64 / size_of::<T>();
         let (blocks, rest) = origin.split_at(origin.len() / each * each);
-        with_constant!(self, OP => {
+        with_constant!(self, OP => if OP != Self::NoOp {
             // SAFETY: the caller's promise.
             unsafe {
                 racy::update_blocks(target, blocks.len() / each, #[inline(always)] |index, block| {

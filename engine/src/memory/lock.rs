@@ -3,9 +3,9 @@
 //! The word is 0, or a holder's token in the high half and a count in the low. Only the target
 //! clears it for another, and only when that holder can no longer write.
 
-use std::collections::HashMap;
 use std::sync::{Arc, Mutex, Weak};
 
+use super::weak_map::WeakMap;
 use crate::engine::Shared;
 use crate::share::{Backing, Segment};
 use crate::verbs::Region;
@@ -34,24 +34,18 @@ pub(crate) struct Locks(Mutex<Holders>);
 
 #[derive(Default)]
 struct Holders {
-    live: HashMap<u32, Weak<dyn Holder>>,
+    live: WeakMap<u32, dyn Holder>,
     last: u32,
-    /// The size at which dead entries are next swept out.
-    sweep_at: usize,
 }
 
 impl Locks {
     /// Gives a holder its token, which is never 0.
     pub fn enrol(&self, holder: Weak<dyn Holder>) -> u32 {
         let mut holders = lock(&self.0);
-        if holders.live.len() >= holders.sweep_at {
-            holders.live.retain(|_, holder| holder.strong_count() > 0);
-            holders.sweep_at = 2 * holders.live.len() + 16;
-        }
         loop {
             holders.last = holders.last.wrapping_add(1);
             let token = holders.last;
-            if token != 0 && !holders.live.contains_key(&token) {
+            if token != 0 && !holders.live.is_taken(&token) {
                 holders.live.insert(token, holder);
                 return token;
             }
@@ -59,7 +53,7 @@ impl Locks {
     }
 
     fn holder(&self, word: u64) -> Option<Arc<dyn Holder>> {
-        lock(&self.0).live.get(&((word >> 32) as u32)).and_then(Weak::upgrade)
+        lock(&self.0).live.get(&((word >> 32) as u32))
     }
 }
 

@@ -4,6 +4,7 @@ mod grant;
 mod key;
 mod lock;
 mod remote;
+mod weak_map;
 
 use std::fmt;
 use std::ops::{Range, RangeBounds};

@@ -1,13 +1,13 @@
 //! A peer's side of a key.
 
-use std::collections::HashMap;
 use std::fmt;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Mutex};
 
 use bellpull_providers::error;
 
 use super::Key;
+use super::weak_map::WeakMap;
 use crate::share::Attachment;
 use crate::verbs::{Access, Remote};
 use crate::{Engine, Error, Result, lock};
@@ -173,30 +173,18 @@ impl Import {
 
 /// An engine's unpacked keys, by owner and grant.
 #[derive(Default)]
-pub(crate) struct Imports(Mutex<Table>);
-
-#[derive(Default)]
-struct Table {
-    live: HashMap<(u64, u64), Weak<Import>>,
-    /// The size at which dead entries are next swept out.
-    sweep_at: usize,
-}
+pub(crate) struct Imports(Mutex<WeakMap<(u64, u64), Import>>);
 
 impl Imports {
     pub fn find(&self, owner: u64, grant: u64) -> Option<Arc<Import>> {
-        lock(&self.0).live.get(&(owner, grant))?.upgrade()
+        lock(&self.0).get(&(owner, grant))
     }
 
     /// Enters `import`, unless another thread has just entered the same key: then that is used.
     pub fn enter(&self, import: Arc<Import>) -> Arc<Import> {
-        let mut table = lock(&self.0);
-        if table.live.len() >= table.sweep_at {
-            table.live.retain(|_, import| import.strong_count() > 0);
-            table.sweep_at = 2 * table.live.len() + 16;
-        }
-        let entry = table.live.entry((import.owner, import.key.grant)).or_default();
-        entry.upgrade().unwrap_or_else(|| {
-            *entry = Arc::downgrade(&import);
+        let (mut imports, name) = (lock(&self.0), (import.owner, import.key.grant));
+        imports.get(&name).unwrap_or_else(|| {
+            imports.insert(name, Arc::downgrade(&import));
             import
         })
     }

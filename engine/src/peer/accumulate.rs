@@ -80,6 +80,8 @@ impl<T: Scalar> Operation for Accumulate<'_, T> {
 }
 
 impl<T: Scalar> Issue for Accumulate<'_, T> {
+    const STORES: bool = true;
+
     #[inline(always)]
     fn direct(&mut self, peer: &mut Peer<'_>) -> Option<Result<u64>> {
         let (all, bytes) = (Layout::contiguous(self.data.len()), size_of_val(self.data));
@@ -93,7 +95,8 @@ impl<T: Scalar> Issue for Accumulate<'_, T> {
         {
             return None;
         }
-        self.if_lock_is_free(peer).map(|result| result.map(|()| 0))
+        // SAFETY: the gate has just admitted the range.
+        unsafe { self.if_lock_is_free(peer) }.map(|result| result.map(|()| 0))
     }
 
     fn issue(mut self, peer: &mut Peer<'_>, _: Option<SlotId>) -> Ended {

@@ -7,6 +7,7 @@ use bellpull_providers::racy;
 use super::data::{LocalMut, Side};
 use super::layout::Runs;
 use super::op::Issue;
+use super::path::Route;
 use super::{Destination, Layout, Op, Operation, Peer};
 use crate::memory::Import;
 use crate::verbs::{self, Access, Buffer};
@@ -86,7 +87,9 @@ impl<D: Destination> Issue for Get<'_, D> {
             && (1..=peer.link().max_request).contains(&len)
             && matches!(peer.route(key, true), Ok(None));
         let copy = |peer: &mut Peer<'_>, side: Side<'_, &mut [u8]>| {
-            checked.and_then(|()| peer.read_each(key, [(offset, side)].into_iter())).map(|()| 0)
+            checked
+                .and_then(|()| peer.read_each(key, [(offset, side)].into_iter(), Route::Best))
+                .map(|()| 0)
         };
         match into.into_buffer() {
             Ok(buffer) if in_place => {
@@ -167,7 +170,7 @@ impl<D: Destination> Issue for Strided<'_, D> {
                 };
                 (offset + run.remote * D::UNIT, part)
             });
-            peer.batch(|peer| peer.read_each(key, pieces))
+            peer.batch(|peer| peer.read_each(key, pieces, Route::Best))
         });
         Ended { result: result.map(|()| 0), buffer: into.into_buffer().ok() }
     }
@@ -193,7 +196,7 @@ impl<D: Destination> Issue for Vectored<'_, D> {
             peer.check(key, Access::READ, *offset, into.side().len())
         });
         let pieces = pieces.iter_mut().map(|(offset, into)| (*offset, into.side_mut()));
-        checked.and_then(|()| peer.batch(|peer| peer.read_each(key, pieces))).into()
+        checked.and_then(|()| peer.batch(|peer| peer.read_each(key, pieces, Route::Best))).into()
     }
 }
 
@@ -253,10 +256,11 @@ impl Peer<'_> {
         &mut self,
         key: &Import,
         mut pieces: impl Iterator<Item = (usize, Side<'d, &'d mut [u8]>)>,
+        route: Route,
     ) -> Result<()> {
         let mut window = Window { reads: Default::default(), oldest: 0, next: 0 };
         let mut result = pieces.try_for_each(|(offset, side)| {
-            let view = self.route(key, side.is_reachable())?;
+            let view = self.route(key, route == Route::Best && side.is_reachable())?;
             self.link_mut().direct_bytes += view.map_or(0, |_| side.len() as u64);
             match (view, side) {
                 (Some(view), Side::Bytes(bytes)) => view.read(offset, bytes),

@@ -11,53 +11,40 @@ use super::accumulate::Accumulate;
 use super::atomic::Native;
 use super::data::Side;
 use super::layout::{Run, Runs};
-use crate::verbs::Remote;
-use crate::{Error, Path, Reduce, Result, Scalar, View};
+use super::path::Route;
+use crate::share::Mapping;
+use crate::verbs::{Access, Remote};
+use crate::{Error, Reduce, Result, Scalar, View};
 
 /// The most bytes, and the most separate runs of them, that one hold of the lock covers.
 const HOLD: usize = 64 << 10;
 const RUNS_PER_HOLD: usize = 256;
-/// How much of a mapping is combined at a time, so that it stays in the nearest cache.
-const STRIP: usize = 8 << 10;
 
 impl<T: Scalar> Accumulate<'_, T> {
     pub(super) fn under_lock(&mut self, peer: &mut Peer<'_>, runs: Runs) -> Result<()> {
-        let view = peer.route(self.key, self.key.key.cpu_atomics)?;
+        if let Some(view) = peer.route(self.key, self.key.key.cpu_atomics)? {
+            return self.through_mapping(peer, view, runs);
+        }
         let mut scratch = std::mem::take(&mut peer.worker.scratch);
         scratch.resize(HOLD / 8, 0);
         let elements = <[T]>::mut_from_bytes(scratch.as_mut_bytes()).unwrap_or_default();
-        let result = match view {
-            Some(view) => self.through_mapping(peer, view, runs, elements),
-            None => {
-                // The target takes this lock away by breaking queue pairs, which would not stop a
-                // holder's stores to a mapping.
-                let path = std::mem::replace(&mut peer.link_mut().path, Path::Rdma);
-                let result = self.through_device(peer, runs, elements);
-                peer.link_mut().path = path;
-                peer.link_mut().set_gates();
-                result
-            }
-        };
+        let result = self.through_device(peer, runs, elements);
         peer.worker.scratch = scratch;
         result
     }
 
-    /// Does a short, contiguous accumulate into a mapping whose gate for atomics has admitted it.
+    /// Does a short, contiguous accumulate if the lock is free, and otherwise nothing.
+    ///
+    /// # Safety
+    ///
+    /// The key's gate for atomics must have admitted the range.
     #[inline(always)]
-    pub(super) fn if_lock_is_free(&self, peer: &mut Peer<'_>) -> Option<Result<()>> {
-        // Only a key with all three rights comes with the lock.
-        let (lock, token) = self.key.attachment.as_ref().ok()?.lock.as_ref()?;
-        let (lock, view, bytes) =
-            (lock.start().cast::<u64>(), View(self.key), size_of_val(self.data));
-        let held = u64::from(*token) << 32 | peer.next_hold() & u64::from(u32::MAX);
-        // SAFETY: the lock is an aligned word that the key keeps mapped, and so is the range.
-        unsafe {
-            if bytes > HOLD || racy::compare_swap(lock, 0, held) != 0 {
-                return None;
-            }
-            self.op.apply_in_place(view.at(self.offset), self.data);
-            u64::store(lock, 0);
-        }
+    pub(super) unsafe fn if_lock_is_free(&self, peer: &mut Peer<'_>) -> Option<Result<()>> {
+        let (view, bytes) = (View(self.key), size_of_val(self.data));
+        let hold = MappedLock::of(view).filter(|_| bytes <= HOLD)?.try_hold(peer)?;
+        // SAFETY: that gate is open only for ranges that are mapped.
+        unsafe { self.op.apply_in_place(view.at(self.offset), self.data) };
+        drop(hold);
         peer.count_direct(bytes);
         Some(view.confirm())
     }
@@ -67,34 +54,30 @@ impl<T: Scalar> Accumulate<'_, T> {
         peer: &mut Peer<'_>,
         view: View<'_>,
         mut runs: Runs,
-        scratch: &mut [T],
     ) -> Result<()> {
-        let attachment = self.key.attachment.as_ref().ok();
-        let (lock, token) =
-            attachment.and_then(|attachment| attachment.lock.as_ref()).ok_or_else(no_lock)?;
-        let lock = lock.start().cast::<u64>();
-        runs.longest = STRIP / size_of::<T>();
+        let lock = MappedLock::of(view).ok_or_else(no_lock)?;
+        self.key.check(Access::WRITE, self.offset, runs.extent)?;
         let mut done = 0;
         while runs.left > 0 {
-            let held = u64::from(*token) << 32 | peer.next_hold() & u64::from(u32::MAX);
-            // SAFETY: the lock is an aligned word that the key keeps mapped.
-            let attempt = |_: &mut Peer<'_>| Ok(unsafe { racy::compare_swap(lock, 0, held) });
-            peer.acquire(attempt)?;
-            let mut round = runs.split_off(scratch.len());
+            let _hold = peer.acquire(|peer| Ok(lock.try_hold(peer)))?;
+            let round = runs.split_off(HOLD / size_of::<T>());
             peer.link_mut().direct_bytes += (round.left * size_of::<T>()) as u64;
-            let result = round.try_for_each(|run| {
-                let (at, values) = (self.remote_offset(run), &mut scratch[..run.len]);
-                view.read(at, values.as_mut_bytes())?;
-                self.combine(run, values, &mut done);
-                if self.op == Reduce::NoOp { Ok(()) } else { view.write(at, values.as_bytes()) }
-            });
-            // SAFETY: as above.
-            unsafe { u64::store(lock, 0) };
-            result?;
+            for run in round {
+                let at = self.remote_offset(run);
+                if let Some(previous) = &mut self.previous {
+                    view.read(at, previous[done..][..run.len].as_mut_bytes())?;
+                }
+                // SAFETY: every run lies within the extent, and the view maps all of the key.
+                unsafe { self.op.apply_in_place(view.at(at), &self.data[run.local..][..run.len]) };
+                done += run.len;
+            }
+            view.confirm()?;
         }
         Ok(())
     }
 
+    /// The target takes this lock away by breaking queue pairs, which would not stop a holder's
+    /// stores to a mapping. So the data go by [`Route::Device`] too.
     fn through_device(
         &mut self,
         peer: &mut Peer<'_>,
@@ -110,9 +93,9 @@ impl<T: Scalar> Accumulate<'_, T> {
             // Whoever gave up half-way would leave the lock held, so the caller's deadline counts
             // only between attempts.
             peer.acquire(|peer| {
-                peer.patiently(|peer| {
-                    peer.await_atomic(lock, Native::Swap { expected: 0, new: held })
-                })
+                let take = Native::Swap { expected: 0, new: held };
+                let found = peer.patiently(|peer| peer.await_atomic(lock, take))?;
+                Ok((found == 0).then_some(()))
             })
             .inspect_err(|_| peer.link_mut().touched = (done > 0).into())?;
             peer.patiently(|peer| {
@@ -133,14 +116,14 @@ impl<T: Scalar> Accumulate<'_, T> {
     ) -> Result<()> {
         let reads = cut(round, scratch)
             .map(|(run, values)| (self.remote_offset(run), Side::Bytes(values.as_mut_bytes())));
-        peer.batch(|peer| peer.read_each(self.key, reads))?;
+        peer.batch(|peer| peer.read_each(self.key, reads, Route::Device))?;
         cut(round, scratch).for_each(|(run, values)| self.combine(run, values, done));
         if self.op == Reduce::NoOp {
             return Ok(());
         }
         let writes = cut(round, scratch)
             .map(|(run, values)| (self.remote_offset(run), Side::Bytes(<[T]>::as_bytes(values))));
-        peer.write_each(self.key, writes, None)
+        peer.write_each(self.key, writes, Route::Device, None)
     }
 
     fn combine(&mut self, run: Run, values: &mut [T], done: &mut usize) {
@@ -153,6 +136,41 @@ impl<T: Scalar> Accumulate<'_, T> {
 
     fn remote_offset(&self, run: Run) -> usize {
         self.offset + run.remote * size_of::<T>()
+    }
+}
+
+/// The lock of memory that is mapped, and the token with which this process holds it.
+#[derive(Clone, Copy)]
+struct MappedLock<'a> {
+    word: &'a Mapping,
+    token: u32,
+}
+
+/// Releases the lock when it is dropped.
+struct Hold<'a>(MappedLock<'a>);
+
+impl<'a> MappedLock<'a> {
+    /// Only a key with all three rights comes with the lock.
+    #[inline(always)]
+    fn of(view: View<'a>) -> Option<Self> {
+        let (word, token) = view.0.attachment.as_ref().ok()?.lock.as_ref()?;
+        Some(Self { word, token: *token })
+    }
+
+    #[inline(always)]
+    fn try_hold(self, peer: &mut Peer<'_>) -> Option<Hold<'a>> {
+        let held = u64::from(self.token) << 32 | peer.next_hold() & u64::from(u32::MAX);
+        // SAFETY: the word starts a page that is mapped for as long as it is borrowed.
+        let found = unsafe { racy::compare_swap(self.word.start().cast(), 0, held) };
+        (found == 0).then(|| Hold(self))
+    }
+}
+
+impl Drop for Hold<'_> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        // SAFETY: as in `try_hold`.
+        unsafe { u64::store(self.0.word.start().cast(), 0) };
     }
 }
 
@@ -174,11 +192,14 @@ impl Peer<'_> {
         *word
     }
 
-    /// Repeats `attempt`, which gives the word that it found, until that is 0.
+    /// Repeats `attempt` until it has the lock.
     #[inline]
-    fn acquire(&mut self, mut attempt: impl FnMut(&mut Self) -> Result<u64>) -> Result<()> {
+    fn acquire<H>(&mut self, mut attempt: impl FnMut(&mut Self) -> Result<Option<H>>) -> Result<H> {
         let (mut deadline, mut failures) = (None, 0u32);
-        while attempt(self)? != 0 {
+        loop {
+            if let Some(hold) = attempt(self)? {
+                return Ok(hold);
+            }
             let deadline = *deadline.get_or_insert_with(|| self.worker.patience());
             self.check_contention(deadline)
                 .map_err(|error| error.remedy("it is the accumulate lock"))?;
@@ -193,7 +214,6 @@ impl Peer<'_> {
                 ),
             }
         }
-        Ok(())
     }
 
     fn release(&mut self, lock: Remote, held: u64) -> Result<()> {
@@ -202,11 +222,5 @@ impl Peer<'_> {
             return Err(error!(PeerFailed, "{self} took its accumulate lock away"));
         }
         Ok(())
-    }
-
-    /// Runs `call` with no deadline but the peer's silence.
-    pub(super) fn patiently<T>(&mut self, call: impl FnOnce(&mut Peer<'_>) -> T) -> T {
-        let (link, index, batched) = (self.link, self.index, self.batched);
-        self.worker.until(None, |worker| call(&mut Peer { worker, link, index, batched }))
     }
 }

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::marker::PhantomData;
 use std::sync::atomic::{Ordering, fence};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use bellpull_providers::error;
 
@@ -193,7 +193,7 @@ impl<'a, K: Operation> Op<'a, K> {
 }
 
 impl Peer<'_> {
-    fn wait_for(self, kind: impl Issue, timeout: Option<Duration>) -> Ended {
+    fn wait_for(mut self, kind: impl Issue, timeout: Option<Duration>) -> Ended {
         self.with_timeout(timeout, |peer| {
             let slot = peer.worker.slots.open();
             let Ended { result, buffer } = peer.issue(kind, Some(slot));
@@ -218,17 +218,26 @@ impl Peer<'_> {
         slot: Option<SlotId>,
         timeout: Option<Duration>,
     ) -> Ended {
-        self.reborrow().with_timeout(timeout, |peer| peer.issue(kind, slot))
+        self.with_timeout(timeout, |peer| peer.issue(kind, slot))
     }
 
     fn with_timeout<T>(
-        self,
+        &mut self,
         timeout: Option<Duration>,
         call: impl FnOnce(&mut Peer<'_>) -> T,
     ) -> T {
         let deadline = timeout.map(|timeout| self.worker.limit(timeout)).or(self.worker.deadline);
-        let Self { worker, link, index, batched } = self;
-        worker.until(deadline, |worker| call(&mut Peer { worker, link, index, batched }))
+        self.until(deadline, call)
+    }
+
+    /// Runs `call` with no deadline but the peer's silence.
+    pub(super) fn patiently<T>(&mut self, call: impl FnOnce(&mut Peer<'_>) -> T) -> T {
+        self.until(None, call)
+    }
+
+    fn until<T>(&mut self, deadline: Option<Instant>, call: impl FnOnce(&mut Peer<'_>) -> T) -> T {
+        let Self { link, index, batched, .. } = *self;
+        self.worker.until(deadline, |worker| call(&mut Peer { worker, link, index, batched }))
     }
 
     fn issue(&mut self, kind: impl Issue, slot: Option<SlotId>) -> Ended {

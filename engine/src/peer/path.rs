@@ -12,6 +12,14 @@ use crate::{Error, Path, RemoteKey, Result, View};
 /// Transfers of this many bytes are striped.
 const STRIPED: usize = 256 << 10;
 
+/// The ways that a transfer may take.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Route {
+    /// A mapping, if there is one and the peer's path allows it.
+    Best,
+    Device,
+}
+
 /// How a key's memory is reached, and why.
 #[derive(Clone, Debug)]
 #[non_exhaustive]

@@ -5,6 +5,7 @@ use bellpull_providers::{error, racy};
 use super::data::{Local, Side};
 use super::layout::Runs;
 use super::op::Issue;
+use super::path::Route;
 use super::{Data, Layout, Op, Operation, Peer};
 use crate::memory::Import;
 use crate::verbs::{self, Access, Buffer, Registration, Remote};
@@ -147,7 +148,7 @@ impl<D: Data> Issue for Strided<'_, D> {
                 };
                 (offset + run.remote * D::UNIT, part)
             });
-            peer.write_each(key, pieces, slot)
+            peer.write_each(key, pieces, Route::Best, slot)
         });
         Ended { result: result.map(|()| 0), buffer: data.into_buffer().ok() }
     }
@@ -172,7 +173,10 @@ impl<D: Data> Issue for Vectored<'_, D> {
         let check = |(offset, side): (usize, Side<'_, &[u8]>)| {
             peer.check(self.key, Access::WRITE, offset, side.len())
         };
-        pieces().try_for_each(check).and_then(|()| peer.write_each(self.key, pieces(), slot)).into()
+        pieces()
+            .try_for_each(check)
+            .and_then(|()| peer.write_each(self.key, pieces(), Route::Best, slot))
+            .into()
     }
 }
 
@@ -182,11 +186,12 @@ impl Peer<'_> {
         &mut self,
         key: &Import,
         mut pieces: impl Iterator<Item = (usize, Side<'d, &'d [u8]>)>,
+        route: Route,
         slot: Option<SlotId>,
     ) -> Result<()> {
         let result = self.batch(|peer| {
             pieces.try_for_each(|(offset, side)| {
-                let view = peer.route(key, side.is_reachable())?;
+                let view = peer.route(key, route == Route::Best && side.is_reachable())?;
                 peer.write(key, view, offset, side, peer.how(false), true)
             })
         });

@@ -173,10 +173,15 @@ impl Worker {
         deadline: Option<Instant>,
         calls: impl FnOnce(&mut Self) -> T,
     ) -> T {
+        /// Puts the outer deadline back, even if `calls` panics.
+        struct Scope<'a>(&'a mut Worker, Option<Instant>);
+        impl Drop for Scope<'_> {
+            fn drop(&mut self) {
+                self.0.deadline = self.1;
+            }
+        }
         let outer = std::mem::replace(&mut self.deadline, deadline);
-        let result = calls(self);
-        self.deadline = outer;
-        result
+        calls(Scope(self, outer).0)
     }
 
     /// Takes the next event, driving the worker for up to `timeout` until there is one.

@@ -1,6 +1,7 @@
 //! Calls that give up on a target that does not answer, and what becomes of their work.
 
-use std::time::Duration;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::time::{Duration, Instant};
 
 use bellpull::ErrorKind::{QueueFull, TimedOut};
 use bellpull::{Reduce, Signal};
@@ -62,5 +63,15 @@ pub fn never_part_data_from_their_signal(setting: &Setting) -> Outcome {
         });
         refused(full, QueueFull);
     }
+    Ok(())
+}
+
+pub fn end_with_their_call_although_it_panics(setting: &Setting) -> Outcome {
+    let (_target, mut origin) = setting.pair(8)?;
+    let panics = || origin.worker.within(Duration::ZERO, |_| resume_unwind(Box::new(())));
+    catch_unwind::<_, ()>(AssertUnwindSafe(panics)).unwrap_err();
+    let start = Instant::now();
+    assert_eq!(origin.worker.next_event(BRIEF), None);
+    assert!(start.elapsed() >= BRIEF, "the deadline has outlived its call");
     Ok(())
 }

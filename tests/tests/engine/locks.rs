@@ -1,5 +1,7 @@
 //! The accumulate lock, when its holder dies or stalls.
 
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+use std::thread;
 use std::time::{Duration, Instant};
 
 use bellpull::ErrorKind::{PeerFailed, TimedOut};
@@ -7,7 +9,7 @@ use bellpull::{Path, Reduce};
 use bellpull_tests::{Outcome, PATIENCE, is_emulated};
 
 use crate::child::{Child, Part};
-use crate::rig::{Origin, Setting, Target, poll_until, refused};
+use crate::rig::{Origin, Setting, Target, poll_until, refused, rounds};
 
 /// The holder adds to the low half of each word, and the test to the high half. One more word,
 /// which the holder reads, tells it to end.
@@ -23,6 +25,31 @@ pub fn guard_one_path(setting: &Setting) -> Outcome {
     let by_rdma = peer.path(key).atomics == Path::Rdma;
     assert_eq!((counts.rdma_bytes > 0, counts.p2p_bytes == 0), (by_rdma, by_rdma));
     Ok(())
+}
+
+/// The owner alone changes the words, and takes no lock. So it must always find what it last wrote.
+pub fn a_no_op_undoes_no_put(setting: &Setting) -> Outcome {
+    let (target, mut origin) = setting.locked().pair(8 * 8)?;
+    let (mut peer, key) = origin.peer()?;
+    let count = rounds(if peer.path(key).atomics == Path::P2p { 200_000 } else { 20 });
+    let (done, stores) = (AtomicBool::new(false), AtomicUsize::new(0));
+    thread::scope(|scope| {
+        let owner = scope.spawn(|| {
+            while !done.load(Relaxed) {
+                let last = stores.fetch_add(1, Relaxed) as u64;
+                assert_eq!(target.word(0), last, "an old value was written back");
+                target.memory.store(0, last + 1)?;
+            }
+            Outcome::Ok(())
+        });
+        while stores.load(Relaxed) == 0 {
+            thread::yield_now();
+        }
+        let read =
+            (0..count).try_for_each(|_| peer.accumulate(key, 0, Reduce::NoOp, &[0u64; 8]).wait());
+        done.store(true, Relaxed);
+        owner.join().expect("no panic").and(Ok(read?))
+    })
 }
 
 pub fn killed_holder(setting: &Setting) -> Outcome {

@@ -1,0 +1,51 @@
+//! A map that does not keep its values alive.
+
+use std::collections::HashMap;
+use std::hash::Hash;
+use std::sync::{Arc, Weak};
+
+/// Dead entries are swept out as it grows, at a constant cost for each insertion.
+pub(super) struct WeakMap<K, V: ?Sized> {
+    entries: HashMap<K, Weak<V>>,
+    /// The size at which the next sweep is due.
+    sweep_at: usize,
+}
+
+impl<K, V: ?Sized> Default for WeakMap<K, V> {
+    fn default() -> Self {
+        Self { entries: HashMap::new(), sweep_at: 0 }
+    }
+}
+
+impl<K: Eq + Hash, V: ?Sized> WeakMap<K, V> {
+    pub fn get(&self, key: &K) -> Option<Arc<V>> {
+        self.entries.get(key)?.upgrade()
+    }
+
+    /// Whether `key` has an entry, dead or alive.
+    pub fn is_taken(&self, key: &K) -> bool {
+        self.entries.contains_key(key)
+    }
+
+    pub fn insert(&mut self, key: K, value: Weak<V>) {
+        if self.entries.len() >= self.sweep_at {
+            self.entries.retain(|_, value| value.strong_count() > 0);
+            self.sweep_at = 2 * self.entries.len() + 16;
+        }
+        self.entries.insert(key, value);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn keeps_the_living_and_sheds_the_dead() {
+        let (mut map, kept) = (WeakMap::default(), Arc::new(0));
+        map.insert(0, Arc::downgrade(&kept));
+        (1..10_000).for_each(|key| map.insert(key, Arc::downgrade(&Arc::new(key))));
+        assert_eq!((map.get(&0), map.get(&9_999)), (Some(kept), None));
+        assert!(map.entries.len() <= 18, "{}", map.entries.len());
+    }
+}
