@@ -230,7 +230,6 @@ impl Peer<'_> {
                     let source = span
                         .registration(rail)?
                         .source(span.start + done..span.start + done + len)?;
-                    how.awaited |= len < side.len();
                     self.worker.submit(index, how, verbs::Request::write(source, to))?;
                 }
                 Side::Bytes(bytes) if len <= INLINE => {

@@ -33,7 +33,7 @@ pub(crate) struct Silence {
 }
 
 impl Worker {
-    /// Fails a link with work in flight, if its peer has been silent for the timeout.
+    /// Fails a link with work in flight, if its peer has been silent for too long.
     pub(super) fn check_silence(&mut self, index: usize, now: Instant) {
         let (link, timeout) = (&mut self.links[index], self.engine.shared.timeout);
         let acked = link.lanes.iter().map(|lane| lane.acked).sum();
@@ -42,22 +42,19 @@ impl Worker {
             return;
         };
         // Unsignaled writes are not silence until something has asked for an answer.
-        let Some(lane) = link.lanes.iter().find(|lane| lane.signaled > lane.acked && !lane.unrung)
-        else {
+        let waiting = link.lanes.iter().filter_map(|lane| Some((lane, lane.allowance()?)));
+        let Some((lane, allowance)) = waiting.max_by_key(|&(_, allowance)| allowance) else {
             self.ring(index);
             return self.want(index);
         };
         // A long gap between checks is this side's absence, in which it may not even have asked.
         let length = last.length + (now - last.checked).min(timeout / 4);
         link.silence = Some(Silence { length, ..fresh });
-        if length >= timeout {
+        let limit = timeout.saturating_mul(allowance);
+        if length >= limit {
             let path = lane.connection.map(|path| format!(", from {path}")).unwrap_or_default();
             let rail = lane.rail;
-            self.blame(
-                index,
-                rail,
-                error!(PeerFailed, "it has not answered for {timeout:?}{path}"),
-            );
+            self.blame(index, rail, error!(PeerFailed, "it has not answered for {limit:?}{path}"));
         }
     }
 

@@ -10,6 +10,10 @@ use std::ops::Range;
 use super::SlotId;
 use crate::verbs::{Connection, QpId, Remote};
 
+/// Only completions show that a peer is alive, so one is asked for after this many bytes. A path
+/// that moves them within the timeout is never taken for dead.
+const STRIDE: u64 = 1 << 20;
+
 /// What posting touches comes first.
 #[repr(C)]
 pub(crate) struct Lane {
@@ -28,6 +32,10 @@ pub(crate) struct Lane {
     pub acks_prove: bool,
     /// The latest request that will yield a completion.
     pub signaled: u64,
+    /// `bytes` as of that request.
+    signaled_bytes: u64,
+    /// The most bytes that any completion which is still to come may stand for.
+    stretch: u64,
     /// The latest proof.
     pub proof: u64,
     /// The latest request that somebody waits for.
@@ -58,6 +66,8 @@ impl Lane {
             fence_next: false,
             acks_prove: false,
             signaled: 0,
+            signaled_bytes: 0,
+            stretch: 0,
             proof: 0,
             wanted: 0,
             chores: 0..0,
@@ -82,9 +92,24 @@ impl Lane {
         self.posted + count <= self.ceiling() || self.posted == self.acked
     }
 
-    /// Whether the next request must be signaled, so that places come free before they run out.
-    pub fn signal_is_due(&self) -> bool {
+    /// Whether the next request, of `bytes`, must be signaled: so that places come free before they
+    /// run out, or for a sign of life.
+    pub fn signal_is_due(&self, bytes: usize) -> bool {
         self.posted >= self.next_signal()
+            || self.bytes + bytes as u64 >= self.signaled_bytes + STRIDE
+    }
+
+    /// Notes that the latest request was signaled.
+    pub fn note_signal(&mut self) {
+        let earlier = if self.signaled > self.acked { self.stretch } else { 0 };
+        self.stretch = earlier.max(self.bytes - self.signaled_bytes);
+        (self.signaled, self.signaled_bytes) = (self.posted, self.bytes);
+    }
+
+    /// How many timeouts its next completion may take, if one is on its way. A long request gives
+    /// no sign of life until its end. Should the path break meanwhile, its retries run out.
+    pub fn allowance(&self) -> Option<u32> {
+        (self.signaled > self.acked && !self.unrung).then(|| (self.stretch / STRIDE).max(1) as u32)
     }
 
     /// The most that [`limit`](Self::limit) may be.

@@ -125,8 +125,10 @@ impl Worker {
         let lane = &mut link.lanes[how.lane];
         let rail = &mut self.rails[lane.rail];
         let number = lane.posted + 1;
-        let signaled =
-            how.fetches || how.holds || how.awaited && lane.acks_prove || lane.signal_is_due();
+        let signaled = how.fetches
+            || how.holds
+            || how.awaited && lane.acks_prove
+            || lane.signal_is_due(how.bytes);
         let tag = Tag { number: number as u32, slot: how.slot, bounced: how.bounced };
         let mut request = request.id(tag.pack()).signaled(signaled);
         if lane.fence_next {
@@ -144,14 +146,14 @@ impl Worker {
             link.touched |= 1 << how.lane;
         }
         (lane.posted, lane.unrung, lane.fence_next) = (number, how.deferred, false);
+        lane.bytes += how.bytes as u64;
         if signaled {
-            lane.signaled = number;
+            lane.note_signal();
             if how.fetches || lane.acks_prove {
                 lane.proof = number;
             }
         }
         lane.limit = lane.free_run();
-        lane.bytes += how.bytes as u64;
         rail.credits -= 1;
         if link.active.is_none() {
             link.set_active(Some(self.active.len()));

@@ -6,6 +6,7 @@
 mod host;
 mod operation;
 mod reference;
+mod slow_path;
 mod story;
 
 use std::ops::Range;
