@@ -2,7 +2,7 @@
 
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::sync::{Arc, Weak};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use bellpull_providers::error;
 use nix::errno::Errno;
@@ -32,14 +32,16 @@ struct LeaseEnd {
 impl Attachment {
     /// Asks the key's owner for its memory.
     pub fn request(shared: &Shared, key: &Key, timeout: Duration) -> Result<Self> {
-        let socket = dial(key.owner, timeout)?;
+        let (start, socket) = (Instant::now(), dial(key.owner, timeout)?);
         shared.lender.vet(socket.as_fd())?;
         // An owner that refuses may close before it reads this. Its reply then says why.
         wire::send(socket.as_fd(), &wire::pack_request(key.owner, key.grant), &[]).ok();
         let (bytes, fds) = loop {
             match wire::receive(socket.as_fd(), wire::MAX_PACKET) {
-                Err(Errno::EINTR | Errno::ECONNRESET) => {}
-                Err(Errno::EAGAIN) => {
+                Err(Errno::ECONNRESET) => {}
+                // Each attempt starts the socket's timeout anew, so signals could put it off for ever.
+                Err(Errno::EINTR) if start.elapsed() < timeout => {}
+                Err(Errno::EAGAIN | Errno::EINTR) => {
                     return Err(error!(TimedOut, "its owner did not answer in {timeout:?}"));
                 }
                 other => break other.map_err(|cause| Error::os("receive the memory", cause))?,

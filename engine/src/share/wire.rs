@@ -4,10 +4,11 @@ use std::io::{IoSlice, IoSliceMut};
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
 
 use bellpull_providers::record::{Format, Reader, Writer};
+use nix::libc::{SCM_RIGHTS, SOL_SOCKET, c_int};
 use nix::sys::socket::{
-    AddressFamily, ControlMessage, ControlMessageOwned, MsgFlags, SockFlag, SockType, UnixAddr,
-    recvmsg, sendmsg, socket,
+    AddressFamily, ControlMessage, MsgFlags, SockFlag, SockType, UnixAddr, recvmsg, sendmsg, socket,
 };
+use zerocopy::FromBytes;
 
 use crate::{Error, Result};
 
@@ -82,15 +83,32 @@ pub(crate) fn receive(socket: BorrowedFd<'_>, most: usize) -> nix::Result<(Vec<u
     let mut parts = [IoSliceMut::new(&mut bytes)];
     let flags = MsgFlags::MSG_CMSG_CLOEXEC;
     let message = recvmsg::<()>(socket.as_raw_fd(), &mut parts, Some(&mut control), flags)?;
-    let mut fds = Vec::new();
-    // The control data is cut short only if the process has no descriptors left.
-    for control in message.cmsgs().map_err(|_| nix::Error::EMFILE)? {
-        if let ControlMessageOwned::ScmRights(raw) = control {
-            // SAFETY: the kernel has just made these descriptors, and nothing else knows them.
-            fds.extend(raw.into_iter().map(|fd| unsafe { OwnedFd::from_raw_fd(fd) }));
-        }
+    let (len, is_cut_short) = (message.bytes, message.flags.contains(MsgFlags::MSG_CTRUNC));
+    // SAFETY: the kernel has just made these descriptors, and nothing else knows them.
+    let fds = Vec::from_iter(rights(&control).map(|fd| unsafe { OwnedFd::from_raw_fd(fd) }));
+    // That happens when the process runs out of descriptors. Those that it did get are closed.
+    if is_cut_short {
+        return Err(nix::Error::EMFILE);
     }
-    let len = message.bytes;
     bytes.truncate(len);
     Ok((bytes, fds))
+}
+
+/// The descriptors in control data that has zeroes after it. `nix` refuses to read data that was cut
+/// short, which would leak them.
+fn rights(mut control: &[u8]) -> impl Iterator<Item = RawFd> {
+    /// `struct cmsghdr`, whose length counts itself.
+    #[derive(FromBytes)]
+    #[repr(C)]
+    struct Header {
+        len: usize,
+        kind: [c_int; 2],
+    }
+    let messages = std::iter::from_fn(move || {
+        let (Header { len, kind }, _) = Header::read_from_prefix(control).ok()?;
+        let data = control.get(size_of::<Header>()..len)?;
+        control = control.get(len.next_multiple_of(align_of::<Header>())..).unwrap_or_default();
+        Some(if kind == [SOL_SOCKET, SCM_RIGHTS] { data } else { &[] })
+    });
+    messages.flat_map(|data| data.as_chunks().0).map(|&fd| RawFd::from_ne_bytes(fd))
 }

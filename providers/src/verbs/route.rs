@@ -150,6 +150,8 @@ mod tests {
         let b = end(2, &["fe80::2/64", "127.0.0.1/8", "172.17.0.1/16", "10.2.0.7/24"]);
         assert_eq!(chosen(&a, &b), "10.1.0.5 10.2.0.7");
         assert_eq!(chosen(&a, &a), "127.0.0.1 127.0.0.1");
+        let why = [&b, &a].map(|other| choose(&a, other).unwrap().fit.reason());
+        assert_eq!(why, ["they are the closest routable addresses", "the ends are on one host"]);
     }
 
     #[test]

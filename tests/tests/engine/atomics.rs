@@ -1,6 +1,6 @@
 //! Atomics on one value.
 
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use std::thread;
 
 use bellpull::ErrorKind::{PermissionDenied, Unsupported};
@@ -92,14 +92,17 @@ pub fn owner_and_peers_reach_an_exact_total(setting: &Setting) -> Outcome {
     let is_global = device.capabilities().atomics == Atomicity::Global;
     let by_cpu = is_global && setting.way != Way::Rdma;
     assert_eq!(own.path(&key).atomics == Path::P2p, by_cpu);
+    assert_eq!(near.worker.peer(near.id)?.path(&near.key).atomics == Path::P2p, by_cpu);
     if let Some(view) = key.view().filter(|_| !is_global) {
         refused(view.fetch_add(0, 1), Unsupported);
     }
 
-    // The others go on for as long as the remote peer does, however much faster they are.
-    let (count, done) = (rounds(3000) as u64, AtomicBool::new(false));
+    // The remote peer waits for the others to start, and they go on for as long as it does.
+    let (count, started, done) = (rounds(3000) as u64, AtomicU32::new(0), AtomicBool::new(false));
     let meanwhile = |add: &mut dyn FnMut() -> Outcome| {
-        let mut added = 0u64;
+        let first = add();
+        started.fetch_add(1, Ordering::Relaxed);
+        let mut added = first.map(|()| 1u64)?;
         while !done.load(Ordering::Relaxed) {
             add()?;
             added += 1;
@@ -116,6 +119,9 @@ pub fn owner_and_peers_reach_an_exact_total(setting: &Setting) -> Outcome {
                 })
             }),
         ];
+        while started.load(Ordering::Relaxed) < 2 {
+            thread::yield_now();
+        }
         let added = far.peer().and_then(|(mut peer, key)| {
             (0..count).try_for_each(|_| peer.fetch_add(key, 0, 1).post())?;
             Ok(peer.flush().map(|()| count)?)
@@ -133,7 +139,9 @@ pub fn are_refused_at_set_up(setting: &Setting) -> Outcome {
     let (target, mut origin) = setting.pair(8)?;
     assert!(!target.engine.has_atomics());
     let error = refused(target.memory.grant(.., ALL), Unsupported);
-    assert!(error.to_string().contains("has no atomics"), "{error}");
+    for words in ["bnxt-p5-model has no atomics", "PCIe", "Signal::set"] {
+        assert!(error.to_string().contains(words), "{error}");
+    }
     refused(target.engine.allocate_with(8, &setting.locked().memory), Unsupported);
     let (mut peer, key) = origin.peer()?;
     refused(peer.fetch_add(key, 0, 1).wait(), PermissionDenied);

@@ -17,7 +17,7 @@ pub const CASES: Cases = cases![a_forged_key_changes_nothing];
 pub const SOFTWARE: Cases = cases![packets_from_another_address_change_nothing];
 
 /// A packed key with one field replaced, and a checksum to match.
-fn forge(packed: &[u8], old: &[u8], new: &[u8]) -> Outcome<Vec<u8>> {
+pub fn forge(packed: &[u8], old: &[u8], new: &[u8]) -> Outcome<Vec<u8>> {
     let format = Format { kind: packed[2], version: packed[3], name: "key" };
     let mut body = packed[HEADER..packed.len() - 4].to_vec();
     let at = body.windows(old.len()).position(|field| field == old).expect("the field");

@@ -4,11 +4,12 @@ use std::num::NonZeroU32;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use bellpull::verbs::{self, Device, DeviceOptions, Event, Fault, PortState};
+use bellpull::verbs::{self, CqOptions, Device, DeviceOptions, Event, Fault, PortState, QpOptions};
 use bellpull::{Engine, ErrorKind, PeerOptions, Reduce, Signal, Worker};
 use bellpull_models::{Model, ModelOptions, boot};
 use bellpull_providers::seam;
 use bellpull_tests::{Outcome, PATIENCE, cases};
+use nix::sys::resource::{Resource, setrlimit};
 
 use crate::Cases;
 use crate::rig::{Setting, Visit, assert_error, disconnection, failure, is_readable, until};
@@ -20,6 +21,7 @@ pub const CASES: Cases = cases![
     a_port_that_comes_back_loses_nothing,
     a_port_that_stays_down_is_named,
     any_one_command_may_fail,
+    a_queue_that_cannot_be_pinned_names_the_limit,
     operations_end_although_the_kernel_refuses_to_destroy,
     hundreds_of_peers_fail_together_on_a_small_stack,
     faults_come_from_the_environment,
@@ -133,10 +135,15 @@ fn a_port_that_stays_down_is_named(setting: &Setting) -> Outcome {
         hasty.settings.ack_timeout = Some(Duration::from_millis(1));
         let id = worker.connect_with(site.address(), &hasty)?;
         let key = worker.peer(id)?.look_up("memory")?;
+        let path = worker.peer(id)?.connections()[0];
         inject(worker.engine(), Fault::PortDown)?;
         let error = worker.peer(id)?.put(&key, 0, 1u64).wait().unwrap_err();
         let down = format!("the port of {} is down", setting.device);
         assert_error(&error, ErrorKind::PeerFailed, &["retries exceeded", &down]);
+        let (from, to) =
+            (format!("from {} to", path.local), format!("at {}, MTU {}", path.remote, path.mtu));
+        let name = format!("peer {}: Write failed", site.address());
+        assert_error(&error, ErrorKind::PeerFailed, &[&name, &from, &to, "worked"]);
         let error = worker.connect(site.address()).unwrap_err();
         assert_error(&error, ErrorKind::Unreachable, &["port 1 is down"]);
         inject(worker.engine(), Fault::PortUp)?;
@@ -188,6 +195,24 @@ fn any_one_command_may_fail(setting: &Setting) -> Outcome {
         }
         assert!(number < 200, "a life has no end");
     }
+    Ok(())
+}
+
+/// rxe's queues are the kernel's own memory, so only a model shows this.
+fn a_queue_that_cannot_be_pinned_names_the_limit(setting: &Setting) -> Outcome {
+    let device = verbs::open(&DeviceOptions::named(&setting.device))?;
+    let (domain, mut cq) = (device.create_pd()?, device.create_cq(&CqOptions::default())?);
+    setrlimit(Resource::RLIMIT_MEMLOCK, 65536, 65536)?;
+    let check = |action: &str, create: &mut dyn FnMut() -> bellpull::Result<()>| {
+        // Each of its commands fails in turn, up to the one that pins.
+        let mut errors = (1..20)
+            .filter_map(|number| device.inject(nth_command(number)).and_then(|()| create()).err());
+        let error = errors.find(|error| error.to_string().contains(action)).expect(action);
+        let words = ["it pins", "has pinned", "limit is 65536", "ulimit -l"];
+        assert_error(&error, ErrorKind::Exhausted, &words);
+    };
+    check("create a completion queue", &mut || device.create_cq(&CqOptions::default()).map(drop));
+    check("create a queue pair", &mut || cq.create_qp(&domain, &QpOptions::default()).map(drop));
     Ok(())
 }
 

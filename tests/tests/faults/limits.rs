@@ -114,7 +114,7 @@ fn a_million_puts_pass_through_a_queue_16_deep(setting: &Setting) -> Outcome {
     Ok(())
 }
 
-fn allow_descriptors(count: u64) -> Outcome {
+pub fn allow_descriptors(count: u64) -> Outcome {
     let (_, most) = getrlimit(Resource::RLIMIT_NOFILE)?;
     Ok(setrlimit(Resource::RLIMIT_NOFILE, count.min(most), most)?)
 }

@@ -8,11 +8,13 @@ mod completions;
 mod injected;
 mod keys;
 mod limits;
+mod logs;
 mod neighbours;
 mod processes;
 mod rig;
 mod soak;
 mod strangers;
+mod unix;
 mod usage;
 mod wire;
 
@@ -75,7 +77,8 @@ fn plan() -> Vec<Planned> {
         // These do not depend on the device, so one is enough.
         if device == "soft" {
             add(device, Path::Rdma, &[strangers::CASES, limits::CASES], Company::Any);
-            add(device, Path::Rdma, &[limits::ALONE, soak::CASES], Company::None);
+            add(device, Path::Rdma, &[limits::ALONE, logs::ALONE, soak::CASES], Company::None);
+            add(device, Path::Auto, &[unix::ALONE], Company::None);
         }
     }
     if in_guest() {
