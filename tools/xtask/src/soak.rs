@@ -14,8 +14,9 @@ pub struct Options {
 }
 
 pub fn run(options: &Options) -> Result<u8> {
+    // For one package alone, cargo would choose other features and build every dependency again.
     let status = Command::new(env::var_os("CARGO").unwrap_or("cargo".into()))
-        .args(["test", "--quiet", "--package", "bellpull-tests", "--test", "faults", "--"])
+        .args(["test", "--quiet", "--workspace", "--test", "faults", "--"])
         .args(["--role", "soak", &format!("{}min", options.minutes)])
         .current_dir(env!("CARGO_MANIFEST_DIR"))
         .status()
