@@ -46,7 +46,10 @@ struct State {
     messages: VecDeque<Vec<u8>>,
     may_send: u32,
     taken: u32,
+    /// The peer has said goodbye.
     departing: bool,
+    /// This end has, and the peer will answer by hanging up.
+    leaving: bool,
     closed: Option<Error>,
 }
 
@@ -95,6 +98,7 @@ impl Channel {
             may_send: WINDOW,
             taken: 0,
             departing: false,
+            leaving: false,
             closed: None,
         };
         let (busy, unread) = (AtomicBool::new(false), Mutex::default());
@@ -170,6 +174,12 @@ impl Channel {
         self.write(shared, &mut lock(&self.state), frame);
     }
 
+    pub fn say_goodbye(&self, shared: &Shared) {
+        let mut state = lock(&self.state);
+        state.leaving = true;
+        self.write(shared, &mut state, &Frame::Goodbye);
+    }
+
     /// Tells the peer why, and closes.
     pub fn refuse(&self, shared: &Shared, why: Error) {
         self.send(shared, &Frame::Refusal { kind: why.kind(), reason: why.to_string() });
@@ -221,7 +231,7 @@ impl Channel {
     fn read(self: &Arc<Self>, shared: &Shared) -> Result<()> {
         let mut chunk = [0; 16 << 10];
         let len = match (&self.stream).read(&mut chunk) {
-            Ok(0) if self.is_departing() => return Err(departed()),
+            Ok(0) if self.is_departing() || lock(&self.state).leaving => return Err(departed()),
             Ok(0) => return Err(error!(PeerFailed, "it has gone without closing the connection")),
             Ok(len) => len,
             Err(cause) if matches!(cause.kind(), IoKind::WouldBlock | IoKind::Interrupted) => 0,

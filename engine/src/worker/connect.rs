@@ -179,7 +179,7 @@ impl Worker {
     /// Gives the test of whether to wait no longer. The worker is woken when that comes true.
     pub(crate) fn say_goodbye(&mut self, index: usize) -> Option<impl Fn() -> bool + use<>> {
         let (channel, shared) = (self.links[index].channel.clone()?, &self.engine.shared);
-        channel.send(shared, &Frame::Goodbye);
+        channel.say_goodbye(shared);
         let (end, inbox) = (world::now() + LINGER, Arc::downgrade(&self.sleep.inbox));
         shared
             .reactor

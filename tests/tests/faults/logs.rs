@@ -37,14 +37,17 @@ fn a_failure_warns_once_and_an_orderly_life_never(setting: &Setting) -> Outcome 
     let log = tracing_subscriber::fmt().with_writer(|| Log).with_max_level(Level::INFO);
     tracing::subscriber::set_global_default(log.without_time().with_target(false).finish())?;
 
-    let visit = Visit::new(&mut worker, site.address())?;
-    visit.assert_works(&mut worker)?;
-    until("the server has it", || site.server.clients() == 1);
-    worker.close(visit.id)?;
-    until("the server has let it go", || site.server.clients() == 0);
-    let [came, left] = <[_; 2]>::try_from(lines()?).expect("a line for each end of the visit");
-    let client = came.strip_prefix("INFO client connected address=").expect(&came);
-    assert!(left.starts_with(&format!("INFO peer {client}: ")), "{left}");
+    // The server hangs up in answer to a goodbye, which only sometimes overtakes the close.
+    for _ in 0..100 {
+        let visit = Visit::new(&mut worker, site.address())?;
+        visit.assert_works(&mut worker)?;
+        until("the server has it", || site.server.clients() == 1);
+        worker.close(visit.id)?;
+        until("the server has let it go", || site.server.clients() == 0);
+        let [came, left] = <[_; 2]>::try_from(lines()?).expect("a line for each end of the visit");
+        let client = came.strip_prefix("INFO client connected address=").expect(&came);
+        assert!(left.starts_with(&format!("INFO peer {client}: ")), "{left}");
+    }
 
     let (target, address) = Child::target(setting)?;
     let visit = Visit::new(&mut worker, address)?;
