@@ -1,14 +1,18 @@
 //! Development tasks, run as `cargo xtask TASK`.
 
+mod aarch64;
 mod barriers;
 mod bench;
 mod bindings;
 mod fuzz;
 mod guest;
 mod halo;
+mod loom;
 mod oracle;
 mod package;
+mod sanitize;
 mod soak;
+mod suite;
 mod tool;
 mod workspace;
 
@@ -20,6 +24,8 @@ use clap::Parser;
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask")]
 enum Task {
+    /// Build for aarch64, check its barriers, and run the tests under qemu-user
+    Aarch64(aarch64::Options),
     /// Check the drivers' barriers and store widths in a disassembled release build
     Barriers(barriers::Options),
     /// Measure Bellpull beside rdma-core, UCX and Open MPI
@@ -38,8 +44,12 @@ enum Task {
     Guest(guest::Options),
     /// Run the halo example under mpirun in two network namespaces, and then kill a rank
     Halo(halo::Options),
+    /// Try what threads share in every order that the memory model allows
+    Loom,
     /// Check the drivers and the models against the vendors' own code
     Oracle(oracle::Options),
+    /// Run the tests under AddressSanitizer, with nightly Rust
+    Sanitize(sanitize::Options),
     /// Mix operations, connections and kills, and fail unless memory and descriptors stay flat
     Soak(soak::Options),
 }
@@ -49,6 +59,7 @@ const TASK_FAILED: u8 = 125;
 
 fn main() -> ExitCode {
     let status = match Task::parse() {
+        Task::Aarch64(options) => aarch64::run(&options),
         Task::Barriers(options) => barriers::run(&options),
         Task::Bench(options) => bench::run(&options),
         Task::Bindings => bindings::run(),
@@ -58,7 +69,9 @@ fn main() -> ExitCode {
         Task::Package(options) => package::run(&options),
         Task::Guest(options) => guest::run(&options),
         Task::Halo(options) => halo::run(&options),
+        Task::Loom => loom::run(),
         Task::Oracle(options) => oracle::run(&options),
+        Task::Sanitize(options) => sanitize::run(&options),
         Task::Soak(options) => soak::run(&options),
     };
     ExitCode::from(status.unwrap_or_else(|error| {

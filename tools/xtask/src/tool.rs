@@ -14,6 +14,8 @@ pub struct Tool {
 
 pub const AARCH64_ADDR2LINE: Tool =
     Tool { program: "aarch64-linux-gnu-addr2line", package: "binutils-aarch64-linux-gnu" };
+pub const AARCH64_CC: Tool =
+    Tool { program: "aarch64-linux-gnu-gcc", package: "gcc-aarch64-linux-gnu" };
 pub const AARCH64_OBJDUMP: Tool =
     Tool { program: "aarch64-linux-gnu-objdump", package: "binutils-aarch64-linux-gnu" };
 pub const ADDR2LINE: Tool = Tool { program: "addr2line", package: "binutils" };
@@ -31,6 +33,7 @@ pub const MPICC: Tool = Tool { program: "mpicc", package: "libopenmpi-dev" };
 pub const MPIRUN: Tool = Tool { program: "mpirun", package: "openmpi-bin" };
 pub const OBJDUMP: Tool = Tool { program: "objdump", package: "binutils" };
 pub const QEMU: Tool = Tool { program: "qemu-system-x86_64", package: "qemu-system-x86" };
+pub const QEMU_AARCH64: Tool = Tool { program: "qemu-aarch64", package: "qemu-user" };
 pub const RDMA: Tool = Tool { program: "rdma", package: "iproute2" };
 pub const TC: Tool = Tool { program: "tc", package: "iproute2" };
 pub const TSHARK: Tool = Tool { program: "tshark", package: "tshark" };

@@ -21,6 +21,7 @@ pub struct Process {
     title: String,
     /// Both of its streams.
     log: File,
+    patience: Duration,
 }
 
 impl Process {
@@ -30,7 +31,13 @@ impl Process {
         // SAFETY: the closure makes one system call, and neither allocates nor locks.
         unsafe { command.pre_exec(|| Ok(prctl::set_pdeathsig(Signal::SIGTERM)?)) };
         let child = command.spawn().with_context(|| format!("cannot start {title}"))?;
-        Ok(Self { child, title, log })
+        Ok(Self { child, title, log, patience: PATIENCE })
+    }
+
+    /// Gives it this long before it is taken to hang.
+    pub fn allow(mut self, patience: Duration) -> Self {
+        self.patience = patience;
+        self
     }
 
     /// Waits until something listens on a TCP port in its network namespace. A trial connection
@@ -65,7 +72,7 @@ impl Process {
 
     /// Returns its status if it ends before `done`.
     fn watch(&mut self, done: impl Fn() -> bool) -> Result<Option<ExitStatus>> {
-        let deadline = Instant::now() + PATIENCE;
+        let deadline = Instant::now() + self.patience;
         while !done() {
             if let Some(status) = self.child.try_wait()? {
                 return Ok(Some(status));
