@@ -36,6 +36,7 @@ pub const QUICK: &[Part] = &[
     part("tests/engine", LARGE_PAGES, Some("soft"), &["/p2p::"]),
     part("tools/cli/command", LARGE_PAGES, None, &["selftest::passes", "--skip=/loss"]),
     part("roce/transport", SMALL_PAGES, None, &["--skip=goodput::"]),
+    part("tests/simulation", SMALL_PAGES, None, &["--skip=slow_path::"]),
     part("models/raw", LARGE_PAGES, None, &[]),
     part("models", LARGE_PAGES, None, &[]),
     part("engine", LARGE_PAGES, None, &[]),
