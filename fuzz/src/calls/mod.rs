@@ -13,12 +13,12 @@ pub fn run(bytes: &[u8]) {
     match input.below(4) {
         0 | 1 => world::run(0, |world| verbs::tell(world, input)),
         2 => world::run(0, |world| engine::tell(world, input, false)),
-        // An engine that shares memory has a socket named by chance, which no other process may have.
+        // An engine that shares memory names a socket by chance, unlike any other process's.
         _ => world::run(std::process::id().into(), |world| engine::tell(world, input, true)),
     }
 }
 
-/// Things that were forgotten. They are dropped after all else, lest a long run exhaust the process.
+/// Things that were forgotten. They are dropped last, or a long run would exhaust the process.
 #[derive(Default)]
 struct Limbo(Vec<Box<dyn Any>>);
 

@@ -5,7 +5,7 @@ mod invented;
 mod tape;
 
 use std::fs::File;
-use std::os::fd::FromRawFd;
+use std::os::fd::{AsRawFd, FromRawFd};
 use std::os::unix::fs::FileTypeExt;
 use std::sync::LazyLock;
 
@@ -13,6 +13,7 @@ use bellpull::verbs::CqOptions;
 use bellpull_hw_specs::uverbs::{Attr, attr_flag};
 use bellpull_models::Model;
 use bellpull_providers::seam::Protection;
+use nix::sys::memfd::{MFdFlags, memfd_create};
 use zerocopy::IntoBytes;
 
 use self::arena::{Arena, pointer};
@@ -49,6 +50,8 @@ pub fn run(bytes: &[u8]) {
 /// Each command succeeds or gives an errno, and keeps to its buffers. The card outlives them all.
 fn replay(input: &mut Input<'_>, variant: Variant, tape: &[Call]) {
     let arena = Arena::new();
+    let file = File::from(memfd_create(c"dma-buf", MFdFlags::MFD_CLOEXEC).unwrap());
+    file.set_len(1 << 16).unwrap();
     let machine = world::start_model(variant, world::address(HOME, 0));
     let node = machine.clone().open().unwrap();
     // SAFETY: the arena outlives the node.
@@ -62,7 +65,7 @@ fn replay(input: &mut Input<'_>, variant: Variant, tape: &[Call]) {
             0..6 => rest.next().unwrap().clone(),
             6..10 => tape[input.below(tape.len())].clone(),
             10 | 11 => invented::command(input, &tape[0]),
-            12 | 13 => invented::method(input, &tape[0]),
+            12 | 13 => invented::method(input, &tape[0], file.as_raw_fd()),
             14 => {
                 let offset = input.number(1 << 12) << input.pick(&[12, 0]);
                 let len = input.number(1 << 13);

@@ -17,9 +17,9 @@ const WORDS: &[&str] = &[
     include_str!("../../../providers/tests/logs/kernel.txt"),
     include_str!("../../../providers/tests/logs/libmlx5.txt"),
     "00000000 00000000 00000000 00000000\n", "00000000 00008813 10012abe 0dd0c1d3\n", "00000010: ",
-    "00 01 02 03 04 05 06 07 ", "0a0b ", "0x", "\r\n", "\\n", "#012", "\x1b[1m", "[  12.345] ", "*\n",
-    "0fffffffffffffff0: ", "|........|", "é", "[1,0]<stderr>:", "MLX5 Error CQ:", "dump wqe\n",
-    "vendor syndrome 0x", "cqe error syndrome 0x",
+    "00 01 02 03 04 05 06 07 ", "0a0b ", "0x", "\r\n", "\\n", "#012", "\x1b[1m", "[  12.345] ",
+    "*\n", "0fffffffffffffff0: ", "|........|", "é", "[1,0]<stderr>:", "MLX5 Error CQ:",
+    "dump wqe\n", "vendor syndrome 0x", "cqe error syndrome 0x",
 ];
 
 pub fn entry(input: &mut Input<'_>) {

@@ -131,7 +131,7 @@ fn fuzz(home: &Path, programs: &Path, target: &str, options: &Options) -> Result
     let last = &log[progress.unwrap_or(0)..];
     ensure!(
         status.success(),
-        "{last}\nfuzz: {target} ... FAILED; repeat it with `cargo xtask fuzz {target} --replay FILE`"
+        "{last}\nfuzz: {target} ... FAILED; `cargo xtask fuzz {target} --replay FILE` repeats it"
     );
     let (inputs, edges) =
         summary(last).with_context(|| format!("{target} has no coverage: {last}"))?;
