@@ -122,10 +122,13 @@ struct Peer<'a> {
 
 impl Peer<'_> {
     fn ask(&mut self, input: &mut Input<'_>) {
-        let key = self.keys[input.pick(&[0, 0, 0, 1, 2])].remote();
-        let offset = input.number(OPEN.len());
+        let key = &self.keys[input.pick(&[0, 0, 0, 1, 2])];
+        let (room, key) = (key.len(), key.remote());
+        let len = input.pick(&[8, MTU, OPEN.len()]);
+        let len = input.number(len) as u32;
+        let offset = input.start(room, len.into());
         let remote = Remote { address: key.address.wrapping_add(offset), key: key.key };
-        let extent = Extent { remote, len: input.number(OPEN.len()) as u32 };
+        let extent = Extent { remote, len };
         let (first, len) = (!input.one_in(3), extent.len as usize);
         let end = input.pick(&[End::Last(None), End::More, End::Last(Some(7))]);
         let carried = if end == End::More { MTU } else { len % (MTU + 8) };

@@ -45,7 +45,8 @@ pub enum Stage {
 pub fn invent(input: &mut Input<'_>, scene: Scene<'_>, memory: &[u8]) -> (Meaning, Stage) {
     let Scene { mut peer, key, local, mut buffer, counter, id } = scene;
     let way = Way { number: input.below(6), counter, id };
-    let (at, len) = (input.number(memory.len()) as usize, input.range(local.len()).len().max(1));
+    let len = input.range(local.len()).len().max(1);
+    let at = input.start(memory.len(), len as u64) as usize;
     let mut data = Vec::from_iter((0..len).map(|index| (index as u64 * 3 + id) as u8));
     local.write(0, &data).unwrap();
     let span = local.span(..len).unwrap();

@@ -162,7 +162,7 @@ impl Side {
         let Queue { cq, qps, book } = input.among(&mut self.queues)?;
         let mut qp = cq.qp(*input.among(qps)?).unwrap();
         let key = *input.among(&mut peer.keys)?;
-        let remote = Remote { address: key.address.wrapping_add(input.number(LEN)), ..key };
+        let remote = Remote { address: key.address.wrapping_add(input.start(LEN, 8)), ..key };
         if input.one_in(8) {
             let (frozen, id) = (input.among(&mut self.frozen)?, book.new_id());
             qp.post(Request::write(frozen.source(..).unwrap(), remote).id(id)).ok()?;

@@ -5,7 +5,7 @@ use bellpull_hw_specs::uverbs::{CreateQpResp, ModifyQp, qp_state};
 use bellpull_models::{Model, ModelOptions};
 use zerocopy::{IntoBytes, transmute};
 
-use super::{Driver, MARK, WINDOW, impatient, length, narrow, place};
+use super::{Driver, MARK, WINDOW, extent, impatient, narrow, place};
 use crate::bnxt_driver::{FIRST_PSN, HANDLE, Rig};
 use crate::node::{Node, Pages};
 use crate::support::Input;
@@ -27,10 +27,11 @@ pub fn open(model: Model, options: &ModelOptions) -> Rig {
 fn write(rig: &mut Rig, input: &mut Input<'_>) {
     use wqe_type::*;
     let kinds = [RDMA_WRITE, RDMA_READ, SEND, SEND_IMM, RDMA_WRITE_IMM, ATOMIC_FA, ATOMIC_CS];
-    let (kind, remote) = (input.pick(&kinds), place(input));
-    let lengths = Vec::from_iter((0..input.pick(&[1, 1, 0, 2, 6])).map(|_| length(input)));
-    let mut body = Vec::from_iter(lengths.iter().flat_map(|&len| rig.sge(place(input), len)));
-    let mut header = rig.header(kind, remote, lengths.into_iter().fold(0, u32::wrapping_add));
+    let kind = input.pick(&kinds);
+    let extents = Vec::from_iter((0..input.pick(&[1, 1, 0, 2, 6])).map(|_| extent(input)));
+    let mut body = Vec::from_iter(extents.iter().flat_map(|&(at, len)| rig.sge(at, len)));
+    let len = extents.iter().fold(0, |sum: u32, &(_, len)| sum.wrapping_add(len));
+    let mut header = rig.header(kind, place(input, len), len);
     if matches!(kind, ATOMIC_FA | ATOMIC_CS) {
         let (flags, remote_key, remote_va) = (header.flags, header.remote_key, header.remote_va);
         let atomic =
@@ -57,7 +58,8 @@ impl Driver for Rig {
 
     fn post(&mut self, input: &mut Input<'_>) {
         if input.one_in(3) {
-            let mut sge = self.sge(place(input), length(input));
+            let (address, len) = extent(input);
+            let mut sge = self.sge(address, len);
             input.patch(&mut sge);
             return self.post_recv(&[sge]);
         }

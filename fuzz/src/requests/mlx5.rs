@@ -8,7 +8,7 @@ use bellpull_hw_specs::mlx5::{
 use bellpull_hw_specs::uverbs::CreateQpResp;
 use bellpull_models::ModelOptions;
 
-use super::{Driver, MARK, WINDOW, impatient, length, narrow, place};
+use super::{Driver, MARK, WINDOW, extent, impatient, narrow, place};
 use crate::mlx5_driver::{CQ_RECORD, QP_RECORD, Rig, SEND_RING};
 use crate::node::{Node, Pages};
 use crate::support::Input;
@@ -25,18 +25,23 @@ fn inline(data: [u8; 8]) -> [u8; 16] {
     [&(INLINE_SEG | 8).to_be_bytes()[..], &data, &[0; 4]].concat().try_into().unwrap()
 }
 
+fn segment(rig: &Rig, input: &mut Input<'_>) -> [u8; 16] {
+    let (address, len) = extent(input);
+    rig.local(address, len)
+}
+
 fn entry(rig: &Rig, input: &mut Input<'_>) -> Vec<u8> {
     use opcode::*;
     let opcodes =
         [RDMA_WRITE, RDMA_READ, SEND, SEND_IMM, RDMA_WRITE_IMM, ATOMIC_FA, ATOMIC_CS, NOP];
-    let (opcode, remote) = (input.pick(&opcodes), rig.remote(place(input)));
+    let (opcode, remote) = (input.pick(&opcodes), rig.remote(place(input, 8)));
     let mut segments = match opcode {
         SEND | SEND_IMM | NOP => vec![],
         ATOMIC_FA | ATOMIC_CS => vec![remote, [1; 16]],
         _ => vec![remote],
     };
     for _ in 0..input.pick(&[1, 1, 0, 2, 5]) {
-        let data = rig.local(place(input), length(input));
+        let data = segment(rig, input);
         segments.push(if input.one_in(4) { inline([1; 8]) } else { data });
     }
     let mut entry = rig.entry(opcode, &segments);
@@ -51,7 +56,7 @@ impl Driver for Rig {
 
     fn post(&mut self, input: &mut Input<'_>) {
         if input.one_in(3) {
-            let mut segments = [(); 2].map(|()| self.local(place(input), length(input)));
+            let mut segments = [(); 2].map(|()| segment(self, input));
             input.patch(segments.as_flattened_mut());
             return self.post_recv(segments);
         }

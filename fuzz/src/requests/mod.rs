@@ -105,11 +105,13 @@ fn impatient(request: &mut ModifyQp) {
     (request.timeout, request.retry_cnt, request.rnr_retry) = (8, 1, 1);
 }
 
-/// An address that is usually in the window.
-fn place(input: &mut Input<'_>) -> u64 {
-    input.number(WINDOW.len()).wrapping_add(WINDOW.start as u64)
+/// An address at which `len` bytes usually lie in the window.
+fn place(input: &mut Input<'_>, len: u32) -> u64 {
+    input.start(WINDOW.len(), len.into()).wrapping_add(WINDOW.start as u64)
 }
 
-fn length(input: &mut Input<'_>) -> u32 {
-    if input.any() { input.number(WINDOW.len()) as u32 } else { 8 }
+/// An address and a length.
+fn extent(input: &mut Input<'_>) -> (u64, u32) {
+    let len = if input.any() { input.number(WINDOW.len()) as u32 } else { 8 };
+    (place(input, len), len)
 }

@@ -58,6 +58,17 @@ impl<'a> Input<'a> {
         }
     }
 
+    /// Where to put `len` bytes in `room`: anywhere, or at its very end, or just past an end.
+    pub fn start(&mut self, room: usize, len: u64) -> u64 {
+        let last = (room as u64).wrapping_sub(len);
+        match self.below(8) {
+            0..5 => self.number(room),
+            5 => last,
+            6 => last.wrapping_add(self.pick(&[1, 8])),
+            _ => self.pick(&[1_u64, 8]).wrapping_neg(),
+        }
+    }
+
     /// A part of `0..len`, which is often whole words.
     pub fn range(&mut self, len: usize) -> Range<usize> {
         let start = (self.number(len) as usize).min(len);
