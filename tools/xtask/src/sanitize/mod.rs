@@ -11,6 +11,8 @@ use crate::suite::{self, Selection};
 use crate::workspace::Workspace;
 
 const TARGET: &str = "x86_64-unknown-linux-gnu";
+const LEAKS: &str =
+    concat!("suppressions='", env!("CARGO_MANIFEST_DIR"), "/src/sanitize/leaks.txt'");
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -33,6 +35,9 @@ pub fn run(Options { toolchain, selection }: &Options) -> Result<u8> {
     cargo.args(["test", "--workspace", "--profile=sanitized", "--target", TARGET]);
 
     let suites = suite::build(&mut cargo, &root)?;
-    let runs = suites.iter().map(|suite| suite.run(None)).collect();
+    let mut runs: Vec<_> = suites.iter().map(|suite| suite.run(None)).collect();
+    for run in &mut runs {
+        run.command.env("LSAN_OPTIONS", LEAKS);
+    }
     suite::run_all(selection.apply(runs)?, 1)
 }
