@@ -50,6 +50,15 @@ pub unsafe trait Kernel: Debug + Send + Sync {
     /// may write it, until the object that the command creates is destroyed.
     unsafe fn ioctl(&self, message: &mut [u8]) -> io::Result<()>;
 
+    /// Gives a command and its header to `write`. The ioctl can do the same, at more cost.
+    ///
+    /// # Safety
+    ///
+    /// As for [`ioctl`](Self::ioctl).
+    unsafe fn write(&self, _message: &[u8]) -> io::Result<()> {
+        Err(io::ErrorKind::Unsupported.into())
+    }
+
     /// Maps `len` bytes of the node at `offset`, shared.
     fn map(&self, offset: u64, len: usize, protection: Protection) -> io::Result<MmapRaw>;
 

@@ -382,6 +382,14 @@ layouts! {
         wqe_size: u32,
     }
 
+    /// What precedes a command that is given to `write`. Its lengths are in 32-bit words.
+    struct CmdHdr = "ib_uverbs_cmd_hdr", 8 {
+        command: u32,
+        /// With this header.
+        in_words: u16 = 4,
+        out_words: u16 = 6,
+    }
+
     /// The response to `POST_SEND`.
     struct PostSendResp = "ib_uverbs_post_send_resp", 4 {
         bad_wr: u32,

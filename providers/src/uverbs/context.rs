@@ -4,6 +4,7 @@ use std::io;
 use std::os::fd::{AsFd, AsRawFd};
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
 use bellpull_hw_specs::uverbs::{self as abi, atomic_cap, cmd, qp_type};
 use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit};
@@ -37,6 +38,7 @@ pub(crate) struct Context {
     pub(super) watched: Watched,
     /// Whether `DEVICE_FATAL` has been taken from `events`.
     pub(super) ended: AtomicBool,
+    takes_writes: AtomicBool,
     process: u32,
 }
 
@@ -55,7 +57,8 @@ impl Context {
         // SAFETY: the command opened this descriptor for us.
         let events = unsafe { Channel::adopt(reply.async_fd) }?;
         let (watched, process) = (Watched::default(), std::process::id());
-        Ok(Arc::new(Self { events, kernel, vendor, watched, ended: false.into(), process }))
+        let (ended, takes_writes) = (false.into(), true.into());
+        Ok(Arc::new(Self { events, kernel, vendor, watched, ended, takes_writes, process }))
     }
 
     /// Makes a call. A forked child shares the context, and is kept from its parent's objects.
@@ -86,7 +89,24 @@ impl Context {
     /// As `command`, without the check for a fork, which would double the cost of a doorbell. A
     /// child cannot get this far, as it has not inherited the rings.
     pub fn post_send(&self, request: &abi::PostSend) -> io::Result<()> {
+        #[derive(IntoBytes, Immutable)]
+        #[repr(C)]
+        struct Message(abi::CmdHdr, abi::PostSend);
+
         let mut response = abi::PostSendResp::default();
+        if self.takes_writes.load(Relaxed) {
+            let (in_words, out_words) = (size_of::<Message>() / 4, size_of_val(&response) / 4);
+            let (in_words, out_words) = (in_words as u16, out_words as u16);
+            let response = (&raw mut response).expose_provenance() as u64;
+            let header = abi::CmdHdr { command: cmd::POST_SEND, in_words, out_words };
+            let message = Message(header, abi::PostSend { response, ..*request });
+            // SAFETY: the response has the room that the header says, and the device gets no memory.
+            if unsafe { self.kernel.write(message.as_bytes()) }.is_ok() {
+                return Ok(());
+            }
+            // Linux refuses `write` once the process has changed its credentials.
+            self.takes_writes.store(false, Relaxed);
+        }
         let call = Call::command(cmd::POST_SEND, request.as_bytes(), response.as_mut_bytes());
         // SAFETY: the command gives the device no memory.
         unsafe { call.run(&*self.kernel, self.vendor.driver_id) }.map(drop)

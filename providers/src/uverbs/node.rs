@@ -34,6 +34,10 @@ unsafe impl Kernel for Node {
         }
     }
 
+    unsafe fn write(&self, message: &[u8]) -> io::Result<()> {
+        io::Write::write(&mut &self.file, message).map(drop)
+    }
+
     fn map(&self, offset: u64, len: usize, protection: Protection) -> io::Result<MmapRaw> {
         let mut options = MmapOptions::new();
         options.offset(offset).len(len);

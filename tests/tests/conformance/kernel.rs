@@ -3,7 +3,7 @@
 use std::thread;
 
 use bellpull::ErrorKind;
-use bellpull::verbs::{self, Access, Event, PortState, Region};
+use bellpull::verbs::{self, Access, Event, Operation, PortState, Region, Remote, Request};
 use bellpull_tests::Outcome;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 
@@ -42,21 +42,35 @@ pub fn port_events(_: &Rig) -> Outcome {
     run("ip link delete spare")
 }
 
+fn as_nobody<T: Send>(work: impl FnOnce() -> T + Send) -> T {
+    const NOBODY: libc::uid_t = 65534;
+    let demoted = || {
+        // SAFETY: it takes no pointer. Unlike the C library's call, it changes this thread alone.
+        assert_eq!(unsafe { libc::syscall(libc::SYS_setresuid, NOBODY, NOBODY, NOBODY) }, 0);
+        work()
+    };
+    thread::scope(|scope| scope.spawn(demoted).join().expect("no panic"))
+}
+
+/// The quickest way to ring rxe is closed to such a user.
+pub fn doorbell_after_a_change_of_user(rig: &Rig) -> Outcome {
+    let (mut a, _b) = rig.pair()?;
+    for id in 0..2 {
+        as_nobody(|| a.qp().post(Request::write((), Remote::default()).id(id)))?;
+        a.expect(id, Operation::Write, 0);
+    }
+    Ok(())
+}
+
 /// The device is opened by root and used by nobody, as in a daemon that drops its privileges.
 pub fn locked_memory_limit(rig: &Rig) -> Outcome {
-    const NOBODY: libc::uid_t = 65534;
     let (domain, region) = (rig.near.open()?.create_pd()?, Region::new(1 << 20)?);
     let (usual, most) = getrlimit(Resource::RLIMIT_MEMLOCK)?;
     setrlimit(Resource::RLIMIT_MEMLOCK, 65536, most)?;
-    let as_nobody = thread::spawn(move || {
-        // SAFETY: it takes no pointer. Unlike the C library's call, it changes this thread alone.
-        assert_eq!(unsafe { libc::syscall(libc::SYS_setresuid, NOBODY, NOBODY, NOBODY) }, 0);
-        [8192, 1 << 20].map(|len| domain.register(&region, ..len, Access::READ))
-    });
-    let result = as_nobody.join();
+    let [small, large] =
+        as_nobody(|| [8192, 1 << 20].map(|len| domain.register(&region, ..len, Access::READ)));
     setrlimit(Resource::RLIMIT_MEMLOCK, usual, most)?;
 
-    let [small, large] = result.expect("no panic");
     small?;
     let error = large.expect_err("a registration beyond the limit");
     assert_eq!(error.kind(), ErrorKind::Exhausted);

@@ -124,7 +124,11 @@ const BNXT: Cases = cases![
 ];
 
 /// These change the kernel's devices or the process's limits, so they run only in the guest.
-const GUEST: Cases = cases![kernel::port_events, kernel::locked_memory_limit];
+const GUEST: Cases = cases![
+    kernel::port_events,
+    kernel::locked_memory_limit,
+    kernel::doorbell_after_a_change_of_user
+];
 
 /// Whether a trial may run beside others, and if not, the wire that it needs.
 #[derive(Clone, Copy)]
