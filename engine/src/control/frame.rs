@@ -211,6 +211,54 @@ mod tests {
         }
     }
 
+    /// Releases must go on understanding each other.
+    #[test]
+    fn version_1_is_frozen() {
+        let (nonce, word) = (*b"sixteen of nonce", || b"ab".to_vec());
+        let (question, grant, features) = (1, 2, 3);
+        let refusal = |kind| Frame::Refusal { kind, reason: "no".into() };
+        let bodies: [(Frame, &[u8]); 18] = [
+            (
+                Frame::Hello { oldest: 1, newest: 2, features, nonce },
+                b"\x01\x01\0\x02\0\x03\0\0\0\0\0\0\0sixteen of nonce",
+            ),
+            (
+                Frame::Welcome { version: 1, features, nonce, wants_secret: true },
+                b"\x02\x01\0\x03\0\0\0\0\0\0\0sixteen of nonce\x01",
+            ),
+            (
+                Frame::Offer { record: word(), proof: *b"thirty-two bytes make up a proof" },
+                b"\x03\x02\0\0\0abthirty-two bytes make up a proof",
+            ),
+            (Frame::Ready, b"\x04"),
+            (refusal(ErrorKind::Unreachable), b"\x05\0\x02\0\0\0no"),
+            (refusal(ErrorKind::Unsupported), b"\x05\x01\x02\0\0\0no"),
+            (refusal(ErrorKind::PermissionDenied), b"\x05\x02\x02\0\0\0no"),
+            (refusal(ErrorKind::Exhausted), b"\x05\x03\x02\0\0\0no"),
+            (Frame::Lookup { question, name: "ab".into() }, b"\x06\x01\0\0\0\0\0\0\0\x02\0\0\0ab"),
+            (Frame::Check { question, grant }, b"\x07\x01\0\0\0\0\0\0\0\x02\0\0\0\0\0\0\0"),
+            (
+                Frame::Answer { question, found: Some(word()) },
+                b"\x08\x01\0\0\0\0\0\0\0\x01\x02\0\0\0ab",
+            ),
+            (Frame::Answer { question, found: None }, b"\x08\x01\0\0\0\0\0\0\0\0\0\0\0\0"),
+            (Frame::Revoked { grant }, b"\x09\x02\0\0\0\0\0\0\0"),
+            (Frame::Message(word()), b"\x0a\x02\0\0\0ab"),
+            (Frame::Taken { count: 5 }, b"\x0b\x05\0\0\0"),
+            (Frame::Goodbye, b"\x0c"),
+            (Frame::Ping, b"\x0d"),
+            (Frame::Pong, b"\x0e"),
+        ];
+        for (frame, body) in bodies {
+            let bytes = frame.encode();
+            assert_eq!(&bytes[16..bytes.len() - 4], body, "{frame:?}");
+        }
+        assert_eq!(
+            Frame::Ready.encode(),
+            b"BP\x04\x01\x15\0\0\0\0\0\0\0\0\0\0\0\x04\x2f\x99\xfa\x31"
+        );
+    }
+
     #[test]
     fn refuses_other_protocols_and_long_frames_from_the_header_alone() {
         assert!(Frame::decode(b"GET / HTTP/1.1\r\nHost: x\r\n").is_err());

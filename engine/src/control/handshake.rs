@@ -143,6 +143,21 @@ mod tests {
         assert_eq!(agreed(0, 0).unwrap_err().kind(), ErrorKind::Unsupported);
     }
 
+    /// The digests are from Python's `hmac`, given the recipe in `docs/formats.md`.
+    #[test]
+    fn the_proof_is_frozen() {
+        let (secret, nonces) =
+            (Secret::new("one").ok(), Nonces { client: [1; 16], server: [2; 16] });
+        for (role, digest) in [
+            (Role::Client, "1a9d5641bb9b12558720ee94d3168a80d28ee53a0d8c49ce13dbcdaeca4867ca"),
+            (Role::Server, "a7db4cc2acb9f43d571a2887e36f74c62b6cc3ed6e9ec0ec4842f6cc5d894f2f"),
+        ] {
+            let offer = nonces.offer(role, secret.as_ref(), b"record".to_vec());
+            let Frame::Offer { proof, .. } = offer else { unreachable!() };
+            assert_eq!(proof.map(|byte| format!("{byte:02x}")).concat(), digest);
+        }
+    }
+
     #[test]
     fn a_proof_holds_for_one_secret_role_record_and_connection() {
         let (secret, other) = (Secret::new("one").unwrap(), Secret::new("two").unwrap());

@@ -112,3 +112,25 @@ fn rights(mut control: &[u8]) -> impl Iterator<Item = RawFd> {
     });
     messages.flat_map(|data| data.as_chunks().0).map(|&fd| RawFd::from_ne_bytes(fd))
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Releases must go on understanding each other.
+    #[test]
+    fn version_1_is_frozen() {
+        assert_eq!(address(0xAB).unwrap().as_abstract().unwrap(), b"bellpull-00000000000000ab");
+
+        let request = b"BP\x05\x01\x1c\0\0\0\x09\0\0\0\0\0\0\0\x07\0\0\0\0\0\0\0\
+            \xb1\x86\x83h";
+        assert_eq!(pack_request(9, 7), request);
+        assert_eq!(unpack_request(request).unwrap(), 7);
+
+        let reply = b"BP\x06\x01\x26\0\0\0\x09\0\0\0\0\0\0\0\0\x10\0\0\0\0\0\0\
+            \x03\0\0\0\x02\0\0\0no\x56\x56s\x9c";
+        let Reply { refusal, offset, token } = Reply::unpack(reply).unwrap();
+        assert_eq!((refusal.as_str(), offset, token), ("no", 4096, 3));
+        assert_eq!(Reply { refusal, offset, token }.pack(9), reply);
+    }
+}

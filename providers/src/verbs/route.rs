@@ -1,7 +1,8 @@
 //! Choosing the pair of addresses for a connection.
 //!
 //! Each end runs this alone, with the roles swapped, and they must agree. So the choice depends
-//! only on the two endpoints, and is symmetric in them.
+//! only on the two endpoints, and is symmetric in them. They may be of different releases, so
+//! the ranking is part of the endpoint's format, and cannot change.
 
 use std::cmp::Reverse;
 use std::net::IpAddr;
@@ -63,7 +64,8 @@ pub(super) fn choose(local: &Endpoint, remote: &Endpoint) -> Result<Route> {
         })
     });
     // Ends that both have two addresses could use them either way round, so one of them leads.
-    let leads = local.to_bytes() < remote.to_bytes();
+    let identity = |end: &Endpoint| (end.incarnation, end.host, end.number, end.psn);
+    let leads = identity(local) < identity(remote);
     let best = routes.max_by_key(|route| {
         let (a, b) = (route.local.gid, route.remote.gid);
         let mtu = route.local.mtu.min(route.remote.mtu);
