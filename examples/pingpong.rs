@@ -116,7 +116,7 @@ fn main() -> Result<()> {
     let domain = device.create_pd()?;
     let mut cq = device.create_cq(&CqOptions::default())?;
     let mut qp = QpOptions::default();
-    qp.path.gid = Some(GidChoice::Index(gid));
+    qp.path_settings.gid = Some(GidChoice::Index(gid));
     let qp = cq.create_qp(&domain, &qp)?;
     let ours = cq.qp(qp)?.endpoint().clone();
     let mut table = Table { cq, qp, buffers: domain.create_buffers(4, size)?, unacknowledged: 0 };

@@ -20,10 +20,10 @@ fn checksum(data: &[u8]) -> [u8; 8] {
 
 async fn serve(engine: Engine, incoming: Incoming) -> Result<()> {
     let mut worker = AsyncWorker::new(engine.worker()?)?;
-    let client = worker.accept(incoming)?;
+    let client = worker.get_mut().accept(incoming)?;
     let inbox = engine.allocate(DATA + MAX_UPLOAD)?;
     let grant = inbox.grant(.., Access::WRITE)?;
-    worker.send(client, &grant.pack()).await?;
+    worker.send_message(client, &grant.pack()).await?;
 
     let mut received = 0;
     loop {
@@ -36,13 +36,13 @@ async fn serve(engine: Engine, incoming: Incoming) -> Result<()> {
         inbox.read(DATA, &mut upload)?;
         received = sent;
         // The answer also tells the client that its inbox is free.
-        worker.send(client, &checksum(&upload)).await?;
+        worker.send_message(client, &checksum(&upload)).await?;
     }
 }
 
 async fn upload(engine: Engine, address: SocketAddr, name: u8) -> Result<()> {
     let (mut worker, id) = AsyncWorker::connect(&engine, address, &PeerOptions::default()).await?;
-    let packed = worker.receive(id).await?;
+    let packed = worker.receive_message(id).await?;
     let inbox = worker.unpack(id, &packed).await?;
 
     let mut sent = 0;
@@ -51,7 +51,7 @@ async fn upload(engine: Engine, address: SocketAddr, name: u8) -> Result<()> {
         sent += len as u64;
         let signal = Signal::set(&inbox, SENT, sent);
         worker.peer(id)?.put_with_signal(&inbox, DATA, &data, signal).post()?;
-        assert_eq!(worker.receive(id).await?, checksum(&data));
+        assert_eq!(worker.receive_message(id).await?, checksum(&data));
     }
     println!("client {name} uploaded {sent} bytes");
     worker.close(id).await

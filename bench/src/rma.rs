@@ -23,7 +23,7 @@ fn with_peer(
     options.depth = WORDS as u32;
     let id = worker.connect_with(target.address, &options)?;
     let mut peer = worker.peer(id)?;
-    peer.send(b"go")?;
+    peer.send_message(b"go")?;
     let key = peer.look_up("memory")?;
     run(&mut peer, &key, &engine.allocate(2 * SIZE)?)
 }

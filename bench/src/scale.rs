@@ -23,7 +23,7 @@ pub fn run(peers: usize) -> Result<()> {
             .map_err(Into::into)
     })?;
     let key = worker.peer(ids[0])?.look_up("memory")?;
-    worker.peer(ids[0])?.send(b"go")?;
+    worker.peer(ids[0])?.send_message(b"go")?;
 
     let (mut turns, mut total) = (ids.iter().cycle(), 0);
     latency("add", 20_000, |count| {

@@ -39,7 +39,7 @@ pub fn serve(path: Path) -> Result<()> {
     let mut worker = engine.worker_with(&WorkerOptions::default())?;
     // A client says when it has made its last connection.
     loop {
-        if let Some(incoming) = listener.next(Duration::from_millis(1)) {
+        if let Some(incoming) = listener.next(Duration::from_millis(1))? {
             worker.accept(incoming)?;
         } else if let Some(Event::Message(_)) = worker.next_event(Duration::ZERO) {
             break;

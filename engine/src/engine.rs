@@ -52,11 +52,13 @@ impl Engine {
     pub fn open(options: &EngineOptions) -> Result<Self> {
         let default = [DeviceOptions::default()];
         let wanted = if options.devices.is_empty() { &default[..] } else { &options.devices };
-        Self::on(wanted.iter().map(verbs::open).collect::<Result<_>>()?, options)
+        Self::with_devices(wanted.iter().map(verbs::open).collect::<Result<_>>()?, options)
     }
 
     /// As [`open`](Self::open), on devices that are open already. Those in `options` are ignored.
-    pub fn on(devices: Vec<Device>, options: &EngineOptions) -> Result<Self> {
+    ///
+    /// The engine takes their events from then on, so a device can serve only one engine.
+    pub fn with_devices(devices: Vec<Device>, options: &EngineOptions) -> Result<Self> {
         if !(1..=MAX_DEVICES).contains(&devices.len()) {
             let count = devices.len();
             return Err(error!(InvalidInput, "{count} devices; an engine has 1 to {MAX_DEVICES}"));
@@ -87,7 +89,7 @@ impl Engine {
         });
         let thread = Arc::new(ControlThread::spawn(shared.clone())?);
         for (index, device) in devices.into_iter().enumerate() {
-            shared.reactor.watch(Arc::new(DeviceEvents { index, device }))?;
+            shared.reactor.watch(Arc::new(EventRelay { index, device }))?;
         }
         Ok(Self { shared, _thread: thread })
     }
@@ -107,8 +109,9 @@ impl Engine {
         self.shared.timeout
     }
 
-    /// Allocates `count` buffers of `size` bytes, which puts and gets use without a copy.
-    pub fn buffers(&self, count: usize, size: usize) -> Result<BufferPool> {
+    /// Allocates `count` buffers of `size` bytes, which puts and gets use without a copy. They
+    /// belong to the first device, and are never striped.
+    pub fn create_buffers(&self, count: usize, size: usize) -> Result<BufferPool> {
         self.shared.domains[0].create_buffers(count, size)
     }
 }
@@ -147,29 +150,29 @@ impl fmt::Debug for Engine {
 }
 
 /// Passes a device's events to the workers.
-struct DeviceEvents {
+struct EventRelay {
     index: usize,
     device: Device,
 }
 
-impl AsFd for DeviceEvents {
+impl AsFd for EventRelay {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.device.as_fd()
     }
 }
 
-impl Watched for DeviceEvents {
+impl Watched for EventRelay {
     fn ready(self: Arc<Self>, shared: &Shared) -> bool {
         let event = match self.device.next_event() {
             Ok(Some(event)) => event,
             Ok(None) => return true,
             Err(error) => {
                 tracing::error!(device = self.device.name(), %error, "cannot read events");
-                verbs::Event::DeviceFailed
+                verbs::DeviceEvent::DeviceFailed
             }
         };
         tracing::info!(device = self.device.name(), ?event, "device event");
         shared.inboxes.tell_all(Notice::Device(self.index, event));
-        event != verbs::Event::DeviceFailed
+        event != verbs::DeviceEvent::DeviceFailed
     }
 }

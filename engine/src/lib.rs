@@ -61,17 +61,17 @@ pub mod tokio;
 pub mod verbs;
 mod worker;
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
-
-#[doc(hidden)]
-pub use bellpull_providers::text;
+use bellpull_providers::os::lock;
 pub use bellpull_providers::{Error, ErrorKind, Result};
+/// Internal: for the command and the bindings.
+#[doc(hidden)]
+pub use bellpull_providers::{os, text};
 pub use control::{Incoming, Listener};
 pub use engine::Engine;
-pub use memory::{Accumulation, DeviceMemory, Grant, Memory, MemoryOptions, RemoteKey, Span};
+pub use memory::{Accumulation, DmaBufMemory, Grant, Memory, MemoryOptions, RemoteKey, Span};
 pub use options::{EngineOptions, ListenOptions, Path, PeerOptions, Secret, WorkerOptions};
 pub use peer::{
-    BufferError, Data, Destination, Layout, Op, Operation, Outcome, PathReport, Peer, Signal,
+    BufferError, Data, Destination, Layout, Op, OpKind, Outcome, PathReport, Peer, Signal,
 };
 pub use pool::{Allocation, Pool, PoolOptions};
 pub use scalar::{Reduce, Scalar};
@@ -81,11 +81,6 @@ pub use team::{Symmetric, Team, TeamOptions};
 #[doc(no_inline)]
 pub use verbs::{Access, Buffer, BufferPool};
 pub use worker::{Counter, Event, PeerId, Request, Statistics, Worker};
-
-/// Locks a mutex whose data is valid after any panic.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
 
 /// Text from a peer, made safe for a terminal or a log.
 fn escaped(text: &str) -> String {

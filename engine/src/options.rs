@@ -57,17 +57,35 @@ pub struct PeerOptions {
     /// Queue pairs on each device, over which large transfers are striped: 1 by default. A
     /// connection has at most 16 in all. A side that accepts makes as many as the other asks for.
     pub queue_pairs: u32,
-    /// The UDP source port of each queue pair in turn, to spread them over a fabric's routes.
+    /// The UDP source port of each queue pair in turn, to spread them over a fabric's routes. It
+    /// overrides the path setting, and there are at least as many queue pairs as ports.
     pub udp_source_ports: Vec<u16>,
     /// The depth of each send queue, from 4 to 4096: 128 by default.
     pub depth: u32,
     /// Settings for its queue pairs. Each device's fill the rest.
-    pub settings: PathSettings,
+    pub path_settings: PathSettings,
     /// The most bytes in one request, if less than the device's own limit. Longer transfers are
     /// split, which lets a fabric interleave other traffic.
     pub max_request: Option<u32>,
-    /// The secret that the listener requires.
+    /// The most bytes that travel inside a request, which saves the device a read: 64 by default,
+    /// and at most the device's limit. With 0, all data are read from memory.
+    pub inline: u32,
+    /// The secret that the listener requires, for a side that connects. A side that accepts takes
+    /// its listener's, from [`ListenOptions::secret`], and refuses to be given another.
     pub secret: Option<Secret>,
+}
+
+impl PeerOptions {
+    /// Refuses a secret that would not be the one `in_force`, and so would protect nothing.
+    pub(crate) fn check_secret(&self, in_force: Option<&Secret>) -> Result<()> {
+        match &self.secret {
+            Some(secret) if in_force.is_none_or(|other| other.0 != secret.0) => {
+                Err(error!(InvalidInput, "nothing would check the secret in these `PeerOptions`")
+                    .remedy("give it to the listener in `ListenOptions`, and connect by address"))
+            }
+            _ => Ok(()),
+        }
+    }
 }
 
 impl Default for PeerOptions {
@@ -76,8 +94,9 @@ impl Default for PeerOptions {
             queue_pairs: 1,
             udp_source_ports: Vec::new(),
             depth: 128,
-            settings: PathSettings::default(),
+            path_settings: PathSettings::default(),
             max_request: None,
+            inline: 64,
             secret: None,
         }
     }
@@ -119,7 +138,8 @@ pub enum Path {
     /// A mapping where there can be one, and RDMA elsewhere.
     #[default]
     Auto,
-    /// A mapping of the peer's memory. Where there can be none, operations fail.
+    /// A mapping of the peer's memory. A key that cannot be mapped is refused. Spans of a dma-buf
+    /// still go by RDMA, and so do atomics that the CPU's would not be atomic against.
     P2p,
     /// The RDMA device.
     Rdma,

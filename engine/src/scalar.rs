@@ -37,6 +37,8 @@ pub enum Reduce {
 }
 
 /// An integer of 8 to 64 bits, an `f32` or an `f64`. It is little-endian in a peer's memory.
+///
+/// This trait is sealed.
 pub trait Scalar: Sealed + Copy + Default + Send + Sync + 'static {}
 
 pub trait Sealed: Copy + FromBytes + IntoBytes + Immutable {

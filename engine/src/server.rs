@@ -58,6 +58,7 @@ impl Listener {
         peers: &PeerOptions,
         handle: impl FnMut(&mut Worker, Event) -> Result<()> + Send + 'static,
     ) -> Result<Server> {
+        peers.check_secret(self.secret())?;
         let (engine, address) = (self.engine.clone(), self.local_addr());
         let (worker, peers) = (engine.worker_with(worker)?, peers.clone());
         let state =
@@ -91,8 +92,8 @@ fn run(
     mut handle: impl FnMut(&mut Worker, Event) -> Result<()>,
 ) {
     while !state.stopping.load(Ordering::Acquire) {
-        if let Some(incoming) = listener.next(Duration::ZERO) {
-            let address = incoming.address();
+        if let Ok(Some(incoming)) = listener.next(Duration::ZERO) {
+            let address = incoming.peer_addr();
             match worker.accept_with(incoming, options) {
                 Ok(_) => tracing::info!(%address, "client connected"),
                 Err(error) => tracing::warn!(%error, "cannot accept a client"),

@@ -2,12 +2,13 @@
 //! I/O enabled.
 //!
 //! Start operations as usual, and await their ends. Every future here is safe to cancel: memory
-//! that the device may touch belongs to the worker, and nothing is taken until it is returned. So
-//! `tokio::time::timeout` gives any of them a deadline.
+//! that the device may touch belongs to the worker, and no message or event is taken until it is
+//! returned. So `tokio::time::timeout` gives any of them a deadline.
 //!
 //! Starting an operation blocks the thread when its queue is full, or when it takes several round
 //! trips (see [`Op`](crate::Op)). To rule out the first, start it `within` a time of 0, and await
-//! a [flush](AsyncWorker::flush) if it is refused.
+//! a [flush](AsyncWorker::flush) if it is refused. Unpacking a key to shared memory also blocks, for
+//! one exchange with the owner's thread.
 //!
 //! ```
 //! # use bellpull::{Access, Engine, EngineOptions};
@@ -26,7 +27,6 @@
 //! ```
 
 use std::net::ToSocketAddrs;
-use std::ops::{Deref, DerefMut};
 use std::os::fd::{AsFd, OwnedFd};
 use std::time::Duration;
 
@@ -40,7 +40,7 @@ use crate::{
     RemoteKey, Request, Result, Worker,
 };
 
-/// A [`Worker`] whose waits are futures. Its other calls are the worker's own.
+/// A [`Worker`] whose waits are futures.
 ///
 /// A task that awaits one of these uses no CPU until there is something to do.
 #[derive(Debug)]
@@ -99,6 +99,24 @@ impl AsyncWorker {
         Ok((Self::new(worker)?, peer))
     }
 
+    /// As [`Worker::peer`]. Start operations on it, and await their ends here.
+    #[inline]
+    pub fn peer(&mut self, id: PeerId) -> Result<Peer<'_>> {
+        self.worker.peer(id)
+    }
+
+    /// The worker.
+    pub fn get_ref(&self) -> &Worker {
+        &self.worker
+    }
+
+    /// The worker, for calls that do not wait, such as [`accept`](Worker::accept) and
+    /// [`counter`](Worker::counter). Its own waits block the thread. If it is replaced, the
+    /// futures here are never woken.
+    pub fn get_mut(&mut self) -> &mut Worker {
+        &mut self.worker
+    }
+
     /// Gives the worker back.
     pub fn into_inner(self) -> Worker {
         self.worker
@@ -153,8 +171,8 @@ impl AsyncWorker {
         self.until(Worker::prepare_to_sleep, |worker| worker.pop_event().map(Ok)).await
     }
 
-    /// As [`Peer::send`].
-    pub async fn send(&mut self, peer: PeerId, message: &[u8]) -> Result<()> {
+    /// As [`Peer::send_message`].
+    pub async fn send_message(&mut self, peer: PeerId, message: &[u8]) -> Result<()> {
         let index = self.worker.find(peer)?;
         self.until(Worker::prepare_to_sleep, |worker| {
             Peer::try_send(&worker.links[index], &worker.engine, message)
@@ -162,8 +180,8 @@ impl AsyncWorker {
         .await
     }
 
-    /// As [`Peer::receive`].
-    pub async fn receive(&mut self, peer: PeerId) -> Result<Vec<u8>> {
+    /// As [`Peer::receive_message`].
+    pub async fn receive_message(&mut self, peer: PeerId) -> Result<Vec<u8>> {
         let index = self.worker.find(peer)?;
         self.until(Worker::prepare_to_sleep, |worker| {
             Peer::try_receive(&worker.links[index], &worker.engine)
@@ -228,20 +246,6 @@ impl AsyncWorker {
     }
 }
 
-impl Deref for AsyncWorker {
-    type Target = Worker;
-
-    fn deref(&self) -> &Worker {
-        &self.worker
-    }
-}
-
-impl DerefMut for AsyncWorker {
-    fn deref_mut(&mut self) -> &mut Worker {
-        &mut self.worker
-    }
-}
-
 impl AsyncListener {
     /// Registers a listener with the present runtime.
     pub fn new(listener: Listener) -> Result<Self> {
@@ -253,10 +257,15 @@ impl AsyncListener {
         self.listener.local_addr()
     }
 
+    /// Gives the listener back.
+    pub fn into_inner(self) -> Listener {
+        self.listener
+    }
+
     /// As [`Listener::next`].
     pub async fn next(&mut self) -> Result<Incoming> {
         loop {
-            if let Some(incoming) = self.listener.next(Duration::ZERO) {
+            if let Some(incoming) = self.listener.next(Duration::ZERO)? {
                 return Ok(incoming);
             }
             self.readiness.changed().await?;

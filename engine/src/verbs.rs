@@ -34,12 +34,12 @@
 
 use bellpull_providers::Candidate;
 pub use bellpull_providers::{
-    Access, AtomicWord, Atomicity, Batch, BringUp, Buffer, BufferPool, Capabilities, Completion,
-    CompletionQueue, Connection, CqId, CqOptions, Device, DeviceInfo, DeviceKind, DeviceOptions,
-    DmaBuf, Endpoint, EndpointAddress, Event, Failure, Fault, FrozenBuffer, Gid, GidChoice,
-    GidEntry, GidKind, Incoming, LinkLayer, Mtu, Operation, Outgoing, PathSettings, Payload, Port,
-    PortState, PostError, Progress, ProtectionDomain, QpId, QpOptions, QueueLimits, QueuePair,
-    Refused, Region, Registration, Remote, Request, Sink, Source, Status,
+    Access, AtomicWord, Atomicity, Batch, Buffer, BufferPool, Capabilities, Completion,
+    CompletionQueue, Connection, CqId, CqOptions, Device, DeviceEvent, DeviceInfo, DeviceKind,
+    DeviceOptions, DmaBuf, Endpoint, EndpointAddress, Failure, Fault, FrozenBuffer, Gid, GidChoice,
+    GidEntry, GidKind, IncomingPayload, LinkLayer, Mtu, Operation, OutgoingPayload, PathSettings,
+    Payload, Port, PortState, PostError, Progress, ProtectionDomain, QpId, QpOptions, QueueLimits,
+    QueuePair, Refused, Region, Registration, Remote, Request, Sink, Source, Status,
 };
 
 use crate::Result;
@@ -51,8 +51,10 @@ pub fn open(options: &DeviceOptions) -> Result<Device> {
 
 /// Every device, in the order in which [`open`] tries them, with the reason for each that it would
 /// pass over. Models come last, and are opened only by name.
-pub fn devices() -> Vec<DeviceInfo> {
-    bellpull_providers::list_devices(models())
+///
+/// Each is opened for a moment with `options`, whose name and capture are left out.
+pub fn devices(options: &DeviceOptions) -> Result<Vec<DeviceInfo>> {
+    bellpull_providers::list_devices(options, models())
 }
 
 fn models() -> Vec<Candidate> {

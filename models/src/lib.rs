@@ -16,8 +16,7 @@ mod options;
 mod user;
 mod uverbs;
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
-
+use bellpull_providers::os::lock;
 #[doc(hidden)]
 pub use catalogue::catalogue;
 #[doc(hidden)]
@@ -28,7 +27,3 @@ pub use options::{Model, ModelOptions};
 pub use user::Process;
 #[doc(hidden)]
 pub use uverbs::Session;
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}

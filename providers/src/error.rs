@@ -145,6 +145,31 @@ impl fmt::Display for Error {
 
 impl std::error::Error for Error {}
 
+impl From<Error> for io::Error {
+    /// Wraps it under the nearest kind. [`io::Error::downcast`] gives it back.
+    fn from(error: Error) -> Self {
+        use io::ErrorKind as Io;
+        let kind = match error.kind() {
+            ErrorKind::InvalidInput | ErrorKind::OutOfBounds | ErrorKind::Misaligned => {
+                Io::InvalidInput
+            }
+            ErrorKind::PermissionDenied | ErrorKind::ForeignKey | ErrorKind::Revoked => {
+                Io::PermissionDenied
+            }
+            ErrorKind::NotFound => Io::NotFound,
+            ErrorKind::Unsupported => Io::Unsupported,
+            ErrorKind::QueueFull => Io::WouldBlock,
+            ErrorKind::Malformed => Io::InvalidData,
+            ErrorKind::Unreachable => Io::HostUnreachable,
+            ErrorKind::PeerFailed => Io::ConnectionReset,
+            ErrorKind::Closed => Io::BrokenPipe,
+            ErrorKind::TimedOut => Io::TimedOut,
+            ErrorKind::Exhausted | ErrorKind::DeviceFailed | ErrorKind::Io => Io::Other,
+        };
+        Self::new(kind, error)
+    }
+}
+
 /// Internal: makes an [`Error`] from a kind and a format string.
 #[doc(hidden)]
 #[macro_export]

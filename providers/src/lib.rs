@@ -1,7 +1,7 @@
 //! The verbs API and the drivers behind it.
 //!
-//! Use it through the `bellpull` crate, as `bellpull::verbs`. Hidden items serve Bellpull's other
-//! crates, and may change in any release.
+//! This crate is internal to Bellpull, and may change in any release. Use what the `bellpull` crate
+//! re-exports of it, as `bellpull::verbs`.
 
 mod bnxt;
 pub mod decode;
@@ -14,6 +14,8 @@ pub mod fuzzing;
 mod hint;
 mod mlx5;
 mod mmio;
+#[doc(hidden)]
+pub mod os;
 mod pages;
 mod provider;
 #[doc(hidden)]

@@ -4,6 +4,7 @@ use std::mem::ManuallyDrop;
 
 use memmap2::{Advice, MmapOptions, MmapRaw};
 
+use crate::os::page_size;
 use crate::{Error, Result, error};
 
 /// A mapping that is reached only by pointer, and that a forked child neither inherits nor unmaps.
@@ -77,11 +78,6 @@ impl Drop for Pages {
             unsafe { ManuallyDrop::drop(&mut self.map) };
         }
     }
-}
-
-pub(crate) fn page_size() -> usize {
-    // SAFETY: `sysconf` has no preconditions.
-    unsafe { libc::sysconf(libc::_SC_PAGESIZE) as usize }
 }
 
 /// Reads a line such as `VmPin:  128 kB` from a file in /proc.

@@ -16,8 +16,8 @@ use crate::dispatch::{AnyCompletionRing, AnyWorkQueues};
 use crate::dump::Dump;
 use crate::trace::Place;
 use crate::verbs::{
-    Access, Capabilities, CqId, Data, Event, Fault, Gid, GidEntry, Mtu, Operation, Port, QpId,
-    QueueLimits, Remote, Status,
+    Access, Capabilities, CqId, Data, DeviceEvent, Fault, Gid, GidEntry, Mtu, Operation, Port,
+    QpId, QueueLimits, Remote, Status,
 };
 use crate::{Error, Result};
 
@@ -65,7 +65,7 @@ pub(crate) trait Control: Debug + Send + Sync {
     /// Readable while [`next_event`](Self::next_event) has something to return.
     fn event_fd(&self) -> BorrowedFd<'_>;
     /// Never blocks.
-    fn next_event(&self) -> Result<Option<Event>>;
+    fn next_event(&self) -> Result<Option<DeviceEvent>>;
 
     /// How many packets the queue pair has sent again.
     fn retransmissions(&self, _qp: Handle) -> Option<u64> {

@@ -7,8 +7,8 @@ use std::time::{Duration, Instant};
 use std::{fs, thread};
 
 use bellpull_providers::{
-    Access, CompletionQueue, CqOptions, Device, DeviceOptions, Event, Progress, ProtectionDomain,
-    QpId, QpOptions, Region, Registration, Remote, Request, Status, open_device,
+    Access, CompletionQueue, CqOptions, Device, DeviceEvent, DeviceOptions, Progress,
+    ProtectionDomain, QpId, QpOptions, Region, Registration, Remote, Request, Status, open_device,
 };
 use nix::poll::{PollFd, PollFlags, ppoll};
 
@@ -186,7 +186,7 @@ fn a_receive_posted_after_an_unseen_failure_is_flushed() {
     near.post_add(qp, far.memory.remote().at(LEN as u64));
     assert_eq!(near.next_status(), Status::RemoteAccess);
     let event = far.device.next_event().unwrap();
-    assert_eq!(event, Some(Event::QueuePairFailed(victim, Status::RemoteAccess)));
+    assert_eq!(event, Some(DeviceEvent::QueuePairFailed(victim, Status::RemoteAccess)));
 
     let (_, broken) = near.join(&mut far);
     far.cq.qp(broken).unwrap().breaker()().unwrap();

@@ -14,7 +14,8 @@ pub fn devices() -> Vec<String> {
         return names;
     }
     let mut names = Vec::new();
-    for device in verbs::devices() {
+    for device in verbs::devices(&verbs::DeviceOptions::default()).expect("the settings are valid")
+    {
         match (device.kind, device.unusable) {
             (DeviceKind::Hardware | DeviceKind::Kernel, Some(why)) => {
                 eprintln!("NOT TESTING {}: {why}", device.name);

@@ -58,7 +58,7 @@ rules! {
         refused { let _ = Region::from(&mut bytes[..]); }
 
     a_region_from_a_pointer_is_unsafe: { let start = region.as_ptr(); }
-        allowed { let _ = unsafe { Region::from_raw_parts(start, 8) }; }
+        allowed { let _ = unsafe { Region::from_raw_parts(start, 8, ()) }; }
         refused { let _ = Region::from_raw_parts(start, 8); }
 
     a_word_cannot_outlast_its_region: { let word = region.word(0)?; }

@@ -94,7 +94,7 @@ pub unsafe extern "C" fn bellpull_engine_open(
         known_flags(given.flags, BELLPULL_ENGINE_REQUIRE_HARDWARE)?;
         let mut device = name.map(DeviceOptions::named).unwrap_or_default();
         device.require_hardware = given.flags & BELLPULL_ENGINE_REQUIRE_HARDWARE != 0;
-        device.path = settings;
+        device.path_settings = settings;
         let mut options = EngineOptions::default();
         options.devices.push(device);
         options.path = path.map(str::parse).transpose()?;

@@ -123,7 +123,7 @@ pub unsafe extern "C" fn bellpull_memory_register(
     boundary(|| {
         let (memory, guard) = (out(memory)?, Arc::new(OnceLock::new()));
         // SAFETY: the caller keeps the bytes until `guard` is dropped.
-        let region = unsafe { Region::guarded(checked(start, len)?, len, Box::new(guard.clone())) };
+        let region = unsafe { Region::from_raw_parts(checked(start, len)?, len, guard.clone()) };
         let registered = engine.get()?.engine.register_with(region, &memory_options(flags)?)?;
         guard
             .get_or_init(|| release.map(|call| Release { call, arguments: (start, len, context) }));

@@ -3,7 +3,7 @@
 use std::ffi::c_void;
 use std::sync::Arc;
 
-use bellpull::{Op, Operation, Peer, RemoteKey, Request, Worker};
+use bellpull::{Op, OpKind, Peer, RemoteKey, Request, Worker};
 
 use crate::arguments::{elements, elements_mut, out};
 use crate::handles::{Exclusive, Handle, handle};
@@ -35,7 +35,7 @@ pub(crate) enum Pending {
 
 /// Runs a transfer as the caller asked: to its end, or only until it is on its way.
 pub(crate) fn transfer(
-    op: Op<'_, impl Operation<Output = ()>>,
+    op: Op<'_, impl OpKind<Output = ()>>,
     start: bool,
 ) -> bellpull::Result<Option<Pending>> {
     if start { op.start().map(Pending::Transfer).map(Some) } else { op.wait().map(|()| None) }
@@ -43,7 +43,7 @@ pub(crate) fn transfer(
 
 /// As [`transfer`], for an atomic.
 fn atomic(
-    op: Op<'_, impl Operation<Output = u64>>,
+    op: Op<'_, impl OpKind<Output = u64>>,
     previous: Option<&mut u64>,
     start: bool,
 ) -> bellpull::Result<Option<Pending>> {

@@ -76,7 +76,7 @@ unsafe fn peer_options(given: *const bellpull_peer_options) -> Result<PeerOption
     // SAFETY: the caller's promise.
     let given = unsafe {
         let given = arguments::options(given)?;
-        options.settings = path_settings(given.settings)?;
+        options.path_settings = path_settings(given.settings)?;
         options.secret = secret(given.secret, given.secret_len)?;
         given
     };
@@ -176,7 +176,9 @@ pub unsafe extern "C" fn bellpull_accept(
         // SAFETY: the header's rules for options, strings and lengths.
         let options = unsafe { peer_options(options) }?;
         let incoming = match &*listener.get()? {
-            Listening::Manual(listener) => listener.next(Duration::from_millis(timeout_ms.into())),
+            Listening::Manual(listener) => {
+                listener.next(Duration::from_millis(timeout_ms.into()))?
+            }
             Listening::Serving(_) => {
                 return Err(Failure::invalid("this listener serves its clients by itself"));
             }

@@ -26,6 +26,7 @@ const MAX_WAITING: usize = 1024;
 ///
 /// Its descriptor is readable while a client may be waiting. Dropping it refuses those that wait,
 /// and leaves accepted peers alone.
+#[must_use = "dropping a listener closes it"]
 pub struct Listener {
     door: Arc<Door>,
     address: SocketAddr,
@@ -56,6 +57,7 @@ pub(crate) struct Caller {
 
 /// A client that waits for [`Worker::accept`](crate::Worker::accept). It can be sent to the
 /// thread of any of the engine's workers. Dropping it refuses the client.
+#[must_use = "dropping it refuses the client"]
 pub struct Incoming {
     pub(crate) caller: Caller,
     pub(crate) engine: Engine,
@@ -103,14 +105,21 @@ impl Listener {
         self.address
     }
 
+    pub(crate) fn secret(&self) -> Option<&Secret> {
+        self.door.porch.secret.as_ref()
+    }
+
     /// Takes the next client, sleeping for up to `timeout` until there is one.
-    pub fn next(&self, timeout: Duration) -> Option<Incoming> {
+    pub fn next(&self, timeout: Duration) -> Result<Option<Incoming>> {
+        self.engine.shared.require_own()?;
         let deadline = Instant::now() + timeout.min(FOR_EVER);
         loop {
             if let Some(caller) = self.door.porch.take() {
-                return Some(Incoming { caller, engine: self.engine.clone(), accepted: false });
+                return Ok(Some(Incoming { caller, engine: self.engine.clone(), accepted: false }));
             }
-            let left = deadline.checked_duration_since(Instant::now())?;
+            let Some(left) = deadline.checked_duration_since(Instant::now()) else {
+                return Ok(None);
+            };
             // Whatever ends the sleep, the loop looks again.
             ppoll(&mut [PollFd::new(self.as_fd(), PollFlags::POLLIN)], Some(left.into()), None)
                 .ok();
@@ -120,7 +129,7 @@ impl Listener {
 
 impl Incoming {
     /// The address of the client's TCP socket.
-    pub fn address(&self) -> SocketAddr {
+    pub fn peer_addr(&self) -> SocketAddr {
         self.caller.channel.address
     }
 }
@@ -240,6 +249,6 @@ impl fmt::Debug for Listener {
 
 impl fmt::Debug for Incoming {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Incoming({})", self.address())
+        write!(f, "Incoming({})", self.peer_addr())
     }
 }

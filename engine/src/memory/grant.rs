@@ -115,9 +115,11 @@ impl Grant {
 
     /// Ends it. Once this succeeds, nothing more lands through it.
     ///
-    /// Peers are told, so that they refuse the key. One that uses it before it hears loses its
-    /// connection. Peers that have mapped the memory must each acknowledge or die, and if one does
-    /// neither within the engine's timeout, the error is `TimedOut` and that peer may yet write.
+    /// Peers are told, so that they refuse the key, unless they were connected by
+    /// [`offer`](crate::Worker::offer). One that uses it before it hears loses its connection.
+    ///
+    /// Peers that have mapped the memory must each acknowledge or die. If one does neither within
+    /// the engine's timeout, the error is `TimedOut` and that peer may yet write.
     pub fn revoke(mut self) -> Result<()> {
         let timeout = self.store.engine.shared.timeout;
         let (deadline, leases) = (Instant::now() + timeout, self.withdraw());

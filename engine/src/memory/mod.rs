@@ -37,6 +37,17 @@ pub struct MemoryOptions {
     pub accumulation: Accumulation,
 }
 
+impl MemoryOptions {
+    /// For memory that exists already.
+    pub(crate) fn refuse_huge_pages(&self) -> Result<()> {
+        if self.huge_pages {
+            return Err(error!(InvalidInput, "registering cannot move memory to huge pages")
+                .remedy("ask for them where the memory is allocated"));
+        }
+        Ok(())
+    }
+}
+
 /// The method of all accumulates into one [`Memory`]. The two would not be atomic against each
 /// other, so its owner fixes one.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -65,9 +76,9 @@ pub struct Memory {
 /// A [`DmaBuf`], such as a GPU's memory, that an engine can transfer from and to, and grant to
 /// peers. The CPU never touches it, so it always travels by RDMA.
 #[derive(Clone, Debug)]
-pub struct DeviceMemory(Arc<Store>);
+pub struct DmaBufMemory(Arc<Store>);
 
-/// A range of [`Memory`] or [`DeviceMemory`], for the local side of a put or get.
+/// A range of [`Memory`] or [`DmaBufMemory`], for the local side of a put or get.
 ///
 /// The device works on it in place until the operation is complete. The memory stays allocated
 /// until then, whatever is dropped.
@@ -131,14 +142,15 @@ impl Engine {
             return Err(error!(InvalidInput, "private memory cannot be mapped by another process")
                 .remedy("allocate it through the engine, or from a pool"));
         }
+        options.refuse_huge_pages()?;
         Memory::new(self, region.into(), None, options)
     }
 
     /// Takes a dma-buf. It fails on devices that cannot register one, such as rxe and `soft`.
-    pub fn register_dma_buf(&self, dma_buf: DmaBuf) -> Result<DeviceMemory> {
+    pub fn register_dma_buf(&self, dma_buf: DmaBuf) -> Result<DmaBufMemory> {
         let store = Store::new(self, Bytes::Device(dma_buf), None, None);
         store.span(..)?;
-        Ok(DeviceMemory(store))
+        Ok(DmaBufMemory(store))
     }
 }
 
@@ -209,7 +221,7 @@ impl Memory {
     }
 }
 
-impl DeviceMemory {
+impl DmaBufMemory {
     /// Its size in bytes.
     pub fn len(&self) -> usize {
         self.0.len()

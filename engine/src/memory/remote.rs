@@ -71,7 +71,8 @@ impl RemoteKey {
         self.import.key.access
     }
 
-    /// Its first byte as the owner's first device names it, for use with the verbs layer.
+    /// Internal: its first byte as the owner's first device names it.
+    #[doc(hidden)]
     pub fn remote(&self) -> Remote {
         self.import.first
     }

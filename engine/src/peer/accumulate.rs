@@ -5,7 +5,7 @@ use bellpull_providers::error;
 use super::atomic::{Change, Native};
 use super::layout::Runs;
 use super::op::Issue;
-use super::{Layout, Op, Operation, Peer};
+use super::{Layout, Op, OpKind, Peer};
 use crate::memory::Import;
 use crate::verbs::Access;
 use crate::worker::{Ended, SlotId};
@@ -26,7 +26,7 @@ impl Peer<'_> {
         offset: usize,
         op: Reduce,
         data: &'a [T],
-    ) -> Op<'a, impl Operation<Output = ()> + use<'a, T>> {
+    ) -> Op<'a, impl OpKind<Output = ()> + use<'a, T>> {
         let all = Layout::contiguous(data.len());
         self.accumulate_strided(key, offset, all, op, data, all, None)
     }
@@ -40,7 +40,7 @@ impl Peer<'_> {
         op: Reduce,
         data: &'a [T],
         previous: &'a mut [T],
-    ) -> Op<'a, impl Operation<Output = ()> + use<'a, T>> {
+    ) -> Op<'a, impl OpKind<Output = ()> + use<'a, T>> {
         let all = Layout::contiguous(data.len());
         self.accumulate_strided(key, offset, all, op, data, all, Some(previous))
     }
@@ -58,7 +58,7 @@ impl Peer<'_> {
         data: &'a [T],
         local: Layout,
         previous: Option<&'a mut [T]>,
-    ) -> Op<'a, impl Operation<Output = ()> + use<'a, T>> {
+    ) -> Op<'a, impl OpKind<Output = ()> + use<'a, T>> {
         Op::new(
             self,
             Accumulate { key: &key.import, offset, op, data, previous, layouts: (remote, local) },
@@ -75,7 +75,7 @@ pub(super) struct Accumulate<'a, T> {
     layouts: (Layout, Layout),
 }
 
-impl<T: Scalar> Operation for Accumulate<'_, T> {
+impl<T: Scalar> OpKind for Accumulate<'_, T> {
     type Output = ();
 }
 

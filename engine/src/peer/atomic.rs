@@ -8,7 +8,7 @@ use std::time::Instant;
 use bellpull_providers::{error, world};
 
 use super::op::Issue;
-use super::{Op, Operation, Peer};
+use super::{Op, OpKind, Peer};
 use crate::memory::Import;
 use crate::verbs::{self, Access, Remote};
 use crate::worker::{Ended, Post, SlotId};
@@ -22,7 +22,7 @@ impl Peer<'_> {
         key: &'a RemoteKey,
         offset: usize,
         value: u64,
-    ) -> Op<'a, impl Operation<Output = u64> + use<'a>> {
+    ) -> Op<'a, impl OpKind<Output = u64> + use<'a>> {
         self.atomic(key, offset, Reduce::Sum, value)
     }
 
@@ -35,11 +35,12 @@ impl Peer<'_> {
         offset: usize,
         expected: u64,
         new: u64,
-    ) -> Op<'a, impl Operation<Output = u64> + use<'a>> {
+    ) -> Op<'a, impl OpKind<Output = u64> + use<'a>> {
         self.atomic_compare_swap(key, offset, expected, new)
     }
 
-    /// Combines the aligned value at `offset` with `value`, and yields what it was.
+    /// Combines the aligned value at `offset` with `value`, and yields what it was. The type of
+    /// `value` gives its width, and a bare `1` is an `i32`.
     ///
     /// A NIC writes back the whole word that holds a narrower value. So a put to the same word at
     /// the same moment can be lost, though another atomic cannot.
@@ -50,7 +51,7 @@ impl Peer<'_> {
         offset: usize,
         op: Reduce,
         value: T,
-    ) -> Op<'a, impl Operation<Output = T> + use<'a, T>> {
+    ) -> Op<'a, impl OpKind<Output = T> + use<'a, T>> {
         Op::new(self, Atomic { key: &key.import, offset, change: Change::Reduce(op, value) })
     }
 
@@ -62,7 +63,7 @@ impl Peer<'_> {
         offset: usize,
         expected: T,
         new: T,
-    ) -> Op<'a, impl Operation<Output = T> + use<'a, T>> {
+    ) -> Op<'a, impl OpKind<Output = T> + use<'a, T>> {
         Op::new(self, Atomic { key: &key.import, offset, change: Change::Swap { expected, new } })
     }
 }
@@ -135,7 +136,7 @@ impl<T: Scalar> Change<T> {
     }
 }
 
-impl<T: Scalar> Operation for Atomic<'_, T> {
+impl<T: Scalar> OpKind for Atomic<'_, T> {
     type Output = T;
 }
 

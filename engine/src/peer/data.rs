@@ -12,6 +12,10 @@ use crate::{Outcome, Scalar, Span};
 /// | a [`Scalar`], or a slice, array or vector of them by reference, or a `&str` | copies it |
 /// | [`Span`] | leaves it for the device to read in place |
 /// | [`Buffer`] | keeps it while the device reads it, and yields it |
+///
+/// A bare literal such as `1` is an `i32`, and puts 4 bytes: write `1u64` for a word.
+///
+/// This trait is sealed.
 pub trait Data: Local {
     /// [`Buffer`] for a buffer, and otherwise `()`.
     type Output: Outcome;
@@ -24,6 +28,10 @@ pub trait Data: Local {
 /// | a slice, array or vector of [`Scalar`]s, by `&mut` | copies into it before it returns |
 /// | [`Span`] | has the device write it in place |
 /// | [`Buffer`] | keeps it while the device writes it, and yields it |
+///
+/// A bare `[0; 8]` holds `i32`s, and gets 32 bytes: write `[0u8; 8]` for 8.
+///
+/// This trait is sealed.
 pub trait Destination: LocalMut {
     /// [`Buffer`] for a buffer, and otherwise `()`.
     type Output: Outcome;

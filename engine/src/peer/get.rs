@@ -8,7 +8,7 @@ use super::data::{LocalMut, Side};
 use super::layout::Runs;
 use super::op::Issue;
 use super::path::Route;
-use super::{Destination, Layout, Op, Operation, Peer};
+use super::{Destination, Layout, Op, OpKind, Peer};
 use crate::memory::Import;
 use crate::verbs::{self, Access, Buffer};
 use crate::worker::{Ended, Post, SlotId};
@@ -25,7 +25,7 @@ impl Peer<'_> {
         key: &'a RemoteKey,
         offset: usize,
         into: D,
-    ) -> Op<'a, impl Operation<Output = D::Output> + use<'a, D>> {
+    ) -> Op<'a, impl OpKind<Output = D::Output> + use<'a, D>> {
         Op::new(self, Get { key: &key.import, offset, into })
     }
 
@@ -35,7 +35,7 @@ impl Peer<'_> {
         &'a mut self,
         key: &'a RemoteKey,
         offset: usize,
-    ) -> Op<'a, impl Operation<Output = T> + use<'a, T>> {
+    ) -> Op<'a, impl OpKind<Output = T> + use<'a, T>> {
         Op::new(self, Value::<T> { key: &key.import, offset, value: PhantomData })
     }
 
@@ -48,7 +48,7 @@ impl Peer<'_> {
         remote: Layout,
         into: D,
         local: Layout,
-    ) -> Op<'a, impl Operation<Output = D::Output> + use<'a, D>> {
+    ) -> Op<'a, impl OpKind<Output = D::Output> + use<'a, D>> {
         Op::new(self, Strided { get: Get { key: &key.import, offset, into }, remote, local })
     }
 
@@ -57,7 +57,7 @@ impl Peer<'_> {
         &'a mut self,
         key: &'a RemoteKey,
         pieces: &'a mut [(usize, D)],
-    ) -> Op<'a, impl Operation<Output = ()> + use<'a, D>> {
+    ) -> Op<'a, impl OpKind<Output = ()> + use<'a, D>> {
         Op::new(self, Vectored { key: &key.import, pieces })
     }
 }
@@ -68,7 +68,7 @@ struct Get<'a, D> {
     into: D,
 }
 
-impl<D: Destination> Operation for Get<'_, D> {
+impl<D: Destination> OpKind for Get<'_, D> {
     type Output = D::Output;
 }
 
@@ -120,7 +120,7 @@ struct Value<'a, T> {
     value: PhantomData<T>,
 }
 
-impl<T: Scalar> Operation for Value<'_, T> {
+impl<T: Scalar> OpKind for Value<'_, T> {
     type Output = T;
 }
 
@@ -145,7 +145,7 @@ struct Strided<'a, D> {
     local: Layout,
 }
 
-impl<D: Destination> Operation for Strided<'_, D> {
+impl<D: Destination> OpKind for Strided<'_, D> {
     type Output = D::Output;
 }
 
@@ -185,7 +185,7 @@ struct Vectored<'a, D> {
     pieces: &'a mut [(usize, D)],
 }
 
-impl<D: Destination> Operation for Vectored<'_, D> {
+impl<D: Destination> OpKind for Vectored<'_, D> {
     type Output = ();
 }
 

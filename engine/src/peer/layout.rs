@@ -9,8 +9,20 @@ use crate::Result;
 /// It counts in the elements of the local slice, or in bytes for a span or a buffer.
 ///
 /// ```
-/// // The third column of a row-major matrix of 100 rows and 8 columns starts at element 2.
-/// let column = bellpull::Layout::strided(100, 1, 8);
+/// # use bellpull::{Access, Engine, EngineOptions};
+/// # let engine = Engine::open(&EngineOptions::default())?;
+/// # let memory = engine.allocate(4096)?;
+/// # let grant = memory.grant(.., Access::READ | Access::WRITE)?;
+/// # let mut worker = engine.worker()?;
+/// # let id = worker.loopback()?;
+/// # let key = worker.peer(id)?.unpack(&grant.pack())?;
+/// use bellpull::Layout;
+///
+/// // The third column of a row-major matrix of 4 rows and 8 columns starts at element 2.
+/// let (column, values) = (Layout::strided(4, 1, 8), [10u64, 11, 12, 13]);
+/// worker.peer(id)?.put_strided(&key, 2 * 8, column, &values, Layout::contiguous(4)).wait()?;
+/// assert_eq!(memory.load((3 * 8 + 2) * 8)?, 13);
+/// # Ok::<(), bellpull::Error>(())
 /// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Layout {

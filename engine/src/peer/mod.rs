@@ -18,7 +18,7 @@ use std::time::{Duration, Instant};
 
 pub use data::{Data, Destination};
 pub use layout::Layout;
-pub use op::{BufferError, Op, Operation, Outcome};
+pub use op::{BufferError, Op, OpKind, Outcome};
 pub use path::PathReport;
 pub use signal::Signal;
 #[cfg(feature = "tokio")]

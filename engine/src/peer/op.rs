@@ -32,8 +32,8 @@ pub struct Op<'a, K> {
     timeout: Option<Duration>,
 }
 
-/// What an [`Op`] does.
-pub trait Operation: Issue {
+/// What an [`Op`] does. This trait is sealed.
+pub trait OpKind: Issue {
     /// What it yields: nothing, a fetched value, or the [`Buffer`] that it was given.
     type Output: Outcome;
 }
@@ -64,7 +64,7 @@ pub trait Issue: Sized {
     }
 }
 
-/// What an operation yields: `()`, a [`Scalar`] or a [`Buffer`].
+/// What an operation yields: `()`, a [`Scalar`] or a [`Buffer`]. This trait is sealed.
 pub trait Outcome: Sized + Send + 'static {
     /// [`BufferError`] for a buffer, and otherwise [`Error`].
     type Error: std::error::Error + Into<Error> + Send + Sync + 'static;
@@ -77,6 +77,21 @@ pub trait Outcome: Sized + Send + 'static {
 }
 
 /// The failure of an operation that was given a [`Buffer`]. `?` turns it into its [`Error`].
+///
+/// ```
+/// # use bellpull::{Access, Engine, EngineOptions};
+/// # let engine = Engine::open(&EngineOptions::default())?;
+/// # let memory = engine.allocate(4096)?;
+/// # let grant = memory.grant(.., Access::READ | Access::WRITE)?;
+/// # let mut worker = engine.worker()?;
+/// # let id = worker.loopback()?;
+/// # let key = worker.peer(id)?.unpack(&grant.pack())?;
+/// let buffer = engine.create_buffers(1, 100)?.take().unwrap();
+/// let failure = worker.peer(id)?.put(&key, 4000, buffer).wait().unwrap_err();
+/// assert_eq!(failure.error.kind(), bellpull::ErrorKind::OutOfBounds);
+/// assert!(failure.buffer.is_some());
+/// # Ok::<(), bellpull::Error>(())
+/// ```
 #[derive(Debug)]
 #[non_exhaustive]
 pub struct BufferError {
@@ -86,9 +101,9 @@ pub struct BufferError {
     pub buffer: Option<Buffer>,
 }
 
-type Failure<K> = <<K as Operation>::Output as Outcome>::Error;
+type Failure<K> = <<K as OpKind>::Output as Outcome>::Error;
 
-impl<'a, K: Operation> Op<'a, K> {
+impl<'a, K: OpKind> Op<'a, K> {
     #[inline(always)]
     pub(super) fn new(peer: &'a mut Peer<'_>, kind: K) -> Self {
         Self { peer: peer.reborrow(), kind, timeout: None }
@@ -149,7 +164,8 @@ impl<'a, K: Operation> Op<'a, K> {
         self.begin(None)
     }
 
-    /// As [`start`](Self::start), and its end is also an [`Event::Ended`](crate::Event) with `id`.
+    /// As [`start`](Self::start), and its end is also an [`Event::Ended`](crate::Event::Ended)
+    /// with `id`.
     pub fn start_as(self, id: u64) -> Result<Request<K::Output>, Failure<K>> {
         self.begin(Some(id))
     }

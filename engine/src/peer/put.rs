@@ -6,11 +6,14 @@ use super::data::{Local, Side};
 use super::layout::Runs;
 use super::op::Issue;
 use super::path::Route;
-use super::{Data, Layout, Op, Operation, Peer};
+use super::{Data, Layout, Op, OpKind, Peer};
 use crate::memory::Import;
 use crate::verbs::{self, Access, Buffer, Registration, Remote};
-use crate::worker::{Ended, INLINE, Post, SlotId};
+use crate::worker::{Ended, Post, SlotId};
 use crate::{RemoteKey, Result, Span, View};
+
+/// A longer put takes the general way, even if it then goes inline.
+const SHORT: usize = 64;
 
 impl Peer<'_> {
     /// Writes `data`, of any size, at `offset` in the key's range.
@@ -20,7 +23,7 @@ impl Peer<'_> {
         key: &'a RemoteKey,
         offset: usize,
         data: D,
-    ) -> Op<'a, impl Operation<Output = D::Output> + use<'a, D>> {
+    ) -> Op<'a, impl OpKind<Output = D::Output> + use<'a, D>> {
         Op::new(self, Put { key: &key.import, offset, data })
     }
 
@@ -33,7 +36,7 @@ impl Peer<'_> {
         remote: Layout,
         data: D,
         local: Layout,
-    ) -> Op<'a, impl Operation<Output = D::Output> + use<'a, D>> {
+    ) -> Op<'a, impl OpKind<Output = D::Output> + use<'a, D>> {
         Op::new(self, Strided { put: Put { key: &key.import, offset, data }, remote, local })
     }
 
@@ -42,7 +45,7 @@ impl Peer<'_> {
         &'a mut self,
         key: &'a RemoteKey,
         pieces: &'a [(usize, D)],
-    ) -> Op<'a, impl Operation<Output = ()> + use<'a, D>> {
+    ) -> Op<'a, impl OpKind<Output = ()> + use<'a, D>> {
         Op::new(self, Vectored { key: &key.import, pieces })
     }
 }
@@ -53,7 +56,7 @@ pub(super) struct Put<'a, D> {
     pub data: D,
 }
 
-impl<D: Data> Operation for Put<'_, D> {
+impl<D: Data> OpKind for Put<'_, D> {
     type Output = D::Output;
 }
 
@@ -87,7 +90,7 @@ impl<D: Data> Issue for Put<'_, D> {
         };
         let (key, deferred) = (self.key, peer.batched);
         let (link, rails) = peer.link_and_rails();
-        bytes.len() <= INLINE
+        bytes.len() <= SHORT
             && link.posted_for == key.owner
             && key.posted_writes.admits(self.offset, bytes.len())
             && link.post_at_once(rails, bytes, key.first.at(self.offset as u64), deferred)
@@ -112,7 +115,7 @@ impl<D: Data> Put<'_, D> {
             .check(key, Access::WRITE, offset, side.len())
             .and_then(|()| peer.route(key, side.is_reachable()));
         let in_place = matches!(view, Ok(None))
-            && (INLINE + 1..=peer.link().max_request).contains(&side.len());
+            && (peer.link().inline + 1..=peer.link().max_request).contains(&side.len());
         let copy = |peer: &mut Peer<'_>, side: Side<'_, &[u8]>| {
             peer.write(key, view?, offset, side, how, striped).map(|()| 0)
         };
@@ -130,7 +133,7 @@ struct Strided<'a, D> {
     local: Layout,
 }
 
-impl<D: Data> Operation for Strided<'_, D> {
+impl<D: Data> OpKind for Strided<'_, D> {
     type Output = D::Output;
 }
 
@@ -163,7 +166,7 @@ struct Vectored<'a, D> {
     pieces: &'a [(usize, D)],
 }
 
-impl<D: Data> Operation for Vectored<'_, D> {
+impl<D: Data> OpKind for Vectored<'_, D> {
     type Output = ();
 }
 
@@ -232,7 +235,7 @@ impl Peer<'_> {
                         .source(span.start + done..span.start + done + len)?;
                     self.worker.submit(index, how, verbs::Request::write(source, to))?;
                 }
-                Side::Bytes(bytes) if len <= INLINE => {
+                Side::Bytes(bytes) if len <= self.link().inline => {
                     self.worker.submit(
                         index,
                         how,

@@ -6,7 +6,7 @@ use super::atomic::Native;
 use super::data::Side;
 use super::op::Issue;
 use super::put::Put;
-use super::{Data, Op, Operation, Peer};
+use super::{Data, Op, OpKind, Peer};
 use crate::memory::Import;
 use crate::verbs::{self, Access, Buffer};
 use crate::worker::{Ended, Post, SlotId};
@@ -112,13 +112,30 @@ impl<'a> Signal<'a> {
 
 impl Peer<'_> {
     /// A [`put`](Self::put), and then `signal`. Whoever sees the signal sees all of the data.
+    ///
+    /// ```
+    /// # use bellpull::{Access, Engine, EngineOptions};
+    /// # let engine = Engine::open(&EngineOptions::default())?;
+    /// # let memory = engine.allocate(4096)?;
+    /// # let grant = memory.grant(.., Access::READ | Access::WRITE)?;
+    /// # let mut worker = engine.worker()?;
+    /// # let id = worker.loopback()?;
+    /// # let key = worker.peer(id)?.unpack(&grant.pack())?;
+    /// let signal = bellpull::Signal::set(&key, 0, 1);
+    /// worker.peer(id)?.put_with_signal(&key, 8, 42u64, signal).post()?;
+    ///
+    /// // At the target.
+    /// worker.wait_until(&memory, 0, std::time::Duration::from_secs(5), |word| word == 1)?;
+    /// assert_eq!(memory.load(8)?, 42);
+    /// # Ok::<(), bellpull::Error>(())
+    /// ```
     pub fn put_with_signal<'a, D: Data>(
         &'a mut self,
         key: &'a RemoteKey,
         offset: usize,
         data: D,
         signal: Signal<'a>,
-    ) -> Op<'a, impl Operation<Output = D::Output> + use<'a, D>> {
+    ) -> Op<'a, impl OpKind<Output = D::Output> + use<'a, D>> {
         Op::new(self, PutWithSignal { put: Put { key: &key.import, offset, data }, signal })
     }
 
@@ -127,12 +144,12 @@ impl Peer<'_> {
     pub fn signal<'a>(
         &'a mut self,
         signal: Signal<'a>,
-    ) -> Op<'a, impl Operation<Output = ()> + use<'a>> {
+    ) -> Op<'a, impl OpKind<Output = ()> + use<'a>> {
         Op::new(self, signal)
     }
 }
 
-impl Operation for Signal<'_> {
+impl OpKind for Signal<'_> {
     type Output = ();
 }
 
@@ -151,7 +168,7 @@ struct PutWithSignal<'a, D> {
     signal: Signal<'a>,
 }
 
-impl<D: Data> Operation for PutWithSignal<'_, D> {
+impl<D: Data> OpKind for PutWithSignal<'_, D> {
     type Output = D::Output;
 }
 

@@ -101,7 +101,7 @@ impl Peer<'_> {
     /// Sends a message of up to 16 KiB. It waits only while the peer has 64 that it has not taken.
     ///
     /// Messages travel by TCP, in order. They are not ordered with operations, so flush first.
-    pub fn send(&mut self, message: &[u8]) -> Result<()> {
+    pub fn send_message(&mut self, message: &[u8]) -> Result<()> {
         let sent = |link: &Link, engine: &crate::Engine| Self::try_send(link, engine, message);
         let engine = self.worker.engine.clone();
         self.block(Some(self.worker.patience()), |link| sent(link, &engine)).unwrap_or_else(|| {
@@ -132,7 +132,7 @@ impl Peer<'_> {
 
     /// Takes the peer's next message, driving the worker for up to `timeout` until there is one.
     /// Those that came before the connection ended are given before its error.
-    pub fn receive(&mut self, timeout: Duration) -> Result<Option<Vec<u8>>> {
+    pub fn receive_message(&mut self, timeout: Duration) -> Result<Option<Vec<u8>>> {
         let engine = self.worker.engine.clone();
         self.block(Some(self.worker.limit(timeout)), |link| Self::try_receive(link, &engine))
             .transpose()

@@ -8,7 +8,8 @@ use super::claims::Claims;
 use super::handle::Ticket;
 use super::heap::Heap;
 use crate::Result;
-use crate::share::{Stragglers, page_size};
+use crate::os::page_size;
+use crate::share::Stragglers;
 
 /// No two allocations share a cache line.
 const GRAIN: usize = 64;

@@ -31,7 +31,7 @@ pub struct PoolOptions {
     pub share_with_users: Vec<u32>,
 }
 
-/// Memory with an allocator, which other processes on this host can map.
+/// Host memory with an allocator, which other processes on this host can map.
 ///
 /// Pass the pool once, and then any [`Allocation`] as a few plain bytes. A process that has the
 /// pool can write all of it. Clones share it, and it belongs to no device.
@@ -192,7 +192,7 @@ impl Pool {
         let lot = Arc::new(Lot { pool: self.clone(), ticket, stragglers });
         let start = self.0.mapping.start().wrapping_add(ticket.offset);
         // SAFETY: the lot keeps the pool mapped, and a pool lends no references.
-        let region = unsafe { Region::guarded(start, ticket.len, Box::new(lot.clone())) };
+        let region = unsafe { Region::from_raw_parts(start, ticket.len, lot.clone()) };
         Allocation { region, lot }
     }
 
@@ -248,6 +248,7 @@ impl Engine {
     ) -> Result<Memory> {
         let Lot { pool, ticket, stragglers } = &*allocation.lot;
         pool.check_process()?;
+        options.refuse_huge_pages()?;
         let mut backing = None;
         if options.shared {
             pool.claims()?;

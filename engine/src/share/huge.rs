@@ -13,7 +13,8 @@ use nix::fcntl::{FallocateFlags, fallocate};
 use nix::libc;
 use nix::unistd::{SysconfVar, sysconf};
 
-use super::{Segment, page_size};
+use super::Segment;
+use crate::os::page_size;
 use crate::{Error, ErrorKind, Result};
 
 /// From `asm-generic/mman-common.h`. `libc` has it only for glibc.

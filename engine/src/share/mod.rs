@@ -15,5 +15,5 @@ pub(crate) mod wire;
 pub(crate) use attach::Attachment;
 pub(crate) use lease::{Lease, Lender, Loan, Stragglers, vet};
 pub(crate) use mapping::Mapping;
-pub(crate) use segment::{Backing, Segment, page_size};
+pub(crate) use segment::{Backing, Segment};
 pub use view::View;

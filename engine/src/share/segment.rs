@@ -10,9 +10,9 @@ use bellpull_providers::error;
 use nix::fcntl::{FcntlArg, SealFlag, fcntl};
 use nix::sys::memfd::{MFdFlags, memfd_create};
 use nix::sys::statfs::{TMPFS_MAGIC, fstatfs};
-use nix::unistd::{SysconfVar, sysconf};
 
 use super::{Mapping, Stragglers, huge};
+use crate::os::page_size;
 use crate::verbs::Region;
 use crate::{Error, Result};
 
@@ -82,7 +82,7 @@ impl Segment {
         let segment = Arc::new(Self::create(len, huge_pages)?);
         let mapping = segment.map(0, segment.len)?;
         // SAFETY: the mapping covers these bytes until it is dropped, and lends no references.
-        let region = unsafe { Region::guarded(mapping.start(), len, Box::new(mapping)) };
+        let region = unsafe { Region::from_raw_parts(mapping.start(), len, mapping) };
         Ok((region, Backing { segment, offset: 0, pooled: None }))
     }
 
@@ -107,8 +107,4 @@ impl AsFd for Segment {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.file.as_fd()
     }
-}
-
-pub(crate) fn page_size() -> usize {
-    sysconf(SysconfVar::PAGE_SIZE).ok().flatten().unwrap_or(4096) as usize
 }

@@ -152,7 +152,9 @@ impl Newcomer<'_> {
         let port = server.local_addr().port();
         let hello = Note::Hello { rank: rank as u32, size: size as u32, port };
         let mut peer = self.worker.peer(hub)?;
-        let answer = peer.send(&hello.to_bytes()).and_then(|()| peer.receive(engine.timeout()));
+        let answer = peer
+            .send_message(&hello.to_bytes())
+            .and_then(|()| peer.receive_message(engine.timeout()));
         match answer.ok().flatten().map(|bytes| Note::from_bytes(&bytes)).transpose()? {
             Some(Note::Welcome { team }) => {
                 self.worker.links[hub.index()].name = "rank 0".into();

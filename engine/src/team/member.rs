@@ -52,8 +52,8 @@ impl Member {
         let (patience, mut verdict) = (self.worker.engine().timeout(), None);
         self.worker.within(patience, |worker| {
             let Ok(mut hub) = worker.peer(self.hub) else { return };
-            hub.send(&Note::Failed(error.to_string()).to_bytes()).ok();
-            let answers = std::iter::from_fn(|| hub.receive(patience).ok().flatten());
+            hub.send_message(&Note::Failed(error.to_string()).to_bytes()).ok();
+            let answers = std::iter::from_fn(|| hub.receive_message(patience).ok().flatten());
             verdict = answers.take(2).find_map(|bytes| match Note::from_bytes(&bytes) {
                 Ok(Note::Failed(why)) => Some(why),
                 _ => None,
@@ -78,8 +78,8 @@ impl Member {
 
     fn ask(&mut self, question: &Note) -> Result<Note> {
         let (timeout, mut hub) = (self.timeout, self.worker.peer(self.hub)?);
-        hub.send(&question.to_bytes())?;
-        let answer = hub.receive(timeout)?;
+        hub.send_message(&question.to_bytes())?;
+        let answer = hub.receive_message(timeout)?;
         match Note::from_bytes(&answer.ok_or_else(|| error!(TimedOut, "it waited {timeout:?}"))?)? {
             Note::Failed(why) => Err(self.failure.insert(team_failed(why)).clone()),
             answer => Ok(answer),

@@ -79,6 +79,7 @@ pub struct Team {
 /// Memory of which every rank of a [`Team`] has the same amount.
 ///
 /// Dropping it revokes this rank's part, so pass a barrier first.
+#[must_use = "dropping it revokes this rank's part"]
 pub struct Symmetric {
     team: u64,
     /// Its place in the order of the team's allocations.
@@ -173,6 +174,8 @@ impl Team {
     }
 
     /// The worker that is connected to the other ranks, for requests, counters and flushes.
+    ///
+    /// One of its peers is the team's own line to rank 0. Close none, and take no messages.
     pub fn worker(&mut self) -> &mut Worker {
         &mut self.member.worker
     }

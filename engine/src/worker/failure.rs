@@ -83,7 +83,7 @@ impl Worker {
     fn blame(&mut self, index: usize, rail: usize, mut why: Error) {
         let device = self.rails[rail].cq.device().clone();
         let mut events = self.sleep.inbox.device_events(rail);
-        events.extend(is_removed(&device).then_some(verbs::Event::DeviceFailed));
+        events.extend(is_removed(&device).then_some(verbs::DeviceEvent::DeviceFailed));
         if let Some(why) = events.into_iter().find_map(|event| self.breakdown(rail, event)) {
             self.fail_device(rail, &why);
         }
@@ -94,10 +94,10 @@ impl Worker {
         self.fail(index, why);
     }
 
-    pub(super) fn note_event(&mut self, rail: usize, event: verbs::Event) {
+    pub(super) fn note_event(&mut self, rail: usize, event: verbs::DeviceEvent) {
         if let Some(why) = self.breakdown(rail, event) {
             self.fail_device(rail, &why);
-        } else if let verbs::Event::QueuePairFailed(qp, status) = event
+        } else if let verbs::DeviceEvent::QueuePairFailed(qp, status) = event
             && self.rails[rail].cq.qp(qp).is_ok()
             && let Some((index, _)) = self.rails[rail].route(qp)
         {
@@ -110,11 +110,11 @@ impl Worker {
     }
 
     /// The error of an event that ends all of this worker's traffic on a device.
-    fn breakdown(&self, rail: usize, event: verbs::Event) -> Option<Error> {
+    fn breakdown(&self, rail: usize, event: verbs::DeviceEvent) -> Option<Error> {
         let cq = &self.rails[rail].cq;
         match event {
-            verbs::Event::DeviceFailed => Some(removed(cq.device())),
-            verbs::Event::CompletionQueueFailed(id) if id == cq.id() => {
+            verbs::DeviceEvent::DeviceFailed => Some(removed(cq.device())),
+            verbs::DeviceEvent::CompletionQueueFailed(id) if id == cq.id() => {
                 Some(error!(DeviceFailed, "{} has lost completions", cq.device().name()))
             }
             _ => None,

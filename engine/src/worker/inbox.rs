@@ -21,13 +21,13 @@ pub(crate) enum Notice {
     /// The peer's control connection has news, or it was cut off.
     Channel(PeerId),
     /// From the device with this index.
-    Device(usize, verbs::Event),
+    Device(usize, verbs::DeviceEvent),
 }
 
 #[derive(Default)]
 pub(super) struct Mail {
     pub peers: BTreeSet<PeerId>,
-    pub devices: Vec<(usize, verbs::Event)>,
+    pub devices: Vec<(usize, verbs::DeviceEvent)>,
 }
 
 pub(crate) struct Inbox {
@@ -42,7 +42,7 @@ impl Inbox {
         match notice {
             Notice::Channel(peer) => drop(mail.peers.insert(peer)),
             Notice::Device(index, event) => {
-                let is_minor = matches!(event, verbs::Event::QueuePairFailed(..));
+                let is_minor = matches!(event, verbs::DeviceEvent::QueuePairFailed(..));
                 let has_room = !is_minor || mail.devices.len() < MAX_EVENTS;
                 if has_room && !mail.devices.contains(&(index, event)) {
                     mail.devices.push((index, event));
@@ -71,7 +71,7 @@ impl Inbox {
     }
 
     /// The events of one device that have yet to be collected.
-    pub(super) fn device_events(&self, device: usize) -> Vec<verbs::Event> {
+    pub(super) fn device_events(&self, device: usize) -> Vec<verbs::DeviceEvent> {
         let mail = lock(&self.mail);
         mail.devices.iter().filter(|(index, _)| *index == device).map(|&(_, event)| event).collect()
     }

@@ -14,10 +14,11 @@ use crate::verbs::{Region, Registration};
 use crate::{Error, Path, Result, lock};
 
 /// The places in a mailbox. The peer writes how many wakes it has room for, and proofs read that
-/// word at the peer into the one that nobody looks at. Fetched words follow, one for each place in
-/// the send queue.
+/// word at the peer into the one that nobody looks at. The next is the source of this end's count.
+/// Fetched words follow, one for each place in the send queue.
 pub(crate) const WAKES_ALLOWED: usize = 0;
 pub(crate) const DISCARD: usize = 64;
+pub(crate) const WAKES_GRANTED: usize = 72;
 pub(crate) const FETCHED: usize = 128;
 
 /// What an operation touches comes first.
@@ -49,6 +50,8 @@ pub(crate) struct Link {
     /// The bytes of bounce buffers that it holds.
     pub bounced: usize,
     pub max_request: usize,
+    /// The most bytes that a request carries itself.
+    pub inline: usize,
     /// It is in the worker's list of those that need a proof.
     pub unproven: bool,
     /// The peer has said goodbye, and waits for this side's work to end.
@@ -114,6 +117,7 @@ impl Link {
             touched: 0,
             bounced: 0,
             max_request: usize::MAX,
+            inline: 0,
             unproven: false,
             departing: false,
             announced: false,

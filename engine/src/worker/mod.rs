@@ -1,7 +1,9 @@
 //! Workers: one thread's queues, and its connections to peers.
 
 mod bounce;
+mod close;
 mod connect;
+mod establish;
 mod failure;
 mod inbox;
 #[cfg(all(test, loom))]
@@ -23,7 +25,6 @@ use std::time::{Duration, Instant};
 
 use bellpull_providers::error;
 
-pub(crate) use connect::INLINE;
 pub(crate) use inbox::{Inbox, Inboxes, Notice};
 pub(crate) use link::Link;
 pub(crate) use offer::Offer;
@@ -94,7 +95,7 @@ impl PeerId {
 pub enum Event {
     /// The request that was [started with this id](crate::Op::start_as) has ended.
     Ended(u64),
-    /// The peer has messages to [receive](Peer::receive). Take them all: this comes again only for
+    /// The peer has messages to [receive](Peer::receive_message). Take them all: this comes again only for
     /// later ones.
     Message(PeerId),
     /// The peer has failed or left. [`Peer::failure`] says why, and [`Worker::close`] frees it.
@@ -160,8 +161,9 @@ impl Worker {
 
     /// Runs `calls` with a deadline, after which each one that would wait fails instead.
     ///
-    /// Without one, a call waits for as long as its peer keeps answering. A call that gives up
-    /// with [`TimedOut`](crate::ErrorKind::TimedOut) leaves its operation in flight, and one that
+    /// Without one, a call waits for as long as its peer keeps answering, and for a contended word,
+    /// a lock or room for a message until the engine's timeout. A call that gives up with
+    /// [`TimedOut`](crate::ErrorKind::TimedOut) may leave its operation in flight, and one that
     /// gives up with [`QueueFull`](crate::ErrorKind::QueueFull) has posted nothing.
     pub fn within<T>(&mut self, timeout: Duration, calls: impl FnOnce(&mut Self) -> T) -> T {
         let deadline = wait::deadline_after(timeout);

@@ -50,7 +50,7 @@ impl Link {
         }
         let Ok(mut qp) = rail.cq.qp(lane.qp) else { return false };
         let request = verbs::Request::write(data, to).signaled(false);
-        if deferred { qp.write(request) } else { qp.post(request) }.is_ok() && {
+        if deferred { qp.post_deferred(request) } else { qp.post(request) }.is_ok() && {
             lane.unrung = deferred;
             lane.posted += 1;
             lane.bytes += data.len() as u64;
@@ -136,7 +136,7 @@ impl Worker {
         }
         let mut qp = rail.cq.qp(lane.qp).map_err(|error| (error, None))?;
         if let Err(Refused { error, buffer, .. }) =
-            if how.deferred { qp.write(request) } else { qp.post(request) }
+            if how.deferred { qp.post_deferred(request) } else { qp.post(request) }
         {
             return Err((Error::from(error).about(&link.name), buffer));
         }
@@ -318,7 +318,7 @@ impl Worker {
             if std::mem::take(&mut lane.unrung)
                 && let Ok(mut qp) = self.rails[lane.rail].cq.qp(lane.qp)
             {
-                qp.ring();
+                qp.ring_deferred();
             }
         }
     }

@@ -66,11 +66,11 @@ impl Rail {
 
     #[inline]
     pub(super) fn route(&self, qp: QpId) -> Option<(usize, usize)> {
-        *self.routes.get(qp.index() as usize)?
+        *self.routes.get(qp.index())?
     }
 
     pub(super) fn set_route(&mut self, qp: QpId, route: Option<(usize, usize)>) {
-        let place = qp.index() as usize;
+        let place = qp.index();
         self.routes.resize(self.routes.len().max(place + 1), None);
         self.routes[place] = route;
     }

@@ -50,6 +50,23 @@ pub struct Request<T: Outcome> {
 
 /// Counts the [operations that name it](crate::Op::count) as they complete. It belongs to the
 /// worker that [made](crate::Worker::counter) it.
+///
+/// ```
+/// # use bellpull::{Access, Engine, EngineOptions};
+/// # let engine = Engine::open(&EngineOptions::default())?;
+/// # let memory = engine.allocate(4096)?;
+/// # let grant = memory.grant(.., Access::READ | Access::WRITE)?;
+/// # let mut worker = engine.worker()?;
+/// # let id = worker.loopback()?;
+/// # let key = worker.peer(id)?.unpack(&grant.pack())?;
+/// let counter = worker.counter();
+/// for word in 0..3 {
+///     worker.peer(id)?.put(&key, 8 * word, 7u64).count(&counter)?;
+/// }
+/// worker.wait_for_count(&counter, 3)?;
+/// assert_eq!(memory.load(16)?, 7);
+/// # Ok::<(), bellpull::Error>(())
+/// ```
 #[derive(Debug)]
 pub struct Counter(pub(crate) Handle);
 

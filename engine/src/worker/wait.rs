@@ -91,7 +91,8 @@ impl Worker {
         self.active.iter().all(|&index| self.links[index].is_settled())
     }
 
-    /// Waits for a request, and gives its result.
+    /// Waits for a request, and gives its result. At a deadline the request is abandoned, as if
+    /// dropped: to keep it, [`test`](Self::test) it instead.
     pub fn wait<T: Outcome>(&mut self, request: Request<T>) -> Result<T, T::Error> {
         T::conclude(match self.slots.take_back(request.handle) {
             Ok(slot) => self.finish(slot),
@@ -99,7 +100,8 @@ impl Worker {
         })
     }
 
-    /// Makes progress, and tells whether [`wait`](Self::wait) would return at once.
+    /// Makes progress, and tells whether [`wait`](Self::wait) would return at once, if only
+    /// with an error.
     pub fn test<T: Outcome>(&mut self, request: &Request<T>) -> bool {
         self.progress();
         self.slots.find(&request.handle).map_or(true, |slot| self.slots.has_ended(slot))

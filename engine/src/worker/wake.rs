@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 
 use bellpull_providers::world;
 
-use super::link::{State, WAKES_ALLOWED};
+use super::link::{State, WAKES_ALLOWED, WAKES_GRANTED};
 use super::{Post, Worker};
 use crate::{PeerId, Result, verbs};
 
@@ -99,9 +99,16 @@ impl Worker {
             rail.cq.qp(lane.qp)?.post_receive(0, ())?;
             link.wakes.allowed += 1;
         }
-        let (count, to) = (link.wakes.allowed.to_le_bytes(), lane.mailbox.at(WAKES_ALLOWED as u64));
+        // An earlier request may yet read this count, which is as true as the one it was meant for.
+        let Some(mailbox) = &link.mailbox else { return Ok(false) };
+        mailbox.region.word(WAKES_GRANTED)?.store(link.wakes.allowed.to_le());
+        let (own, to) = (&mailbox.registrations[0], lane.mailbox.at(WAKES_ALLOWED as u64));
+        let address = own.remote().at(WAKES_GRANTED as u64).address;
+        // SAFETY: this is one word of the mailbox, a region that lends no references. The link
+        // keeps it until its queue pairs are destroyed, and for ever if that fails.
+        let count = unsafe { verbs::Source::from_raw(address, 8, own.local_key()) };
         let how = Post { chore: true, awaited: true, ..Post::default() };
-        self.submit(index, how, verbs::Request::write(&count, to))?;
+        self.submit(index, how, verbs::Request::write(count, to))?;
         self.want(index);
 
         let first = world::now() + FIRST_RECHECK;

@@ -10,7 +10,6 @@ use std::path::PathBuf;
 use bellpull_providers::racy::{self, Word};
 use bellpull_providers::seam::Protection;
 use nix::errno::Errno;
-use nix::unistd::{SysconfVar, sysconf};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 pub use self::process::Process;
@@ -29,7 +28,7 @@ pub(crate) fn errno_of(error: std::io::Error) -> Errno {
 }
 
 pub(crate) fn page_size() -> u64 {
-    sysconf(SysconfVar::PAGE_SIZE).ok().flatten().map_or(4096, |size| size as u64)
+    bellpull_providers::os::page_size() as u64
 }
 
 /// Who has sent a command: another process, or else this one. Then it stands for the promise of

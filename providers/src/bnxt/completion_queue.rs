@@ -133,7 +133,7 @@ impl Cq {
     /// `None` for a queue pair that is gone, since destroying one can itself leave an entry.
     #[inline(always)]
     fn tracker(&mut self, id: QpId) -> Option<&mut Tracker> {
-        self.trackers.get_mut(id.index() as usize)?.as_mut().filter(|tracker| tracker.id == id)
+        self.trackers.get_mut(id.index())?.as_mut().filter(|tracker| tracker.id == id)
     }
 
     /// The entry's next completion, and whether that is its last.
@@ -160,7 +160,7 @@ impl Cq {
         self.failed.put(id);
         let (status, vendor_error) = (send_status(entry.status()), entry.status().into());
         let kind = CqeKind::Failed { queue: Queue::Send, status, vendor_error };
-        (Some(Cqe { qp: id.index(), position, kind }), true)
+        (Some(Cqe { qp: id.tag(), position, kind }), true)
     }
 
     fn receive_entry(&mut self, entry: Entry) -> Option<Cqe> {
@@ -180,7 +180,7 @@ impl Cq {
             let (status, vendor_error) = (receive_status(entry.status())?, entry.status().into());
             CqeKind::Failed { queue: Queue::Receive, status, vendor_error }
         };
-        Some(Cqe { qp: id.index(), position, kind })
+        Some(Cqe { qp: id.tag(), position, kind })
     }
 
     /// First the sends that it reports as done, then the end of the queue pair.
@@ -198,7 +198,7 @@ impl CompletionRing for Cq {
     fn create_qp(&mut self, pd: Handle, id: QpId, limits: &QueueLimits) -> Result<NewQp> {
         let (qp, tracker) = Queues::create(&self.context, (pd, self.handle, id), limits)?;
         self.context.uverbs.watch(qp.handle, id, self.failed.clone());
-        let index = id.index() as usize;
+        let index = id.index();
         self.trackers.resize_with(self.trackers.len().max(index + 1), || None);
         self.trackers[index] = Some(tracker);
         self.choose_interval();
@@ -206,7 +206,7 @@ impl CompletionRing for Cq {
     }
 
     fn forget_qp(&mut self, id: QpId) {
-        if let Some(tracker) = self.trackers.get_mut(id.index() as usize) {
+        if let Some(tracker) = self.trackers.get_mut(id.index()) {
             *tracker = None;
         }
         self.choose_interval();
@@ -226,7 +226,7 @@ impl CompletionRing for Cq {
         if spent {
             self.consume();
         }
-        Quick::Sent { qp: id.index(), position }
+        Quick::Sent { qp: id.tag(), position }
     }
 
     fn next(&mut self) -> Option<Cqe> {
@@ -335,11 +335,11 @@ impl Entry {
 }
 
 fn sent(id: QpId, position: u32) -> Cqe {
-    Cqe { qp: id.index(), position, kind: CqeKind::Sent }
+    Cqe { qp: id.tag(), position, kind: CqeKind::Sent }
 }
 
 fn abandon(tracker: &mut Tracker) -> Cqe {
-    Cqe { qp: tracker.id.index(), position: tracker.abandon(), kind: CqeKind::Abandoned }
+    Cqe { qp: tracker.id.tag(), position: tracker.abandon(), kind: CqeKind::Abandoned }
 }
 
 fn unknown(kind: u8) -> Cqe {

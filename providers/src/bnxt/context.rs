@@ -13,10 +13,11 @@ use super::Cq;
 use super::doorbell::DoorbellPage;
 use super::shape::Rules;
 use crate::dispatch::AnyCompletionRing;
+use crate::os::lock;
 use crate::provider::{Handle, Opened, Provider};
 use crate::seam::Kernel;
 use crate::uverbs::{self, Vendor};
-use crate::verbs::{BringUp, CqId, DeviceOptions, lock};
+use crate::verbs::{BringUp, CqId, DeviceOptions};
 use crate::{Result, error};
 
 pub(crate) const VENDOR: Vendor = Vendor {

@@ -9,7 +9,7 @@ use zerocopy::IntoBytes;
 
 use super::pacing::Pacing;
 use crate::mmio::{Doorbells, barrier};
-use crate::pages::page_size;
+use crate::os::page_size;
 use crate::provider::{Control, Handle};
 use crate::seam::Protection;
 use crate::uverbs;

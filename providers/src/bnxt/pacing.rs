@@ -11,7 +11,8 @@ use std::time::{Duration, Instant};
 use bellpull_hw_specs::bnxt::{PacingData, attr, method, object, page_type};
 use zerocopy::IntoBytes;
 
-use crate::pages::{Pages, page_size};
+use crate::os::page_size;
+use crate::pages::Pages;
 use crate::racy::Word;
 use crate::seam::Protection;
 use crate::uverbs::{self, Call};

@@ -8,7 +8,8 @@ use std::sync::Arc;
 use bellpull_hw_specs::bnxt::{attr, method, object, toggle_mem};
 use zerocopy::IntoBytes;
 
-use crate::pages::{Pages, page_size};
+use crate::os::page_size;
+use crate::pages::Pages;
 use crate::provider::Handle;
 use crate::racy::Word;
 use crate::seam::Protection;

@@ -132,14 +132,14 @@ impl CompletionRing for Cq {
     fn create_qp(&mut self, pd: Handle, id: QpId, limits: &QueueLimits) -> Result<NewQp> {
         let qp = Queues::create(&self.context, &self.uar, (pd, self.handle, id), limits)?;
         if let Some(indices) = &mut self.indices {
-            indices.insert(qp.number, id.index());
+            indices.insert(qp.number, id.tag());
         }
         Ok(qp)
     }
 
     fn forget_qp(&mut self, id: QpId) {
         if let Some(indices) = &mut self.indices {
-            indices.retain(|_, index| *index != id.index());
+            indices.retain(|_, index| *index != id.tag());
         }
     }
 

@@ -10,10 +10,11 @@ use super::Cq;
 use super::doorbell::Uar;
 use super::send_queue::HEADER;
 use crate::dispatch::AnyCompletionRing;
+use crate::os::lock;
 use crate::provider::{Handle, Opened, Provider};
 use crate::seam::Kernel;
 use crate::uverbs::{self, Vendor};
-use crate::verbs::{CqId, DeviceOptions, lock};
+use crate::verbs::{CqId, DeviceOptions};
 use crate::{Result, error};
 
 pub(crate) const VENDOR: Vendor = Vendor {

@@ -9,7 +9,7 @@ use zerocopy::IntoBytes;
 
 use crate::dump::Dump;
 use crate::mmio::{Doorbells, barrier};
-use crate::pages::page_size;
+use crate::os::page_size;
 use crate::provider::Handle;
 use crate::seam::Protection;
 use crate::uverbs::{self, Call};

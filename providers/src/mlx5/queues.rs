@@ -62,7 +62,7 @@ impl Queues {
             rq_wqe_shift: shape.shift,
             // Scatter-to-CQE stays off, so that data always land where they were sent.
             flags: qp_flag::UAR_PAGE_INDEX,
-            uidx: if context.granted.cqe_version == 0 { abi::DEFAULT_UIDX } else { id.index() },
+            uidx: if context.granted.cqe_version == 0 { abi::DEFAULT_UIDX } else { id.tag() },
             bfreg_index: uar.page_id,
             ..Default::default()
         };

@@ -64,7 +64,7 @@ impl Queues {
         });
         let (send, receive) = rings.inspect_err(|_| drop(uverbs.destroy_qp(handle)))?;
         let (send_positions, receive_positions) = (send.entries(), receive.entries());
-        let queues = Self { send, receive, index: id.index(), handle, uverbs: uverbs.clone() };
+        let queues = Self { send, receive, index: id.tag(), handle, uverbs: uverbs.clone() };
         let queues = AnyWorkQueues::Rxe(queues);
         Ok(NewQp { handle, number, queues, send_positions, receive_positions })
     }

@@ -15,8 +15,8 @@ use super::keys::Registration;
 use crate::dispatch::AnyCompletionRing;
 use crate::provider::{Control, Handle, Keys, Memory, Opened, Path, Provider};
 use crate::verbs::{
-    Access, Atomicity, Capabilities, CqId, Device, DeviceKind, DeviceOptions, Event, GidEntry,
-    GidKind, LinkLayer, Mtu, Port, PortState, Progress,
+    Access, Atomicity, Capabilities, CqId, Device, DeviceEvent, DeviceKind, DeviceOptions,
+    GidEntry, GidKind, LinkLayer, Mtu, Port, PortState, Progress,
 };
 use crate::{Error, Result, error};
 
@@ -205,7 +205,8 @@ impl Control for Context {
     fn destroy_qp(&self, qp: Handle) -> Result<()> {
         self.destroy(|nic| {
             let qp = nic.host_mut().qps.try_remove(qp as usize).ok_or_else(gone)?;
-            self.events.discard(|e| matches!(e, Event::QueuePairFailed(id, _) if *id == qp.id));
+            self.events
+                .discard(|e| matches!(e, DeviceEvent::QueuePairFailed(id, _) if *id == qp.id));
             nic.destroy_qp(qp.number).map_err(|_| gone())
         })
     }
@@ -213,7 +214,7 @@ impl Control for Context {
     fn destroy_cq(&self, cq: Handle) -> Result<()> {
         self.destroy(|nic| {
             let id = nic.host_mut().cqs.try_remove(cq as usize).ok_or_else(gone)?;
-            self.events.discard(|event| *event == Event::CompletionQueueFailed(id));
+            self.events.discard(|event| *event == DeviceEvent::CompletionQueueFailed(id));
             Ok(())
         })
     }
@@ -222,7 +223,7 @@ impl Control for Context {
         self.events.signal.as_fd()
     }
 
-    fn next_event(&self) -> Result<Option<Event>> {
+    fn next_event(&self) -> Result<Option<DeviceEvent>> {
         self.check_process().map(|()| self.events.pop())
     }
 

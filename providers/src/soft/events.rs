@@ -6,7 +6,8 @@ use std::sync::Mutex;
 
 use nix::sys::eventfd::{EfdFlags, EventFd};
 
-use crate::verbs::{Event, lock};
+use crate::os::lock;
+use crate::verbs::DeviceEvent;
 use crate::{Error, Result};
 
 /// A descriptor that is readable from [`raise`](Self::raise) until [`lower`](Self::lower).
@@ -40,7 +41,7 @@ impl AsFd for Signal {
 /// An object fails once, and its event goes when it does, so these are bounded even if unread.
 #[derive(Debug)]
 pub(super) struct Events {
-    queue: Mutex<VecDeque<Event>>,
+    queue: Mutex<VecDeque<DeviceEvent>>,
     pub signal: Signal,
 }
 
@@ -50,21 +51,21 @@ impl Events {
     }
 
     #[cold]
-    pub fn push(&self, event: Event) {
+    pub fn push(&self, event: DeviceEvent) {
         let mut queue = lock(&self.queue);
         queue.push_back(event);
         self.signal.raise();
     }
 
-    pub fn pop(&self) -> Option<Event> {
+    pub fn pop(&self) -> Option<DeviceEvent> {
         self.remove(VecDeque::pop_front)
     }
 
-    pub fn discard(&self, unwanted: impl Fn(&Event) -> bool) {
+    pub fn discard(&self, unwanted: impl Fn(&DeviceEvent) -> bool) {
         self.remove(|queue| queue.retain(|event| !unwanted(event)));
     }
 
-    fn remove<T>(&self, remove: impl FnOnce(&mut VecDeque<Event>) -> T) -> T {
+    fn remove<T>(&self, remove: impl FnOnce(&mut VecDeque<DeviceEvent>) -> T) -> T {
         let mut queue = lock(&self.queue);
         let was_raised = !queue.is_empty();
         let removed = remove(&mut queue);

@@ -14,7 +14,7 @@ use super::events::Events;
 use super::keys::Keys;
 use super::queues::Rings;
 use crate::provider::{Cqe, CqeKind, Handle, Queue};
-use crate::verbs::{CqId, Event, QpId, Status};
+use crate::verbs::{CqId, DeviceEvent, QpId, Status};
 
 /// All that lies behind the device's lock, apart from the transport. The slabs are by handle.
 #[derive(Debug)]
@@ -58,14 +58,14 @@ impl Host {
     fn complete(&mut self, handle: Handle, position: u32, kind: CqeKind, solicited: bool) {
         let Qp { id, completions, .. } = self.qp(handle);
         let was_healthy = !completions.has_overrun();
-        if !completions.push(Cqe { qp: id.index(), position, kind }, solicited) && was_healthy {
+        if !completions.push(Cqe { qp: id.tag(), position, kind }, solicited) && was_healthy {
             self.overrun(completions.id);
         }
     }
 
     #[cold]
     fn overrun(&mut self, cq: CqId) {
-        self.events.push(Event::CompletionQueueFailed(cq));
+        self.events.push(DeviceEvent::CompletionQueueFailed(cq));
         let users = self.qps.iter().filter(|(_, qp)| qp.completions.id == cq);
         self.doomed.extend(users.map(|(_, qp)| qp.number));
     }
@@ -136,7 +136,7 @@ impl roce::Host for Host {
         };
         let qp = self.qp(qp);
         qp.rings.receive.start_flushing();
-        self.events.push(Event::QueuePairFailed(qp.id, status));
+        self.events.push(DeviceEvent::QueuePairFailed(qp.id, status));
     }
 
     #[inline]

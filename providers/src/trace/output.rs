@@ -7,7 +7,7 @@ use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::SystemTime;
 
-use crate::{Error, Result, text};
+use crate::{Error, Result, os, text};
 
 /// It is written directly, since the program may have no logger, or not be Rust at all.
 #[derive(Debug)]
@@ -20,8 +20,9 @@ impl Output {
     /// What `BELLPULL_TRACE` said when it was first read: 1 for standard error, or a file to add to.
     pub fn get() -> Result<Option<&'static Self>> {
         static OUTPUT: OnceLock<Result<Option<Output>>> = OnceLock::new();
-        let output = OUTPUT
-            .get_or_init(|| text::variable("BELLPULL_TRACE", Self::open).map(Option::flatten));
+        let output = OUTPUT.get_or_init(|| {
+            os::sensitive_variable("BELLPULL_TRACE", Self::open).map(Option::flatten)
+        });
         output.as_ref().map(Option::as_ref).map_err(Error::clone)
     }
 

@@ -147,7 +147,7 @@ impl Cq {
 impl CompletionRing for Cq {
     fn create_qp(&mut self, pd: Handle, id: QpId, limits: &QueueLimits) -> Result<NewQp> {
         let qp = self.watch(|inner| inner.create_qp(pd, id, limits))?;
-        let index = id.index() as usize;
+        let index = id.index();
         self.numbers.resize(self.numbers.len().max(index + 1), 0);
         self.numbers[index] = qp.number;
         let subject = format!("{} qp={:#x}", self.device, qp.number);

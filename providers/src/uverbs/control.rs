@@ -13,7 +13,7 @@ use zerocopy::IntoBytes;
 use super::context::pinning_error;
 use super::{Call, Context};
 use crate::provider::{Control, Handle, Keys, Memory, Path};
-use crate::verbs::{Access, CqId, Event, Fault, GidEntry, Port, QpId, Status};
+use crate::verbs::{Access, CqId, DeviceEvent, Fault, GidEntry, Port, QpId, Status};
 use crate::{Error, ErrorKind, Result};
 
 /// The kernel replaces it with the route's on RoCE.
@@ -189,28 +189,28 @@ impl Control for Context {
         self.events.as_fd()
     }
 
-    fn next_event(&self) -> Result<Option<Event>> {
+    fn next_event(&self) -> Result<Option<DeviceEvent>> {
         let failed = |cause| Error::os("read the device's events", cause);
         while let Some(record) = self.events.take::<abi::AsyncEventDesc>().map_err(failed)? {
             let port = record.element as u8;
             let qp_failed = |status| {
                 let id = QpId::from_bits(record.element);
                 self.watched.failed(id);
-                Event::QueuePairFailed(id, status)
+                DeviceEvent::QueuePairFailed(id, status)
             };
             return Ok(Some(match record.event_type {
-                event::CQ_ERR => Event::CompletionQueueFailed(CqId(record.element)),
+                event::CQ_ERR => DeviceEvent::CompletionQueueFailed(CqId(record.element)),
                 event::QP_FATAL => qp_failed(Status::Fatal),
                 event::QP_REQ_ERR => qp_failed(Status::RemoteInvalidRequest),
                 event::QP_ACCESS_ERR => qp_failed(Status::RemoteAccess),
                 event::DEVICE_FATAL => {
                     self.ended.store(true, Release);
-                    Event::DeviceFailed
+                    DeviceEvent::DeviceFailed
                 }
-                event::PORT_ACTIVE => Event::PortUp(port),
-                event::PORT_ERR => Event::PortDown(port),
+                event::PORT_ACTIVE => DeviceEvent::PortUp(port),
+                event::PORT_ERR => DeviceEvent::PortDown(port),
                 event::LID_CHANGE | event::PKEY_CHANGE | event::GID_CHANGE => {
-                    Event::AddressChanged(port)
+                    DeviceEvent::AddressChanged(port)
                 }
                 _ => continue,
             }));

@@ -23,14 +23,6 @@ pub(crate) struct Entry {
     driver: String,
 }
 
-/// Where sysfs is. As in libibverbs, a set-user-ID program does not let its caller choose.
-pub(crate) fn root() -> PathBuf {
-    // SAFETY: `getauxval` has no preconditions.
-    let privileged = unsafe { libc::getauxval(libc::AT_SECURE) } != 0;
-    let chosen = std::env::var_os("SYSFS_PATH").filter(|path| !privileged && !path.is_empty());
-    chosen.map_or_else(|| "/sys".into(), PathBuf::from)
-}
-
 /// The devices under `root`, in the natural order of their names.
 pub(crate) fn scan(root: &Path) -> Vec<Entry> {
     let children = |class: &str| {

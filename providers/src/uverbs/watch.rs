@@ -6,8 +6,9 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 
+use crate::os::lock;
 use crate::provider::Handle;
-use crate::verbs::{QpId, lock};
+use crate::verbs::QpId;
 
 /// The failed queue pairs that one completion queue has yet to deal with.
 #[derive(Debug, Default)]

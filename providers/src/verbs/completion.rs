@@ -5,6 +5,7 @@ use std::fmt;
 use bellpull_hw_specs::uverbs::wc_status;
 
 use super::{Buffer, Connection, QpId};
+use crate::{Error, ErrorKind};
 
 /// The end of one request.
 #[derive(Debug)]
@@ -12,7 +13,7 @@ use super::{Buffer, Connection, QpId};
 pub struct Completion {
     /// The id that the request was given.
     pub id: u64,
-    /// Where it was posted.
+    /// The queue pair on which it ended.
     pub queue_pair: QpId,
     /// What it was. Unlike in verbs, this is valid whatever the status.
     pub operation: Operation,
@@ -51,7 +52,8 @@ pub enum Operation {
     ReceiveWrite,
 }
 
-/// How a request ended. Any status but `Success` means that its queue pair has failed for good.
+/// How a request ended. On a reliable connection, any status but `Success` means that its queue pair
+/// has failed for good.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Status {
@@ -190,3 +192,9 @@ impl fmt::Display for Failure {
 }
 
 impl std::error::Error for Failure {}
+
+impl From<Failure> for Error {
+    fn from(failure: Failure) -> Self {
+        Self::new(ErrorKind::PeerFailed, failure.to_string()).uncertain()
+    }
+}

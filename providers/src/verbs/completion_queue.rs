@@ -17,7 +17,7 @@ use crate::dump::Dump;
 use crate::provider::{CompletionRing, Cqe, CqeKind, Handle, Quick};
 use crate::{Error, Result, error, trace};
 
-/// Names a completion queue in an [`Event`](super::Event).
+/// Names a completion queue in an [`DeviceEvent`](super::DeviceEvent).
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct CqId(pub(crate) u64);
 
@@ -105,7 +105,7 @@ impl CompletionQueue {
     /// Borrows one of its queue pairs, to connect it or to post.
     #[inline(always)]
     pub fn qp(&mut self, id: QpId) -> Result<QueuePair<'_>> {
-        match self.qps.get_mut(id.index() as usize) {
+        match self.qps.get_mut(id.index()) {
             Some(Some(qp)) if qp.id == id => Ok(QueuePair(qp)),
             _ => Err(no_such_qp(id)),
         }
@@ -113,7 +113,7 @@ impl CompletionQueue {
 
     /// How many packets one of its queue pairs has sent again, if the device tells.
     pub fn retransmissions(&self, id: QpId) -> Option<u64> {
-        let qp = self.qps.get(id.index() as usize)?.as_ref().filter(|qp| qp.id == id)?;
+        let qp = self.qps.get(id.index())?.as_ref().filter(|qp| qp.id == id)?;
         self.device.control().retransmissions(qp.handle)
     }
 
@@ -121,7 +121,7 @@ impl CompletionQueue {
     /// records around the latest requests. The text holds keys and inline data, and its form may
     /// change. It changes nothing, and calls neither the kernel nor the device.
     pub fn dump(&self, id: QpId) -> Result<String> {
-        let qp = self.qps.get(id.index() as usize).and_then(Option::as_ref);
+        let qp = self.qps.get(id.index()).and_then(Option::as_ref);
         let mut dump = Dump::default();
         qp.filter(|qp| qp.id == id).ok_or_else(|| no_such_qp(id))?.dump(&mut dump);
         self.ring.dump(&mut dump);
@@ -151,7 +151,7 @@ impl CompletionQueue {
         }
         self.ring.forget_qp(id);
 
-        if let Some(mut qp) = self.qps[id.index() as usize].take() {
+        if let Some(mut qp) = self.qps[id.index()].take() {
             let ended = qp.send.retire_all().into_iter().chain(qp.receive.retire_all());
             self.backlog.extend(ended.map(|ended| Ok(ended.into_failure(id, Status::Flushed))));
             let reserved = qp.limits.send_depth + qp.limits.receive_depth;
@@ -412,7 +412,7 @@ mod tests {
                     (_, Queue::Send) => CqeKind::Sent,
                     _ => CqeKind::Received { len: 1, immediate: None, written: false },
                 };
-                let completion = cq.complete(Cqe { qp: id.index(), position, kind });
+                let completion = cq.complete(Cqe { qp: id.tag(), position, kind });
                 cq.backlog.extend(completion.map(Ok));
             }
             cq.destroy_qp(id)?;

@@ -6,8 +6,8 @@ use std::{fmt, io};
 
 use super::queue_pair::usable_gids;
 use super::{
-    Capabilities, CompletionQueue, CqOptions, DeviceKind, DeviceOptions, Event, Fault, GidEntry,
-    PathSettings, Port, PortState, ProtectionDomain, interfaces,
+    Capabilities, CompletionQueue, CqOptions, DeviceEvent, DeviceKind, DeviceOptions, Fault,
+    GidEntry, PathSettings, Port, PortState, ProtectionDomain, interfaces,
 };
 use crate::provider::{Control, Opened, Provider};
 use crate::{Error, Result, error, record};
@@ -34,7 +34,14 @@ impl Device {
     ) -> Result<Self> {
         let (host, incarnation) = (interfaces::host_id(), record::random()?);
         let name = name.to_owned();
-        Ok(Self(Arc::new(Inner { name, kind, opened, path: options.path, host, incarnation })))
+        Ok(Self(Arc::new(Inner {
+            name,
+            kind,
+            opened,
+            path: options.path_settings.clone(),
+            host,
+            incarnation,
+        })))
     }
 
     /// Its name, such as `mlx5_0`.
@@ -74,7 +81,7 @@ impl Device {
 
     /// Takes the next event, without waiting. The device's descriptor is readable while there may
     /// be one. Removal and overruns show only here, so a long wait should look now and then.
-    pub fn next_event(&self) -> Result<Option<Event>> {
+    pub fn next_event(&self) -> Result<Option<DeviceEvent>> {
         self.control().next_event()
     }
 

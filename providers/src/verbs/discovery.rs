@@ -4,7 +4,7 @@ use std::fmt;
 
 use super::{Device, DeviceKind, DeviceOptions};
 use crate::uverbs::sysfs;
-use crate::{Error, Result, error, soft, trace};
+use crate::{Error, Result, error, os, soft, trace};
 
 /// A device that this host has, or that needs nothing from it.
 #[derive(Clone, Debug)]
@@ -37,6 +37,13 @@ impl Candidate {
         Self { name: name.into(), kind, open: Box::new(open) }
     }
 
+    fn qualify(&self, options: &DeviceOptions) -> Result<()> {
+        if options.require_hardware && self.kind != DeviceKind::Hardware {
+            return Err(error!(Unsupported, "it is not a NIC, and hardware is required"));
+        }
+        Ok(())
+    }
+
     fn open_if_ready(&self, options: &DeviceOptions) -> Result<Device> {
         let device = (self.open)(options)?;
         device.check_ready().map(|()| device)
@@ -51,7 +58,7 @@ impl fmt::Debug for Candidate {
 
 /// In order of preference.
 fn candidates(extra: Vec<Candidate>) -> Vec<Candidate> {
-    let mut nodes = sysfs::scan(&sysfs::root());
+    let mut nodes = sysfs::scan(&os::sysfs_root());
     nodes.sort_by_key(|node| node.kind() != DeviceKind::Hardware);
     let kernel = nodes.into_iter().map(|node| {
         Candidate::new(node.name.clone(), node.kind(), move |options| node.open(options))
@@ -61,19 +68,18 @@ fn candidates(extra: Vec<Candidate>) -> Vec<Candidate> {
 }
 
 /// Internal: `bellpull::verbs::devices`, given the models.
-pub fn list_devices(extra: Vec<Candidate>) -> Vec<DeviceInfo> {
-    let describe = |candidate: Candidate| DeviceInfo {
-        unusable: candidate.open_if_ready(&DeviceOptions::default()).err(),
-        name: candidate.name,
-        kind: candidate.kind,
+pub fn list_devices(options: &DeviceOptions, extra: Vec<Candidate>) -> Result<Vec<DeviceInfo>> {
+    let options = DeviceOptions { capture: None, ..options.or_environment()? };
+    let describe = |candidate: Candidate| {
+        let opened = candidate.qualify(&options).and_then(|()| candidate.open_if_ready(&options));
+        DeviceInfo { unusable: opened.err(), name: candidate.name, kind: candidate.kind }
     };
-    candidates(extra).into_iter().map(describe).collect()
+    Ok(candidates(extra).into_iter().map(describe).collect())
 }
 
 /// Internal: `bellpull::verbs::open`, given the models.
 pub fn open_device(options: &DeviceOptions, extra: Vec<Candidate>) -> Result<Device> {
     let options = options.or_environment()?;
-    options.path.check()?;
     trace::Output::get()?;
     let candidates = candidates(extra);
     match &options.name {
@@ -93,18 +99,12 @@ fn open_named(name: &str, candidates: &[Candidate], options: &DeviceOptions) -> 
             false => error,
         });
     };
-    if options.require_hardware && candidate.kind != DeviceKind::Hardware {
-        return Err(error!(Unsupported, "{name} is not a NIC, and hardware is required"));
-    }
-    (candidate.open)(options).map_err(|error| error.about(name))
+    let opened = candidate.qualify(options).and_then(|()| (candidate.open)(options));
+    opened.map_err(|error| error.about(name))
 }
 
 fn open_best(candidates: &[Candidate], options: &DeviceOptions) -> Result<Device> {
-    let eligible = |candidate: &&Candidate| match candidate.kind {
-        DeviceKind::Hardware => true,
-        DeviceKind::Kernel | DeviceKind::Embedded => !options.require_hardware,
-        DeviceKind::Model => false,
-    };
+    let eligible = |it: &&Candidate| it.kind != DeviceKind::Model && it.qualify(options).is_ok();
     let mut reasons = Vec::new();
     for candidate in candidates.iter().filter(eligible) {
         match candidate.open_if_ready(options) {

@@ -5,7 +5,7 @@ use super::{CqId, QpId, Status};
 /// Something that happened to a device. The object that it names may be gone by now.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
-pub enum Event {
+pub enum DeviceEvent {
     /// The port with this number can carry traffic.
     PortUp(u8),
     /// The port with this number lost its link.

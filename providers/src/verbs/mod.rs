@@ -6,7 +6,9 @@ mod buffer;
 mod completion;
 mod completion_queue;
 mod device;
+mod device_options;
 mod discovery;
+mod dma_buf;
 mod domain;
 mod endpoint;
 mod event;
@@ -16,9 +18,9 @@ mod gid;
 mod interfaces;
 mod keepalive;
 mod ledger;
-mod options;
 mod payload;
 mod post;
+mod queue_options;
 mod queue_pair;
 mod region;
 mod registration;
@@ -32,27 +34,24 @@ pub use buffer::{Buffer, BufferPool, FrozenBuffer};
 pub use completion::{Completion, Failure, Operation, Status};
 pub use completion_queue::{CompletionQueue, CqId};
 pub use device::Device;
+pub use device_options::{BringUp, DeviceOptions, Progress};
 pub use discovery::DeviceInfo;
 #[doc(hidden)]
 pub use discovery::{Candidate, list_devices, open_device};
+pub use dma_buf::DmaBuf;
 pub use domain::ProtectionDomain;
 pub use endpoint::{Endpoint, EndpointAddress};
-pub use event::Event;
+pub use event::DeviceEvent;
 pub use fault::Fault;
 pub use gid::{Gid, GidEntry, GidKind};
-pub use options::{BringUp, CqOptions, DeviceOptions, Progress, QpOptions, QueueLimits};
 pub(crate) use payload::{Data, Segment};
-pub use payload::{Incoming, Outgoing, Payload, Sink, Source};
+pub use payload::{IncomingPayload, OutgoingPayload, Payload, Sink, Source};
 pub use post::{Batch, PostError, Refused};
+pub use queue_options::{CqOptions, QpOptions, QueueLimits};
 pub use queue_pair::{Connection, QpId, QueuePair};
 #[doc(hidden)]
 pub use region::select;
-pub use region::{AtomicWord, DmaBuf, Region};
+pub use region::{AtomicWord, Region};
 pub use registration::Registration;
 pub use request::{Remote, Request};
 pub use settings::{GidChoice, PathSettings};
-
-/// Locks a mutex whose data is valid after any panic, since no update to it has two steps.
-pub(crate) fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
-}

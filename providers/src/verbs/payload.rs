@@ -126,7 +126,8 @@ pub trait Sealed: Sized {
     }
 }
 
-/// The local memory of a request: either [`Outgoing`] or [`Incoming`].
+/// The local memory of a request: an [`OutgoingPayload`] or an [`IncomingPayload`]. All three
+/// traits are sealed.
 pub trait Payload: Sealed {}
 
 /// Data to write or send.
@@ -137,11 +138,11 @@ pub trait Payload: Sealed {}
 /// | [`Buffer`] | keeps it, and hands it back in the completion |
 /// | [`Source`], a slice or array of them | leaves it for the device to read later |
 /// | `()` | sends no bytes |
-pub trait Outgoing: Payload {}
+pub trait OutgoingPayload: Payload {}
 
 /// A place for the bytes of a read, a receive or an atomic: a [`Buffer`], a [`Sink`], a slice or
 /// array of sinks, or `()` for none.
-pub trait Incoming: Payload {}
+pub trait IncomingPayload: Payload {}
 
 macro_rules! payloads {
     ($($($direction:ident)&+ for [$($generics:tt)*] $type:ty, |$this:ident| $data:expr;)*) => {$(
@@ -163,15 +164,15 @@ macro_rules! payloads {
 }
 
 payloads! {
-    Outgoing & Incoming for [] (), |_nothing| Data::Many(&[]);
-    Outgoing for [] &[u8], |bytes| Data::Inline(bytes);
-    Outgoing for [const N: usize] &[u8; N], |bytes| Data::Inline(*bytes);
-    Outgoing for [] Source<'_>, |source| Data::One(source.0);
-    Outgoing for [] &[Source<'_>], |sources| gather(sources);
-    Outgoing for [const N: usize] &[Source<'_>; N], |sources| gather(*sources);
-    Incoming for [] Sink<'_>, |sink| Data::One(sink.0);
-    Incoming for [] &[Sink<'_>], |sinks| scatter(sinks);
-    Incoming for [const N: usize] &[Sink<'_>; N], |sinks| scatter(*sinks);
+    OutgoingPayload & IncomingPayload for [] (), |_nothing| Data::Many(&[]);
+    OutgoingPayload for [] &[u8], |bytes| Data::Inline(bytes);
+    OutgoingPayload for [const N: usize] &[u8; N], |bytes| Data::Inline(*bytes);
+    OutgoingPayload for [] Source<'_>, |source| Data::One(source.0);
+    OutgoingPayload for [] &[Source<'_>], |sources| gather(sources);
+    OutgoingPayload for [const N: usize] &[Source<'_>; N], |sources| gather(*sources);
+    IncomingPayload for [] Sink<'_>, |sink| Data::One(sink.0);
+    IncomingPayload for [] &[Sink<'_>], |sinks| scatter(sinks);
+    IncomingPayload for [const N: usize] &[Sink<'_>; N], |sinks| scatter(*sinks);
 }
 
 #[inline(always)]
@@ -204,5 +205,5 @@ impl Sealed for Buffer {
 }
 
 impl Payload for Buffer {}
-impl Outgoing for Buffer {}
-impl Incoming for Buffer {}
+impl OutgoingPayload for Buffer {}
+impl IncomingPayload for Buffer {}

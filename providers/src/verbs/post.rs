@@ -8,7 +8,7 @@ use std::mem::ManuallyDrop;
 
 use super::ledger::{Ledger, Summary};
 use super::queue_pair::{Qp, State};
-use super::{Buffer, Data, Incoming, Operation, Payload, QueuePair, Request, Segment};
+use super::{Buffer, Data, IncomingPayload, Operation, Payload, QueuePair, Request, Segment};
 use crate::dispatch::AnyWorkQueues;
 use crate::hint::{apart, cold};
 use crate::provider::{WorkQueues, Wqe};
@@ -57,17 +57,16 @@ impl QueuePair<'_> {
         self.0.submit::<P, true>(request, self.0.limits.inline)
     }
 
-    /// Internal: posts a request, and leaves the doorbell to [`ring`](Self::ring).
+    /// Internal: posts a request, and leaves the doorbell to [`ring_deferred`](Self::ring_deferred).
     #[doc(hidden)]
     #[inline(always)]
-    pub fn write<P: Payload>(&mut self, request: Request<P>) -> Result<(), Refused> {
+    pub fn post_deferred<P: Payload>(&mut self, request: Request<P>) -> Result<(), Refused> {
         self.0.submit::<P, false>(request, self.0.limits.inline)
     }
 
-    /// Internal: rings for what was [written](Self::write) since the last doorbell, which must be
-    /// something.
+    /// Internal: rings for what was deferred since the last doorbell, which must be something.
     #[doc(hidden)]
-    pub fn ring(&mut self) {
+    pub fn ring_deferred(&mut self) {
         self.0.queues.ring_send();
     }
 
@@ -80,7 +79,7 @@ impl QueuePair<'_> {
     /// Posts a receive, for a send or a write with immediate from the peer. This works before the
     /// queue pair is connected.
     #[inline(always)]
-    pub fn post_receive<P: Incoming>(&mut self, id: u64, into: P) -> Result<(), Refused> {
+    pub fn post_receive<P: IncomingPayload>(&mut self, id: u64, into: P) -> Result<(), Refused> {
         let qp = &mut *self.0;
         let checked = qp.measure(&into, 0, qp.limits.receive_segments).and_then(|len| {
             if qp.receive.fits(1) { Ok(len) } else { Err(qp.why_no_room(State::Created)) }
@@ -100,6 +99,7 @@ impl QueuePair<'_> {
 }
 
 /// Requests that share one doorbell, which rings when the batch is dropped.
+#[must_use = "an empty batch does nothing"]
 pub struct Batch<'a> {
     qp: &'a mut Qp,
     /// A copy of the limit, which the compiler can see does not change within a loop.

@@ -28,7 +28,13 @@ impl QpId {
 
     /// A small number that no other live queue pair of its completion queue has. It suits a table.
     #[inline(always)]
-    pub fn index(self) -> u32 {
+    pub fn index(self) -> usize {
+        self.tag() as usize
+    }
+
+    /// The index, as a device carries it in completions.
+    #[inline(always)]
+    pub(crate) fn tag(self) -> u32 {
         self.0 as u32
     }
 
@@ -53,8 +59,14 @@ pub struct Connection {
     pub remote_number: u32,
     /// The MTU.
     pub mtu: Mtu,
+    fit: route::Fit,
+}
+
+impl Connection {
     /// Why these addresses were chosen.
-    pub reason: &'static str,
+    pub fn reason(&self) -> impl fmt::Display + use<> {
+        self.fit.reason()
+    }
 }
 
 impl fmt::Display for Connection {
@@ -108,7 +120,7 @@ impl Qp {
     ) -> Result<Box<Self>> {
         let device = domain.device();
         let capabilities = device.capabilities();
-        let settings = options.path.or(device.path_defaults());
+        let settings = options.path_settings.or(device.path_defaults());
         options.limits.check(capabilities)?;
         settings.check()?;
         if settings.udp_source_port.is_some() && !capabilities.udp_source_port {
@@ -119,8 +131,9 @@ impl Qp {
             Some(psn) => fits_24_bits("first_psn", psn)?,
             None => record::random()? as u32 & MAX_24_BITS,
         };
-        let port = settings.port.map_or_else(|| device.active_port(), |port| device.port(port))?;
-        let gids = usable_gids(&port, device.gids(port.number)?, settings.gid)?;
+        let port =
+            settings.device_port.map_or_else(|| device.active_port(), |port| device.port(port))?;
+        let gids = usable_gids(&port, device.gids(port.number)?, settings.gid.clone())?;
         let partition_index = match settings.partition_key {
             Some(key) => partition_index(&device.control().partition_keys(port.number)?, key)?,
             None => 0,
@@ -229,7 +242,7 @@ impl QueuePair<'_> {
             remote: route.remote.gid,
             remote_number: fits_24_bits("the peer's queue pair number", remote.number)?,
             mtu: route.local.mtu.min(route.remote.mtu),
-            reason: route.fit.reason(),
+            fit: route.fit,
         };
         let global = local.link_layer == LinkLayer::Ethernet
             || route.fit != Fit::SameSubnet
@@ -265,7 +278,7 @@ impl QueuePair<'_> {
             self.abort().ok();
             return Err(error.about(format_args!("{}, {connection}", device.name())));
         }
-        tracing::debug!(device = device.name(), %connection, reason = connection.reason, "connected");
+        tracing::debug!(device = device.name(), %connection, reason = %connection.reason(), "connected");
         qp.queues.connected(&path);
         qp.send.open(qp.limits.send_depth);
         (qp.state, qp.connection) = (State::Connected, Some(connection));

@@ -1,11 +1,8 @@
 //! Memory that a peer may write.
 
 use std::fmt;
-use std::fs::File;
-use std::io::{Seek, SeekFrom};
 use std::marker::PhantomData;
 use std::ops::{Bound, Range, RangeBounds};
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 
 use crate::pages::Pages;
@@ -31,8 +28,7 @@ struct Span {
 enum Owner {
     Pages { _mapping: Pages },
     Box,
-    Guard { _guard: Box<dyn Send + Sync> },
-    Caller,
+    Other { _value: Box<dyn Send + Sync> },
 }
 
 // SAFETY: the bytes are reached only through `racy`, which any thread may use at any time.
@@ -67,26 +63,23 @@ impl Region {
         Self(Arc::new(Span { start, len, owner: Owner::Pages { _mapping: pages } }))
     }
 
-    /// Wraps memory that the application owns. To hand it over safely, use `Region::from`.
+    /// Wraps memory that the application has, such as a mapping or part of an arena. To hand over
+    /// a vector or a box safely, use `Region::from`.
+    ///
+    /// `owner` is dropped, on any thread, once no clone, registration or request can touch the
+    /// memory. Pass `()` for memory that is never freed.
     ///
     /// # Safety
     ///
-    /// The `len` bytes at `start` must be initialised and writable. They must stay mapped until
-    /// every clone and registration of the region is dropped and every request that uses it has
-    /// ended. No Rust reference may cover bytes that are being written.
-    pub unsafe fn from_raw_parts(start: *mut u8, len: usize) -> Self {
-        Self(Arc::new(Span { start, len, owner: Owner::Caller }))
-    }
-
-    /// Internal: wraps memory that stays mapped for as long as `guard` lives.
-    ///
-    /// # Safety
-    ///
-    /// The `len` bytes at `start` must be initialised and writable until `guard` is dropped, and
-    /// no Rust reference may cover them.
-    #[doc(hidden)]
-    pub unsafe fn guarded(start: *mut u8, len: usize, guard: Box<dyn Send + Sync>) -> Self {
-        Self(Arc::new(Span { start, len, owner: Owner::Guard { _guard: guard } }))
+    /// The `len` bytes at `start` must be initialised and writable until `owner` is dropped. No
+    /// Rust reference may cover bytes that are being written through the region, by a device or
+    /// the CPU, and no `&mut` those that are being read.
+    pub unsafe fn from_raw_parts(
+        start: *mut u8,
+        len: usize,
+        owner: impl Send + Sync + 'static,
+    ) -> Self {
+        Self(Arc::new(Span { start, len, owner: Owner::Other { _value: Box::new(owner) } }))
     }
 
     /// Its size in bytes.
@@ -209,39 +202,6 @@ impl AtomicWord<'_> {
     pub fn compare_swap(self, expected: u64, new: u64) -> u64 {
         // SAFETY: as in `load`.
         unsafe { racy::compare_swap(self.word, expected, new) }
-    }
-}
-
-/// Memory that the CPU may be unable to reach, such as a GPU's, exported as a dma-buf. It can be
-/// registered and nothing else, so no copying path can be taken by mistake.
-#[derive(Debug)]
-pub struct DmaBuf {
-    file: File,
-    len: usize,
-}
-
-impl DmaBuf {
-    /// Takes the descriptor that the memory's driver exported.
-    pub fn new(fd: OwnedFd) -> Result<Self> {
-        let mut file = File::from(fd);
-        let len = file.seek(SeekFrom::End(0)).map_err(|e| Error::os("size the dma-buf", e))?;
-        Ok(Self { file, len: len as usize })
-    }
-
-    /// Its size in bytes.
-    pub fn len(&self) -> usize {
-        self.len
-    }
-
-    /// Whether its size is 0.
-    pub fn is_empty(&self) -> bool {
-        self.len == 0
-    }
-}
-
-impl AsFd for DmaBuf {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.file.as_fd()
     }
 }
 

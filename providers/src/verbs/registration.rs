@@ -16,6 +16,7 @@ use crate::{Result, error};
 /// for local requests that are still outstanding, and they complete as usual unless the
 /// registration had remote rights: then they may fail with a local protection error.
 #[derive(Debug)]
+#[must_use = "dropping a registration revokes it"]
 pub struct Registration {
     address: u64,
     len: usize,

@@ -1,6 +1,6 @@
 //! Work requests for the send queue.
 
-use super::{Incoming, Operation, Outgoing};
+use super::{IncomingPayload, Operation, OutgoingPayload};
 use crate::provider::Wqe;
 
 /// A byte of a peer's registered memory, as [`Registration::remote`](super::Registration::remote)
@@ -32,7 +32,7 @@ pub struct Request<P> {
     pub(super) payload: P,
 }
 
-impl<P: Outgoing> Request<P> {
+impl<P: OutgoingPayload> Request<P> {
     /// Writes `data` to the peer's memory.
     #[inline(always)]
     pub fn write(data: P, to: Remote) -> Self {
@@ -62,7 +62,7 @@ impl<P: Outgoing> Request<P> {
     }
 }
 
-impl<P: Incoming> Request<P> {
+impl<P: IncomingPayload> Request<P> {
     /// Fills `into` from the peer's memory.
     #[inline(always)]
     pub fn read(into: P, from: Remote) -> Self {

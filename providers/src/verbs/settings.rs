@@ -9,13 +9,13 @@ use crate::{Result, error, text};
 /// Settings for a connection. One that is `None` is taken from the next of: the queue pair, the
 /// device's options, the environment, the default.
 ///
-/// Each has a name for [`set`](Self::set), such as `traffic-class`, and an environment variable,
+/// Each has the name of its field for [`set`](Self::set), such as `traffic-class`, and an environment variable,
 /// such as `BELLPULL_TRAFFIC_CLASS`.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct PathSettings {
     /// The device's port. By default, the first that is active.
-    pub port: Option<u8>,
+    pub device_port: Option<u8>,
     /// The local address. By default, the one that best matches the peer's.
     pub gid: Option<GidChoice>,
     /// A cap on the MTU. The smaller of the two ends' is used.
@@ -44,7 +44,7 @@ pub struct PathSettings {
 }
 
 /// One entry of a port's GID table.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum GidChoice {
     /// The entry at this index.
@@ -61,10 +61,11 @@ const RNR_DELAYS: [u32; 32] = [
 ];
 
 impl PathSettings {
-    /// The name of each setting, with a line of help for it.
+    /// Internal: the name of each setting, with a line of help for it.
+    #[doc(hidden)]
     pub fn names() -> impl Iterator<Item = (&'static str, &'static str)> {
         [
-            ("port", "The device's port, from 1 [default: the first active]"),
+            ("device-port", "The device's port, from 1 [default: the first active]"),
             ("gid", "The local GID, as an IP address or an index [default: the best match]"),
             ("mtu", "A cap on the MTU: 256, 512, 1024, 2048 or 4096"),
             ("traffic-class", "The IP traffic class: DSCP times 4, plus ECN [default: 0]"),
@@ -92,9 +93,9 @@ impl PathSettings {
     /// # Ok::<(), bellpull_providers::Error>(())
     /// ```
     pub fn set(&mut self, name: &str, value: &str) -> Result<()> {
-        let mut new = *self;
+        let mut new = self.clone();
         match name.trim().to_ascii_lowercase().replace('_', "-").as_str() {
-            "port" => new.port = Some(text::integer(value)?),
+            "device-port" => new.device_port = Some(text::integer(value)?),
             "gid" => new.gid = Some(parse_gid(value)?),
             "mtu" => new.mtu = Some(parse_mtu(value)?),
             "traffic-class" => new.traffic_class = Some(text::integer(value)?),
@@ -117,11 +118,12 @@ impl PathSettings {
         Ok(())
     }
 
-    /// These settings, with those of `fallback` where they are `None`.
+    /// Internal: these settings, with those of `fallback` where they are `None`.
+    #[doc(hidden)]
     pub fn or(&self, fallback: &Self) -> Self {
         Self {
-            port: self.port.or(fallback.port),
-            gid: self.gid.or(fallback.gid),
+            device_port: self.device_port.or(fallback.device_port),
+            gid: self.gid.clone().or_else(|| fallback.gid.clone()),
             mtu: self.mtu.or(fallback.mtu),
             traffic_class: self.traffic_class.or(fallback.traffic_class),
             service_level: self.service_level.or(fallback.service_level),
@@ -154,7 +156,7 @@ impl PathSettings {
             Err(error!(InvalidInput, "{name} is {value:?}; use {least:?} to {most:?}"))
         }
         let micros = Duration::from_micros;
-        within("port", self.port, 1..=u8::MAX)?;
+        within("device-port", self.device_port, 1..=u8::MAX)?;
         within("service-level", self.service_level, 0..=15)?;
         within("ack-timeout", self.ack_timeout, micros(1)..=Duration::from_secs(3600))?;
         within("retries", self.retries, 0..=7)?;
@@ -215,7 +217,7 @@ mod tests {
         let values = ["1", "::1", "1k", "106", "3", "0x8001", "1s", "7", "0", "1ms", "4", "50000"];
         let mut merged = PathSettings::default();
         for ((name, _), value) in PathSettings::names().zip(values) {
-            let before = merged;
+            let before = merged.clone();
             merged = merged.or(&with(name, value));
             assert_ne!(merged, before, "{name}");
         }

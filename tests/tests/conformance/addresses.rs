@@ -35,7 +35,7 @@ fn over(rig: &Rig, family: &str, wanted: fn(IpAddr) -> bool) -> Outcome {
         return Err(Stop::HostLacks(format!("{} has no {family} address", device.name())));
     };
     let mut options = QpOptions::default();
-    options.path.gid = Some(GidChoice::Address(gid));
+    options.path_settings.gid = Some(GidChoice::Address(gid));
     let (mut a, mut b) = (End::new(device, &options)?, rig.far.end(|_| {})?);
     a.connect(&mut b)?;
     assert_eq!(a.qp().connection().map(|path| path.local), Some(gid));
@@ -78,7 +78,7 @@ pub fn udp_source_port(rig: &Rig) -> Outcome {
     let device = rig.near.open()?;
     for port in [0xC000, 0xFFFE] {
         let mut options = QpOptions::default();
-        options.path.udp_source_port = Some(port);
+        options.path_settings.udp_source_port = Some(port);
         if !device.capabilities().udp_source_port {
             let mut cq = device.create_cq(&Default::default())?;
             let error = cq.create_qp(&device.create_pd()?, &options).unwrap_err();

@@ -58,7 +58,7 @@ pub fn compare_swap(rig: &Rig) -> Outcome {
 pub fn each_applies_once(rig: &Rig) -> Outcome {
     const COUNT: usize = 128;
     for read_depth in [1, 16] {
-        let (mut a, b) = rig.pair_with(|qp| qp.path.read_depth = Some(read_depth))?;
+        let (mut a, b) = rig.pair_with(|qp| qp.path_settings.read_depth = Some(read_depth))?;
         let Some((target, previous)) = words(&mut a, &b, COUNT)? else { return Ok(()) };
         for index in 0..COUNT {
             let sink = previous.sink(8 * index..8 * index + 8)?;

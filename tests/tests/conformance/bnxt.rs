@@ -3,7 +3,8 @@
 use std::sync::atomic::Ordering::Relaxed;
 
 use bellpull::ErrorKind;
-use bellpull::verbs::{self, BringUp, DeviceOptions, QpOptions, Remote, Request, Status};
+use bellpull::verbs::{self, DeviceOptions, QpOptions, Remote, Request, Status};
+use bellpull_providers::BringUp;
 use bellpull_tests::{Outcome, PATIENCE};
 
 use crate::rig::{End, Rig};

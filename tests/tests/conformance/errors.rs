@@ -192,7 +192,7 @@ pub fn receive_too_short(rig: &Rig) -> Outcome {
 
 pub fn receiver_not_ready(rig: &Rig) -> Outcome {
     for retries in [0, 2] {
-        let (mut a, _b) = rig.pair_with(|qp| qp.path.rnr_retries = Some(retries))?;
+        let (mut a, _b) = rig.pair_with(|qp| qp.path_settings.rnr_retries = Some(retries))?;
         a.qp().post(Request::send(b"anyone?").id(1))?;
         let text = failure(&mut a, Operation::Send, &[Status::RnrRetriesExceeded]).to_string();
         assert!(text.contains("post receives"), "{text}");
@@ -202,12 +202,14 @@ pub fn receiver_not_ready(rig: &Rig) -> Outcome {
 
 /// Seven retries, which on rxe would be for ever if the provider passed them on.
 fn impatient(qp: &mut QpOptions) {
-    (qp.path.ack_timeout, qp.path.retries) = (Some(Duration::from_millis(2)), Some(7));
+    (qp.path_settings.ack_timeout, qp.path_settings.retries) =
+        (Some(Duration::from_millis(2)), Some(7));
 }
 
 pub fn peer_gone(rig: &Rig) -> Outcome {
     // Short enough to wait for, and long enough for a busy host to answer the first time.
-    let (mut a, b) = rig.pair_with(|qp| qp.path.ack_timeout = Some(Duration::from_millis(30)))?;
+    let (mut a, b) =
+        rig.pair_with(|qp| qp.path_settings.ack_timeout = Some(Duration::from_millis(30)))?;
     a.settle(&b)?;
     let End { mut cq, id, .. } = b;
     cq.destroy_qp(id)?;

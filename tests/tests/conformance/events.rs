@@ -4,7 +4,8 @@ use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
 use bellpull::verbs::{
-    Access, CqOptions, Device, DeviceKind, Event, Operation, QpOptions, Remote, Request, Status,
+    Access, CqOptions, Device, DeviceEvent, DeviceKind, Operation, QpOptions, Remote, Request,
+    Status,
 };
 use bellpull_tests::{Outcome, PATIENCE};
 use nix::poll::{PollFd, PollFlags, poll};
@@ -16,7 +17,7 @@ pub fn is_readable(source: &impl AsFd, within: Duration) -> bool {
     poll(&mut [PollFd::new(source.as_fd(), PollFlags::POLLIN)], timeout).unwrap() == 1
 }
 
-pub fn next_event(device: &Device) -> Outcome<Event> {
+pub fn next_event(device: &Device) -> Outcome<DeviceEvent> {
     assert!(is_readable(device, PATIENCE), "no event came");
     Ok(device.next_event()?.expect("the event that the descriptor announced"))
 }
@@ -89,7 +90,10 @@ pub fn responder_failure(rig: &Rig) -> Outcome {
     assert_eq!(a.next().status, Status::RemoteAccess);
     // rxe raises no event, and its user learns from the next request.
     if b.device.kind() != DeviceKind::Kernel {
-        assert_eq!(next_event(&b.device)?, Event::QueuePairFailed(b.id, Status::RemoteAccess));
+        assert_eq!(
+            next_event(&b.device)?,
+            DeviceEvent::QueuePairFailed(b.id, Status::RemoteAccess)
+        );
     }
     match b.qp().post(Request::write((), Remote::default())) {
         Ok(()) => assert_eq!(b.next().status, Status::Flushed),
@@ -112,7 +116,7 @@ pub fn overrun(rig: &Rig) -> Outcome {
     while let Some(buffer) = pool.take() {
         a.qp().post(Request::read(buffer, target.remote()))?;
     }
-    let overrun = Event::CompletionQueueFailed(a.cq.id());
+    let overrun = DeviceEvent::CompletionQueueFailed(a.cq.id());
     while next_event(&a.device)? != overrun {}
     drop(a.cq);
     assert_eq!(pool.available(), COUNT);

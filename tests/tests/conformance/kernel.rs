@@ -3,7 +3,7 @@
 use std::thread;
 
 use bellpull::ErrorKind;
-use bellpull::verbs::{self, Access, Event, Operation, PortState, Region, Remote, Request};
+use bellpull::verbs::{self, Access, DeviceEvent, Operation, PortState, Region, Remote, Request};
 use bellpull_tests::Outcome;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 
@@ -13,7 +13,10 @@ use crate::target::Target;
 use crate::wire::run;
 
 fn why_unusable(name: &str) -> Option<String> {
-    let device = verbs::devices().into_iter().find(|device| device.name == name);
+    let device = verbs::devices(&verbs::DeviceOptions::default())
+        .expect("the settings are valid")
+        .into_iter()
+        .find(|device| device.name == name);
     device.expect("a listed device").unusable.map(|error| error.to_string())
 }
 
@@ -25,17 +28,17 @@ pub fn port_events(_: &Rig) -> Outcome {
     let device = Target::named("renamed").open()?;
 
     run("ip link set spare up")?;
-    while next_event(&device)? != Event::PortUp(1) {}
+    while next_event(&device)? != DeviceEvent::PortUp(1) {}
     assert_eq!(device.port(1)?.state, PortState::Active);
 
     run("ip address add 198.51.100.1/24 dev spare")?;
     while !device.gids(1)?.iter().any(|entry| entry.gid.to_string() == "198.51.100.1") {
-        while next_event(&device)? != Event::AddressChanged(1) {}
+        while next_event(&device)? != DeviceEvent::AddressChanged(1) {}
     }
     assert_eq!(why_unusable("renamed"), None);
 
     run("ip link set spare down")?;
-    while next_event(&device)? != Event::PortDown(1) {}
+    while next_event(&device)? != DeviceEvent::PortDown(1) {}
     assert_eq!(device.port(1)?.state, PortState::Down);
     drop(device);
     run("rdma link delete renamed")?;
@@ -71,7 +74,7 @@ pub fn locked_memory_limit(rig: &Rig) -> Outcome {
         as_nobody(|| [8192, 1 << 20].map(|len| domain.register(&region, ..len, Access::READ)));
     setrlimit(Resource::RLIMIT_MEMLOCK, usual, most)?;
 
-    small?;
+    drop(small?);
     let error = large.expect_err("a registration beyond the limit");
     assert_eq!(error.kind(), ErrorKind::Exhausted);
     for words in ["pins 1048576 bytes", "has pinned 8192", "limit is 65536", "ulimit -l"] {

@@ -11,7 +11,7 @@ const SLOT: usize = 768;
 
 fn short_rings(qp: &mut QpOptions) {
     (qp.limits.send_depth, qp.limits.receive_depth) = (DEPTH as u32, DEPTH as u32);
-    (qp.limits.send_segments, qp.path.mtu) = (3, Some(Mtu::MIN));
+    (qp.limits.send_segments, qp.path_settings.mtu) = (3, Some(Mtu::MIN));
 }
 
 /// Gives the end a completion queue that is no deeper than it must be.

@@ -210,7 +210,10 @@ impl Plan {
 }
 
 fn main() -> ExitCode {
-    let (names, known) = (devices(), verbs::devices());
+    let (names, known) = (
+        devices(),
+        verbs::devices(&verbs::DeviceOptions::default()).expect("the settings are valid"),
+    );
     let is_software = |name: &&String| {
         let kind = known.iter().find(|device| device.name == **name).map(|device| device.kind);
         matches!(kind, Some(DeviceKind::Embedded | DeviceKind::Model))

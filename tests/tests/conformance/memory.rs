@@ -56,7 +56,7 @@ pub fn handed_over(rig: &Rig) -> Outcome {
 pub fn by_pointer(rig: &Rig) -> Outcome {
     let mut memory = pattern(3, 12_345);
     // SAFETY: the vector is left alone until the region and all that uses it are gone.
-    let region = unsafe { Region::from_raw_parts(memory.as_mut_ptr().add(3), 12_000) };
+    let region = unsafe { Region::from_raw_parts(memory.as_mut_ptr().add(3), 12_000, ()) };
     serves_a_peer(rig, &region, READ_WRITE)?;
     drop(region);
     assert_eq!(memory[12_003..], pattern(3, 12_345)[12_003..]);

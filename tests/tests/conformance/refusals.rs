@@ -96,10 +96,10 @@ pub fn bad_options(rig: &Rig) -> Outcome {
         (|qp| qp.limits.inline = 1 << 20, InvalidInput, "inline"),
         (|qp| qp.limits.send_depth = 1000, Exhausted, "make that deeper"),
         (|qp| qp.first_psn = Some(1 << 24), InvalidInput, "24 bits"),
-        (|qp| qp.path.retries = Some(8), InvalidInput, "retries"),
-        (|qp| qp.path.port = Some(200), NotFound, "no port 200"),
-        (|qp| qp.path.gid = Some(GidChoice::Index(254)), NotFound, "no usable GID"),
-        (|qp| qp.path.partition_key = Some(0x1234), NotFound, "no partition key"),
+        (|qp| qp.path_settings.retries = Some(8), InvalidInput, "retries"),
+        (|qp| qp.path_settings.device_port = Some(200), NotFound, "no port 200"),
+        (|qp| qp.path_settings.gid = Some(GidChoice::Index(254)), NotFound, "no usable GID"),
+        (|qp| qp.path_settings.partition_key = Some(0x1234), NotFound, "no partition key"),
     ];
     for (spoil, kind, words) in table {
         let mut options = QpOptions::default();
@@ -115,7 +115,7 @@ pub fn bad_options(rig: &Rig) -> Outcome {
 
     // None of that has cost the queue any of its room.
     let mut rest = QpOptions::default();
-    (rest.limits.send_depth, rest.path.partition_key) = (1024 - 3 * 128, Some(0xFFFF));
+    (rest.limits.send_depth, rest.path_settings.partition_key) = (1024 - 3 * 128, Some(0xFFFF));
     a.cq.create_qp(&a.domain, &rest)?;
     a.settle(&b)
 }

@@ -222,7 +222,7 @@ pub fn every_mtu(rig: &Rig) -> Outcome {
     let widest = rig.pair()?.0.mtu();
     for mtu in [256, 512, 1024, 2048, 4096] {
         let mut a = rig.near.end(|_| {})?;
-        let mut b = rig.far.end(|qp| qp.path.mtu = Mtu::new(mtu as u32))?;
+        let mut b = rig.far.end(|qp| qp.path_settings.mtu = Mtu::new(mtu as u32))?;
         a.connect(&mut b)?;
         assert_eq!(a.mtu(), widest.min(mtu));
         let (mut out, mut back) = (Copy::new(&a, &b, ROOM)?, Copy::new(&b, &a, ROOM)?);
@@ -238,7 +238,7 @@ pub fn every_mtu(rig: &Rig) -> Outcome {
 /// More packets than any device keeps in flight.
 pub fn long_messages(rig: &Rig) -> Outcome {
     const LEN: usize = 300 * 1024 + 1;
-    let (mut a, mut b) = rig.pair_with(|qp| qp.path.mtu = Mtu::new(1024))?;
+    let (mut a, mut b) = rig.pair_with(|qp| qp.path_settings.mtu = Mtu::new(1024))?;
     let mut out = Copy::new(&a, &b, LEN + 16)?;
     out.write(&mut a, &b, LEN)?;
     out.send(&mut a, &mut b, LEN, None)?;

@@ -50,7 +50,7 @@ pub fn means_visible(setting: &Setting) -> Outcome {
 pub fn counters(setting: &Setting) -> Outcome {
     let (target, mut origin) = setting.with(|s| s.peer.depth = 8).pair(8 * 50)?;
     let (puts, gets) = (origin.worker.counter(), origin.worker.counter());
-    let pool = origin.worker.engine().buffers(50, 100)?;
+    let pool = origin.worker.engine().create_buffers(50, 100)?;
     for index in 0..50 {
         let (mut peer, key) = origin.peer()?;
         peer.put(key, 8 * index, 1u64).count(&puts)?;

@@ -13,7 +13,8 @@ const BRIEF: Duration = Duration::from_millis(2);
 
 pub fn end_every_wait(setting: &Setting) -> Outcome {
     let (mut stalled, mut origin) = Stalled::new(&setting.with(|s| s.peer.depth = 16), 4096)?;
-    let (pool, counter) = (origin.worker.engine().buffers(2, 1000)?, origin.worker.counter());
+    let (pool, counter) =
+        (origin.worker.engine().create_buffers(2, 1000)?, origin.worker.counter());
     let (mut peer, key) = origin.peer()?;
     let mut untouched = [7u8; 100];
 

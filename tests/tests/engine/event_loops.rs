@@ -68,27 +68,27 @@ pub fn tokio_tasks(setting: &Setting) -> Outcome {
         let address = listener.local_addr();
         let service = tokio::spawn(async move {
             let mut worker = AsyncWorker::new(engine.worker()?)?;
-            let client = worker.accept(listener.next().await?)?;
-            worker.send(client, &grant.pack()).await?;
+            let client = worker.get_mut().accept(listener.next().await?)?;
+            worker.send_message(client, &grant.pack()).await?;
             for round in 1..=count {
                 worker.wait_until(Some(client), &memory, 0, |word| word == round).await?;
-                worker.send(client, &contents(&memory)[8..]).await?;
+                worker.send_message(client, &contents(&memory)[8..]).await?;
             }
             refused(worker.wait_until(Some(client), &memory, 0, |_| false).await, Closed);
             Outcome::Ok(())
         });
         let (mut worker, id) =
             AsyncWorker::connect(&setting.open()?, address, &setting.peer).await?;
-        let packed = worker.receive(id).await?;
+        let packed = worker.receive_message(id).await?;
         assert_eq!(worker.unpack(id, &packed).await?.len(), 4096);
         // The answer to a question that was cancelled is not taken for that of the next.
         timeout(Duration::ZERO, worker.look_up(id, "inbox")).await.ok();
         refused(worker.look_up(id, "outbox").await, NotFound);
-        let (key, counter) = (worker.look_up(id, "inbox").await?, worker.counter());
+        let (key, counter) = (worker.look_up(id, "inbox").await?, worker.get_mut().counter());
         for round in 1..=count {
             let (data, signal) = (pattern(round, 4088), Signal::set(&key, 0, round));
             worker.peer(id)?.put_with_signal(&key, 8, &data, signal).count(&counter)?;
-            assert_same(&worker.receive(id).await?, &data, "the echo");
+            assert_same(&worker.receive_message(id).await?, &data, "the echo");
         }
         worker.wait_for_count(&counter, count).await?;
         worker.close(id).await?;
@@ -103,8 +103,8 @@ pub fn cancelled_futures(setting: &Setting) -> Outcome {
     let (id, key) = (origin.id, origin.key);
     block_on(async {
         let mut worker = AsyncWorker::new(origin.worker)?;
-        let (pool, counter) = (worker.engine().buffers(2, 1000)?, worker.counter());
-        let local = worker.engine().allocate(1000)?;
+        let (engine, counter) = (worker.get_ref().engine().clone(), worker.get_mut().counter());
+        let (pool, local) = (engine.create_buffers(2, 1000)?, engine.allocate(1000)?);
         let mut peer = worker.peer(id)?;
         let dropped = peer.get(&key, 0, pool.take().unwrap()).start()?;
         let kept = peer.get(&key, 1000, pool.take().unwrap()).start_as(1)?;
@@ -123,7 +123,7 @@ pub fn cancelled_futures(setting: &Setting) -> Outcome {
         assert_eq!(worker.next_event().await?, Event::Ended(1));
         assert_same(&worker.wait(kept).await?, &pattern(1, 4096)[1000..2000], "the kept get");
         worker.flush().await?;
-        assert_eq!((pool.available(), worker.count(&counter)?), (2, 1));
+        assert_eq!((pool.available(), worker.get_mut().count(&counter)?), (2, 1));
         Ok(())
     })
 }

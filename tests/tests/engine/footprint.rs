@@ -41,7 +41,7 @@ pub fn puts_through_a_shallow_queue(setting: &Setting) -> Outcome {
 pub fn no_allocation(setting: &Setting) -> Outcome {
     let (_target, mut origin) = setting.locked().pair(8192)?;
     let (engine, counter) = (origin.worker.engine().clone(), origin.worker.counter());
-    let (local, pool) = (engine.allocate(8192)?, engine.buffers(1, 1000)?);
+    let (local, pool) = (engine.allocate(8192)?, engine.create_buffers(1, 1000)?);
     let (mut peer, key) = origin.peer()?;
     let mut round = |_| -> Outcome {
         peer.put(key, 0, 1u64).post()?;

@@ -45,7 +45,7 @@ pub fn bad_bytes(setting: &Setting) -> Outcome {
 pub fn bad_requests_post_nothing(setting: &Setting) -> Outcome {
     let (target, mut origin) = setting.pair(64)?;
     let grants = [Access::READ, Access::WRITE].map(|right| target.memory.grant(.., right).unwrap());
-    let pool = origin.worker.engine().buffers(1, 100)?;
+    let pool = origin.worker.engine().create_buffers(1, 100)?;
     let counter = origin.worker.engine().worker()?.counter();
     let (mut peer, key) = origin.peer()?;
     let (readable, writable) = (peer.unpack(&grants[0].pack())?, peer.unpack(&grants[1].pack())?);

@@ -12,7 +12,7 @@ const LEN: usize = 1 << 16;
 pub fn strided(setting: &Setting) -> Outcome {
     let (target, mut origin) = setting.with(|s| s.peer.depth = 16).pair(LEN)?;
     let local = origin.worker.engine().allocate(LEN)?;
-    let pool = origin.worker.engine().buffers(1, LEN)?;
+    let pool = origin.worker.engine().create_buffers(1, LEN)?;
     let mut rng = Rng::with_seed(1);
     for round in 0..rounds(120) {
         let [a, b, c] =

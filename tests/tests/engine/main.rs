@@ -13,6 +13,7 @@ mod footprint;
 mod keys;
 mod layouts;
 mod locks;
+mod options;
 mod ordering;
 mod raw;
 mod reference;
@@ -95,6 +96,9 @@ const RDMA: Cases = cases![
     deadlines::never_part_data_from_their_signal,
     event_loops::cancelled_futures,
     footprint::idle_waiters_use_no_cpu,
+    options::a_secret_that_nothing_would_check,
+    options::huge_pages_for_memory_that_exists,
+    options::any_inline_limit,
 ];
 
 const WITHOUT_ATOMICS: Cases = cases![atomics::are_refused_at_set_up];

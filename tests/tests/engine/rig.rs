@@ -153,7 +153,7 @@ pub struct Stalled {
 impl Stalled {
     pub fn new(setting: &Setting, len: usize) -> Outcome<(Self, Origin)> {
         let mut options = setting.peer.clone();
-        options.settings.ack_timeout = Some(Duration::from_millis(500));
+        options.path_settings.ack_timeout = Some(Duration::from_millis(500));
         let target = setting.target(len)?;
         let (mut passive, mut worker) = (target.engine.worker()?, setting.open()?.worker()?);
         let ((passive_id, theirs), (id, record)) =

@@ -39,7 +39,7 @@ pub fn round_trips(setting: &Setting, sizes: &[usize]) -> Outcome {
     let room = (sizes.iter().max().unwrap() + 16).next_multiple_of(8);
     let (target, mut origin) = setting.pair(room)?;
     let local = origin.worker.engine().allocate(room)?;
-    let pool = origin.worker.engine().buffers(1, room)?;
+    let pool = origin.worker.engine().create_buffers(1, room)?;
     for (seed, &len) in (0..).step_by(3).zip(sizes) {
         let [slice, spanned, buffered] = [0, 1, 2].map(|form| pattern(seed + form, len));
         let mut expected = target.bytes();
@@ -160,22 +160,25 @@ pub fn messages(setting: &Setting) -> Outcome {
     let (mut client, address) = (setting.open()?.worker()?, listener.local_addr());
     let (there, here) = std::thread::scope(|scope| {
         let connecting = scope.spawn(|| client.connect(address));
-        let here = server.accept(listener.next(PATIENCE).expect("a client"))?;
+        let here = server.accept(listener.next(PATIENCE)?.expect("a client"))?;
         Outcome::Ok((connecting.join().unwrap()?, here))
     })?;
     let message = |number: u64| pattern(number, [0, 1, 16 << 10][number as usize % 3]);
-    refused(client.peer(there)?.send(&[0; (16 << 10) + 1]), InvalidInput);
-    (0..64).try_for_each(|number| client.peer(there)?.send(&message(number)))?;
-    refused(client.within(Duration::ZERO, |client| client.peer(there)?.send(b"")), QueueFull);
+    refused(client.peer(there)?.send_message(&[0; (16 << 10) + 1]), InvalidInput);
+    (0..64).try_for_each(|number| client.peer(there)?.send_message(&message(number)))?;
+    refused(
+        client.within(Duration::ZERO, |client| client.peer(there)?.send_message(b"")),
+        QueueFull,
+    );
     for number in 0..100 {
-        assert_eq!(server.peer(here)?.receive(PATIENCE)?, Some(message(number)));
+        assert_eq!(server.peer(here)?.receive_message(PATIENCE)?, Some(message(number)));
         if (32..68).contains(&number) {
-            client.peer(there)?.send(&message(number + 32))?;
+            client.peer(there)?.send_message(&message(number + 32))?;
         } else if number == 68 {
             client.close(there)?;
         }
     }
-    refused(server.peer(here)?.receive(PATIENCE), Closed);
+    refused(server.peer(here)?.receive_message(PATIENCE), Closed);
     Ok(())
 }
 

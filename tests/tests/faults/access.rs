@@ -75,7 +75,7 @@ fn packets_from_another_address_change_nothing(setting: &Setting) -> Outcome {
         let (domain, mut cq) = (device.create_pd()?, device.create_cq(&CqOptions::default())?);
         let mut qp = QpOptions::default();
         qp.first_psn = Some(7);
-        qp.path.ack_timeout = (host == 3).then_some(Duration::from_millis(10));
+        qp.path_settings.ack_timeout = (host == 3).then_some(Duration::from_millis(10));
         cq.create_qp(&domain, &qp).map(|id| (domain, cq, id))
     };
     let ((domain, mut target, id), rightful, impostor) = (end(1)?, end(2)?, end(3)?);

@@ -100,7 +100,7 @@ pub fn stream(worker: &mut Worker, visits: &[Visit], meanwhile: impl FnOnce()) -
         }
         peer.get(&visit.key, 0, &mut data).wait()?;
         // Through a mapping nothing waits, so this is where the worker is driven and the CPU spared.
-        peer.receive(Duration::from_millis(2)).map(drop)
+        peer.receive_message(Duration::from_millis(2)).map(drop)
     };
     loop {
         assert!(start.elapsed() < PATIENCE, "no failure was reported");

@@ -106,9 +106,9 @@ fn an_entry_out_of_turn_ends_every_operation_with_its_own_buffer(setting: &Setti
     // The order in which three gets are reported, and how many of them can be believed.
     for (order, believed) in [([1, 2, 2], 0), ([0, 2, 1], 1), ([0, 1, 1], 2), ([0, 1, 2], 3)] {
         let (device, spy) = Spy::open()?;
-        let mut worker = Engine::on(vec![device], &setting.options())?.worker()?;
+        let mut worker = Engine::with_devices(vec![device], &setting.options())?.worker()?;
         let (visit, pool) =
-            (Visit::new(&mut worker, site.address())?, worker.engine().buffers(3, 1)?);
+            (Visit::new(&mut worker, site.address())?, worker.engine().create_buffers(3, 1)?);
         visit.assert_works(&mut worker)?;
         let (first, mut gets) = (spy.entries().len(), Vec::new());
         while let Some(buffer) = pool.take() {

@@ -4,7 +4,9 @@ use std::num::NonZeroU32;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use bellpull::verbs::{self, CqOptions, Device, DeviceOptions, Event, Fault, PortState, QpOptions};
+use bellpull::verbs::{
+    self, CqOptions, Device, DeviceEvent, DeviceOptions, Fault, PortState, QpOptions,
+};
 use bellpull::{Engine, ErrorKind, PeerOptions, Reduce, Signal, Worker};
 use bellpull_models::{Model, ModelOptions, boot};
 use bellpull_providers::seam;
@@ -48,7 +50,7 @@ fn each_fault_ends_every_operation_and_leaks_nothing(setting: &Setting) -> Outco
         leaks_nothing(fault, || {
             let (site, mut worker) = (setting.site()?, setting.worker()?);
             let (visit, counter) = (Visit::new(&mut worker, site.address())?, worker.counter());
-            let pool = worker.engine().buffers(8, 4096)?;
+            let pool = worker.engine().create_buffers(8, 4096)?;
             // Nothing can complete from here on.
             inject(&site.engine, Fault::PortDown)?;
             let mut peer = worker.peer(visit.id)?;
@@ -108,8 +110,8 @@ fn a_server_outlives_each_fault_of_its_device(setting: &Setting) -> Outcome {
 fn a_port_that_comes_back_loses_nothing(setting: &Setting) -> Outcome {
     let device = verbs::open(&DeviceOptions::named(&setting.device))?;
     for (fault, event, state) in [
-        (Fault::PortDown, Event::PortDown(1), PortState::Down),
-        (Fault::PortUp, Event::PortUp(1), PortState::Active),
+        (Fault::PortDown, DeviceEvent::PortDown(1), PortState::Down),
+        (Fault::PortUp, DeviceEvent::PortUp(1), PortState::Active),
     ] {
         device.inject(fault)?;
         assert_eq!((device.next_event()?, device.port(1)?.state), (Some(event), state));
@@ -132,7 +134,7 @@ fn a_port_that_stays_down_is_named(setting: &Setting) -> Outcome {
     leaks_nothing(Fault::PortDown, || {
         let (site, mut worker) = (setting.site()?, setting.worker()?);
         let mut hasty = PeerOptions::default();
-        hasty.settings.ack_timeout = Some(Duration::from_millis(1));
+        hasty.path_settings.ack_timeout = Some(Duration::from_millis(1));
         let id = worker.connect_with(site.address(), &hasty)?;
         let key = worker.peer(id)?.look_up("memory")?;
         let path = worker.peer(id)?.connections()[0];
@@ -153,11 +155,11 @@ fn a_port_that_stays_down_is_named(setting: &Setting) -> Outcome {
 
 /// One engine is both ends, so every command of each is among these.
 fn live(setting: &Setting, device: Device) -> bellpull::Result<()> {
-    let site = setting.site_on(Engine::on(vec![device], &setting.options())?)?;
+    let site = setting.site_on(Engine::with_devices(vec![device], &setting.options())?)?;
     let (mut worker, mut options) = (site.engine.worker()?, PeerOptions::default());
     options.queue_pairs = 2;
     let id = worker.connect_with(site.address(), &options)?;
-    let (pool, local) = (site.engine.buffers(1, 4096)?, site.engine.allocate(4096)?);
+    let (pool, local) = (site.engine.create_buffers(1, 4096)?, site.engine.allocate(4096)?);
     let mut peer = worker.peer(id)?;
     let key = peer.look_up("memory")?;
     peer.put_with_signal(&key, 8, &[1u8; 5000], Signal::set(&key, 0, 1)).wait()?;
@@ -218,7 +220,8 @@ fn a_queue_that_cannot_be_pinned_names_the_limit(setting: &Setting) -> Outcome {
 
 fn operations_end_although_the_kernel_refuses_to_destroy(setting: &Setting) -> Outcome {
     let (site, mut worker) = (setting.site()?, setting.worker()?);
-    let (visit, pool) = (Visit::new(&mut worker, site.address())?, worker.engine().buffers(1, 99)?);
+    let (visit, pool) =
+        (Visit::new(&mut worker, site.address())?, worker.engine().create_buffers(1, 99)?);
     inject(&site.engine, Fault::PortDown)?;
     let request = worker.peer(visit.id)?.get(&visit.key, 0, pool.take().unwrap()).start()?;
     // Both attempts to destroy the queue pair, and the one to stop it.
@@ -275,7 +278,7 @@ fn faults_come_from_the_environment(setting: &Setting) -> Outcome {
 
     let (start, device) = (Instant::now(), open("remove@1s")?);
     assert!(is_readable(&device, PATIENCE) && start.elapsed() >= Duration::from_secs(1));
-    assert_eq!(device.next_event()?, Some(Event::DeviceFailed));
+    assert_eq!(device.next_event()?, Some(DeviceEvent::DeviceFailed));
     let soft = verbs::open(&DeviceOptions::named("soft"))?;
     assert_error(&soft.inject(Fault::Removal).unwrap_err(), ErrorKind::Unsupported, &["model"]);
     Ok(())

@@ -70,7 +70,7 @@ fn memory_that_is_mapped_anew_gives_its_new_bytes(setting: &Setting) -> Outcome 
         // SAFETY: it replaces our own pages, which nothing borrows and no request uses.
         assert_eq!(unsafe { libc::mmap(start.cast(), LEN, rights, flags, -1, 0) }, start.cast());
         // SAFETY: the pages stay until this round's memory is dropped, after its put has ended.
-        let memory = worker.engine().register(unsafe { Region::from_raw_parts(start, LEN) })?;
+        let memory = worker.engine().register(unsafe { Region::from_raw_parts(start, LEN, ()) })?;
         memory.write(0, &pattern(seed, LEN))?;
         worker.peer(visit.id)?.put(&visit.key, 0, memory.span(..)?).wait()?;
         assert_same(&site.contents()?, &pattern(seed, LEN), seed);
@@ -81,7 +81,7 @@ fn memory_that_is_mapped_anew_gives_its_new_bytes(setting: &Setting) -> Outcome 
 fn sizes_around_two_different_mtus_arrive_whole(setting: &Setting) -> Outcome {
     let (site, mut worker) = (setting.site()?, setting.worker()?);
     let mut narrow = PeerOptions::default();
-    narrow.settings.mtu = Mtu::new(1024);
+    narrow.path_settings.mtu = Mtu::new(1024);
     let id = worker.connect_with(site.address(), &narrow)?;
     let mut peer = worker.peer(id)?;
     let key = peer.look_up("memory")?;
@@ -91,6 +91,6 @@ fn sizes_around_two_different_mtus_arrive_whole(setting: &Setting) -> Outcome {
         peer.get(&key, 0, &mut found).wait()?;
         assert_same(&found, &data, len);
     }
-    assert_eq!(Some(peer.connections()[0].mtu), narrow.settings.mtu);
+    assert_eq!(Some(peer.connections()[0].mtu), narrow.path_settings.mtu);
     Ok(())
 }

@@ -45,14 +45,14 @@ fn a_caller_is_told_each_limit(setting: &Setting) -> Outcome {
     let mut peer = worker.peer(id)?;
     site.grant.publish(&"n".repeat(255))?;
     peer.look_up(&"n".repeat(255))?;
-    peer.send(&[0; 16384])?;
+    peer.send_message(&[0; 16384])?;
     for (error, limit) in [
         (wide.err(), "1 to 16"),
         (deep.err(), "4 to 4096"),
-        (Engine::on(devices, &setting.options()).err(), "1 to 8"),
+        (Engine::with_devices(devices, &setting.options()).err(), "1 to 8"),
         (site.engine.worker_with(&vast).err(), "max_outstanding"),
         (peer.look_up(&"n".repeat(256)).err(), "1 to 255"),
-        (peer.send(&[0; 16385]).err(), "16384"),
+        (peer.send_message(&[0; 16385]).err(), "16384"),
     ] {
         assert_error(&error.expect(limit), ErrorKind::InvalidInput, &[limit]);
     }
@@ -77,14 +77,15 @@ fn messages_wait_at_the_window_and_a_cheat_is_cut_off(setting: &Setting) -> Outc
     let address = listener.local_addr();
     let accept = move || {
         for _ in 0..3 {
-            host.accept(listener.next(PATIENCE).expect("a client")).unwrap();
+            host.accept(listener.next(PATIENCE).unwrap().expect("a client")).unwrap();
         }
         host
     };
     let host = std::thread::spawn(accept);
 
     let id = worker.connect(address)?;
-    let mut send = |timeout| worker.within(timeout, |worker| worker.peer(id)?.send(b"more"));
+    let mut send =
+        |timeout| worker.within(timeout, |worker| worker.peer(id)?.send_message(b"more"));
     (0..64).try_for_each(|_| send(PATIENCE))?;
     assert_eq!(send(Duration::ZERO).unwrap_err().kind(), ErrorKind::QueueFull);
     let message = |len| frame(wire::MESSAGE, &[&counted(&vec![0; len])]);
@@ -201,7 +202,7 @@ fn an_ordinary_user_works_within_64_kib_of_locked_memory(setting: &Setting) -> O
     let errors = [
         memory.grant(.., Access::READ).err(),
         memory.span(..).err(),
-        worker.engine().buffers(1, 1 << 20).err(),
+        worker.engine().create_buffers(1, 1 << 20).err(),
     ];
     for error in errors.map(|error| error.expect("a registration beyond the limit")) {
         // The small grant, and the connection's own page.

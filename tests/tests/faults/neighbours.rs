@@ -30,7 +30,7 @@ fn pair(worker: &mut Worker, site: &Site, far: &mut Worker, answers: bool) -> Ou
 
 fn an_abort_returns_every_buffer(setting: &Setting) -> Outcome {
     let (site, mut worker) = (setting.site()?, setting.worker()?);
-    let (mut far, pool) = (site.engine.worker()?, worker.engine().buffers(30, 4096)?);
+    let (mut far, pool) = (site.engine.worker()?, worker.engine().create_buffers(30, 4096)?);
     let mute = pair(&mut worker, &site, &mut far, false)?;
     let (mut peer, mut kept) = (worker.peer(mute.id)?, Vec::new());
     for _ in 0..10 {

@@ -70,8 +70,8 @@ fn lose_origin(setting: &Setting, signal: libc::c_int) -> Outcome<Child> {
     let other = Visit::new(&mut bystander, site.address())?;
 
     let mut child = Child::origin(&setting, &[site.address(), listener.local_addr()])?;
-    let incoming = listener.next(PATIENCE).expect("the origin");
-    let (name, id) = (incoming.address().to_string(), waiter.accept(incoming)?);
+    let incoming = listener.next(PATIENCE)?.expect("the origin");
+    let (name, id) = (incoming.peer_addr().to_string(), waiter.accept(incoming)?);
     assert_eq!(child.line()?, "putting");
     until("the server has both", || site.server.clients() == 2);
     child.signal(signal);
@@ -103,7 +103,7 @@ fn a_forked_child_drops_everything_and_disturbs_nothing(setting: &Setting) -> Ou
     let (site, mut worker) = (setting.site()?, setting.worker()?);
     let (visit, listener) =
         (Visit::new(&mut worker, site.address())?, site.engine.listen(ANY_PORT)?);
-    let (pool, local) = (worker.engine().buffers(1, 4096)?, worker.engine().allocate(4096)?);
+    let (pool, local) = (worker.engine().create_buffers(1, 4096)?, worker.engine().allocate(4096)?);
     let mut peer = worker.peer(visit.id)?;
     peer.get(&visit.key, 0, local.span(..)?).post()?;
     let request = peer.put(&visit.key, 0, pool.take().unwrap()).start()?;

@@ -47,7 +47,7 @@ impl Station {
         let setting =
             Setting { timeout: Duration::from_secs(5), ..Setting::new(device, Path::Auto) };
         let (site, worker) = (setting.site()?, setting.worker()?);
-        let pool = worker.engine().buffers(4, 4096)?;
+        let pool = worker.engine().create_buffers(4, 4096)?;
         Ok(Self { setting, site, worker, pool, signal: libc::SIGKILL })
     }
 
@@ -81,7 +81,7 @@ impl Station {
             assert_same(&found, &data, "what was put");
             peer.accumulate(&key, 0, Reduce::Sum, &[2u64; 4]).wait()?;
             assert_eq!(peer.fetch_add(&key, 0, 1).wait()?, 3);
-            peer.send(&data[..len.min(4096)])?;
+            peer.send_message(&data[..len.min(4096)])?;
         }
         while let Some(buffer) = self.pool.take().filter(|_| random.u8(..8) != 0) {
             drop(peer.get(&key, 0, buffer).start()?);

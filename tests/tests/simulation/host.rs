@@ -33,10 +33,10 @@ impl Settings {
         peer.queue_pairs = random.choice([1, 1, 2]).unwrap();
         peer.depth = random.choice([4, 5, 32]).unwrap();
         peer.max_request = random.choice([None, None, Some(600)]).unwrap();
-        peer.settings.read_depth = random.choice([1, 2, 16]);
-        peer.settings.set("mtu", random.choice(["256", "1024"]).unwrap()).unwrap();
+        peer.path_settings.read_depth = random.choice([1, 2, 16]);
+        peer.path_settings.set("mtu", random.choice(["256", "1024"]).unwrap()).unwrap();
         // Either the engine or the transport is the first to give up.
-        peer.settings.ack_timeout = random.choice([8, 250]).map(Duration::from_millis);
+        peer.path_settings.ack_timeout = random.choice([8, 250]).map(Duration::from_millis);
         let timeout = Duration::from_millis(random.choice([400, 5000]).unwrap());
         Self { ipv6: random.bool(), timeout, worker, peer }
     }
@@ -83,7 +83,7 @@ impl Host {
         Ok(Self {
             worker: engine.worker_with(&settings.worker)?,
             device,
-            buffers: engine.buffers(BUFFERS, CELL)?,
+            buffers: engine.create_buffers(BUFFERS, CELL)?,
             links: Default::default(),
             reference: all.len() - 1,
             grant: memory.grant(.., Access::READ | Access::WRITE | Access::ATOMIC)?,

@@ -1,7 +1,7 @@
 //! Makes up an operation, and runs it in one of the ways that the engine has.
 
 use bellpull::{
-    Buffer, BufferPool, Error, Op, Operation, Peer, Reduce, RemoteKey, Result, Signal, Worker,
+    Buffer, BufferPool, Error, Op, OpKind, Peer, Reduce, RemoteKey, Result, Signal, Worker,
 };
 use fastrand::Rng;
 
@@ -45,7 +45,7 @@ fn end(result: Result<impl Fetched, impl Into<Error>>) -> End {
     }
 }
 
-fn run<K: Operation<Output: Fetched>>(op: Op<'_, K>, way: u8, id: u64) -> Stage {
+fn run<K: OpKind<Output: Fetched>>(op: Op<'_, K>, way: u8, id: u64) -> Stage {
     let staged = match way {
         0 => return Stage::Ended(end(op.wait())),
         1 => op.post().map(|()| Stage::Posted),

@@ -33,8 +33,8 @@ fn time(pause: Duration, timeout: Duration, transfer: Transfer) -> Result<(Resul
         let (mut spinning, mut patient) = (WorkerOptions::default(), PeerOptions::default());
         spinning.spin = Duration::MAX;
         // The transport never gives up, so only the engine can.
-        patient.settings.ack_timeout = Some(FOR_EVER);
-        patient.settings.set("mtu", "1024")?;
+        patient.path_settings.ack_timeout = Some(FOR_EVER);
+        patient.path_settings.set("mtu", "1024")?;
         let (mut near, mut far) = (origin.worker_with(&spinning)?, target.worker()?);
         let ((id, ours), (far_id, theirs)) = (near.offer(&patient)?, far.offer(&patient)?);
         near.join(id, &theirs)?;
@@ -42,7 +42,8 @@ fn time(pause: Duration, timeout: Duration, transfer: Transfer) -> Result<(Resul
         let grant = target.allocate(LEN)?.grant(.., Access::READ | Access::WRITE)?;
         let mut peer = near.peer(id)?;
         let key = peer.unpack(&grant.pack())?;
-        let (buffer, local) = (origin.buffers(1, LEN)?.take().unwrap(), origin.allocate(LEN)?);
+        let (buffer, local) =
+            (origin.create_buffers(1, LEN)?.take().unwrap(), origin.allocate(LEN)?);
 
         let (clock, device) = (world.clone(), target.devices().next().unwrap().clone());
         let (start, last_turn) = (world.age(), Cell::new(world.age()));

@@ -58,7 +58,8 @@ impl DeviceFlags {
     pub fn device_options(&self, name: Option<&str>) -> DeviceOptions {
         let mut options = DeviceOptions::default();
         options.name = name.map(String::from);
-        (options.loss, options.seed, options.path) = (self.loss, self.seed, self.path.settings);
+        (options.loss, options.seed, options.path_settings) =
+            (self.loss, self.seed, self.path.settings.clone());
         options.blueflame = self.no_blueflame.then_some(false);
         options
     }
@@ -107,7 +108,7 @@ impl Args for PathFlags {
         command.args(PathSettings::names().map(|(name, help)| {
             let check = move |value: &str| match PathSettings::default().set(name, value) {
                 Ok(()) => Ok(value.to_owned()),
-                Err(why) if name == "port" => Err(format!("{why}; {NOT_THE_TCP_PORT}")),
+                Err(why) if name == "device-port" => Err(format!("{why}; {NOT_THE_TCP_PORT}")),
                 Err(why) => Err(why.to_string()),
             };
             let flag = Arg::new(name).long(name).value_name("VALUE").value_parser(check);
@@ -203,6 +204,6 @@ mod tests {
         assert_eq!((second.devices.len(), second.timeout), (3, Some(Duration::from_millis(1500))));
         let last = &second.devices[2];
         assert_eq!((last.loss, last.seed), (Some(0.05), Some(16)));
-        assert_eq!(last.path.mtu.map(|mtu| mtu.bytes()), Some(1024));
+        assert_eq!(last.path_settings.mtu.map(|mtu| mtu.bytes()), Some(1024));
     }
 }

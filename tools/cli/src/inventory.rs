@@ -3,7 +3,6 @@
 use std::net::{IpAddr, Ipv6Addr};
 
 use anyhow::Result;
-use bellpull::ErrorKind;
 use bellpull::verbs::{self, Capabilities, DeviceInfo, DeviceKind, GidKind, LinkLayer, PortState};
 
 use crate::flags::DeviceFlags;
@@ -52,9 +51,9 @@ pub struct Gid {
 }
 
 impl Inventory {
-    /// It fails only if the flags name a device that does not exist.
+    /// It fails only if a setting is wrong, or the flags name a device that does not exist.
     pub fn take(flags: &DeviceFlags) -> Result<Self> {
-        let (names, mut listed) = (flags.names(), verbs::devices());
+        let (names, mut listed) = (flags.names(), verbs::devices(&flags.device_options(None))?);
         for name in &names {
             if !listed.iter().any(|device| device.name == *name) {
                 // The library's error lists those that there are.
@@ -92,10 +91,8 @@ impl Device {
         };
         let capabilities = opened.map(|device| device.capabilities().clone());
         let firmware = capabilities.as_ref().ok().map(|can| can.firmware.clone());
-        // The listing knows of no options, and one for bring-up makes an unknown chip usable.
-        let unusable = unusable.filter(|why| why.kind() != ErrorKind::Unsupported);
         Self {
-            unusable: capabilities.as_ref().err().cloned().or(unusable.map(|why| why.to_string())),
+            unusable: unusable.map(|why| why.to_string()),
             driver: card.and_then(|card| card.link("device/driver")),
             firmware: card
                 .and_then(|card| card.text("fw_ver"))

@@ -12,8 +12,7 @@ pub struct Directory(PathBuf);
 impl Directory {
     /// Where the library looks too.
     pub fn root() -> Self {
-        let chosen = std::env::var_os("SYSFS_PATH").filter(|path| !path.is_empty());
-        Self(chosen.map_or_else(|| "/sys".into(), PathBuf::from))
+        Self(bellpull::os::sysfs_root())
     }
 
     pub fn join(&self, path: impl AsRef<Path>) -> Self {

@@ -64,9 +64,9 @@ fn drain(tap: &OwnedFd, pcap: &mut Vec<u8>) -> Result<()> {
 fn exchange(arguments: &Arguments, mut capture: impl FnMut() -> Result<()>) -> Result<()> {
     let mut options = DeviceOptions::named(&arguments.device);
     options.address = Some(SocketAddr::new(arguments.address, 4791));
-    options.path.mtu = Mtu::new(256);
-    options.path.traffic_class = Some(arguments.traffic_class);
-    options.path.udp_source_port = arguments.udp_source_port;
+    options.path_settings.mtu = Mtu::new(256);
+    options.path_settings.traffic_class = Some(arguments.traffic_class);
+    options.path_settings.udp_source_port = arguments.udp_source_port;
     let device = bellpull_providers::open_device(&options, bellpull_models::catalogue())?;
 
     let (domain, access) = (device.create_pd()?, Access::READ | Access::WRITE | Access::ATOMIC);

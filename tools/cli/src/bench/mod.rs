@@ -119,7 +119,7 @@ impl Operation {
 fn as_in_perftest(flag: Arg) -> Arg {
     match flag.get_long() {
         Some("device") => flag.alias("ib-dev"),
-        Some("port") => flag.short('i').alias("ib-port"),
+        Some("device-port") => flag.short('i').alias("ib-port"),
         Some("gid") => flag.short('x').alias("gid-index"),
         Some("mtu") => flag.short('m'),
         Some("service-level") => flag.short('S').alias("sl"),

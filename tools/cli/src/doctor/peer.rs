@@ -46,7 +46,7 @@ fn walk(flags: &DeviceFlags, address: &Address, passed: &mut Vec<Finding>) -> Re
             },
         )?;
     for connection in client.peer().iter().flat_map(|peer| peer.connections()) {
-        pass("handshake", format!("{connection} ({})", connection.reason));
+        pass("handshake", format!("{connection} ({})", connection.reason()));
     }
 
     let remedy = "TCP passes and RDMA does not: let UDP through (port 4791 for a NIC or rxe, any \

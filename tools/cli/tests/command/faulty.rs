@@ -22,7 +22,7 @@ pub fn serve() -> Outcome<(Server, Grant)> {
         let start = mmap(None, len, rights, shared, &file, 0)?;
         let alias = start.addr().checked_add(2 * FAULT);
         mmap(alias, fault, rights, shared | MapFlags::MAP_FIXED, &file, FAULT as i64)?;
-        Region::from_raw_parts(start.as_ptr().cast(), LEN)
+        Region::from_raw_parts(start.as_ptr().cast(), LEN, ())
     };
     let engine = Engine::open(&EngineOptions::device("soft"))?;
     let grant = engine.register(region)?.grant(.., Access::READ | Access::WRITE)?;

@@ -97,7 +97,7 @@ pub fn wrong_command_lines(_: &()) -> Outcome {
         ("serve --size 4q", "not a whole number of bytes"),
         ("serve --listen localhost:99999", "not a port"),
         ("serve --mtu 1500", "not an RDMA MTU"),
-        ("serve --port 7000", "the TCP port goes in ADDR"),
+        ("serve --device-port 7000", "the TCP port goes in ADDR"),
         ("serve --loss 5", "not a fraction"),
         ("serve --timeout 0", "more than 0"),
         ("serve --secret hunter2", "--secret-file"),

@@ -8,9 +8,9 @@ use anyhow::{Context, Result};
 use bellpull_hw_specs::uverbs::{wc_opcode, wc_status};
 use bellpull_models::{Machine, Model};
 use bellpull_providers::{
-    self as verbs, Access, CompletionQueue, CqOptions, Device, DeviceOptions, GidChoice, Incoming,
-    Mtu, Operation, Outgoing, Payload, QpId, QpOptions, QueuePair, Region, Registration, Remote,
-    Sink, Source, Status, seam,
+    self as verbs, Access, CompletionQueue, CqOptions, Device, DeviceOptions, GidChoice,
+    IncomingPayload, Mtu, Operation, OutgoingPayload, Payload, QpId, QpOptions, QueuePair, Region,
+    Registration, Remote, Sink, Source, Status, seam,
 };
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
@@ -64,10 +64,10 @@ impl Player for Ours {
             options.limits = setup.limits[index];
             options.access = access;
             options.first_psn = Some(setup.first_psns[index]);
-            options.path.gid = Some(GidChoice::Index(3));
-            options.path.mtu = Mtu::new(setup.mtu);
-            options.path.ack_timeout = Some(Duration::from_secs(4));
-            options.path.rnr_retries = Some(0);
+            options.path_settings.gid = Some(GidChoice::Index(3));
+            options.path_settings.mtu = Mtu::new(setup.mtu);
+            options.path_settings.ack_timeout = Some(Duration::from_secs(4));
+            options.path_settings.rnr_retries = Some(0);
             cq.create_qp(&domain, &options)
         };
         let qps = [create(0)?, create(1)?];
@@ -175,7 +175,7 @@ impl Way<'_, '_> {
         }
     }
 
-    fn outgoing(self, it: &Request, to: Remote, data: impl Outgoing) -> Result<()> {
+    fn outgoing(self, it: &Request, to: Remote, data: impl OutgoingPayload) -> Result<()> {
         use verbs::Request as New;
         let request = match it.operation {
             Operation::Write => New::write(data, to),
@@ -186,7 +186,7 @@ impl Way<'_, '_> {
         self.flag_and_post(it, request)
     }
 
-    fn incoming(self, it: &Request, from: Remote, into: impl Incoming) -> Result<()> {
+    fn incoming(self, it: &Request, from: Remote, into: impl IncomingPayload) -> Result<()> {
         use verbs::Request as New;
         let request = match it.operation {
             Operation::Read => New::read(into, from),
@@ -202,7 +202,7 @@ impl Way<'_, '_> {
         let request = if it.solicited { request.solicited() } else { request };
         let posted = match self {
             Self::Post(qp) => qp.post(request),
-            Self::Write(qp) => qp.write(request),
+            Self::Write(qp) => qp.post_deferred(request),
             Self::Batch(batch) => batch.post(request),
         };
         Ok(posted.map_err(|refused| refused.error)?)

@@ -1,0 +1,142 @@
+//! Making a link's queue pairs, and connecting them to a peer's.
+
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::{Arc, Mutex, Weak};
+
+use bellpull_providers::error;
+
+use super::lane::Lane;
+use super::link::{FETCHED, Mailbox, State, Switch};
+use super::offer::{LaneOffer, MAX_LANES};
+use super::{Link, Offer, PeerId, Worker, wake};
+use crate::memory::Holder;
+use crate::verbs::{Access, Connection, QpOptions, Region};
+use crate::{PeerOptions, Result, lock};
+
+impl Worker {
+    pub(super) fn count_lanes(&self, options: &PeerOptions) -> Result<usize> {
+        self.engine.shared.require_own()?;
+        let lanes =
+            (options.queue_pairs as usize * self.rails.len()).max(options.udp_source_ports.len());
+        if options.queue_pairs == 0 || lanes > MAX_LANES {
+            return Err(error!(
+                InvalidInput,
+                "{lanes} queue pairs to one peer; use 1 to {MAX_LANES}"
+            ));
+        }
+        if !(4..=4096).contains(&options.depth) {
+            return Err(error!(InvalidInput, "a depth of {}; use 4 to 4096", options.depth));
+        }
+        if let Some(most @ ..8) = options.max_request {
+            return Err(error!(InvalidInput, "a max_request of {most} bytes; use at least 8"));
+        }
+        Ok(lanes)
+    }
+
+    /// Makes a link and gives its record to `connect`. If either fails, nothing is left.
+    pub(super) fn establish(
+        &mut self,
+        lanes: usize,
+        options: &PeerOptions,
+        connect: impl FnOnce(&mut Self, usize, &Offer) -> Result<()>,
+    ) -> Result<PeerId> {
+        static CREATED: AtomicU32 = AtomicU32::new(1);
+        if self.peer_count() >= self.max_peers {
+            return Err(error!(Exhausted, "the worker has its {} peers", self.max_peers)
+                .remedy("close some, or raise its max_peers"));
+        }
+        let index = self.vacant.pop().unwrap_or(self.links.len());
+        if index == self.links.len() {
+            self.links.push(Link::vacant());
+        }
+        let id = PeerId(u64::from(CREATED.fetch_add(1, Ordering::Relaxed)) << 32 | index as u64);
+        let link = &mut self.links[index];
+        (link.id, link.state, link.path) = (id, State::Offered, self.engine.shared.path);
+        link.name = format!("peer {index}");
+        match self
+            .create_lanes(index, lanes, options)
+            .and_then(|offer| connect(self, index, &offer))
+        {
+            Ok(()) => {
+                self.wakes.owed.push(id);
+                Ok(id)
+            }
+            Err(error) => self.abort(id).and(Err(error)),
+        }
+    }
+
+    fn create_lanes(&mut self, index: usize, count: usize, options: &PeerOptions) -> Result<Offer> {
+        let (shared, link) = (&self.engine.shared, &mut self.links[index]);
+        let region = Region::new(FETCHED + 8 * options.depth as usize)?;
+        let registrations = (shared.domains.iter().take(count))
+            .map(|domain| domain.register(&region, .., Access::READ | Access::WRITE))
+            .collect::<Result<_>>()?;
+        let mailbox = link.mailbox.insert(Mailbox { region, registrations });
+        let inbox = self.sleep.inbox.clone();
+        let switch =
+            Switch { breakers: Mutex::default(), thrown: false.into(), inbox, peer: link.id };
+        let switch = link.switch.insert(Arc::new(switch));
+        let token = shared.locks.enrol(Arc::downgrade(switch) as Weak<dyn Holder>);
+        link.max_request = options.max_request.map_or(usize::MAX, |most| most as usize);
+
+        let limits = shared.domains.iter().map(|domain| domain.device().capabilities().max_inline);
+        link.inline = limits.fold(options.inline, u32::min) as usize;
+
+        let mut lanes = Vec::new();
+        for number in 0..count {
+            let device = number % self.rails.len();
+            let (rail, domain) = (&mut self.rails[device], &shared.domains[device]);
+            let mut qp = QpOptions::default();
+            qp.limits.send_depth = options.depth;
+            qp.limits.receive_depth = if number == 0 { wake::CREDITS } else { 0 };
+            qp.limits.inline = link.inline as u32;
+            qp.path_settings = options.path_settings.or(domain.device().path_defaults());
+            qp.path_settings.ack_timeout =
+                qp.path_settings.ack_timeout.or(shared.patient_ack_timeout());
+            if let Some(&port) = options.udp_source_ports.iter().cycle().nth(number) {
+                qp.path_settings.udp_source_port = Some(port);
+            }
+            rail.mend(|cq| self.sleep.heed(cq))?;
+            let id = rail.cq.create_qp(domain, &qp)?;
+            link.lanes.push(Lane::new(id, device, options.depth));
+            rail.set_route(id, Some((index, number)));
+
+            let qp = rail.cq.qp(id)?;
+            lock(&switch.breakers).push(Box::new(qp.breaker()));
+            link.max_request = link.max_request.min(qp.max_message() as usize);
+            lanes.push(LaneOffer {
+                device: device as u8,
+                places_before_ack: domain.device().capabilities().places_before_ack,
+                mailbox: mailbox.registrations[device].remote(),
+                endpoint: qp.endpoint().clone(),
+            });
+        }
+        Ok(Offer { incarnation: shared.incarnation, token, lanes })
+    }
+
+    /// Connects as many lanes as both ends have, and destroys the rest.
+    pub(super) fn join_lanes(&mut self, index: usize, theirs: &Offer) -> Result<()> {
+        let link = &mut self.links[index];
+        if let Some(error) = link.failure() {
+            return Err(error.clone());
+        }
+        while let Some(spare) = link.lanes.get(theirs.lanes.len()..).and_then(<[Lane]>::last) {
+            link.switch.iter().for_each(|switch| drop(lock(&switch.breakers).pop()));
+            self.rails[spare.rail].cq.destroy_qp(spare.qp)?;
+            link.lanes.pop();
+        }
+        for (lane, offer) in link.lanes.iter_mut().zip(&theirs.lanes) {
+            lane.connection = Some(self.rails[lane.rail].cq.qp(lane.qp)?.connect(&offer.endpoint)?);
+            (lane.remote_device, lane.mailbox) = (offer.device.into(), offer.mailbox);
+            lane.acks_prove = offer.places_before_ack;
+        }
+        if let Some(Connection { remote, .. }) = link.lanes[0].connection {
+            link.name = format!("the peer at {remote}");
+        }
+        (link.incarnation, link.lock_word) = (theirs.incarnation, u64::from(theirs.token) << 32);
+        link.state = State::Open;
+        link.set_gates();
+        self.sleep.inbox.remind();
+        Ok(())
+    }
+}

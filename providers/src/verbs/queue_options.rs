@@ -1,0 +1,102 @@
+//! Options for creating queues. Start from `default()` and set fields.
+
+use super::{Access, Capabilities, PathSettings};
+use crate::{Result, error};
+
+/// How to create a completion queue.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct CqOptions {
+    /// How many completions it holds: 1024 by default. Each queue pair reserves its send and
+    /// receive depths from this, so that the queue cannot overrun.
+    pub depth: u32,
+    /// Reserves nothing, for many queue pairs that are seldom all busy. The caller must then keep
+    /// at most `depth` requests outstanding over all of them, or completions are lost.
+    pub oversubscribe: bool,
+}
+
+impl CqOptions {
+    /// The default options with another depth.
+    pub fn with_depth(depth: u32) -> Self {
+        Self { depth, oversubscribe: false }
+    }
+}
+
+impl Default for CqOptions {
+    fn default() -> Self {
+        Self::with_depth(1024)
+    }
+}
+
+/// How to create a reliable-connection queue pair.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct QpOptions {
+    /// The sizes of its queues and requests.
+    pub limits: QueueLimits,
+    /// The remote operations that it serves: by default all, so that each registration's rights
+    /// decide. Some NICs serve reads and writes whatever this says.
+    pub access: Access,
+    /// Settings for its connection. The device's fill the rest.
+    pub path_settings: PathSettings,
+    /// The 24-bit sequence number of its first packet. By default it is unpredictable.
+    pub first_psn: Option<u32>,
+}
+
+impl Default for QpOptions {
+    fn default() -> Self {
+        Self {
+            limits: QueueLimits::default(),
+            access: Access::RIGHTS,
+            path_settings: PathSettings::default(),
+            first_psn: None,
+        }
+    }
+}
+
+/// The sizes of a queue pair. Every device enforces exactly these, whatever it rounds them to, so
+/// a program that fits on one fits on all.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct QueueLimits {
+    /// The most outstanding sends, writes, reads and atomics: 128 by default.
+    pub send_depth: u32,
+    /// The most outstanding receives: 128 by default, and may be 0.
+    pub receive_depth: u32,
+    /// The most segments in a send-queue request: 1 by default.
+    pub send_segments: u32,
+    /// The most segments in a receive: 1 by default.
+    pub receive_segments: u32,
+    /// The most bytes in a request whose data is a plain slice: 64 by default.
+    pub inline: u32,
+}
+
+impl Default for QueueLimits {
+    fn default() -> Self {
+        Self {
+            send_depth: 128,
+            receive_depth: 128,
+            send_segments: 1,
+            receive_segments: 1,
+            inline: 64,
+        }
+    }
+}
+
+impl QueueLimits {
+    pub(crate) fn check(&self, device: &Capabilities) -> Result<()> {
+        let bounds = [
+            ("send_depth", self.send_depth, 1, device.max_queue_depth),
+            ("receive_depth", self.receive_depth, 0, device.max_queue_depth),
+            ("send_segments", self.send_segments, 1, device.max_segments),
+            ("receive_segments", self.receive_segments, 1, device.max_segments),
+            ("inline", self.inline, 0, device.max_inline),
+        ];
+        for (name, value, least, most) in bounds {
+            if !(least..=most).contains(&value) {
+                return Err(error!(InvalidInput, "{name} is {value}; use {least} to {most}"));
+            }
+        }
+        Ok(())
+    }
+}
