@@ -4,10 +4,10 @@ use std::fmt;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use bellpull::{Engine, Memory, Path, PathReport};
+use bellpull::{Path, PathReport, PeerOptions};
 
 use super::climb::{self, Pair};
-use super::operations::{CHECKS, EXTENT, Far, Need};
+use super::operations::{CHECKS, EXTENT, Far};
 use crate::address::Address;
 use crate::client::Client;
 use crate::flags::DeviceFlags;
@@ -66,7 +66,7 @@ impl Attempt {
     }
 
     fn climb(&mut self, flags: &DeviceFlags, subject: &Subject<'_>, inline: bool) -> Option<()> {
-        let (engine, stage) = self.step("open", open(flags, subject.path, inline))?;
+        let engine = self.step("open", flags.open(Some(subject.path)))?;
 
         if subject.path == Path::Rdma && subject.peer.is_none() {
             let pair = Pair::connect(engine.devices().next()?, inline, engine.timeout());
@@ -86,12 +86,14 @@ impl Attempt {
             }
         };
         let connected = secret.and_then(|secret| {
-            let client = Client::connect(&engine, address, secret)?;
+            let mut options = PeerOptions::default();
+            (options.secret, options.inline) = (secret, if inline { options.inline } else { 0 });
+            let client = Client::connect_with(&engine, address, &options)?;
             client.check_fit(0, EXTENT).context("start the server with --size 2MiB or more")?;
             Ok(client)
         });
         let mut client = self.step("connect", connected)?;
-        let used = client.preserving(EXTENT, |client| Ok(self.check_each(client, stage.as_ref())));
+        let used = client.preserving(EXTENT, |client| Ok(self.check_each(client)));
         if self.failure.is_some() {
             return None;
         }
@@ -100,19 +102,18 @@ impl Attempt {
         self.step("close", client.close())
     }
 
-    fn check_each(&mut self, client: &mut Client, stage: Option<&Memory>) -> Option<()> {
+    fn check_each(&mut self, client: &mut Client) -> Option<()> {
         let words = self.step("keys", client.words())?;
         self.no_atomics = words.as_ref().err().cloned();
         let bytes = client.bytes.clone();
         self.path = client.peer().ok().map(|peer| peer.path(&bytes));
         for check in &CHECKS {
-            let key = match (check.need, &words) {
-                (Some(Need::Atomics), Ok(words)) => words,
-                (Some(Need::Atomics), Err(_)) => continue,
-                (Some(Need::Inline), _) if stage.is_some() => continue,
-                _ => &bytes,
+            let key = match &words {
+                _ if !check.needs_atomics => &bytes,
+                Ok(words) => words,
+                Err(_) => continue,
             };
-            let timed = client.peer().and_then(|peer| (check.run)(&mut Far { peer, key, stage }));
+            let timed = client.peer().and_then(|peer| (check.run)(&mut Far { peer, key }));
             let time = self.step(check.name, timed).or_else(|| self.attach(dump(client)))?;
             self.times.push((check.name, time));
         }
@@ -134,13 +135,6 @@ impl Attempt {
         self.failure.as_mut()?.dump = Some(dump);
         None
     }
-}
-
-/// An engine and, unless data may go inline, the memory that they go from.
-fn open(flags: &DeviceFlags, path: Path, inline: bool) -> Result<(Engine, Option<Memory>)> {
-    let engine = flags.open(Some(path))?;
-    let stage = (!inline).then(|| engine.allocate(EXTENT)).transpose()?;
-    Ok((engine, stage))
 }
 
 fn dump(client: &mut Client) -> String {

@@ -3,69 +3,51 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use bellpull::{Layout, Memory, Peer, Reduce, RemoteKey, Signal};
+use bellpull::{Layout, Peer, Reduce, RemoteKey, Signal};
 
 use crate::pattern::{self, compare, expect};
 use crate::timing::{Budget, Samples};
 
 const BULK: usize = 1 << 20;
-/// The bytes at the start of the region that the checks overwrite. They are whole pages, so that
-/// no piece is short enough to go inline when they are put back.
+/// The bytes at the start of the region that the checks overwrite.
 pub const EXTENT: usize = BULK + 4096;
 
 const BUDGET: Budget = Budget { most: 200, time: Duration::from_millis(30) };
 
-/// What not every attempt has.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Need {
-    Atomics,
-    Inline,
-}
-
 pub struct Check {
     pub name: &'static str,
-    pub need: Option<Need>,
+    pub needs_atomics: bool,
     /// Verifies the operation, and gives the median time of one.
     pub run: fn(&mut Far<'_>) -> Result<Duration>,
 }
 
 pub const CHECKS: [Check; 8] = [
-    Check { name: "put", need: None, run: put },
-    Check { name: "get", need: None, run: get },
-    Check { name: "signal", need: Some(Need::Inline), run: signal },
-    Check { name: "fetch-add", need: Some(Need::Atomics), run: fetch_add },
-    Check { name: "cas", need: Some(Need::Atomics), run: compare_swap },
-    Check { name: "accumulate", need: Some(Need::Atomics), run: accumulate },
-    Check { name: "large-put", need: None, run: large_put },
-    Check { name: "large-get", need: None, run: large_get },
+    Check { name: "put", needs_atomics: false, run: put },
+    Check { name: "get", needs_atomics: false, run: get },
+    Check { name: "signal", needs_atomics: false, run: signal },
+    Check { name: "fetch-add", needs_atomics: true, run: fetch_add },
+    Check { name: "cas", needs_atomics: true, run: compare_swap },
+    Check { name: "accumulate", needs_atomics: true, run: accumulate },
+    Check { name: "large-put", needs_atomics: false, run: large_put },
+    Check { name: "large-get", needs_atomics: false, run: large_get },
 ];
 
 /// The server's region.
 pub struct Far<'a> {
     pub peer: Peer<'a>,
     pub key: &'a RemoteKey,
-    /// Where puts go from if they must not be inline. The engine inlines only slices.
-    pub stage: Option<&'a Memory>,
 }
 
 impl Far<'_> {
     fn put(&mut self, offset: usize, data: &[u8]) -> Result<()> {
-        let Some(stage) = self.stage else {
-            return Ok(self.peer.put(self.key, offset, data).wait()?);
-        };
-        stage.write(0, data)?;
-        Ok(self.peer.put(self.key, offset, stage.span(..data.len())?).wait()?)
+        Ok(self.peer.put(self.key, offset, data).wait()?)
     }
 
     /// Puts each byte `stride` beyond the last.
     fn scatter(&mut self, offset: usize, stride: usize, data: &[u8]) -> Result<()> {
         let (there, here) =
             (Layout::strided(data.len(), 1, stride), Layout::contiguous(data.len()));
-        let Some(stage) = self.stage else {
-            return Ok(self.peer.put_strided(self.key, offset, there, data, here).wait()?);
-        };
-        stage.write(0, data)?;
-        Ok(self.peer.put_strided(self.key, offset, there, stage.span(..)?, here).wait()?)
+        Ok(self.peer.put_strided(self.key, offset, there, data, here).wait()?)
     }
 
     fn get(&mut self, offset: usize, len: usize) -> Result<Vec<u8>> {

@@ -6,7 +6,7 @@ use serde_json::{Map, Value, json};
 
 use super::Row;
 use super::attempt::{Attempt, Without};
-use super::operations::{CHECKS, Need};
+use super::operations::CHECKS;
 use crate::flags::DeviceFlags;
 use crate::inventory::Inventory;
 use crate::{output, secret};
@@ -65,7 +65,7 @@ impl Row<'_> {
             })
         };
         let Attempt { path, no_atomics, passed, .. } = &self.attempt;
-        let atomics = CHECKS.iter().filter(|check| check.need == Some(Need::Atomics));
+        let atomics = CHECKS.iter().filter(|check| check.needs_atomics);
         let untested = atomics.filter_map(|check| {
             Some(json!({ "step": check.name, "reason": no_atomics.as_ref()? }))
         });
