@@ -116,6 +116,7 @@ func TestTransfers(t *testing.T) {
 	ok(peer.Fence())
 	ok(peer.Put(key, answer+6, []byte("Rust")))
 	ok(peer.Put(key, 0, nil))
+	must(must(peer.StartFlush()).Wait())
 	ok(peer.Flush())
 
 	var failure *bellpull.Error

@@ -120,7 +120,16 @@ func (w Worker) Loopback() (peer Peer, err error) {
 
 // Flush waits until every operation so far is complete.
 func (p Peer) Flush() error {
-	return call(func() C.bellpull_status { return C.bellpull_peer_flush(p.handle) })
+	return operation(p.flush).wait()
+}
+
+// StartFlush is [Peer.Flush] without the wait.
+func (p Peer) StartFlush() (Request, error) {
+	return operation(p.flush).start()
+}
+
+func (p Peer) flush(_ *C.uint64_t, request *C.bellpull_request) C.bellpull_status {
+	return C.bellpull_peer_flush(p.handle, request)
 }
 
 // Fence makes every operation so far take effect before any later one.

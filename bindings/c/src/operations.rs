@@ -62,11 +62,37 @@ pub(crate) fn issue(
 ) -> Result {
     let (peer, key) = (peer.get()?, key.get()?);
     let pending = peer.with(|peer| run(peer, &key, request.is_some()))?;
-    if let Some((place, pending)) = request.zip(pending) {
-        let request = Exclusive::new(pending, bellpull_request::NAME);
-        *place = Handle::new(Started { worker: peer.worker.clone(), request });
-    }
+    hand_out(&peer.worker, pending, request);
     Ok(())
+}
+
+fn hand_out(
+    worker: &Arc<Exclusive<Worker>>,
+    pending: Option<Pending>,
+    place: Option<&mut bellpull_request>,
+) {
+    if let Some((place, pending)) = place.zip(pending) {
+        let request = Exclusive::new(pending, bellpull_request::NAME);
+        *place = Handle::new(Started { worker: worker.clone(), request });
+    }
+}
+
+/// Waits until every operation so far to a peer is complete: visible in its memory. `request` may
+/// be NULL.
+#[unsafe(no_mangle)]
+pub extern "C" fn bellpull_peer_flush(
+    peer: bellpull_peer,
+    request: Option<&mut bellpull_request>,
+) -> bellpull_status {
+    boundary(|| {
+        let peer = peer.get()?;
+        let pending = peer.with(|peer| match request {
+            Some(_) => Ok(Some(Pending::Transfer(peer.start_flush()))),
+            None => peer.flush().map(|()| None),
+        })?;
+        hand_out(&peer.worker, pending, request);
+        Ok(())
+    })
 }
 
 /// Writes `len` bytes at `offset` in a key's range. `data` may be reused as soon as this returns.

@@ -206,12 +206,6 @@ pub extern "C" fn bellpull_loopback(
     })
 }
 
-/// Waits until every operation so far to a peer is complete: visible in its memory.
-#[unsafe(no_mangle)]
-pub extern "C" fn bellpull_peer_flush(peer: bellpull_peer) -> bellpull_status {
-    boundary(|| peer.get()?.with(|peer| peer.flush()))
-}
-
 /// Makes every operation so far to a peer take effect before any later one.
 #[unsafe(no_mangle)]
 pub extern "C" fn bellpull_peer_fence(peer: bellpull_peer) -> bellpull_status {

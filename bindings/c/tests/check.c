@@ -93,7 +93,10 @@ static void transfers(void) {
     OK(bellpull_request_close(request));
     OK(bellpull_peer_fence(peer));
     OK(bellpull_put(peer, key, ANSWER + 6, "Rust", 4, NULL));
-    OK(bellpull_peer_flush(peer));
+    bellpull_request flushed;
+    OK(bellpull_peer_flush(peer, &flushed));
+    OK(bellpull_request_wait(flushed, NULL));
+    OK(bellpull_peer_flush(peer, NULL));
 
     FAILS(BELLPULL_ERR_OUT_OF_BOUNDS, bellpull_put(peer, key, (1 << 20) - 1, "ab", 2, NULL));
     CHECK(!bellpull_error_may_have_applied());

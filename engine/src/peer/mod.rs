@@ -13,6 +13,7 @@ mod signal;
 mod talk;
 
 use std::fmt;
+use std::marker::PhantomData;
 use std::sync::atomic::{Ordering, fence};
 use std::time::{Duration, Instant};
 
@@ -96,6 +97,17 @@ impl<'a> Peer<'a> {
         }
         fence(Ordering::SeqCst);
         Ok(())
+    }
+
+    /// As [`flush`](Self::flush), without the wait. Its request does not wait for later operations.
+    pub fn start_flush(&mut self) -> Request<()> {
+        fence(Ordering::SeqCst);
+        let slot = self.worker.slots.open();
+        self.link_mut().touched = u16::MAX;
+        self.worker.track(self.index, slot);
+        let handle = self.worker.slots.hand_over(slot);
+        self.worker.end_part(slot, None);
+        Request { handle, output: PhantomData }
     }
 
     /// Makes every operation so far take effect before any later one.

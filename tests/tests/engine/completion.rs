@@ -3,11 +3,11 @@
 use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
-use bellpull::ErrorKind::InvalidInput;
+use bellpull::ErrorKind::{Closed, InvalidInput};
 use bellpull::Event;
 use bellpull_tests::{Outcome, PATIENCE, assert_same, pattern};
 
-use crate::rig::{Setting, poll_until, refused, rounds};
+use crate::rig::{Setting, Stalled, poll_until, refused, rounds};
 
 /// A model acknowledges a write some time before it places it. So there, each way fails if it
 /// takes the acknowledgement for the end.
@@ -15,11 +15,11 @@ pub fn means_visible(setting: &Setting) -> Outcome {
     let (target, mut origin) = setting.pair(3000)?;
     let counter = origin.worker.counter();
     let mut counted = 0;
-    for round in 0..rounds(210) {
+    for round in 0..rounds(240) {
         let data = pattern(round as u64, [8, 3000][round % 2]);
         let (mut peer, key) = origin.peer()?;
         let put = peer.put(key, 0, &data);
-        match round % 7 {
+        match round / 2 % 8 {
             0 => put.wait()?,
             1 => put.post().and_then(|()| peer.flush())?,
             2 => put.post().and_then(|()| origin.worker.flush())?,
@@ -33,6 +33,11 @@ pub fn means_visible(setting: &Setting) -> Outcome {
                 put.count(&counter)?;
                 origin.worker.wait_for_count(&counter, counted)?;
             }
+            6 => {
+                put.post()?;
+                let flushed = peer.start_flush();
+                peer.wait(flushed)?;
+            }
             _ => {
                 let _request = put.start_as(9)?;
                 assert_eq!(origin.worker.next_event(PATIENCE), Some(Event::Ended(9)));
@@ -44,6 +49,26 @@ pub fn means_visible(setting: &Setting) -> Outcome {
     peer.put(key, 0, 77u64).post()?;
     origin.worker.close(origin.id)?;
     assert_eq!(target.word(0), 77, "closing flushes");
+    Ok(())
+}
+
+pub fn a_started_flush_ends_with_its_work(setting: &Setting) -> Outcome {
+    for resumed in [true, false] {
+        let (mut stalled, mut origin) = Stalled::new(setting, 8)?;
+        let (mut peer, key) = origin.peer()?;
+        let nothing = peer.start_flush();
+        peer.put(key, 0, 7u64).post()?;
+        let flushed = peer.start_flush();
+        assert!(origin.worker.test(&nothing) && !origin.worker.test(&flushed));
+        if resumed {
+            stalled.resume()?;
+            origin.worker.wait(flushed)?;
+            assert_eq!(stalled.target.word(0), 7);
+        } else {
+            origin.worker.abort(origin.id)?;
+            refused(origin.worker.wait(flushed), Closed);
+        }
+    }
     Ok(())
 }
 

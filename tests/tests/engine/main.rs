@@ -91,6 +91,7 @@ const RDMA: Cases = cases![
     striping::over_queue_pairs_and_devices,
     striping::udp_source_ports,
     ordering::across_paths_and_stripes,
+    completion::a_started_flush_ends_with_its_work,
     deadlines::end_every_wait,
     deadlines::end_with_their_call_although_it_panics,
     deadlines::never_part_data_from_their_signal,
