@@ -7,6 +7,7 @@ mod get;
 mod layout;
 mod locked;
 mod op;
+mod outcome;
 mod path;
 mod put;
 mod signal;
@@ -19,7 +20,8 @@ use std::time::{Duration, Instant};
 
 pub use data::{Data, Destination};
 pub use layout::Layout;
-pub use op::{BufferError, Op, OpKind, Outcome};
+pub use op::{Op, OpKind};
+pub use outcome::{BufferError, Outcome};
 pub use path::PathReport;
 pub use signal::Signal;
 #[cfg(feature = "tokio")]

@@ -1,9 +1,8 @@
 //! `cargo xtask soak`: the fault suite's soak, for as long as is asked.
 
-use std::env;
-use std::process::Command;
-
 use anyhow::{Context, Result};
+
+use crate::workspace::cargo_here;
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -15,10 +14,9 @@ pub struct Options {
 
 pub fn run(options: &Options) -> Result<u8> {
     // For one package alone, cargo would choose other features and build every dependency again.
-    let status = Command::new(env::var_os("CARGO").unwrap_or("cargo".into()))
+    let status = cargo_here()
         .args(["test", "--quiet", "--workspace", "--test", "faults", "--"])
         .args(["--role", "soak", &format!("{}min", options.minutes)])
-        .current_dir(env!("CARGO_MANIFEST_DIR"))
         .status()
         .context("cannot start cargo")?;
     Ok(u8::from(!status.success()))

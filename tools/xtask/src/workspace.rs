@@ -18,8 +18,8 @@ pub struct Workspace {
 
 impl Workspace {
     pub fn find() -> Result<Self> {
-        let here = Path::new(env!("CARGO_MANIFEST_DIR"));
-        let json = tool::output(cargo(here).args(["metadata", "--format-version=1", "--no-deps"]))?;
+        let json =
+            tool::output(cargo_here().args(["metadata", "--format-version=1", "--no-deps"]))?;
         let metadata: Value = serde_json::from_slice(&json)?;
         let path = |name: &str| metadata[name].as_str().map(PathBuf::from).context("no metadata");
         let packages = metadata["packages"].as_array().cloned().unwrap_or_default();
@@ -39,6 +39,11 @@ pub fn first_example(page: &Path, language: &str) -> Result<String> {
     let (text, fence) = (fs::read_to_string(page)?, format!("```{language}\n"));
     let block = text.split_once(&fence).and_then(|(_, rest)| rest.split_once("```"));
     Ok(block.with_context(|| format!("{} has no {language} example", page.display()))?.0.into())
+}
+
+/// [`cargo`], to be run in this workspace.
+pub fn cargo_here() -> Command {
+    cargo(Path::new(env!("CARGO_MANIFEST_DIR")))
 }
 
 /// Runs a command that must succeed, and lets it print as it goes.

@@ -5,12 +5,13 @@ use std::env;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use nix::sched::{CpuSet, sched_getaffinity};
 use nix::unistd::Pid;
 
 use crate::oracle::{packages, process};
 use crate::tool::{self, CC, MPICC};
+use crate::workspace::{cargo_here, show};
 
 /// A number for each case that a program reports.
 #[derive(Default)]
@@ -26,12 +27,8 @@ pub struct Bench {
 
 impl Bench {
     pub fn prepare(runs: u8) -> Result<Self> {
-        let mut cargo = Command::new(env::var_os("CARGO").unwrap_or("cargo".into()));
-        cargo.args(["build", "--quiet", "--release", "-p", "bellpull-cli", "-p", "bellpull-bench"]);
-        ensure!(
-            cargo.current_dir(env!("CARGO_MANIFEST_DIR")).status()?.success(),
-            "the build failed"
-        );
+        let packages = ["--package=bellpull-cli", "--package=bellpull-bench"];
+        show(cargo_here().args(["build", "--quiet", "--release"]).args(packages))?;
         let program = env::current_exe()?;
         let target =
             program.ancestors().nth(2).context("this program is not in a target directory")?;

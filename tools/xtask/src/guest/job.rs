@@ -3,13 +3,14 @@
 use std::env;
 use std::fmt::Write;
 use std::path::Path;
-use std::process::{Command, Stdio};
+use std::process::Stdio;
 
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 use shlex::{try_join, try_quote};
 
 use crate::tool;
+use crate::workspace::cargo_here;
 
 /// The directories whose integration tests take their devices from the environment.
 const SUITE_PACKAGES: [&str; 3] = ["tests", "engine", "tools/cli"];
@@ -72,10 +73,10 @@ struct Suite {
 /// Builds as `cargo test --workspace` does, so that each finds the other's work done.
 fn build() -> Result<Vec<Suite>> {
     let workspace = Path::new(env!("CARGO_MANIFEST_DIR")).join("../..").canonicalize()?;
-    let mut cargo = Command::new(env::var_os("CARGO").unwrap_or("cargo".into()));
+    let mut cargo = cargo_here();
     cargo.args(["test", "--workspace", "--no-run", "--quiet"]);
     cargo.arg("--message-format=json-render-diagnostics");
-    let messages = tool::text(cargo.current_dir(&workspace).stderr(Stdio::inherit()))?;
+    let messages = tool::text(cargo.stderr(Stdio::inherit()))?;
     let mut suites: Vec<_> = messages.lines().filter_map(|line| suite(line, &workspace)).collect();
     suites.sort_by(|a, b| a.name.cmp(&b.name));
     Ok(suites)
@@ -99,6 +100,8 @@ fn suite(message: &str, workspace: &Path) -> Option<Suite> {
 
 #[cfg(test)]
 mod tests {
+    use std::process::Command;
+
     use super::*;
 
     #[test]

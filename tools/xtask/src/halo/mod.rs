@@ -7,6 +7,7 @@ use std::process::{Command, Stdio};
 use anyhow::{Context, Result, ensure};
 
 use crate::tool;
+use crate::workspace::cargo_here;
 
 const CLUSTER: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/src/halo/cluster.sh");
 /// Far less than a team's own timeout, so that only a noticed death ends a run within it.
@@ -35,9 +36,7 @@ pub fn run(options: &Options) -> Result<u8> {
 
 /// Builds with the features that `cargo test --workspace` has, so that its work is found done.
 fn build() -> Result<PathBuf> {
-    let mut cargo = Command::new(env::var_os("CARGO").unwrap_or("cargo".into()));
-    cargo.args(["build", "--quiet", "--workspace", "--example=halo"]);
-    tool::output(cargo.current_dir(env!("CARGO_MANIFEST_DIR")))?;
+    tool::output(cargo_here().args(["build", "--quiet", "--workspace", "--example=halo"]))?;
     Ok(env::current_exe()?.with_file_name("examples/halo"))
 }
 

@@ -5,10 +5,11 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::{env, fs};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 
 use super::{kernel, packages};
 use crate::tool::{self, CC};
+use crate::workspace::{cargo_here, show};
 
 /// A build of rdma-core.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -75,9 +76,7 @@ impl Lab {
 /// Builds with the features that `cargo test --workspace` has, so that each finds the other's work
 /// done. Returns the directory, which is also this program's.
 fn build() -> Result<PathBuf> {
-    let mut cargo = Command::new(env::var_os("CARGO").unwrap_or("cargo".into()));
-    cargo.args(["build", "--quiet", "--workspace", "--exclude=xtask", "--bins", "--examples"]);
-    let status = cargo.current_dir(env!("CARGO_MANIFEST_DIR")).status()?;
-    ensure!(status.success(), "the build failed");
+    let targets = ["--workspace", "--exclude=xtask", "--bins", "--examples"];
+    show(cargo_here().args(["build", "--quiet"]).args(targets))?;
     Ok(env::current_exe()?.parent().context("this program is in no directory")?.into())
 }
