@@ -442,9 +442,6 @@ bellpull_status bellpull_accept(struct bellpull_worker worker,
 // closing any handle to it ends it.
 bellpull_status bellpull_loopback(struct bellpull_worker worker, struct bellpull_peer *peer);
 
-// Waits until every operation so far to a peer is complete: visible in its memory.
-bellpull_status bellpull_peer_flush(struct bellpull_peer peer);
-
 // Makes every operation so far to a peer take effect before any later one.
 bellpull_status bellpull_peer_fence(struct bellpull_peer peer);
 
@@ -468,6 +465,10 @@ bellpull_status bellpull_key_len(struct bellpull_key key, size_t *len);
 
 // Closes a key. Operations that are in flight with it go on.
 bellpull_status bellpull_key_close(struct bellpull_key key);
+
+// Waits until every operation so far to a peer is complete: visible in its memory. `request` may
+// be NULL.
+bellpull_status bellpull_peer_flush(struct bellpull_peer peer, struct bellpull_request *request);
 
 // Writes `len` bytes at `offset` in a key's range. `data` may be reused as soon as this returns.
 // `request` may be NULL.
