@@ -231,7 +231,7 @@ static void options(void) {
     bellpull_peer first, second;
     bellpull_worker_options one = {.size = sizeof one, .max_peers = 1};
     bellpull_peer_options shallow = {.size = sizeof shallow, .depth = 3};
-    bellpull_peer_options astray = {.size = sizeof astray, .settings = "port=9"};
+    bellpull_peer_options astray = {.size = sizeof astray, .settings = "device-port=9"};
     OK(bellpull_worker_create(engine, &one, &small));
     FAILS(BELLPULL_ERR_INVALID_INPUT, bellpull_connect(small, address, &shallow, &first));
     CHECK(bellpull_connect(small, address, &astray, &first) != BELLPULL_OK);
