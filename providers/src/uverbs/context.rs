@@ -10,6 +10,7 @@ use bellpull_hw_specs::uverbs::{self as abi, atomic_cap, cmd, qp_type};
 use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
+use super::events::Events;
 use super::watch::Watched;
 use super::{Call, Channel, Inbox};
 use crate::pages::{Pages, proc_field_bytes};
@@ -32,12 +33,10 @@ pub(crate) struct Vendor {
 
 #[derive(Debug)]
 pub(crate) struct Context {
-    pub(super) events: Channel,
+    pub(super) events: Events,
     pub(super) kernel: Arc<dyn Kernel>,
     pub(super) vendor: &'static Vendor,
     pub(super) watched: Watched,
-    /// Whether `DEVICE_FATAL` has been taken from `events`.
-    pub(super) ended: AtomicBool,
     takes_writes: AtomicBool,
     process: u32,
 }
@@ -55,10 +54,9 @@ impl Context {
         unsafe { call.vendor(request, response).run(&*kernel, vendor.driver_id) }
             .map_err(|cause| Error::os(format_args!("open it as {}", vendor.name), cause))?;
         // SAFETY: the command opened this descriptor for us.
-        let events = unsafe { Channel::adopt(reply.async_fd) }?;
+        let events = Events::new(unsafe { Channel::adopt(reply.async_fd) }?)?;
         let (watched, process) = (Watched::default(), std::process::id());
-        let (ended, takes_writes) = (false.into(), true.into());
-        Ok(Arc::new(Self { events, kernel, vendor, watched, ended, takes_writes, process }))
+        Ok(Arc::new(Self { events, kernel, vendor, watched, takes_writes: true.into(), process }))
     }
 
     /// Makes a call. A forked child shares the context, and is kept from its parent's objects.

@@ -2,12 +2,10 @@
 
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
-use std::sync::atomic::Ordering::{Acquire, Release};
 
 use bellpull_hw_specs::uverbs::{
     self as abi, access, attr, cmd, event, method, object, qp_mask, qp_state,
 };
-use nix::poll::{PollFd, PollFlags, poll};
 use zerocopy::IntoBytes;
 
 use super::context::pinning_error;
@@ -191,7 +189,7 @@ impl Control for Context {
 
     fn next_event(&self) -> Result<Option<DeviceEvent>> {
         let failed = |cause| Error::os("read the device's events", cause);
-        while let Some(record) = self.events.take::<abi::AsyncEventDesc>().map_err(failed)? {
+        while let Some(record) = self.events.take().map_err(failed)? {
             let port = record.element as u8;
             let qp_failed = |status| {
                 let id = QpId::from_bits(record.element);
@@ -203,10 +201,7 @@ impl Control for Context {
                 event::QP_FATAL => qp_failed(Status::Fatal),
                 event::QP_REQ_ERR => qp_failed(Status::RemoteInvalidRequest),
                 event::QP_ACCESS_ERR => qp_failed(Status::RemoteAccess),
-                event::DEVICE_FATAL => {
-                    self.ended.store(true, Release);
-                    DeviceEvent::DeviceFailed
-                }
+                event::DEVICE_FATAL => DeviceEvent::DeviceFailed,
                 event::PORT_ACTIVE => DeviceEvent::PortUp(port),
                 event::PORT_ERR => DeviceEvent::PortDown(port),
                 event::LID_CHANGE | event::PKEY_CHANGE | event::GID_CHANGE => {
@@ -252,20 +247,10 @@ impl Context {
                 .is_err_and(|cause| is_eio(&cause))
         };
         match result {
-            Err(cause) if !(is_eio(&cause) && is_removed() && self.has_let_go()) => {
+            Err(cause) if !(is_eio(&cause) && is_removed() && self.events.await_end()) => {
                 Err(Error::os(action, cause))
             }
             _ => Ok(()),
         }
-    }
-
-    /// Waits for up to a second for the end of a removal. `ib_uverbs_free_hw_resources` refuses
-    /// commands first, and the NIC goes on writing until `DEVICE_FATAL` says that the objects are
-    /// gone. Events are their reader's to take, so one that is unread is presumed to be that one.
-    fn has_let_go(&self) -> bool {
-        (0..100).any(|_| {
-            let events = PollFd::new(self.events.as_fd(), PollFlags::POLLIN);
-            self.ended.load(Acquire) || poll(&mut [events], 10_u8) == Ok(1)
-        })
     }
 }

@@ -3,6 +3,7 @@
 mod channel;
 mod context;
 mod control;
+mod events;
 mod ioctl;
 mod node;
 pub(crate) mod sysfs;
