@@ -108,7 +108,8 @@ fn call(input: &mut Input<'_>) {
     client.set_nodelay(true).unwrap();
 
     client.write_all(&handshake[..honest.min(2)].concat()).unwrap();
-    let accept = || server.accept_with(listener.next(PATIENCE).unwrap(), &host::peer_options());
+    let accept =
+        || server.accept_with(listener.next(PATIENCE).unwrap().unwrap(), &host::peer_options());
     let peer = (honest >= 2).then(accept).transpose().unwrap();
     let mut frames = handshake[2..honest.max(2)].to_vec();
     while input.more() {
@@ -129,16 +130,16 @@ fn call(input: &mut Input<'_>) {
     let replies = Vec::from_iter(replies.cloned());
     let Some(peer) = peer else {
         assert!(replies.is_empty(), "a stranger was served");
-        assert!(options.secret.is_none() || listener.next(Duration::ZERO).is_none());
+        assert!(options.secret.is_none() || listener.next(Duration::ZERO).unwrap().is_none());
         return;
     };
     let (due, messages) = owed(&frames, &key);
     assert!(replies.starts_with(&due), "{replies:x?} came, and {due:x?} were due");
     let mut peer = server.peer(peer).unwrap();
     for message in messages {
-        assert_eq!(peer.receive(Duration::ZERO).unwrap(), Some(message));
+        assert_eq!(peer.receive_message(Duration::ZERO).unwrap(), Some(message));
     }
-    if let Err(error) = peer.receive(Duration::ZERO) {
+    if let Err(error) = peer.receive_message(Duration::ZERO) {
         assert_printable(&error.to_string());
     }
 }

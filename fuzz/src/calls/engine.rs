@@ -57,7 +57,7 @@ pub fn tell(world: &Simulation, input: &mut Input<'_>, shared: bool) {
     memory.write(0, &[GUARD; LEN]).unwrap();
 
     let mut story = Story {
-        buffers: origin.engine().buffers(BUFFERS, LEN).unwrap(),
+        buffers: origin.engine().create_buffers(BUFFERS, LEN).unwrap(),
         counter: origin.counter(),
         origin,
         target: Some(target),

@@ -1,7 +1,7 @@
 //! Makes up one of the engine's operations, says what it means, and runs it in one of four ways.
 
 use bellpull::{
-    Access, Buffer, Counter, Error, Layout, Memory, Op, Operation, Peer, Reduce, RemoteKey, Result,
+    Access, Buffer, Counter, Error, Layout, Memory, Op, OpKind, Peer, Reduce, RemoteKey, Result,
     Signal, Worker,
 };
 
@@ -122,7 +122,7 @@ struct Way<'a> {
 }
 
 impl Way<'_> {
-    fn run<K: Operation>(self, op: Op<'_, K>, fetched: fn(K::Output) -> Vec<u8>) -> Stage {
+    fn run<K: OpKind>(self, op: Op<'_, K>, fetched: fn(K::Output) -> Vec<u8>) -> Stage {
         let stage = match self.number {
             0..3 => op.wait().map(|output| Stage::Complete(fetched(output))),
             3 => op.post().map(|()| Stage::Posted),

@@ -15,13 +15,13 @@ pub fn worker(nic: &Nic, path: Path, max_outstanding: u32) -> Worker {
     // A worker that spins yields, and that is when the rest of the world moves.
     options.spin = Duration::MAX;
     (options.max_peers, options.max_outstanding) = (4, max_outstanding);
-    Engine::on(vec![nic.device.clone()], &engine).unwrap().worker_with(&options).unwrap()
+    Engine::with_devices(vec![nic.device.clone()], &engine).unwrap().worker_with(&options).unwrap()
 }
 
 /// A shallow connection, which soon gives up on a silent peer.
 pub fn peer_options() -> PeerOptions {
     let mut options = PeerOptions::default();
     options.depth = 4;
-    options.settings.ack_timeout = Some(Duration::from_millis(8));
+    options.path_settings.ack_timeout = Some(Duration::from_millis(8));
     options
 }

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use bellpull::verbs::{
-    Buffer, Incoming, Outgoing, QpOptions, QueuePair, Registration, Remote, Request,
+    Buffer, IncomingPayload, OutgoingPayload, QpOptions, QueuePair, Registration, Remote, Request,
 };
 
 use super::Input;
@@ -16,10 +16,10 @@ pub fn qp_options(input: &mut Input<'_>) -> QpOptions {
     (limits.send_depth, limits.receive_depth) = input.pick(&[(4, 4), (1, 1), (7, 2), (16, 0)]);
     (limits.send_segments, limits.receive_segments) = input.pick(&[(3, 2), (1, 1)]);
     options.first_psn = Some(input.pick(&[0, 0xff_fffd]));
-    options.path.ack_timeout = Some(Duration::from_millis(1));
-    options.path.rnr_retries = Some(input.pick(&[1, 7]));
-    options.path.read_depth = Some(input.pick(&[4, 1]));
-    options.path.set("mtu", "256").unwrap();
+    options.path_settings.ack_timeout = Some(Duration::from_millis(1));
+    options.path_settings.rnr_retries = Some(input.pick(&[1, 7]));
+    options.path_settings.read_depth = Some(input.pick(&[4, 1]));
+    options.path_settings.set("mtu", "256").unwrap();
     options
 }
 
@@ -74,7 +74,12 @@ pub fn post(
     }
 }
 
-fn outgoing<P: Outgoing>(input: &mut Input<'_>, data: P, to: Remote, posted: Posted) -> Request<P> {
+fn outgoing<P: OutgoingPayload>(
+    input: &mut Input<'_>,
+    data: P,
+    to: Remote,
+    posted: Posted,
+) -> Request<P> {
     let request = match input.below(4) {
         0 => Request::write(data, to),
         1 => Request::send(data),
@@ -84,7 +89,12 @@ fn outgoing<P: Outgoing>(input: &mut Input<'_>, data: P, to: Remote, posted: Pos
     request.id(posted.id).signaled(posted.signaled)
 }
 
-fn incoming<P: Incoming>(input: &mut Input<'_>, into: P, at: Remote, posted: Posted) -> Request<P> {
+fn incoming<P: IncomingPayload>(
+    input: &mut Input<'_>,
+    into: P,
+    at: Remote,
+    posted: Posted,
+) -> Request<P> {
     let request = match input.below(4) {
         0 => Request::read(into, at),
         1 => Request::read(into, at).fenced(),

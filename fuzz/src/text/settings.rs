@@ -91,10 +91,11 @@ pub fn path(input: &mut Input<'_>) {
     while input.more() {
         let name = if input.one_in(8) { input.text(&names) } else { input.pick(&names).into() };
         let value = input.text(if name == "gid" { ADDRESSES } else { NUMBERS });
-        let (before, mut alone) = (settings, PathSettings::default());
+        let (before, mut alone) = (settings.clone(), PathSettings::default());
         let is_set = understood(settings.set(&name, &value)).is_some();
         assert_eq!(alone.set(&name, &value).is_ok(), is_set);
-        assert_eq!((settings, alone != PathSettings::default()), (alone.or(&before), is_set));
+        assert_eq!(settings, alone.or(&before));
+        assert_eq!(alone != PathSettings::default(), is_set);
     }
 }
 

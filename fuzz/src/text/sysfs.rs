@@ -98,7 +98,7 @@ pub fn tables(input: &mut Input<'_>) {
         assert!(gids.iter().any(|entry| (entry.index, entry.gid.ip()) == (3, HOME)));
 
         let mut options = QpOptions::default();
-        options.path.partition_key = Some(0xffff);
+        options.path_settings.partition_key = Some(0xffff);
         let mut cq = device.create_cq(&CqOptions::with_depth(256)).unwrap();
         let created = cq.create_qp(&device.create_pd().unwrap(), &options);
         assert!(created.is_ok() || !has_keys, "{created:?}");
