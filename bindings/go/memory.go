@@ -42,7 +42,8 @@ type MemoryOptions struct {
 	// Shared lets peers on this host map allocated memory, which is far faster than RDMA. Such a
 	// peer can write all of it, whatever its key says.
 	Shared bool
-	// HugePages allocates it on huge pages, which the system must have reserved.
+	// HugePages allocates it on huge pages, which the system must have reserved unless it is
+	// shared. [Engine.Register] refuses it.
 	HugePages bool
 	// LockedAccumulate has peers accumulate into it under a lock. That suits long accumulates,
 	// needs all three rights, and is not atomic against plain atomics.

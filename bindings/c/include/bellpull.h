@@ -223,7 +223,8 @@ typedef uint32_t bellpull_reduce;
 // whatever its key says. Only allocated memory can be shared.
 #define BELLPULL_MEMORY_SHARED 1
 
-// Allocate it on huge pages, which the system must have reserved.
+// Allocate it on huge pages, which the system must have reserved unless the memory is shared.
+// Registering refuses this flag.
 #define BELLPULL_MEMORY_HUGE_PAGES 2
 
 // Peers accumulate into it under a lock. That suits long accumulates, needs all three rights, and

@@ -33,7 +33,8 @@ pub type bellpull_memory_flags = u32;
 /// Peers on this host may map it, which is far faster than RDMA. Such a peer can write all of it,
 /// whatever its key says. Only allocated memory can be shared.
 pub const BELLPULL_MEMORY_SHARED: bellpull_memory_flags = 1;
-/// Allocate it on huge pages, which the system must have reserved.
+/// Allocate it on huge pages, which the system must have reserved unless the memory is shared.
+/// Registering refuses this flag.
 pub const BELLPULL_MEMORY_HUGE_PAGES: bellpull_memory_flags = 2;
 /// Peers accumulate into it under a lock. That suits long accumulates, needs all three rights, and
 /// is not atomic against plain atomics.
