@@ -228,6 +228,8 @@ impl Requester {
             Operation::Atomic(remote, atomic) => Request::Atomic(remote, atomic),
             Operation::Read(Remote { address, key }) => {
                 let bytes = message.bytes(self.next..end, turn.path.mtu);
+                // An empty read needs no key, and rxe answers one again only if its key is 0.
+                let key = if bytes.is_empty() { 0 } else { key };
                 let remote = Remote { address: address.wrapping_add(bytes.start.into()), key };
                 Request::Read(Extent { remote, len: bytes.end - bytes.start })
             }

@@ -55,6 +55,16 @@ fn each_response_old_unsent_and_expected() {
     }
 }
 
+/// Linux 6.12's rxe remembers such a read under key 0, and drops a duplicate with any other.
+#[test]
+fn an_empty_read_has_no_key() {
+    let rig = &mut Rig::new(Setup::default());
+    rig.post(A, read(0));
+    let extent = Extent { remote: Remote { key: 0, ..at(0) }, len: 0 };
+    assert_ne!(at(0).key, 0);
+    assert_eq!(rig.intercept(A)[0].1.kind, Kind::Request(Request::Read(extent)));
+}
+
 #[test]
 fn a_nak_acknowledges_and_resumes_in_mid_message() {
     let rig = &mut Rig::new(Setup::default());
