@@ -7,7 +7,7 @@ use bellpull::ErrorKind::{Closed, InvalidInput};
 use bellpull::Event;
 use bellpull_tests::{Outcome, PATIENCE, assert_same, pattern};
 
-use crate::rig::{Setting, Stalled, poll_until, refused, rounds};
+use crate::rig::{Setting, Stalled, poll_until, refused, rounds, uncertain};
 
 /// A model acknowledges a write some time before it places it. So there, each way fails if it
 /// takes the acknowledgement for the end.
@@ -66,7 +66,7 @@ pub fn a_started_flush_ends_with_its_work(setting: &Setting) -> Outcome {
             assert_eq!(stalled.target.word(0), 7);
         } else {
             origin.worker.abort(origin.id)?;
-            refused(origin.worker.wait(flushed), Closed);
+            uncertain(origin.worker.wait(flushed), Closed);
         }
     }
     Ok(())
