@@ -21,7 +21,7 @@ pub struct Options {
     parts: Vec<Part>,
 
     /// How many times to run each timed program
-    #[arg(long, default_value_t = 7, value_parser = clap::value_parser!(u8).range(1..))]
+    #[arg(long, default_value_t = 15, value_parser = clap::value_parser!(u8).range(1..))]
     runs: u8,
 
     /// Draw the comparisons with peers in this SVG file
