@@ -47,6 +47,7 @@ stdout=$!
 cat stderr >"$(port stderr)" &
 stderr=$!
 
+echo started >"$(port status)"
 status=0
 sh job </dev/null >stdout 2>stderr || status=$?
 
