@@ -70,7 +70,7 @@ pub unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
                 from = in(reg) from, to = in(reg) to, word = out(reg) _,
                 options(nostack, preserves_flags),
             ),
-            // `rep movsb` takes tens of cycles to start, so short copies are two moves that may
+            // `rep movsb` takes tens of cycles to start, so short copies are a few moves that may
             // overlap.
             9..=16 => asm!(
                 "mov {head}, qword ptr [{from}]",
@@ -90,9 +90,22 @@ pub unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
                 head = out(xmm_reg) _, tail = out(xmm_reg) _,
                 options(nostack, preserves_flags),
             ),
+            33..=64 => asm!(
+                "movups {a}, xmmword ptr [{from}]",
+                "movups {b}, xmmword ptr [{from} + 16]",
+                "movups {c}, xmmword ptr [{from} + {len} - 32]",
+                "movups {d}, xmmword ptr [{from} + {len} - 16]",
+                "movups xmmword ptr [{to}], {a}",
+                "movups xmmword ptr [{to} + 16], {b}",
+                "movups xmmword ptr [{to} + {len} - 32], {c}",
+                "movups xmmword ptr [{to} + {len} - 16], {d}",
+                from = in(reg) from, to = in(reg) to, len = in(reg) len,
+                a = out(xmm_reg) _, b = out(xmm_reg) _, c = out(xmm_reg) _, d = out(xmm_reg) _,
+                options(nostack, preserves_flags),
+            ),
             // On AMD's cores `rep movsb` goes a byte at a time if `to` is just ahead of `from`
             // within its page. Packets that lie back to back drift through those offsets.
-            64.. if (1..32).contains(&(to.addr().wrapping_sub(from.addr()) % 4096)) => {
+            65.. if (1..32).contains(&(to.addr().wrapping_sub(from.addr()) % 4096)) => {
                 copy_by_blocks(from, to, len);
             }
             _ => copy_string(from, to, len),
