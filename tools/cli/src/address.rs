@@ -34,8 +34,11 @@ impl FromStr for Address {
 
     fn from_str(text: &str) -> Result<Self> {
         const FORMS: &str = "write it as HOST, HOST:PORT, [IPV6]:PORT or PORT";
-        let is_ipv6 =
-            |host: &str| host.split('%').next().is_some_and(|ip| ip.parse::<Ipv6Addr>().is_ok());
+        let is_name = |name: &str| name.chars().all(|c| c.is_alphanumeric() || ".-_".contains(c));
+        let is_ipv6 = |host: &str| {
+            let (ip, interface) = host.split_once('%').unwrap_or((host, ""));
+            ip.parse::<Ipv6Addr>().is_ok() && is_name(interface)
+        };
         let text = text.trim();
         let (host, port) = if let Some(rest) = text.strip_prefix('[') {
             match rest.split_once(']').filter(|(host, _)| is_ipv6(host)) {
@@ -50,8 +53,7 @@ impl FromStr for Address {
             ("", Some(text))
         } else {
             let (host, port) = text.split_once(':').map_or((text, None), |(h, p)| (h, Some(p)));
-            let is_name = host.chars().all(|c| c.is_alphanumeric() || ".-_".contains(c));
-            ensure!(is_name && !text.contains('/'), FORMS);
+            ensure!(is_name(host) && !text.contains('/'), FORMS);
             (host, port)
         };
         let number = |port: &str| {
@@ -92,6 +94,8 @@ mod tests {
         }
         for typed in
             ["", ":", "a:", "a:65536", "a:b:c", "[::1", "[::1]7", "[a]:1", "tcp://a", "a b"]
+                .into_iter()
+                .chain(["::%a]", "fe80::1%eth0:7471", "[::1%a\x1b]"])
         {
             assert!(typed.parse::<Address>().is_err(), "{typed}");
         }
