@@ -7,15 +7,13 @@ use std::time::Duration;
 
 use bellpull_providers::{error, record, text};
 
-use crate::control::{ControlThread, Reactor, Watched};
+use crate::control::{ControlThread, Inboxes, Notice, Reactor, Watched};
 use crate::memory::{Grants, Imports, Locks};
 use crate::share::{Lender, Owners};
 use crate::verbs::{self, Atomicity, BufferPool, Device, DeviceOptions, ProtectionDomain};
-use crate::worker::{Inboxes, Notice};
+use crate::wire::MAX_DEVICES;
 use crate::{EngineOptions, Path, Result};
 
-/// The most devices in one engine, and so entries in one key.
-pub(crate) const MAX_DEVICES: usize = 8;
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(5);
 /// Longer timeouts are cut to this, so that adding one to the time cannot overflow.
 pub(crate) const FOR_EVER: Duration = Duration::from_secs(1 << 32);

@@ -2,13 +2,10 @@
 
 use bellpull_providers::error;
 
-use crate::control::Frame;
-use crate::memory::Key;
 use crate::pool::handle::{Handle, Ticket};
 use crate::share::wire::Message;
 use crate::team::launcher::Place;
-use crate::team::note::Note;
-use crate::worker::Offer;
+use crate::wire::{Frame, Key, Note, Offer};
 use crate::{Result, TeamOptions};
 
 /// Reads a record as one of the `kind` that `docs/formats.md` gives, and writes it out again.

@@ -51,6 +51,7 @@ pub mod fuzzing;
 mod memory;
 mod options;
 mod peer;
+mod peer_id;
 mod pool;
 mod retries;
 mod scalar;
@@ -60,6 +61,7 @@ mod team;
 #[cfg(feature = "tokio")]
 pub mod tokio;
 pub mod verbs;
+mod wire;
 mod worker;
 
 use bellpull_providers::log;
@@ -75,6 +77,7 @@ pub use options::{EngineOptions, ListenOptions, Path, PeerOptions, Secret, Worke
 pub use peer::{
     BufferError, Data, Destination, Layout, Op, OpKind, Outcome, PathReport, Peer, Signal,
 };
+pub use peer_id::PeerId;
 pub use pool::{Allocation, Pool, PoolOptions};
 pub use scalar::{Reduce, Scalar};
 pub use server::Server;
@@ -82,7 +85,7 @@ pub use share::View;
 pub use team::{Symmetric, Team, TeamOptions};
 #[doc(no_inline)]
 pub use verbs::{Access, Buffer, BufferPool};
-pub use worker::{Counter, Event, PeerId, Request, Statistics, Worker};
+pub use worker::{Counter, Event, Request, Statistics, Worker};
 
 /// Text from a peer, made safe for a terminal or a log.
 fn escaped(text: &str) -> String {

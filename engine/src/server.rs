@@ -10,9 +10,8 @@ use std::time::Duration;
 
 use nix::poll::{PollFd, PollFlags, ppoll};
 
-use crate::control::Bell;
+use crate::control::{Bell, Notice};
 use crate::verbs::{Device, DeviceEvent, DeviceKind};
-use crate::worker::Notice;
 use crate::{
     Engine, Error, ErrorKind, Event, Listener, PeerId, PeerOptions, Result, Worker, WorkerOptions,
 };

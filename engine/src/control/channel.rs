@@ -11,9 +11,9 @@ use bellpull_providers::error;
 
 use super::listener::Porch;
 use super::pulse::{Pulse, Verdict};
-use super::{Frame, Nonces, Role, Subscriptions, Watched, subscriptions};
+use super::{Inbox, Nonces, Notice, Role, Subscriptions, Watched, subscriptions};
 use crate::engine::Shared;
-use crate::worker::{Inbox, Notice};
+use crate::wire::Frame;
 use crate::{Error, ErrorKind, PeerId, Result, lock};
 
 /// The longest message between peers.

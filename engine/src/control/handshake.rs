@@ -12,7 +12,7 @@ use bellpull_providers::error;
 use hmac::{Hmac, KeyInit, Mac};
 use sha2::Sha256;
 
-use super::{Frame, Protocol, Protocols};
+use crate::wire::{Frame, Protocol, Protocols};
 use crate::{Error, Result, Secret};
 
 #[derive(Clone, Copy, Debug)]

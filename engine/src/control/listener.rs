@@ -12,9 +12,9 @@ use bellpull_providers::error;
 use nix::poll::{PollFd, PollFlags, ppoll};
 use nix::sys::socket::{self, Backlog};
 
-use super::{Bell, Channel, Frame, Nonces, SpareDescriptor, Watched};
+use super::{Bell, Channel, Nonces, SpareDescriptor, Watched};
 use crate::engine::{FOR_EVER, Shared};
-use crate::worker::Offer;
+use crate::wire::{Frame, Offer};
 use crate::{Engine, Error, ListenOptions, Result, Secret, lock};
 
 /// The most clients in mid-handshake. One more ousts the oldest.

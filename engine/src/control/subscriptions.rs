@@ -7,10 +7,11 @@
 use std::collections::{HashMap, HashSet, VecDeque};
 use std::sync::{Arc, Mutex, Weak};
 
-use super::{Channel, Frame};
+use super::Channel;
 use crate::engine::Shared;
 use crate::lock;
 use crate::memory::{Import, WeakMap};
+use crate::wire::Frame;
 
 /// The number of every question that is asked here. A worker numbers its own from 1.
 pub(super) const QUESTION: u64 = 0;

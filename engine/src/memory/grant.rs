@@ -8,10 +8,11 @@ use std::time::Instant;
 
 use bellpull_providers::{error, record};
 
-use super::{Key, Store, register_strict_or_relaxed};
-use crate::control::{Channel, Frame};
+use super::{Store, register_strict_or_relaxed};
+use crate::control::Channel;
 use crate::share::{Lease, Loan};
 use crate::verbs::{Access, Atomicity, Registration};
+use crate::wire::{Frame, Key};
 use crate::{Engine, Result, lock};
 
 /// The longest name of a key, in bytes.

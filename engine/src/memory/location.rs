@@ -8,10 +8,10 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicPtr, Ordering};
 
-use super::Key;
 use crate::lock;
 use crate::os::Process;
 use crate::verbs::DmaBuf;
+use crate::wire::Key;
 
 /// One byte of memory, under the same name however it is reached.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

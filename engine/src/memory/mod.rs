@@ -1,7 +1,6 @@
 //! Memory that takes part in transfers, and the keys to it.
 
 mod grant;
-mod key;
 mod location;
 mod lock;
 mod remote;
@@ -15,7 +14,6 @@ use bellpull_providers::{error, select};
 
 pub use grant::Grant;
 pub(crate) use grant::Grants;
-pub(crate) use key::Key;
 pub(crate) use location::{Listing, Location};
 pub(crate) use lock::{Holder, Lock, Locks};
 pub use remote::RemoteKey;

@@ -6,11 +6,11 @@ use std::sync::{Arc, Mutex};
 
 use bellpull_providers::error;
 
-use super::Key;
 use super::weak_map::WeakMap;
 use crate::control::Subscriptions;
 use crate::share::Attachment;
 use crate::verbs::{Access, Remote};
+use crate::wire::Key;
 use crate::{Engine, Error, Result, lock};
 
 /// The right to use a range of a peer's memory, which is addressed by offset from 0.

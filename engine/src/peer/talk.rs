@@ -6,9 +6,10 @@ use std::time::{Duration, Instant};
 use bellpull_providers::error;
 
 use super::Peer;
-use crate::control::{Channel, Frame, MAX_MESSAGE};
-use crate::memory::{Grants, Import, Key};
+use crate::control::{Channel, MAX_MESSAGE};
+use crate::memory::{Grants, Import};
 use crate::share::Attachment;
+use crate::wire::{Frame, Key};
 use crate::worker::Link;
 use crate::{Error, Path, RemoteKey, Result};
 

@@ -10,7 +10,8 @@ use super::owner::LeaseGuard;
 use super::{Mapping, Owners, Segment};
 use crate::Result;
 use crate::engine::Shared;
-use crate::memory::{Import, Key};
+use crate::memory::Import;
+use crate::wire::Key;
 
 /// A key's range, mapped in this process. The mappings come first, so that they are dropped before
 /// the lease is released.

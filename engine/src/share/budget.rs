@@ -10,7 +10,7 @@ use bellpull_providers::{error, limits};
 
 use super::huge;
 use crate::Result;
-use crate::memory::Key;
+use crate::wire::Key;
 
 /// The mappings that the keys of all this process's engines may be using, in the low half, and the
 /// process's id in the high half. A forked child inherits none of them, so it counts from 0.

@@ -20,8 +20,9 @@ use super::socket::{self, Packet};
 use super::wire::{LeaseId, MAX_PACKET, Message, ONLY_LEASE, Reply};
 use crate::control::Watched;
 use crate::engine::Shared;
-use crate::memory::{Import, Key, WeakMap};
+use crate::memory::{Import, WeakMap};
 use crate::os::Process;
+use crate::wire::Key;
 use crate::{Error, Result, lock};
 
 /// The most requests that an owner may have left unanswered, as a stopped one does.

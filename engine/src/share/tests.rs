@@ -14,8 +14,8 @@ use super::borrower::MAX_UNSENT_REPLIES;
 use super::socket::{self, Packet};
 use super::wire::{MAX_PACKET, Message};
 use super::{Mapping, Segment};
-use crate::memory::Key;
 use crate::verbs::Region;
+use crate::wire::Key;
 use crate::{
     Access, Engine, EngineOptions, ErrorKind, Grant, Memory, MemoryOptions, Path, PeerId,
     PeerOptions, RemoteKey, Worker,

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use bellpull_providers::record;
 
-use super::note::{Note, Step};
+use crate::wire::{Note, Step};
 use crate::{Event, Listener, Peer, PeerId, PeerOptions, Result, Server, Worker, WorkerOptions};
 
 /// Room for clients that are not, or not yet, ranks.

@@ -9,9 +9,9 @@ use nix::errno::Errno;
 use super::hub::{Hub, SPARE_PEERS};
 use super::launcher::Place;
 use super::member::Member;
-use super::note::{Note, Step};
 use super::{Team, TeamOptions};
 use crate::engine::FOR_EVER;
+use crate::wire::{Note, Step};
 use crate::{
     Engine, Error, ErrorKind, ListenOptions, PeerId, PeerOptions, Result, Secret, Server, Worker,
     WorkerOptions,

@@ -6,7 +6,7 @@ use std::time::Duration;
 use bellpull_providers::error;
 
 use super::join::team_failed;
-use super::note::{Note, Step};
+use crate::wire::{Note, Step};
 use crate::{Error, ErrorKind, Memory, Peer, PeerId, PeerOptions, Result, Server, Worker};
 
 pub(super) struct Member {

@@ -7,7 +7,6 @@ mod hub;
 mod join;
 pub(crate) mod launcher;
 mod member;
-pub(crate) mod note;
 mod venue;
 
 use std::fmt;
@@ -17,7 +16,7 @@ use std::time::Duration;
 use bellpull_providers::error;
 
 use self::member::Member;
-use self::note::Step;
+use crate::wire::Step;
 use crate::{
     Access, Grant, Memory, MemoryOptions, Peer, PeerOptions, RemoteKey, Result, Signal, Worker,
 };

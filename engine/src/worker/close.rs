@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use bellpull_providers::{error, world};
 
-use super::{Link, PeerId, Worker};
-use crate::Result;
+use super::{Link, Worker};
+use crate::{PeerId, Result};
 
 /// The longest that a close waits for the peer's own operations to end.
 const LINGER: Duration = Duration::from_millis(500);

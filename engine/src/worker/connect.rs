@@ -7,9 +7,10 @@ use std::time::Instant;
 use bellpull_providers::{error, world};
 
 use super::link::State;
-use super::{Offer, PeerId, Worker, pairing};
-use crate::control::{Channel, Frame, Nonces, Protocols, Role, dial};
-use crate::{Incoming, PeerOptions, Result};
+use super::{Worker, pairing};
+use crate::control::{Channel, Nonces, Role, dial};
+use crate::wire::{Frame, Offer, Protocols};
+use crate::{Incoming, PeerId, PeerOptions, Result};
 
 impl Worker {
     /// Connects to a [`Listener`](crate::Listener), at an address such as `server:7471`.

@@ -8,12 +8,11 @@ use bellpull_providers::{error, world};
 
 use super::lane::Lane;
 use super::link::{FETCHED, Mailbox, State, Switch};
-use super::offer::{LaneOffer, MAX_LANES};
-use super::{Link, Offer, PeerId, Worker, pairing, wake};
-use crate::control::Protocols;
+use super::{Link, Worker, pairing, wake};
 use crate::memory::{Holder, register_strict_or_relaxed};
 use crate::verbs::{Access, Connection, QpOptions, Region};
-use crate::{PeerOptions, Result, lock};
+use crate::wire::{LaneOffer, MAX_LANES, Offer, Protocols};
+use crate::{PeerId, PeerOptions, Result, lock};
 
 impl Worker {
     pub(super) fn count_lanes(&self, options: &PeerOptions) -> Result<usize> {
@@ -53,7 +52,7 @@ impl Worker {
             // So that a link's first operation need not allocate, to enter it in this list.
             self.active.reserve(self.links.len() - self.active.len());
         }
-        let id = PeerId(u64::from(CREATED.fetch_add(1, Ordering::Relaxed)) << 32 | index as u64);
+        let id = PeerId::new(CREATED.fetch_add(1, Ordering::Relaxed), index);
         let link = &mut self.links[index];
         (link.id, link.state, link.path) = (id, State::Offered, self.engine.shared.path);
         link.name = format!("peer {index}");

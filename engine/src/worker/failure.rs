@@ -11,9 +11,9 @@ use bellpull_providers::error;
 
 use super::lane::Lane;
 use super::link::State;
-use super::{Event, PeerId, Worker};
+use super::{Event, Worker};
 use crate::verbs::{self, PortState, QpId, Status};
-use crate::{Error, ErrorKind, lock};
+use crate::{Error, ErrorKind, PeerId, lock};
 
 /// A link between the two steps.
 pub(super) struct Casualty {

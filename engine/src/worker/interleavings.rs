@@ -3,51 +3,17 @@
 //! The wait loop and the inboxes are the real ones, over loom's primitives. Only the eventfd and the
 //! worker's devices are stand-ins.
 
-use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-pub(super) use loom::sync::Mutex;
-pub(super) use loom::sync::atomic::AtomicBool;
 use loom::sync::atomic::AtomicU32;
 use loom::thread;
 
-use super::PeerId;
-use super::inbox::{Inbox, Inboxes, Notice};
 use super::sleep::{self, Sleeper};
-use crate::Result;
-
-pub(super) fn lock<T>(mutex: &Mutex<T>) -> loom::sync::MutexGuard<'_, T> {
-    mutex.lock().unwrap()
-}
-
-/// An eventfd. It promises only that silencing acquires what came before each ring that it ends.
-pub(super) struct Bell(AtomicU32);
-
-impl Bell {
-    pub fn new() -> Result<Self> {
-        Ok(Self(AtomicU32::new(0)))
-    }
-
-    pub fn ring(&self) {
-        self.0.fetch_add(1, Release);
-    }
-
-    pub fn silence(&self) {
-        self.0.swap(0, Acquire);
-    }
-
-    fn is_ringing(&self) -> bool {
-        self.0.load(Relaxed) > 0
-    }
-}
-
-impl AsFd for Bell {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        unreachable!("only a real worker sleeps on the descriptor")
-    }
-}
+use crate::PeerId;
+use crate::control::loom_sync::{AtomicBool, Mutex, lock};
+use crate::control::{Inbox, Inboxes, Notice};
 
 /// A worker that sleeps as soon as it has nothing to do, with a completion queue for its device.
 struct TestWorker {
@@ -153,7 +119,7 @@ impl Sleeper for TestWorker {
 fn notices_are_never_slept_through() {
     loom::model(|| {
         let mut worker = TestWorker::new(&Arc::default());
-        let (inbox, peers) = (worker.inbox.clone(), [PeerId(1), PeerId(2)]);
+        let (inbox, peers) = (worker.inbox.clone(), [PeerId::new(0, 1), PeerId::new(0, 2)]);
         let tell = move || peers.into_iter().for_each(|peer| inbox.tell(Notice::Channel(peer)));
         worker.wait_beside(tell, |worker| worker.heard == peers);
     });

@@ -6,14 +6,15 @@ use std::sync::{Arc, Mutex};
 
 use bellpull_providers::error;
 
+use super::Statistics;
 use super::atomic_order::KeyId;
 use super::failure::Silence;
 use super::lane::Lane;
-use super::{Inbox, Notice, Offer, PeerId, Statistics};
-use crate::control::{Channel, Protocol};
+use crate::control::{Channel, Inbox, Notice};
 use crate::memory::Holder;
 use crate::verbs::{Region, Registration};
-use crate::{Error, Path, Result, lock};
+use crate::wire::{Offer, Protocol};
+use crate::{Error, Path, PeerId, Result, lock};
 
 /// The places in a mailbox. The peer writes how many wakes it has room for, and proofs read that
 /// word at the peer into the one that nobody looks at. The next is the source of this end's count.
@@ -113,7 +114,7 @@ impl Link {
     pub fn vacant() -> Self {
         Self {
             // No id has this index.
-            id: PeerId(u64::MAX),
+            id: PeerId::NONE,
             direct_for: 0,
             posted_for: 0,
             operations: 0,

@@ -6,12 +6,10 @@ mod close;
 mod connect;
 mod establish;
 mod failure;
-mod inbox;
 #[cfg(all(test, loom))]
 mod interleavings;
 mod lane;
 mod link;
-mod offer;
 mod pairing;
 mod post;
 mod progress;
@@ -28,10 +26,8 @@ use std::time::{Duration, Instant};
 
 use bellpull_providers::error;
 
-pub(crate) use inbox::{Inbox, Inboxes, Notice};
 pub(crate) use lane::Guard;
 pub(crate) use link::Link;
-pub(crate) use offer::Offer;
 pub(crate) use post::Post;
 pub(crate) use rail::Rail;
 pub use slots::{Counter, Request};
@@ -44,7 +40,7 @@ use self::failure::Casualty;
 use self::slots::Slots;
 use self::wait::Sleep;
 use self::wake::Wakes;
-use crate::{Engine, Error, Peer, Result, WorkerOptions};
+use crate::{Engine, Error, Peer, PeerId, Result, WorkerOptions};
 
 /// One thread's means of reaching peers.
 ///
@@ -81,18 +77,6 @@ pub struct Worker {
     loopback: Option<PeerId>,
     max_peers: usize,
     pub(crate) engine: Engine,
-}
-
-/// Names a connection to its [`Worker`]. One that is stale, or from another worker, is refused.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct PeerId(u64);
-
-impl PeerId {
-    /// A small number that no other open peer of its worker has. It suits a table.
-    #[inline(always)]
-    pub fn index(self) -> usize {
-        self.0 as u32 as usize
-    }
 }
 
 /// Something that [`Worker::next_event`] reports. Its subject may have been dealt with since.

@@ -6,8 +6,7 @@
 
 use std::cmp::Reverse;
 
-use super::offer::{MAX_LANES, Offer};
-use crate::control::{PAIRING_BY_SUBNET, Protocol};
+use crate::wire::{MAX_LANES, Offer, PAIRING_BY_SUBNET, Protocol};
 
 /// How many queue pairs a server with so many `devices` makes for a client. Each of the client's
 /// should find a partner in its plane, and those that are left over are destroyed.
@@ -77,10 +76,9 @@ mod tests {
 
     use proptest::prelude::*;
 
-    use super::super::offer::LaneOffer;
     use super::*;
-    use crate::control::Protocols;
     use crate::verbs::{Endpoint, Mtu, Remote};
+    use crate::wire::{LaneOffer, Protocols};
 
     const BY_SUBNET: Protocol = Protocol { version: 1, features: PAIRING_BY_SUBNET };
 

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use bellpull_providers::world;
 
-use super::{Inbox, Inboxes};
+use crate::control::{Inbox, Inboxes};
 
 /// After this long a poller yields between polls, in case what it waits for needs its core.
 const YIELD_AFTER: Duration = Duration::from_micros(20);

@@ -11,7 +11,8 @@ use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags};
 use nix::sys::timerfd::{ClockId, Expiration, TimerFd, TimerFlags, TimerSetTimeFlags};
 
 use super::sleep::{self, Sleeper};
-use super::{Counter, Ended, Inbox, Inboxes, Rail, Request, SlotId, Worker};
+use super::{Counter, Ended, Rail, Request, SlotId, Worker};
+use crate::control::{Inbox, Inboxes};
 use crate::engine::{FOR_EVER, Shared};
 use crate::verbs::{AtomicWord, CompletionQueue};
 use crate::{Error, Memory, Outcome, Result};

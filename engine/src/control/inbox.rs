@@ -7,7 +7,7 @@ use std::sync::{Arc, Weak};
 use std::sync::{Mutex, atomic::AtomicBool};
 
 #[cfg(all(test, loom))]
-use super::interleavings::{AtomicBool, Bell, Mutex, lock};
+use super::loom_sync::{AtomicBool, Bell, Mutex, lock};
 use crate::{PeerId, Result, verbs};
 #[cfg(not(all(test, loom)))]
 use crate::{control::Bell, lock};
@@ -25,7 +25,7 @@ pub(crate) enum Notice {
 }
 
 #[derive(Default)]
-pub(super) struct Mail {
+pub struct Mail {
     pub peers: BTreeSet<PeerId>,
     pub devices: Vec<(usize, verbs::DeviceEvent)>,
 }
@@ -33,7 +33,7 @@ pub(super) struct Mail {
 pub(crate) struct Inbox {
     waiting: AtomicBool,
     mail: Mutex<Mail>,
-    pub(super) bell: Bell,
+    pub bell: Bell,
 }
 
 impl Inbox {
@@ -61,22 +61,22 @@ impl Inbox {
 
     /// From the worker itself: has its next progress see to the wakes that it owes, in case it
     /// never sleeps.
-    pub(super) fn remind(&self) {
+    pub fn remind(&self) {
         self.waiting.store(true, Ordering::Relaxed);
     }
 
     #[inline(always)]
-    pub(super) fn has_mail(&self) -> bool {
+    pub fn has_mail(&self) -> bool {
         self.waiting.load(Ordering::Relaxed)
     }
 
     /// The events of one device that have yet to be collected.
-    pub(super) fn device_events(&self, device: usize) -> Vec<verbs::DeviceEvent> {
+    pub fn device_events(&self, device: usize) -> Vec<verbs::DeviceEvent> {
         let mail = lock(&self.mail);
         mail.devices.iter().filter(|(index, _)| *index == device).map(|&(_, event)| event).collect()
     }
 
-    pub(super) fn collect(&self) -> Mail {
+    pub fn collect(&self) -> Mail {
         self.waiting.swap(false, Ordering::Acquire);
         std::mem::take(&mut lock(&self.mail))
     }
@@ -112,7 +112,7 @@ impl List {
 }
 
 impl Inboxes {
-    pub(super) fn create(&self) -> Result<Arc<Inbox>> {
+    pub fn create(&self) -> Result<Arc<Inbox>> {
         let inbox =
             Arc::new(Inbox { waiting: false.into(), mail: Mutex::default(), bell: Bell::new()? });
         lock(&self.0).all.add(&inbox);
@@ -123,14 +123,14 @@ impl Inboxes {
         lock(&self.0).all.0.iter().filter_map(Weak::upgrade).for_each(|inbox| inbox.tell(notice));
     }
 
-    pub(super) fn add_sleeper(&self, inbox: &Arc<Inbox>) {
+    pub fn add_sleeper(&self, inbox: &Arc<Inbox>) {
         let mut lists = lock(&self.0);
         lists.sleepers.add(inbox);
         lists.muted.wake(inbox);
     }
 
     /// Whether anyone sleeps on a word. If not, `inbox` is woken when someone does.
-    pub(super) fn has_sleepers(&self, inbox: &Arc<Inbox>) -> bool {
+    pub fn has_sleepers(&self, inbox: &Arc<Inbox>) -> bool {
         let mut lists = lock(&self.0);
         if lists.sleepers.0.is_empty() {
             lists.muted.add(inbox);
@@ -138,7 +138,7 @@ impl Inboxes {
         !lists.sleepers.0.is_empty()
     }
 
-    pub(super) fn wake_sleepers(&self, awake: &Arc<Inbox>) {
+    pub fn wake_sleepers(&self, awake: &Arc<Inbox>) {
         lock(&self.0).sleepers.wake(awake);
     }
 }

@@ -2,8 +2,8 @@
 
 use bellpull_providers::record::{Format, Reader, Writer};
 
+use super::MAX_DEVICES;
 use crate::Result;
-use crate::engine::MAX_DEVICES;
 use crate::verbs::{Access, Remote};
 
 const FORMAT: Format = Format { kind: 2, version: 1, name: "key" };

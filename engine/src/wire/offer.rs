@@ -2,14 +2,13 @@
 
 use bellpull_providers::record::{Format, Reader, Writer};
 
+use super::{MAX_DEVICES, Protocols};
 use crate::Result;
-use crate::control::Protocols;
-use crate::engine::MAX_DEVICES;
 use crate::verbs::{Endpoint, Remote};
 
 const FORMAT: Format = Format { kind: 3, version: 1, name: "connection record" };
 /// The most queue pairs between two workers.
-pub(super) const MAX_LANES: usize = 16;
+pub(crate) const MAX_LANES: usize = 16;
 
 const PLACES_BEFORE_ACK: u8 = 1 << 0;
 

@@ -1,0 +1,41 @@
+//! What an inbox is built from in the loom tests: loom's primitives, and a model of an eventfd.
+
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+
+pub(crate) use loom::sync::Mutex;
+pub(crate) use loom::sync::atomic::AtomicBool;
+use loom::sync::atomic::AtomicU32;
+
+use crate::Result;
+
+pub(crate) fn lock<T>(mutex: &Mutex<T>) -> loom::sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap()
+}
+
+/// An eventfd. It promises only that silencing acquires what came before each ring that it ends.
+pub(crate) struct Bell(AtomicU32);
+
+impl Bell {
+    pub fn new() -> Result<Self> {
+        Ok(Self(AtomicU32::new(0)))
+    }
+
+    pub fn ring(&self) {
+        self.0.fetch_add(1, Release);
+    }
+
+    pub fn silence(&self) {
+        self.0.swap(0, Acquire);
+    }
+
+    pub fn is_ringing(&self) -> bool {
+        self.0.load(Relaxed) > 0
+    }
+}
+
+impl AsFd for Bell {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        unreachable!("only a real worker sleeps on the descriptor")
+    }
+}

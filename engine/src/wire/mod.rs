@@ -1,0 +1,19 @@
+//! The records that engines exchange, and their encodings. `docs/formats.md` defines the bytes.
+//!
+//! Nothing here does I/O or keeps state. The records of shared memory and of pools never leave
+//! their host, and are defined beside their only users.
+
+mod frame;
+mod key;
+mod note;
+mod offer;
+mod protocol;
+
+pub(crate) use frame::Frame;
+pub(crate) use key::Key;
+pub(crate) use note::{Note, Step};
+pub(crate) use offer::{LaneOffer, MAX_LANES, Offer};
+pub(crate) use protocol::{PAIRING_BY_SUBNET, Protocol, Protocols};
+
+/// The most devices in one engine, and so entries in one key.
+pub(crate) const MAX_DEVICES: usize = 8;
