@@ -1,15 +1,19 @@
 //! The list of providers, as the data path sees it: enums, so that calls can be inlined.
 //!
-//! NIC providers are inlined into the caller. The others are reached through a call, since that is
-//! nothing beside their other costs, and each call site then stays small.
+//! The providers of NICs are inlined into the caller. The others are reached through a call, which
+//! is nothing beside their other costs and keeps each call site small.
+//!
+//! No `match` here has a default arm, so the compiler shows where a new provider must be added.
 
 use std::os::fd::BorrowedFd;
 use std::time::Duration;
 
 use crate::dump::Dump;
-use crate::hint::{apart, cold};
-use crate::provider::{CompletionRing, Cqe, Handle, NewQp, Path, Queue, Quick, WorkQueues, Wqe};
-use crate::trace::{self, Place};
+use crate::hint::{cold, out_of_line};
+use crate::provider::{
+    CompletionRing, Cqe, FastPoll, Handle, NewQp, Path, Queue, RingCursor, WorkQueues, Wqe,
+};
+use crate::trace;
 use crate::verbs::{Data, QpId, QueueLimits, Status};
 use crate::{Result, bnxt, mlx5, rxe, soft};
 
@@ -50,24 +54,26 @@ macro_rules! dispatch_inline {
         match $self {
             Self::Mlx5($provider) => $call,
             Self::Bnxt($provider) => $call,
-            _ => {
-                // Or the caller's loop would keep to the registers that survive a call.
+            Self::Rxe(_) | Self::Soft(_) | Self::Traced(_) => {
+                // Without this hint, the compiler would confine the caller's loop to the registers
+                // that survive a call.
                 cold();
-                dispatch_inline!(@apart $($data)?, dispatch!($self, $provider => $call))
+                dispatch_inline!(@out_of_line $($data)?, dispatch!($self, $provider => $call))
             }
         }
     };
-    (@apart $data:ident, $call:expr) => {
-        $data.apart(move |$data| $call)
+    (@out_of_line $data:ident, $call:expr) => {
+        $data.out_of_line(move |$data| $call)
     };
-    (@apart, $call:expr) => {
-        apart(move || $call)
+    (@out_of_line, $call:expr) => {
+        out_of_line(move || $call)
     };
 }
 
 impl AnyWorkQueues {
-    /// Whether `ring_send` is harmless now. An mlx5 doorbell repeats the start of a WQE that the
-    /// NIC has not yet heard of, so there must be one. The others only give the ring's tail.
+    /// Whether `ring_send` may be called now. An mlx5 doorbell carries the first bytes of a WQE
+    /// that the NIC has not yet been told of, so there must be such a WQE. The other doorbells only
+    /// carry the producer index, and repeating one is harmless.
     #[inline]
     pub fn may_ring_send(&self) -> bool {
         match self {
@@ -111,8 +117,12 @@ impl WorkQueues for AnyWorkQueues {
         dispatch!(self, queues => queues.status_of_flushed(position))
     }
 
-    fn place(&self, queue: Queue) -> Option<Place> {
-        dispatch!(self, queues => queues.place(queue))
+    fn stops_dma_in_error_state(&self) -> bool {
+        dispatch!(self, queues => queues.stops_dma_in_error_state())
+    }
+
+    fn cursor(&self, queue: Queue) -> Option<RingCursor> {
+        dispatch!(self, queues => queues.cursor(queue))
     }
 
     fn dump(&self, to: &mut Dump) {
@@ -130,11 +140,11 @@ impl CompletionRing for AnyCompletionRing {
     }
 
     #[inline(always)]
-    fn quick(&mut self) -> Quick {
+    fn poll_fast(&mut self) -> FastPoll {
         match self {
-            Self::Mlx5(ring) => ring.quick(),
-            Self::Bnxt(ring) => ring.quick(),
-            _ => Quick::Other,
+            Self::Mlx5(ring) => ring.poll_fast(),
+            Self::Bnxt(ring) => ring.poll_fast(),
+            Self::Rxe(_) | Self::Soft(_) | Self::Traced(_) => FastPoll::Other,
         }
     }
 
@@ -159,8 +169,8 @@ impl CompletionRing for AnyCompletionRing {
         dispatch!(self, ring => ring.sleep(timeout))
     }
 
-    fn place(&self) -> Option<Place> {
-        dispatch!(self, ring => ring.place())
+    fn cursor(&self) -> Option<RingCursor> {
+        dispatch!(self, ring => ring.cursor())
     }
 
     fn dump(&self, to: &mut Dump) {

@@ -16,5 +16,5 @@ pub fn discover(root: &Path) -> Vec<(String, Option<Error>)> {
 
 /// A NIC's completion ring: its start, its length, and the offset and length of the next entry.
 pub fn completion_ring(cq: &CompletionQueue) -> Option<(*mut u8, usize, usize, usize)> {
-    cq.place().map(|place| (place.ring.cast_mut(), place.len, place.next, place.longest))
+    cq.cursor().map(|cursor| (cursor.ring.cast_mut(), cursor.len, cursor.next, cursor.longest))
 }

@@ -12,16 +12,16 @@ use std::time::Duration;
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, ppoll};
 
+use crate::decode::Format;
 use crate::dispatch::{AnyCompletionRing, AnyWorkQueues};
 use crate::dump::Dump;
-use crate::trace::Place;
 use crate::verbs::{
     Access, Capabilities, CqId, Data, DeviceEvent, Fault, Gid, GidEntry, Mtu, Operation, Port,
     QpId, QueueLimits, Remote, Status,
 };
 use crate::{Error, Result};
 
-/// A device's name for one of its objects.
+/// The kernel's or the device's handle for one of its objects: a PD, MR, CQ or QP.
 pub(crate) type Handle = u32;
 
 /// What opening a device yields.
@@ -58,7 +58,7 @@ pub(crate) trait Control: Debug + Send + Sync {
         memory: Memory<'_>,
         iova: u64,
         access: Access,
-    ) -> Result<Keys>;
+    ) -> Result<MrKeys>;
     fn deregister(&self, registration: Handle) -> Result<()>;
 
     /// RESET to INIT, after which receives may be posted.
@@ -96,23 +96,25 @@ pub(crate) trait Provider: Debug + Send + Sync {
 
 /// A completion queue, as its device sees it.
 pub(crate) trait CompletionRing: Send {
-    /// Makes a queue pair in RESET that completes here. Its events will carry `id`, and its
-    /// completions `id.index()`. The device may round `limits` up, but nobody is told.
+    /// Creates a queue pair in RESET whose WRs complete on this queue. Its async events will carry
+    /// `id`, and its CQEs `id.index()`. The device may round `limits` up, which the caller never
+    /// learns.
     fn create_qp(&mut self, pd: Handle, id: QpId, limits: &QueueLimits) -> Result<NewQp>;
 
-    /// The queue pair was destroyed and the ring drained. Its index may now be used again.
+    /// Called once the queue pair is destroyed and its CQEs are drained. Its index may then be
+    /// reused.
     fn forget_qp(&mut self, _id: QpId) {}
 
     /// Takes the next completion.
     fn next(&mut self) -> Option<Cqe>;
 
     /// The common cases of [`next`](Self::next), few enough to be inlined into every poll.
-    fn quick(&mut self) -> Quick {
-        Quick::Other
+    fn poll_fast(&mut self) -> FastPoll {
+        FastPoll::Other
     }
 
-    /// Whether the device has moved packets since this was last asked. Only one that is driven by
-    /// its pollers says so.
+    /// Whether the device has sent or received packets since the last call. Only a device whose
+    /// work is done by the polling thread ever returns true.
     fn is_stirring(&mut self) -> bool {
         false
     }
@@ -121,15 +123,15 @@ pub(crate) trait CompletionRing: Send {
     fn arm(&mut self, solicited_only: bool) -> Result<()>;
 
     /// Where a NIC's next entry lies, for the trace.
-    fn place(&self) -> Option<Place> {
+    fn cursor(&self) -> Option<RingCursor> {
         None
     }
 
     /// Readable once an event has come.
     fn fd(&self) -> BorrowedFd<'_>;
 
-    /// Sleeps until a completion may have come, or for `timeout`. The ring was just found empty.
-    /// Returns what it finds, if it has to look.
+    /// Sleeps until a CQE may have come, or for `timeout`. The caller has just found the ring
+    /// empty. If arming the queue uncovers a CQE, that is returned without sleeping.
     fn sleep(&mut self, timeout: Duration) -> Result<Option<Cqe>> {
         self.arm(false)?;
         // A completion that came before the arming need not raise an event.
@@ -149,9 +151,10 @@ pub(crate) trait CompletionRing: Send {
 
 /// The send and receive queues of a queue pair.
 ///
-/// Each write returns the request's *position*: a number of the provider's choosing that the
-/// request's [`Cqe`] will repeat. Those of outstanding requests differ modulo the queue's count of
-/// positions in [`NewQp`], from each other and from that of the last request to end.
+/// Each write returns the WR's *position*: a number that the provider chooses, usually the WQE
+/// index, and that the WR's [`Cqe`] will repeat. Modulo the queue's count of positions in
+/// [`NewQp`], the positions of the outstanding WRs must differ from each other and from that of the
+/// WR that retired last.
 pub(crate) trait WorkQueues: Send {
     /// The queue pair has reached RTS.
     fn connected(&mut self, _path: &Path) {}
@@ -164,7 +167,7 @@ pub(crate) trait WorkQueues: Send {
     /// `data` must be within those limits too, and its memory must live until the request ends.
     unsafe fn write_send(&mut self, wqe: Wqe, data: Data<'_>) -> u32;
 
-    /// Rings the doorbell for the requests written since it last rang. There is at least one.
+    /// Rings the doorbell for the WQEs written since the last doorbell. There must be at least one.
     fn ring_send(&mut self);
 
     /// Writes one request and rings for it.
@@ -188,11 +191,17 @@ pub(crate) trait WorkQueues: Send {
     unsafe fn post_receive(&mut self, data: Data<'_>, len: u32) -> u32;
 
     /// Where a NIC's next entry will lie, for the trace.
-    fn place(&self, _queue: Queue) -> Option<Place> {
+    fn cursor(&self, _queue: Queue) -> Option<RingCursor> {
         None
     }
 
-    /// How the send request at `position` really ended, which the device reported as flushed.
+    /// Whether the device has finished with the memory of every WR by the time that the move to the
+    /// error state returns. If not, only destroying the queue pair makes that memory safe to reuse.
+    fn stops_dma_in_error_state(&self) -> bool {
+        true
+    }
+
+    /// The real status of the send WR at `position`, which the device reported as flushed.
     fn status_of_flushed(&self, _position: u32) -> Status {
         Status::Flushed
     }
@@ -208,11 +217,25 @@ pub(crate) enum Memory<'a> {
     DmaBuf { fd: BorrowedFd<'a>, offset: u64, len: usize },
 }
 
+/// What registering an MR returns.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Keys {
+pub(crate) struct MrKeys {
     pub handle: Handle,
-    pub local: u32,
-    pub remote: u32,
+    pub lkey: u32,
+    pub rkey: u32,
+}
+
+/// A NIC's ring, and how far the driver has come in it.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct RingCursor {
+    pub format: Format,
+    pub ring: *const u8,
+    /// The ring's size in bytes.
+    pub len: usize,
+    /// Where the next entry starts, in bytes.
+    pub next: usize,
+    /// The most bytes that an entry takes.
+    pub longest: usize,
 }
 
 pub(crate) struct NewQp {
@@ -296,8 +319,8 @@ impl Wqe {
     }
 }
 
-/// The device's word that a request has ended, and with it the unsignaled ones before it in the same
-/// queue. None of it is trusted.
+/// A CQE, in terms common to all vendors. It ends one WR, and with it the unsignaled WRs before
+/// that one in the same queue. No field is trusted.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Cqe {
     /// The [`QpId::index`] of the queue pair.
@@ -306,9 +329,9 @@ pub(crate) struct Cqe {
     pub kind: CqeKind,
 }
 
-/// What a glance at a completion ring shows.
+/// What the inlined part of a poll finds in a completion ring.
 #[derive(Clone, Copy, Debug)]
-pub(crate) enum Quick {
+pub(crate) enum FastPoll {
     Empty,
     /// A [`Cqe`] of the kind [`CqeKind::Sent`], which has been taken.
     Sent {

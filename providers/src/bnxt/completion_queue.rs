@@ -34,8 +34,9 @@ use super::tracker::Tracker;
 use crate::dump::Dump;
 use crate::mmio::barrier;
 use crate::pages::Pages;
-use crate::provider::{CompletionRing, Control, Cqe, CqeKind, Handle, NewQp, Queue, Quick};
-use crate::trace::Place;
+use crate::provider::{
+    CompletionRing, Control, Cqe, CqeKind, FastPoll, Handle, NewQp, Queue, RingCursor,
+};
 use crate::uverbs::{Channel, Inbox};
 use crate::verbs::{CqId, QpId, QueueLimits, Status};
 use crate::{Result, error};
@@ -256,20 +257,20 @@ impl CompletionRing for Cq {
     }
 
     #[inline(always)]
-    fn quick(&mut self) -> Quick {
+    fn poll_fast(&mut self) -> FastPoll {
         let Some(entry) = self.peek() else {
-            return if self.failed.is_empty() { Quick::Empty } else { Quick::Other };
+            return if self.failed.is_empty() { FastPoll::Empty } else { FastPoll::Other };
         };
         if entry.kind() != cqe_type::REQ || entry.status() != req_status::OK {
-            return Quick::Other;
+            return FastPoll::Other;
         }
         let (id, reported) = entry.progress();
         let passed = self.tracker(id).and_then(|tracker| tracker.pass_quickly(reported));
-        let Some((position, spent)) = passed else { return Quick::Other };
+        let Some((position, spent)) = passed else { return FastPoll::Other };
         if spent {
             self.consume();
         }
-        Quick::Sent { qp: id.tag(), position }
+        FastPoll::Sent { qp: id.tag(), position }
     }
 
     fn next(&mut self) -> Option<Cqe> {
@@ -312,8 +313,8 @@ impl CompletionRing for Cq {
         Ok(())
     }
 
-    fn place(&self) -> Option<Place> {
-        Some(self.cursor.place())
+    fn cursor(&self) -> Option<RingCursor> {
+        Some(self.cursor.for_trace())
     }
 
     fn fd(&self) -> BorrowedFd<'_> {

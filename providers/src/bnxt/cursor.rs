@@ -6,7 +6,7 @@
 use bellpull_hw_specs::bnxt::{CQE_PHASE, CqBase, DB_EPOCH};
 
 use crate::decode::Format;
-use crate::trace::Place;
+use crate::provider::RingCursor;
 
 pub(super) struct Cursor {
     entry: *const CqBase,
@@ -60,10 +60,10 @@ impl Cursor {
         self.index_of(self.entry) | self.epoch
     }
 
-    pub fn place(&self) -> Place {
+    pub fn for_trace(&self) -> RingCursor {
         let longest = size_of::<CqBase>();
         let (len, next) = (self.entries as usize * longest, self.entry.addr() - self.start.addr());
-        Place { format: Format::BnxtCqe, ring: self.start.cast(), len, next, longest }
+        RingCursor { format: Format::BnxtCqe, ring: self.start.cast(), len, next, longest }
     }
 
     /// Moves to the next entry, and tells whether it must now be settled.

@@ -15,8 +15,7 @@ use crate::dispatch::AnyWorkQueues;
 use crate::dump::Dump;
 use crate::os::page_size;
 use crate::pages::Pages;
-use crate::provider::{Handle, NewQp, Path, Queue, WorkQueues, Wqe};
-use crate::trace::Place;
+use crate::provider::{Handle, NewQp, Path, Queue, RingCursor, WorkQueues, Wqe};
 use crate::verbs::{Data, QpId, QueueLimits};
 
 pub(crate) struct Queues {
@@ -105,10 +104,10 @@ impl WorkQueues for Queues {
         position
     }
 
-    fn place(&self, queue: Queue) -> Option<Place> {
+    fn cursor(&self, queue: Queue) -> Option<RingCursor> {
         Some(match queue {
-            Queue::Send => self.send.place(),
-            Queue::Receive => self.receive.place(),
+            Queue::Send => self.send.cursor(),
+            Queue::Receive => self.receive.cursor(),
         })
     }
 

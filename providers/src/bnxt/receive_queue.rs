@@ -7,7 +7,7 @@ use super::shape::ReceiveShape;
 use crate::decode::Format;
 use crate::dump::Dump;
 use crate::pages::Pages;
-use crate::trace::Place;
+use crate::provider::RingCursor;
 use crate::verbs::Data;
 
 pub(super) struct ReceiveQueue {
@@ -33,10 +33,10 @@ impl ReceiveQueue {
     }
 
     /// Where the next WQE will lie.
-    pub fn place(&self) -> Place {
+    pub fn cursor(&self) -> RingCursor {
         let (len, longest) = (self.shape.bytes(), self.shape.stride);
         let next = self.next as usize * longest;
-        Place { format: Format::BnxtWqe, ring: self.ring, len, next, longest }
+        RingCursor { format: Format::BnxtWqe, ring: self.ring, len, next, longest }
     }
 
     /// Writes a WQE, and returns its place in the ring, which its completion will repeat.

@@ -13,9 +13,8 @@ use super::table::Table;
 use crate::decode::Format;
 use crate::dump::Dump;
 use crate::pages::Pages;
-use crate::provider::Wqe;
+use crate::provider::{RingCursor, Wqe};
 use crate::short::copy_short;
-use crate::trace::Place;
 use crate::verbs::{Data, Mtu, Operation};
 
 /// The bytes in which a WQE that might wrap is built.
@@ -74,9 +73,9 @@ impl SendQueue {
     }
 
     /// Where the next WQE will lie.
-    pub fn place(&self) -> Place {
+    pub fn cursor(&self) -> RingCursor {
         let (len, next) = (self.shape.ring_bytes(), (self.index & !EPOCH) as usize * self.unit);
-        Place { format: Format::BnxtWqe, ring: self.ring, len, next, longest: STAGE }
+        RingCursor { format: Format::BnxtWqe, ring: self.ring, len, next, longest: STAGE }
     }
 
     /// Writes a WQE and its entry in the table.
@@ -210,8 +209,8 @@ fn is_atomic(wqe: &Wqe) -> bool {
 #[inline(always)]
 pub(super) unsafe fn write_segments(at: *mut u8, data: Data<'_>) -> usize {
     let mut count = 0;
-    data.for_each_segment(|segment| {
-        let (va_or_pa, l_key) = (segment.address.into(), segment.key.into());
+    data.for_each_sge(|segment| {
+        let (va_or_pa, l_key) = (segment.address.into(), segment.lkey.into());
         let entry = Sge { va_or_pa, l_key, size: segment.len.into() };
         // SAFETY: the caller's promise.
         unsafe { at.cast::<Sge>().add(count).write(entry) };

@@ -14,7 +14,7 @@ use super::shape::{ReceiveShape, Rules, SendShape};
 use super::tracker::Tracker;
 use crate::pages::Pages;
 use crate::provider::Wqe;
-use crate::verbs::{Data, Mtu, Operation, QpId, QueueLimits, Remote, Segment};
+use crate::verbs::{self, Data, Mtu, Operation, QpId, QueueLimits, Remote};
 
 const DEPTH: u32 = 7;
 const MTU: u32 = 1024;
@@ -79,10 +79,15 @@ impl Bench {
         let remote = Remote { address: u64::from(number) << 20, key: !number };
         let segments: Vec<_> = match body {
             Body::Inline(_) => Vec::new(),
-            Body::Gather(lens) => lens.iter().map(|&len| Segment::owned(9, len, number)).collect(),
+            Body::Gather(lens) => {
+                lens.iter().map(|&len| verbs::Sge::owned(9, len, number)).collect()
+            }
         };
-        let entry =
-            |s: &Segment<'_>| Sge { va_or_pa: 9.into(), l_key: s.key.into(), size: s.len.into() };
+        let entry = |s: &verbs::Sge<'_>| Sge {
+            va_or_pa: 9.into(),
+            l_key: s.lkey.into(),
+            size: s.len.into(),
+        };
         let (data, len, expected) = match body {
             Body::Inline(bytes) => (Data::Inline(bytes), bytes.len() as u32, bytes.clone()),
             Body::Gather(lens) => {
@@ -223,7 +228,7 @@ fn a_fetch_add_has_its_operand_in_the_swap_field() {
     let mut bench = Bench::new(false, false, false, 0xFF_FFFF);
     let wqe = Wqe { operand: 5, fenced: true, ..plain(Operation::FetchAdd) };
     // SAFETY: the ring is empty.
-    unsafe { bench.queue.write(wqe, Data::One(Segment::owned(0x99, 8, 0x77))) };
+    unsafe { bench.queue.write(wqe, Data::One(verbs::Sge::owned(0x99, 8, 0x77))) };
     let words = |at: usize| <[u64; 6]>::read_from_prefix(&bench.bytes()[at..]).unwrap().0;
     assert_eq!(
         words(0),
@@ -238,7 +243,7 @@ fn receives_wrap_with_an_epoch_and_always_have_a_segment() {
     let mut ring = vec![0xEE; shape.bytes()];
     // SAFETY: the vector has the ring's size, and is only read between writes.
     let mut queue = unsafe { ReceiveQueue::new(ring.as_mut_ptr(), shape) };
-    let segments = [Segment::owned(1, 2, 3); 2];
+    let segments = [verbs::Sge::owned(1, 2, 3); 2];
     for number in 0..10 {
         let count = number as usize % 4 % 3;
         // SAFETY: two segments fit the stride.

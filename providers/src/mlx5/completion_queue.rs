@@ -21,9 +21,8 @@ use crate::decode::Format;
 use crate::dump::Dump;
 use crate::mmio::barrier;
 use crate::pages::Pages;
-use crate::provider::{CompletionRing, Cqe, CqeKind, Handle, NewQp, Queue, Quick};
+use crate::provider::{CompletionRing, Cqe, CqeKind, FastPoll, Handle, NewQp, Queue, RingCursor};
 use crate::racy::Word;
-use crate::trace::Place;
 use crate::uverbs::Channel;
 use crate::verbs::{CqId, QpId, QueueLimits, Status};
 use crate::{ErrorKind, Result};
@@ -162,14 +161,14 @@ impl CompletionRing for Cq {
     }
 
     #[inline(always)]
-    fn quick(&mut self) -> Quick {
-        let Some((entry, opcode)) = self.peek() else { return Quick::Empty };
+    fn poll_fast(&mut self) -> FastPoll {
+        let Some((entry, opcode)) = self.peek() else { return FastPoll::Empty };
         if opcode != cqe_opcode::REQ || self.indices.is_some() {
-            return Quick::Other;
+            return FastPoll::Other;
         }
         let (qp, position) = (entry.user_index(), entry.position());
         self.consume();
-        Quick::Sent { qp, position }
+        FastPoll::Sent { qp, position }
     }
 
     #[inline]
@@ -194,9 +193,9 @@ impl CompletionRing for Cq {
         Ok(())
     }
 
-    fn place(&self) -> Option<Place> {
+    fn cursor(&self) -> Option<RingCursor> {
         let [len, next] = [self.mask + 1, self.consumed & self.mask].map(|n| n as usize * ENTRY);
-        Some(Place { format: Format::Mlx5Cqe, ring: self.ring, len, next, longest: ENTRY })
+        Some(RingCursor { format: Format::Mlx5Cqe, ring: self.ring, len, next, longest: ENTRY })
     }
 
     fn fd(&self) -> BorrowedFd<'_> {

@@ -12,8 +12,7 @@ use super::send_queue::{SendQueue, blocks_per_request};
 use crate::dispatch::AnyWorkQueues;
 use crate::dump::Dump;
 use crate::pages::Pages;
-use crate::provider::{Handle, NewQp, Queue, WorkQueues, Wqe};
-use crate::trace::Place;
+use crate::provider::{Handle, NewQp, Queue, RingCursor, WorkQueues, Wqe};
 use crate::verbs::{Data, Operation, QpId, QueueLimits};
 use crate::{Result, error};
 
@@ -131,10 +130,10 @@ impl WorkQueues for Queues {
         unsafe { self.receive.post(data) }
     }
 
-    fn place(&self, queue: Queue) -> Option<Place> {
+    fn cursor(&self, queue: Queue) -> Option<RingCursor> {
         Some(match queue {
-            Queue::Send => self.send.place(),
-            Queue::Receive => self.receive.place(),
+            Queue::Send => self.send.cursor(),
+            Queue::Receive => self.receive.cursor(),
         })
     }
 

@@ -8,7 +8,7 @@ use crate::decode::Format;
 use crate::dump::Dump;
 use crate::mmio::barrier;
 use crate::pages::Pages;
-use crate::trace::Place;
+use crate::provider::RingCursor;
 use crate::verbs::{Data, QueueLimits};
 
 /// The size of a receive ring.
@@ -51,10 +51,10 @@ impl ReceiveQueue {
     }
 
     /// Where the next WQE will lie.
-    pub fn place(&self) -> Place {
+    pub fn cursor(&self) -> RingCursor {
         let Shape { entries, shift } = self.shape;
         let (len, next) = (self.shape.bytes(), ((self.counter % entries.max(1)) as usize) << shift);
-        Place { format: Format::Mlx5Receive, ring: self.ring, len, next, longest: 1 << shift }
+        RingCursor { format: Format::Mlx5Receive, ring: self.ring, len, next, longest: 1 << shift }
     }
 
     /// There is no doorbell: the NIC reads the record when a message comes.
@@ -70,7 +70,7 @@ impl ReceiveQueue {
         let mut count = 0;
         // SAFETY: the caller's promise covers the segments, and the terminator is checked to fit.
         unsafe {
-            data.for_each_segment(|segment| {
+            data.for_each_sge(|segment| {
                 if segment.len != 0 {
                     entry.add(count).write(data_segment(&segment));
                     count += 1;

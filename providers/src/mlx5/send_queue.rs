@@ -1,8 +1,20 @@
-//! Building send WQEs.
+//! The send queue: building WQEs, and telling the NIC of them.
 //!
-//! A WQE is a run of 16-byte segments that starts on a 64-byte block, and may wrap at any later
-//! block. Most fit in one, and those are built inline with no thought of wrapping. The NIC only
-//! reads this ring, so ordinary stores will do.
+//! A WQE is a run of 16-byte segments. It starts on a 64-byte block (a WQEBB), and may wrap round
+//! the ring at any later block. Most WQEs fit in one block, and those are built inline with no test
+//! for wrapping. The NIC only reads this ring, so ordinary stores will do.
+//!
+//! A post takes the same steps as `post_send_db` in rdma-core's `providers/mlx5/qp.c`:
+//!
+//! 1. Write the WQE: [`SendQueue::write`].
+//! 2. [`barrier::to_device`], so that the NIC cannot see the new producer counter before the WQE.
+//! 3. Store the producer counter in the doorbell record, which is in host memory.
+//! 4. [`barrier::before_doorbell`], so that the doorbell cannot overtake the record.
+//! 5. Store to the UAR's doorbell register: the first 8 bytes of the last WQE, or with BlueFlame
+//!    the whole WQE.
+//! 6. [`barrier::after_doorbell`], to flush the write-combining buffer.
+//!
+//! [`SendQueue::update_doorbell_record`] is steps 2 and 3, and [`Uar`] does the rest.
 
 use std::mem::offset_of;
 use std::ops::Range;
@@ -19,10 +31,9 @@ use crate::decode::Format;
 use crate::dump::Dump;
 use crate::mmio::barrier;
 use crate::pages::Pages;
-use crate::provider::Wqe;
+use crate::provider::{RingCursor, Wqe};
 use crate::short::copy_short;
-use crate::trace::Place;
-use crate::verbs::{Data, Operation, QueueLimits, Segment};
+use crate::verbs::{Data, Operation, QueueLimits, Sge};
 
 /// The segments before the data of a write or a read.
 pub(super) const HEADER: usize = size_of::<CtrlSeg>() + size_of::<RaddrSeg>();
@@ -42,22 +53,24 @@ pub(super) struct SendQueue {
     ring: *mut u8,
     record: *mut u32,
     uar: Arc<Uar>,
-    /// The blocks written so far. The NIC sees the low 16 bits.
+    /// The producer counter: how many blocks have been written. The NIC sees the low 16 bits.
     counter: u64,
-    /// The counter at the last doorbell.
+    /// The producer counter at the last doorbell.
     rung: u64,
-    /// The blocks of the latest deferred WQE that has several. Any other is the one block before
-    /// the counter, and needs no record.
-    long: Range<u64>,
+    /// The blocks of the latest deferred WQE that takes more than one. A doorbell needs the start
+    /// of the last WQE: if this range does not end at `counter`, that WQE is the one block before
+    /// it.
+    last_long: Range<u64>,
     mask: u32,
-    /// The first word of a short write's control segment, from which each is made.
+    /// The first 8 bytes of the control segment of a `SHORT` RDMA write, with the QPN. Each WQE
+    /// starts as a copy, and then has the bytes that differ patched.
     control: u64,
 }
 
 /// A WQE in the ring.
 #[derive(Clone, Copy)]
 pub(super) struct Written {
-    /// The counter of its first block.
+    /// The producer counter at its first block.
     start: u64,
     first: *mut u8,
     blocks: usize,
@@ -84,10 +97,11 @@ impl SendQueue {
         let (opcode, qpn_ds) =
             (u64::from(opcode::RDMA_WRITE), u64::from(number << 8) | SHORT as u64);
         let control = (opcode << 32 | qpn_ds).to_be();
-        Self { ring, record, uar, counter: 0, rung: 0, long: 0..0, mask: blocks - 1, control }
+        Self { ring, record, uar, counter: 0, rung: 0, last_long: 0..0, mask: blocks - 1, control }
     }
 
-    /// Writes a WQE, which must then be rung for or deferred.
+    /// Writes a WQE. The caller must pass the result to [`ring_now`](Self::ring_now) or
+    /// [`defer`](Self::defer).
     ///
     /// # Safety
     ///
@@ -101,7 +115,8 @@ impl SendQueue {
         let len = unsafe {
             let header = write_header(first, &wqe);
             let tail = first.add(header);
-            // As `Wqe::rkey`, but in the arms that already know there are no data.
+            // An empty read must carry rkey 0: see `Wqe::rkey`. It is patched here, in the arms
+            // that already know that there is no data, so that other WQEs pay for no test.
             let no_data = || {
                 if wqe.operation == Operation::Read {
                     first.add(RKEY).cast::<u32>().write(0);
@@ -118,12 +133,12 @@ impl SendQueue {
                     }
                     Data::Inline(bytes) => self.write_long_inline(tail, bytes),
                     // A byte count of 0 would mean 2 GiB.
-                    Data::One(segment) if segment.len == 0 => no_data(),
-                    Data::One(segment) => {
-                        tail.cast::<DataSeg>().write(data_segment(&segment));
+                    Data::One(sge) if sge.len == 0 => no_data(),
+                    Data::One(sge) => {
+                        tail.cast::<DataSeg>().write(data_segment(&sge));
                         SEGMENT
                     }
-                    Data::Many(segments) => match self.write_gather(tail, segments) {
+                    Data::Many(sges) => match self.write_gather(tail, sges) {
                         0 => no_data(),
                         len => len,
                     },
@@ -137,8 +152,8 @@ impl SendQueue {
     }
 
     /// Where the next WQE will lie.
-    pub fn place(&self) -> Place {
-        Place {
+    pub fn cursor(&self) -> RingCursor {
+        RingCursor {
             format: Format::Mlx5Wqe,
             ring: self.ring,
             len: self.end().addr() - self.ring.addr(),
@@ -151,7 +166,7 @@ impl SendQueue {
     #[inline(always)]
     pub fn defer(&mut self, written: Written) {
         if written.blocks > 1 {
-            self.long = written.start..self.counter;
+            self.last_long = written.start..self.counter;
         }
     }
 
@@ -160,10 +175,14 @@ impl SendQueue {
         self.rung != self.counter
     }
 
-    /// Tells the NIC of the WQEs that wait, of which there must be one.
+    /// Rings the doorbell for the deferred WQEs. There must be at least one.
     #[inline(always)]
     pub fn ring(&mut self) {
-        let last = if self.long.end == self.counter { self.long.start } else { self.counter - 1 };
+        let last = if self.last_long.end == self.counter {
+            self.last_long.start
+        } else {
+            self.counter - 1
+        };
         // SAFETY: it is a block of the ring.
         unsafe { self.ring_for(self.block(last as u32)) };
     }
@@ -173,17 +192,18 @@ impl SendQueue {
     /// `last` must be a block of the ring.
     #[inline(always)]
     unsafe fn ring_for(&mut self, last: *mut u8) {
-        self.publish();
+        self.update_doorbell_record();
         // SAFETY: the caller's promise.
         self.uar.ring(unsafe { last.cast::<u64>().read() });
     }
 
-    /// Tells the NIC of the WQE that was just written. BlueFlame carries one that is alone and fits.
+    /// Rings the doorbell for the WQE that was just written, and any deferred before it. A WQE that
+    /// is alone goes by BlueFlame, if it fits the register and is more than a control segment.
     #[inline(always)]
-    pub fn ring_now(&mut self, written: Written, bare: bool) {
+    pub fn ring_now(&mut self, written: Written, control_only: bool) {
         let Written { start, first, blocks } = written;
         let (ring, mask, position) = (self.ring, self.mask, written.position());
-        if bare || start != self.rung || blocks > self.uar.blueflame_blocks() {
+        if control_only || start != self.rung || blocks > self.uar.blueflame_blocks() {
             // SAFETY: it was written in the ring.
             return unsafe { self.ring_for(first) };
         }
@@ -191,13 +211,14 @@ impl SendQueue {
             0 => first.cast_const(),
             _ => block_of(ring, mask, position.wrapping_add(index as u32)).cast_const(),
         };
-        self.publish();
+        self.update_doorbell_record();
         // SAFETY: the count was checked, and these are the WQE's blocks, following the wrap.
         unsafe { self.uar.blueflame(blocks, block) };
     }
 
+    /// Stores the producer counter in the doorbell record, behind the WQEs that it announces.
     #[inline(always)]
-    fn publish(&mut self) {
+    fn update_doorbell_record(&mut self) {
         self.rung = self.counter;
         barrier::to_device();
         // SAFETY: the record outlives the queue.
@@ -261,14 +282,14 @@ impl SendQueue {
     ///
     /// `at` must be a segment of the ring, with room after it.
     #[inline(never)]
-    unsafe fn write_gather(&self, mut at: *mut u8, segments: &[Segment<'_>]) -> usize {
+    unsafe fn write_gather(&self, mut at: *mut u8, sges: &[Sge<'_>]) -> usize {
         let mut len = 0;
-        for segment in segments.iter().filter(|segment| segment.len != 0) {
+        for sge in sges.iter().filter(|sge| sge.len != 0) {
             if at == self.end() {
                 at = self.ring;
             }
             // SAFETY: `at` is a whole segment before the ring's end.
-            unsafe { at.cast::<DataSeg>().write(data_segment(segment)) };
+            unsafe { at.cast::<DataSeg>().write(data_segment(sge)) };
             at = at.wrapping_add(SEGMENT);
             len += SEGMENT;
         }
@@ -329,10 +350,6 @@ fn inline_header(bytes: &[u8]) -> InlDataSeg {
 }
 
 #[inline(always)]
-pub(super) fn data_segment(segment: &Segment<'_>) -> DataSeg {
-    DataSeg {
-        byte_count: segment.len.into(),
-        lkey: segment.key.into(),
-        addr: segment.address.into(),
-    }
+pub(super) fn data_segment(sge: &Sge<'_>) -> DataSeg {
+    DataSeg { byte_count: sge.len.into(), lkey: sge.lkey.into(), addr: sge.address.into() }
 }

@@ -140,6 +140,11 @@ impl WorkQueues for Queues {
         }
     }
 
+    /// `rxe_qp_error` does not wait for a copy that has begun. Only `rxe_destroy_qp` does.
+    fn stops_dma_in_error_state(&self) -> bool {
+        false
+    }
+
     fn dump(&self, to: &mut Dump) {
         self.send.dump("send", to);
         self.receive.dump("receive", to);
@@ -158,7 +163,7 @@ unsafe fn write_data(to: *mut u8, data: Data<'_>, len: u32) -> DmaInfo {
         unsafe { to.copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) };
     }
     for segment in data.segments().iter().filter(|segment| segment.len != 0) {
-        let sge = Sge { addr: segment.address, length: segment.len, lkey: segment.key };
+        let sge = Sge { addr: segment.address, length: segment.len, lkey: segment.lkey };
         // SAFETY: the caller's promise.
         unsafe { to.cast::<Sge>().add(count).write(sge) };
         count += 1;

@@ -13,7 +13,7 @@ use super::events::Events;
 use super::host::Host;
 use super::keys::Registration;
 use crate::dispatch::AnyCompletionRing;
-use crate::provider::{Control, Handle, Keys, Memory, Opened, Path, Provider};
+use crate::provider::{Control, Handle, Memory, MrKeys, Opened, Path, Provider};
 use crate::verbs::{
     Access, Atomicity, Capabilities, CqId, Device, DeviceEvent, DeviceKind, DeviceOptions,
     GidEntry, GidKind, LinkLayer, Mtu, Port, PortState, Progress,
@@ -145,7 +145,7 @@ impl Control for Context {
         memory: Memory<'_>,
         iova: u64,
         access: Access,
-    ) -> Result<Keys> {
+    ) -> Result<MrKeys> {
         let Memory::Host { address, len } = memory else {
             return Err(error!(Unsupported, "soft cannot reach a dma-buf; that takes a NIC"));
         };
@@ -162,7 +162,7 @@ impl Control for Context {
         // lends no reference to a region, nor to a buffer while a request holds it.
         let key = unsafe { nic.host_mut().keys.insert(registration) }
             .map_err(|cause| Error::os("choose a key", cause))?;
-        Ok(Keys { handle: key, local: key, remote: key })
+        Ok(MrKeys { handle: key, lkey: key, rkey: key })
     }
 
     fn deregister(&self, key: Handle) -> Result<()> {

@@ -12,7 +12,7 @@ use super::doorbell::Doorbells;
 use super::receive_queue::ReceiveQueue;
 use super::ring::{self, Ring};
 use crate::provider::{Cqe, CqeKind};
-use crate::verbs::{CqId, QueueLimits, Segment};
+use crate::verbs::{CqId, QueueLimits, Sge};
 
 #[test]
 fn each_request_is_read_whole_or_has_a_doorbell_waiting() {
@@ -53,7 +53,7 @@ fn a_receive_is_flushed_or_asks_for_a_doorbell() {
         let queue = Arc::new(ReceiveQueue::new(&limits).unwrap());
         let owner = thread::spawn({
             let queue = queue.clone();
-            move || queue.post(0, &[Segment::owned(0x1000, 8, 9)])
+            move || queue.post(0, &[Sge::owned(0x1000, 8, 9)])
         });
         queue.start_flushing();
         let mut wqe = RecvWqe::default();

@@ -7,7 +7,7 @@ use bellpull_roce::RecvWqe;
 use super::ring::{self, Ring, SEGMENT_WORDS};
 use crate::Result;
 use crate::sync::{AtomicBool, fence};
-use crate::verbs::{QueueLimits, Segment};
+use crate::verbs::{QueueLimits, Sge};
 
 #[derive(Debug)]
 pub(super) struct ReceiveQueue {
@@ -25,7 +25,7 @@ impl ReceiveQueue {
     /// As the owner, posts a receive. Returns whether it needs a doorbell, to be flushed: a healthy
     /// queue pair finds it when a message comes.
     #[inline]
-    pub fn post(&self, position: u32, segments: &[Segment<'_>]) -> bool {
+    pub fn post(&self, position: u32, segments: &[Sge<'_>]) -> bool {
         let entry = self.ring.entry(position);
         entry[0].store(segments.len() as u64, Relaxed);
         ring::write_segments(&entry[1..], segments);

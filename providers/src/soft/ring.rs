@@ -6,7 +6,7 @@ use bellpull_roce::Sge;
 
 use crate::dump::Dump;
 use crate::sync::{AtomicU32, AtomicU64, zeroed_words};
-use crate::verbs::Segment;
+use crate::verbs;
 use crate::{Result, error};
 
 /// The words that one entry of a scatter or gather list takes.
@@ -72,10 +72,10 @@ impl Ring {
 }
 
 #[inline]
-pub(super) fn write_segments(words: &[AtomicU64], segments: &[Segment<'_>]) {
+pub(super) fn write_segments(words: &[AtomicU64], segments: &[verbs::Sge<'_>]) {
     for (segment, [address, extent]) in segments.iter().zip(words.as_chunks().0) {
         address.store(segment.address, Relaxed);
-        extent.store(join(segment.key, segment.len), Relaxed);
+        extent.store(join(segment.lkey, segment.len), Relaxed);
     }
 }
 

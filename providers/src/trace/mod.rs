@@ -15,38 +15,24 @@ pub(crate) use output::Output;
 pub(crate) use queues::{Cq, Queues};
 
 use crate::decode::{self, Format};
+use crate::provider::RingCursor;
 use crate::racy;
 use crate::seam::Observer;
 
-/// A NIC's ring, and how far the driver has come in it.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Place {
-    pub format: Format,
-    pub ring: *const u8,
-    /// The ring's size in bytes.
-    pub len: usize,
-    /// Where the next entry starts, in bytes.
-    pub next: usize,
-    /// The most bytes that an entry takes.
-    pub longest: usize,
-}
-
-impl Place {
-    /// Describes the entry at `next`, following the wrap.
-    ///
-    /// # Safety
-    ///
-    /// The queue that gave this place must be alive.
-    unsafe fn describe(&self) -> String {
-        let mut bytes = vec![0; self.longest.min(self.len)];
-        let (before, after) = bytes.split_at_mut(self.longest.min(self.len - self.next));
-        // SAFETY: both parts are within the ring.
-        unsafe {
-            racy::read(self.ring.add(self.next), before);
-            racy::read(self.ring, after);
-        }
-        self.format.decode(&bytes).map_or_else(|error| error.to_string(), |it| it.to_string())
+/// Describes the entry at the cursor, following the wrap.
+///
+/// # Safety
+///
+/// The queue that gave the cursor must be alive.
+unsafe fn describe(cursor: &RingCursor) -> String {
+    let mut bytes = vec![0; cursor.longest.min(cursor.len)];
+    let (before, after) = bytes.split_at_mut(cursor.longest.min(cursor.len - cursor.next));
+    // SAFETY: both parts are within the ring.
+    unsafe {
+        racy::read(cursor.ring.add(cursor.next), before);
+        racy::read(cursor.ring, after);
     }
+    cursor.format.decode(&bytes).map_or_else(|error| error.to_string(), |it| it.to_string())
 }
 
 /// A store to a doorbell register, as [`Observer::stored`] is told of it.

@@ -6,11 +6,13 @@
 use std::os::fd::BorrowedFd;
 use std::time::Duration;
 
-use super::{Output, Place, doorbells};
+use super::{Output, describe, doorbells};
 use crate::Result;
 use crate::dispatch::{AnyCompletionRing, AnyWorkQueues};
 use crate::dump::Dump;
-use crate::provider::{CompletionRing, Cqe, CqeKind, Handle, NewQp, Path, Queue, WorkQueues, Wqe};
+use crate::provider::{
+    CompletionRing, Cqe, CqeKind, Handle, NewQp, Path, Queue, RingCursor, WorkQueues, Wqe,
+};
 use crate::verbs::{CqId, Data, QpId, QueueLimits, Status};
 
 pub(crate) struct Queues {
@@ -31,14 +33,14 @@ impl Queues {
         request: impl FnOnce() -> String,
         write: impl FnOnce(&mut AnyWorkQueues) -> u32,
     ) -> u32 {
-        let place = self.inner.place(queue);
+        let cursor = self.inner.cursor(queue);
         let position = write(&mut self.inner);
-        let entry = match place {
+        let entry = match cursor {
             // SAFETY: the queue is `self.inner`.
-            Some(place) => unsafe { place.describe() },
+            Some(cursor) => unsafe { describe(&cursor) },
             None => format!("wqe: {} position={position:#x}", request()),
         };
-        let rung = doorbells(place.map(|place| place.format));
+        let rung = doorbells(cursor.map(|cursor| cursor.format));
         self.output.log(&self.subject, [entry].into_iter().chain(rung));
         position
     }
@@ -66,7 +68,7 @@ impl WorkQueues for Queues {
     #[inline(never)]
     fn ring_send(&mut self) {
         self.inner.ring_send();
-        let format = self.inner.place(Queue::Send).map(|place| place.format);
+        let format = self.inner.cursor(Queue::Send).map(|cursor| cursor.format);
         self.output.log(&self.subject, doorbells(format));
     }
 
@@ -87,8 +89,12 @@ impl WorkQueues for Queues {
         self.inner.status_of_flushed(position)
     }
 
-    fn place(&self, queue: Queue) -> Option<Place> {
-        self.inner.place(queue)
+    fn stops_dma_in_error_state(&self) -> bool {
+        self.inner.stops_dma_in_error_state()
+    }
+
+    fn cursor(&self, queue: Queue) -> Option<RingCursor> {
+        self.inner.cursor(queue)
     }
 
     fn dump(&self, to: &mut Dump) {
@@ -118,15 +124,15 @@ impl Cq {
     ///
     /// The NIC cannot have reused them yet, as the ring has room for all outstanding requests.
     fn watch<T>(&mut self, call: impl FnOnce(&mut AnyCompletionRing) -> T) -> T {
-        let before = self.inner.place();
+        let before = self.inner.cursor();
         let result = call(&mut self.inner);
-        if let Some((mut place, after)) = before.zip(self.inner.place()) {
-            while place.next != after.next {
+        if let Some((mut cursor, after)) = before.zip(self.inner.cursor()) {
+            while cursor.next != after.next {
                 // SAFETY: the queue is `self.inner`.
-                self.output.log(&self.subject, [unsafe { place.describe() }]);
-                place.next = (place.next + place.longest) % place.len;
+                self.output.log(&self.subject, [unsafe { describe(&cursor) }]);
+                cursor.next = (cursor.next + cursor.longest) % cursor.len;
             }
-            self.output.log(&self.subject, doorbells(Some(place.format)));
+            self.output.log(&self.subject, doorbells(Some(cursor.format)));
         }
         result
     }
@@ -136,7 +142,7 @@ impl Cq {
         let outcome = match kind {
             CqeKind::Abandoned => "the rest is flushed in software".into(),
             CqeKind::Overrun => "the ring has overrun".into(),
-            _ if self.inner.place().is_some() => return cqe,
+            _ if self.inner.cursor().is_some() => return cqe,
             CqeKind::Sent => "success".into(),
             CqeKind::Received { len, .. } => format!("received {len} bytes"),
             CqeKind::Failed { status, .. } => status.to_string(),
@@ -188,8 +194,8 @@ impl CompletionRing for Cq {
         self.watch(|inner| inner.sleep(timeout)).map(|cqe| self.taken(cqe))
     }
 
-    fn place(&self) -> Option<Place> {
-        self.inner.place()
+    fn cursor(&self) -> Option<RingCursor> {
+        self.inner.cursor()
     }
 
     fn dump(&self, to: &mut Dump) {

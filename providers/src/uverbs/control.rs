@@ -12,7 +12,7 @@ use zerocopy::IntoBytes;
 
 use super::shortage::Resources;
 use super::{Call, Context};
-use crate::provider::{Control, Handle, Keys, Memory, Path};
+use crate::provider::{Control, Handle, Memory, MrKeys, Path};
 use crate::verbs::{Access, CqId, DeviceEvent, Fault, GidEntry, Port, QpId, Status};
 use crate::{Error, ErrorKind, Result};
 
@@ -50,7 +50,7 @@ impl Control for Context {
         memory: Memory<'_>,
         iova: u64,
         rights: Access,
-    ) -> Result<Keys> {
+    ) -> Result<MrKeys> {
         let access_flags = rights.bits() | access::LOCAL_WRITE;
         match memory {
             Memory::Host { address, len } => {
@@ -70,10 +70,10 @@ impl Control for Context {
                     let action = format_args!("register {len} bytes");
                     self.creation_error(action, Resources::Mrs, len, cause)
                 })?;
-                Ok(Keys { handle: reply.mr_handle, local: reply.lkey, remote: reply.rkey })
+                Ok(MrKeys { handle: reply.mr_handle, lkey: reply.lkey, rkey: reply.rkey })
             }
             Memory::DmaBuf { fd, offset, len } => {
-                let (mut local, mut remote) = (0u32, 0u32);
+                let (mut lkey, mut rkey) = (0u32, 0u32);
                 let call = Call::new(object::MR, method::REG_DMABUF_MR)
                     .object(attr::REG_DMABUF_MR_HANDLE, 0)
                     .object(attr::REG_DMABUF_MR_PD_HANDLE, pd)
@@ -82,8 +82,8 @@ impl Control for Context {
                     .input_value(attr::REG_DMABUF_MR_IOVA, iova.as_bytes())
                     .input_value(attr::REG_DMABUF_MR_FD, fd.as_raw_fd().as_bytes())
                     .input_value(attr::REG_DMABUF_MR_ACCESS_FLAGS, access_flags.as_bytes())
-                    .output(attr::REG_DMABUF_MR_RESP_LKEY, local.as_mut_bytes())
-                    .output(attr::REG_DMABUF_MR_RESP_RKEY, remote.as_mut_bytes());
+                    .output(attr::REG_DMABUF_MR_RESP_LKEY, lkey.as_mut_bytes())
+                    .output(attr::REG_DMABUF_MR_RESP_RKEY, rkey.as_mut_bytes());
                 // SAFETY: the command gives the device none of this process's memory.
                 let handle = unsafe { self.call(call) }.map_err(|cause| {
                     let action = format_args!("register {len} bytes of a dma-buf");
@@ -95,7 +95,7 @@ impl Control for Context {
                         _ => error,
                     }
                 })?;
-                Ok(Keys { handle, local, remote })
+                Ok(MrKeys { handle, lkey, rkey })
             }
         }
     }

@@ -7,10 +7,10 @@ use std::sync::Arc;
 
 use crossbeam_queue::ArrayQueue;
 
-use super::keepalive::Usage;
+use super::keepalive::UsedBy;
 use super::region::select;
-use super::registration::Key;
-use super::{Access, ProtectionDomain, Region, Segment, Source};
+use super::registration::Mr;
+use super::{Access, ProtectionDomain, Region, Sge, Source};
 use crate::provider::Memory;
 use crate::{Result, error};
 
@@ -24,7 +24,7 @@ pub struct BufferPool(Arc<Pool>);
 #[derive(Debug)]
 struct Pool {
     free: ArrayQueue<Box<Chunk>>,
-    key: Key,
+    mr: Mr,
 }
 
 /// All that a post needs to know, behind one pointer, so that a buffer moves as one word.
@@ -33,7 +33,7 @@ struct Chunk {
     start: *mut u8,
     len: u32,
     capacity: u32,
-    key: u32,
+    lkey: u32,
     domain: u64,
     /// Set while the buffer is out of the pool.
     pool: Option<Arc<Pool>>,
@@ -56,22 +56,22 @@ impl BufferPool {
         let region = Region::new(len)?;
         let address = region.as_ptr();
         // SAFETY: the memory is the whole region, of which no other handle remains.
-        let key =
-            unsafe { Key::new(domain, Memory::Host { address, len }, Some(region), Access::NONE) }?;
+        let mr =
+            unsafe { Mr::new(domain, Memory::Host { address, len }, Some(region), Access::NONE) }?;
         let free = ArrayQueue::new(count);
         for index in 0..count {
             let start = address.wrapping_add(index * stride);
-            let (key, domain) = (key.keys.local, domain.0.id);
-            free.force_push(Box::new(Chunk { start, len: 0, capacity, key, domain, pool: None }));
+            let (lkey, domain) = (mr.keys.lkey, domain.0.id);
+            free.force_push(Box::new(Chunk { start, len: 0, capacity, lkey, domain, pool: None }));
         }
-        Ok(Self(Arc::new(Pool { free, key })))
+        Ok(Self(Arc::new(Pool { free, mr })))
     }
 
     /// Takes a free buffer, if there is one. It has its full length, and whatever bytes it last
     /// held: zeroes at first.
     pub fn take(&self) -> Option<Buffer> {
         let mut chunk = self.0.free.pop().or_else(|| {
-            self.0.key.domain.0.keeper.sweep();
+            self.0.mr.domain.0.deferred_free.sweep();
             self.0.free.pop()
         })?;
         chunk.len = chunk.capacity;
@@ -81,7 +81,7 @@ impl BufferPool {
 
     /// How many buffers are free.
     pub fn available(&self) -> usize {
-        self.0.key.domain.0.keeper.sweep();
+        self.0.mr.domain.0.deferred_free.sweep();
         self.0.free.len()
     }
 }
@@ -106,13 +106,13 @@ impl Buffer {
 
     /// Makes it read-only, so that many requests can send it at once.
     pub fn freeze(self) -> FrozenBuffer {
-        let usage = Usage::new(self.0.domain);
-        FrozenBuffer(Arc::new(Frozen { buffer: Some(self), usage }))
+        let used_by = UsedBy::new(self.0.domain);
+        FrozenBuffer(Arc::new(Frozen { buffer: Some(self), used_by }))
     }
 
     #[inline(always)]
-    pub(super) fn segment(&self) -> Segment<'static> {
-        Segment::owned(self.0.start.addr() as u64, self.0.len, self.0.key)
+    pub(super) fn sge(&self) -> Sge<'static> {
+        Sge::owned(self.0.start.addr() as u64, self.0.len, self.0.lkey)
     }
 
     #[inline(always)]
@@ -127,7 +127,7 @@ impl Deref for Buffer {
     #[inline]
     fn deref(&self) -> &[u8] {
         // SAFETY: the pool keeps these initialised bytes mapped. The device writes them only for a
-        // request that owns the buffer, and their key gives peers no rights.
+        // request that owns the buffer, and their MR gives peers no rights.
         unsafe { std::slice::from_raw_parts(self.0.start, self.0.len as usize) }
     }
 }
@@ -154,7 +154,7 @@ impl Chunk {
     fn give_back(mut self: Box<Self>) {
         // In a forked child the push could spin for ever, on a pop that another thread had begun.
         if let Some(pool) = self.pool.take()
-            && !pool.key.domain.0.keeper.is_inherited()
+            && !pool.mr.domain.0.deferred_free.is_inherited()
         {
             pool.free.force_push(self);
         }
@@ -176,7 +176,7 @@ pub struct FrozenBuffer(Arc<Frozen>);
 struct Frozen {
     /// Present until the drop.
     buffer: Option<Buffer>,
-    usage: Usage,
+    used_by: UsedBy,
 }
 
 impl FrozenBuffer {
@@ -184,9 +184,9 @@ impl FrozenBuffer {
     #[inline(always)]
     pub fn source(&self, range: impl RangeBounds<usize>) -> Result<Source<'_>> {
         let range = select(range, self.len())?;
-        let key = self.0.buffer.as_ref().map_or(0, |buffer| buffer.0.key);
+        let lkey = self.0.buffer.as_ref().map_or(0, |buffer| buffer.0.lkey);
         let address = (self.as_ptr().addr() + range.start) as u64;
-        Ok(Source(Segment::borrowed(address, range.len(), key, &self.0.usage)))
+        Ok(Source(Sge::borrowed(address, range.len(), lkey, &self.0.used_by)))
     }
 }
 
@@ -204,7 +204,7 @@ impl Drop for Frozen {
         if let Some(buffer) = self.buffer.take()
             && let Some(pool) = buffer.0.pool.clone()
         {
-            pool.key.domain.0.keeper.release(&self.usage, Box::new(buffer));
+            pool.mr.domain.0.deferred_free.release(&self.used_by, Box::new(buffer));
         }
     }
 }

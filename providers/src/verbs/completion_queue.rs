@@ -9,33 +9,35 @@ use std::time::{Duration, Instant};
 
 use super::queue_pair::{Qp, State};
 use super::{
-    Completion, CqOptions, Device, DeviceKind, Operation, ProtectionDomain, QpId, QpOptions,
-    QueuePair, Status,
+    Completion, CqOptions, Device, Operation, ProtectionDomain, QpId, QpOptions, QueuePair, Status,
 };
 use crate::dispatch::AnyCompletionRing;
 use crate::dump::Dump;
 use crate::os::Process;
-use crate::provider::{CompletionRing, Cqe, CqeKind, Handle, Quick};
+use crate::provider::{CompletionRing, Cqe, CqeKind, FastPoll, Handle, WorkQueues};
 use crate::{Error, Result, error, trace};
 
-/// Names a completion queue in an [`DeviceEvent`](super::DeviceEvent).
+/// Names a completion queue in a [`DeviceEvent`](super::DeviceEvent).
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct CqId(pub(crate) u64);
 
 /// A completion queue, and the queue pairs whose sends and receives complete on it.
 ///
-/// They belong to one thread at a time and move together, so posting and polling take no lock.
-/// Dropping it destroys them, with whatever they have in flight.
+/// The queue and its queue pairs belong to one thread at a time and move together, so posting and
+/// polling take no lock. Dropping the queue destroys the queue pairs, with whatever they have in
+/// flight.
+#[doc(alias("ibv_cq", "CQ", "ibv_comp_channel", "ibv_destroy_cq"))]
 pub struct CompletionQueue {
     ring: ManuallyDrop<AnyCompletionRing>,
-    /// By [`QpId::index`].
+    /// The queue pairs, indexed by [`QpId::index`].
     qps: Vec<Option<Box<Qp>>>,
-    /// Errors, flushes, and completions that were taken off the ring when a queue pair was destroyed.
+    /// What `poll` must return before it reads the ring again: errors, WRs that were flushed in
+    /// software, and CQEs that were drained when a queue pair was destroyed.
     backlog: VecDeque<Result<Completion>>,
     id: CqId,
     handle: Handle,
     depth: u32,
-    /// The entries that no queue pair has reserved, unless the queue is oversubscribed.
+    /// How many CQEs no queue pair has reserved. `None` if the queue may be oversubscribed.
     unreserved: Option<u32>,
     device: Device,
     /// The protection domains of its queue pairs, once each.
@@ -66,7 +68,7 @@ impl CompletionQueue {
         })
     }
 
-    /// Its name in events.
+    /// The name by which device events refer to this queue.
     pub fn id(&self) -> CqId {
         self.id
     }
@@ -78,6 +80,7 @@ impl CompletionQueue {
 
     /// Creates a queue pair that completes here. It takes receives at once, and other requests
     /// when it is [connected](QueuePair::connect).
+    #[doc(alias = "ibv_create_qp")]
     pub fn create_qp(&mut self, domain: &ProtectionDomain, options: &QpOptions) -> Result<QpId> {
         if !domain.device().is(&self.device) {
             return Err(error!(
@@ -102,7 +105,7 @@ impl CompletionQueue {
             .map_err(|error| error.about(self.device.name()))?;
         self.unreserved = self.unreserved.map(|left| left - needed);
         match self.qps.get_mut(index) {
-            Some(place) => *place = Some(qp),
+            Some(slot) => *slot = Some(qp),
             None => self.qps.push(Some(qp)),
         }
         if !self.domains.iter().any(|known| known.0.id == domain.0.id) {
@@ -138,19 +141,22 @@ impl CompletionQueue {
     }
 
     #[cfg(fuzzing)]
-    pub(crate) fn place(&self) -> Option<trace::Place> {
-        self.ring.place()
+    pub(crate) fn cursor(&self) -> Option<crate::provider::RingCursor> {
+        self.ring.cursor()
     }
 
-    /// Destroys a queue pair. Each request that it had outstanding still ends here: as the device
-    /// had reported it, or else as [`Status::Flushed`]. If this fails, the queue pair remains.
+    /// Destroys a queue pair. Each of its outstanding requests still yields a completion here: with
+    /// the status that the device had reported, or else [`Status::Flushed`]. If this call fails,
+    /// the queue pair remains.
+    #[doc(alias = "ibv_destroy_qp")]
     pub fn destroy_qp(&mut self, id: QpId) -> Result<()> {
         self.qp(id)?.0.breaker.destroy_qp()?;
         // The handle may already name another thread's queue pair, and must not be used again.
         self.qp(id)?.0.stopped = true;
 
-        // Its index and number can be reused only when the ring holds none of its entries. They
-        // are all there by now, though other queue pairs may go on adding theirs.
+        // The queue pair's index and QPN can be reused only when the ring holds none of its CQEs.
+        // The device has written them all by now. Other queue pairs may go on adding theirs, so the
+        // drain needs a bound.
         let bound: u64 = self.qps.iter().flatten().map(|qp| outstanding(qp)).sum();
         for _ in 0..bound + u64::from(self.depth) {
             let Some(cqe) = self.ring.next() else { break };
@@ -171,36 +177,40 @@ impl CompletionQueue {
         Ok(())
     }
 
-    /// Takes the next completion, without waiting. Those of one send or receive queue come in the
-    /// order of posting.
+    /// Takes the next completion, without waiting. The completions of one send or receive queue
+    /// come in the order of posting.
     ///
-    /// A failed request is a completion too. An error means that the device has garbled, skipped,
-    /// repeated or reordered a completion, or would not stop a queue pair that has failed. If the
-    /// entry names a queue pair, that fails, and its requests follow as [`Status::Flushed`]: on
-    /// rxe, once it is destroyed. On bnxt an error also tells of an overrun, which fails every
-    /// queue pair here. On mlx5 a repeated receive can go unnoticed if the receive ring is full.
+    /// A failed request is a completion too. An `Err` means that the device has garbled, skipped,
+    /// repeated or reordered a CQE, or would not stop a queue pair that has failed. If the CQE
+    /// names a queue pair, that queue pair fails, and its requests follow as [`Status::Flushed`]:
+    /// on rxe, once it is destroyed. On bnxt an `Err` also reports an overrun, which fails every
+    /// queue pair here. On mlx5 a repeated receive CQE can go unnoticed if the receive ring is
+    /// full.
     ///
-    /// It frees no memory. [`wait`](Self::wait) does, for a registration that was dropped in flight.
+    /// Polling frees no memory. [`wait`](Self::wait) frees a registration that was dropped in
+    /// flight.
     #[inline(always)]
+    #[doc(alias("ibv_poll_cq", "ibv_start_poll"))]
     pub fn poll(&mut self) -> Result<Option<Completion>> {
         if self.backlog.is_empty() {
-            match self.ring.quick() {
-                Quick::Empty => return Ok(None),
-                Quick::Sent { qp, position } => {
-                    if let Some(completion) = self.sent(qp, position) {
+            match self.ring.poll_fast() {
+                FastPoll::Empty => return Ok(None),
+                FastPoll::Sent { qp, position } => {
+                    if let Some(completion) = self.complete_send(qp, position) {
                         return Ok(Some(completion));
                     }
                 }
-                Quick::Other => {}
+                FastPoll::Other => {}
             }
         }
-        // It answers in a place of its own, so that the result above can stay in registers.
+        // The slow path writes to a variable of its own. If it shared the return value with the
+        // fast path above, that value could not stay in registers.
         let mut found = None;
-        self.poll_in_full(&mut found).map(|()| found)
+        self.poll_slow(&mut found).map(|()| found)
     }
 
     #[inline(never)]
-    fn poll_in_full(&mut self, found: &mut Option<Completion>) -> Result<()> {
+    fn poll_slow(&mut self, found: &mut Option<Completion>) -> Result<()> {
         while found.is_none() {
             *found = match self.backlog.pop_front() {
                 Some(outcome) => Some(outcome?),
@@ -224,12 +234,13 @@ impl CompletionQueue {
     #[doc(hidden)]
     #[inline]
     pub fn free_dropped_memory(&self) {
-        self.domains.iter().for_each(|domain| domain.0.keeper.sweep_after_polling());
+        self.domains.iter().for_each(|domain| domain.0.deferred_free.sweep_after_polling());
     }
 
     /// Takes the next completion, sleeping for up to `timeout` until there is one.
     ///
     /// It also frees the memory that was dropped while requests used it, if those have ended.
+    #[doc(alias = "ibv_get_cq_event")]
     pub fn wait(&mut self, timeout: Duration) -> Result<Option<Completion>> {
         let found = self.poll_or_sleep(timeout);
         self.free_dropped_memory();
@@ -252,10 +263,12 @@ impl CompletionQueue {
         }
     }
 
-    /// Makes its file descriptor unreadable until the next completion comes, for an event loop.
+    /// Makes the queue's file descriptor unreadable until the next completion comes, for an event
+    /// loop.
     ///
     /// Completions that came before do not count. So arm, then poll until there are none, and
     /// only then sleep. A wake-up may find nothing.
+    #[doc(alias = "ibv_req_notify_cq")]
     pub fn arm(&mut self) -> Result<()> {
         self.free_dropped_memory();
         self.ring.arm(false)
@@ -268,13 +281,13 @@ impl CompletionQueue {
         self.ring.arm(true)
     }
 
-    /// Retires the request that `cqe` names. `None` if it succeeded and nobody asked, or if the
-    /// outcome has gone into the backlog.
+    /// Retires the WR that a CQE names. Returns `None` if the WR succeeded and was unsignaled, or
+    /// if the outcome has gone into the backlog.
     #[inline(always)]
     fn complete(&mut self, Cqe { qp: index, position, kind }: Cqe) -> Option<Completion> {
         let qp = self.qps.get_mut(index as usize).and_then(Option::as_deref_mut);
         let completion = match kind {
-            CqeKind::Sent => return self.sent(index, position),
+            CqeKind::Sent => return self.complete_send(index, position),
             CqeKind::Received { len, immediate, written } => qp.and_then(|qp| {
                 let done = qp.receive.retire(position)?.into_success(qp.id);
                 let (operation, len) = match written {
@@ -300,34 +313,36 @@ impl CompletionQueue {
             }
         };
         if completion.is_none() {
-            self.stray(index, position);
+            self.reject_cqe(index, position);
         }
         completion
     }
 
-    /// As `complete`, for a send request that succeeded.
+    /// As [`complete`](Self::complete), for a send WR that succeeded.
     #[inline(always)]
-    fn sent(&mut self, index: u32, position: u32) -> Option<Completion> {
+    fn complete_send(&mut self, index: u32, position: u32) -> Option<Completion> {
         if let Some(Some(qp)) = self.qps.get_mut(index as usize)
             && let Some(ended) = qp.send.retire(position)
         {
             if ended.summary.is_reported() {
                 return Some(ended.into_success(qp.id));
             }
-            // Only a reported request holds a buffer, so there is nothing to drop.
+            // Only a reported WR holds a buffer. Forgetting spares the poll the test for one.
             std::mem::forget(ended);
         } else {
-            self.stray(index, position);
+            self.reject_cqe(index, position);
         }
         None
     }
 
-    /// Deals with an entry for a request whose turn it is not. Nothing tells what has become of the
-    /// queue pair's requests, so the device is stopped, and they are flushed without its help.
+    /// Handles a CQE that names no outstanding WR, or that skips a signaled one. Nothing now tells
+    /// what has become of the queue pair's WRs, so the queue pair is moved to the error state and
+    /// they are flushed in software.
     #[cold]
-    fn stray(&mut self, index: u32, position: u32) {
+    fn reject_cqe(&mut self, index: u32, position: u32) {
         let qp = self.qps.get_mut(index as usize).and_then(Option::as_deref_mut);
-        // After such a flush the device's own entries are all stray, and are no news.
+        // After a flush in software, the device's own flush CQEs all come here. Report only the CQE
+        // that failed the queue pair.
         if qp.as_ref().is_none_or(|qp| qp.state != State::Failed) {
             self.backlog.push_back(Err(error!(
                 DeviceFailed,
@@ -337,8 +352,8 @@ impl CompletionQueue {
             )));
         }
         match qp {
-            // `rxe_qp_error` does not wait for a copy that has begun. Only a destruction does.
-            Some(qp) if self.device.kind() == DeviceKind::Kernel => {
+            // The buffers must stay in the tables until the queue pair is destroyed.
+            Some(qp) if !qp.queues.stops_dma_in_error_state() => {
                 qp.close();
                 qp.stop().ok();
             }
@@ -433,7 +448,7 @@ mod tests {
     proptest! {
         #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
 
-        /// The device tells the truth for a while, and then names any request.
+        /// The device writes `honest` correct CQEs, and then CQEs for any position.
         #[test]
         fn whatever_a_device_reports_each_buffer_returns_once_with_its_request(
             queue in prop::sample::select(&[Queue::Send, Queue::Receive][..]),

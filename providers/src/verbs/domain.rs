@@ -6,9 +6,9 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use super::iova::Iovas;
-use super::keepalive::Keeper;
+use super::keepalive::DeferredFree;
 use super::region::select;
-use super::registration::Key;
+use super::registration::Mr;
 use super::{Access, BufferPool, Device, DeviceKind, DmaBuf, Region, Registration};
 use crate::Result;
 use crate::provider::{Handle, Memory};
@@ -24,7 +24,7 @@ pub(super) struct Domain {
     pub handle: Handle,
     /// Unique in the process.
     pub id: u64,
-    pub keeper: Keeper,
+    pub deferred_free: DeferredFree,
     pub iovas: Iovas,
     /// The device has turned out to register memory only with relaxed ordering.
     pub relaxed_only: AtomicBool,
@@ -40,7 +40,7 @@ impl ProtectionDomain {
             device: device.clone(),
             handle,
             id,
-            keeper: Keeper::default(),
+            deferred_free: DeferredFree::default(),
             iovas,
             relaxed_only: AtomicBool::new(false),
         })))
@@ -66,7 +66,7 @@ impl ProtectionDomain {
         let address = region.as_ptr().wrapping_add(range.start);
         let memory = Memory::Host { address, len: range.len() };
         // SAFETY: the range is within the region.
-        unsafe { Key::new(self, memory, Some(region.clone()), access) }.map(Registration::new)
+        unsafe { Mr::new(self, memory, Some(region.clone()), access) }.map(Registration::new)
     }
 
     /// Registers a range of a dma-buf. rxe and `soft` cannot.
@@ -80,7 +80,7 @@ impl ProtectionDomain {
         let (offset, len) = (range.start as u64, range.len());
         let memory = Memory::DmaBuf { fd: dma_buf.as_fd(), offset, len };
         // SAFETY: this is not host memory, and the kernel keeps its own reference to it.
-        unsafe { Key::new(self, memory, None, access) }.map(Registration::new)
+        unsafe { Mr::new(self, memory, None, access) }.map(Registration::new)
     }
 
     /// Allocates and registers `count` buffers of `size` bytes each, which no peer can reach.
@@ -91,7 +91,7 @@ impl ProtectionDomain {
 
 impl Drop for Domain {
     fn drop(&mut self) {
-        if !self.keeper.is_inherited()
+        if !self.deferred_free.is_inherited()
             && let Err(error) = self.device.control().dealloc_pd(self.handle)
         {
             crate::log!(WARN, %error, "leaking a protection domain until its device is closed");

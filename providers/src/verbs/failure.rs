@@ -2,8 +2,8 @@
 
 use std::collections::VecDeque;
 
-use super::ledger::Ledger;
 use super::queue_pair::Qp;
+use super::wr_table::WrTable;
 use super::{Completion, Failure, Status};
 use crate::Result;
 use crate::dump::Dump;
@@ -29,7 +29,7 @@ impl Qp {
         mut status: Status,
         vendor_error: u32,
     ) -> Option<Completion> {
-        let ended = self.ledger(queue).retire(position)?;
+        let ended = self.table(queue).retire(position)?;
         if (queue, status) == (Queue::Send, Status::Flushed) {
             status = self.queues.status_of_flushed(position);
         }
@@ -57,7 +57,7 @@ impl Qp {
             return into.push_back(Err(error.about(self.domain.device().name())));
         }
         for queue in [Queue::Send, Queue::Receive] {
-            for position in self.ledger(queue).positions() {
+            for position in self.table(queue).positions() {
                 into.extend(self.fail(queue, position, Status::Flushed, 0).map(Ok));
             }
         }
@@ -72,8 +72,8 @@ impl Qp {
         if let Some(failure) = self.failure {
             to.line(failure);
         }
-        for (name, ledger) in [("sends", &self.send), ("receives", &self.receive)] {
-            to.line(format_args!("{name}: {} posted, {} ended", ledger.head(), ledger.retired()));
+        for (name, table) in [("sends", &self.send), ("receives", &self.receive)] {
+            to.line(format_args!("{name}: {} posted, {} ended", table.head(), table.retired()));
         }
         self.queues.dump(to);
     }
@@ -87,10 +87,10 @@ impl Qp {
             self.close();
         }
         let other = if queue == Queue::Send { &self.receive } else { &self.send };
-        other.retired() > 0 || self.ledger(queue).has_earlier(position)
+        other.retired() > 0 || self.table(queue).has_earlier(position)
     }
 
-    fn ledger(&mut self, queue: Queue) -> &mut Ledger {
+    fn table(&mut self, queue: Queue) -> &mut WrTable {
         if queue == Queue::Send { &mut self.send } else { &mut self.receive }
     }
 }

@@ -1,116 +1,125 @@
-//! The local memory of a request. Its type says what the post costs, and who owns it meanwhile.
+//! The local memory of a WR. The payload's type decides what the post costs, and who owns the
+//! memory until the WR completes.
 
 use std::slice;
 
 use super::Buffer;
-use super::keepalive::Usage;
-use crate::hint::apart;
+use super::keepalive::UsedBy;
+use crate::hint::out_of_line;
 
 /// Registered memory that a request reads. It is borrowed only for the post: the queue keeps the
 /// memory alive from then on. Get one from a [`Registration`](super::Registration::source) or a
 /// [`FrozenBuffer`](super::FrozenBuffer::source).
 #[derive(Clone, Copy, Debug)]
 #[repr(transparent)]
-pub struct Source<'a>(pub(super) Segment<'a>);
+#[doc(alias("ibv_sge", "SGE", "sg_list"))]
+pub struct Source<'a>(pub(super) Sge<'a>);
 
 /// Registered memory that a request fills. It is borrowed only for the post: the queue keeps the
 /// memory alive from then on. Get one from a [`Registration`](super::Registration::sink).
 #[derive(Clone, Copy, Debug)]
 #[repr(transparent)]
-pub struct Sink<'a>(pub(super) Segment<'a>);
+#[doc(alias("ibv_sge", "SGE", "sg_list"))]
+pub struct Sink<'a>(pub(super) Sge<'a>);
 
 impl Source<'static> {
-    /// The raw layer: an address, a length and a local key, which nothing checks or keeps alive.
+    /// The raw layer: an address, a length and an lkey, which nothing checks or keeps alive.
     ///
     /// # Safety
     ///
     /// Until each request that uses it has ended, the memory must stay mapped and no `&mut` may
-    /// cover it. A wrong key or range fails the request and the queue pair.
+    /// cover it. A wrong lkey or range fails the request and the queue pair.
     #[inline(always)]
     pub unsafe fn from_raw(address: u64, len: u32, local_key: u32) -> Self {
-        Self(Segment::owned(address, len, local_key))
+        Self(Sge::owned(address, len, local_key))
     }
 }
 
 impl Sink<'static> {
-    /// The raw layer: an address, a length and a local key, which nothing checks or keeps alive.
+    /// The raw layer: an address, a length and an lkey, which nothing checks or keeps alive.
     ///
     /// # Safety
     ///
     /// Until each request that uses it has ended, the memory must stay mapped and no reference may
-    /// cover it. A wrong key or range fails the request and the queue pair.
+    /// cover it. A wrong lkey or range fails the request and the queue pair.
     #[inline(always)]
     pub unsafe fn from_raw(address: u64, len: u32, local_key: u32) -> Self {
-        Self(Segment::owned(address, len, local_key))
+        Self(Sge::owned(address, len, local_key))
     }
 }
 
-/// One entry of a scatter or gather list.
+/// One entry of a scatter or gather list, as `struct ibv_sge`.
 #[derive(Clone, Copy, Debug)]
-pub struct Segment<'a> {
+pub struct Sge<'a> {
     pub(crate) address: u64,
     pub(crate) len: u32,
-    pub(crate) key: u32,
-    pub(super) usage: Option<&'a Usage>,
+    pub(crate) lkey: u32,
+    /// Present if the memory is only borrowed, so that a post must keep it alive.
+    pub(super) used_by: Option<&'a UsedBy>,
 }
 
-impl<'a> Segment<'a> {
+impl<'a> Sge<'a> {
+    /// An SGE whose memory needs no tracking: the queue owns it, or the caller vouches for it.
     #[inline(always)]
-    pub(crate) fn owned(address: u64, len: u32, key: u32) -> Self {
-        Self { address, len, key, usage: None }
+    pub(crate) fn owned(address: u64, len: u32, lkey: u32) -> Self {
+        Self { address, len, lkey, used_by: None }
     }
 
-    /// A length beyond 32 bits saturates, which is above every device's limit for a request.
+    /// An SGE in borrowed memory. A length beyond 32 bits saturates, which is above every device's
+    /// limit for a message, so the post is refused.
     #[inline(always)]
-    pub(super) fn borrowed(address: u64, len: usize, key: u32, usage: &'a Usage) -> Self {
-        Self { address, len: len.try_into().unwrap_or(u32::MAX), key, usage: Some(usage) }
+    pub(super) fn borrowed(address: u64, len: usize, lkey: u32, used_by: &'a UsedBy) -> Self {
+        Self { address, len: len.try_into().unwrap_or(u32::MAX), lkey, used_by: Some(used_by) }
     }
 }
 
-/// A request's local memory, as providers see it. Segments may be empty. Reads, receives and
-/// atomics are never inline, and an atomic has exactly one segment, of 8 bytes.
+/// A WR's local memory, as providers see it. An SGE may have length 0. Reads, receives and atomics
+/// are never inline, and an atomic has exactly one SGE, of 8 bytes.
 #[derive(Clone, Copy, Debug)]
 pub enum Data<'a> {
     Inline(&'a [u8]),
     /// The common case, held by value so that it can stay in registers.
-    One(Segment<'a>),
-    Many(&'a [Segment<'a>]),
+    One(Sge<'a>),
+    Many(&'a [Sge<'a>]),
 }
 
 impl<'a> Data<'a> {
-    /// Its segments: none, if it is inline.
+    /// The SGEs. Inline data has none.
     #[inline(always)]
-    pub(crate) fn segments(&self) -> &[Segment<'a>] {
+    pub(crate) fn segments(&self) -> &[Sge<'a>] {
         match self {
             Self::Inline(_) => &[],
-            Self::One(segment) => slice::from_ref(segment),
-            Self::Many(segments) => segments,
+            Self::One(sge) => slice::from_ref(sge),
+            Self::Many(sges) => sges,
         }
     }
 
-    /// Hands it to `work`, out of line. An inline word goes as a copy: if a call could see the
-    /// original, the compiler would have to keep that in memory on every path.
+    /// Calls `work` with the data, out of line. Eight inline bytes are passed as a copy: if the
+    /// call could see the caller's own bytes, the compiler would keep those in memory on every
+    /// path, and not in a register.
     #[inline(always)]
-    pub(crate) fn apart<T>(self, work: impl FnOnce(Data<'_>) -> T) -> T {
+    pub(crate) fn out_of_line<T>(self, work: impl FnOnce(Data<'_>) -> T) -> T {
         if let Self::Inline(bytes) = self
             && let Ok(word) = <[u8; 8]>::try_from(bytes)
         {
-            return apart(move || work(Data::Inline(&word)));
+            return out_of_line(move || work(Data::Inline(&word)));
         }
-        apart(move || work(self))
+        out_of_line(move || work(self))
     }
 
-    /// Visits its segments. Unlike a slice of them, this lets a single one stay in registers.
+    /// Visits each SGE. Unlike [`segments`](Self::segments), this lets a single SGE stay in
+    /// registers.
     #[inline(always)]
-    pub(crate) fn for_each_segment(self, mut visit: impl FnMut(Segment<'a>)) {
+    pub(crate) fn for_each_sge(self, mut visit: impl FnMut(Sge<'a>)) {
         match self {
             Self::Inline(_) => {}
-            Self::One(segment) => visit(segment),
-            Self::Many(segments) => segments.iter().copied().for_each(visit),
+            Self::One(sge) => visit(sge),
+            Self::Many(sges) => sges.iter().copied().for_each(visit),
         }
     }
 }
 
+/// What posting needs of a payload. Users cannot name this trait, and so cannot add payloads.
 pub trait Sealed: Sized {
     fn data(&self) -> Data<'_>;
 
@@ -138,6 +147,7 @@ pub trait Payload: Sealed {}
 /// | [`Buffer`] | keeps it, and hands it back in the completion |
 /// | [`Source`], a slice or array of them | leaves it for the device to read later |
 /// | `()` | sends no bytes |
+#[doc(alias("IBV_SEND_INLINE", "ibv_wr_set_inline_data", "ibv_wr_set_sge"))]
 pub trait OutgoingPayload: Payload {}
 
 /// A place for the bytes of a read, a receive or an atomic: a [`Buffer`], a [`Sink`], a slice or
@@ -177,20 +187,20 @@ payloads! {
 
 #[inline(always)]
 fn gather<'a>(sources: &'a [Source<'a>]) -> Data<'a> {
-    // SAFETY: a `Source` is a transparent `Segment`.
+    // SAFETY: a `Source` is a transparent `Sge`.
     Data::Many(unsafe { slice::from_raw_parts(sources.as_ptr().cast(), sources.len()) })
 }
 
 #[inline(always)]
 fn scatter<'a>(sinks: &'a [Sink<'a>]) -> Data<'a> {
-    // SAFETY: a `Sink` is a transparent `Segment`.
+    // SAFETY: a `Sink` is a transparent `Sge`.
     Data::Many(unsafe { slice::from_raw_parts(sinks.as_ptr().cast(), sinks.len()) })
 }
 
 impl Sealed for Buffer {
     #[inline(always)]
     fn data(&self) -> Data<'_> {
-        Data::One(self.segment())
+        Data::One(self.sge())
     }
 
     #[inline(always)]

@@ -1,16 +1,19 @@
-//! Posting: the checks and the bookkeeping around a provider's ring writes.
+//! Posting work requests (WRs): the checks and the bookkeeping around a provider's WQE writes.
 //!
-//! All of this is inlined, so that a request's kind, flags and length fold to constants and each
+//! A post checks the WR against the queue pair's limits, has the provider write the WQE and ring
+//! the doorbell, and records the WR in the queue's [`WrTable`].
+//!
+//! All of this is inlined, so that a WR's opcode, flags and length fold to constants, and each
 //! check that cannot fail disappears.
 
 use std::fmt;
 use std::mem::ManuallyDrop;
 
-use super::ledger::{Ledger, Summary};
 use super::queue_pair::{Qp, State};
-use super::{Buffer, Data, IncomingPayload, Operation, Payload, QueuePair, Request, Segment};
+use super::wr_table::{WrSummary, WrTable};
+use super::{Buffer, Data, IncomingPayload, Operation, Payload, QueuePair, Request, Sge};
 use crate::dispatch::AnyWorkQueues;
-use crate::hint::{apart, cold};
+use crate::hint::{cold, out_of_line};
 use crate::provider::{WorkQueues, Wqe};
 use crate::{Error, ErrorKind};
 
@@ -51,7 +54,8 @@ pub struct Refused {
 }
 
 impl QueuePair<'_> {
-    /// Posts a request and rings the doorbell.
+    /// Posts a request to the send queue, and rings the doorbell.
+    #[doc(alias = "ibv_post_send")]
     #[inline(always)]
     pub fn post<P: Payload>(&mut self, request: Request<P>) -> Result<(), Refused> {
         self.0.submit::<P, true>(request, self.0.limits.inline)
@@ -75,6 +79,7 @@ impl QueuePair<'_> {
 
     /// Starts a batch, whose requests share one doorbell.
     #[inline(always)]
+    #[doc(alias = "ibv_wr_start")]
     pub fn batch(&mut self) -> Batch<'_> {
         Batch { inline: self.0.limits.inline, qp: self.0, written: false }
     }
@@ -82,6 +87,7 @@ impl QueuePair<'_> {
     /// Posts a receive, for a send or a write with immediate from the peer. This works before the
     /// queue pair is connected.
     #[inline(always)]
+    #[doc(alias("ibv_post_recv", "ibv_recv_wr"))]
     pub fn post_receive<P: IncomingPayload>(&mut self, id: u64, into: P) -> Result<(), Refused> {
         let qp = &mut *self.0;
         let checked = qp.measure(&into, 0, qp.limits.receive_segments).and_then(|len| {
@@ -92,10 +98,10 @@ impl QueuePair<'_> {
             Err(error) => return Err(Refused { error, buffer: into.into_buffer() }),
         };
         note_borrows(&qp.receive, into.data());
-        // SAFETY: the count and the segments are within the limits. A buffer is kept in the ledger,
-        // the keeper holds borrowed memory, and raw memory is its maker's promise.
+        // SAFETY: the queue has room, and the SGEs are within its limit. The memory outlives the
+        // WR, for the reasons given in `submit`.
         let position = unsafe { qp.queues.post_receive(into.data(), len) };
-        let summary = Summary::new(Operation::Receive, len, true);
+        let summary = WrSummary::new(Operation::Receive, len, true);
         qp.receive.push(qp.receive.head(), position, id, summary, into.into_buffer());
         Ok(())
     }
@@ -105,7 +111,8 @@ impl QueuePair<'_> {
 #[must_use = "an empty batch does nothing"]
 pub struct Batch<'a> {
     qp: &'a mut Qp,
-    /// A copy of the limit, which the compiler can see does not change within a loop.
+    /// A copy of the queue pair's inline limit. The compiler can see that a copy does not change,
+    /// and so checks a length once for a whole loop.
     inline: u32,
     written: bool,
 }
@@ -121,8 +128,9 @@ impl Batch<'_> {
 
     /// Rings the doorbell, as dropping it would.
     #[inline(always)]
+    #[doc(alias = "ibv_wr_complete")]
     pub fn ring(self) {
-        // The compiler does not inline a drop that it also needs for unwinding.
+        // Not a plain drop: the compiler does not inline a drop that it also needs for unwinding.
         ManuallyDrop::new(self).ring_if_written();
     }
 
@@ -142,6 +150,7 @@ impl Drop for Batch<'_> {
 }
 
 impl Qp {
+    /// Posts one WR to the send queue, and rings the doorbell if `RING`.
     #[inline(always)]
     fn submit<P: Payload, const RING: bool>(
         &mut self,
@@ -157,25 +166,31 @@ impl Qp {
         let data = payload.data();
         note_borrows(&self.send, data);
         let queues = &mut self.queues;
-        // SAFETY: `admit` checked the count and the data against the limits. A buffer is kept in
-        // the ledger, the keeper holds borrowed memory, and raw memory is its maker's promise.
+        // SAFETY: `admit` checked that the queue has room, and that the data is within its limits.
+        // The memory outlives the WR: a `Buffer` moves into the `WrTable`, `note_borrows` defers
+        // the freeing of borrowed memory, and whoever called `from_raw` vouches for raw memory.
         let position = unsafe {
             if fills_the_queue {
-                // Only a completion frees places, so this request must raise one. It is written
-                // apart, so that the flags of the others stay constants.
-                data.apart(move |data| write::<RING>(queues, Wqe { signaled: true, ..wqe }, data))
+                // Only a CQE frees room in the send queue, so the WR that fills the queue must be
+                // signaled. It is written out of line, so that the flags of all other WRs stay
+                // constants.
+                data.out_of_line(move |data| {
+                    write::<RING>(queues, Wqe { signaled: true, ..wqe }, data)
+                })
             } else {
                 write::<RING>(queues, wqe, data)
             }
         };
-        let summary = Summary::new(wqe.operation, wqe.len, reported);
+        let summary = WrSummary::new(wqe.operation, wqe.len, reported);
         self.send.push(number, position, id, summary, payload.into_buffer());
         Ok(())
     }
 
-    /// Checks a request, completes its WQE, and tells whether it is unsignaled and takes the last
-    /// place. A request that can never be posted is refused as such even when the queue is full, so
-    /// that nobody retries it.
+    /// Checks a WR, and fills in `wqe.len`. Returns true if the WR is unsignaled and takes the last
+    /// free place in the send queue.
+    ///
+    /// Room is checked last. So a WR that can never be posted gets its own error even when the
+    /// queue is full, and the caller does not retry it.
     #[inline(always)]
     fn admit(&self, wqe: &mut Wqe, payload: &impl Payload, inline: u32) -> Result<bool, PostError> {
         wqe.len = self.measure(payload, inline, self.limits.send_segments)?;
@@ -189,42 +204,42 @@ impl Qp {
             return Ok(false);
         }
         cold();
-        let is_last = !wqe.signaled && apart(|| self.send.fits(1));
+        let is_last = !wqe.signaled && out_of_line(|| self.send.fits(1));
         if is_last { Ok(true) } else { Err(self.why_no_room(State::Connected)) }
     }
 
-    /// The payload's length, if this queue pair can take it.
+    /// Checks the payload against the queue pair's limits and protection domain. Returns its
+    /// length.
     #[inline(always)]
     fn measure(
         &self,
         payload: &impl Payload,
         inline: u32,
-        most_segments: u32,
+        max_sges: u32,
     ) -> Result<u32, PostError> {
-        let foreign = |segment: &Segment<'_>| {
-            segment.usage.is_some_and(|usage| usage.domain != self.domain_id)
-        };
+        let foreign =
+            |sge: &Sge<'_>| sge.used_by.is_some_and(|used_by| used_by.domain != self.domain_id);
         let len = match payload.data() {
             Data::Inline(bytes) => {
                 refuse_if(bytes.len() > inline as usize, PostError::InlineTooLong)?;
                 return Ok(bytes.len() as u32);
             }
-            Data::One(segment) => {
+            Data::One(sge) => {
                 let owned_elsewhere = payload.owned_in().is_some_and(|id| id != self.domain_id);
-                refuse_if(owned_elsewhere || foreign(&segment), PostError::WrongDomain)?;
-                u64::from(segment.len)
+                refuse_if(owned_elsewhere || foreign(&sge), PostError::WrongDomain)?;
+                u64::from(sge.len)
             }
-            Data::Many(segments) => {
-                refuse_if(segments.len() > most_segments as usize, PostError::TooManySegments)?;
-                refuse_if(segments.iter().any(foreign), PostError::WrongDomain)?;
-                segments.iter().map(|segment| u64::from(segment.len)).sum()
+            Data::Many(sges) => {
+                refuse_if(sges.len() > max_sges as usize, PostError::TooManySegments)?;
+                refuse_if(sges.iter().any(foreign), PostError::WrongDomain)?;
+                sges.iter().map(|sge| u64::from(sge.len)).sum()
             }
         };
         refuse_if(len > self.max_message.into(), PostError::TooLong)?;
         Ok(len as u32)
     }
 
-    /// Why a queue that works from the state `needed` on has no room.
+    /// Why a `WrTable` refused a post. `needed` is the first state in which its queue takes posts.
     #[cold]
     fn why_no_room(&self, needed: State) -> PostError {
         match self.state {
@@ -244,11 +259,12 @@ unsafe fn write<const RING: bool>(queues: &mut AnyWorkQueues, wqe: Wqe, data: Da
     unsafe { if RING { queues.post_send(wqe, data) } else { queues.write_send(wqe, data) } }
 }
 
+/// Keeps the memory that the next WR borrows from being freed before that WR has retired.
 #[inline(always)]
-fn note_borrows(ledger: &Ledger, data: Data<'_>) {
-    data.for_each_segment(|segment| {
-        if let Some(usage) = segment.usage {
-            ledger.note_borrow(usage);
+fn note_borrows(table: &WrTable, data: Data<'_>) {
+    data.for_each_sge(|sge| {
+        if let Some(used_by) = sge.used_by {
+            table.note_borrow(used_by);
         }
     });
 }

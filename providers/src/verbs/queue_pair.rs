@@ -8,11 +8,11 @@ use std::time::Duration;
 
 use self::breaker::Breaker;
 use super::endpoint::Extension;
-use super::ledger::Ledger;
 use super::partition::Partitions;
 use super::port_choice;
 use super::route::{self, Fit};
 use super::sources::Sources;
+use super::wr_table::WrTable;
 use super::{
     Atomicity, Endpoint, Failure, Gid, LinkLayer, Mtu, PathSettings, Port, ProtectionDomain,
     QpOptions, QueueLimits,
@@ -102,13 +102,13 @@ pub(super) enum State {
 pub(super) struct Qp {
     pub queues: AnyWorkQueues,
     pub id: QpId,
-    pub send: Ledger,
+    pub send: WrTable,
     pub limits: QueueLimits,
     pub max_message: u32,
     pub domain_id: u64,
     pub atomics: bool,
     pub state: State,
-    pub receive: Ledger,
+    pub receive: WrTable,
     pub handle: Handle,
     /// Whether the device is known to have let go of it: it was put in error, or destroyed.
     pub stopped: bool,
@@ -158,11 +158,11 @@ impl Qp {
         let read_depth = settings.read_depth.unwrap_or(16).min(capabilities.max_read_depth).max(1);
 
         let new = ring.create_qp(domain.0.handle, id, &options.limits)?;
-        let keeper = &domain.0.keeper;
+        let deferred_free = &domain.0.deferred_free;
         let mut qp = Box::new(Self {
             id,
-            send: Ledger::new(new.send_positions, keeper.add_queue(Queue::Send)),
-            receive: Ledger::new(new.receive_positions, keeper.add_queue(Queue::Receive)),
+            send: WrTable::new(new.send_positions, deferred_free.add_queue(Queue::Send)),
+            receive: WrTable::new(new.receive_positions, deferred_free.add_queue(Queue::Receive)),
             limits: options.limits,
             max_message: port.max_message.min(1 << 31),
             domain_id: domain.0.id,
@@ -224,9 +224,9 @@ impl Qp {
 
     /// Frees the rings and all that they held. The device's object must be gone.
     pub fn release(mut self: Box<Self>) {
-        for ledger in [&mut self.send, &mut self.receive] {
-            ledger.retire_all();
-            self.domain.0.keeper.remove_queue(&ledger.marks);
+        for table in [&mut self.send, &mut self.receive] {
+            table.retire_all();
+            self.domain.0.deferred_free.remove_queue(&table.progress);
         }
     }
 }

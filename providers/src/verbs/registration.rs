@@ -1,35 +1,36 @@
-//! Registered memory and its keys.
+//! Memory regions (MRs): registered memory, with its lkey and rkey.
 
 use std::ops::RangeBounds;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use super::keepalive::Usage;
+use super::keepalive::UsedBy;
 use super::region::select;
-use super::{Access, ProtectionDomain, Region, Remote, Segment, Sink, Source};
-use crate::provider::{Keys, Memory};
+use super::{Access, ProtectionDomain, Region, Remote, Sge, Sink, Source};
+use crate::provider::{Memory, MrKeys};
 use crate::{Error, ErrorKind, Result, error};
 
-/// A range of memory that a device can reach: a verbs memory region.
+/// A memory region (MR): a range of memory that a device can reach.
 ///
 /// Dropping it is safe at any time. Peers lose their rights at once. The memory stays allocated
 /// for local requests that are still outstanding, and they complete as usual unless the
 /// registration had remote rights: then they may fail with a local protection error.
 #[derive(Debug)]
 #[must_use = "dropping a registration revokes it"]
+#[doc(alias("ibv_mr", "MR", "MemoryRegion"))]
 pub struct Registration {
     address: u64,
     len: usize,
-    local_key: u32,
-    usage: Usage,
-    key: Arc<Key>,
+    lkey: u32,
+    used_by: UsedBy,
+    mr: Arc<Mr>,
 }
 
 impl Registration {
-    pub(super) fn new(key: Key) -> Self {
-        let usage = Usage::new(key.domain.0.id);
-        let (address, len, local_key) = (key.address, key.len, key.keys.local);
-        Self { address, len, local_key, usage, key: Arc::new(key) }
+    pub(super) fn new(mr: Mr) -> Self {
+        let used_by = UsedBy::new(mr.domain.0.id);
+        let (address, len, lkey) = (mr.address, mr.len, mr.keys.lkey);
+        Self { address, len, lkey, used_by, mr: Arc::new(mr) }
     }
 
     /// Its size in bytes.
@@ -44,68 +45,72 @@ impl Registration {
 
     /// What peers may do to it.
     pub fn access(&self) -> Access {
-        self.key.access
+        self.mr.access
     }
 
-    /// What a peer needs to address its first byte.
+    /// What a peer needs to address the first byte: an address and the rkey.
     ///
-    /// The address is not a pointer. With remote rights, no other registration of the domain ever
-    /// has it, so a peer that kept it reaches nothing later, even if the device reuses the key.
+    /// The address is an iova, not a pointer. If the MR has remote rights, no other MR of the
+    /// protection domain ever gets the same addresses. So a peer that keeps them after a revocation
+    /// reaches nothing, even if the device reuses the rkey.
+    #[doc(alias("rkey", "iova"))]
     pub fn remote(&self) -> Remote {
-        Remote { address: self.address, key: self.key.keys.remote }
+        Remote { address: self.address, key: self.mr.keys.rkey }
     }
 
-    /// The local key, for [`Source::from_raw`] and [`Sink::from_raw`]. The address that goes with
-    /// it is that of [`remote`](Self::remote).
+    /// The lkey, for [`Source::from_raw`] and [`Sink::from_raw`]. The address that goes with the
+    /// lkey is that of [`remote`](Self::remote).
+    #[doc(alias = "lkey")]
     pub fn local_key(&self) -> u32 {
-        self.local_key
+        self.lkey
     }
 
     /// A range, counted from the registration's start, as data to write or send.
     #[inline(always)]
     pub fn source(&self, range: impl RangeBounds<usize>) -> Result<Source<'_>> {
-        self.segment(range).map(Source)
+        self.sge(range).map(Source)
     }
 
     /// A range, counted from the registration's start, as a place to read or receive into.
     #[inline(always)]
     pub fn sink(&self, range: impl RangeBounds<usize>) -> Result<Sink<'_>> {
-        self.segment(range).map(Sink)
+        self.sge(range).map(Sink)
     }
 
     #[inline(always)]
-    fn segment(&self, range: impl RangeBounds<usize>) -> Result<Segment<'_>> {
+    fn sge(&self, range: impl RangeBounds<usize>) -> Result<Sge<'_>> {
         let range = select(range, self.len)?;
         let address = self.address + range.start as u64;
-        Ok(Segment::borrowed(address, range.end - range.start, self.local_key, &self.usage))
+        Ok(Sge::borrowed(address, range.end - range.start, self.lkey, &self.used_by))
     }
 
-    /// Deregisters it now. When this succeeds, the device no longer touches the memory, and local
-    /// requests that still need it fail.
+    /// Deregisters the MR now. When this succeeds, the device no longer touches the memory, and
+    /// local requests that still need the MR fail.
+    #[doc(alias = "ibv_dereg_mr")]
     pub fn revoke(self) -> Result<()> {
-        self.key.deregister()
+        self.mr.deregister()
     }
 }
 
 impl Drop for Registration {
     fn drop(&mut self) {
-        if self.key.access.rights() != Access::NONE
-            && !self.key.domain.0.keeper.is_inherited()
-            && let Err(error) = self.key.deregister()
+        if self.mr.access.rights() != Access::NONE
+            && !self.mr.domain.0.deferred_free.is_inherited()
+            && let Err(error) = self.mr.deregister()
         {
             crate::log!(WARN, %error, "peers keep their rights to a dropped registration");
         }
-        // Even with the key gone, its addresses must not be reused while requests name them: the
-        // device may issue the same key again.
-        self.key.domain.0.keeper.release(&self.usage, Box::new(self.key.clone()));
+        // The MR may be gone, but its addresses must not be reused while an outstanding WR names
+        // them, because the device may give the same lkey to a new MR.
+        self.mr.domain.0.deferred_free.release(&self.used_by, Box::new(self.mr.clone()));
     }
 }
 
-/// The device's object, which keeps its memory mapped.
+/// The MR as the device knows it. It keeps the registered memory mapped until it is deregistered.
 #[derive(Debug)]
-pub(super) struct Key {
+pub(super) struct Mr {
     pub domain: ProtectionDomain,
-    pub keys: Keys,
+    pub keys: MrKeys,
     address: u64,
     len: usize,
     access: Access,
@@ -113,7 +118,7 @@ pub(super) struct Key {
     region: Option<Region>,
 }
 
-impl Key {
+impl Mr {
     /// # Safety
     ///
     /// Host memory must lie within `region`.
@@ -130,18 +135,19 @@ impl Key {
         if len == 0 {
             return Err(error!(InvalidInput, "cannot register an empty range"));
         }
-        // A device checks only an atomic's address, or its whole word, as it pleases.
+        // Some devices check only an atomic's address against the MR's bounds, and others its whole
+        // word. With whole words in the MR, both give the same answer.
         if access.contains(Access::ATOMIC) && !(address | len as u64).is_multiple_of(8) {
             return Err(error!(
                 Misaligned,
                 "atomic rights need whole 8-byte words, not {len} bytes at {address:#x}"
             ));
         }
-        domain.0.keeper.sweep();
+        domain.0.deferred_free.sweep();
         let is_local = access.rights() == Access::NONE;
         let address = if is_local { address } else { domain.0.iovas.take(address, len)? };
         let register = |access| {
-            // SAFETY: `region` is kept until the key is deregistered, and for ever if that fails.
+            // SAFETY: `region` is kept until the MR is deregistered, and for ever if that fails.
             unsafe { domain.device().control().register(domain.0.handle, memory, address, access) }
         };
         // A NIC that allows only relaxed ordering says so by refusing anything else.
@@ -160,14 +166,14 @@ impl Key {
             },
         };
         let registered = AtomicBool::new(true);
-        let key = Self { domain: domain.clone(), keys, address, len, access, registered, region };
+        let mr = Self { domain: domain.clone(), keys, address, len, access, registered, region };
         if needs_order && relaxed_only.load(Ordering::Relaxed) {
             return Err(only_relaxed(domain));
         }
-        Ok(key)
+        Ok(mr)
     }
 
-    /// Only the key's one `Registration` and its last drop call this, never at once.
+    /// Only the MR's one `Registration` and the MR's own drop call this, so calls never race.
     fn deregister(&self) -> Result<()> {
         if self.registered.load(Ordering::Relaxed) {
             self.domain.device().control().deregister(self.keys.handle)?;
@@ -177,9 +183,9 @@ impl Key {
     }
 }
 
-impl Drop for Key {
+impl Drop for Mr {
     fn drop(&mut self) {
-        if !self.domain.0.keeper.is_inherited()
+        if !self.domain.0.deferred_free.is_inherited()
             && let Err(error) = self.deregister()
         {
             crate::log!(WARN, %error, bytes = self.len, "leaking memory that is still registered");

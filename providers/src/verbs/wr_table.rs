@@ -1,46 +1,53 @@
-//! The private record of a queue's outstanding requests.
+//! A shadow of a work queue, outside DMA memory, like rdma-core's `wrid[]`.
 //!
-//! It lies outside DMA memory and is all that a completion is believed about: the device names a
-//! position, and the id, the operation and the buffer come from here. Even the position is believed
-//! only if it is that request's turn.
+//! The device can write anything into a CQE, so a CQE supplies only a *position*: the WQE index.
+//! The wr_id, the operation and the buffer come from this table. A position is rejected if no WR is
+//! outstanding there, or if accepting it would skip a signaled WR.
 
 use std::mem::ManuallyDrop;
 use std::sync::Arc;
 
-use super::keepalive::{Marks, Usage};
+use super::keepalive::{QueueProgress, UsedBy};
 use super::{Buffer, Completion, Operation, QpId, Status};
 
-/// Requests are numbered from 0, in 64 bits so that the numbers never wrap.
-pub(super) struct Ledger {
-    /// The number of the next request.
+/// The outstanding work requests (WRs) of one send or receive queue, indexed by position.
+///
+/// WRs are also numbered in the order of posting, from 0, in 64 bits so that the numbers never
+/// wrap.
+pub(super) struct WrTable {
+    /// The number of the next WR.
     head: u64,
-    /// The number of the oldest outstanding request.
+    /// The number of the oldest outstanding WR.
     tail: u64,
-    /// How many may be outstanding, which is 0 while the queue takes none.
+    /// How many WRs may be outstanding: the queue's depth, or 0 while the queue accepts no posts.
     room: u64,
     /// `tail + room`, so that a post checks the state and the space with one comparison.
     limit: u64,
     mask: u32,
     slots: Box<[Slot]>,
-    pub marks: Arc<Marks>,
+    /// How far the queue has come, for threads that drop memory which its WRs borrowed.
+    pub progress: Arc<QueueProgress>,
 }
 
+/// The WR that was last posted at one position.
 #[repr(C, align(32))]
 struct Slot {
     number: u64,
+    /// The caller's wr_id.
     id: u64,
-    /// `None` between requests, so that only a request with a buffer need write it.
+    /// `None` whenever no WR is outstanding here, so a post without a buffer need not write it.
     buffer: ManuallyDrop<Option<Buffer>>,
-    summary: Summary,
+    summary: WrSummary,
 }
 
-/// What a completion repeats of its request. It is one word, and usually a constant that is small
-/// enough to be stored by one instruction.
+/// A WR's operation, length and signaled flag, which its completion repeats. They are packed into
+/// one word, which is usually a constant that one instruction can store.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct Summary(u64);
+pub(super) struct WrSummary(u64);
 
-impl Summary {
-    /// `reported` tells whether the caller wants to hear of its success.
+impl WrSummary {
+    /// `reported` is whether the caller wants a completion on success. A WR that was signaled only
+    /// to keep the queue from jamming is not reported.
     #[inline(always)]
     pub fn new(operation: Operation, len: u32, reported: bool) -> Self {
         Self(u64::from(len) << 16 | u64::from(reported) << 8 | operation as u64)
@@ -63,13 +70,14 @@ impl Summary {
     }
 }
 
-pub(super) struct Ended {
+/// A WR that has left the table, and has yet to become a [`Completion`].
+pub(super) struct RetiredWr {
     pub id: u64,
-    pub summary: Summary,
+    pub summary: WrSummary,
     pub buffer: Option<Buffer>,
 }
 
-impl Ended {
+impl RetiredWr {
     #[inline(always)]
     pub fn into_success(self, queue_pair: QpId) -> Completion {
         let Self { id, summary, buffer } = self;
@@ -82,20 +90,23 @@ impl Ended {
     }
 }
 
-impl Ledger {
-    /// A closed ledger. `positions` is rounded up to a power of two.
-    pub fn new(positions: u32, marks: Arc<Marks>) -> Self {
+impl WrTable {
+    /// A table that accepts no posts until it is opened. `positions` is rounded up to a power of
+    /// two.
+    pub fn new(positions: u32, progress: Arc<QueueProgress>) -> Self {
         let positions = positions.next_power_of_two();
-        let summary = Summary::new(Operation::Receive, 0, false);
+        let summary = WrSummary::new(Operation::Receive, 0, false);
         let unused = |_| Slot { number: u64::MAX, id: 0, buffer: ManuallyDrop::new(None), summary };
         let slots = (0..positions).map(unused).collect();
-        Self { head: 0, tail: 0, room: 0, limit: 0, mask: positions - 1, slots, marks }
+        Self { head: 0, tail: 0, room: 0, limit: 0, mask: positions - 1, slots, progress }
     }
 
+    /// Lets up to `depth` WRs be outstanding.
     pub fn open(&mut self, depth: u32) {
         (self.room, self.limit) = (depth.into(), self.tail + u64::from(depth));
     }
 
+    /// Makes [`fits`](Self::fits) refuse every post. Outstanding WRs can still retire.
     pub fn close(&mut self) {
         self.open(0);
     }
@@ -105,7 +116,7 @@ impl Ledger {
         self.head - self.tail
     }
 
-    /// Whether `count` more requests fit.
+    /// Whether `count` more WRs fit.
     #[inline(always)]
     pub fn fits(&self, count: u64) -> bool {
         self.head + (count - 1) < self.limit
@@ -116,38 +127,38 @@ impl Ledger {
         self.limit.saturating_sub(self.head) as u32
     }
 
-    /// The number of the next request.
+    /// The number of the next WR.
     #[inline(always)]
     pub fn head(&self) -> u64 {
         self.head
     }
 
-    /// How many requests have ended.
+    /// How many WRs have retired.
     pub fn retired(&self) -> u64 {
         self.tail
     }
 
-    /// Whether any request came before the one at `position`.
+    /// Whether any WR came before the one at `position`.
     pub fn has_earlier(&self, position: u32) -> bool {
         self.slots[(position & self.mask) as usize].number > 0
     }
 
-    /// Notes that the next request borrows memory.
+    /// Records that the next WR borrows the memory that `used_by` belongs to.
     #[inline(always)]
-    pub fn note_borrow(&self, usage: &Usage) {
-        usage.note(self.marks.bit);
-        self.marks.borrow_until(self.head + 1);
+    pub fn note_borrow(&self, used_by: &UsedBy) {
+        used_by.note(self.progress.bit);
+        self.progress.borrow_until(self.head + 1);
     }
 
-    /// Enters the request that the provider wrote at `position`. Its `number` is the head, which
-    /// the caller has at hand.
+    /// Records the WR that the provider wrote at `position`. `number` must be [`head`](Self::head):
+    /// the caller passes it in to save a load.
     #[inline(always)]
     pub fn push(
         &mut self,
         number: u64,
         position: u32,
         id: u64,
-        summary: Summary,
+        summary: WrSummary,
         buffer: Option<Buffer>,
     ) {
         debug_assert_eq!(number, self.head);
@@ -159,23 +170,23 @@ impl Ledger {
         }
     }
 
-    /// Ends the request at `position`, and with it all before. `None` if none is outstanding there,
-    /// or if one before it is still owed a completion of its own.
+    /// Retires the WR at `position`, and every WR before it. Returns `None`, and changes nothing,
+    /// if no WR is outstanding there or if an earlier WR is still owed a completion of its own.
     #[inline(always)]
-    pub fn retire(&mut self, position: u32) -> Option<Ended> {
-        // No slot has the tail's number while the queue is empty.
+    pub fn retire(&mut self, position: u32) -> Option<RetiredWr> {
+        // This also rejects any CQE for an empty queue, in which no slot has the tail's number.
         let number = self.slot(position).number;
         if number != self.tail && !self.follows_only_unreported(position) {
             return None;
         }
         let slot = self.slot(position);
-        let ended = Ended { id: slot.id, summary: slot.summary, buffer: slot.buffer.take() };
+        let ended = RetiredWr { id: slot.id, summary: slot.summary, buffer: slot.buffer.take() };
         (self.tail, self.limit) = (number + 1, number + 1 + self.room);
-        self.marks.retire_until(number + 1);
+        self.progress.retire_until(number + 1);
         Some(ended)
     }
 
-    /// Whether a request is outstanding at `position`, and nobody asked to hear of those before it.
+    /// Whether a WR is outstanding at `position`, and no outstanding WR before it is reported.
     ///
     /// A count kept by each post would spare this walk, but would cost the posts more.
     #[cold]
@@ -186,7 +197,8 @@ impl Ledger {
         if !(tail..self.head).contains(&from[0].number) {
             return false;
         }
-        // Between the requests lie slots that earlier laps used, whose numbers are out of range.
+        // A WR can take several positions. The slots that it skips are stale, left from earlier
+        // laps of the ring, and their numbers are out of this range.
         let earlier = tail..from[0].number;
         let decides = |slot: &&Slot| {
             slot.number == tail || slot.summary.is_reported() && earlier.contains(&slot.number)
@@ -195,7 +207,7 @@ impl Ledger {
         found.is_some_and(|slot| !slot.summary.is_reported())
     }
 
-    /// Those of the outstanding requests, oldest first.
+    /// The positions of the outstanding WRs, oldest first.
     pub fn positions(&self) -> Vec<u32> {
         if self.outstanding() == 0 {
             return Vec::new();
@@ -207,8 +219,8 @@ impl Ledger {
         positions
     }
 
-    /// Ends every outstanding request, oldest first. The device must have let go of the queue.
-    pub fn retire_all(&mut self) -> Vec<Ended> {
+    /// Retires every outstanding WR, oldest first. The device must have stopped using the queue.
+    pub fn retire_all(&mut self) -> Vec<RetiredWr> {
         self.positions().into_iter().filter_map(|position| self.retire(position)).collect()
     }
 
@@ -225,7 +237,7 @@ mod tests {
 
     use proptest::prelude::*;
 
-    use super::super::keepalive::Keeper;
+    use super::super::keepalive::DeferredFree;
     use super::*;
     use crate::provider::Queue;
 
@@ -236,16 +248,16 @@ mod tests {
             steps in prop::collection::vec((0..3u8, 0..32u32, prop::bool::weighted(0.3)), 0..400),
         ) {
             const DEPTH: usize = 7;
-            let mut ledger = Ledger::new(32, Keeper::default().add_queue(Queue::Send));
-            prop_assert!(!ledger.fits(1));
-            ledger.open(DEPTH as u32);
+            let mut table = WrTable::new(32, DeferredFree::default().add_queue(Queue::Send));
+            prop_assert!(!table.fits(1));
+            table.open(DEPTH as u32);
             let mut model = VecDeque::new();
             let mut next = u32::MAX - 40;
             for (id, (action, number, reported)) in (0u64..).zip(steps) {
-                prop_assert_eq!(ledger.fits(1), model.len() < DEPTH);
-                if action == 0 && ledger.fits(1) {
-                    let summary = Summary::new(Operation::Write, 0, reported);
-                    ledger.push(ledger.head(), next, id, summary, None);
+                prop_assert_eq!(table.fits(1), model.len() < DEPTH);
+                if action == 0 && table.fits(1) {
+                    let summary = WrSummary::new(Operation::Write, 0, reported);
+                    table.push(table.head(), next, id, summary, None);
                     model.push_back((next % 32, id, reported));
                     next = next.wrapping_add(1 + number % 4);
                     continue;
@@ -255,10 +267,10 @@ mod tests {
                 let found = model.iter().position(|request| request.0 == position);
                 let due = found.filter(|&index| model.range(..index).all(|request| !request.2));
                 let expected = due.and_then(|index| model.drain(..=index).next_back());
-                let ended = ledger.retire(position).map(|ended| ended.id);
+                let ended = table.retire(position).map(|ended| ended.id);
                 prop_assert_eq!(ended, expected.map(|request| request.1));
             }
-            let rest: Vec<_> = ledger.retire_all().iter().map(|ended| ended.id).collect();
+            let rest: Vec<_> = table.retire_all().iter().map(|ended| ended.id).collect();
             prop_assert_eq!(rest, model.iter().map(|request| request.1).collect::<Vec<_>>());
         }
     }
