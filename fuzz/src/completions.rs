@@ -1,8 +1,8 @@
 //! CQEs going into the mlx5 and bnxt providers: a model writes them, and the input spoils them.
 
 use bellpull::verbs::{Access, CompletionQueue, CqOptions, ProtectionDomain, QpId, Region};
+use bellpull_base::racy;
 use bellpull_providers::fuzzing::completion_ring;
-use bellpull_providers::racy;
 
 use crate::support::book::Book;
 use crate::support::world::{self, HOME, MODELS, Nic, Simulation};

@@ -7,6 +7,8 @@
 //! Use it through the `models` feature of the `bellpull` crate. Everything here is internal, and may
 //! change in any release.
 
+#![cfg_attr(not(test), warn(clippy::disallowed_methods))]
+
 mod bnxt;
 mod catalogue;
 mod machine;
@@ -18,8 +20,8 @@ mod quota;
 mod user;
 mod uverbs;
 
-use bellpull_providers::log;
-use bellpull_providers::os::lock;
+use bellpull_base::log;
+use bellpull_base::os::lock;
 #[doc(hidden)]
 pub use catalogue::catalogue;
 #[doc(hidden)]

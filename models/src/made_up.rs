@@ -9,12 +9,13 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::{fs, io};
 
+use bellpull_base::os;
 use bellpull_hw_specs::uverbs::{
     Attr, ExQueryDeviceResp, IoctlHdr, ModifyQp, QueryDeviceResp, QueryPort, QueryPortResp, attr,
     cmd, link_layer, method, object,
 };
 use bellpull_providers::seam::{Kernel, Observer, Protection};
-use bellpull_providers::{Candidate, DeviceOptions, Error, Fault, Result, os};
+use bellpull_providers::{Candidate, DeviceOptions, Error, Fault, Result};
 use memmap2::MmapRaw;
 use nix::errno::Errno::{EINVAL, EPROTONOSUPPORT};
 use zerocopy::{FromBytes, IntoBytes};

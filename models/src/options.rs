@@ -5,7 +5,8 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use bellpull_providers::{DeviceOptions, Error, ErrorKind, Fault, Result, text};
+use bellpull_base::text;
+use bellpull_providers::{DeviceOptions, Error, ErrorKind, Fault, Result};
 
 /// A kind of virtual NIC.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

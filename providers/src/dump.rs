@@ -2,8 +2,9 @@
 
 use std::fmt::{Display, Write};
 
+use bellpull_base::racy;
+
 use crate::pages::Pages;
-use crate::racy;
 
 const ROW: usize = 16;
 /// How much of a ring is shown before the driver's place in it, and from there on.

@@ -2,10 +2,11 @@
 
 use std::mem::ManuallyDrop;
 
+use bellpull_base::os::{Process, page_size};
+use bellpull_base::{error, log};
 use memmap2::{Advice, MmapOptions, MmapRaw};
 
-use crate::os::{Process, page_size};
-use crate::{Result, error};
+use crate::Result;
 
 /// A mapping that is reached only by pointer, and that a forked child neither inherits nor unmaps.
 ///
@@ -50,14 +51,14 @@ impl Pages {
     fn anonymous(options: &MmapOptions, len: usize) -> Result<Self> {
         let map = options
             .map_anon()
-            .map_err(|e| crate::limits::cannot_map(format_args!("map {len} bytes"), e))?;
+            .map_err(|e| bellpull_base::limits::cannot_map(format_args!("map {len} bytes"), e))?;
         Ok(Self::adopt(map.into()))
     }
 
     /// Takes over a mapping of a device.
     pub fn adopt(map: MmapRaw) -> Self {
         if let Err(cause) = map.advise(Advice::DontFork) {
-            crate::log!(DEBUG, %cause, "a forked child will inherit a DMA mapping");
+            log!(DEBUG, %cause, "a forked child will inherit a DMA mapping");
         }
         Self { map: ManuallyDrop::new(map), process: Process::current() }
     }

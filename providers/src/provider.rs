@@ -9,8 +9,8 @@ use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::time::Duration;
 
-use nix::errno::Errno;
-use nix::poll::{PollFd, PollFlags, ppoll};
+use bellpull_base::clock;
+use nix::poll::{PollFd, PollFlags};
 
 use crate::decode::Format;
 use crate::dispatch::{AnyCompletionRing, AnyWorkQueues};
@@ -138,11 +138,9 @@ pub(crate) trait CompletionRing: Send {
         if let Some(cqe) = self.next() {
             return Ok(Some(cqe));
         }
-        let timeout = timeout.min(Duration::from_secs(3600)).into();
-        match ppoll(&mut [PollFd::new(self.fd(), PollFlags::POLLIN)], Some(timeout), None) {
-            Ok(_) | Err(Errno::EINTR) => Ok(None),
-            Err(cause) => Err(Error::os("wait for a completion", cause)),
-        }
+        clock::sleep_on(&mut [PollFd::new(self.fd(), PollFlags::POLLIN)], Some(timeout))
+            .map_err(|cause| Error::os("wait for a completion", cause))?;
+        Ok(None)
     }
 
     /// Describes the ring, and how far it has been read.

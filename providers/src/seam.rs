@@ -46,7 +46,7 @@ pub unsafe trait Kernel: Debug + Send + Sync {
     /// # Safety
     ///
     /// Each pointer in the message must be valid for its length. Memory that the command gives to
-    /// the device must stay mapped, and be accessed only through [`crate::racy`] while the device
+    /// the device must stay mapped, and be accessed only through [`bellpull_base::racy`] while the device
     /// may write it, until the object that the command creates is destroyed.
     unsafe fn ioctl(&self, message: &mut [u8]) -> io::Result<()>;
 

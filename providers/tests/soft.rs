@@ -6,6 +6,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 use std::{fs, thread};
 
+use bellpull_base::simulation::Simulation;
 use bellpull_providers::{
     Access, CompletionQueue, CqOptions, Device, DeviceEvent, DeviceOptions, Progress,
     ProtectionDomain, QpId, QpOptions, Region, Registration, Remote, Request, Status, open_device,
@@ -25,8 +26,12 @@ struct Node {
 
 impl Node {
     fn open(progress: Progress, loss: f64) -> Self {
+        Self::open_at(0, progress, loss)
+    }
+
+    fn open_at(port: u16, progress: Progress, loss: f64) -> Self {
         let mut options = DeviceOptions::named("soft");
-        options.address = Some(([127, 0, 0, 1], 0).into());
+        options.address = Some(([127, 0, 0, 1], port).into());
         (options.progress, options.loss, options.seed) = (progress, Some(loss), Some(4791));
         let device = open_device(&options, Vec::new()).unwrap();
         let domain = device.create_pd().unwrap();
@@ -114,6 +119,25 @@ fn a_target_that_never_polls_serves_many_clients_under_loss() {
         }
     });
     assert_eq!(target.counter(), 800);
+}
+
+#[test]
+fn in_a_simulation_a_wait_sleeps_in_simulated_time() {
+    const TIMEOUT: Duration = Duration::from_secs(20);
+    Simulation::run(1, |world| {
+        let [mut near, mut far] = [1, 2].map(|port| Node::open_at(port, Progress::Manual, 0.2));
+        let (qp, _) = near.join(&mut far);
+        let target = far.device.clone();
+        world.meanwhile(move || target.progress());
+        // The losses make the sleeper wait for its retransmission timer.
+        (0..20).for_each(|_| near.add(qp, far.memory.remote()));
+        assert_eq!(far.counter(), 20);
+        assert!(near.cq.retransmissions(qp) > Some(0));
+
+        let before = world.age();
+        assert!(near.cq.wait(TIMEOUT).unwrap().is_none());
+        assert!((TIMEOUT..TIMEOUT + TIMEOUT / 100).contains(&(world.age() - before)));
+    });
 }
 
 #[test]

@@ -13,6 +13,7 @@
 //! no socket and no clock, so a test can also run it alone, on virtual time.
 
 #![deny(unsafe_code)]
+#![cfg_attr(not(test), warn(clippy::disallowed_methods))]
 
 mod config;
 mod counters;
@@ -21,7 +22,6 @@ mod host;
 pub mod icrc;
 pub mod link;
 pub mod packet;
-pub mod process;
 mod qp;
 mod requester;
 mod responder;
@@ -30,7 +30,6 @@ mod timers;
 mod train;
 mod transport;
 mod turn;
-pub mod world;
 
 pub use bellpull_hw_specs::roce::{Psn, RnrTimer};
 

@@ -6,9 +6,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bellpull::verbs::{self, Device, DeviceOptions, Progress};
+pub use bellpull_base::simulation::Simulation;
 use bellpull_models::{Machine, Model, ModelOptions, boot};
 use bellpull_providers::seam::{self, Kernel};
-pub use bellpull_roce::world::Simulation;
 
 pub const HOME: IpAddr = IpAddr::V4(Ipv4Addr::LOCALHOST);
 /// Far more than the timeouts of all of an input's steps, one after the other.

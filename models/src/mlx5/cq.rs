@@ -4,12 +4,13 @@ use std::mem::offset_of;
 use std::sync::Arc;
 use std::time::Instant;
 
+use bellpull_base::clock;
 use bellpull_hw_specs::mlx5::{
     CQ_ARM_DB, CQ_ARM_SN_SHIFT, CQ_CI_MASK, CQ_DB_REQ_NOT_SOL, CQ_SET_CI, CQE_OPCODE_SHIFT,
     CQE_SOLICITED, Cqe64, ErrCqe, cqe_opcode, opcode, syndrome,
 };
 use bellpull_hw_specs::uverbs::event;
-use bellpull_roce::{Received, Status, world};
+use bellpull_roce::{Received, Status};
 use zerocopy::transmute;
 
 use super::Record;
@@ -164,7 +165,7 @@ impl Cq {
 
         let mut junk = [0; 64];
         self.junk.fill(&mut junk);
-        let timestamp = world::now().saturating_duration_since(self.context.powered_on);
+        let timestamp = clock::now().saturating_duration_since(self.context.powered_on);
         let mut cqe = completion.encode(junk, timestamp.as_nanos() as u64);
         cqe.op_own |= (self.alarm.produced() / entries % 2) as u8;
         let end = ((self.alarm.produced() % entries) as usize + 1) * stride;

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::time::Instant;
 
+use bellpull_base::clock;
 use bellpull_hw_specs::mlx5::{
     AllocPdResp, AllocUcontextReq, AllocUcontextResp, CreateCq, CreateQp, CreateQpResp, CreateSrq,
     CreateSrqResp, DEFAULT_UIDX, SEGMENT, SEND_WQE_BB, UAR_SIZE, attr, cq_flag, lib_cap, qp_flag,
@@ -13,7 +14,6 @@ use bellpull_hw_specs::uverbs::{
     self, QpCap, QueryDeviceResp, QueryQpResp, access, atomic_cap, driver_id, mtu, qp_mask,
 };
 use bellpull_providers::seam::Protection;
-use bellpull_roce::world;
 use nix::errno::Errno::{EAGAIN, EINVAL, ENOENT, ENOMEM, EOPNOTSUPP};
 
 use super::combiner::Combiner;
@@ -71,7 +71,7 @@ impl Mlx5 {
             atomics: options.atomics,
             wrapped_receive_counter: options.wrapped_receive_counter,
             seed: options.seed,
-            powered_on: world::now(),
+            powered_on: clock::now(),
             objects: ObjectQuotas::new([MAX_QPS, 1 << 24, 1 << 24], options.objects),
             uars: Quota::new(options.doorbell_pages.unwrap_or(UAR_INDICES)),
             first_uar_index: if options.high_uars { 0x1_0080 } else { 0x80 },

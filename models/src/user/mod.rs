@@ -7,7 +7,7 @@ use std::ops::Range;
 use std::os::fd::{IntoRawFd, OwnedFd};
 use std::path::PathBuf;
 
-use bellpull_providers::racy::{self, Word};
+use bellpull_base::racy::{self, Word};
 use bellpull_providers::seam::Protection;
 use nix::errno::Errno;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
@@ -28,7 +28,7 @@ pub(crate) fn errno_of(error: std::io::Error) -> Errno {
 }
 
 pub(crate) fn page_size() -> u64 {
-    bellpull_providers::os::page_size() as u64
+    bellpull_base::os::page_size() as u64
 }
 
 /// Who has sent a command: another process, or else this one. Then it stands for the promise of

@@ -4,8 +4,9 @@ use std::io;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::sync::{Arc, Mutex, OnceLock, Weak};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
+use bellpull_base::clock::Stopwatch;
 use bellpull_hw_specs::uverbs::event;
 use bellpull_providers::Fault;
 use nix::errno::Errno::{EIO, ENOMEM};
@@ -79,19 +80,20 @@ impl<D: Driver> Card<D> {
             return Ok(());
         }
         later.sort_by_key(|&(at, _): &(Duration, Fault)| at);
-        let ((sender, closed), card, start) =
-            (mpsc::channel(), Arc::downgrade(self), Instant::now());
+        let (sender, closed) = mpsc::channel();
+        // The faults come from a thread of their own, which no simulation includes.
+        let (card, start) = (Arc::downgrade(self), Stopwatch::start());
         self.health.schedule.get_or_init(|| sender);
         let wait = move || {
             for (at, fault) in later {
-                let waited = closed.recv_timeout(at.saturating_sub(start.elapsed()));
+                let waited = closed.recv_timeout(start.left_of(at));
                 let card = card.upgrade().filter(|_| waited == Err(RecvTimeoutError::Timeout));
                 if card.is_none_or(|card| card.inject(fault).is_err()) {
                     break;
                 }
             }
         };
-        bellpull_providers::os::spawn("bellpull-faults", wait).map(drop)
+        bellpull_base::os::spawn("bellpull-faults", wait).map(drop)
     }
 
     fn set_port_down(&self, down: bool) {

@@ -60,7 +60,7 @@ impl<D: Driver> Card<D> {
 
     fn node(self: &Arc<Self>) -> io::Result<Node<D>> {
         // The kernel would refuse the size by SIGXFSZ. The caller names the limit from the errno.
-        bellpull_providers::limits::check_file_size("open a model", NODE_SIZE)
+        bellpull_base::limits::check_file_size("open a model", NODE_SIZE)
             .map_err(|_| nix::Error::EFBIG)?;
         let backing = memfd_create(c"bellpull-model", MFdFlags::MFD_CLOEXEC)?;
         nix::unistd::ftruncate(&backing, NODE_SIZE as i64)?;
@@ -208,7 +208,7 @@ impl<D: Driver> Observer for Bus<D> {
             // A short store is taken from `first`, since another thread may have overwritten it.
             Some(short) => bytes.copy_from_slice(short),
             // SAFETY: the bytes were found to lie inside the window, which we hold.
-            None => unsafe { bellpull_providers::racy::read(window.as_ptr().add(place), bytes) },
+            None => unsafe { bellpull_base::racy::read(window.as_ptr().add(place), bytes) },
         }
         let file = lock(&file);
         if let Ok(context) = file.context() {

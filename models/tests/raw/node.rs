@@ -6,13 +6,13 @@ use std::os::fd::FromRawFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use bellpull_base::racy;
 use bellpull_hw_specs::mlx5;
 use bellpull_hw_specs::uverbs::qp_mask::*;
 use bellpull_hw_specs::uverbs::{
     self, Attr, IoctlHdr, ModifyQp, QpDest, access, attr, attr_flag, cmd, method, object, qp_state,
 };
 use bellpull_models::{Machine, Model, ModelOptions, boot};
-use bellpull_providers::racy;
 use bellpull_providers::seam::Kernel;
 use memmap2::{MmapOptions, MmapRaw};
 use nix::errno::Errno;

@@ -16,6 +16,7 @@ use std::mem::offset_of;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 
+use bellpull_base::{error, log};
 use bellpull_hw_specs::bnxt::{
     self as abi, CqBase, CqResRc, NO_CONS_IDX, WR_ID_MASK, cqe_type, db_type, req_status, res_flag,
     res_status,
@@ -31,6 +32,7 @@ use super::send_errors::SendErrors;
 use super::shape::doorbell_interval;
 use super::toggle::Toggle;
 use super::tracker::Tracker;
+use crate::Result;
 use crate::dump::Dump;
 use crate::mmio::barrier;
 use crate::pages::Pages;
@@ -39,7 +41,6 @@ use crate::provider::{
 };
 use crate::uverbs::{Channel, Inbox};
 use crate::verbs::{CqId, QpId, QueueLimits, Status};
-use crate::{Result, error};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Overrun {
@@ -94,7 +95,7 @@ impl Cq {
             Ok(toggle) => toggle,
             Err(error) => {
                 if let Err(error) = uverbs.destroy_cq(handle) {
-                    crate::log!(WARN, %error, "leaking a completion queue");
+                    log!(WARN, %error, "leaking a completion queue");
                     std::mem::forget(memory);
                 }
                 return Err(error);

@@ -2,6 +2,8 @@
 
 use std::sync::{Arc, Mutex};
 
+use bellpull_base::os::lock;
+use bellpull_base::{error, log};
 use bellpull_hw_specs::bnxt::{
     self as abi, CHIP_NUM_MASK, CqBase, HEADER_SLOTS, SLOT, chip_num, uctx_mask, uctx_support,
     wqe_mode,
@@ -12,13 +14,12 @@ use zerocopy::IntoBytes;
 use super::Cq;
 use super::doorbell::DoorbellPage;
 use super::shape::Rules;
+use crate::Result;
 use crate::dispatch::AnyCompletionRing;
-use crate::os::lock;
 use crate::provider::{Handle, Opened, Provider};
 use crate::seam::Kernel;
 use crate::uverbs::{self, Vendor};
 use crate::verbs::{BringUp, CqId, DeviceOptions};
-use crate::{Result, error};
 
 pub(crate) const VENDOR: Vendor = Vendor {
     name: "bnxt_re",
@@ -58,7 +59,7 @@ pub(crate) fn open(kernel: Arc<dyn Kernel>, options: &DeviceOptions) -> Result<O
         max_requests: capabilities.max_queue_depth,
         max_completions: granted.max_cqd,
     };
-    crate::log!(DEBUG, chip = format_args!("{:#x}", granted.chip_id0), ?rules, "opened bnxt_re");
+    log!(DEBUG, chip = format_args!("{:#x}", granted.chip_id0), ?rules, "opened bnxt_re");
 
     let data_slots = (rules.longest_wqe() - HEADER_SLOTS) as u32;
     capabilities.max_segments = capabilities.max_segments.min(data_slots);
@@ -115,7 +116,7 @@ fn check_chip(granted: &abi::UctxResp, bring_up: Option<BringUp>) -> Result<bool
             "its chip {chip:#06x} has variable WQEs, so it is not like a P5; try bnxt-p7"
         )),
         (_, Some(assumed)) => {
-            crate::log!(
+            log!(
                 WARN,
                 "BRING-UP: driving the unknown chip {chip:#06x} as {assumed}; if the guess is \
                  wrong, the NIC may hang or corrupt memory"

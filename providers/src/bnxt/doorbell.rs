@@ -4,16 +4,17 @@
 
 use std::sync::Arc;
 
+use bellpull_base::os::page_size;
+use bellpull_base::{error, log};
 use bellpull_hw_specs::bnxt::{self as abi, DB_TOGGLE_MASK, DB_TOGGLE_SHIFT, DB_TYPE_SHIFT};
 use zerocopy::IntoBytes;
 
 use super::pacing::Pacing;
+use crate::Result;
 use crate::mmio::{Doorbells, barrier};
-use crate::os::page_size;
 use crate::provider::{Control, Handle};
 use crate::seam::Protection;
 use crate::uverbs;
-use crate::{Result, error};
 
 /// Mapped once, and unmapped when the context and its last queue have gone.
 #[derive(Debug)]
@@ -99,7 +100,7 @@ impl Drop for Domain {
             return;
         }
         if let Err(error) = self.uverbs.dealloc_pd(self.handle) {
-            crate::log!(DEBUG, %error, "the doorbell's domain stays until the device is closed");
+            log!(DEBUG, %error, "the doorbell's domain stays until the device is closed");
         }
     }
 }

@@ -2,9 +2,9 @@
 
 use std::mem::offset_of;
 
+use bellpull_base::racy::Word;
 use bellpull_hw_specs::bnxt::{CQE_PHASE, CQE_TYPE_MASK, CqBase, CqReqEntry, CqTerminal};
 
-use crate::racy::Word;
 use crate::verbs::QpId;
 
 /// An entry of a live ring.

@@ -6,14 +6,15 @@
 
 use std::mem::offset_of;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
+use bellpull_base::os::page_size;
+use bellpull_base::racy::Word;
+use bellpull_base::{clock, log};
 use bellpull_hw_specs::bnxt::{PacingData, attr, method, object, page_type};
 use zerocopy::IntoBytes;
 
-use crate::os::page_size;
 use crate::pages::Pages;
-use crate::racy::Word;
 use crate::seam::Protection;
 use crate::uverbs::{self, Call};
 use crate::{Error, Result};
@@ -73,19 +74,15 @@ impl Pacing {
             let alarm = self.setting(offset_of!(PacingData, alarm_th));
             let gone = self.setting(offset_of!(PacingData, dev_err_state)) != 0
                 || (alarm != 0 && level > alarm && !self.raise_alarm());
-            let now = Instant::now();
+            let now = clock::now();
             if gone || now - *began.get_or_insert(now) > PATIENCE {
-                crate::log!(
-                    WARN,
-                    level,
-                    "ringing although the NIC's doorbell FIFO is not draining"
-                );
+                log!(WARN, level, "ringing although the NIC's doorbell FIFO is not draining");
                 return;
             }
             // A random part of a growing window, so that those who wait do not return together.
             dice = dice.wrapping_add(DICE_STEP);
             let pause = Duration::from_micros((dice % window).into());
-            while now.elapsed() < pause {
+            while clock::since(now) < pause {
                 std::hint::spin_loop();
             }
             window = (window * 2).min(LONGEST_PAUSE_MICROS);

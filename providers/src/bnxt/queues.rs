@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use bellpull_base::os::page_size;
 use bellpull_hw_specs::bnxt::{self as abi, db_type};
 use zerocopy::IntoBytes;
 
@@ -13,7 +14,6 @@ use super::tracker::Tracker;
 use crate::Result;
 use crate::dispatch::AnyWorkQueues;
 use crate::dump::Dump;
-use crate::os::page_size;
 use crate::pages::Pages;
 use crate::provider::{Handle, NewQp, Path, Queue, RingCursor, WorkQueues, Wqe};
 use crate::verbs::{Data, QpId, QueueLimits};

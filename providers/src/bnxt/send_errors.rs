@@ -6,11 +6,11 @@
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 
+use bellpull_base::os::{Process, lock};
 use bellpull_hw_specs::bnxt::{CqBase, cqe_type, req_status};
 
 use super::entry::Entry;
 use super::send_status;
-use crate::os::{Process, lock};
 use crate::pages::Pages;
 use crate::uverbs::FailedRequests;
 use crate::verbs::{QpId, Status};

@@ -4,12 +4,13 @@
 //! must be its own: `bnxt_re_init_sq_attr`, `bnxt_re_init_rq_attr`, `bnxt_re_init_user_qp` and
 //! `bnxt_re_create_cq`. A difference would show only when a ring first wraps.
 
+use bellpull_base::error;
 use bellpull_hw_specs::bnxt::{
     HEADER_SLOTS, PsnSearchExt, RESERVED_QP_WRS, SLOT, STATIC_WQE_SLOTS, VAR_SLOT_ALIGN,
 };
 
+use crate::Result;
 use crate::verbs::QueueLimits;
-use crate::{Result, error};
 
 /// The slots of the longest variable WQE: a header and 13 segments.
 pub(super) const LONGEST_WQE: usize = 15;

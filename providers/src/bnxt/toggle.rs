@@ -5,16 +5,17 @@
 
 use std::sync::Arc;
 
+use bellpull_base::os::page_size;
+use bellpull_base::racy::Word;
+use bellpull_base::{error, log};
 use bellpull_hw_specs::bnxt::{attr, method, object, toggle_mem};
 use zerocopy::IntoBytes;
 
-use crate::os::page_size;
 use crate::pages::Pages;
 use crate::provider::Handle;
-use crate::racy::Word;
 use crate::seam::Protection;
 use crate::uverbs::{self, Call};
-use crate::{Error, Result, error};
+use crate::{Error, Result};
 
 pub(super) struct Toggle {
     // Declared before `_object`, so that the page is unmapped before it is released.
@@ -65,7 +66,7 @@ impl Drop for ToggleObject {
             .object(attr::RELEASE_TOGGLE_MEM_HANDLE, self.handle);
         // SAFETY: the command gives the device no memory.
         if let Err(cause) = unsafe { self.uverbs.call(call) } {
-            crate::log!(DEBUG, %cause, "a toggle page stays allocated until the device is closed");
+            log!(DEBUG, %cause, "a toggle page stays allocated until the device is closed");
         }
     }
 }

@@ -9,10 +9,11 @@
 
 use std::collections::BTreeMap;
 
+use bellpull_base::error;
+
 use super::hex::Run;
 use super::reader::{Findings, Found};
 use super::{Format, mlx5, source};
-use crate::error;
 
 const CQE: usize = 64;
 const ROW: usize = 16;

@@ -12,11 +12,12 @@ mod source;
 use std::fmt;
 use std::str::FromStr;
 
+use bellpull_base::error;
 pub use reader::{Found, find};
 use zerocopy::FromBytes;
 
 use crate::verbs::Status;
-use crate::{Error, Result, error};
+use crate::{Error, Result};
 
 /// A kind of ring entry.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

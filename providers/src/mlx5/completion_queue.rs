@@ -8,6 +8,7 @@ use std::mem::offset_of;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 
+use bellpull_base::racy::Word;
 use bellpull_hw_specs::mlx5::{
     self as abi, CQ_ARM_DB, CQ_CI_MASK, CQ_SET_CI, CQE_OPCODE_SHIFT, CQE_OWNER_MASK, Cqe64, ErrCqe,
     attr, cq_flag, cqe_opcode, syndrome,
@@ -22,7 +23,6 @@ use crate::dump::Dump;
 use crate::mmio::barrier;
 use crate::pages::Pages;
 use crate::provider::{CompletionRing, Cqe, CqeKind, FastPoll, Handle, NewQp, Queue, RingCursor};
-use crate::racy::Word;
 use crate::uverbs::Channel;
 use crate::verbs::{CqId, QpId, QueueLimits, Status};
 use crate::{ErrorKind, Result};

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use bellpull_base::error;
 use bellpull_hw_specs::mlx5::{self as abi, SEGMENT, SEND_WQE_BB, lib_cap};
 use bellpull_hw_specs::uverbs::driver_id;
 use zerocopy::IntoBytes;
@@ -9,12 +10,12 @@ use zerocopy::IntoBytes;
 use super::Cq;
 use super::send_queue::HEADER;
 use super::uar_pool::UarPool;
+use crate::Result;
 use crate::dispatch::AnyCompletionRing;
 use crate::provider::{Handle, Opened, Provider};
 use crate::seam::Kernel;
 use crate::uverbs::{self, Vendor};
 use crate::verbs::{CqId, DeviceOptions};
-use crate::{Result, error};
 
 pub(crate) const VENDOR: Vendor = Vendor {
     name: "mlx5",

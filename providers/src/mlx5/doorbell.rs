@@ -4,16 +4,17 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, Release};
 use std::sync::atomic::{AtomicPtr, AtomicU32};
 
+use bellpull_base::os::page_size;
+use bellpull_base::{error, log};
 use bellpull_hw_specs::mlx5::{BF_OFFSET, CQ_DOORBELL, SEND_WQE_BB, attr, method, object};
 use zerocopy::IntoBytes;
 
 use crate::dump::Dump;
 use crate::mmio::{Doorbells, barrier};
-use crate::os::page_size;
 use crate::provider::Handle;
 use crate::seam::Protection;
 use crate::uverbs::{self, Call};
-use crate::{Error, Result, error};
+use crate::{Error, Result};
 
 /// The size of a doorbell record, padded to a cache line.
 pub(super) const RECORD: usize = 64;
@@ -147,7 +148,7 @@ impl Drop for UarObject {
             .object(attr::UAR_OBJ_DESTROY_HANDLE, self.handle);
         // SAFETY: the command gives the device no memory.
         if let Err(cause) = unsafe { self.uverbs.call(call) } {
-            crate::log!(DEBUG, %cause, "a UAR stays allocated until the device is closed");
+            log!(DEBUG, %cause, "a UAR stays allocated until the device is closed");
         }
     }
 }

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use bellpull_base::error;
 use bellpull_hw_specs::mlx5::{self as abi, SEND_WQE_BB, qp_flag};
 use zerocopy::IntoBytes;
 
@@ -9,12 +10,12 @@ use super::context::Context;
 use super::doorbell::{RECORD, Uar};
 use super::receive_queue::{ReceiveQueue, Shape};
 use super::send_queue::{SendQueue, blocks_per_request};
+use crate::Result;
 use crate::dispatch::AnyWorkQueues;
 use crate::dump::Dump;
 use crate::pages::Pages;
 use crate::provider::{Handle, NewQp, Queue, RingCursor, WorkQueues, Wqe};
 use crate::verbs::{Data, Operation, QpId, QueueLimits};
-use crate::{Result, error};
 
 /// With more blocks than this, 16-bit counters could not tell a full ring from an empty one.
 const MAX_BLOCKS: u32 = 1 << 15;

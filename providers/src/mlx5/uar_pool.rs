@@ -5,10 +5,11 @@
 
 use std::sync::{Arc, Mutex, Weak};
 
+use bellpull_base::log;
+use bellpull_base::os::lock;
 use bellpull_hw_specs::mlx5::{SEND_WQE_BB, uar_type};
 
 use super::doorbell::Uar;
-use crate::os::lock;
 use crate::{ErrorKind, Result, uverbs};
 
 /// The most BlueFlame UARs that one context holds. It is what rdma-core's default comes to.
@@ -61,7 +62,7 @@ impl UarPool {
         }
         let uar = Uar::allocate(&self.uverbs, uar_type::BF, self.half)
             .inspect_err(|error| {
-                crate::log!(INFO, %error, "a completion queue goes without BlueFlame");
+                log!(INFO, %error, "a completion queue goes without BlueFlame");
             })
             .ok()?;
         held.push(Arc::downgrade(&uar));

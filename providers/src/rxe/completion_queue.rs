@@ -3,6 +3,7 @@
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 
+use bellpull_base::racy;
 use bellpull_hw_specs::rxe as abi;
 use bellpull_hw_specs::uverbs::{ReqNotifyCq, Wc, cmd, wc_flag, wc_opcode, wc_status};
 use zerocopy::IntoBytes;
@@ -14,7 +15,7 @@ use crate::dump::Dump;
 use crate::provider::{CompletionRing, Control, Cqe, CqeKind, Handle, NewQp, Queue};
 use crate::uverbs::{self, Channel};
 use crate::verbs::{CqId, QpId, QueueLimits, Status};
-use crate::{Error, Result, racy};
+use crate::{Error, Result};
 
 pub(crate) struct Cq {
     ring: Ring,

@@ -3,6 +3,8 @@
 use std::mem::offset_of;
 use std::sync::Arc;
 
+use bellpull_base::log;
+use bellpull_base::racy::Word;
 use bellpull_hw_specs::rxe::{self as abi, DmaInfo, RecvWqe, SendWqe, SendWr, Sge};
 use bellpull_hw_specs::uverbs::{PostSend, send_flag, wc_status, wr_opcode};
 use zerocopy::IntoBytes;
@@ -11,7 +13,6 @@ use super::ring::Ring;
 use crate::dispatch::AnyWorkQueues;
 use crate::dump::Dump;
 use crate::provider::{Control, Handle, NewQp, Queue, WorkQueues, Wqe};
-use crate::racy::Word;
 use crate::verbs::{Data, Operation, QpId, QueueLimits, Status};
 use crate::{Result, uverbs};
 
@@ -112,7 +113,7 @@ impl WorkQueues for Queues {
         if let Err(cause) =
             self.uverbs.post_send(&PostSend { qp_handle, wqe_size, ..Default::default() })
         {
-            crate::log!(ERROR, %cause, "rxe refused a doorbell");
+            log!(ERROR, %cause, "rxe refused a doorbell");
         }
     }
 

@@ -2,13 +2,14 @@
 
 use std::mem::offset_of;
 
+use bellpull_base::error;
+use bellpull_base::racy::Word;
 use bellpull_hw_specs::rxe::{Mminfo, QueueBuf};
 
 use crate::dump::Dump;
 use crate::pages::Pages;
-use crate::racy::Word;
 use crate::seam::Protection;
-use crate::{Result, error, uverbs};
+use crate::{Result, uverbs};
 
 const PRODUCER: usize = offset_of!(QueueBuf, producer_index);
 const CONSUMER: usize = offset_of!(QueueBuf, consumer_index);

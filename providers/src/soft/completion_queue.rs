@@ -5,9 +5,10 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::time::Duration;
 
+use bellpull_base::os::Notifier;
+
 use super::Queues;
 use super::context::Context;
-use super::events::Signal;
 use crate::Result;
 use crate::dump::Dump;
 use crate::provider::{CompletionRing, Cqe, Handle, NewQp};
@@ -25,13 +26,13 @@ pub(super) struct Completions {
     entries: ArrayQueue<Cqe>,
     armed: AtomicU8,
     overran: AtomicBool,
-    signal: Signal,
+    notifier: Notifier,
 }
 
 impl Completions {
     pub fn new(id: CqId, depth: u32) -> Result<Self> {
-        let (entries, signal) = (ArrayQueue::new(depth as usize), Signal::new()?);
-        Ok(Self { id, entries, armed: UNARMED.into(), overran: false.into(), signal })
+        let (entries, notifier) = (ArrayQueue::new(depth as usize), Notifier::new()?);
+        Ok(Self { id, entries, armed: UNARMED.into(), overran: false.into(), notifier })
     }
 
     /// As the device, adds an entry. Returns false if it is lost, as all are after an overrun: a
@@ -46,7 +47,7 @@ impl Completions {
         fence(SeqCst);
         let needed = if solicited { ARMED_FOR_SOLICITED } else { ARMED_FOR_ALL };
         if self.armed.load(Relaxed) >= needed && self.armed.swap(UNARMED, SeqCst) != UNARMED {
-            self.signal.raise();
+            self.notifier.notify();
         }
         true
     }
@@ -64,7 +65,7 @@ impl Completions {
 
     /// As the owner, asks for the descriptor to be raised by the next entry.
     pub fn arm(&self, solicited_only: bool) {
-        self.signal.lower();
+        self.notifier.clear();
         self.armed.store(if solicited_only { ARMED_FOR_SOLICITED } else { ARMED_FOR_ALL }, Relaxed);
         fence(SeqCst);
     }
@@ -72,7 +73,7 @@ impl Completions {
 
 impl AsFd for Completions {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.signal.as_fd()
+        self.notifier.as_fd()
     }
 }
 

@@ -4,6 +4,7 @@ use std::net::IpAddr;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 
+use bellpull_base::error;
 use bellpull_hw_specs::roce::{DEFAULT_PKEY, MAX_MESSAGE};
 use bellpull_roce::{self as roce, Psn, Receiving, Rights, RnrTimer, Sending};
 
@@ -18,7 +19,7 @@ use crate::verbs::{
     Access, Atomicity, Capabilities, CqId, Device, DeviceEvent, DeviceKind, DeviceOptions,
     GidEntry, GidKind, LinkLayer, Mtu, Port, PortState, Progress,
 };
-use crate::{Error, Result, error};
+use crate::{Error, Result};
 
 pub(crate) const NAME: &str = "soft";
 pub(super) const MAX_QUEUE_PAIRS: u32 = 1 << 14;
@@ -227,7 +228,7 @@ impl Control for Context {
     }
 
     fn event_fd(&self) -> BorrowedFd<'_> {
-        self.events.signal.as_fd()
+        self.events.notifier.as_fd()
     }
 
     fn next_event(&self) -> Result<Option<DeviceEvent>> {

@@ -1,60 +1,31 @@
-//! Asynchronous events, and the descriptors that announce them and completions.
+//! A device's asynchronous events.
 
 use std::collections::VecDeque;
-use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Mutex;
 
-use nix::sys::eventfd::{EfdFlags, EventFd};
+use bellpull_base::os::{Notifier, lock};
 
-use crate::os::lock;
+use crate::Result;
 use crate::verbs::DeviceEvent;
-use crate::{Error, Result};
 
-/// A descriptor that is readable from [`raise`](Self::raise) until [`lower`](Self::lower).
-#[derive(Debug)]
-pub(super) struct Signal(EventFd);
-
-impl Signal {
-    pub fn new() -> Result<Self> {
-        EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)
-            .map(Self)
-            .map_err(|cause| Error::os("create an eventfd", cause))
-    }
-
-    pub fn raise(&self) {
-        // It fails only if the counter is full, and then it is raised already.
-        let _ = self.0.write(1);
-    }
-
-    pub fn lower(&self) {
-        // It fails only if it was not raised.
-        let _ = self.0.read();
-    }
-}
-
-impl AsFd for Signal {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.0.as_fd()
-    }
-}
-
-/// An object fails once, and its event goes when it does, so these are bounded even if unread.
+/// The unread events. An object fails only once, and its event is discarded when the object is
+/// destroyed, so the queue is bounded even if nobody reads it.
 #[derive(Debug)]
 pub(super) struct Events {
     queue: Mutex<VecDeque<DeviceEvent>>,
-    pub signal: Signal,
+    pub notifier: Notifier,
 }
 
 impl Events {
     pub fn new() -> Result<Self> {
-        Ok(Self { queue: Mutex::default(), signal: Signal::new()? })
+        Ok(Self { queue: Mutex::default(), notifier: Notifier::new()? })
     }
 
     #[cold]
     pub fn push(&self, event: DeviceEvent) {
         let mut queue = lock(&self.queue);
         queue.push_back(event);
-        self.signal.raise();
+        self.notifier.notify();
     }
 
     pub fn pop(&self) -> Option<DeviceEvent> {
@@ -70,7 +41,7 @@ impl Events {
         let was_raised = !queue.is_empty();
         let removed = remove(&mut queue);
         if was_raised && queue.is_empty() {
-            self.signal.lower();
+            self.notifier.clear();
         }
         removed
     }

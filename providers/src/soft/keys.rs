@@ -6,9 +6,8 @@ use std::hash::BuildHasherDefault;
 use std::io;
 use std::sync::atomic::{Ordering, fence};
 
+use bellpull_base::racy::{self, Word};
 use bellpull_roce::{Access, Atomic, Denied, NumberHasher, Place, Rights};
-
-use crate::racy::{self, Word};
 
 /// A range of memory, and who may do what to it.
 #[derive(Clone, Copy, Debug)]
@@ -46,7 +45,7 @@ impl Keys {
     /// reference to it may be alive; while it may read one, no mutable one.
     pub unsafe fn insert(&mut self, registration: Registration) -> io::Result<u32> {
         loop {
-            let key = crate::world::random()? as u32;
+            let key = bellpull_base::os::random()? as u32;
             // Small keys have special meanings, such as the 0x100 that ends a list on mlx5.
             if (1 << 16..u32::MAX).contains(&key)
                 && let Entry::Vacant(entry) = self.table.entry(key)

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use bellpull_base::error;
 use bellpull_roce::{QpConfig, Rights, Train};
 
 use super::completion_queue::Completions;
@@ -13,7 +14,7 @@ use crate::dispatch::AnyWorkQueues;
 use crate::dump::Dump;
 use crate::provider::{Handle, NewQp, WorkQueues, Wqe};
 use crate::verbs::{Data, QpId, QueueLimits};
-use crate::{Error, Result, error};
+use crate::{Error, Result};
 
 /// What the owner and the device share.
 #[derive(Debug)]

@@ -2,12 +2,13 @@
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
+use bellpull_base::error;
 use bellpull_roce::Sge;
 
+use crate::Result;
 use crate::dump::Dump;
 use crate::sync::{AtomicU32, AtomicU64, zeroed_words};
 use crate::verbs;
-use crate::{Result, error};
 
 /// The words that one entry of a scatter or gather list takes.
 pub(super) const SEGMENT_WORDS: usize = 2;

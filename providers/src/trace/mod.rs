@@ -10,13 +10,14 @@ mod queues;
 use std::cell::RefCell;
 use std::sync::Arc;
 
+use bellpull_base::racy;
+
 pub(crate) use capture::claim_capture;
 pub(crate) use output::Output;
 pub(crate) use queues::{Cq, Queues};
 
 use crate::decode::{self, Format};
 use crate::provider::RingCursor;
-use crate::racy;
 use crate::seam::Observer;
 
 /// Describes the entry at the cursor, following the wrap.

@@ -7,7 +7,9 @@ use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::SystemTime;
 
-use crate::{Error, Result, os, text};
+use bellpull_base::{log, os, text};
+
+use crate::{Error, Result};
 
 /// It is written directly, since the program may have no logger, or not be Rust at all.
 #[derive(Debug)]
@@ -43,7 +45,7 @@ impl Output {
             let (seconds, micros, pid) = (now.as_secs(), now.subsec_micros(), std::process::id());
             let line = format!("{seconds}.{micros:06} bellpull[{pid}] {subject} {event}\n");
             if let Err(error) = (&self.file).write_all(line.as_bytes()) {
-                crate::log!(ERROR, %error, "the trace ends here, as it cannot be written");
+                log!(ERROR, %error, "the trace ends here, as it cannot be written");
                 self.broken.store(true, Ordering::Relaxed);
             }
         }

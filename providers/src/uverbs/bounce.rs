@@ -4,12 +4,13 @@
 //! kernel gives it a copy, made when the memory is pinned, so the NIC never sees a later WQE and
 //! the process never sees a CQE. Only recent kernels say so.
 
+use bellpull_base::error;
 use bellpull_hw_specs::uverbs::{ExQueryDevice, ExQueryDeviceResp, cmd};
 use zerocopy::IntoBytes;
 
 use super::Call;
+use crate::Result;
 use crate::seam::Kernel;
-use crate::{Result, error};
 
 /// `IB_UVERBS_DEVICE_CC_DMA_BOUNCE`, which is newer than the headers that distributions ship.
 const CC_DMA_BOUNCE: u64 = 1 << 41;

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU32};
 
+use bellpull_base::os::Process;
 use bellpull_hw_specs::uverbs::{self as abi, atomic_cap, attr, cmd, method, object, qp_type};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
@@ -49,7 +50,7 @@ pub(crate) struct Context {
     /// The vector of the next completion queue, modulo `vectors`.
     next_vector: AtomicU32,
     takes_writes: AtomicBool,
-    process: u32,
+    process: Process,
 }
 
 impl Context {
@@ -77,7 +78,7 @@ impl Context {
             // Processes with one queue each, such as a job's ranks, then spread out too.
             next_vector: std::process::id().into(),
             takes_writes: true.into(),
-            process: std::process::id(),
+            process: Process::current(),
         };
         context.attributes =
             context.query_device().map_err(|cause| Error::os("query the device", cause))?;
@@ -97,7 +98,7 @@ impl Context {
     /// Whether this is a forked child's copy. A drop there must not even log its refusal, since one
     /// of the parent's threads may have held the logger's lock.
     pub fn is_inherited(&self) -> bool {
-        self.process != std::process::id()
+        !self.process.is_current()
     }
 
     /// Makes a call. A forked child shares the context, and is kept from its parent's objects.

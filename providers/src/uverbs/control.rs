@@ -3,8 +3,9 @@
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
+use bellpull_base::{clock, log};
 use bellpull_hw_specs::uverbs::{
     self as abi, access, attr, cmd, event, method, object, qp_mask, qp_state,
 };
@@ -244,15 +245,15 @@ impl Context {
     /// address. It gives up after a second, which is just when it would repeat a lost ARP request,
     /// and leaves the queue pair in INIT. So this asks again while another look-up fits `timeout`.
     fn set_path(&self, qp: Handle, request: abi::ModifyQp, timeout: Duration) -> Result<()> {
-        let (start, mut lookups) = (Instant::now(), 0);
+        let (start, mut lookups) = (clock::now(), 0);
         loop {
             let Err(cause) = self.modify_qp(qp, qp_state::RTR, request) else { return Ok(()) };
             lookups += 1;
             let error = Error::os("set the path", cause);
-            let spent = start.elapsed().max(MAC_LOOKUP * lookups);
+            let spent = clock::since(start).max(MAC_LOOKUP * lookups);
             let remedy = match error.kind() {
                 ErrorKind::TimedOut if spent + MAC_LOOKUP <= timeout => {
-                    crate::log!(DEBUG, lookups, "the peer's MAC address is not known yet");
+                    log!(DEBUG, lookups, "the peer's MAC address is not known yet");
                     continue;
                 }
                 ErrorKind::TimedOut => format!(

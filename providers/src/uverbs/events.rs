@@ -5,10 +5,10 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Release};
 
+use bellpull_base::os::Notifier;
 use bellpull_hw_specs::uverbs::{AsyncEventDesc, event};
 use nix::poll::{PollFd, PollFlags, poll};
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags};
-use nix::sys::eventfd::{EfdFlags, EventFd};
 
 use super::Channel;
 use crate::{Error, Result};
@@ -18,29 +18,29 @@ pub(super) struct Events {
     channel: Channel,
     /// Whether `DEVICE_FATAL` has been read from the channel.
     ended: AtomicBool,
-    /// Readable while that event is owed to the reader, from whom a teardown took it.
-    owed: EventFd,
-    /// Readable when either of the two is.
+    /// Readable while `DEVICE_FATAL` is owed to the application, because a teardown read it first.
+    owed: Notifier,
+    /// Readable when `channel` or `owed` is.
     either: Epoll,
 }
 
 impl Events {
     pub fn new(channel: Channel) -> Result<Self> {
+        let owed = Notifier::new()?;
         let create = || {
-            let owed = EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)?;
             let either = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?;
             for fd in [channel.as_fd(), owed.as_fd()] {
                 either.add(fd, EpollEvent::new(EpollFlags::EPOLLIN, 0))?;
             }
-            nix::Result::Ok((owed, either))
+            nix::Result::Ok(either)
         };
-        let (owed, either) = create().map_err(|cause| Error::os("watch for events", cause))?;
+        let either = create().map_err(|cause| Error::os("watch for events", cause))?;
         Ok(Self { channel, ended: false.into(), owed, either })
     }
 
     /// Never blocks.
     pub fn take(&self) -> io::Result<Option<AsyncEventDesc>> {
-        if self.ended.load(Acquire) && self.owed.read().is_ok() {
+        if self.ended.load(Acquire) && self.owed.clear() {
             return Ok(Some(AsyncEventDesc {
                 event_type: event::DEVICE_FATAL,
                 ..Default::default()
@@ -57,8 +57,7 @@ impl Events {
         for _ in 0..100 {
             while let Ok(Some(record)) = self.channel.take() {
                 if self.note(&record) {
-                    // It fails only if the counter is full, and then it is readable already.
-                    let _ = self.owed.write(1);
+                    self.owed.notify();
                 }
             }
             if self.ended.load(Acquire) {

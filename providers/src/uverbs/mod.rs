@@ -15,6 +15,8 @@ mod watch;
 
 use std::sync::Arc;
 
+use bellpull_base::error;
+
 pub(crate) use channel::Channel;
 pub(crate) use context::{Context, Vendor};
 pub(crate) use ioctl::Call;
@@ -23,7 +25,7 @@ pub(crate) use watch::{FailedRequests, Inbox};
 use crate::provider::Opened;
 use crate::seam::Kernel;
 use crate::verbs::DeviceOptions;
-use crate::{Result, bnxt, error, mlx5, rxe};
+use crate::{Result, bnxt, mlx5, rxe};
 
 /// A kernel driver that Bellpull has a provider for.
 pub(crate) struct Driver {

@@ -7,10 +7,10 @@ use std::fmt::Display;
 use std::io;
 use std::sync::atomic::Ordering::Relaxed;
 
+use bellpull_base::os::page_size;
 use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit};
 
 use super::Context;
-use crate::os::page_size;
 use crate::pages::proc_field_bytes;
 use crate::{Error, ErrorKind};
 

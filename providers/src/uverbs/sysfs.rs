@@ -5,6 +5,7 @@ use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use bellpull_base::error;
 use bellpull_hw_specs::uverbs::ABI_VERSION;
 
 use super::listing::{self, Listing};
@@ -12,7 +13,7 @@ use super::node::Node;
 use super::{Driver, bounce};
 use crate::seam::Kernel;
 use crate::verbs::{Device, DeviceKind, DeviceOptions};
-use crate::{Error, ErrorKind, Result, error};
+use crate::{Error, ErrorKind, Result};
 
 /// A device as sysfs describes it. Whatever could not be read is left for `open` to report.
 #[derive(Debug, PartialEq, Eq)]

@@ -2,6 +2,7 @@
 
 use std::net::Ipv6Addr;
 
+use bellpull_base::{error, log, text};
 use bellpull_hw_specs::uverbs::{
     self as abi, attr, cmd, gid_type, link_layer, method, object, port_flag, port_state,
 };
@@ -9,7 +10,7 @@ use zerocopy::IntoBytes;
 
 use super::{Call, Context};
 use crate::verbs::{GidEntry, GidKind, LinkLayer, Mtu, Port, PortState};
-use crate::{Error, Result, error, text};
+use crate::{Error, Result};
 
 /// As many entries as one attribute's 16-bit length can cover.
 const MAX_GIDS: usize = u16::MAX as usize / size_of::<abi::GidEntry>();
@@ -50,7 +51,7 @@ impl Context {
             .output(attr::QUERY_GID_TABLE_RESP_NUM_ENTRIES, count.as_mut_bytes());
         // SAFETY: the command gives the device no memory.
         if let Err(cause) = unsafe { self.call(call) } {
-            crate::log!(DEBUG, %cause, "no GID table by ioctl, as before Linux 5.10; reading sysfs");
+            log!(DEBUG, %cause, "no GID table by ioctl, as before Linux 5.10; reading sysfs");
             return self.gid_table_in_sysfs(port);
         }
         let filled = entries.iter().take(count as usize);

@@ -7,7 +7,8 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 
-use crate::os::lock;
+use bellpull_base::os::lock;
+
 use crate::provider::Handle;
 use crate::verbs::{QpId, Status};
 

@@ -5,14 +5,15 @@ use std::mem::ManuallyDrop;
 use std::ops::{Deref, DerefMut, RangeBounds};
 use std::sync::Arc;
 
+use bellpull_base::error;
 use crossbeam_queue::ArrayQueue;
 
 use super::keepalive::UsedBy;
 use super::region::select;
 use super::registration::Mr;
 use super::{Access, ProtectionDomain, Region, Sge, Source};
+use crate::Result;
 use crate::provider::Memory;
-use crate::{Result, error};
 
 /// Buffers start on cache lines of their own.
 const ALIGNMENT: usize = 64;

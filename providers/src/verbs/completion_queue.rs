@@ -5,7 +5,10 @@ use std::fmt;
 use std::mem::ManuallyDrop;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::time::{Duration, Instant};
+use std::time::Duration;
+
+use bellpull_base::os::Process;
+use bellpull_base::{clock, error, log};
 
 use super::queue_pair::{Qp, State};
 use super::{
@@ -13,9 +16,8 @@ use super::{
 };
 use crate::dispatch::AnyCompletionRing;
 use crate::dump::Dump;
-use crate::os::Process;
 use crate::provider::{CompletionRing, Cqe, CqeKind, FastPoll, Handle, WorkQueues};
-use crate::{Error, Result, error, trace};
+use crate::{Error, Result, trace};
 
 /// Names a completion queue in a [`DeviceEvent`](super::DeviceEvent).
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -248,12 +250,12 @@ impl CompletionQueue {
     }
 
     fn poll_or_sleep(&mut self, timeout: Duration) -> Result<Option<Completion>> {
-        let start = Instant::now();
+        let start = clock::now();
         loop {
             if let Some(completion) = self.poll()? {
                 return Ok(Some(completion));
             }
-            let Some(left) = timeout.checked_sub(start.elapsed()) else { return Ok(None) };
+            let Some(left) = timeout.checked_sub(clock::since(start)) else { return Ok(None) };
             self.free_dropped_memory();
             if let Some(cqe) = self.ring.sleep(left)?
                 && let Some(completion) = self.complete(cqe)
@@ -408,7 +410,7 @@ impl Drop for CompletionQueue {
         match self.device.control().destroy_cq(self.handle) {
             // SAFETY: the field is not used again.
             Ok(()) => unsafe { ManuallyDrop::drop(&mut self.ring) },
-            Err(error) => crate::log!(WARN, %error, "leaking a completion queue"),
+            Err(error) => log!(WARN, %error, "leaking a completion queue"),
         }
     }
 }

@@ -6,6 +6,8 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Release};
 use std::{fmt, io};
 
+use bellpull_base::{error, record};
+
 use super::gid_table::GidTable;
 use super::{
     Capabilities, CompletionQueue, CqOptions, DeviceEvent, DeviceKind, DeviceOptions, Fault,
@@ -13,7 +15,7 @@ use super::{
 };
 use crate::provider::{Control, Opened, Provider};
 use crate::uverbs::listing::Listing;
-use crate::{Error, Result, error, record};
+use crate::{Error, Result};
 
 /// An open RDMA device. Clones share it, and it closes when they and all its objects are gone.
 #[derive(Clone)]

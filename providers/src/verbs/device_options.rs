@@ -4,8 +4,10 @@ use std::fmt;
 use std::net::SocketAddr;
 use std::path::PathBuf;
 
+use bellpull_base::{error, os, text};
+
 use super::PathSettings;
-use crate::{Result, error, os, text, trace};
+use crate::{Result, trace};
 
 /// Which device to open, and how.
 #[derive(Clone, Debug, Default)]

@@ -5,11 +5,13 @@ use std::fmt;
 use std::rc::Rc;
 use std::sync::Arc;
 
+use bellpull_base::{error, log, os};
+
 use super::port_choice::{self, Merit};
 use super::{Device, DeviceKind, DeviceOptions, PathSettings};
 use crate::seam::Kernel;
 use crate::uverbs::sysfs::{self, Entry};
-use crate::{Error, Result, error, os, soft, trace};
+use crate::{Error, Result, soft, trace};
 
 /// A device that this host has, or that needs nothing from it.
 #[derive(Clone, Debug)]
@@ -224,9 +226,9 @@ fn open_best(candidates: &[Candidate], options: &DeviceOptions) -> Result<Device
     for (candidate, Refusal { error, .. }) in &refused {
         // A spare port is normal. Falling back to a slower kind of device is not.
         if candidate.kind == device.kind() {
-            crate::log!(INFO, device = candidate.name, %error, "passing over a device");
+            log!(INFO, device = candidate.name, %error, "passing over a device");
         } else {
-            crate::log!(WARN, device = candidate.name, %error, "passing over a device");
+            log!(WARN, device = candidate.name, %error, "passing over a device");
         }
     }
     Ok(device)

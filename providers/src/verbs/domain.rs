@@ -5,6 +5,8 @@ use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
+use bellpull_base::log;
+
 use super::iova::Iovas;
 use super::keepalive::DeferredFree;
 use super::region::select;
@@ -94,7 +96,7 @@ impl Drop for Domain {
         if !self.deferred_free.is_inherited()
             && let Err(error) = self.device.control().dealloc_pd(self.handle)
         {
-            crate::log!(WARN, %error, "leaking a protection domain until its device is closed");
+            log!(WARN, %error, "leaking a protection domain until its device is closed");
         }
     }
 }

@@ -1,8 +1,9 @@
 //! What one end of a connection must tell the other.
 
+use bellpull_base::record::{Format, Reader, Writer};
+
 use super::{Gid, LinkLayer, Mtu, route};
 use crate::Result;
-use crate::record::{Format, Reader, Writer};
 
 const FORMAT: Format = Format { kind: 1, version: 1, name: "queue pair endpoint" };
 

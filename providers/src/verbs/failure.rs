@@ -2,6 +2,8 @@
 
 use std::collections::VecDeque;
 
+use bellpull_base::log;
+
 use super::queue_pair::Qp;
 use super::wr_table::WrTable;
 use super::{Completion, Failure, Status};
@@ -83,7 +85,7 @@ impl Qp {
         // The device has failed it already. Saying so again makes rxe flush a receive that was
         // posted after it last looked, and brings the kernel's idea of the state up to date.
         if let Err(error) = self.stop() {
-            crate::log!(DEBUG, %error, "cannot confirm that a queue pair has failed");
+            log!(DEBUG, %error, "cannot confirm that a queue pair has failed");
             self.close();
         }
         let other = if queue == Queue::Send { &self.receive } else { &self.send };

@@ -4,7 +4,9 @@ use std::fmt;
 use std::num::NonZeroU32;
 use std::str::FromStr;
 
-use crate::{Error, Result, error, text};
+use bellpull_base::{error, text};
+
+use crate::{Error, Result};
 
 /// Something that goes wrong with NICs, for [`Device::inject`](super::Device::inject). Each is
 /// written and parsed as the word that its description starts with.

@@ -4,9 +4,11 @@
 //! with no GUID. On RoCE, containers that share a NIC all see one table, which holds the addresses
 //! of every network namespace.
 
+use bellpull_base::{error, log};
+
 use super::interfaces::{self, Interfaces};
 use super::{Device, DeviceKind, GidChoice, GidEntry, GidKind, LinkLayer, Port};
-use crate::{Error, Result, error};
+use crate::{Error, Result};
 
 /// An entry that belongs to this network namespace.
 #[derive(Clone, Copy, Debug)]
@@ -32,7 +34,7 @@ impl GidTable {
         let entries = device.control().gids(port)?;
         let has_interfaces = entries.iter().any(|entry| entry.interface.is_some());
         // A sandbox can forbid the question. Every entry then counts as this namespace's.
-        let unknown = |error: &Error| crate::log!(WARN, %error, "cannot tell whose the GIDs are");
+        let unknown = |error: &Error| log!(WARN, %error, "cannot tell whose the GIDs are");
         let interfaces =
             has_interfaces.then(Interfaces::read).and_then(|it| it.inspect_err(unknown).ok());
         // The addresses of `soft` are those of its own socket, whichever thread asks.
@@ -76,7 +78,7 @@ impl GidTable {
         if let Some(GidChoice::Index(_) | GidChoice::Address(_)) = choice
             && let Some(&entry) = self.foreign.iter().find(|it| can_send(it) && is_chosen(it))
         {
-            crate::log!(WARN, gid = %entry.gid, "using a GID of another network namespace");
+            log!(WARN, gid = %entry.gid, "using a GID of another network namespace");
             // The index of its interface means nothing here.
             return Ok(vec![LocalGid {
                 entry: GidEntry { interface: None, ..entry },

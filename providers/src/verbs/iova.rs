@@ -8,7 +8,9 @@
 
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use crate::{Result, error, os, record};
+use bellpull_base::{error, os, record};
+
+use crate::Result;
 
 /// Above every process's addresses, so that a pointer is never a valid iova by accident.
 const FIRST: u64 = 1 << 60;

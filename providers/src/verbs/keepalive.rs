@@ -18,7 +18,8 @@ use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 
-use crate::os::Process;
+use bellpull_base::os::Process;
+
 use crate::provider::Queue;
 use crate::sync::{AtomicBool, AtomicU64, Mutex, fence, lock};
 

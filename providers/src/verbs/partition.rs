@@ -3,10 +3,11 @@
 //! The low 15 bits of a partition key (P_Key) name the partition, and bit 15 marks a full member.
 //! Two ports can talk if they use one partition, and at least one of them is a full member.
 
+use bellpull_base::error;
 use bellpull_hw_specs::roce::pkeys_match;
 
 use super::{Device, Endpoint, LinkLayer, PathSettings, Port};
-use crate::{Result, error};
+use crate::Result;
 
 const FULL_MEMBER: u16 = 0x8000;
 

@@ -2,10 +2,12 @@
 
 use std::cmp::Reverse;
 
+use bellpull_base::error;
+
 use super::gid_table::{GidTable, LocalGid};
 use super::partition::Partitions;
 use super::{Device, LinkLayer, PathSettings, Port, PortState};
-use crate::{Error, Result, error};
+use crate::{Error, Result};
 
 /// The most ports whose faults one error lists. A NIC in switchdev mode can have hundreds.
 const MAX_REASONS: usize = 4;

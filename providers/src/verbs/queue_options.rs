@@ -1,7 +1,9 @@
 //! Options for creating queues. Start from `default()` and set fields.
 
+use bellpull_base::error;
+
 use super::{Access, Capabilities, PathSettings};
-use crate::{Result, error};
+use crate::Result;
 
 /// How to create a completion queue.
 #[derive(Clone, Debug)]

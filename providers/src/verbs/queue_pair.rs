@@ -6,6 +6,8 @@ use std::fmt;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::Duration;
 
+use bellpull_base::{error, log, record};
+
 use self::breaker::Breaker;
 use super::endpoint::Extension;
 use super::partition::Partitions;
@@ -17,9 +19,9 @@ use super::{
     Atomicity, Endpoint, Failure, Gid, LinkLayer, Mtu, PathSettings, Port, ProtectionDomain,
     QpOptions, QueueLimits,
 };
+use crate::Result;
 use crate::dispatch::{AnyCompletionRing, AnyWorkQueues};
 use crate::provider::{CompletionRing, GlobalRoute, Handle, Path, Queue, WorkQueues};
-use crate::{Result, error, record};
 
 const MAX_24_BITS: u32 = 0xFF_FFFF;
 
@@ -216,7 +218,7 @@ impl Qp {
         match self.breaker.destroy_qp() {
             Ok(()) => self.release(),
             Err(error) => {
-                crate::log!(WARN, %error, "leaking a queue pair and the memory of its requests");
+                log!(WARN, %error, "leaking a queue pair and the memory of its requests");
                 std::mem::forget(self);
             }
         }
@@ -318,7 +320,7 @@ impl QueuePair<'_> {
             self.abort().ok();
             return Err(error.about(format_args!("{}, {connection}", device.name())));
         }
-        crate::log!(DEBUG, device = device.name(), %connection, reason = %connection.reason(), "connected");
+        log!(DEBUG, device = device.name(), %connection, reason = %connection.reason(), "connected");
         qp.queues.connected(&path);
         qp.send.open(qp.limits.send_depth);
         (qp.state, qp.connection) = (State::Connected, Some(connection));
@@ -381,9 +383,9 @@ impl fmt::Debug for QueuePair<'_> {
 /// Logs why an InfiniBand connection with a global route header is likely to carry nothing.
 fn warn_of_doubtful_grh(connection: &Connection) {
     if connection.local.lacks_guid() || connection.remote.lacks_guid() {
-        crate::log!(WARN, %connection, "an empty GID: upgrade the peer, or set gid at both ends");
+        log!(WARN, %connection, "an empty GID: upgrade the peer, or set gid at both ends");
     } else if connection.fit == Fit::Routed {
-        crate::log!(WARN, %connection, "the InfiniBand subnets differ, and no router is used");
+        log!(WARN, %connection, "the InfiniBand subnets differ, and no router is used");
     }
 }
 

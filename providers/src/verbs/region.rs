@@ -5,10 +5,12 @@ use std::marker::PhantomData;
 use std::ops::{Bound, Range, RangeBounds};
 use std::sync::Arc;
 
-use crate::os::contain_panic;
+use bellpull_base::contain_panic;
+use bellpull_base::error;
+use bellpull_base::racy::{self, Word};
+
 use crate::pages::Pages;
-use crate::racy::{self, Word};
-use crate::{Error, Result, error};
+use crate::{Error, Result};
 
 /// Memory that a device or a peer may write at any moment.
 ///

@@ -4,11 +4,13 @@ use std::ops::RangeBounds;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
+use bellpull_base::{error, log};
+
 use super::keepalive::UsedBy;
 use super::region::select;
 use super::{Access, ProtectionDomain, Region, Remote, Sge, Sink, Source};
 use crate::provider::{Memory, MrKeys};
-use crate::{Error, ErrorKind, Result, error};
+use crate::{Error, ErrorKind, Result};
 
 /// A memory region (MR): a range of memory that a device can reach.
 ///
@@ -98,7 +100,7 @@ impl Drop for Registration {
             && !self.mr.domain.0.deferred_free.is_inherited()
             && let Err(error) = self.mr.deregister()
         {
-            crate::log!(WARN, %error, "peers keep their rights to a dropped registration");
+            log!(WARN, %error, "peers keep their rights to a dropped registration");
         }
         // The MR may be gone, but its addresses must not be reused while an outstanding WR names
         // them, because the device may give the same lkey to a new MR.
@@ -188,7 +190,7 @@ impl Drop for Mr {
         if !self.domain.0.deferred_free.is_inherited()
             && let Err(error) = self.deregister()
         {
-            crate::log!(WARN, %error, bytes = self.len, "leaking memory that is still registered");
+            log!(WARN, %error, bytes = self.len, "leaking memory that is still registered");
             std::mem::forget(self.region.take());
         }
     }

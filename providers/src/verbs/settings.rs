@@ -3,8 +3,10 @@
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
+use bellpull_base::{error, text};
+
 use super::{Gid, Mtu};
-use crate::{Result, error, text};
+use crate::Result;
 
 /// Settings for a connection. One that is `None` is taken from the next of: the queue pair, the
 /// device's options, the environment, the default.

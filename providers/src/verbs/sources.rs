@@ -5,6 +5,8 @@
 //! peer. The interfaces' MTUs may differ, and the peer must work out the same MTU as this end. So
 //! the endpoint lists the address once, with the least MTU, and adds the routes that allow more.
 
+use bellpull_base::log;
+
 use super::endpoint::{MAX_ROUTE_MTUS, RouteMtu};
 use super::gid_table::{GidTable, LocalGid};
 use super::ip_routes::{self, IpRoute};
@@ -65,7 +67,7 @@ impl Sources {
                         listed.extend(mtus);
                     }
                 }
-                Err(cause) => crate::log!(WARN, %cause, "cannot list the IP routes"),
+                Err(cause) => log!(WARN, %cause, "cannot list the IP routes"),
             }
         }
         listed

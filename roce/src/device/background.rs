@@ -16,10 +16,11 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
+use bellpull_base::os::Notifier;
+use bellpull_base::{clock, os};
 #[cfg(all(test, loom))]
 use loom::sync::atomic::AtomicBool;
-use nix::poll::{PollFd, PollFlags, ppoll};
-use nix::sys::eventfd::{EfdFlags, EventFd};
+use nix::poll::{PollFd, PollFlags};
 
 use super::{Nic, Shared};
 use crate::Host;
@@ -28,30 +29,28 @@ use crate::link::Socket;
 const NAP: Duration = Duration::from_micros(500);
 /// The most sockets that a sleeper watches. With more, it naps instead.
 const MAX_WATCHED: usize = 15;
-/// It keeps any timeout within what a `timespec` holds.
-const LONGEST_SLEEP: Duration = Duration::from_secs(3600);
 
-/// How other threads reach this one.
+/// How other threads wake the device's thread.
 ///
 /// A kicker sets `kicked` and then reads `asleep`; the thread sets `asleep` and then reads
 /// `kicked`. All four are sequentially consistent, so at least one sees the other.
 #[derive(Debug)]
-pub struct Bell {
+pub struct Waker {
     kicked: AtomicBool,
     asleep: AtomicBool,
     napping: AtomicBool,
     stopped: AtomicBool,
-    event: EventFd,
+    notifier: Notifier,
 }
 
-impl Bell {
+impl Waker {
     pub fn new() -> io::Result<Self> {
         Ok(Self {
             kicked: AtomicBool::new(false),
             asleep: AtomicBool::new(false),
             napping: AtomicBool::new(false),
             stopped: AtomicBool::new(false),
-            event: EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)?,
+            notifier: Notifier::new()?,
         })
     }
 
@@ -72,26 +71,20 @@ impl Bell {
     #[inline]
     pub fn wake_if_asleep(&self) {
         if self.asleep.load(SeqCst) && self.asleep.swap(false, SeqCst) {
-            self.ring();
+            self.notifier.notify();
         }
     }
 
     /// Cuts a nap short. One that is only just beginning runs its course.
     pub fn end_nap(&self) {
         if self.napping.swap(false, SeqCst) {
-            self.ring();
+            self.notifier.notify();
         }
     }
 
     pub fn stop(&self) {
         self.stopped.store(true, SeqCst);
-        self.ring();
-    }
-
-    #[cold]
-    fn ring(&self) {
-        // It fails only if the counter is full, and then it is ringing already.
-        let _ = self.event.write(1);
+        self.notifier.notify();
     }
 
     /// Releases the device's `lock`, and returns whether it is safe to [`wait`](Self::wait).
@@ -102,10 +95,10 @@ impl Bell {
         !self.kicked.load(SeqCst)
     }
 
-    /// Waits until the bell rings, or something happens that `watch` looks for.
+    /// Sleeps until another thread wakes this one, or something happens that `watch` looks for.
     fn wait(&self, watch: Watch) {
-        if watch.wait(self.event.as_fd()) {
-            let _ = self.event.read();
+        if watch.wait(self.notifier.as_fd()) {
+            self.notifier.clear();
         }
     }
 }
@@ -125,39 +118,38 @@ impl Watch {
     pub fn include<H: Host>(&mut self, nic: &Nic<H>, next: Option<Instant>) {
         let mut listeners = nic.link.inner().listeners();
         self.sockets.fill_with(|| listeners.next().cloned());
-        let due = next.map(|next| next.saturating_duration_since(Instant::now()));
+        let due = next.map(clock::until);
         let nap = listeners.next().map(|_| NAP);
         self.timeout = [self.timeout, due, nap].into_iter().flatten().min();
     }
 
     /// Sleeps, at most until `fd` is readable. Returns whether it is.
     pub fn wait(self, fd: BorrowedFd<'_>) -> bool {
-        let mut sockets = self.sockets.iter().flatten().map(AsFd::as_fd);
+        let mut sockets = self.sockets.iter().flatten().filter_map(|socket| socket.fd());
         let count = sockets.clone().count();
         let mut fds: [_; MAX_WATCHED + 1] =
             std::array::from_fn(|_| PollFd::new(sockets.next().unwrap_or(fd), PollFlags::POLLIN));
-        let timeout = self.timeout.map(|timeout| timeout.min(LONGEST_SLEEP).into());
-        // After a signal, as after any other reason to wake, the caller looks at everything.
-        let _ = ppoll(&mut fds[..=count], timeout, None);
+        // Whatever ends the sleep, even an error, the caller looks at everything again.
+        clock::sleep_on(&mut fds[..=count], self.timeout).ok();
         fds[count].any() == Some(true)
     }
 }
 
 impl<H: Host<Qp: Send> + Send + 'static> Shared<H> {
     pub(super) fn spawn(self: Arc<Self>) -> io::Result<JoinHandle<()>> {
-        crate::process::spawn("bellpull-roce", move || self.serve())
+        os::spawn("bellpull-roce", move || self.serve())
     }
 
     fn serve(&self) {
-        let bell = &self.bell;
-        let mut last_moved = Instant::now();
-        while !bell.stopped.load(SeqCst) {
+        let waker = &self.waker;
+        let mut last_moved = clock::now();
+        while !waker.stopped.load(SeqCst) {
             if self.pollers.are_about() {
-                bell.napping.store(true, SeqCst);
-                bell.wait(Watch::new(Some(NAP)));
-                bell.napping.store(false, SeqCst);
+                waker.napping.store(true, SeqCst);
+                waker.wait(Watch::new(Some(NAP)));
+                waker.napping.store(false, SeqCst);
                 // A kick may be the last thing that a poller did.
-                if bell.kicked.load(SeqCst)
+                if waker.kicked.load(SeqCst)
                     && let Some(mut nic) = self.try_drive()
                 {
                     self.step(&mut nic);
@@ -170,7 +162,7 @@ impl<H: Host<Qp: Send> + Send + 'static> Shared<H> {
             }
             let mut nic = self.nic.lock().unwrap_or_else(std::sync::PoisonError::into_inner);
             let step = self.step(&mut nic);
-            let now = Instant::now();
+            let now = clock::now();
             if step.moved {
                 last_moved = now;
                 continue;
@@ -183,10 +175,10 @@ impl<H: Host<Qp: Send> + Send + 'static> Shared<H> {
 
             let mut watch = Watch::new(None);
             watch.include(&nic, step.next);
-            if bell.fall_asleep(nic) {
-                bell.wait(watch);
+            if waker.fall_asleep(nic) {
+                waker.wait(watch);
             }
-            bell.asleep.store(false, SeqCst);
+            waker.asleep.store(false, SeqCst);
         }
     }
 }
@@ -208,35 +200,35 @@ mod interleavings {
     }
 
     struct Device {
-        bell: Bell,
+        waker: Waker,
         nic: Mutex<Nic>,
         posted: AtomicBool,
     }
 
     impl Device {
         fn new() -> Arc<Self> {
-            let bell = Bell::new().unwrap();
+            let waker = Waker::new().unwrap();
             // loom orders sequentially consistent loads only against such stores.
-            bell.kicked.store(false, SeqCst);
-            bell.asleep.store(false, SeqCst);
-            Arc::new(Self { bell, nic: Mutex::default(), posted: false.into() })
+            waker.kicked.store(false, SeqCst);
+            waker.asleep.store(false, SeqCst);
+            Arc::new(Self { waker, nic: Mutex::default(), posted: false.into() })
         }
 
         fn step(&self, nic: &mut Nic) {
-            self.bell.clear();
+            self.waker.clear();
             nic.worked |= self.posted.load(Acquire);
         }
 
         fn post(&self) {
             self.posted.store(true, Release);
-            self.bell.kick();
+            self.waker.kick();
         }
 
         fn poll(&self) {
             if let Ok(mut nic) = self.nic.try_lock() {
                 self.step(&mut nic);
                 nic.timer_set = true;
-                self.bell.wake_if_asleep();
+                self.waker.wake_if_asleep();
             }
         }
 
@@ -252,9 +244,9 @@ mod interleavings {
                 let mut nic = device.nic.lock().unwrap();
                 device.step(&mut nic);
                 let knew_of_timer = nic.timer_set;
-                let sleeps = device.bell.fall_asleep(nic);
+                let sleeps = device.waker.fall_asleep(nic);
                 others.into_iter().for_each(|other| other.join().unwrap());
-                if sleeps && device.bell.event.read().is_err() {
+                if sleeps && !device.waker.notifier.clear() {
                     let nic = device.nic.lock().unwrap();
                     assert_eq!(nic.worked, device.posted.load(Acquire), "a kick was lost");
                     assert_eq!(nic.timer_set, knew_of_timer, "a timer is unwatched");

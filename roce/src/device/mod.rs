@@ -13,18 +13,19 @@ use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, TryLockError};
 use std::thread::{self, JoinHandle};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 use std::{fmt, io};
 
+use bellpull_base::os::Process;
+use bellpull_base::{clock, log};
 use bellpull_hw_specs::roce::UDP_PORT;
 
-use self::background::{Bell, Watch};
+use self::background::{Waker, Watch};
 pub use self::nic::Nic;
 use self::nic::Step;
 use self::pollers::Pollers;
 use self::spin::Spin;
 use crate::link::local_gids;
-use crate::process::Process;
 use crate::{Faults, Host, LocalGid};
 
 /// How to open a device.
@@ -88,7 +89,7 @@ struct Shared<H: Host> {
     /// How many steps have moved a packet, wrapping. It is written under the lock.
     strides: AtomicU32,
     progress: Progress,
-    bell: Bell,
+    waker: Waker,
     spin: Spin,
 }
 
@@ -108,7 +109,7 @@ impl<H: Host> Shared<H> {
 
     #[inline]
     fn step(&self, nic: &mut Nic<H>) -> Step {
-        self.bell.clear();
+        self.waker.clear();
         let step = nic.step();
         if step.moved {
             self.strides.store(self.strides.load(Relaxed).wrapping_add(1), Relaxed);
@@ -137,7 +138,7 @@ impl<H: Host<Qp: Send> + Send + 'static> Device<H> {
             pollers: Pollers::default(),
             strides: AtomicU32::new(0),
             progress: options.progress,
-            bell: Bell::new()?,
+            waker: Waker::new()?,
             spin: Spin::new(),
         });
         let thread = (options.progress != Progress::Manual).then(|| Arc::clone(&shared).spawn());
@@ -175,14 +176,14 @@ impl<H: Host> Device<H> {
 
     /// Takes the lock for control operations. It waits for at most one step.
     pub fn lock(&self) -> Control<'_, H> {
-        Control { nic: self.shared.lock(), bell: &self.shared.bell }
+        Control { nic: self.shared.lock(), waker: &self.shared.waker }
     }
 
     /// Says that [`Host::poll_notice`] has news. It is heard at the next poll, and within a
     /// millisecond if none comes. This makes a system call only if the device is asleep.
     #[inline]
     pub fn kick(&self) {
-        self.shared.bell.kick();
+        self.shared.waker.kick();
     }
 
     /// Drives the device for one step, unless somebody else is doing so or it has only its own
@@ -203,7 +204,7 @@ impl<H: Host> Device<H> {
         let moved = shared.step(&mut nic).moved;
         shared.pollers.were_here();
         // A sleeping thread knows nothing of the timers that this step has set.
-        shared.bell.wake_if_asleep();
+        shared.waker.wake_if_asleep();
         drop(nic);
         if !moved {
             shared.spin.rest();
@@ -218,11 +219,11 @@ impl<H: Host> Device<H> {
 
     /// Polls until `done`, while packets move and for a moment after. Returns what is left of `timeout`.
     pub fn linger(&self, timeout: Duration, done: impl Fn() -> bool) -> Duration {
-        let start = Instant::now();
+        let start = clock::now();
         let (mut now, mut last_moved) = (start, start);
         while !done() && now - start < timeout && self.shared.spin.pays(last_moved, now) {
             let moved = self.poll();
-            now = Instant::now();
+            now = clock::now();
             last_moved = if moved { now } else { last_moved };
         }
         timeout.saturating_sub(now - start)
@@ -245,7 +246,7 @@ impl<H: Host> Device<H> {
     pub fn hand_over(&self) {
         if self.shared.progress == Progress::Shared {
             self.shared.pollers.have_left();
-            self.shared.bell.end_nap();
+            self.shared.waker.end_nap();
         }
     }
 }
@@ -257,9 +258,9 @@ impl<H: Host> Drop for Device<H> {
             return std::mem::forget((self.thread.take(), self.shared.clone()));
         }
         let Some(thread) = self.thread.take() else { return };
-        self.shared.bell.stop();
+        self.shared.waker.stop();
         if thread.join().is_err() {
-            crate::log!(ERROR, "the device's thread had panicked");
+            log!(ERROR, "the device's thread had panicked");
         }
     }
 }
@@ -276,7 +277,7 @@ impl<H: Host> fmt::Debug for Device<H> {
 /// The device's lock. While it is held, the device touches no memory.
 pub struct Control<'a, H: Host> {
     nic: MutexGuard<'a, Nic<H>>,
-    bell: &'a Bell,
+    waker: &'a Waker,
 }
 
 impl<H: Host> Deref for Control<'_, H> {
@@ -290,7 +291,7 @@ impl<H: Host> Deref for Control<'_, H> {
 impl<H: Host> DerefMut for Control<'_, H> {
     fn deref_mut(&mut self) -> &mut Nic<H> {
         // Whatever changes may make work. The step that does it has to wait for the lock.
-        self.bell.kick();
+        self.waker.kick();
         &mut self.nic
     }
 }

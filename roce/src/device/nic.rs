@@ -4,11 +4,13 @@ use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 use std::{fmt, io};
 
+use bellpull_base::{clock, os};
+
 use super::Options;
 use crate::link::{Faulty, Link, Udp};
 use crate::{
-    Counters, Faults, Host, Notice, Path, QpConfig, QpError, QpState, QpStatus, Receiving, Rights,
-    RnrTimer, Sending, Train, Transport, world,
+    Counters, Host, Notice, Path, QpConfig, QpError, QpState, QpStatus, Receiving, Rights,
+    RnrTimer, Sending, Train, Transport,
 };
 
 /// How many trains leave before the socket is looked at again, where a NAK may be waiting.
@@ -80,16 +82,11 @@ impl<H: Host> Nic<H> {
         self.link.unplugged = unplugged;
     }
 
-    /// Changes what is done to outgoing packets.
-    pub fn set_faults(&mut self, faults: Faults) -> io::Result<()> {
-        faults.validate().map(|()| self.link.set(faults))
-    }
-
     /// Adds an idle queue pair, which the host knows as `name`, and returns its number: an
     /// unpredictable one of at most `bits` bits. The wire has room for 24.
     pub fn create_qp(&mut self, name: H::Qp, config: QpConfig, bits: u32) -> io::Result<u32> {
         for _ in 0..1000 {
-            let number = world::random()? as u32 >> (32 - bits.clamp(1, 24));
+            let number = os::random()? as u32 >> (32 - bits.clamp(1, 24));
             if self.transport.create_qp(number, name, config).is_ok() {
                 return Ok(number);
             }
@@ -156,7 +153,7 @@ impl<H: Host> Nic<H> {
 
     /// Does a bounded amount of whatever there is to do.
     pub(super) fn step(&mut self) -> Step {
-        let mut now = world::now();
+        let mut now = clock::now();
         self.take_notices();
         let mut moved = self.transmit(&mut now);
         let mut more = false;
@@ -205,7 +202,7 @@ impl<H: Host> Nic<H> {
             if self.stalled {
                 return sent > 0;
             }
-            *now = world::now();
+            *now = clock::now();
         }
         true
     }

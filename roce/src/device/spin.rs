@@ -10,7 +10,8 @@ use std::sync::atomic::{AtomicU32, AtomicU64};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use crate::world::Simulation;
+use bellpull_base::clock;
+use bellpull_base::simulation::Simulation;
 
 /// How long to spin after a packet.
 const LINGER: Duration = Duration::from_micros(50);
@@ -31,7 +32,7 @@ pub struct Spin {
 
 impl Spin {
     pub fn new() -> Self {
-        Self { looks: 0.into(), crowded_until: 0.into(), epoch: Instant::now() }
+        Self { looks: 0.into(), crowded_until: 0.into(), epoch: clock::now() }
     }
 
     /// Whether to look again rather than sleep.
@@ -50,10 +51,10 @@ impl Spin {
     }
 
     fn give_way(&self) {
-        let before = Instant::now();
+        let before = clock::now();
         if !self.is_crowded(before) {
             thread::yield_now();
-            let after = Instant::now();
+            let after = clock::now();
             if after > before + SLICE {
                 self.crowded_until.store(self.micros(after + RESPITE), Relaxed);
             }

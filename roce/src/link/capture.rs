@@ -9,7 +9,9 @@ use std::net::SocketAddrV6;
 use std::path::Path;
 use std::time::SystemTime;
 
-use super::socket::Arrival;
+use bellpull_base::log;
+
+use super::kernel_socket::Arrival;
 
 /// Timestamps in microseconds, version 2.4, no time zone, whole packets, Ethernet.
 const FILE_HEADER: [u32; 6] = [0xa1b2_c3d4, 4 << 16 | 2, 0, 0, 1 << 18, 1];
@@ -44,7 +46,7 @@ impl Capture {
                 .extend([record.map(u32::to_le_bytes).as_flattened(), &headers, packet].concat());
         }
         if let Err(error) = file.write_all(&records) {
-            crate::log!(ERROR, %error, "the capture ends here, as its file cannot be written");
+            log!(ERROR, %error, "the capture ends here, as its file cannot be written");
             self.file = None;
         }
     }

@@ -3,12 +3,12 @@
 use std::io;
 use std::net::{IpAddr, Ipv6Addr};
 
+use bellpull_base::simulation::Simulation;
 use nix::ifaddrs::getifaddrs;
 use nix::net::if_::{InterfaceFlags, if_nametoindex};
 
-use super::socket;
+use super::kernel_socket;
 use crate::Mtu;
-use crate::world::Simulation;
 
 /// An address that a device can send from. Its type is always RoCE v2.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -72,7 +72,8 @@ fn subnets() -> io::Result<Vec<(LocalGid, Ipv6Addr)>> {
         // An IPv4 address can carry a label, as in `eth0:1`.
         let interface = entry.interface_name.split(':').next()?.to_owned();
         let ifindex = if_nametoindex(interface.as_str()).ok()?;
-        let mtu = socket::interface_mtu(&interface).map_or(Some(ethernet_mtu()), Mtu::fitting)?;
+        let mtu =
+            kernel_socket::interface_mtu(&interface).map_or(Some(ethernet_mtu()), Mtu::fitting)?;
         Some((LocalGid { gid, ifindex, interface, mtu }, mask))
     });
     Ok(subnets.collect())

@@ -4,6 +4,7 @@ mod capture;
 mod faults;
 mod gids;
 #[allow(unsafe_code)]
+mod kernel_socket;
 mod socket;
 mod udp;
 

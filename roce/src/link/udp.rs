@@ -6,12 +6,14 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 use std::{fmt, io};
 
+use bellpull_base::log;
 use bellpull_hw_specs::roce::UDP_PORT;
 
 use super::Link;
 use super::capture::Capture;
 use super::gids::is_ipv4;
-use super::socket::{Arrival, BATCH, DATAGRAM, Role, Socket};
+use super::kernel_socket::{Arrival, BATCH, DATAGRAM, Role};
+use super::socket::Socket;
 use crate::icrc::Envelope;
 use crate::{Path, Route, Train};
 
@@ -74,7 +76,7 @@ impl Udp {
     }
 
     pub fn local(&self) -> SocketAddr {
-        self.main.local
+        self.main.local()
     }
 
     /// The size of the receive buffer that the kernel granted.
@@ -124,7 +126,7 @@ impl Udp {
                 let address = local_address(path, source.port());
                 let socket =
                     Socket::bind(address, Role::SendOnly, self.buffer).inspect_err(|error| {
-                        crate::log!(
+                        log!(
                             WARN, %address, %error, "sending from the device's own port instead"
                         );
                     });
@@ -145,18 +147,18 @@ impl Udp {
     }
 
     fn needs_well_known(&self, path: &Path) -> bool {
-        path.dlid == 0 && self.main.local.port() != UDP_PORT
+        path.dlid == 0 && self.main.local().port() != UDP_PORT
     }
 
     fn chosen_source(&self, route: &Route) -> Option<SocketAddrV6> {
-        Some(route.source).filter(|source| ![0, self.main.local.port()].contains(&source.port()))
+        Some(route.source).filter(|source| ![0, self.main.local().port()].contains(&source.port()))
     }
 
     /// Seals the packets in `bytes` and sends them in one call.
     fn transmit(&mut self, route: &Route, bytes: &mut [u8], stride: usize) -> io::Result<()> {
         let chosen = self.chosen_source(route).and_then(|source| self.source_ports.get(&source));
         let socket = chosen.and_then(|shared| shared.socket.as_ref()).unwrap_or(&self.main);
-        let source = SocketAddrV6::new(*route.source.ip(), socket.local.port(), 0, 0);
+        let source = SocketAddrV6::new(*route.source.ip(), socket.local().port(), 0, 0);
         let arrival = Arrival { source, destination: route.destination, len: bytes.len(), stride };
         each_packet(arrival, bytes, |envelope, index, packet| envelope.seal(index, packet));
         socket.send(route, bytes, stride)?;
@@ -171,7 +173,7 @@ impl Udp {
     fn lose(&mut self, route: &Route, packets: usize, error: &io::Error) {
         if self.send_errors == 0 {
             let (source, destination) = (route.source.ip(), route.destination);
-            crate::log!(
+            log!(
                 WARN, %source, %destination, %error, "cannot send; check the route and the MTU"
             );
         }
@@ -225,8 +227,8 @@ impl Link for Udp {
                 // What a device sends to itself was recorded as it left.
                 if let Some(capture) = &mut self.capture
                     && (arrival.source.ip() != arrival.destination.ip()
-                        || self.main.local.ip().is_unspecified()
-                            && arrival.source.port() != self.main.local.port())
+                        || self.main.local().ip().is_unspecified()
+                            && arrival.source.port() != self.main.local().port())
                 {
                     capture.record(arrival, 0, bytes);
                 }
@@ -247,7 +249,7 @@ impl Link for Udp {
 
 impl fmt::Debug for Udp {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Udp").field("local", &self.main.local).finish_non_exhaustive()
+        f.debug_struct("Udp").field("local", &self.main.local()).finish_non_exhaustive()
     }
 }
 

@@ -1,5 +1,6 @@
 //! There is room on the link: fetch WQEs and cut them into requests.
 
+use bellpull_base::log;
 use bellpull_hw_specs::roce::MAX_MESSAGE;
 
 use super::{Class, Message, Requester, message_len, window};
@@ -144,7 +145,7 @@ impl Requester {
             let (psn, recorded) = (sequence::psn(self.next), message.start());
             let located = turn.port.host.locate(turn.port.qp, psn, recorded);
             if located != Some(recorded) {
-                crate::log!(ERROR, ?psn, ?located, ?recorded, "the retransmission table is wrong");
+                log!(ERROR, ?psn, ?located, ?recorded, "the retransmission table is wrong");
                 return Err(Pause::Fault(Status::LocalQpOperation));
             }
         }

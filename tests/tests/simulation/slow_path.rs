@@ -8,7 +8,7 @@ use bellpull::{
     Access, Buffer, Engine, EngineOptions, Memory, Path, Peer, PeerOptions, RemoteKey, Result,
     WorkerOptions,
 };
-use bellpull_roce::world::Simulation;
+use bellpull_base::simulation::Simulation;
 
 /// Between the target's turns.
 const PAUSE: Duration = Duration::from_millis(50);

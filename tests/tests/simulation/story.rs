@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use bellpull::{Event, Result, Worker};
-use bellpull_roce::world::{Simulation, Weather};
+use bellpull_base::simulation::{Simulation, Weather};
 use fastrand::Rng;
 
 use crate::host::{BUFFERS, Host, Settings};

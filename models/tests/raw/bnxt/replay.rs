@@ -1,10 +1,10 @@
 //! A row of the retransmission table matters when its entry is resent, and not before.
 
+use bellpull_base::simulation::Simulation;
 use bellpull_hw_specs::bnxt::cqe_type::RES_RC;
 use bellpull_hw_specs::bnxt::req_status::{LOCAL_QP_OPERATION_ERR, OK};
 use bellpull_hw_specs::bnxt::wqe_type::{RDMA_WRITE, SEND};
 use bellpull_models::Model::{self, BnxtP5, BnxtP7};
-use bellpull_roce::world::Simulation;
 
 use super::rig::{Rig, Row};
 use crate::node::options;

@@ -2,8 +2,9 @@
 
 use std::sync::{Arc, Mutex};
 
+use bellpull_base::os::lock;
+
 use crate::Result;
-use crate::os::lock;
 use crate::provider::Handle;
 use crate::verbs::Device;
 

@@ -12,9 +12,11 @@ mod first_release;
 
 use std::cmp::Reverse;
 
+use bellpull_base::error;
+
 use super::endpoint::Extension;
 use super::{Endpoint, EndpointAddress, Gid, LinkLayer, Mtu};
-use crate::{Error, Result, error};
+use crate::{Error, Result};
 
 /// How well two addresses suit each other, worst first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]

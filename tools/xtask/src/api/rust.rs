@@ -6,7 +6,7 @@ use crate::tool;
 use crate::workspace::{Workspace, cargo, show};
 
 /// The crate that users depend on, and then those from which it re-exports.
-const PACKAGES: [&str; 2] = ["bellpull", "bellpull-providers"];
+const PACKAGES: [&str; 3] = ["bellpull", "bellpull-providers", "bellpull-base"];
 
 pub fn list(workspace: &Workspace) -> Result<Vec<String>> {
     let (all, default) = (list_with(workspace, &["--all-features"])?, list_with(workspace, &[])?);

@@ -42,7 +42,8 @@ pub fn read(program: &Path) -> Result<(Cpu, Vec<Function>)> {
     objdump.args(["--disassemble", "--demangle", "--no-show-raw-insn"]);
     objdump.args((cpu == Cpu::X86_64).then_some("-Mintel"));
     let mut functions = parse(&tool::text(objdump.arg(program))?);
-    functions.retain(|it| it.name.contains("bellpull_providers") || it.name.contains("hot_paths"));
+    let crates = ["bellpull_base", "bellpull_providers", "hot_paths"];
+    functions.retain(|it| crates.iter().any(|name| it.name.contains(name)));
 
     let mut addresses: File = tempfile::tempfile()?;
     let code = functions.iter().flat_map(|function| &function.code);
@@ -89,11 +90,10 @@ impl Instruction {
         self.frames.iter().any(|(name, _)| name == function)
     }
 
-    /// `path` is a file or a folder of the providers.
+    /// `path` is a file or a folder in the source of the providers or of the base crate.
     pub fn is_in(&self, path: &str) -> bool {
-        let within =
-            |file: &str| file.split_once("providers/src/").is_some_and(|it| it.1.starts_with(path));
-        self.frames.iter().any(|(_, file)| within(file))
+        let paths = ["providers", "base"].map(|folder| format!("{folder}/src/{path}"));
+        self.frames.iter().any(|(_, file)| paths.iter().any(|path| file.contains(path)))
     }
 
     fn split(&self) -> (&str, &str) {

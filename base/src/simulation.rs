@@ -1,4 +1,8 @@
-//! A clock and a network in memory, which follow from one seed.
+//! A clock, random numbers and a datagram network in memory, which all follow from one seed.
+//!
+//! With the `simulation` feature, a test can put its thread in a [`Simulation`]. Then
+//! [`clock`](crate::clock), [`os::random`](crate::os::random) and the sockets of software devices
+//! all use it, so that a run repeats exactly.
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
@@ -9,10 +13,10 @@ use std::time::{Duration, Instant};
 use std::{fmt, mem};
 
 /// Each look at the clock takes this long, so that a loop which watches it comes to an end.
-const GLANCE: Duration = Duration::from_micros(1);
+const CLOCK_READ: Duration = Duration::from_micros(1);
 const LATENCY: Duration = Duration::from_micros(5);
-/// While nothing is sent, the clock takes doubling strides between these. No timer is known here,
-/// yet each expires late by no more than its own length.
+/// While nothing is sent, each idle step of the clock is twice the last, within these bounds. So a
+/// timer expires late by no more than its own length, although the simulation knows of no timers.
 const STRIDES: (Duration, Duration) = (Duration::from_micros(20), Duration::from_millis(50));
 
 thread_local! {
@@ -36,7 +40,7 @@ pub struct Weather {
     pub cuts: Vec<(Ipv6Addr, Ipv6Addr)>,
 }
 
-/// The world of one thread. Clones share it.
+/// The simulated world of one thread. Clones share it.
 ///
 /// A device that is opened in it must have manual progress, and an address and port of its own.
 #[derive(Clone)]
@@ -82,8 +86,9 @@ impl Simulation {
         story(&simulation)
     }
 
+    /// The calling thread's simulation. Without the feature, this is the constant `None`.
     #[inline(always)]
-    pub(crate) fn current() -> Option<Self> {
+    pub fn current() -> Option<Self> {
         if cfg!(feature = "simulation") {
             CURRENT.try_with(|it| it.borrow().clone()).ok()?
         } else {
@@ -96,10 +101,12 @@ impl Simulation {
         change(&mut self.0.borrow_mut().weather);
     }
 
-    /// Says what other threads would do while this one is [`idle`](Self::idle): drive devices.
+    /// Sets what other threads would do while this one is [`idle`](Self::idle), such as driving
+    /// devices.
     pub fn meanwhile(&self, others: impl Fn() + 'static) {
         let previous = mem::replace(&mut self.0.borrow_mut().others, Rc::new(others));
-        // It may own devices, which look at the world as they close.
+        // Dropped outside the borrow: the closure may own devices, which read the clock as they
+        // close.
         drop(previous);
     }
 
@@ -127,13 +134,13 @@ impl Simulation {
         self.0.borrow().history.finish()
     }
 
-    pub(super) fn now(&self) -> Instant {
+    pub(crate) fn now(&self) -> Instant {
         let mut state = self.0.borrow_mut();
-        state.now += GLANCE;
+        state.now += CLOCK_READ;
         state.now
     }
 
-    pub(super) fn random(&self) -> u64 {
+    pub(crate) fn random(&self) -> u64 {
         self.0.borrow_mut().random.u64(..)
     }
 

@@ -1,4 +1,4 @@
-//! Internal: the limits that the system sets on a process, and how errors name them.
+//! The limits that the system sets on a process, and how errors name them.
 
 use std::fmt;
 use std::sync::LazyLock;

@@ -1,4 +1,4 @@
-//! Internal: the envelope around all bytes that leave the process. `docs/formats.md` defines it.
+//! The envelope around all bytes that leave the process. `docs/formats.md` defines it.
 
 use crate::{Result, error};
 
@@ -133,7 +133,7 @@ impl<'a> Reader<'a> {
 
 /// An unpredictable number, for incarnations and first PSNs.
 pub fn random() -> Result<u64> {
-    crate::world::random().map_err(|cause| error!(Io, "cannot get random numbers: {cause}"))
+    crate::os::random().map_err(|cause| error!(Io, "cannot get random numbers: {cause}"))
 }
 
 #[cfg(test)]

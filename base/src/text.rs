@@ -1,4 +1,4 @@
-//! Internal: numbers, sizes, times and addresses as people type them.
+//! Numbers, sizes, times and addresses as people type them.
 
 use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;

@@ -21,8 +21,8 @@ pub fn contain_panic(call: impl FnOnce()) {
 #[macro_export]
 macro_rules! log {
     ($level:ident, $($event:tt)+) => {
-        $crate::process::contain_panic(|| {
-            $crate::process::tracing::event!($crate::process::tracing::Level::$level, $($event)+)
+        $crate::contain_panic(|| {
+            $crate::tracing::event!($crate::tracing::Level::$level, $($event)+)
         })
     };
 }

@@ -1,4 +1,4 @@
-//! Internal: access to memory that a device or a peer may write at the same moment.
+//! Access to memory that a device or a peer may write at the same moment.
 //!
 //! Under a race, `memcpy` and volatile accesses are undefined in Rust, and so are atomics of mixed
 //! sizes. These functions are inline assembly, which the compiler must treat as it would a series

@@ -1,4 +1,4 @@
-//! The error of everything but posting.
+//! The error type of every call but a verbs post, which has a smaller one.
 
 use std::{fmt, io};
 
@@ -175,8 +175,7 @@ impl From<Error> for io::Error {
     }
 }
 
-/// Internal: makes an [`Error`] from a kind and a format string.
-#[doc(hidden)]
+/// Makes an [`Error`] from the name of an [`ErrorKind`] and a format string.
 #[macro_export]
 macro_rules! error {
     ($kind:ident, $($format:tt)+) => {
