@@ -7,9 +7,10 @@ use std::time::Duration;
 
 use bellpull_providers::{error, record, text};
 
-use crate::control::{ControlThread, Inboxes, Notice, Reactor, Watched};
-use crate::memory::{Grants, Imports, Locks};
-use crate::share::{Lender, Owners};
+use crate::control::{ControlPlane, ControlThread, Directory, Inboxes, Notice, Reactor, Watched};
+use crate::holders::LockHolders;
+use crate::memory::Imports;
+use crate::share::{LeaseClient, LeaseServer};
 use crate::verbs::{self, Atomicity, BufferPool, Device, DeviceOptions, ProtectionDomain};
 use crate::wire::MAX_DEVICES;
 use crate::{EngineOptions, Path, Result};
@@ -25,25 +26,26 @@ pub(crate) const FOR_EVER: Duration = Duration::from_secs(1 << 32);
 #[derive(Clone)]
 pub struct Engine {
     pub(crate) shared: Arc<Shared>,
-    _thread: Arc<ControlThread>,
+    _thread: Arc<ControlThread<Shared>>,
 }
 
-/// All of an engine but its thread, which may therefore hold this.
+/// The parts of an engine, without its thread. Only the public types reach them through this: each
+/// part holds the few others that it needs.
 pub(crate) struct Shared {
-    /// Tells this run from all others. Never 0.
+    /// A random number that tells this engine from all others, and from earlier runs. Never 0.
     pub incarnation: u64,
     process: u32,
     /// One for each device.
     pub domains: Vec<ProtectionDomain>,
     pub timeout: Duration,
     pub path: Path,
-    pub reactor: Reactor,
-    pub grants: Grants,
-    pub imports: Imports,
-    pub locks: Locks,
-    pub lender: Lender,
-    pub owners: Owners,
-    pub inboxes: Inboxes,
+    pub reactor: Arc<Reactor>,
+    pub control: Arc<ControlPlane>,
+    pub inboxes: Arc<Inboxes>,
+    pub imports: Arc<Imports>,
+    pub locks: Arc<LockHolders>,
+    pub lease_server: Arc<LeaseServer>,
+    pub lease_client: LeaseClient,
 }
 
 impl Engine {
@@ -73,23 +75,15 @@ impl Engine {
             Some(path) => path,
             None => text::variable("BELLPULL_PATH", str::parse)?.unwrap_or_default(),
         };
-        let shared = Arc::new(Shared {
-            incarnation: record::random()? | 1,
-            process: std::process::id(),
-            domains: devices.iter().map(Device::create_pd).collect::<Result<_>>()?,
-            timeout: timeout.min(FOR_EVER),
-            path,
-            reactor: Reactor::new()?,
-            grants: Grants::default(),
-            imports: Imports::default(),
-            locks: Locks::default(),
-            lender: Lender::new(&options.share_with_users),
-            owners: Owners::default(),
-            inboxes: Inboxes::default(),
-        });
+        let timeout = timeout.min(FOR_EVER);
+        let shared = Arc::new(Shared::new(&devices, timeout, path, &options.share_with_users)?);
         let thread = Arc::new(ControlThread::spawn(shared.clone())?);
         for (index, device) in devices.into_iter().enumerate() {
-            shared.reactor.watch(Arc::new(EventRelay { index, device }))?;
+            shared.reactor.watch(Arc::new(EventRelay {
+                index,
+                device,
+                inboxes: shared.inboxes.clone(),
+            }))?;
         }
         Ok(Self { shared, _thread: thread })
     }
@@ -117,13 +111,41 @@ impl Engine {
 }
 
 impl Shared {
+    fn new(devices: &[Device], timeout: Duration, path: Path, other_users: &[u32]) -> Result<Self> {
+        let incarnation = record::random()? | 1;
+        let domains = devices.iter().map(Device::create_pd).collect::<Result<_>>()?;
+        let reactor = Arc::new(Reactor::new()?);
+        let imports = Arc::new(Imports::default());
+        let locks = Arc::new(LockHolders::default());
+        let control = ControlPlane {
+            reactor: reactor.clone(),
+            timeout,
+            directory: Directory::default(),
+            imports: imports.clone(),
+        };
+        Ok(Self {
+            incarnation,
+            process: std::process::id(),
+            domains,
+            timeout,
+            path,
+            control: Arc::new(control),
+            inboxes: Arc::default(),
+            lease_server: LeaseServer::new(incarnation, timeout, other_users, locks.clone()),
+            lease_client: LeaseClient::new(reactor.clone(), other_users),
+            reactor,
+            imports,
+            locks,
+        })
+    }
+
     /// Whether this is a forked child's copy. Its sockets and queues are still the parent's, and
     /// its locks may be held by threads that the child lacks, so drops must leave them alone.
     pub fn is_inherited(&self) -> bool {
         self.process != std::process::id()
     }
 
-    /// Refuses a forked child whatever would reach the parent's thread.
+    /// Fails in a forked child, for calls that need the engine's thread, which the child lacks.
     pub fn require_own(&self) -> Result<()> {
         if self.is_inherited() {
             return Err(error!(InvalidInput, "the engine was opened before a fork; open another"));
@@ -131,9 +153,15 @@ impl Shared {
         Ok(())
     }
 
-    /// That of the first device, which serves all atomics on this engine's memory.
+    /// The atomicity of the first device, which serves all atomics on this engine's memory.
     pub fn atomicity(&self) -> Atomicity {
         self.domains[0].device().capabilities().atomics
+    }
+}
+
+impl AsRef<Reactor> for Shared {
+    fn as_ref(&self) -> &Reactor {
+        &self.reactor
     }
 }
 
@@ -147,6 +175,7 @@ impl fmt::Debug for Engine {
 struct EventRelay {
     index: usize,
     device: Device,
+    inboxes: Arc<Inboxes>,
 }
 
 impl AsFd for EventRelay {
@@ -156,7 +185,7 @@ impl AsFd for EventRelay {
 }
 
 impl Watched for EventRelay {
-    fn ready(self: Arc<Self>, shared: &Shared) -> bool {
+    fn ready(self: Arc<Self>, _: &Reactor) -> bool {
         let event = match self.device.next_event() {
             Ok(Some(event)) => event,
             Ok(None) => return true,
@@ -166,7 +195,7 @@ impl Watched for EventRelay {
             }
         };
         crate::log!(INFO, device = self.device.name(), ?event, "device event");
-        shared.inboxes.tell_all(Notice::Device(self.index, event));
+        self.inboxes.tell_all(Notice::Device(self.index, event));
         event != verbs::DeviceEvent::DeviceFailed
     }
 }

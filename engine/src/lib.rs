@@ -48,6 +48,9 @@ mod engine;
 #[cfg(fuzzing)]
 #[doc(hidden)]
 pub mod fuzzing;
+mod holders;
+mod listener;
+mod location;
 mod memory;
 mod options;
 mod peer;
@@ -56,11 +59,13 @@ mod pool;
 mod retries;
 mod scalar;
 mod server;
+mod session;
 mod share;
 mod team;
 #[cfg(feature = "tokio")]
 pub mod tokio;
 pub mod verbs;
+mod weak_map;
 mod wire;
 mod worker;
 
@@ -70,9 +75,9 @@ pub use bellpull_providers::{Error, ErrorKind, Result};
 /// Internal: for the command and the bindings.
 #[doc(hidden)]
 pub use bellpull_providers::{os, text};
-pub use control::{Incoming, Listener};
 pub use engine::Engine;
-pub use memory::{Accumulation, DmaBufMemory, Grant, Memory, MemoryOptions, RemoteKey, Span};
+pub use listener::{Incoming, Listener};
+pub use memory::{Accumulation, DmaBufMemory, Grant, Memory, MemoryOptions, RemoteKey, Span, View};
 pub use options::{EngineOptions, ListenOptions, Path, PeerOptions, Secret, WorkerOptions};
 pub use peer::{
     BufferError, Data, Destination, Layout, Op, OpKind, Outcome, PathReport, Peer, Signal,
@@ -81,7 +86,6 @@ pub use peer_id::PeerId;
 pub use pool::{Allocation, Pool, PoolOptions};
 pub use scalar::{Reduce, Scalar};
 pub use server::Server;
-pub use share::View;
 pub use team::{Symmetric, Team, TeamOptions};
 #[doc(no_inline)]
 pub use verbs::{Access, Buffer, BufferPool};

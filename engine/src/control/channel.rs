@@ -1,6 +1,8 @@
-//! A control connection. The engine's thread reads it, and any thread may write.
+//! A control connection: a [`Session`] on a TCP socket.
+//!
+//! The engine's thread reads the socket and dispatches the session's events. Any thread may call the
+//! session, and then writes its output without blocking.
 
-use std::collections::VecDeque;
 use std::io::{ErrorKind as IoKind, Read, Write};
 use std::net::{Shutdown, SocketAddr, TcpStream};
 use std::os::fd::{AsFd, BorrowedFd};
@@ -9,382 +11,300 @@ use std::sync::{Arc, Mutex, OnceLock};
 
 use bellpull_providers::error;
 
-use super::listener::Porch;
-use super::pulse::{Pulse, Verdict};
-use super::{Inbox, Nonces, Notice, Role, Subscriptions, Watched, subscriptions};
-use crate::engine::Shared;
-use crate::wire::Frame;
-use crate::{Error, ErrorKind, PeerId, Result, lock};
+use super::acceptor::Backlog;
+use super::{ControlPlane, Inbox, Notice, Reactor, Subscriber, Watched};
+use crate::session::{Event, Nonce, Query, Session, departed};
+use crate::{Error, PeerId, Result, Secret, lock};
 
-/// The longest message between peers.
-pub(crate) const MAX_MESSAGE: usize = 16 << 10;
-/// The most messages that are sent and not yet taken.
-const WINDOW: u32 = 64;
-/// The most bytes that wait to be written. Only a peer that asks and never reads gets here.
-const MAX_UNWRITTEN: usize = 2 << 20;
-/// The most characters that are kept of a peer's reason for a refusal.
-const MAX_REASON: usize = 1000;
+/// The most bytes that are read in one turn of the reactor.
+const READ_SIZE: usize = 16 << 10;
 
 pub(crate) struct Channel {
     stream: TcpStream,
     pub address: SocketAddr,
     /// Whether this side has operations in flight, for which a departing peer should wait.
     pub busy: AtomicBool,
-    /// The start of a frame. Only the engine's thread uses it.
-    unread: Mutex<Vec<u8>>,
+    plane: Arc<ControlPlane>,
     state: Mutex<State>,
-    /// Those of this engine's keys to the peer, from when the channel is open.
-    subscriptions: OnceLock<Arc<Subscriptions>>,
+    /// Set when the session opens.
+    subscriber: OnceLock<Arc<dyn Subscriber>>,
 }
 
 struct State {
-    stage: Stage,
-    pulse: Pulse,
-    unwritten: VecDeque<u8>,
-    /// Who is told when anything below changes, and the name that it knows the peer by.
-    owner: Option<(Arc<Inbox>, Option<PeerId>)>,
-    /// The latest answer to the owner, which asks one thing at a time.
-    reply: Option<Frame>,
-    messages: VecDeque<Vec<u8>>,
-    may_send: u32,
-    taken: u32,
-    /// The peer has said goodbye.
-    departing: bool,
-    /// This end has, and the peer will answer by hanging up.
-    leaving: bool,
-    closed: Option<Error>,
+    session: Session,
+    owner: Owner,
+    /// The peer's incarnation. It is 0 until a worker has connected its queue pairs.
+    peer: u64,
+    /// The socket is full, and the reactor will report when it has room.
+    is_blocked: bool,
+    /// The session has closed, and the socket was shut down.
+    is_shut: bool,
 }
 
-#[derive(Clone)]
-enum Stage {
-    /// A server's, in order.
-    AwaitingHello(Arc<Porch>),
-    AwaitingOffer(Arc<Porch>, Nonces),
-    Unaccepted,
-    AwaitingReady(u64),
-    /// A client's, until its worker has checked the server.
-    Dialing,
-    /// With the peer's incarnation.
-    Open(u64),
+/// Who is told of the session's events.
+enum Owner {
+    /// The listener, until the client has made its offer.
+    Listener(Arc<Backlog>),
+    /// Nobody, while the client waits to be accepted.
+    None,
+    /// A worker that waits for the handshake, and has no id for the peer yet.
+    Connecting(Arc<Inbox>),
+    Worker(Arc<Inbox>, PeerId),
 }
 
 impl Channel {
-    pub fn dialed(shared: &Shared, stream: TcpStream, address: SocketAddr) -> Result<Arc<Self>> {
-        Self::new(shared, stream, address, Stage::Dialing)
+    /// Starts a client's handshake. `inbox` is woken at each of its steps.
+    pub fn client(
+        plane: &Arc<ControlPlane>,
+        (stream, address): (TcpStream, SocketAddr),
+        secret: Option<Secret>,
+        inbox: &Arc<Inbox>,
+    ) -> Result<Arc<Self>> {
+        let session = Session::client(secret, nonce()?);
+        Self::new(plane, stream, address, session, Owner::Connecting(inbox.clone()))
     }
 
-    pub(super) fn arrived(
-        shared: &Shared,
-        stream: TcpStream,
-        address: SocketAddr,
-        porch: Arc<Porch>,
+    /// Starts a server's handshake, which puts the client in `backlog` if it goes well.
+    pub(super) fn server(
+        plane: &Arc<ControlPlane>,
+        (stream, address): (TcpStream, SocketAddr),
+        backlog: &Arc<Backlog>,
     ) -> Result<Arc<Self>> {
-        Self::new(shared, stream, address, Stage::AwaitingHello(porch))
+        let session = Session::server(backlog.secret().cloned(), nonce()?);
+        Self::new(plane, stream, address, session, Owner::Listener(backlog.clone()))
     }
 
     fn new(
-        shared: &Shared,
+        plane: &Arc<ControlPlane>,
         stream: TcpStream,
         address: SocketAddr,
-        stage: Stage,
+        session: Session,
+        owner: Owner,
     ) -> Result<Arc<Self>> {
         let tuned = stream.set_nonblocking(true).and_then(|()| stream.set_nodelay(true));
         tuned.map_err(|cause| Error::os("set up a TCP connection", cause))?;
-        let state = State {
-            stage,
-            pulse: Pulse::default(),
-            unwritten: VecDeque::new(),
-            owner: None,
-            reply: None,
-            messages: VecDeque::new(),
-            may_send: WINDOW,
-            taken: 0,
-            departing: false,
-            leaving: false,
-            closed: None,
-        };
-        let (busy, unread, subscriptions) = Default::default();
         let channel = Arc::new(Self {
             stream,
             address,
-            busy,
-            unread,
-            state: Mutex::new(state),
-            subscriptions,
+            busy: AtomicBool::new(false),
+            plane: plane.clone(),
+            state: Mutex::new(State { session, owner, peer: 0, is_blocked: false, is_shut: false }),
+            subscriber: OnceLock::new(),
         });
-        shared.reactor.watch(channel.clone())?;
-        shared.reactor.keep_beating(Pulse::period(shared.timeout));
+        plane.reactor.watch(channel.clone())?;
+        plane.reactor.keep_ticking(Session::tick_period(plane.timeout));
+        channel.flush(&mut lock(&channel.state));
         Ok(channel)
     }
 
-    /// Gives it to a worker, which is told at once in case it has missed something.
-    pub fn assign(&self, inbox: &Arc<Inbox>, peer: Option<PeerId>) {
+    /// Calls the session, and then writes its output. It never blocks. If the session has closed,
+    /// it shuts the socket down and tells the worker.
+    pub fn with_session<T>(&self, call: impl FnOnce(&mut Session) -> T) -> T {
         let mut state = lock(&self.state);
-        state.owner = Some((inbox.clone(), peer));
-        state.tell();
+        let result = call(&mut state.session);
+        self.flush(&mut state);
+        result
     }
 
-    /// Sends the last frame of this side's handshake. A client then serves the peer at once, and
-    /// a server when the client is ready.
-    pub fn finish_handshake(
-        self: &Arc<Self>,
-        shared: &Shared,
-        role: Role,
-        incarnation: u64,
-        last: &Frame,
-    ) {
+    /// Ends a client's handshake, once its queue pairs are connected to those of the engine `peer`.
+    pub fn confirm(self: &Arc<Self>, peer: u64) -> Result<()> {
+        lock(&self.state).peer = peer;
+        self.with_session(Session::confirm)?;
+        self.subscribe(peer);
+        Ok(())
+    }
+
+    /// Sends a server's connection record to the engine `peer`. The session opens when the client
+    /// confirms.
+    pub fn accept(&self, peer: u64, record: Vec<u8>) -> Result<()> {
+        lock(&self.state).peer = peer;
+        self.with_session(|session| session.offer(record))
+    }
+
+    /// Gives the channel to a worker, which is told at once in case it has missed an event.
+    pub fn assign(&self, inbox: &Arc<Inbox>, peer: PeerId) {
         let mut state = lock(&self.state);
-        state.stage = match role {
-            Role::Client => Stage::Open(incarnation),
-            Role::Server => Stage::AwaitingReady(incarnation),
-        };
-        state.pulse = Pulse::default();
-        self.write(shared, &mut state, last);
-        drop(state);
-        if matches!(role, Role::Client) {
-            self.subscribe(shared, incarnation);
-        }
+        state.owner = Owner::Worker(inbox.clone(), peer);
+        state.owner.notify();
     }
 
-    /// Takes over the keys to `peer` that have outlived their own channels.
-    fn subscribe(self: &Arc<Self>, shared: &Shared, peer: u64) {
-        self.subscriptions.get_or_init(|| shared.imports.subscriptions(peer)).opened(shared, self);
+    pub fn wake_worker(&self) {
+        lock(&self.state).owner.notify();
     }
 
-    /// Whether the peer has said of each key that had lost its channel whether it still stands.
+    /// Whether the peer has said, of each key whose first channel has ended, whether it stands.
     pub fn keys_are_current(&self) -> bool {
-        self.subscriptions.get().is_none_or(|keys| keys.is_current())
+        self.subscriber.get().is_none_or(|subscriber| subscriber.is_current())
     }
 
-    pub(super) fn wake_owner(&self) {
-        lock(&self.state).tell();
+    /// Asks the peer again whether a key stands. The [`Subscriber`] gets the answer.
+    pub fn recheck(&self, grant: u64) {
+        self.with_session(|session| session.recheck(grant));
     }
 
-    /// Whether the peer's queue pairs are connected.
+    /// Whether the peer's queue pairs were connected. It stays true after the channel has closed.
     pub fn is_open(&self) -> bool {
-        matches!(lock(&self.state).stage, Stage::Open(_))
+        lock(&self.state).session.is_open()
     }
 
+    /// Whether the peer has said goodbye.
     pub fn is_departing(&self) -> bool {
-        lock(&self.state).departing
-    }
-
-    /// Why it has closed, if it has.
-    pub fn closed(&self) -> Option<Error> {
-        lock(&self.state).closed.clone()
-    }
-
-    pub fn take_reply(&self) -> Option<Frame> {
-        lock(&self.state).reply.take()
+        lock(&self.state).session.is_departing()
     }
 
     pub fn has_message(&self) -> bool {
-        !lock(&self.state).messages.is_empty()
+        lock(&self.state).session.has_message()
     }
 
-    pub fn take_message(&self, shared: &Shared) -> Option<Vec<u8>> {
-        let mut state = lock(&self.state);
-        let message = state.messages.pop_front()?;
-        state.taken += 1;
-        if state.taken >= WINDOW / 4 {
-            let count = std::mem::take(&mut state.taken);
-            self.write(shared, &mut state, &Frame::Taken { count });
-        }
-        Some(message)
+    /// Why the channel has closed, if it has.
+    pub fn closed(&self) -> Option<Error> {
+        lock(&self.state).session.closed().cloned()
     }
 
-    /// Sends a message unless the peer has too many waiting.
-    pub fn offer_message(&self, shared: &Shared, message: &[u8]) -> bool {
-        let mut state = lock(&self.state);
-        let Some(left) = state.may_send.checked_sub(1) else { return false };
-        state.may_send = left;
-        self.write(shared, &mut state, &Frame::Message(message.to_vec()));
-        true
+    pub fn say_goodbye(&self, _: &crate::engine::Shared) {
+        self.with_session(Session::say_goodbye);
     }
 
-    /// Never blocks. A failure closes the channel, which its owner then hears of.
-    pub fn send(&self, shared: &Shared, frame: &Frame) {
-        self.write(shared, &mut lock(&self.state), frame);
-    }
-
-    pub fn say_goodbye(&self, shared: &Shared) {
-        let mut state = lock(&self.state);
-        state.leaving = true;
-        self.write(shared, &mut state, &Frame::Goodbye);
+    pub fn refuse(&self, _: &crate::engine::Shared, why: Error) {
+        self.turn_away(why);
     }
 
     /// Tells the peer why, and closes.
-    pub fn refuse(&self, shared: &Shared, why: Error) {
-        self.send(shared, &Frame::Refusal { kind: why.kind(), reason: why.to_string() });
-        self.close(why);
+    pub fn turn_away(&self, why: Error) {
+        self.with_session(|session| session.refuse(why));
     }
 
+    /// Closes without telling the peer why.
     pub fn close(&self, why: Error) {
-        self.shut(&mut lock(&self.state), why);
+        self.with_session(|session| session.close(why));
     }
 
-    fn shut(&self, state: &mut State, why: Error) {
-        if state.closed.is_none() {
-            crate::log!(DEBUG, peer = %self.address, %why, "control connection closed");
-            state.closed = Some(why);
-            state.unwritten = VecDeque::new();
-            // The engine's thread then finds it at its end, and forgets it.
-            self.stream.shutdown(Shutdown::Both).ok();
-            state.tell();
-        }
-    }
-
-    fn write(&self, shared: &Shared, state: &mut State, frame: &Frame) {
-        if state.closed.is_some() {
+    /// Writes as much of the session's output as the socket takes.
+    fn flush(&self, state: &mut State) {
+        if state.is_shut {
             return;
         }
-        let was_idle = state.unwritten.is_empty();
-        state.unwritten.extend(frame.encode());
-        if state.unwritten.len() > MAX_UNWRITTEN {
-            self.shut(state, error!(PeerFailed, "it has stopped reading its control connection"));
-        } else if was_idle && !self.drain(state) {
-            shared.reactor.watch_writes(self.as_fd(), true);
-        }
-    }
-
-    /// Writes what the socket takes, and tells whether that was all.
-    fn drain(&self, state: &mut State) -> bool {
-        while !state.unwritten.is_empty() {
-            match (&self.stream).write(state.unwritten.as_slices().0) {
-                Ok(written) => drop(state.unwritten.drain(..written)),
+        let session = &mut state.session;
+        while !session.output().is_empty() {
+            match (&self.stream).write(session.output()) {
+                Ok(written) => session.consume_output(written),
                 Err(cause) if cause.kind() == IoKind::Interrupted => {}
-                Err(cause) if cause.kind() == IoKind::WouldBlock => return false,
-                // Reading reports it, after any last words of the peer's.
-                Err(_) => state.unwritten.clear(),
+                Err(cause) if cause.kind() == IoKind::WouldBlock => break,
+                // The next read reports the failure, after any last frames from the peer.
+                Err(_) => session.consume_output(usize::MAX),
             }
         }
-        true
+        if let Some(why) = session.closed() {
+            crate::log!(DEBUG, peer = %self.address, %why, "control connection closed");
+            session.consume_output(usize::MAX);
+            // This makes the socket readable, so the engine's thread comes to forget the channel.
+            self.stream.shutdown(Shutdown::Both).ok();
+            state.is_shut = true;
+            return state.owner.notify();
+        }
+        let is_blocked = !session.output().is_empty();
+        if std::mem::replace(&mut state.is_blocked, is_blocked) != is_blocked {
+            self.plane.reactor.watch_writes(self.as_fd(), is_blocked);
+        }
     }
 
-    fn read(self: &Arc<Self>, shared: &Shared) -> Result<()> {
-        let mut chunk = [0; 16 << 10];
-        let len = match (&self.stream).read(&mut chunk) {
-            Ok(0) if self.is_departing() || lock(&self.state).leaving => return Err(departed()),
-            Ok(0) => return Err(error!(PeerFailed, "it has gone without closing the connection")),
-            Ok(len) => len,
-            Err(cause) if matches!(cause.kind(), IoKind::WouldBlock | IoKind::Interrupted) => 0,
-            Err(cause) => return Err(error!(PeerFailed, "its control connection broke: {cause}")),
-        };
-        let mut unread = lock(&self.unread);
-        unread.extend_from_slice(&chunk[..len]);
-        let mut used = 0;
-        while self.closed().is_none()
-            && let Some((frame, len)) = Frame::decode(&unread[used..])?
-        {
-            used += len;
-            self.handle(shared, frame)?;
-        }
-        unread.drain(..used);
-        // A handshake has one deadline, however its bytes trickle in.
-        let mut state = lock(&self.state);
-        if len > 0 && matches!(state.stage, Stage::Open(_)) {
-            state.pulse = Pulse::default();
-        }
-        Ok(())
+    /// Gives the session what the socket has.
+    fn read(&self) {
+        let mut bytes = [0; READ_SIZE];
+        let read = (&self.stream).read(&mut bytes);
+        self.with_session(|session| match read {
+            Ok(0) => session.handle_eof(),
+            Ok(len) => session.handle_input(&bytes[..len]),
+            Err(cause) if matches!(cause.kind(), IoKind::WouldBlock | IoKind::Interrupted) => {}
+            Err(cause) => {
+                session.refuse(error!(PeerFailed, "its control connection broke: {cause}"))
+            }
+        });
     }
 
-    fn handle(self: &Arc<Self>, shared: &Shared, frame: Frame) -> Result<()> {
-        let stage = lock(&self.state).stage.clone();
-        match (stage, frame) {
-            (stage, Frame::Refusal { kind, reason }) => {
-                let reason = crate::escaped(&reason.chars().take(MAX_REASON).collect::<String>());
-                self.close(match stage {
-                    Stage::Open(_) => error!(PeerFailed, "it has given up, and says: {reason}"),
-                    _ => Error::new(kind, format!("it refused: {reason}")),
-                });
+    /// Acts on an event. The channel is not locked meanwhile, since the backlog and the subscriber
+    /// take their own locks before a channel's.
+    fn dispatch(self: &Arc<Self>, event: Event) {
+        let ControlPlane { directory, imports, .. } = &*self.plane;
+        let peer = || lock(&self.state).peer;
+        match event {
+            Event::Welcomed | Event::Answered | Event::Message | Event::Credits => {
+                self.wake_worker()
             }
-            (Stage::Dialing, Frame::Goodbye) => self.close(departed()),
-            (Stage::AwaitingHello(porch), hello) => {
-                let (nonces, welcome) = Nonces::welcome(&hello, porch.secret.is_some())?;
-                lock(&self.state).stage = Stage::AwaitingOffer(porch, nonces);
-                self.send(shared, &welcome);
+            Event::Offered => self.pass_on_record(),
+            Event::Opened => {
+                self.subscribe(peer());
+                self.wake_worker();
             }
-            (Stage::AwaitingOffer(porch, nonces), offer) => {
-                let record = nonces.open(Role::Client, porch.secret.as_ref(), offer)?;
-                lock(&self.state).stage = Stage::Unaccepted;
-                porch.admit(self, nonces, &record)?;
+            Event::Asked(question, query) => {
+                let found = match query {
+                    Query::LookUp(name) => directory.look_up(&name),
+                    Query::Check(grant) => directory.subscribe(grant, self).then(Vec::new),
+                };
+                self.with_session(|session| session.answer(question, found));
             }
-            (Stage::AwaitingReady(peer), Frame::Ready) => {
-                self.subscribe(shared, peer);
-                self.update(|s| s.stage = Stage::Open(peer));
-            }
-            (Stage::Open(_), Frame::Answer { question: subscriptions::QUESTION, found }) => {
-                if let Some(keys) = self.subscriptions.get() {
-                    keys.answered(shared, self, found.is_some());
+            Event::Rechecked { stands } => {
+                if let Some(subscriber) = self.subscriber.get() {
+                    subscriber.on_rechecked(self, stands);
                 }
             }
-            (Stage::Dialing, reply @ (Frame::Welcome { .. } | Frame::Offer { .. }))
-            | (Stage::Open(_), reply @ Frame::Answer { .. }) => {
-                self.update(|s| s.reply = Some(reply))
-            }
-            (Stage::Open(peer), frame) => self.serve(shared, peer, frame)?,
-            _ => return Err(error!(Malformed, "it broke the order of the handshake")),
-        }
-        Ok(())
-    }
-
-    fn serve(self: &Arc<Self>, shared: &Shared, peer: u64, frame: Frame) -> Result<()> {
-        match frame {
-            Frame::Lookup { question, name } => {
-                let found = shared.grants.look_up(&name);
-                self.send(shared, &Frame::Answer { question, found });
-            }
-            Frame::Check { question, grant } => {
-                let found = shared.grants.subscribe(grant, self).then(Vec::new);
-                self.send(shared, &Frame::Answer { question, found });
-            }
-            Frame::Revoked { grant } => shared.imports.revoke(peer, grant),
-            Frame::Message(message) => {
-                if message.len() > MAX_MESSAGE
-                    || lock(&self.state).messages.len() >= WINDOW as usize
-                {
-                    return Err(error!(Malformed, "it sent more messages than it may"));
-                }
-                self.update(|state| state.messages.push_back(message));
-            }
-            Frame::Taken { count } => {
-                self.update(|state| {
-                    state.may_send = state.may_send.saturating_add(count).min(WINDOW)
-                });
-            }
-            Frame::Goodbye => {
-                self.update(|state| state.departing = true);
+            Event::Revoked { grant } => imports.on_revoked(peer(), grant),
+            // A worker with operations in flight closes the channel itself, once they have ended.
+            Event::Goodbye => {
+                self.wake_worker();
                 if !self.busy.load(Ordering::Relaxed) {
                     self.close(departed());
                 }
             }
-            Frame::Ping => self.send(shared, &Frame::Pong),
-            Frame::Pong | Frame::Unknown => {}
-            _ => return Err(error!(Malformed, "it repeated part of the handshake")),
         }
-        Ok(())
     }
 
-    fn update(&self, change: impl FnOnce(&mut State)) {
+    /// A client's record goes to the listener's backlog. A server's is taken by the worker that
+    /// is connecting.
+    fn pass_on_record(self: &Arc<Self>) {
         let mut state = lock(&self.state);
-        change(&mut state);
-        state.tell();
+        let Owner::Listener(backlog) = &state.owner else { return state.owner.notify() };
+        let (backlog, record) = (backlog.clone(), state.session.take_record());
+        state.owner = Owner::None;
+        drop(state);
+        if let Err(why) = backlog.admit(self, &record.unwrap_or_default()) {
+            self.turn_away(why);
+        }
+    }
+
+    /// Offers this channel to carry the revocations of the keys from the engine `peer`.
+    fn subscribe(self: &Arc<Self>, peer: u64) {
+        self.subscriber.get_or_init(|| self.plane.imports.subscriber(peer)).on_opened(self);
     }
 }
 
-impl State {
-    fn tell(&self) {
-        match &self.owner {
-            Some((inbox, Some(peer))) => inbox.tell(Notice::Channel(*peer)),
-            Some((inbox, None)) => inbox.wake(),
-            None => {}
+impl Owner {
+    fn notify(&self) {
+        match self {
+            Self::Listener(_) | Self::None => {}
+            Self::Connecting(inbox) => inbox.wake(),
+            Self::Worker(inbox, peer) => inbox.tell(Notice::Channel(*peer)),
         }
     }
 }
 
-/// The end of a connection that the peer closed in good order.
-pub(crate) fn departed() -> Error {
-    error!(Closed, "it has closed the connection")
+impl Watched for Channel {
+    fn ready(self: Arc<Self>, _: &Reactor) -> bool {
+        self.read();
+        while let Some(event) = self.with_session(Session::poll_event) {
+            self.dispatch(event);
+        }
+        let is_shut = lock(&self.state).is_shut;
+        if is_shut && let Some(subscriber) = self.subscriber.get() {
+            subscriber.on_closed(&self);
+        }
+        !is_shut
+    }
+
+    fn tick(&self) -> bool {
+        self.with_session(|session| session.handle_tick(self.plane.timeout));
+        true
+    }
 }
 
 impl AsFd for Channel {
@@ -393,43 +313,12 @@ impl AsFd for Channel {
     }
 }
 
-impl Watched for Channel {
-    fn ready(self: Arc<Self>, shared: &Shared) -> bool {
-        if self.closed().is_none()
-            && let Err(why) = self.read(shared)
-        {
-            if why.kind() == ErrorKind::Closed { self.close(why) } else { self.refuse(shared, why) }
-        }
-        let mut state = lock(&self.state);
-        if !state.unwritten.is_empty() && self.drain(&mut state) {
-            shared.reactor.watch_writes(self.as_fd(), false);
-        }
-        let is_open = state.closed.is_none();
-        drop(state);
-        if !is_open && let Some(keys) = self.subscriptions.get() {
-            keys.closed(shared, &self);
-        }
-        is_open
-    }
-
-    fn beat(&self, shared: &Shared) -> bool {
-        let mut state = lock(&self.state);
-        let (verdict, stage, timeout) =
-            (state.pulse.beat(), state.stage.clone(), Pulse::span(shared.timeout));
-        drop(state);
-        match (stage, verdict) {
-            // These wait for the client's deadline.
-            (Stage::Dialing | Stage::Unaccepted, _) => {}
-            (Stage::Open(_), Verdict::Quiet) => self.send(shared, &Frame::Ping),
-            (Stage::Open(_), Verdict::Dead) => {
-                let why = error!(PeerFailed, "it has shown no sign of life for {timeout:?}");
-                self.refuse(shared, why.remedy("it is stopped, or its host cannot be reached"));
-            }
-            (_, Verdict::Dead) => {
-                self.refuse(shared, error!(TimedOut, "the handshake took over {timeout:?}"));
-            }
-            _ => {}
-        }
-        true
-    }
+fn nonce() -> Result<Nonce> {
+    let mut nonce = Nonce::default();
+    getrandom::fill(&mut nonce)
+        .map_err(|cause| error!(Io, "cannot get random numbers: {cause}"))?;
+    Ok(nonce)
 }
+
+// Each idle peer has a channel, so its size is part of what a peer costs.
+const _: () = assert!(size_of::<Channel>() <= 296);

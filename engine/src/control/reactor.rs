@@ -1,4 +1,6 @@
 //! The engine's thread: a loop over descriptors and timers.
+//!
+//! The reactor knows nothing of the engine. Each source and each timer holds what it needs.
 
 use std::collections::{BTreeMap, HashMap};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
@@ -11,24 +13,24 @@ use nix::errno::Errno;
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
 use nix::sys::eventfd::{EfdFlags, EventFd};
 
-use crate::engine::Shared;
+use crate::os::Process;
 use crate::{Error, Result, lock};
 
 /// A descriptor that the engine's thread serves.
 pub(crate) trait Watched: AsFd + Send + Sync {
     /// Does a bounded amount of work without blocking. Returns whether to go on watching.
-    fn ready(self: Arc<Self>, shared: &Shared) -> bool;
+    fn ready(self: Arc<Self>, reactor: &Reactor) -> bool;
 
-    /// Called at each [beat](Reactor::keep_beating). Returns whether it needs more of them.
-    fn beat(&self, _shared: &Shared) -> bool {
+    /// Called at each [tick](Reactor::keep_ticking). Returns whether it needs more of them.
+    fn tick(&self) -> bool {
         false
     }
 
-    /// The engine is closing while this is still watched.
+    /// Called if the thread stops while this source is still watched.
     fn abandon(self: Arc<Self>) {}
 }
 
-type Timer = Box<dyn FnOnce(&Shared) + Send>;
+type Timer = Box<dyn FnOnce(&Reactor) + Send>;
 
 /// What the thread waits for. Any thread may add to it.
 pub(crate) struct Reactor {
@@ -38,7 +40,7 @@ pub(crate) struct Reactor {
     watched: Mutex<HashMap<u64, Arc<dyn Watched>>>,
     timers: Mutex<BTreeMap<(Instant, u64), Timer>>,
     timers_set: AtomicU64,
-    beating: AtomicBool,
+    ticking: AtomicBool,
     closing: AtomicBool,
 }
 
@@ -56,11 +58,12 @@ impl Reactor {
             watched: Mutex::default(),
             timers: Mutex::default(),
             timers_set: AtomicU64::new(0),
-            beating: AtomicBool::new(false),
+            ticking: AtomicBool::new(false),
             closing: AtomicBool::new(false),
         })
     }
 
+    /// Serves `source` whenever its descriptor is readable, and keeps it alive meanwhile.
     pub fn watch(&self, source: Arc<dyn Watched>) -> Result<()> {
         let mut watched = lock(&self.watched);
         let event = interest(source.as_fd(), EpollFlags::EPOLLIN);
@@ -74,19 +77,20 @@ impl Reactor {
     /// Sets whether a watched descriptor is also served when it can be written.
     pub fn watch_writes(&self, fd: BorrowedFd<'_>, wanted: bool) {
         let writes = if wanted { EpollFlags::EPOLLOUT } else { EpollFlags::empty() };
-        // This fails only for one that is no longer watched.
+        // This fails only for a descriptor that is no longer watched.
         self.epoll.modify(fd, &mut interest(fd, EpollFlags::EPOLLIN | writes)).ok();
     }
 
+    /// Stops watching a descriptor, and drops its source.
     pub fn forget(&self, fd: BorrowedFd<'_>) {
         self.epoll.delete(fd).ok();
         let source = lock(&self.watched).remove(&(fd.as_raw_fd() as u64));
-        // Its drop may come back here, so the lock is released first.
+        // Dropping the source may call the reactor again, so the lock is released first.
         drop(source);
     }
 
     /// Runs `action` on the thread, once `delay` has passed.
-    pub fn after(&self, delay: Duration, action: impl FnOnce(&Shared) + Send + 'static) {
+    pub fn after(&self, delay: Duration, action: impl FnOnce(&Reactor) + Send + 'static) {
         let key = (Instant::now() + delay, self.timers_set.fetch_add(1, Ordering::Relaxed));
         let mut timers = lock(&self.timers);
         timers.insert(key, Box::new(action));
@@ -95,36 +99,35 @@ impl Reactor {
         }
     }
 
-    /// Gives all that is watched a beat every `period`, until none of it needs one. One timer
+    /// Gives every watched source a tick in each `period`, until none of them needs one. One timer
     /// serves any number of connections, however fast they come and go.
-    pub fn keep_beating(&self, period: Duration) {
-        if self.beating.swap(true, Ordering::SeqCst) {
+    pub fn keep_ticking(&self, period: Duration) {
+        if self.ticking.swap(true, Ordering::SeqCst) {
             return;
         }
-        self.after(period, move |shared| {
-            let reactor = &shared.reactor;
-            reactor.beating.store(false, Ordering::SeqCst);
+        self.after(period, move |reactor| {
+            reactor.ticking.store(false, Ordering::SeqCst);
             let sources: Vec<_> = lock(&reactor.watched).values().cloned().collect();
-            if sources.iter().filter(|source| source.beat(shared)).count() > 0 {
-                reactor.keep_beating(period);
+            if sources.iter().filter(|source| source.tick()).count() > 0 {
+                reactor.keep_ticking(period);
             }
         });
     }
 
-    /// Serves an accepting socket again after a pause. With no descriptors left, it would
-    /// otherwise be ready for ever.
+    /// Watches a listening socket again after a pause. While the process has no descriptor with
+    /// which to accept, the socket stays readable, and watching it would spin.
     pub fn pause(&self, source: Arc<dyn Watched>) {
-        self.after(Duration::from_millis(100), move |shared| {
-            if let Err(error) = shared.reactor.watch(source) {
+        self.after(Duration::from_millis(100), move |reactor| {
+            if let Err(error) = reactor.watch(source) {
                 crate::log!(ERROR, %error, "no longer accepting connections");
             }
         });
     }
 
-    fn run(&self, shared: &Shared) {
+    fn run(&self) {
         let mut events = [EpollEvent::empty(); 64];
         while !self.closing.load(Ordering::Acquire) {
-            let count = match self.epoll.wait(&mut events, self.run_timers(shared)) {
+            let count = match self.epoll.wait(&mut events, self.run_timers()) {
                 Ok(count) => count,
                 Err(Errno::EINTR) => 0,
                 Err(cause) => {
@@ -135,7 +138,7 @@ impl Reactor {
             for event in &events[..count] {
                 let source = lock(&self.watched).get(&event.data()).cloned();
                 match source {
-                    Some(source) if !source.clone().ready(shared) => self.forget(source.as_fd()),
+                    Some(source) if !source.clone().ready(self) => self.forget(source.as_fd()),
                     Some(_) => {}
                     None => self.bell.silence(),
                 }
@@ -147,8 +150,8 @@ impl Reactor {
         drop(timers);
     }
 
-    /// Runs those that are due, and returns the time to the next.
-    fn run_timers(&self, shared: &Shared) -> EpollTimeout {
+    /// Runs the timers that are due, and returns the time to the next.
+    fn run_timers(&self) -> EpollTimeout {
         // Read once, or a timer that sets itself again could keep the descriptors waiting for ever.
         let now = Instant::now();
         loop {
@@ -159,7 +162,7 @@ impl Reactor {
             }
             let action = first.remove();
             drop(timers);
-            action(shared);
+            action(self);
         }
     }
 }
@@ -168,29 +171,35 @@ fn interest(fd: BorrowedFd<'_>, flags: EpollFlags) -> EpollEvent {
     EpollEvent::new(flags, fd.as_raw_fd() as u64)
 }
 
-/// Stops the thread when it is dropped. Nothing that the thread holds may hold this.
-pub(crate) struct ControlThread {
-    shared: Arc<Shared>,
+/// Runs the reactor of a context `C` on a thread, and stops the thread when it is dropped. Nothing
+/// that the thread holds may hold this.
+///
+/// The context outlives the thread. A forked child never drops it, since another thread may have
+/// been changing it at the fork.
+pub(crate) struct ControlThread<C: AsRef<Reactor>> {
+    context: Arc<C>,
+    process: Process,
     thread: Option<JoinHandle<()>>,
 }
 
-impl ControlThread {
-    pub fn spawn(shared: Arc<Shared>) -> Result<Self> {
-        let served = shared.clone();
-        let thread = crate::os::spawn("bellpull-control", move || served.reactor.run(&served))
+impl<C: AsRef<Reactor> + Send + Sync + 'static> ControlThread<C> {
+    pub fn spawn(context: Arc<C>) -> Result<Self> {
+        let served = context.clone();
+        let thread = crate::os::spawn("bellpull-control", move || C::as_ref(&served).run())
             .map_err(|cause| Error::os("start the control thread", cause))?;
-        Ok(Self { shared, thread: Some(thread) })
+        Ok(Self { context, process: Process::current(), thread: Some(thread) })
     }
 }
 
-impl Drop for ControlThread {
+impl<C: AsRef<Reactor>> Drop for ControlThread<C> {
     fn drop(&mut self) {
         let thread = self.thread.take();
-        if self.shared.is_inherited() {
+        if !self.process.is_current() {
             return std::mem::forget(thread);
         }
-        self.shared.reactor.closing.store(true, Ordering::Release);
-        self.shared.reactor.bell.ring();
+        let reactor = C::as_ref(&self.context);
+        reactor.closing.store(true, Ordering::Release);
+        reactor.bell.ring();
         if thread.is_some_and(|thread| thread.join().is_err()) {
             crate::log!(ERROR, "the control thread had panicked");
         }

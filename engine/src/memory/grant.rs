@@ -1,22 +1,18 @@
 //! The owner's side of a key.
 
-use std::collections::{HashMap, HashSet};
 use std::fmt;
 use std::ops::Range;
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::Arc;
 use std::time::Instant;
 
 use bellpull_providers::{error, record};
 
 use super::{Store, register_strict_or_relaxed};
-use crate::control::Channel;
+use crate::location::Listing;
 use crate::share::{Lease, Loan};
 use crate::verbs::{Access, Atomicity, Registration};
-use crate::wire::{Frame, Key};
-use crate::{Engine, Result, lock};
-
-/// The longest name of a key, in bytes.
-const MAX_NAME: usize = 255;
+use crate::wire::Key;
+use crate::{Engine, Result};
 
 /// A range of memory that peers with its key may use. The device itself enforces the range and
 /// the rights.
@@ -27,26 +23,7 @@ pub struct Grant {
     key: Key,
     registrations: Vec<Registration>,
     store: Arc<Store>,
-    _listing: super::Listing,
-}
-
-/// An engine's grants, as its control thread needs to know them.
-#[derive(Default)]
-pub(crate) struct Grants(Mutex<Tables>);
-
-#[derive(Default)]
-struct Tables {
-    entries: HashMap<u64, Entry>,
-    names: HashMap<Arc<str>, u64>,
-}
-
-struct Entry {
-    packed: Vec<u8>,
-    names: HashSet<Arc<str>>,
-    /// The connections over which it was unpacked.
-    subscribers: Vec<Weak<Channel>>,
-    loan: Option<Arc<Loan>>,
-    leases: Vec<Weak<Lease>>,
+    _listing: Listing,
 }
 
 impl Grant {
@@ -84,22 +61,14 @@ impl Grant {
             entries,
         };
         registrations.extend(lock_registration);
-        let listing = super::Listing::grant(&key, store.location.at(range.start));
+        let listing = Listing::grant(&key, store.location.at(range.start));
 
-        let mut loan = None;
         if let (Some(backing), Some(region)) = (&store.backing, store.region()) {
-            shared.lender.open(shared)?;
             let lock = granted_lock.and_then(|lock| lock.backing.clone());
-            loan = Some(Arc::new(Loan::new(region, backing, range, lock)));
+            let loan = Loan::new(region, backing, range, lock);
+            shared.lease_server.offer(&shared.reactor, key.grant, loan)?;
         }
-        let entry = Entry {
-            packed: key.to_bytes(),
-            names: HashSet::new(),
-            subscribers: Vec::new(),
-            loan,
-            leases: Vec::new(),
-        };
-        lock(&shared.grants.0).entries.insert(key.grant, entry);
+        shared.control.directory.insert(key.grant, key.to_bytes());
         Ok(Self { key, registrations, store: store.clone(), _listing: listing })
     }
 
@@ -111,21 +80,10 @@ impl Grant {
     /// Lets every connected peer [look up](crate::Peer::look_up) the key by a name of 1 to 255
     /// bytes, until it is revoked. It replaces any other key of that name.
     pub fn publish(&self, name: &str) -> Result<()> {
-        Grants::check_name(name)?;
-        let mut tables = lock(&self.store.engine.shared.grants.0);
-        let Tables { entries, names } = &mut *tables;
-        let name = Arc::<str>::from(name);
-        let displaced = names.insert(name.clone(), self.key.grant);
-        if let Some(entry) = displaced.and_then(|grant| entries.get_mut(&grant)) {
-            entry.names.remove(&name);
-        }
-        if let Some(entry) = entries.get_mut(&self.key.grant) {
-            entry.names.insert(name);
-        }
-        Ok(())
+        self.store.engine.shared.control.directory.publish(self.key.grant, name)
     }
 
-    /// Ends it. Once this succeeds, nothing more lands through it.
+    /// Revokes the key. Once this succeeds, no more writes land through it.
     ///
     /// Peers are told, so that they refuse the key, unless they were connected by
     /// [`offer`](crate::Worker::offer). One that uses it before it hears loses its connection.
@@ -146,21 +104,12 @@ impl Grant {
         }
     }
 
-    /// Tells everybody who has the key, and returns the mappings that were recalled.
+    /// Tells everybody who has the key, and returns the leases that were recalled.
     fn withdraw(&self) -> Vec<Arc<Lease>> {
         let (shared, grant) = (&self.store.engine.shared, self.key.grant);
-        let mut tables = lock(&shared.grants.0);
-        let Some(entry) = tables.entries.remove(&grant) else { return Vec::new() };
-        for name in &entry.names {
-            tables.names.remove(name);
-        }
-        drop(tables);
-        for channel in entry.subscribers.iter().filter_map(Weak::upgrade) {
-            channel.send(shared, &Frame::Revoked { grant });
-        }
+        shared.control.directory.revoke(grant);
         shared.imports.revoke(shared.incarnation, grant);
-        let leases = entry.leases.iter().filter_map(Weak::upgrade);
-        leases.inspect(|lease| lease.recall(shared)).collect()
+        shared.lease_server.recall(&shared.reactor, grant)
     }
 }
 
@@ -176,49 +125,6 @@ impl Drop for Grant {
 impl fmt::Debug for Grant {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "Grant({} bytes, {:?})", self.key.len, self.key.access)
-    }
-}
-
-impl Grants {
-    pub fn check_name(name: &str) -> Result<()> {
-        if !(1..=MAX_NAME).contains(&name.len()) {
-            let len = name.len();
-            return Err(error!(InvalidInput, "a name of {len} bytes; use 1 to {MAX_NAME}"));
-        }
-        Ok(())
-    }
-
-    pub fn look_up(&self, name: &str) -> Option<Vec<u8>> {
-        let tables = lock(&self.0);
-        Some(tables.entries.get(tables.names.get(name)?)?.packed.clone())
-    }
-
-    pub fn stands(&self, grant: u64) -> bool {
-        lock(&self.0).entries.contains_key(&grant)
-    }
-
-    /// Tells whether the grant stands. If so, `channel` will hear when it ends.
-    pub fn subscribe(&self, grant: u64, channel: &Arc<Channel>) -> bool {
-        let mut tables = lock(&self.0);
-        let Some(entry) = tables.entries.get_mut(&grant) else { return false };
-        let channel = Arc::downgrade(channel);
-        entry.subscribers.retain(|other| other.strong_count() > 0 && !other.ptr_eq(&channel));
-        entry.subscribers.push(channel);
-        true
-    }
-
-    /// What a process may map of the grant. If anything, `lease` will be recalled when it ends.
-    pub fn lend(&self, grant: u64, lease: &Arc<Lease>) -> Option<Arc<Loan>> {
-        let mut tables = lock(&self.0);
-        let entry = tables.entries.get_mut(&grant)?;
-        let loan = entry.loan.clone()?;
-        // Ended leases are shed only as the list grows, at a constant cost for each.
-        if entry.leases.len() == entry.leases.capacity() {
-            entry.leases.retain(|other| other.strong_count() > 0);
-            entry.leases.reserve(entry.leases.len());
-        }
-        entry.leases.push(Arc::downgrade(lease));
-        Some(loan)
     }
 }
 

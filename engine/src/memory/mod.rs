@@ -1,10 +1,10 @@
 //! Memory that takes part in transfers, and the keys to it.
 
 mod grant;
-mod location;
 mod lock;
 mod remote;
-mod weak_map;
+mod subscriptions;
+mod view;
 
 use std::fmt;
 use std::ops::{Range, RangeBounds};
@@ -13,13 +13,14 @@ use std::sync::{Arc, OnceLock};
 use bellpull_providers::{error, select};
 
 pub use grant::Grant;
-pub(crate) use grant::Grants;
-pub(crate) use location::{Listing, Location};
-pub(crate) use lock::{Holder, Lock, Locks};
+use lock::Lock;
 pub use remote::RemoteKey;
 pub(crate) use remote::{Import, Imports};
-pub(crate) use weak_map::WeakMap;
+pub(crate) use subscriptions::Subscriptions;
+pub use view::View;
 
+pub(crate) use crate::holders::Holder;
+pub(crate) use crate::location::Location;
 use crate::share::{Backing, Segment};
 use crate::verbs::{Access, DmaBuf, ProtectionDomain, Region, Registration};
 use crate::{Engine, ErrorKind, Result};
@@ -111,7 +112,7 @@ pub(crate) struct Store {
     location: Location,
     /// Where it lies in a file that peers may map.
     pub backing: Option<Backing>,
-    pub lock: Option<Arc<Lock>>,
+    lock: Option<Arc<Lock>>,
     /// Made when first needed, since each registration counts against the locked-memory limit.
     local: OnceLock<Vec<Registration>>,
     engine: Engine,

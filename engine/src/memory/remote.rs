@@ -6,10 +6,10 @@ use std::sync::{Arc, Mutex};
 
 use bellpull_providers::error;
 
-use super::weak_map::WeakMap;
-use crate::control::Subscriptions;
+use super::Subscriptions;
 use crate::share::Attachment;
 use crate::verbs::{Access, Remote};
+use crate::weak_map::WeakMap;
 use crate::wire::Key;
 use crate::{Engine, Error, Result, lock};
 

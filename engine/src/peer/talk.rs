@@ -1,15 +1,17 @@
 //! What goes over a peer's control connection: keys by name, and small messages.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use bellpull_providers::error;
+use bellpull_providers::{error, world};
 
 use super::Peer;
-use crate::control::{Channel, MAX_MESSAGE};
-use crate::memory::{Grants, Import};
+use crate::control::{Channel, Directory};
+use crate::memory::Import;
+pub(crate) use crate::session::Answer;
+use crate::session::{Query, QuestionId, Session};
 use crate::share::Attachment;
-use crate::wire::{Frame, Key};
+use crate::wire::Key;
 use crate::worker::Link;
 use crate::{Error, Path, RemoteKey, Result};
 
@@ -40,7 +42,7 @@ impl Peer<'_> {
             Some(import) => import,
             None => self.import(key)?,
         };
-        let question = self.question(|question| Frame::Check { question, grant });
+        let question = Question::Unsent(Query::Check(grant));
         Ok((import, self.link().channel.is_some().then_some(question)))
     }
 
@@ -52,13 +54,16 @@ impl Peer<'_> {
         let (engine, grant) = (&self.worker.engine, import.key.grant);
         let stands = match answer {
             Some(answer) => answer.is_some(),
-            None => import.owner != engine.shared.incarnation || engine.shared.grants.stands(grant),
+            None => {
+                import.owner != engine.shared.incarnation
+                    || engine.shared.control.directory.stands(grant)
+            }
         };
         if !stands || import.is_revoked() {
             import.revoke();
             return Err(Import::revoked());
         }
-        import.subscriptions.add(&engine.shared, &import, self.link().channel.as_deref());
+        import.subscriptions.add(&import, self.link().channel.as_deref());
         if let (Err(why), Path::P2p) = (&import.attachment, self.link().path) {
             return Err(Self::unmapped(why));
         }
@@ -72,14 +77,14 @@ impl Peer<'_> {
         } else if !key.shared {
             Err(error!(Unsupported, "its owner does not share the memory"))
         } else {
-            let timeout = self.worker.patience().saturating_duration_since(Instant::now());
-            Attachment::request(shared, &key, timeout).inspect_err(
+            let timeout = self.worker.patience().saturating_duration_since(world::now());
+            Attachment::request(&shared.lease_client, &key, timeout).inspect_err(
                 |why| crate::log!(INFO, peer = %self, %why, "cannot map shared memory"),
             )
         };
         let subscriptions = shared.imports.subscriptions(key.owner);
         let import = Arc::new(Import::new(key, attachment, subscriptions));
-        Attachment::watch(&import);
+        Attachment::watch(import.clone());
         Ok(shared.imports.enter(import))
     }
 
@@ -92,8 +97,8 @@ impl Peer<'_> {
     }
 
     pub(crate) fn begin_look_up(&mut self, name: &str) -> Result<Question> {
-        Grants::check_name(name)?;
-        Ok(self.question(|question| Frame::Lookup { question, name: name.to_owned() }))
+        Directory::check_name(name)?;
+        Ok(Question::Unsent(Query::LookUp(name.to_owned())))
     }
 
     pub(crate) fn end_look_up(&self, name: &str, answer: Answer) -> Result<Vec<u8>> {
@@ -114,20 +119,14 @@ impl Peer<'_> {
     /// `None` if it must be tried again.
     pub(crate) fn try_send(
         link: &Link,
-        engine: &crate::Engine,
+        _engine: &crate::Engine,
         message: &[u8],
     ) -> Option<Result<()>> {
         let send = || {
-            if message.len() > MAX_MESSAGE {
-                return Err(error!(
-                    InvalidInput,
-                    "a message of {} bytes; the most is {MAX_MESSAGE}",
-                    message.len()
-                )
-                .remedy("put longer data, and send word of it"));
-            }
+            Session::check_message(message)?;
             let channel = channel(link)?;
-            Ok((link.is_open()? && channel.offer_message(&engine.shared, message)).then_some(()))
+            let sent = link.is_open()? && channel.with_session(|it| it.send_message(message))?;
+            Ok(sent.then_some(()))
         };
         send().transpose()
     }
@@ -140,18 +139,12 @@ impl Peer<'_> {
             .transpose()
     }
 
-    pub(crate) fn try_receive(link: &Link, engine: &crate::Engine) -> Option<Result<Vec<u8>>> {
-        let receive = || match channel(link)?.take_message(&engine.shared) {
+    pub(crate) fn try_receive(link: &Link, _engine: &crate::Engine) -> Option<Result<Vec<u8>>> {
+        let receive = || match channel(link)?.with_session(Session::take_message) {
             Some(message) => Ok(Some(message)),
             None => link.is_open().map(|_| None),
         };
         receive().transpose()
-    }
-
-    fn question(&mut self, frame: impl FnOnce(u64) -> Frame) -> Question {
-        self.link_mut().questions += 1;
-        let number = self.link().questions;
-        Question { number, unsent: Some(frame(number)) }
     }
 
     fn ask(&mut self, mut question: Question) -> Result<Answer> {
@@ -163,29 +156,29 @@ impl Peer<'_> {
     }
 }
 
-/// A request to the peer's engine. It may be abandoned, since its answer bears its number.
-pub(crate) struct Question {
-    number: u64,
-    unsent: Option<Frame>,
+/// A question to the peer's engine. It may be dropped before its answer has come.
+pub(crate) enum Question {
+    /// It waits for the link to open.
+    Unsent(Query),
+    Sent(QuestionId),
 }
 
-/// What the peer found.
-pub(crate) type Answer = Option<Vec<u8>>;
-
 impl Question {
-    /// Asks it once the link is open. `None` until the answer has come.
-    pub fn poll(&mut self, link: &Link, engine: &crate::Engine) -> Option<Result<Answer>> {
+    /// Sends the question once the link is open. It gives `None` until the answer has come.
+    pub fn poll(&mut self, link: &Link, _engine: &crate::Engine) -> Option<Result<Answer>> {
         let mut poll = || {
             let channel = channel(link)?;
-            if let Some(Frame::Answer { question, found }) = channel.take_reply()
-                && question == self.number
+            // An answer that came before the connection ended still counts.
+            if let Self::Sent(question) = *self
+                && let Some(answer) = channel.with_session(|session| session.take_answer(question))
             {
-                return Ok(Some(found));
+                return Ok(Some(answer));
             }
             if link.is_open()?
-                && let Some(frame) = self.unsent.take()
+                && let Self::Unsent(query) = self
+                && let Some(question) = channel.with_session(|session| session.ask(query.clone()))
             {
-                channel.send(&engine.shared, &frame);
+                *self = Self::Sent(question);
             }
             Ok(None)
         };

@@ -1,9 +1,9 @@
 //! Pools: shared memory with an allocator, which processes on one host pass to each other.
 
+mod allocator;
 mod claims;
 pub(crate) mod handle;
 mod heap;
-mod ledger;
 mod transfer;
 
 use std::fmt;
@@ -12,9 +12,9 @@ use std::sync::{Arc, Mutex};
 
 use bellpull_providers::{error, record};
 
+use self::allocator::Allocator;
 use self::claims::Claims;
 use self::handle::{Handle, Ticket};
-use self::ledger::Ledger;
 use crate::os::Process;
 use crate::share::{Backing, Mapping, Segment, Stragglers};
 use crate::verbs::Region;
@@ -71,7 +71,7 @@ struct Inner {
     /// `None` for a private pool. Dropped after the mapping, so that no claim ends before it.
     claims: Option<Claims>,
     /// `None` for an imported pool.
-    ledger: Option<Mutex<Ledger>>,
+    allocator: Option<Mutex<Allocator>>,
     other_users: Vec<u32>,
 }
 
@@ -82,11 +82,11 @@ struct Inner {
 #[derive(Clone)]
 pub struct Allocation {
     region: Region,
-    lot: Arc<Lot>,
+    chunk: Arc<Chunk>,
 }
 
-/// Gives its range back when dropped.
-struct Lot {
+/// One allocated or opened range of a pool. Dropping it gives the range back.
+struct Chunk {
     pool: Pool,
     ticket: Ticket,
     /// `None` if it was opened, and not allocated.
@@ -120,7 +120,7 @@ impl Pool {
             mapping: segment.map(0, capacity)?,
             segment,
             claims,
-            ledger: Some(Mutex::new(Ledger::new(capacity))),
+            allocator: Some(Mutex::new(Allocator::new(capacity))),
             other_users: options.share_with_users.clone(),
         })))
     }
@@ -141,7 +141,7 @@ impl Pool {
             mapping: segment.map(0, capacity)?,
             segment,
             claims: Some(claims),
-            ledger: None,
+            allocator: None,
             other_users: Vec::new(),
         })))
     }
@@ -153,7 +153,7 @@ impl Pool {
     /// opening and freeing an allocation take time in proportion to the number that are exported.
     pub fn export(&self) -> Result<(Vec<u8>, OwnedFd)> {
         let claims = self.claims()?;
-        self.ledger("pass it on")?;
+        self.allocator("pass it on")?;
         let Inner { id, segment, capacity, .. } = &*self.0;
         let table_at = claims.has_table().then_some(*capacity);
         let handle = Handle { pool: *id, len: segment.len, inode: segment.inode, table_at };
@@ -173,11 +173,11 @@ impl Pool {
     /// Allocates `len` zeroed bytes. They are aligned to 64 bytes, and to a page if they fill one.
     pub fn allocate(&self, len: usize) -> Result<Allocation> {
         self.check_process()?;
-        let ledger = self.ledger("allocate from it")?;
+        let allocator = self.allocator("allocate from it")?;
         if len == 0 {
             return Err(error!(InvalidInput, "cannot allocate 0 bytes"));
         }
-        let taken = lock(ledger).take(len, self.0.claims.as_ref())?;
+        let taken = lock(allocator).take(len, self.0.claims.as_ref())?;
         let ticket = Ticket { pool: self.0.id, serial: taken.serial, offset: taken.offset, len };
         let allocation = self.wrap(ticket, Some(Arc::default()));
 
@@ -209,11 +209,11 @@ impl Pool {
 
     /// The ticket's range must be within the pool.
     fn wrap(&self, ticket: Ticket, stragglers: Option<Arc<Stragglers>>) -> Allocation {
-        let lot = Arc::new(Lot { pool: self.clone(), ticket, stragglers });
+        let chunk = Arc::new(Chunk { pool: self.clone(), ticket, stragglers });
         let start = self.0.mapping.start().wrapping_add(ticket.offset);
-        // SAFETY: the lot keeps the pool mapped, and a pool lends no references.
-        let region = unsafe { Region::from_raw_parts(start, ticket.len, lot.clone()) };
-        Allocation { region, lot }
+        // SAFETY: the chunk keeps the pool mapped, and a pool lends no references.
+        let region = unsafe { Region::from_raw_parts(start, ticket.len, chunk.clone()) };
+        Allocation { region, chunk }
     }
 
     fn claims(&self) -> Result<&Claims> {
@@ -222,9 +222,9 @@ impl Pool {
         })
     }
 
-    fn ledger(&self, wish: &str) -> Result<&Mutex<Ledger>> {
-        let refusal = || error!(PermissionDenied, "only the pool's creator may {wish}");
-        self.0.ledger.as_ref().ok_or_else(refusal)
+    fn allocator(&self, action: &str) -> Result<&Mutex<Allocator>> {
+        let refusal = || error!(PermissionDenied, "only the pool's creator may {action}");
+        self.0.allocator.as_ref().ok_or_else(refusal)
     }
 
     /// A forked child lacks the mapping, and shares its parent's claims.
@@ -246,7 +246,7 @@ impl Allocation {
     /// A few bytes, to send by any means to [`Pool::open`]. They open for as long as the pool's
     /// creator keeps the allocation.
     pub fn export(&self) -> Result<Vec<u8>> {
-        let Lot { pool, ticket, stragglers } = &*self.lot;
+        let Chunk { pool, ticket, stragglers } = &*self.chunk;
         pool.check_process()?;
         let claims = pool.claims()?;
         if stragglers.is_some() {
@@ -266,7 +266,7 @@ impl Engine {
         allocation: &Allocation,
         options: &MemoryOptions,
     ) -> Result<Memory> {
-        let Lot { pool, ticket, stragglers } = &*allocation.lot;
+        let Chunk { pool, ticket, stragglers } = &*allocation.chunk;
         pool.check_process()?;
         options.refuse_huge_pages()?;
         let mut backing = None;
@@ -283,15 +283,15 @@ impl Engine {
     }
 }
 
-impl Drop for Lot {
+impl Drop for Chunk {
     fn drop(&mut self) {
-        let Inner { claims, ledger, process, .. } = &*self.pool.0;
+        let Inner { claims, allocator, process, .. } = &*self.pool.0;
         if !process.is_current() {
             return;
         }
-        match ledger.as_ref().zip(self.stragglers.take()) {
-            Some((ledger, stragglers)) => {
-                lock(ledger).give_back(self.ticket, stragglers, claims.as_ref());
+        match allocator.as_ref().zip(self.stragglers.take()) {
+            Some((allocator, stragglers)) => {
+                lock(allocator).give_back(self.ticket, stragglers, claims.as_ref());
             }
             None => claims.iter().for_each(|claims| claims.release(self.ticket)),
         }
@@ -300,14 +300,14 @@ impl Drop for Lot {
 
 impl fmt::Debug for Pool {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let origin = if self.0.ledger.is_some() { "" } else { ", imported" };
+        let origin = if self.0.allocator.is_some() { "" } else { ", imported" };
         write!(f, "Pool({} bytes{origin})", self.capacity())
     }
 }
 
 impl fmt::Debug for Allocation {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Ticket { len, offset, .. } = self.lot.ticket;
+        let Ticket { len, offset, .. } = self.chunk.ticket;
         write!(f, "Allocation({len} bytes at offset {offset})")
     }
 }

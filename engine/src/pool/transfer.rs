@@ -11,7 +11,6 @@ use nix::poll::{PollFd, PollFlags, ppoll};
 use super::Pool;
 use crate::engine::FOR_EVER;
 use crate::share::socket::{self, Packet};
-use crate::share::vet;
 use crate::{Error, ErrorKind, Result};
 
 impl Pool {
@@ -20,7 +19,7 @@ impl Pool {
     /// That end must be this user's, or [allowed](crate::PoolOptions::share_with_users). It is
     /// judged by who connected it, or made the pair.
     pub fn send(&self, socket: &UnixStream) -> Result<()> {
-        vet(socket.as_fd(), &self.0.other_users, "PoolOptions")?;
+        socket::check_user(socket.as_fd(), &self.0.other_users, "PoolOptions")?;
         let (handle, fd) = self.export()?;
         socket::send(socket.as_fd(), &handle, &[fd.as_fd()]).map_err(|cause| {
             let error = Error::os("write to a Unix socket", cause);
@@ -36,23 +35,24 @@ impl Pool {
     /// [imports](Self::import) it. It reads nothing that follows the pool on the socket.
     pub fn receive(socket: &UnixStream, timeout: Duration) -> Result<Self> {
         let deadline = Instant::now() + timeout.min(FOR_EVER);
-        let mut parcel = Parcel { socket, deadline, bytes: Vec::new(), fd: None };
-        parcel.fill(record::HEADER)?;
-        let len = parcel.bytes.first_chunk().and_then(record::claimed_len);
-        parcel.fill(len.ok_or_else(|| error!(Malformed, "what came is not a pool handle"))?)?;
-        let fd = parcel.fd.ok_or_else(|| error!(Malformed, "the pool came with no descriptor"))?;
-        Self::import(&parcel.bytes, fd)
+        let mut reader = PoolReader { socket, deadline, bytes: Vec::new(), fd: None };
+        reader.fill(record::HEADER)?;
+        let len = reader.bytes.first_chunk().and_then(record::claimed_len);
+        reader.fill(len.ok_or_else(|| error!(Malformed, "what came is not a pool handle"))?)?;
+        let fd = reader.fd.ok_or_else(|| error!(Malformed, "the pool came with no descriptor"))?;
+        Self::import(&reader.bytes, fd)
     }
 }
 
-struct Parcel<'a> {
+/// Collects a pool's handle and its descriptor from a stream socket.
+struct PoolReader<'a> {
     socket: &'a UnixStream,
     deadline: Instant,
     bytes: Vec<u8>,
     fd: Option<OwnedFd>,
 }
 
-impl Parcel<'_> {
+impl PoolReader<'_> {
     /// Reads until it has `len` bytes.
     fn fill(&mut self, len: usize) -> Result<()> {
         let socket = self.socket.as_fd();

@@ -6,11 +6,9 @@ use std::time::{Duration, Instant};
 use bellpull_providers::error;
 
 use super::budget::MappingPermit;
-use super::owner::LeaseGuard;
-use super::{Mapping, Owners, Segment};
+use super::owner_connection::LeaseGuard;
+use super::{LeaseClient, Mapping, Segment};
 use crate::Result;
-use crate::engine::Shared;
-use crate::memory::Import;
 use crate::wire::Key;
 
 /// A key's range, mapped in this process. The mappings come first, so that they are dropped before
@@ -23,11 +21,20 @@ pub(crate) struct Attachment {
     _permit: MappingPermit,
 }
 
+/// An unpacked key, as its lease sees it.
+pub(crate) trait MappedKey: Send + Sync {
+    /// The key's mapping, if it has one.
+    fn attachment(&self) -> Option<&Attachment>;
+
+    /// Makes every later use of the key fail.
+    fn mark_revoked(&self);
+}
+
 impl Attachment {
     /// Asks the key's owner for its memory, and maps it.
-    pub fn request(shared: &Arc<Shared>, key: &Key, timeout: Duration) -> Result<Self> {
+    pub fn request(client: &LeaseClient, key: &Key, timeout: Duration) -> Result<Self> {
         let (start, permit) = (Instant::now(), MappingPermit::for_key(key)?);
-        let lease = Owners::ask(shared, key, timeout)?;
+        let lease = client.ask(key, timeout)?;
         let (reply, fds) = lease.reply(start, timeout)?;
 
         let mismatch =
@@ -47,17 +54,17 @@ impl Attachment {
     }
 
     /// Has the engine's thread answer a recall of `import`, if that is mapped.
-    pub fn watch(import: &Arc<Import>) {
-        if import.attachment.as_ref().is_ok_and(|attachment| !attachment.lease.entrust(import)) {
-            Self::surrender(import);
+    pub fn watch(import: Arc<dyn MappedKey>) {
+        if import.attachment().is_some_and(|attachment| !attachment.lease.watch(&import)) {
+            Self::surrender(&*import);
         }
     }
 
     /// Revokes the key, puts blank pages in place of its mappings, and tells the owner.
-    pub(super) fn surrender(import: &Import) {
-        // First, so that a thread that has met the blank pages finds the key revoked.
-        import.revoke();
-        let Ok(Self { memory, lock, lease, .. }) = &import.attachment else { return };
+    pub(super) fn surrender(import: &dyn MappedKey) {
+        // This comes first, so that a thread that has met the blank pages finds the key revoked.
+        import.mark_revoked();
+        let Some(Self { memory, lock, lease, .. }) = import.attachment() else { return };
         match memory.blank().and_then(|()| lock.iter().try_for_each(|(lock, _)| lock.blank())) {
             Ok(()) => lease.release(),
             Err(error) => {

@@ -5,12 +5,12 @@ use std::ops::Range;
 use std::sync::{Arc, Condvar, Mutex, PoisonError, Weak};
 use std::time::Instant;
 
-use super::borrower::Borrower;
+use super::importer_connection::ImporterConnection;
 use super::wire::LeaseId;
 use super::{Backing, Segment};
-use crate::engine::Shared;
+use crate::control::Reactor;
+use crate::holders::Holder;
 use crate::lock;
-use crate::memory::Holder;
 use crate::verbs::Region;
 
 /// What a grant lets a peer map.
@@ -23,7 +23,7 @@ pub(crate) struct Loan {
 
 /// One process's mapping of one grant.
 pub(crate) struct Lease {
-    borrower: Weak<Borrower>,
+    connection: Weak<ImporterConnection>,
     id: LeaseId,
     pub process: i32,
     /// `None` once the process has given the mapping up, or died.
@@ -33,7 +33,7 @@ pub(crate) struct Lease {
 
 /// The processes that still had a lease on a pool's allocation when the lending engine closed.
 #[derive(Default)]
-pub(crate) struct Stragglers(Mutex<Vec<Arc<Borrower>>>);
+pub(crate) struct Stragglers(Mutex<Vec<Arc<ImporterConnection>>>);
 
 impl Loan {
     pub fn new(
@@ -59,10 +59,10 @@ impl Loan {
 }
 
 impl Lease {
-    /// A lease that has not [begun](Self::begin). Its borrower must stay locked until it has.
-    pub(super) fn new(borrower: &Arc<Borrower>, id: LeaseId) -> Arc<Self> {
-        let (process, borrower) = (borrower.process, Arc::downgrade(borrower));
-        Arc::new(Self { borrower, id, process, loan: Mutex::new(None), ended: Condvar::new() })
+    /// A lease that has not [begun](Self::begin). Its connection must stay locked until it has.
+    pub(super) fn new(connection: &Arc<ImporterConnection>, id: LeaseId) -> Arc<Self> {
+        let (process, connection) = (connection.process, Arc::downgrade(connection));
+        Arc::new(Self { connection, id, process, loan: Mutex::new(None), ended: Condvar::new() })
     }
 
     pub(super) fn begin(&self, loan: Arc<Loan>) {
@@ -70,9 +70,9 @@ impl Lease {
     }
 
     /// Asks the process to give its mapping up.
-    pub fn recall(&self, shared: &Shared) {
-        if let Some(borrower) = self.borrower.upgrade() {
-            borrower.recall(shared, self.id);
+    pub(super) fn recall(&self, reactor: &Reactor) {
+        if let Some(connection) = self.connection.upgrade() {
+            connection.recall(reactor, self.id);
         }
     }
 
@@ -89,11 +89,12 @@ impl Lease {
         self.ended.notify_all();
     }
 
-    /// The engine is closing. No thread will hear when this ends, so a pool must look for itself.
-    pub(super) fn abandon(&self, borrower: &Arc<Borrower>) {
+    /// The engine is closing. No thread will hear when the lease ends, so if the memory is a pool's,
+    /// the connection is left for the pool to check.
+    pub(super) fn abandon(&self, connection: &Arc<ImporterConnection>) {
         let loan = lock(&self.loan).take();
         if let Some(stragglers) = loan.as_ref().and_then(|loan| loan.backing.pooled.as_ref()) {
-            lock(&stragglers.0).push(borrower.clone());
+            lock(&stragglers.0).push(connection.clone());
         }
     }
 }
@@ -102,21 +103,21 @@ impl Holder for Lease {
     /// Linux cannot take a mapping back, so a stopped process keeps a lock until it ends.
     fn cut_off(&self) -> bool {
         let has_ended = lock(&self.loan).is_none();
-        has_ended || self.borrower.upgrade().is_none_or(|borrower| borrower.hang_up_if_dead())
+        has_ended || self.connection.upgrade().is_none_or(|connection| connection.hang_up_if_dead())
     }
 }
 
 impl Stragglers {
-    /// Whether each has given its mappings up, or died.
+    /// Whether each process has given its mappings up, or died.
     pub fn are_gone(&self) -> bool {
-        let mut borrowers = lock(&self.0);
-        borrowers.retain(|borrower| !borrower.has_hung_up() && !borrower.has_died());
-        borrowers.is_empty()
+        let mut connections = lock(&self.0);
+        connections.retain(|connection| !connection.has_hung_up() && !connection.has_died());
+        connections.is_empty()
     }
 }
 
 impl fmt::Debug for Stragglers {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_list().entries(lock(&self.0).iter().map(|borrower| borrower.process)).finish()
+        f.debug_list().entries(lock(&self.0).iter().map(|connection| connection.process)).finish()
     }
 }

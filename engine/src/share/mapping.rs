@@ -12,7 +12,7 @@ use nix::sys::mman::{
 };
 
 use super::huge;
-use crate::memory::Listing;
+use crate::location::Listing;
 use crate::os::Process;
 use crate::{Error, Result};
 

@@ -11,30 +11,28 @@
 //!
 //! | | The owner's side | The importer's side |
 //! |---|---|---|
-//! | an engine | [`Lender`] | [`Owners`] |
-//! | a connection | [`Borrower`](borrower::Borrower) | [`Owner`](owner::Owner) |
+//! | an engine | [`LeaseServer`] | [`LeaseClient`] |
+//! | a connection | `ImporterConnection` | `OwnerConnection` |
 //! | a lease | [`Lease`] | [`Attachment`] |
 
 mod attach;
-mod borrower;
 mod budget;
 mod huge;
+mod importer_connection;
 mod lease;
-mod lender;
 mod mapping;
 mod outbox;
-mod owner;
+mod owner_connection;
 mod segment;
+mod server;
 pub(crate) mod socket;
 #[cfg(test)]
 mod tests;
-mod view;
 pub(crate) mod wire;
 
-pub(crate) use attach::Attachment;
+pub(crate) use attach::{Attachment, MappedKey};
 pub(crate) use lease::{Lease, Loan, Stragglers};
-pub(crate) use lender::{Lender, vet};
 pub(crate) use mapping::Mapping;
-pub(crate) use owner::Owners;
+pub(crate) use owner_connection::LeaseClient;
 pub(crate) use segment::{Backing, Segment};
-pub use view::View;
+pub(crate) use server::LeaseServer;

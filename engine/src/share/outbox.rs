@@ -18,7 +18,7 @@ pub(super) struct Outbox {
     /// The incarnation of the engine that owns the memory, which each message bears.
     owner: u64,
     unsent: VecDeque<(Message, Vec<Arc<Segment>>)>,
-    /// How many of those are replies.
+    /// How many of the unsent messages are replies.
     replies: usize,
     /// The socket was full, and the engine's thread will flush when it has room.
     blocked: bool,

@@ -3,11 +3,16 @@
 use std::io::{IoSlice, IoSliceMut};
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
 
+use bellpull_providers::error;
 use nix::libc::{SCM_RIGHTS, SOL_SOCKET, c_int};
 use nix::sys::socket::{
-    AddressFamily, ControlMessage, MsgFlags, SockFlag, SockType, UnixAddr, recvmsg, sendmsg, socket,
+    AddressFamily, ControlMessage, MsgFlags, SockFlag, SockType, UnixAddr, getsockopt, recvmsg,
+    sendmsg, socket, sockopt,
 };
+use nix::unistd::geteuid;
 use zerocopy::FromBytes;
+
+use crate::{Error, Result};
 
 /// The most descriptors that Linux passes at once. With room for them all, none is lost.
 const SCM_MAX_FD: usize = 253;
@@ -20,7 +25,7 @@ pub(crate) struct Packet {
     pub fds: nix::Result<Vec<OwnedFd>>,
 }
 
-/// An engine's socket. Such a name is seen only in its own network namespace.
+/// The address of an engine's socket. An abstract address is seen only in its own network namespace.
 pub(super) fn address(incarnation: u64) -> nix::Result<UnixAddr> {
     UnixAddr::new_abstract(format!("bellpull-{incarnation:016x}").as_bytes())
 }
@@ -29,7 +34,27 @@ pub(super) fn create(flags: SockFlag) -> nix::Result<OwnedFd> {
     socket(AddressFamily::Unix, SockType::SeqPacket, flags | SockFlag::SOCK_CLOEXEC, None)
 }
 
-/// Never blocks. A message this short goes whole or not at all, on a stream too.
+/// Checks that the other end of `socket` is this user's, or that of one of `other_users`, and gives
+/// its process id. That is 0 for another PID namespace. The error points to the struct `options`.
+pub(crate) fn check_user(
+    socket: BorrowedFd<'_>,
+    other_users: &[u32],
+    options: &str,
+) -> Result<i32> {
+    let other = getsockopt(&socket, sockopt::PeerCredentials)
+        .map_err(|cause| Error::os("identify the other process", cause))?;
+    let (ours, theirs) = (geteuid().as_raw(), other.uid());
+    if theirs != ours && !other_users.contains(&theirs) {
+        return Err(error!(
+            PermissionDenied,
+            "user {ours} does not share memory with user {theirs}"
+        )
+        .remedy(format_args!("see {options}::share_with_users")));
+    }
+    Ok(other.pid())
+}
+
+/// Sends one of this protocol's messages, without blocking. A message that short goes whole or not at all, on a stream too.
 pub(crate) fn send(
     socket: BorrowedFd<'_>,
     bytes: &[u8],

@@ -10,7 +10,7 @@ use nix::sys::socket::{Backlog, Shutdown, SockFlag, bind, connect, listen, shutd
 use proptest::prelude::*;
 use proptest::sample::Index;
 
-use super::borrower::MAX_UNSENT_REPLIES;
+use super::importer_connection::MAX_UNSENT_REPLIES;
 use super::socket::{self, Packet};
 use super::wire::{MAX_PACKET, Message};
 use super::{Mapping, Segment};

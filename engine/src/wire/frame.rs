@@ -3,7 +3,7 @@
 use bellpull_providers::error;
 use bellpull_providers::record::{self, Format, Reader, Writer};
 
-use crate::{ErrorKind, Result};
+use crate::{Error, ErrorKind, Result};
 
 const FORMAT: Format = Format { kind: 4, version: 1, name: "control frame" };
 /// The longest frame, which is above any message or connection record.
@@ -12,7 +12,7 @@ const MAX_LEN: usize = 128 << 10;
 /// One unit of the control protocol.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) enum Frame {
-    /// The client's first word: the protocol versions that it speaks.
+    /// The client's first frame: the protocol versions that it speaks.
     Hello {
         oldest: u16,
         newest: u16,
@@ -26,10 +26,10 @@ pub(crate) enum Frame {
         nonce: [u8; 16],
         wants_secret: bool,
     },
-    /// A connection record: first the client's, then the server's.
+    /// A connection record and its HMAC: first the client's, then the server's.
     Offer {
         record: Vec<u8>,
-        proof: [u8; 32],
+        hmac: [u8; 32],
     },
     /// The client's queue pairs are connected.
     Ready,
@@ -53,11 +53,12 @@ pub(crate) enum Frame {
         question: u64,
         found: Option<Vec<u8>>,
     },
+    /// A key that the receiver has checked no longer stands.
     Revoked {
         grant: u64,
     },
     Message(Vec<u8>),
-    /// This many more messages have been taken, and so may be sent.
+    /// Returns credits: the application has taken this many more messages.
     Taken {
         count: u32,
     },
@@ -79,6 +80,10 @@ const REFUSALS: [ErrorKind; 4] = [
 ];
 
 impl Frame {
+    pub fn refusal(why: &Error) -> Self {
+        Self::Refusal { kind: why.kind(), reason: why.to_string() }
+    }
+
     pub fn encode(&self) -> Vec<u8> {
         let mut out = Writer::new(FORMAT, 0);
         match self {
@@ -90,7 +95,7 @@ impl Frame {
                 out.put([2]).put(version.to_le_bytes()).put(features.to_le_bytes());
                 out.put(*nonce).put([u8::from(*wants_secret)])
             }
-            Self::Offer { record, proof } => out.put([3]).put_bytes(record).put(*proof),
+            Self::Offer { record, hmac } => out.put([3]).put_bytes(record).put(*hmac),
             Self::Ready => out.put([4]),
             Self::Refusal { kind, reason } => {
                 let code = REFUSALS.iter().position(|known| known == kind).unwrap_or(0);
@@ -147,7 +152,7 @@ impl Frame {
                 nonce: from.take()?,
                 wants_secret: byte(from)? != 0,
             },
-            3 => Self::Offer { record: from.take_bytes()?.to_vec(), proof: from.take()? },
+            3 => Self::Offer { record: from.take_bytes()?.to_vec(), hmac: from.take()? },
             4 => Self::Ready,
             5 => Self::Refusal {
                 kind: *REFUSALS.get(usize::from(byte(from)?)).unwrap_or(&REFUSALS[0]),
@@ -186,7 +191,7 @@ mod tests {
                     Frame::Welcome { version, features, nonce, wants_secret }
                 }
             ),
-            any::<(Vec<u8>, [u8; 32])>().prop_map(|(record, proof)| Frame::Offer { record, proof }),
+            any::<(Vec<u8>, [u8; 32])>().prop_map(|(record, hmac)| Frame::Offer { record, hmac }),
             (prop::sample::select(&REFUSALS[..]), any::<String>())
                 .prop_map(|(kind, reason)| Frame::Refusal { kind, reason }),
             any::<(u64, String)>().prop_map(|(question, name)| Frame::Lookup { question, name }),
@@ -227,7 +232,7 @@ mod tests {
                 b"\x02\x01\0\x03\0\0\0\0\0\0\0sixteen of nonce\x01",
             ),
             (
-                Frame::Offer { record: word(), proof: *b"thirty-two bytes make up a proof" },
+                Frame::Offer { record: word(), hmac: *b"thirty-two bytes make up a proof" },
                 b"\x03\x02\0\0\0abthirty-two bytes make up a proof",
             ),
             (Frame::Ready, b"\x04"),

@@ -8,9 +8,15 @@ use bellpull_providers::{error, world};
 
 use super::link::State;
 use super::{Worker, pairing};
-use crate::control::{Channel, Nonces, Role, dial};
-use crate::wire::{Frame, Offer, Protocols};
+use crate::control::{Channel, dial};
+use crate::session::Session;
+use crate::wire::Offer;
 use crate::{Incoming, PeerId, PeerOptions, Result};
+
+enum Role {
+    Client,
+    Server,
+}
 
 impl Worker {
     /// Connects to a [`Listener`](crate::Listener), at an address such as `server:7471`.
@@ -26,51 +32,37 @@ impl Worker {
     ) -> Result<PeerId> {
         let lanes = self.count_lanes(options)?;
         let deadline = self.patience();
-        let (stream, address) = dial(address, deadline)?;
-        let channel = Channel::dialed(&self.engine.shared, stream, address)?;
-        channel.assign(&self.sleep.inbox, None);
-        let greeted = self.greet(&channel, lanes, options, deadline);
-        greeted
+        let socket @ (_, address) = dial(address, deadline)?;
+        let (plane, secret) = (&self.engine.shared.control, options.secret.clone());
+        let channel = Channel::client(plane, socket, secret, &self.sleep.inbox)?;
+        self.handshake(&channel, lanes, options, deadline)
             .inspect_err(|error| channel.close(error.clone()))
             .map_err(|error| error.about(address))
     }
 
-    fn greet(
+    /// Does the client's steps of the handshake, which are those that need the device.
+    fn handshake(
         &mut self,
         channel: &Arc<Channel>,
         lanes: usize,
         options: &PeerOptions,
         deadline: Instant,
     ) -> Result<PeerId> {
-        let (mut nonces, hello) = Nonces::hello()?;
-        let secret = options.secret.as_ref();
-        let Frame::Welcome { version, features, nonce, wants_secret } =
-            self.exchange(channel, &hello, deadline)?
-        else {
-            return Err(error!(Malformed, "it did not answer the greeting"));
-        };
-        Protocols::OURS.meet(Protocols { oldest: version, newest: version, features })?;
-        if wants_secret != secret.is_some() {
-            let problem = if wants_secret {
-                "requires a secret"
-            } else {
-                "has no secret, so it cannot prove who it is"
-            };
-            return Err(error!(PermissionDenied, "it {problem}"));
-        }
-        nonces.server = nonce;
+        self.await_step(channel, deadline, |session| session.is_welcomed().then_some(()))?;
         self.establish(lanes, options, |worker, index, ours| {
-            let offer = nonces.offer(Role::Client, secret, ours.to_bytes());
-            let answer = worker.exchange(channel, &offer, deadline)?;
-            let theirs = Offer::from_bytes(&nonces.open(Role::Server, secret, answer)?)?;
+            channel.with_session(|session| session.offer(ours.to_bytes()))?;
+            let record = worker.await_step(channel, deadline, Session::take_record)?;
+            let theirs = Offer::from_bytes(&record)?;
             worker.join_lanes(
                 index,
                 ours,
                 &theirs,
                 deadline.saturating_duration_since(world::now()),
             )?;
-            worker.attach(index, channel, Role::Client, &Frame::Ready);
-            // A key that was revoked while there was no connection would cost this one.
+            channel.confirm(theirs.incarnation)?;
+            worker.attach(index, channel, Role::Client);
+            // Keys from an earlier connection may have been revoked since, and using such a key
+            // would end this connection. So wait until the server has answered for each of them.
             worker.block(Some(deadline), |_| {
                 (channel.keys_are_current() || channel.closed().is_some()).then_some(())
             });
@@ -78,14 +70,17 @@ impl Worker {
         })
     }
 
-    /// Sends a frame of the handshake, and waits for the next.
-    fn exchange(&mut self, channel: &Channel, frame: &Frame, deadline: Instant) -> Result<Frame> {
-        channel.send(&self.engine.shared, frame);
-        let look = |_: &mut Self| {
-            let closed = channel.closed();
-            channel.take_reply().map(Ok).or(closed.map(Err))
+    /// Waits until `step` finds what the server was due to send, or the session closes without it.
+    fn await_step<T>(
+        &mut self,
+        channel: &Channel,
+        deadline: Instant,
+        step: impl Fn(&mut Session) -> Option<T>,
+    ) -> Result<T> {
+        let look = |session: &mut Session| {
+            step(session).map(Ok).or_else(|| session.closed().cloned().map(Err))
         };
-        self.block(Some(deadline), look).unwrap_or_else(|| {
+        self.block(Some(deadline), |_| channel.with_session(look)).unwrap_or_else(|| {
             Err(error!(TimedOut, "it did not finish the handshake in time")
                 .remedy("check that it is a Bellpull listener, and that it accepts its clients"))
         })
@@ -102,22 +97,21 @@ impl Worker {
             return Err(error!(InvalidInput, "the client came to another engine's listener"));
         }
         incoming.accepted = true;
-        let (caller, channel) = (&incoming.caller, &incoming.caller.channel);
-        let checked = options.check_secret(caller.secret.as_ref());
+        let (client, channel) = (&incoming.client, &incoming.client.channel);
+        let checked = options.check_secret(client.secret.as_ref());
         let accepted = checked.and_then(|()| self.count_lanes(options)).and_then(|_| {
-            let lanes = pairing::lanes_to_offer(&caller.offer, self.rails.len());
+            let lanes = pairing::lanes_to_offer(&client.offer, self.rails.len());
             self.establish(lanes, options, |worker, index, ours| {
-                let ours = &worker.answer(index, ours, &caller.offer)?;
+                let ours = &worker.answer(index, ours, &client.offer)?;
                 // Other clients wait meanwhile, each with a timeout of its own.
-                worker.join_lanes(index, ours, &caller.offer, worker.engine.timeout() / 2)?;
-                let answer =
-                    caller.nonces.offer(Role::Server, caller.secret.as_ref(), ours.to_bytes());
-                worker.attach(index, channel, Role::Server, &answer);
+                worker.join_lanes(index, ours, &client.offer, worker.engine.timeout() / 2)?;
+                channel.accept(client.offer.incarnation, ours.to_bytes())?;
+                worker.attach(index, channel, Role::Server);
                 Ok(())
             })
         });
         accepted
-            .inspect_err(|error| channel.refuse(&self.engine.shared, error.clone()))
+            .inspect_err(|error| channel.turn_away(error.clone()))
             .map_err(|error| error.about(channel.address))
     }
 
@@ -181,8 +175,8 @@ impl Worker {
         self.loopback == Some(self.links[index].id)
     }
 
-    /// Gives a joined link its control connection, and ends this side of the handshake.
-    fn attach(&mut self, index: usize, channel: &Arc<Channel>, role: Role, last: &Frame) {
+    /// Gives a joined link its control connection.
+    fn attach(&mut self, index: usize, channel: &Arc<Channel>, role: Role) {
         let link = &mut self.links[index];
         (link.name, link.channel) = (format!("peer {}", channel.address), Some(channel.clone()));
         if matches!(role, Role::Server) {
@@ -190,7 +184,6 @@ impl Worker {
             link.set_gates();
         }
         crate::log!(DEBUG, peer = %channel.address, lanes = link.lanes.len(), "connected");
-        channel.finish_handshake(&self.engine.shared, role, link.incarnation, last);
-        channel.assign(&self.sleep.inbox, Some(link.id));
+        channel.assign(&self.sleep.inbox, link.id);
     }
 }

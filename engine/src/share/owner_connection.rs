@@ -14,74 +14,82 @@ use nix::errno::Errno;
 use nix::sys::socket::{Shutdown, SockFlag, connect, setsockopt, shutdown, sockopt};
 use nix::sys::time::TimeVal;
 
-use super::Attachment;
 use super::outbox::Outbox;
 use super::socket::{self, Packet};
 use super::wire::{LeaseId, MAX_PACKET, Message, ONLY_LEASE, Reply};
-use crate::control::Watched;
-use crate::engine::Shared;
-use crate::memory::{Import, WeakMap};
+use super::{Attachment, MappedKey};
+use crate::control::{Reactor, Watched};
 use crate::os::Process;
+use crate::weak_map::WeakMap;
 use crate::wire::Key;
 use crate::{Error, Result, lock};
 
 /// The most requests that an owner may have left unanswered, as a stopped one does.
-const MAX_UNANSWERED: usize = super::borrower::MAX_UNSENT_REPLIES / 2;
+const MAX_UNANSWERED: usize = super::importer_connection::MAX_UNSENT_REPLIES / 2;
 
-/// An engine's connections to the owners whose memory it maps, by their incarnation.
-#[derive(Default)]
-pub(crate) struct Owners(Mutex<WeakMap<u64, Owner>>);
+/// The importer's side of an engine: its connections to the owners whose memory it maps.
+pub(crate) struct LeaseClient {
+    reactor: Arc<Reactor>,
+    /// The users besides this process's own whose memory may be mapped.
+    other_users: Vec<u32>,
+    /// By the owner's incarnation.
+    connections: Mutex<WeakMap<u64, OwnerConnection>>,
+}
 
 /// A connection to an owner's Unix socket. It is closed with its last lease.
-pub(super) struct Owner {
+pub(super) struct OwnerConnection {
     socket: OwnedFd,
-    shared: Weak<Shared>,
+    reactor: Weak<Reactor>,
     state: Mutex<State>,
     answered: Condvar,
 }
 
 // `View` is promised to be unwind safe, and only reads its mapping, never the engine.
-impl RefUnwindSafe for Owner {}
+impl RefUnwindSafe for OwnerConnection {}
 
 struct State {
     leases: HashMap<LeaseId, Entry>,
     last_lease: LeaseId,
     unanswered: usize,
     outbox: Outbox,
-    /// Why the owner will say no more, if so. No more leases are then asked for.
+    /// Why the connection has ended, if it has. No more leases are then asked for.
     ended: Option<Error>,
 }
 
 #[derive(Default)]
 struct Entry {
-    /// From its arrival until the thread that asked takes it.
+    /// The owner's reply, from its arrival until the thread that asked takes it.
     answer: Option<Result<(Reply, Vec<OwnedFd>)>>,
     /// The key, once its memory is mapped.
-    import: Weak<Import>,
+    import: Option<Weak<dyn MappedKey>>,
     recalled: bool,
 }
 
 /// One lease, which is released when this is dropped. Its mappings must have gone by then.
 pub(super) struct LeaseGuard {
-    owner: Arc<Owner>,
+    connection: Arc<OwnerConnection>,
     id: LeaseId,
     process: Process,
 }
 
-impl Owners {
+impl LeaseClient {
+    pub fn new(reactor: Arc<Reactor>, other_users: &[u32]) -> Self {
+        Self { reactor, other_users: other_users.to_vec(), connections: Mutex::default() }
+    }
+
     /// Sends a request for the key's memory, over the connection to its owner or a new one.
-    pub(super) fn ask(shared: &Arc<Shared>, key: &Key, timeout: Duration) -> Result<LeaseGuard> {
-        let over_open_connection = |owners: &WeakMap<u64, Owner>| {
-            owners.get(&key.owner).filter(|_| key.multiplexed)?.ask(shared, key)
+    pub(super) fn ask(&self, key: &Key, timeout: Duration) -> Result<LeaseGuard> {
+        let over_open_connection = |connections: &WeakMap<u64, OwnerConnection>| {
+            connections.get(&key.owner).filter(|_| key.multiplexed)?.ask(&self.reactor, key)
         };
-        if let Some(lease) = over_open_connection(&lock(&shared.owners.0)) {
+        if let Some(lease) = over_open_connection(&lock(&self.connections)) {
             return lease;
         }
         // This can block, so the lock is not held, and another thread may connect meanwhile.
         let socket = dial(key.owner, timeout)?;
-        shared.lender.vet(socket.as_fd())?;
-        let mut owners = lock(&shared.owners.0);
-        if let Some(lease) = over_open_connection(&owners) {
+        socket::check_user(socket.as_fd(), &self.other_users, "EngineOptions")?;
+        let mut connections = lock(&self.connections);
+        if let Some(lease) = over_open_connection(&connections) {
             return lease;
         }
         let state = State {
@@ -91,14 +99,19 @@ impl Owners {
             outbox: Outbox::new(key.owner),
             ended: None,
         };
-        let (weak, state) = (Arc::downgrade(shared), Mutex::new(state));
-        let owner = Arc::new(Owner { socket, shared: weak, state, answered: Condvar::new() });
-        shared.reactor.watch(owner.clone())?;
+        let connection = Arc::new(OwnerConnection {
+            socket,
+            reactor: Arc::downgrade(&self.reactor),
+            state: Mutex::new(state),
+            answered: Condvar::new(),
+        });
+        self.reactor.watch(connection.clone())?;
         if key.multiplexed {
-            owners.insert(key.owner, Arc::downgrade(&owner));
+            connections.insert(key.owner, Arc::downgrade(&connection));
         }
         // The owner may have refused the connection already.
-        owner.ask(shared, key).unwrap_or_else(|| Err(lock(&owner.state).why_ended()))
+        let lease = connection.ask(&self.reactor, key);
+        lease.unwrap_or_else(|| Err(lock(&connection.state).why_ended()))
     }
 }
 
@@ -128,9 +141,9 @@ impl State {
     }
 }
 
-impl Owner {
+impl OwnerConnection {
     /// `None` if the connection has ended.
-    fn ask(self: &Arc<Self>, shared: &Shared, key: &Key) -> Option<Result<LeaseGuard>> {
+    fn ask(self: &Arc<Self>, reactor: &Reactor, key: &Key) -> Option<Result<LeaseGuard>> {
         let mut state = lock(&self.state);
         if state.ended.is_some() {
             return None;
@@ -143,12 +156,12 @@ impl Owner {
         state.unanswered += 1;
         let id = state.last_lease;
         state.leases.insert(id, Entry::default());
-        self.send(shared, &mut state, Message::Request { grant: key.grant, lease: id });
-        Some(Ok(LeaseGuard { owner: self.clone(), id, process: Process::current() }))
+        self.send(reactor, &mut state, Message::Request { grant: key.grant, lease: id });
+        Some(Ok(LeaseGuard { connection: self.clone(), id, process: Process::current() }))
     }
 
-    fn send(&self, shared: &Shared, state: &mut State, message: Message) {
-        if state.outbox.send(&shared.reactor, self.as_fd(), message, Vec::new()).is_err() {
+    fn send(&self, reactor: &Reactor, state: &mut State, message: Message) {
+        if state.outbox.send(reactor, self.as_fd(), message, Vec::new()).is_err() {
             self.stop_reading();
         }
     }
@@ -168,8 +181,8 @@ impl Owner {
             state.ended.get_or_insert_with(hung_up);
             // A shutdown, unlike a close, also ends the copies that forked children hold.
             shutdown(self.socket.as_raw_fd(), Shutdown::Both).ok();
-        } else if let (None, Some(shared)) = (&state.ended, self.shared.upgrade()) {
-            self.send(&shared, &mut state, Message::End { lease: id });
+        } else if let (None, Some(reactor)) = (&state.ended, self.reactor.upgrade()) {
+            self.send(&reactor, &mut state, Message::End { lease: id });
         }
     }
 
@@ -200,10 +213,10 @@ impl Owner {
                 let import = state.leases.get_mut(&lease).and_then(Entry::recall);
                 drop(state);
                 if let Some(import) = import {
-                    Attachment::surrender(&import);
+                    Attachment::surrender(&*import);
                 }
             }
-            // Whatever else it says is for a later release.
+            // Any other record is from a later release, and is ignored.
             _ => {}
         }
     }
@@ -215,7 +228,7 @@ impl Owner {
         let imports = Vec::from_iter(state.leases.values_mut().filter_map(Entry::recall));
         drop(state);
         self.answered.notify_all();
-        imports.iter().for_each(|import| Attachment::surrender(import));
+        imports.iter().for_each(|import| Attachment::surrender(&**import));
     }
 }
 
@@ -224,9 +237,9 @@ impl Entry {
     /// one that is still mapping the memory, or is already unmapping it.
     ///
     /// Dropping the key can release its lease, so the caller must unlock the connection first.
-    fn recall(&mut self) -> Option<Arc<Import>> {
+    fn recall(&mut self) -> Option<Arc<dyn MappedKey>> {
         self.recalled = true;
-        self.import.upgrade()
+        self.import.as_ref()?.upgrade()
     }
 }
 
@@ -237,8 +250,8 @@ impl LeaseGuard {
             state.ended.is_none()
                 && state.leases.get(&self.id).is_some_and(|it| it.answer.is_none())
         };
-        let (state, left) = (lock(&self.owner.state), timeout.saturating_sub(start.elapsed()));
-        let waited = self.owner.answered.wait_timeout_while(state, left, is_waiting);
+        let (state, left) = (lock(&self.connection.state), timeout.saturating_sub(start.elapsed()));
+        let waited = self.connection.answered.wait_timeout_while(state, left, is_waiting);
         let (mut state, _) = waited.unwrap_or_else(PoisonError::into_inner);
         match state.leases.get_mut(&self.id).and_then(|entry| entry.answer.take()) {
             Some(answer) => answer,
@@ -249,17 +262,17 @@ impl LeaseGuard {
 
     /// Has the engine's thread give up `import`'s mapping when the lease is recalled. Returns false
     /// if that has happened already, and the caller must give it up.
-    pub fn entrust(&self, import: &Arc<Import>) -> bool {
-        let mut state = lock(&self.owner.state);
+    pub fn watch(&self, import: &Arc<dyn MappedKey>) -> bool {
+        let mut state = lock(&self.connection.state);
         state.leases.get_mut(&self.id).is_some_and(|entry| {
-            entry.import = Arc::downgrade(import);
+            entry.import = Some(Arc::downgrade(import));
             !entry.recalled
         })
     }
 
     /// Tells the owner that nothing here can reach the memory through this lease any more.
     pub fn release(&self) {
-        self.owner.release(self.id);
+        self.connection.release(self.id);
     }
 }
 
@@ -271,9 +284,9 @@ impl Drop for LeaseGuard {
     }
 }
 
-impl Watched for Owner {
-    fn ready(self: Arc<Self>, shared: &Shared) -> bool {
-        if lock(&self.state).outbox.flush(&shared.reactor, self.as_fd()).is_err() {
+impl Watched for OwnerConnection {
+    fn ready(self: Arc<Self>, reactor: &Reactor) -> bool {
+        if lock(&self.state).outbox.flush(reactor, self.as_fd()).is_err() {
             self.stop_reading();
         }
         match socket::receive(self.as_fd(), MAX_PACKET) {
@@ -289,7 +302,7 @@ impl Watched for Owner {
     }
 }
 
-impl AsFd for Owner {
+impl AsFd for OwnerConnection {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.socket.as_fd()
     }

@@ -12,7 +12,7 @@ use crate::Result;
 use crate::os::page_size;
 use crate::share::Stragglers;
 
-pub(super) struct Ledger {
+pub(super) struct Allocator {
     heap: Heap,
     page: usize,
     next_serial: u64,
@@ -37,7 +37,7 @@ struct Freed {
     stragglers: Arc<Stragglers>,
 }
 
-impl Ledger {
+impl Allocator {
     pub fn new(len: usize) -> Self {
         let page = page_size();
         let heap = Heap::new(len, page);

@@ -6,7 +6,8 @@ use std::sync::atomic::{Ordering, fence};
 use bellpull_providers::error;
 use bellpull_providers::racy::{self, Word};
 
-use crate::memory::Import;
+use super::Import;
+use crate::share::{Attachment, MappedKey};
 use crate::verbs::Access;
 use crate::{RemoteKey, Result, Span};
 
@@ -16,6 +17,16 @@ use crate::{RemoteKey, Result, Span};
 /// Its accesses are not ordered with a worker's operations that are still in flight.
 #[derive(Clone, Copy)]
 pub struct View<'a>(pub(crate) &'a Import);
+
+impl MappedKey for Import {
+    fn attachment(&self) -> Option<&Attachment> {
+        self.attachment.as_ref().ok()
+    }
+
+    fn mark_revoked(&self) {
+        self.revoke();
+    }
+}
 
 impl RemoteKey {
     /// The key's memory, if this process has mapped it. It is `None` for a peer on another host,

@@ -1,0 +1,123 @@
+//! Listening for peers.
+
+use std::fmt;
+use std::net::{SocketAddr, ToSocketAddrs};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use bellpull_providers::error;
+use nix::poll::{PollFd, PollFlags, ppoll};
+
+use crate::control::{Acceptor, PendingClient};
+use crate::engine::FOR_EVER;
+use crate::{Engine, ListenOptions, Result, Secret};
+
+/// A TCP socket on which peers connect.
+///
+/// Its descriptor is readable while a client may be waiting. Dropping it refuses those that wait,
+/// and leaves accepted peers alone.
+#[must_use = "dropping a listener closes it"]
+pub struct Listener {
+    acceptor: Arc<Acceptor>,
+    pub(crate) engine: Engine,
+}
+
+/// A client that waits for [`Worker::accept`](crate::Worker::accept). It can be sent to the
+/// thread of any of the engine's workers. Dropping it refuses the client.
+#[must_use = "dropping it refuses the client"]
+pub struct Incoming {
+    pub(crate) client: PendingClient,
+    pub(crate) engine: Engine,
+    pub(crate) accepted: bool,
+}
+
+impl Engine {
+    /// Listens on `address`, such as `127.0.0.1:7471`. Port 0 picks a free one.
+    ///
+    /// Whoever can reach the address can connect, and use every key that is published. See
+    /// [`ListenOptions::secret`].
+    pub fn listen(&self, address: impl ToSocketAddrs) -> Result<Listener> {
+        self.listen_with(address, &ListenOptions::default())
+    }
+
+    /// As [`listen`](Self::listen), with options.
+    pub fn listen_with(
+        &self,
+        address: impl ToSocketAddrs,
+        options: &ListenOptions,
+    ) -> Result<Listener> {
+        self.shared.require_own()?;
+        let acceptor = Acceptor::listen(&self.shared.control, address, options.secret.clone())?;
+        Ok(Listener { acceptor, engine: self.clone() })
+    }
+}
+
+impl Listener {
+    /// The address that it is bound to.
+    pub fn local_addr(&self) -> SocketAddr {
+        self.acceptor.address
+    }
+
+    pub(crate) fn secret(&self) -> Option<&Secret> {
+        self.acceptor.backlog.secret()
+    }
+
+    /// Takes the next client, sleeping for up to `timeout` until there is one.
+    pub fn next(&self, timeout: Duration) -> Result<Option<Incoming>> {
+        self.engine.shared.require_own()?;
+        let deadline = Instant::now() + timeout.min(FOR_EVER);
+        loop {
+            if let Some(client) = self.acceptor.backlog.take() {
+                return Ok(Some(Incoming { client, engine: self.engine.clone(), accepted: false }));
+            }
+            let Some(left) = deadline.checked_duration_since(Instant::now()) else {
+                return Ok(None);
+            };
+            // Whatever ends the sleep, the loop looks again.
+            ppoll(&mut [PollFd::new(self.as_fd(), PollFlags::POLLIN)], Some(left.into()), None)
+                .ok();
+        }
+    }
+}
+
+impl Incoming {
+    /// The address of the client's TCP socket.
+    pub fn peer_addr(&self) -> SocketAddr {
+        self.client.channel.address
+    }
+}
+
+impl AsFd for Listener {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.acceptor.backlog.as_fd()
+    }
+}
+
+impl Drop for Listener {
+    fn drop(&mut self) {
+        if !self.engine.shared.is_inherited() {
+            self.acceptor.close();
+        }
+    }
+}
+
+impl Drop for Incoming {
+    fn drop(&mut self) {
+        if !self.accepted && !self.engine.shared.is_inherited() {
+            self.client.channel.turn_away(error!(Unreachable, "the server turned it away"));
+        }
+    }
+}
+
+impl fmt::Debug for Listener {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Listener({})", self.acceptor.address)
+    }
+}
+
+impl fmt::Debug for Incoming {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Incoming({})", self.peer_addr())
+    }
+}
