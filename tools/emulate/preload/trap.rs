@@ -3,8 +3,10 @@
 //! The program goes on setting and reading its handler for `SIGSEGV`, but that handler is kept
 //! here and called from ours. No thread may block the signal, or Linux would kill it for a store.
 
+use core::arch::{asm, naked_asm};
 use core::cell::UnsafeCell;
 use core::ffi::{c_int, c_void};
+use core::mem::offset_of;
 use core::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use crate::node::{self, Turn};
@@ -114,7 +116,8 @@ fn with_theirs<T>(run: impl FnOnce(&mut Action) -> T) -> T {
 
 /// Puts our handler in front of the current one, which a library may have set behind our back.
 pub fn install() {
-    let (handler, flags) = (on_fault as *const () as usize, SA_SIGINFO | SA_ONSTACK | SA_RESTART);
+    let handler = if is_under_valgrind() { on_fault_under_valgrind } else { on_fault };
+    let (handler, flags) = (handler as *const () as usize, SA_SIGINFO | SA_ONSTACK | SA_RESTART);
     let ours = Action { handler, mask: [u64::MAX; 16], flags, ..DEFAULT };
     with_theirs(|theirs| {
         let mut current = DEFAULT;
@@ -124,6 +127,42 @@ pub fn install() {
         }
         INSTALLED.store(true, Relaxed);
     });
+}
+
+/// Valgrind's client request `RUNNING_ON_VALGRIND`, from `valgrind.h`.
+fn is_under_valgrind() -> bool {
+    let request = [0x1001u64, 0, 0, 0, 0, 0];
+    let mut answer = 0u64;
+    // SAFETY: on a CPU the rotations add up to two whole turns, and change only the flags.
+    // Valgrind recognises the sequence, reads the request and writes its answer to rdx.
+    unsafe {
+        asm!(
+            "rol rdi, 3; rol rdi, 13; rol rdi, 61; rol rdi, 51; xchg rbx, rbx",
+            in("rax") request.as_ptr(),
+            inout("rdx") answer,
+            options(nostack, readonly),
+        );
+    }
+    answer != 0
+}
+
+/// Calls [`on_fault`] with the vector registers, from which a BlueFlame copy is stored.
+///
+/// Valgrind does not save them in the signal's context, as Linux does. It leaves them as they
+/// were, so they are saved here, before any compiled code can change them.
+#[unsafe(naked)]
+unsafe extern "C" fn on_fault_under_valgrind(_: c_int, _: *mut Info, _: *mut Context) {
+    naked_asm!(
+        "push rbp; mov rbp, rsp",
+        // Room for the x87, SSE and AVX components. Valgrind has no AVX-512.
+        "sub rsp, 832; and rsp, -64",
+        "mov [rdx + {vectors}], rsp",
+        "mov r8, rdx; mov eax, 7; xor edx, edx; xsave [rsp]; mov rdx, r8",
+        "call {on_fault}",
+        "leave; ret",
+        vectors = const offset_of!(Context, vectors),
+        on_fault = sym on_fault,
+    )
 }
 
 unsafe extern "C" fn on_fault(_: c_int, info: *mut Info, context: *mut Context) {
