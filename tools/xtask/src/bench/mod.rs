@@ -34,6 +34,18 @@ pub struct Options {
     /// Write instruction counts that have fallen to bench/counts.txt
     #[arg(long)]
     record: bool,
+
+    /// Of the counts, take only the engine's rows whose names contain one of these texts
+    #[arg(long, value_name = "TEXT", conflicts_with = "record")]
+    only: Vec<String>,
+
+    /// Keep Callgrind's profile of each of the engine's rows in this directory
+    #[arg(long, value_name = "DIRECTORY")]
+    profiles: Option<PathBuf>,
+
+    /// Measure the programs that are in target/release, without building them first
+    #[arg(long)]
+    no_build: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -56,6 +68,9 @@ enum Part {
 
 /// Returns 1 if any target is missed, or an instruction count differs from its snapshot.
 pub fn run(options: &Options) -> Result<u8> {
+    if !options.no_build {
+        Bench::build()?;
+    }
     let bench = Bench::prepare(options.runs)?;
     let mut rows: Vec<Row> = Vec::new();
     let mut counts_hold = true;
@@ -63,7 +78,7 @@ pub fn run(options: &Options) -> Result<u8> {
     for &part in Part::value_variants() {
         if options.parts.is_empty() || options.parts.contains(&part) {
             let measured = match part {
-                Part::Counts => counts::rows(&bench),
+                Part::Counts => counts::rows(&bench, &options.only, options.profiles.as_deref()),
                 Part::Driver => times::driver(&bench),
                 Part::Host => times::host(&bench),
                 Part::Soft => times::soft(&bench),
@@ -72,7 +87,7 @@ pub fn run(options: &Options) -> Result<u8> {
                 Part::Rxe => times::rxe(&bench),
             }?;
             measured.iter().for_each(|row| println!("{row}"));
-            if part == Part::Counts {
+            if part == Part::Counts && options.only.is_empty() {
                 counts_hold = snapshot::check(&Workspace::find()?.root, &measured, options.record)?;
             }
             rows.extend(measured);

@@ -26,6 +26,10 @@ pub enum Unit {
 pub enum Target {
     /// Ours is at most this share of the peer's.
     Share(f64),
+    /// Ours is at most this figure, whatever the peer's is.
+    AtMost(f64),
+    /// Ours exceeds the peer's by at most this much.
+    Plus(f64),
     /// The peer's is at least this many times ours.
     Faster(f64),
     /// It is only reported.
@@ -43,6 +47,8 @@ impl Row {
     pub fn misses(&self) -> bool {
         !match self.target {
             Target::Share(most) => self.ours <= most * self.peer,
+            Target::AtMost(most) => self.ours <= most,
+            Target::Plus(most) => self.ours <= self.peer + most,
             Target::Faster(least) => self.peer >= least * self.ours,
             Target::None => true,
         }
@@ -63,7 +69,10 @@ impl fmt::Display for Row {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let (ours, peer) = (self.show(self.ours), self.show(self.peer));
         let (ratio, target) = match self.target {
-            Target::Share(most) => (format!("{:.2}", self.ours / self.peer), format!("≤ {most}")),
+            Target::Share(most) | Target::AtMost(most) => {
+                (format!("{:.2}", self.ours / self.peer), format!("≤ {most}"))
+            }
+            Target::Plus(most) => (format!("{:+.0}", self.ours - self.peer), format!("≤ +{most}")),
             Target::Faster(least) => {
                 (format!("{:.2}×", self.peer / self.ours), format!("≥ {least}×"))
             }
@@ -90,6 +99,8 @@ mod tests {
         };
         assert!(!misses(33.0, Target::Share(0.33)) && misses(34.0, Target::Share(0.33)));
         assert!(!misses(50.0, Target::Faster(2.0)) && misses(51.0, Target::Faster(2.0)));
+        assert!(!misses(300.0, Target::AtMost(300.0)) && misses(301.0, Target::AtMost(300.0)));
+        assert!(!misses(160.0, Target::Plus(60.0)) && misses(161.0, Target::Plus(60.0)));
         assert!(misses(f64::NAN, Target::Faster(2.0)));
     }
 }

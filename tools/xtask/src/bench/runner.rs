@@ -26,9 +26,12 @@ pub struct Bench {
 }
 
 impl Bench {
-    pub fn prepare(runs: u8) -> Result<Self> {
+    pub fn build() -> Result<()> {
         let packages = ["--package=bellpull-cli", "--package=bellpull-bench"];
-        show(cargo_here().args(["build", "--quiet", "--release"]).args(packages))?;
+        show(cargo_here().args(["build", "--quiet", "--release"]).args(packages))
+    }
+
+    pub fn prepare(runs: u8) -> Result<Self> {
         let program = env::current_exe()?;
         let target =
             program.ancestors().nth(2).context("this program is not in a target directory")?;
@@ -43,6 +46,16 @@ impl Bench {
 
     pub fn ours(&self) -> PathBuf {
         self.release.join("bellpull-bench")
+    }
+
+    /// The program whose instructions are counted for the engine's rows.
+    pub fn ours_counted(&self) -> PathBuf {
+        self.release.join("bellpull-count")
+    }
+
+    /// The same loops on UCP.
+    pub fn ucp_counted(&self) -> Result<PathBuf> {
+        self.compile(CC.command()?, "count/main", "count", &["-lucp", "-luct", "-lucs"])
     }
 
     /// The two builds of the libibverbs program.
@@ -123,6 +136,10 @@ impl Figures {
             Some((case, *samples.get(samples.len() / 2)?))
         };
         Self(samples.into_iter().filter_map(median).collect())
+    }
+
+    pub fn insert(&mut self, case: &str, figure: f64) {
+        self.0.insert(case.to_owned(), figure);
     }
 
     pub fn get(&self, case: &str) -> Result<f64> {

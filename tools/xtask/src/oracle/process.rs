@@ -69,9 +69,13 @@ impl Process {
         }
     }
 
+    pub fn id(&self) -> Pid {
+        Pid::from_raw(self.child.id().cast_signed())
+    }
+
     /// Asks it to stop, with SIGTERM.
     pub fn terminate(&self) -> Result<()> {
-        Ok(kill(Pid::from_raw(self.child.id().try_into()?), Signal::SIGTERM)?)
+        Ok(kill(self.id(), Signal::SIGTERM)?)
     }
 
     /// Waits for its end, and returns its status and what it printed.

@@ -1,14 +1,13 @@
-//! Instructions for each operation, as callgrind counts them on an emulated NIC.
+//! The drivers' rows, against rdma-core, and a long stream of the engine's puts, against UCT.
 
-use std::fs;
 use std::path::Path;
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 
-use super::row::{Row, Target, Unit};
-use super::runner::{Bench, Figures};
+use super::callgrind;
+use crate::bench::row::{Row, Target, Unit};
+use crate::bench::runner::{Bench, Figures};
 use crate::oracle::process;
-use crate::tool::VALGRIND;
 
 /// The operations in each counted function.
 const COUNTED: f64 = 2048.0;
@@ -58,38 +57,24 @@ pub fn rows(bench: &Bench) -> Result<Vec<Row>> {
 
 fn driver(bench: &Bench, nic: &str, program: &Path) -> Result<Figures> {
     process::run(&mut bench.emulate(nic, program, &["check"]))?;
-    // Valgrind shows a signal handler no vector registers, so the model cannot see a BlueFlame
-    // store. Polling does not depend on how the requests were posted.
+    // Each store of a BlueFlame copy is a trap, and polling does not depend on how the requests
+    // were posted.
     let polls = count(bench, &format!("{nic} --variant no-blueflame"), program, &["polls"])?;
     Ok(count(bench, nic, program, &["posts"])?.best(polls))
 }
 
 fn count(bench: &Bench, nic: &str, program: &Path, arguments: &[&str]) -> Result<Figures> {
     let dumps = tempfile::tempdir()?;
-    let mut command =
-        bench.emulate(nic, &VALGRIND.path()?, &["--tool=callgrind", "--toggle-collect=count_*"]);
-    command.args(["--px-default=allregs-at-mem-access", "--px-file-backed=allregs-at-mem-access"]);
-    command.args(
-        CASES
-            .iter()
-            .map(|case| case.0)
-            .chain(["put"])
-            .map(|case| format!("--dump-after=count_{case}")),
-    );
-    command.arg(format!("--callgrind-out-file={}/dump", dumps.path().display()));
+    let mut command = callgrind::command(bench, nic, dumps.path())?;
+    let cases = CASES.iter().map(|case| case.0).chain(["put"]);
+    command.args(cases.map(|case| format!("--dump-after=count_{case}")));
     process::run(command.arg(program).args(arguments))?;
 
-    let mut lines = String::new();
-    for entry in fs::read_dir(dumps.path())? {
-        let dump = fs::read_to_string(entry?.path())?;
-        let field = |label| dump.lines().find_map(|line| line.strip_prefix(label));
-        if let (Some(case), Some(total)) =
-            (field("desc: Trigger: --dump-after=count_"), field("totals: "))
-        {
-            let each = total.trim().parse::<f64>()? / COUNTED;
-            ensure!(each >= 1.0, "callgrind counted nothing in count_{case}");
-            lines += &format!("{case} {each}\n");
+    let mut figures = Figures::default();
+    for dump in callgrind::dumps(dumps.path())? {
+        if let Some(case) = dump.trigger.strip_prefix("--dump-after=count_") {
+            figures.insert(case, dump.each(COUNTED)?);
         }
     }
-    Ok(Figures::medians(&lines))
+    Ok(figures)
 }
