@@ -8,6 +8,7 @@ mod error;
 pub mod limits;
 pub mod os;
 pub mod racy;
+pub mod range;
 pub mod record;
 pub mod simulation;
 pub mod text;

@@ -34,12 +34,12 @@
 
 use bellpull_providers::Candidate;
 pub use bellpull_providers::{
-    Access, AtomicWord, Atomicity, Batch, Buffer, BufferPool, Capabilities, Completion,
-    CompletionQueue, Connection, CqId, CqOptions, Device, DeviceEvent, DeviceInfo, DeviceKind,
-    DeviceOptions, DmaBuf, Endpoint, EndpointAddress, Failure, Fault, FrozenBuffer, Gid, GidChoice,
-    GidEntry, GidKind, IncomingPayload, LinkLayer, Mtu, Operation, OutgoingPayload, PathSettings,
-    Payload, Port, PortState, PostError, Progress, ProtectionDomain, QpId, QpOptions, QueueLimits,
-    QueuePair, Refused, Region, Registration, Remote, Request, Sink, Source, Status,
+    AbortHandle, Access, AtomicWord, Atomicity, Batch, Buffer, BufferPool, Capabilities,
+    Completion, CompletionQueue, Connection, CqId, CqOptions, Device, DeviceEvent, DeviceInfo,
+    DeviceKind, DeviceOptions, DmaBuf, Endpoint, EndpointAddress, Failure, Fault, FrozenBuffer,
+    Gid, GidChoice, GidEntry, GidKind, IncomingPayload, LinkLayer, Mtu, Operation, OutgoingPayload,
+    PathSettings, Payload, Port, PortState, PostError, Progress, ProtectionDomain, QpId, QpOptions,
+    QueueLimits, QueuePair, Refused, Region, Registration, Remote, Request, Sink, Source, Status,
 };
 
 use crate::Result;
@@ -49,6 +49,7 @@ use crate::Result;
 /// Of several of one kind that meet the path settings, one with a routable GID is preferred, then
 /// the fastest, and then the first by name. If the settings rule out all of the kernel's usable
 /// devices, that is an error, and `soft` is not taken.
+#[doc(alias = "ibv_open_device")]
 pub fn open(options: &DeviceOptions) -> Result<Device> {
     bellpull_providers::open_device(options, models())
 }
@@ -57,6 +58,7 @@ pub fn open(options: &DeviceOptions) -> Result<Device> {
 /// cannot use. Models come last, and are opened only by name.
 ///
 /// Each is opened for a moment with `options`, whose name and capture are left out.
+#[doc(alias = "ibv_get_device_list")]
 pub fn devices(options: &DeviceOptions) -> Result<Vec<DeviceInfo>> {
     bellpull_providers::list_devices(options, models())
 }

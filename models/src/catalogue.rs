@@ -1,6 +1,6 @@
 //! The models as devices that can be opened by name.
 
-use bellpull_providers::{Candidate, Device, DeviceKind, DeviceOptions, Error, Result, seam};
+use bellpull_providers::{Candidate, Device, DeviceKind, DeviceOptions, Error, Result, open_model};
 
 use crate::{Model, ModelOptions, boot, made_up};
 
@@ -16,5 +16,5 @@ fn open(model: Model, options: &DeviceOptions) -> Result<Device> {
     let node = boot(model, &ModelOptions::of(options)?, false)
         .and_then(|machine| machine.open())
         .map_err(|cause| Error::os("starting the model", cause))?;
-    seam::open_model(model.name(), model.driver(), Model::ABI_VERSION, node, options)
+    open_model(model.name(), model.driver(), Model::ABI_VERSION, node, options)
 }

@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use bellpull_base::text;
+use bellpull_providers::internal::DeviceOptionsExt;
 use bellpull_providers::{DeviceOptions, Error, ErrorKind, Fault, Result};
 
 /// A kind of virtual NIC.

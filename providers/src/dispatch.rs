@@ -153,8 +153,8 @@ impl CompletionRing for AnyCompletionRing {
         dispatch!(self, ring => ring.next())
     }
 
-    fn is_stirring(&mut self) -> bool {
-        dispatch!(self, ring => ring.is_stirring())
+    fn moved_packets(&mut self) -> bool {
+        dispatch!(self, ring => ring.moved_packets())
     }
 
     fn arm(&mut self, solicited_only: bool) -> Result<()> {

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use crate::uverbs::sysfs;
+use crate::discovery::sysfs;
 use crate::{CompletionQueue, DeviceOptions, Error};
 
 /// The name of each device in the sysfs tree at `root`, and why it does not open.

@@ -7,12 +7,17 @@
 
 mod bnxt;
 pub mod decode;
+mod discovery;
 mod dispatch;
 mod dump;
+mod format;
 #[cfg(fuzzing)]
 #[doc(hidden)]
 pub mod fuzzing;
 mod hint;
+#[doc(hidden)]
+pub mod internal;
+mod listing;
 mod mlx5;
 mod mmio;
 #[doc(hidden)]
@@ -39,6 +44,7 @@ pub mod world {
 pub use bellpull_base::{Error, ErrorKind, Result};
 #[doc(hidden)]
 pub use bellpull_base::{error, limits, log, racy, record, text};
+pub use discovery::DeviceInfo;
 #[doc(hidden)]
-pub use soft::keys;
+pub use discovery::{Candidate, list_devices, open_device, open_model};
 pub use verbs::*;

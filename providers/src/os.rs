@@ -2,6 +2,3 @@
 
 pub use bellpull_base::contain_panic;
 pub use bellpull_base::os::*;
-
-pub use crate::uverbs::listing::gigabits;
-pub use crate::uverbs::tables::gid_in_sysfs;

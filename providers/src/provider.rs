@@ -12,9 +12,9 @@ use std::time::Duration;
 use bellpull_base::clock;
 use nix::poll::{PollFd, PollFlags};
 
-use crate::decode::Format;
 use crate::dispatch::{AnyCompletionRing, AnyWorkQueues};
 use crate::dump::Dump;
+use crate::format::Format;
 use crate::verbs::{
     Access, Capabilities, CqId, Data, DeviceEvent, Fault, Gid, GidEntry, Mtu, Operation, Port,
     QpId, QueueLimits, Remote, Status,
@@ -115,7 +115,7 @@ pub(crate) trait CompletionRing: Send {
 
     /// Whether the device has sent or received packets since the last call. Only a device whose
     /// work is done by the polling thread ever returns true.
-    fn is_stirring(&mut self) -> bool {
+    fn moved_packets(&mut self) -> bool {
         false
     }
 

@@ -9,22 +9,7 @@ use std::sync::Arc;
 
 use memmap2::MmapRaw;
 
-use crate::Result;
-use crate::uverbs::Driver;
-use crate::verbs::{Device, DeviceKind, DeviceOptions, Fault};
-
-/// Runs the provider for the kernel driver `driver`, such as `mlx5`, over a model. `abi_version`
-/// is what the device's file of that name would hold.
-pub fn open_model(
-    name: &str,
-    driver: &str,
-    abi_version: u32,
-    kernel: Arc<dyn Kernel>,
-    options: &DeviceOptions,
-) -> Result<Device> {
-    let opened = Driver::find(driver, abi_version)?.open(kernel, options)?;
-    Device::new(name, DeviceKind::Model, opened, options)
-}
+use crate::verbs::Fault;
 
 /// An open uverbs device node, and the sysfs directory that describes it.
 ///

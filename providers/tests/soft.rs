@@ -141,6 +141,17 @@ fn in_a_simulation_a_wait_sleeps_in_simulated_time() {
 }
 
 #[test]
+fn a_queue_tells_once_that_packets_have_moved() {
+    let [mut near, mut far] = [(); 2].map(|()| Node::open(Progress::Manual, 0.0));
+    let (qp, _) = near.join(&mut far);
+    near.device.progress();
+    assert!(!near.cq.moved_packets());
+    near.post_add(qp, far.memory.remote());
+    near.device.progress();
+    assert!(near.cq.moved_packets() && !near.cq.moved_packets());
+}
+
+#[test]
 fn a_post_leaves_although_no_call_follows() {
     let _alone = alone();
     let (mut near, mut far) = (Node::automatic(), Node::automatic());
@@ -213,7 +224,7 @@ fn a_receive_posted_after_an_unseen_failure_is_flushed() {
     assert_eq!(event, Some(DeviceEvent::QueuePairFailed(victim, Status::RemoteAccess)));
 
     let (_, broken) = near.join(&mut far);
-    far.cq.qp(broken).unwrap().breaker()().unwrap();
+    far.cq.qp(broken).unwrap().abort_handle().abort().unwrap();
     for qp in [victim, broken] {
         far.cq.qp(qp).unwrap().post_receive(0, ()).unwrap();
         assert_eq!(far.next_status(), Status::Flushed);

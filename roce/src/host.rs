@@ -45,21 +45,26 @@ pub trait Host {
     /// Retires the receive that `qp` took last. What `qp` wrote before must be visible first.
     fn complete_recv(&mut self, qp: Self::Qp, completion: RecvCompletion);
 
-    /// Whether `len` bytes at `place` are open to `qp`. Never asked about an empty range.
-    fn check(&mut self, qp: Self::Qp, place: Place, len: u32) -> Result<(), Denied>;
+    /// Whether `len` bytes at `target` are open to `qp`. Never asked about an empty range.
+    fn check(&mut self, qp: Self::Qp, target: DmaTarget, len: u32) -> Result<(), Denied>;
 
     /// Checks the range and copies it to `to`. It must see what `qp` wrote before.
-    fn read(&mut self, qp: Self::Qp, place: Place, to: &mut [u8]) -> Result<(), Denied>;
+    fn read(&mut self, qp: Self::Qp, target: DmaTarget, to: &mut [u8]) -> Result<(), Denied>;
 
     /// Checks the range and copies `from` to it. With [`Access::RemoteWrite`] the bytes may land
     /// late, even after the ACK has left.
-    fn write(&mut self, qp: Self::Qp, place: Place, from: &[u8]) -> Result<(), Denied>;
+    fn write(&mut self, qp: Self::Qp, target: DmaTarget, from: &[u8]) -> Result<(), Denied>;
 
     /// As [`write`](Self::write), into the receive that `qp` took last. The keys of a shared
     /// queue's receives belong to that queue's protection domain.
     #[inline]
-    fn write_received(&mut self, qp: Self::Qp, place: Place, from: &[u8]) -> Result<(), Denied> {
-        self.write(qp, place, from)
+    fn write_received(
+        &mut self,
+        qp: Self::Qp,
+        target: DmaTarget,
+        from: &[u8],
+    ) -> Result<(), Denied> {
+        self.write(qp, target, from)
     }
 
     /// What `qp` wrote so far must land before whatever it writes next.
@@ -67,9 +72,9 @@ pub trait Host {
         let _ = qp;
     }
 
-    /// Checks the aligned word at `place`, applies `atomic` and returns what the word held. It
+    /// Checks the aligned word at `target`, applies `atomic` and returns what the word held. It
     /// must see what `qp` wrote before, and need not be atomic against the CPU.
-    fn atomic(&mut self, qp: Self::Qp, place: Place, atomic: Atomic) -> Result<u64, Denied>;
+    fn atomic(&mut self, qp: Self::Qp, target: DmaTarget, atomic: Atomic) -> Result<u64, Denied>;
 
     /// Reports what no completion can.
     fn event(&mut self, qp: Self::Qp, event: Event);
@@ -212,7 +217,7 @@ pub struct RecvWqe {
 
 /// An address in this device's memory, and the right needed there.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Place {
+pub struct DmaTarget {
     /// The first byte, as an I/O virtual address.
     pub address: u64,
     /// A local or remote key, as `access` implies.

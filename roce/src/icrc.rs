@@ -15,7 +15,7 @@ use std::net::SocketAddrV6;
 use bellpull_hw_specs::roce::{Bth, ICRC_LEN};
 use crc32fast::Hasher;
 
-use crate::Train;
+use crate::GsoBatch;
 
 const UDP_HEADER: usize = 8;
 const IPV4_HEADER: usize = 20;
@@ -113,8 +113,8 @@ const fn multiply(mut a: u32, mut b: u32) -> u32 {
 }
 
 /// How each identification changes the CRC of the IP and UDP headers.
-const ID_EFFECT: [u32; Train::MAX_PACKETS] = {
-    let mut effects = [0; Train::MAX_PACKETS];
+const ID_EFFECT: [u32; GsoBatch::MAX_PACKETS] = {
+    let mut effects = [0; GsoBatch::MAX_PACKETS];
     let mut id = 0;
     while id < effects.len() {
         effects[id] = (id as u16).swap_bytes() as u32;

@@ -15,31 +15,34 @@
 #![deny(unsafe_code)]
 #![cfg_attr(not(test), warn(clippy::disallowed_methods))]
 
+mod batch;
 mod config;
+mod context;
 mod counters;
 mod device;
 mod host;
 pub mod icrc;
 pub mod link;
+#[allow(unsafe_code)]
+mod mr_table;
 pub mod packet;
 mod qp;
 mod requester;
 mod responder;
 mod sequence;
 mod timers;
-mod train;
 mod transport;
-mod turn;
 
 pub use bellpull_hw_specs::roce::{Psn, RnrTimer};
 
+pub use batch::{GsoBatch, Route};
 pub use config::{Mtu, Path, QpConfig, QpError, QpState, QpStatus, Receiving, Rights, Sending};
 pub use counters::Counters;
 pub use device::{Control, Device, Nic, Options, Progress};
 pub use host::{
-    Access, Atomic, Denied, Event, Host, MAX_INLINE, MAX_SGE, Notice, Operation, Place, Received,
-    RecvCompletion, RecvWqe, Remote, SendCompletion, SendWqe, Sge, Start, Status,
+    Access, Atomic, Denied, DmaTarget, Event, Host, MAX_INLINE, MAX_SGE, Notice, Operation,
+    Received, RecvCompletion, RecvWqe, Remote, SendCompletion, SendWqe, Sge, Start, Status,
 };
 pub use link::{Faults, LocalGid};
-pub use train::{Route, Train};
+pub use mr_table::{Mr, MrTable};
 pub use transport::{NumberHasher, Transport};

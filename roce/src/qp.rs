@@ -5,11 +5,11 @@ use std::time::Instant;
 
 use bellpull_hw_specs::roce::pkeys_match;
 
+use crate::context::{Failed, QpContext, QpHost, Stop};
 use crate::packet::{Header, Kind};
 use crate::requester::Requester;
 use crate::responder::Responder;
-use crate::turn::{Failed, Port, Stop, Turn};
-use crate::{Counters, Event, Host, Path, QpConfig, QpState, QpStatus, Route, SendWqe, Train};
+use crate::{Counters, Event, GsoBatch, Host, Path, QpConfig, QpState, QpStatus, Route, SendWqe};
 
 /// What all the queue pairs of a device use in turn.
 #[derive(Debug)]
@@ -21,9 +21,9 @@ pub struct Common<H> {
 
 impl<H: Host> Common<H> {
     #[inline]
-    fn turn<'a>(&'a mut self, qp: H::Qp, path: &'a Path, now: Instant) -> Turn<'a, H> {
+    fn cx<'a>(&'a mut self, qp: H::Qp, path: &'a Path, now: Instant) -> QpContext<'a, H> {
         let Self { host, counters, wqe } = self;
-        Turn { port: Port { host, qp }, path, counters, wqe, now }
+        QpContext { host: QpHost { device: host, qp }, path, counters, wqe, now }
     }
 }
 
@@ -36,7 +36,7 @@ pub struct Qp<Name> {
     pub requester: Requester,
     pub responder: Responder,
     heard_from_peer: bool,
-    /// Whether the responder boards the next train first. The halves alternate while trains fill
+    /// Whether the responder adds to the next batch first. The halves alternate while batches fill
     /// up. Otherwise requests lead, so that an ACK, being shorter, can ride behind them.
     replies_lead: bool,
 }
@@ -89,14 +89,14 @@ impl<Name: Copy> Qp<Name> {
         payload: &[u8],
     ) -> bool {
         let Some(path) = self.path.as_ref().filter(|_| self.answers()) else { return false };
-        let turn = &mut common.turn(self.name, path, now);
+        let cx = &mut common.cx(self.name, path, now);
         if !std::mem::replace(&mut self.heard_from_peer, true) && self.state == QpState::Receiving {
-            turn.port.host.event(self.name, Event::Established);
+            cx.host.device.event(self.name, Event::Established);
         }
         let outcome = match header.kind {
-            Kind::Request(request) => self.responder.handle_request(turn, header, request, payload),
+            Kind::Request(request) => self.responder.handle_request(cx, header, request, payload),
             Kind::Response(response, _) if self.state == QpState::Sending => {
-                self.requester.handle_response(turn, header.psn, response, payload)
+                self.requester.handle_response(cx, header.psn, response, payload)
             }
             Kind::Response(..) => return false,
         };
@@ -108,31 +108,31 @@ impl<Name: Copy> Qp<Name> {
 
     pub fn handle_timeout<H: Host<Qp = Name>>(&mut self, common: &mut Common<H>, now: Instant) {
         if let Some(path) = &self.path
-            && self.requester.handle_timeout(&mut common.turn(self.name, path, now)).is_err()
+            && self.requester.handle_timeout(&mut common.cx(self.name, path, now)).is_err()
         {
             self.fail(common);
         }
     }
 
-    /// Adds packets to `train`, keeping the cost of the requests in flight within `share`.
+    /// Adds packets to `batch`, keeping the cost of the requests in flight within `share`.
     pub fn transmit<H: Host<Qp = Name>>(
         &mut self,
         common: &mut Common<H>,
         now: Instant,
-        train: &mut Train,
+        batch: &mut GsoBatch,
         share: u64,
     ) -> Stop {
         let Some(path) = self.path.as_ref().filter(|_| self.answers()) else { return Stop::Idle };
-        if !train.board(&Route::from(path)) {
+        if !batch.accepts_route(&Route::from(path)) {
             return Stop::Full;
         }
-        let turn = &mut common.turn(self.name, path, now);
+        let cx = &mut common.cx(self.name, path, now);
         let mut full = false;
         for replies in [self.replies_lead, !self.replies_lead] {
             let outcome = match replies {
-                true => self.responder.transmit(turn, train),
+                true => self.responder.transmit(cx, batch),
                 false if self.state == QpState::Sending => {
-                    self.requester.transmit(turn, train, share)
+                    self.requester.transmit(cx, batch, share)
                 }
                 false => Ok(Stop::Idle),
             };
@@ -153,9 +153,9 @@ impl<Name: Copy> Qp<Name> {
     #[cold]
     pub fn fail<H: Host<Qp = Name>>(&mut self, common: &mut Common<H>) {
         let before = std::mem::replace(&mut self.state, QpState::Error);
-        let port = &mut Port { host: &mut common.host, qp: self.name };
-        self.requester.flush(port, &mut common.wqe, self.config.send_depth);
-        self.responder.flush(port, self.config.recv_depth.unwrap_or(0));
+        let host = &mut QpHost { device: &mut common.host, qp: self.name };
+        self.requester.flush(host, &mut common.wqe, self.config.send_depth);
+        self.responder.flush(host, self.config.recv_depth.unwrap_or(0));
         if before != QpState::Error && self.config.recv_depth.is_none() {
             common.host.event(self.name, Event::LastWqeReached);
         }

@@ -6,13 +6,13 @@ use std::hash::{BuildHasherDefault, Hasher};
 use std::net::Ipv6Addr;
 use std::time::Instant;
 
+use crate::context::Stop;
 use crate::packet::{Header, Kind};
 use crate::qp::{Common, Qp};
 use crate::timers::Timers;
-use crate::turn::Stop;
 use crate::{
-    Counters, Host, MAX_INLINE, MAX_SGE, Notice, Path, QpConfig, QpError, QpState, QpStatus,
-    Receiving, Rights, RnrTimer, SendWqe, Sending, Train,
+    Counters, GsoBatch, Host, MAX_INLINE, MAX_SGE, Notice, Path, QpConfig, QpError, QpState,
+    QpStatus, Receiving, Rights, RnrTimer, SendWqe, Sending,
 };
 
 /// The reliable-connection protocol, with no socket and no clock.
@@ -259,30 +259,30 @@ impl<H: Host> Transport<H> {
         !self.ready.is_empty()
     }
 
-    /// Empties `train` and fills it with the next packets to send. Returns whether there are any.
+    /// Empties `batch` and fills it with the next packets to send. Returns whether there are any.
     ///
-    /// Queue pairs take turns by the train, and those with one route share it while it has room.
-    pub fn poll_transmit(&mut self, now: Instant, train: &mut Train) -> bool {
-        train.clear();
+    /// Queue pairs take turns by the batch, and those with one route share it while it has room.
+    pub fn poll_transmit(&mut self, now: Instant, batch: &mut GsoBatch) -> bool {
+        batch.clear();
         while let Some(slot) = self.ready.pop_front() {
             let Slot { qp, is_ready, flight } = &mut self.slots[slot];
-            let (before, share) = (train.len(), self.budget.share(*flight));
-            let stop = qp.as_mut().map(|qp| qp.transmit(&mut self.common, now, train, share));
+            let (before, share) = (batch.len(), self.budget.share(*flight));
+            let stop = qp.as_mut().map(|qp| qp.transmit(&mut self.common, now, batch, share));
             *is_ready = stop == Some(Stop::Full);
             self.settle(slot);
             if stop == Some(Stop::Full) {
-                if before > 0 && train.len() == before {
+                if before > 0 && batch.len() == before {
                     self.ready.push_front(slot);
                 } else {
                     self.ready.push_back(slot);
                 }
-                if !train.is_empty() {
+                if !batch.is_empty() {
                     break;
                 }
             }
         }
-        self.common.counters.packets_sent += train.len() as u64;
-        !train.is_empty()
+        self.common.counters.packets_sent += batch.len() as u64;
+        !batch.is_empty()
     }
 
     #[inline]

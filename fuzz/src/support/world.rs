@@ -8,7 +8,7 @@ use std::time::Duration;
 use bellpull::verbs::{self, Device, DeviceOptions, Progress};
 pub use bellpull_base::simulation::Simulation;
 use bellpull_models::{Machine, Model, ModelOptions, boot};
-use bellpull_providers::seam::{self, Kernel};
+use bellpull_providers::seam::Kernel;
 
 pub const HOME: IpAddr = IpAddr::V4(Ipv4Addr::LOCALHOST);
 /// Far more than the timeouts of all of an input's steps, one after the other.
@@ -69,7 +69,8 @@ pub fn start_model(variant: Variant, address: SocketAddr) -> Arc<dyn Machine> {
 /// Runs a model's provider over its node.
 pub fn provide(model: Model, node: Arc<dyn Kernel>) -> Device {
     let options = DeviceOptions::default();
-    seam::open_model(model.name(), model.driver(), Model::ABI_VERSION, node, &options).unwrap()
+    bellpull_providers::open_model(model.name(), model.driver(), Model::ABI_VERSION, node, &options)
+        .unwrap()
 }
 
 #[derive(Clone)]

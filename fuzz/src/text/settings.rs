@@ -6,8 +6,10 @@ use std::net::IpAddr;
 use std::str::FromStr;
 
 use bellpull::verbs::{Fault, Gid, PathSettings};
-use bellpull::{ErrorKind, Path, Result, decode, text};
+use bellpull::{ErrorKind, Path, Result, decode};
+use bellpull_base::text;
 use bellpull_models::ModelOptions;
+use bellpull_providers::internal::PathSettingsExt;
 
 use crate::address::Address;
 use crate::support::Input;
@@ -86,7 +88,7 @@ pub fn addresses(input: &mut Input<'_>) {
 
 /// A setting changes its own field, and a bad one changes nothing.
 pub fn path(input: &mut Input<'_>) {
-    let names = Vec::from_iter(PathSettings::names().map(|(name, _)| name));
+    let names = Vec::from_iter(PathSettings::help().map(|(name, _)| name));
     let mut settings = PathSettings::default();
     while input.more() {
         let name = if input.one_in(8) { input.text(&names) } else { input.pick(&names).into() };

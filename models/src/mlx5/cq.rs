@@ -14,9 +14,8 @@ use bellpull_roce::{Received, Status};
 use zerocopy::transmute;
 
 use super::Record;
-use crate::nic::{Alarm, Armed, Overrun, Sabotage};
+use crate::nic::{Alarm, Armed, EventSink, Overrun, Sabotage};
 use crate::user::Span;
-use crate::uverbs::Source;
 
 const UNASSIGNED_OPCODE: u8 = 9;
 
@@ -126,7 +125,7 @@ pub(super) struct Context {
     pub(super) ignore_overrun: bool,
     /// Timestamps are the nanoseconds since then.
     pub(super) powered_on: Instant,
-    pub(super) events: Arc<Source>,
+    pub(super) events: Arc<dyn EventSink>,
 }
 
 #[derive(Debug)]

@@ -9,9 +9,8 @@ use nix::errno::Errno::EINVAL;
 
 use super::{Record, wqe};
 use crate::lock;
-use crate::nic::SharedQueue;
+use crate::nic::{EventSink, SharedQueue};
 use crate::user::{Result, Span, ensure};
-use crate::uverbs::Source;
 
 /// What the driver tells the NIC of a new queue.
 #[derive(Debug)]
@@ -22,7 +21,7 @@ pub(super) struct Context {
     pub(super) stride: usize,
     pub(super) max_sge: u32,
     pub(super) record: Record,
-    pub(super) events: Arc<Source>,
+    pub(super) events: Arc<dyn EventSink>,
 }
 
 #[derive(Debug)]

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::uverbs::Source;
+use super::EventSink;
 
 /// What a completion queue is waiting for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -16,7 +16,7 @@ pub(crate) enum Armed {
 /// Counts a queue's entries, and goes off once for each time that it is armed.
 #[derive(Debug)]
 pub(crate) struct Alarm {
-    channel: Arc<Source>,
+    channel: Arc<dyn EventSink>,
     armed: Armed,
     produced: u64,
     /// What `produced` was after the last solicited or failed completion.
@@ -25,7 +25,7 @@ pub(crate) struct Alarm {
 }
 
 impl Alarm {
-    pub(crate) fn new(channel: Arc<Source>) -> Self {
+    pub(crate) fn new(channel: Arc<dyn EventSink>) -> Self {
         Self { channel, armed: Armed::No, produced: 0, solicited: 0, raised: 0 }
     }
 

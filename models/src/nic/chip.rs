@@ -5,8 +5,8 @@ use std::time::{Duration, Instant};
 
 use bellpull_hw_specs::uverbs::{access, event};
 use bellpull_roce::{
-    Access, Atomic, Denied, Event, Host, Notice, Operation, Place, Psn, RecvCompletion, RecvWqe,
-    SendCompletion, SendWqe, Start, Status,
+    Access, Atomic, Denied, DmaTarget, Event, Host, Notice, Operation, Psn, RecvCompletion,
+    RecvWqe, SendCompletion, SendWqe, Start, Status,
 };
 use nix::errno::Errno::EOPNOTSUPP;
 use slab::Slab;
@@ -28,7 +28,7 @@ pub(super) struct Pair<R> {
     qpn: u32,
     pub(super) parts: Parts<R>,
     /// Writes that have been acknowledged and have not reached memory, oldest first.
-    unplaced: Vec<(Place, Vec<u8>)>,
+    unplaced: Vec<(DmaTarget, Vec<u8>)>,
     /// A request with strong ordering has come behind some of those.
     ordered: bool,
     overran: bool,
@@ -148,9 +148,9 @@ impl<R: Rings> Chip<R> {
     fn place(&mut self, slot: usize) {
         let Pair { unplaced, ordered, parts, .. } = &mut self.pairs[slot];
         *ordered = false;
-        for (place, bytes) in unplaced.drain(..) {
+        for (target, bytes) in unplaced.drain(..) {
             // It was checked on arrival, and no key goes while data wait for it.
-            let _ = self.keys.write(parts.pdn, place, &bytes);
+            let _ = self.keys.write(parts.pdn, target, &bytes);
         }
     }
 
@@ -228,49 +228,54 @@ impl<R: Rings> Host for Chip<R> {
         self.complete(slot, cqn, succeeded, |rings, cq| rings.complete_recv(cq, completion));
     }
 
-    fn check(&mut self, slot: usize, place: Place, len: u32) -> Result<(), Denied> {
-        self.keys.check(self.domain(slot), place, len)
+    fn check(&mut self, slot: usize, target: DmaTarget, len: u32) -> Result<(), Denied> {
+        self.keys.check(self.domain(slot), target, len)
     }
 
-    fn read(&mut self, slot: usize, place: Place, to: &mut [u8]) -> Result<(), Denied> {
+    fn read(&mut self, slot: usize, target: DmaTarget, to: &mut [u8]) -> Result<(), Denied> {
         self.place(slot);
-        self.keys.read(self.domain(slot), place, to)
+        self.keys.read(self.domain(slot), target, to)
     }
 
-    fn write(&mut self, slot: usize, place: Place, from: &[u8]) -> Result<(), Denied> {
-        let late = self.late_placement && place.access == Access::RemoteWrite;
+    fn write(&mut self, slot: usize, target: DmaTarget, from: &[u8]) -> Result<(), Denied> {
+        let late = self.late_placement && target.access == Access::RemoteWrite;
         if !late || self.pairs[slot].unplaced.len() == MOST_UNPLACED {
             self.place(slot);
         }
         // With relaxed ordering a write may pass, on PCIe, any that are still on their way. Under
         // adaptive routing it may have passed them in the fabric, unless its sender forbade that.
-        let may_pass =
-            self.relaxed.contains(&place.key) || self.adaptive_routing && !self.pairs[slot].ordered;
+        let may_pass = self.relaxed.contains(&target.key)
+            || self.adaptive_routing && !self.pairs[slot].ordered;
         if !late || may_pass && self.random.bool() {
-            return self.keys.write(self.domain(slot), place, from);
+            return self.keys.write(self.domain(slot), target, from);
         }
-        self.keys.check(self.domain(slot), place, from.len() as u32)?;
-        self.pairs[slot].unplaced.push((place, from.to_vec()));
+        self.keys.check(self.domain(slot), target, from.len() as u32)?;
+        self.pairs[slot].unplaced.push((target, from.to_vec()));
         self.unplaced.insert(slot);
         Ok(())
     }
 
-    fn write_received(&mut self, slot: usize, place: Place, from: &[u8]) -> Result<(), Denied> {
+    fn write_received(
+        &mut self,
+        slot: usize,
+        target: DmaTarget,
+        from: &[u8],
+    ) -> Result<(), Denied> {
         let Some(shared) = &self.pairs[slot].parts.shared else {
-            return self.write(slot, place, from);
+            return self.write(slot, target, from);
         };
         let domain = shared.domain();
         self.place(slot);
-        self.keys.write(domain, place, from)
+        self.keys.write(domain, target, from)
     }
 
     fn keep_order(&mut self, slot: usize) {
         self.pairs[slot].ordered = !self.pairs[slot].unplaced.is_empty();
     }
 
-    fn atomic(&mut self, slot: usize, place: Place, atomic: Atomic) -> Result<u64, Denied> {
+    fn atomic(&mut self, slot: usize, target: DmaTarget, atomic: Atomic) -> Result<u64, Denied> {
         self.place(slot);
-        self.keys.atomic(self.domain(slot), place, atomic, R::COHERENT_ATOMICS)
+        self.keys.atomic(self.domain(slot), target, atomic, R::COHERENT_ATOMICS)
     }
 
     fn event(&mut self, slot: usize, what: Event) {

@@ -6,9 +6,9 @@ use std::ops::Range;
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::sync::{Arc, Weak};
 
+use bellpull_base::racy::Word;
 use bellpull_hw_specs::uverbs::access;
-use bellpull_providers::keys::{Keys, Registration};
-use bellpull_roce::{Access, Atomic, Denied, Place, Rights};
+use bellpull_roce::{Access, Atomic, Denied, DmaTarget, Mr, MrTable, Rights};
 use memmap2::MmapRaw;
 use nix::errno::Errno::ENOMEM;
 
@@ -33,13 +33,13 @@ enum Indirect<'a> {
     Memfd(&'a File),
 }
 
-/// A chip's memory keys. Its methods are those of [`Keys`].
+/// A chip's memory keys. Its methods are those of [`MrTable`].
 ///
 /// Nothing truly pins another process's pages. If it unmaps them, writes go unseen as they would
 /// on a NIC, but what a NIC would still read is gone, and so reads are denied.
 #[derive(Debug, Default)]
 pub(super) struct Regions {
-    keys: Keys,
+    mrs: MrTable,
     memory: HashMap<u32, Memory>,
     /// The next registration gets the key that was freed last, as from `mlx5_ib`'s cache of keys.
     freed: Vec<u32>,
@@ -75,7 +75,7 @@ impl Regions {
             let known = self.memfds.entry(name).or_insert_with(|| Arc::downgrade(file));
             *file = known.upgrade().unwrap_or_else(|| file.clone());
         }
-        let registration = Registration { domain: pdn, base, iova, len, local_write, remote };
+        let registration = Mr { domain: pdn, base, iova, len, local_write, remote };
         // SAFETY: the core pins or maps for writing whatever is registered with `LOCAL_WRITE`. A
         // mapping is kept below for as long as its key, and for a pinned range the caller of
         // `Kernel::ioctl` answers until it deregisters. Indirect addresses are only
@@ -83,10 +83,10 @@ impl Regions {
         let key = unsafe {
             match self.freed.pop() {
                 Some(key) => {
-                    self.keys.reissue(key, registration);
+                    self.mrs.reissue(key, registration);
                     key
                 }
-                None => self.keys.insert(registration).map_err(|_| ENOMEM)?,
+                None => self.mrs.insert(registration).map_err(|_| ENOMEM)?,
             }
         };
         self.memory.insert(key, memory);
@@ -94,17 +94,17 @@ impl Regions {
     }
 
     pub(super) fn remove(&mut self, key: u32) {
-        self.freed.extend(self.keys.remove(key).map(|_| key));
+        self.freed.extend(self.mrs.remove(key).map(|_| key));
         self.memory.remove(&key);
     }
 
-    pub(super) fn check(&self, pdn: u32, place: Place, len: u32) -> Result<(), Denied> {
-        self.keys.check(pdn, place, len)
+    pub(super) fn check(&self, pdn: u32, target: DmaTarget, len: u32) -> Result<(), Denied> {
+        self.mrs.check(pdn, target, len)
     }
 
-    pub(super) fn read(&self, pdn: u32, place: Place, to: &mut [u8]) -> Result<(), Denied> {
-        let Some(memory) = self.indirect(place) else { return self.keys.read(pdn, place, to) };
-        let address = self.address(pdn, place, to.len())?;
+    pub(super) fn read(&self, pdn: u32, target: DmaTarget, to: &mut [u8]) -> Result<(), Denied> {
+        let Some(memory) = self.indirect(target) else { return self.mrs.read(pdn, target, to) };
+        let address = self.address(pdn, target, to.len())?;
         let is_read = match memory {
             Indirect::Process(process) => process.read(address, to).is_ok(),
             Indirect::Memfd(file) => file.read_exact_at(to, address).is_ok(),
@@ -112,9 +112,9 @@ impl Regions {
         if is_read { Ok(()) } else { Err(vanished(address)) }
     }
 
-    pub(super) fn write(&self, pdn: u32, place: Place, from: &[u8]) -> Result<(), Denied> {
-        let Some(memory) = self.indirect(place) else { return self.keys.write(pdn, place, from) };
-        let address = self.address(pdn, place, from.len())?;
+    pub(super) fn write(&self, pdn: u32, target: DmaTarget, from: &[u8]) -> Result<(), Denied> {
+        let Some(memory) = self.indirect(target) else { return self.mrs.write(pdn, target, from) };
+        let address = self.address(pdn, target, from.len())?;
         match memory {
             Indirect::Process(process) => _ = process.write(address, from),
             Indirect::Memfd(file) => {
@@ -132,37 +132,55 @@ impl Regions {
     pub(super) fn atomic(
         &self,
         pdn: u32,
-        place: Place,
+        target: DmaTarget,
         atomic: Atomic,
         coherent: bool,
     ) -> Result<u64, Denied> {
-        if self.indirect(place).is_some() {
-            let (place, mut word) = (Place { access: Access::RemoteAtomic, ..place }, [0; 8]);
-            self.read(pdn, place, &mut word)?;
+        if self.indirect(target).is_some() {
+            let (target, mut word) = (DmaTarget { access: Access::RemoteAtomic, ..target }, [0; 8]);
+            self.read(pdn, target, &mut word)?;
             let original = u64::from_ne_bytes(word);
             return self
-                .write(pdn, place, &atomic.apply(original).to_ne_bytes())
+                .write(pdn, target, &atomic.apply(original).to_ne_bytes())
                 .map(|()| original);
         }
         if coherent {
-            return self.keys.atomic(pdn, place, atomic);
+            return self.mrs.atomic(pdn, target, atomic);
         }
         // The two halves are a trip over PCIe apart, in which the CPU may do anything.
         let trip = || (0..16).for_each(|_| std::hint::spin_loop());
-        self.keys.split_atomic(pdn, place, atomic, trip)
+        split_atomic(&self.mrs, pdn, target, atomic, trip)
     }
 
-    fn indirect(&self, place: Place) -> Option<Indirect<'_>> {
-        match self.memory.get(&place.key)? {
+    fn indirect(&self, target: DmaTarget) -> Option<Indirect<'_>> {
+        match self.memory.get(&target.key)? {
             Memory::Pinned(span) => span.process().map(Indirect::Process),
             Memory::Memfd { file, .. } => Some(Indirect::Memfd(file)),
             Memory::Mapped(_) => None,
         }
     }
 
-    fn address(&self, pdn: u32, place: Place, len: usize) -> Result<u64, Denied> {
-        self.keys.translate(pdn, place, len as u64).map(|at| at.addr() as u64)
+    fn address(&self, pdn: u32, target: DmaTarget, len: usize) -> Result<u64, Denied> {
+        self.mrs.translate(pdn, target, len as u64).map(|at| at.addr() as u64)
     }
+}
+
+/// Applies `atomic` as most NICs do, with a load and a store, and calls `between` in between. What
+/// the CPU does to the word meanwhile is lost.
+fn split_atomic(
+    mrs: &MrTable,
+    pdn: u32,
+    target: DmaTarget,
+    atomic: Atomic,
+    between: impl FnOnce(),
+) -> Result<u64, Denied> {
+    let word = mrs.atomic_word(pdn, target)?;
+    // SAFETY: the word is aligned, and lies within an MR that is mapped for writing.
+    let original = unsafe { u64::load(word) };
+    between();
+    // SAFETY: as for the load. The MR cannot be removed while `mrs` is borrowed.
+    unsafe { u64::store(word, atomic.apply(original)) };
+    Ok(original)
 }
 
 fn vanished(address: u64) -> Denied {
@@ -171,4 +189,23 @@ fn vanished(address: u64) -> Denied {
         "the memory at {address:#x} was unmapped or cut off while it was registered"
     );
     Denied
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_split_atomic_loses_the_cpus_update() {
+        let mut word = 0u64;
+        let base = (&raw mut word).cast();
+        let mr = Mr { domain: 7, base, iova: 0, len: 8, local_write: true, remote: Rights::ALL };
+        let mut mrs = MrTable::default();
+        // SAFETY: `word` outlives the table, and is not borrowed until the last access is over.
+        let key = unsafe { mrs.insert(mr) }.unwrap();
+        let target = DmaTarget { address: 0, key, access: Access::RemoteAtomic };
+        let cpu = || assert_eq!(mrs.atomic(7, target, Atomic::FetchAdd(100)), Ok(0));
+        assert_eq!(split_atomic(&mrs, 7, target, Atomic::FetchAdd(1), cpu), Ok(0));
+        assert_eq!(word, 1);
+    }
 }

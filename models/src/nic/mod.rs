@@ -4,29 +4,30 @@
 mod address;
 mod alarm;
 mod chip;
+mod events;
 mod faults;
 mod memory;
 mod rings;
 
-use std::net::{Ipv4Addr, Ipv6Addr};
+use std::net::Ipv6Addr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 use bellpull_hw_specs::uverbs::{QueryQpResp, access, event, qp_state};
 use bellpull_roce::{
-    Device, LocalGid, Mtu, Options, Path, Psn, QpState, Receiving, Rights, RnrTimer, Sending,
+    Device, LocalGid, Options, Path, Psn, QpState, Receiving, Rights, RnrTimer, Sending,
 };
-use nix::errno::Errno::{EADDRNOTAVAIL, EINVAL, ENOMEM, EOPNOTSUPP};
+use nix::errno::Errno::{EADDRNOTAVAIL, EINVAL, ENOMEM};
 
 pub(crate) use self::address::spelling;
 pub(crate) use self::alarm::{Alarm, Armed};
 use self::chip::{Chip, Pair};
+pub(crate) use self::events::EventSink;
 pub(crate) use self::faults::Sabotage;
 pub(crate) use self::memory::Memory;
 pub(crate) use self::rings::{Overrun, Queue, Rings, SharedQueue};
 use crate::ModelOptions;
-use crate::user::{Result, ensure};
-use crate::uverbs::{Port, Source};
+use crate::user::Result;
 
 /// Whether a doorbell is in order, or else why not.
 type Verdict = std::result::Result<(), &'static str>;
@@ -40,7 +41,7 @@ pub(crate) struct Parts<R> {
     pub(crate) pdn: u32,
     pub(crate) send_cqn: u32,
     pub(crate) recv_cqn: u32,
-    pub(crate) events: Arc<Source>,
+    pub(crate) events: Arc<dyn EventSink>,
 }
 
 /// A running chip. Each command holds its lock, so what one removes is never touched again.
@@ -68,6 +69,11 @@ impl<R: Rings> Nic<R> {
     /// The UDP port, or 0 for the well-known one.
     pub(crate) fn lid(&self) -> u16 {
         self.device.lid()
+    }
+
+    /// The UDP port on which the peer with this GID and LID listens, or 0 for the well-known one.
+    pub(crate) fn peer_udp_port(&self, gid: Ipv6Addr, lid: u16) -> u16 {
+        address::spelt(gid).unwrap_or(if self.ignores_lids { 0 } else { lid })
     }
 
     pub(crate) fn gids(&self) -> &[LocalGid] {
@@ -153,8 +159,14 @@ impl<R: Rings> Nic<R> {
         }
     }
 
-    /// Gives a queue pair the state and attributes that the kernel has approved.
-    pub(crate) fn modify_qp(&self, qpn: u32, port: &Port, next: &QueryQpResp) -> Result<()> {
+    /// Gives a queue pair the state and attributes that the kernel has approved. `path` is called
+    /// only for the move to RTR.
+    pub(crate) fn modify_qp(
+        &self,
+        qpn: u32,
+        next: &QueryQpResp,
+        path: impl FnOnce() -> Result<Path>,
+    ) -> Result<()> {
         let mut nic = self.device.lock();
         let state = nic.status(qpn).map_err(|_| EINVAL)?.state;
         let grants = |right| next.qp_access_flags & right != 0;
@@ -181,7 +193,7 @@ impl<R: Rings> Nic<R> {
             (_, qp_state::ERR) => nic.fail(qpn).map(|()| nic.host_mut().failed(qpn)),
             (QpState::Idle, qp_state::INIT) => Ok(()),
             (QpState::Idle, qp_state::RTR) => {
-                return nic.connect(qpn, self.path(port, next)?, receiving).map_err(|error| {
+                return nic.connect(qpn, path()?, receiving).map_err(|error| {
                     crate::log!(ERROR, "QP {qpn:#x} cannot be connected: {error}");
                     EADDRNOTAVAIL
                 });
@@ -196,31 +208,6 @@ impl<R: Rings> Nic<R> {
             _ => return Err(EINVAL),
         };
         done.map_err(|_| EINVAL)
-    }
-
-    fn path(&self, port: &Port, qp: &QueryQpResp) -> Result<Path> {
-        let (av, mtu) = (&qp.dest, Mtu::from_code(qp.path_mtu).ok_or(EINVAL)?);
-        if !port.is_roce() {
-            ensure(av.dlid != 0, EINVAL)?;
-            let subnet =
-                self.gids().first().map_or(Ipv4Addr::LOCALHOST.to_ipv6_mapped(), |it| it.gid);
-            // No queue pair has the number 0 here, so the peer drops every packet.
-            let dest_qp = if port.names_no_port(av) { 0 } else { qp.dest_qp_num };
-            let pkey = port.pkey(qp.pkey_index.into());
-            return Ok(Path { pkey, ..Path::new(subnet, subnet, av.dlid, dest_qp, mtu) });
-        }
-        let Some(source) = port.source(av) else {
-            crate::log!(ERROR, "GID {} is RoCE v1, and the model speaks only v2", av.sgid_index);
-            return Err(EOPNOTSUPP);
-        };
-        let peer = Ipv6Addr::from(av.dgid);
-        let port = address::spelt(peer).unwrap_or(if self.ignores_lids { 0 } else { av.dlid });
-        Ok(Path {
-            ifindex: source.ifindex,
-            source_port: source_port(av.flow_label),
-            traffic_class: av.traffic_class,
-            ..Path::new(source.gid, peer, port, qp.dest_qp_num, mtu)
-        })
     }
 
     /// Passes a doorbell to a completion queue.
@@ -260,10 +247,4 @@ impl<R: Rings> Nic<R> {
         }
         nic.doorbell(qpn);
     }
-}
-
-/// As `rdma_flow_label_to_udp_sport`. Without a label any port will do, and ours costs no socket.
-fn source_port(flow_label: u32) -> Option<u16> {
-    let label = flow_label & 0xf_ffff;
-    (label != 0).then_some(0xc000 | (label & 0x3fff ^ label >> 14) as u16)
 }

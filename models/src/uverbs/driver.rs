@@ -7,8 +7,8 @@ use bellpull_hw_specs::uverbs::{QpCap, QueryDeviceResp, QueryQpResp};
 use bellpull_providers::seam::Protection;
 use nix::errno::Errno::EOPNOTSUPP;
 
-use super::{Bundle, File, Port, Source, Spec, Udata};
-use crate::nic::{Nic, Rings, SharedQueue};
+use super::{Bundle, File, Port, Spec, Udata};
+use crate::nic::{EventSink, Nic, Rings, SharedQueue};
 use crate::quota::{Allocation, Counted};
 use crate::user::Result;
 
@@ -118,7 +118,7 @@ pub(crate) struct SrqInit {
     pub(crate) pdn: u32,
     pub(crate) max_wr: u32,
     pub(crate) max_sge: u32,
-    pub(crate) events: Arc<Source>,
+    pub(crate) events: Arc<dyn EventSink>,
 }
 
 /// The core's part of a new completion queue.
@@ -127,6 +127,6 @@ pub(crate) struct CqInit {
     pub(crate) cqn: u32,
     pub(crate) cqe: u32,
     pub(crate) flags: u32,
-    pub(crate) channel: Arc<Source>,
-    pub(crate) events: Arc<Source>,
+    pub(crate) channel: Arc<dyn EventSink>,
+    pub(crate) events: Arc<dyn EventSink>,
 }

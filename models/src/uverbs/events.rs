@@ -15,6 +15,7 @@ use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use zerocopy::IntoBytes;
 
 use crate::lock;
+use crate::nic::EventSink;
 use crate::user::{Caller, Result, errno_of};
 
 /// No pipe holds more records than this: sixteen pages of 64 KiB, at eight bytes each.
@@ -133,11 +134,22 @@ impl Queue {
 
 /// One object's way to an event file. Without a file, its events go nowhere.
 #[derive(Debug)]
-pub(crate) struct Source {
+pub(super) struct Source {
     id: u64,
     queue: Option<Arc<Queue>>,
     user_handle: u64,
     raised: AtomicU32,
+}
+
+impl EventSink for Source {
+    fn notify(&self) {
+        self.write(CompEventDesc { cq_handle: self.user_handle }.as_bytes());
+    }
+
+    fn raise(&self, event_type: u32) {
+        let record = AsyncEventDesc { element: self.user_handle, event_type, reserved: 0 };
+        self.write(record.as_bytes());
+    }
 }
 
 impl Source {
@@ -145,17 +157,6 @@ impl Source {
         static NEXT: AtomicU64 = AtomicU64::new(0);
         let id = NEXT.fetch_add(1, Relaxed);
         Arc::new(Self { id, queue, user_handle, raised: AtomicU32::new(0) })
-    }
-
-    /// Says on a completion channel that the queue has something new.
-    pub(crate) fn notify(&self) {
-        self.write(CompEventDesc { cq_handle: self.user_handle }.as_bytes());
-    }
-
-    /// Raises an asynchronous event.
-    pub(crate) fn raise(&self, event_type: u32) {
-        let record = AsyncEventDesc { element: self.user_handle, event_type, reserved: 0 };
-        self.write(record.as_bytes());
     }
 
     fn write(&self, record: &[u8]) {

@@ -11,6 +11,7 @@ mod faults;
 mod file;
 mod memory;
 mod methods;
+mod path;
 mod port;
 mod session;
 mod transition;
@@ -27,7 +28,6 @@ use nix::sys::memfd::{MFdFlags, memfd_create};
 
 pub(crate) use self::bundle::{Bundle, Spec, Udata, cleared};
 pub(crate) use self::driver::{CqInit, Driver, Method, SrqInit, Store};
-pub(crate) use self::events::Source;
 use self::faults::Health;
 pub(crate) use self::file::File;
 pub(crate) use self::port::{PORT_NUMBER, Port};

@@ -5,7 +5,7 @@
 
 use bellpull_hw_specs::bnxt::{CQE_PHASE, CqBase, DB_EPOCH};
 
-use crate::decode::Format;
+use crate::format::Format;
 use crate::provider::RingCursor;
 
 pub(super) struct Cursor {

@@ -4,8 +4,8 @@ use bellpull_hw_specs::bnxt::{DB_EPOCH, HEADER_SLOTS, RecvHdr, SLOT, Sge, wqe_ty
 
 use super::send_queue::write_segments;
 use super::shape::ReceiveShape;
-use crate::decode::Format;
 use crate::dump::Dump;
+use crate::format::Format;
 use crate::pages::Pages;
 use crate::provider::RingCursor;
 use crate::verbs::Data;

@@ -10,8 +10,8 @@ use bellpull_hw_specs::bnxt::{DB_EPOCH, HEADER_SLOTS, SLOT, Sge, wqe_flag, wqe_t
 
 use super::shape::{LONGEST_WQE, SendShape};
 use super::table::Table;
-use crate::decode::Format;
 use crate::dump::Dump;
+use crate::format::Format;
 use crate::pages::Pages;
 use crate::provider::{RingCursor, Wqe};
 use crate::short::copy_short;

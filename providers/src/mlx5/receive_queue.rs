@@ -4,8 +4,8 @@ use bellpull_hw_specs::mlx5::{DataSeg, INVALID_LKEY, RCV_DBR, SEGMENT, SEND_WQE_
 
 use super::doorbell::{get_record, set_record};
 use super::send_queue::data_segment;
-use crate::decode::Format;
 use crate::dump::Dump;
+use crate::format::Format;
 use crate::mmio::barrier;
 use crate::pages::Pages;
 use crate::provider::RingCursor;

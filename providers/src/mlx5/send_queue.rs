@@ -27,8 +27,8 @@ use bellpull_hw_specs::mlx5::{
 };
 
 use super::doorbell::{Uar, get_record, set_record};
-use crate::decode::Format;
 use crate::dump::Dump;
+use crate::format::Format;
 use crate::mmio::barrier;
 use crate::pages::Pages;
 use crate::provider::{RingCursor, Wqe};

@@ -82,14 +82,14 @@ pub(crate) struct Cq {
     context: Arc<Context>,
     pub(super) handle: Handle,
     /// The device's count, when it was last asked for.
-    strides: u32,
+    busy_steps: u32,
 }
 
 impl Cq {
     pub(super) fn create(context: &Arc<Context>, id: CqId, depth: u32) -> Result<Self> {
         let completions = Arc::new(Completions::new(id, depth)?);
         let handle = context.lock()?.host_mut().cqs.insert(id) as Handle;
-        Ok(Self { completions, context: context.clone(), handle, strides: 0 })
+        Ok(Self { completions, context: context.clone(), handle, busy_steps: 0 })
     }
 }
 
@@ -115,9 +115,9 @@ impl CompletionRing for Cq {
         })
     }
 
-    fn is_stirring(&mut self) -> bool {
-        let strides = self.context.device.strides();
-        std::mem::replace(&mut self.strides, strides) != strides
+    fn moved_packets(&mut self) -> bool {
+        let busy_steps = self.context.device.busy_steps();
+        std::mem::replace(&mut self.busy_steps, busy_steps) != busy_steps
     }
 
     fn arm(&mut self, solicited_only: bool) -> Result<()> {

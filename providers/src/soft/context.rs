@@ -12,8 +12,8 @@ use super::Cq;
 use super::doorbell::Doorbells;
 use super::events::Events;
 use super::host::Host;
-use super::keys::Registration;
 use crate::dispatch::AnyCompletionRing;
+use crate::internal::DeviceOptionsExt;
 use crate::provider::{Control, Handle, Memory, MrKeys, Opened, Path, Provider};
 use crate::verbs::{
     Access, Atomicity, Capabilities, CqId, Device, DeviceEvent, DeviceKind, DeviceOptions,
@@ -150,7 +150,7 @@ impl Control for Context {
         let Memory::Host { address, len } = memory else {
             return Err(error!(Unsupported, "soft cannot reach a dma-buf; that takes a NIC"));
         };
-        let registration = Registration {
+        let registration = roce::Mr {
             domain: pd,
             base: address,
             iova,
@@ -161,13 +161,13 @@ impl Control for Context {
         let mut nic = self.lock()?;
         // SAFETY: the caller keeps the memory mapped until it is deregistered. The verbs layer
         // lends no reference to a region, nor to a buffer while a request holds it.
-        let key = unsafe { nic.host_mut().keys.insert(registration) }
+        let key = unsafe { nic.host_mut().mrs.insert(registration) }
             .map_err(|cause| Error::os("choose a key", cause))?;
         Ok(MrKeys { handle: key, lkey: key, rkey: key })
     }
 
     fn deregister(&self, key: Handle) -> Result<()> {
-        self.destroy(|nic| nic.host_mut().keys.remove(key).map(drop).ok_or_else(gone))
+        self.destroy(|nic| nic.host_mut().mrs.remove(key).map(drop).ok_or_else(gone))
     }
 
     fn init_qp(&self, qp: Handle, _port: u8, _partition_index: u16, access: Access) -> Result<()> {

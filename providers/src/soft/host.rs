@@ -3,15 +3,14 @@
 use std::sync::Arc;
 
 use bellpull_roce::{
-    self as roce, Atomic, Denied, Notice, Place, Received, RecvCompletion, RecvWqe, Rights,
-    SendCompletion, SendWqe, Start,
+    self as roce, Atomic, Denied, DmaTarget, MrTable, Notice, Received, RecvCompletion, RecvWqe,
+    Rights, SendCompletion, SendWqe, Start,
 };
 use slab::Slab;
 
 use super::completion_queue::Completions;
 use super::doorbell::Doorbells;
 use super::events::Events;
-use super::keys::Keys;
 use super::queues::Rings;
 use crate::provider::{Cqe, CqeKind, Handle, Queue};
 use crate::verbs::{CqId, DeviceEvent, QpId, Status};
@@ -22,7 +21,7 @@ pub(super) struct Host {
     pub qps: Slab<Qp>,
     pub cqs: Slab<CqId>,
     pub domains: Slab<()>,
-    pub keys: Keys,
+    pub mrs: MrTable,
     /// The numbers of the queue pairs whose completion queue has overrun, to be failed.
     doomed: Vec<u32>,
     doorbells: Arc<Doorbells>,
@@ -44,8 +43,8 @@ pub(super) struct Qp {
 
 impl Host {
     pub fn new(doorbells: Arc<Doorbells>, events: Arc<Events>) -> Self {
-        let (qps, cqs, domains, keys, doomed) = Default::default();
-        Self { qps, cqs, domains, keys, doomed, doorbells, events }
+        let (qps, cqs, domains, mrs, doomed) = Default::default();
+        Self { qps, cqs, domains, mrs, doomed, doorbells, events }
     }
 
     /// The transport names only queue pairs that exist: both forget one under the same lock.
@@ -109,23 +108,23 @@ impl roce::Host for Host {
     }
 
     #[inline]
-    fn check(&mut self, qp: Handle, place: Place, len: u32) -> Result<(), Denied> {
-        self.keys.check(self.qp(qp).domain, place, len)
+    fn check(&mut self, qp: Handle, target: DmaTarget, len: u32) -> Result<(), Denied> {
+        self.mrs.check(self.qp(qp).domain, target, len)
     }
 
     #[inline]
-    fn read(&mut self, qp: Handle, place: Place, to: &mut [u8]) -> Result<(), Denied> {
-        self.keys.read(self.qp(qp).domain, place, to)
+    fn read(&mut self, qp: Handle, target: DmaTarget, to: &mut [u8]) -> Result<(), Denied> {
+        self.mrs.read(self.qp(qp).domain, target, to)
     }
 
     #[inline]
-    fn write(&mut self, qp: Handle, place: Place, from: &[u8]) -> Result<(), Denied> {
-        self.keys.write(self.qp(qp).domain, place, from)
+    fn write(&mut self, qp: Handle, target: DmaTarget, from: &[u8]) -> Result<(), Denied> {
+        self.mrs.write(self.qp(qp).domain, target, from)
     }
 
     #[inline]
-    fn atomic(&mut self, qp: Handle, place: Place, atomic: Atomic) -> Result<u64, Denied> {
-        self.keys.atomic(self.qp(qp).domain, place, atomic)
+    fn atomic(&mut self, qp: Handle, target: DmaTarget, atomic: Atomic) -> Result<u64, Denied> {
+        self.mrs.atomic(self.qp(qp).domain, target, atomic)
     }
 
     fn event(&mut self, qp: Handle, event: roce::Event) {

@@ -10,7 +10,6 @@ mod events;
 mod host;
 #[cfg(all(test, loom))]
 mod interleavings;
-pub mod keys;
 mod queues;
 mod receive_queue;
 mod ring;

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use bellpull_base::error;
-use bellpull_roce::{QpConfig, Rights, Train};
+use bellpull_roce::{GsoBatch, QpConfig, Rights};
 
 use super::completion_queue::Completions;
 use super::context::{Context, MAX_QUEUE_PAIRS};
@@ -104,7 +104,7 @@ impl WorkQueues for Queues {
         let written = self.send_head.wrapping_sub(self.rung_at);
         self.rung_at = self.send_head;
         self.unheard = written + if self.ring() { 0 } else { self.unheard };
-        if self.unheard as usize >= Train::MAX_PACKETS {
+        if self.unheard as usize >= GsoBatch::MAX_PACKETS {
             self.unheard = 0;
             self.context.device.poll();
         }

@@ -178,8 +178,8 @@ impl CompletionRing for Cq {
         self.taken(cqe)
     }
 
-    fn is_stirring(&mut self) -> bool {
-        self.inner.is_stirring()
+    fn moved_packets(&mut self) -> bool {
+        self.inner.moved_packets()
     }
 
     fn arm(&mut self, solicited_only: bool) -> Result<()> {

@@ -16,7 +16,7 @@ use crate::seam::Kernel;
 const CC_DMA_BOUNCE: u64 = 1 << 41;
 
 /// Fails if the kernel says that it bounces this device's DMA. `kernel` must have a context.
-pub(super) fn rule_out(kernel: &dyn Kernel, driver_id: u32) -> Result<()> {
+pub(crate) fn rule_out(kernel: &dyn Kernel, driver_id: u32) -> Result<()> {
     let (request, mut reply) = (ExQueryDevice::default(), ExQueryDeviceResp::default());
     let command = cmd::FLAG_EXTENDED | cmd::QUERY_DEVICE;
     let call = Call::command(command, request.as_bytes(), reply.as_mut_bytes());

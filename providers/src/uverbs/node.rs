@@ -13,7 +13,7 @@ use crate::seam::{Kernel, Observer, Protection};
 
 /// An open `/dev/infiniband/uverbsN`.
 #[derive(Debug)]
-pub(super) struct Node {
+pub(crate) struct Node {
     pub file: File,
     /// The device's directory under `class/infiniband`.
     pub sysfs: PathBuf,

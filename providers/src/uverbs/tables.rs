@@ -106,7 +106,7 @@ impl Context {
     }
 }
 
-/// Internal: a filled entry of a port's GID table, and the name of its interface. `read` gives the
+/// A filled entry of a port's GID table, and the name of its interface. `read` gives the
 /// text of a file in the port's directory of sysfs.
 pub fn gid_in_sysfs(
     read: impl Fn(&str) -> Option<String>,

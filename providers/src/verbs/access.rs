@@ -7,19 +7,25 @@ use std::ops::BitOr;
 ///
 /// The owner's queue pairs can always read and write it.
 #[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
+#[doc(alias = "ibv_access_flags")]
 pub struct Access(u32);
 
 impl Access {
     /// No remote right.
+    #[doc(alias = "IBV_ACCESS_LOCAL_WRITE")]
     pub const NONE: Self = Self(0);
     /// Peers may write.
+    #[doc(alias = "IBV_ACCESS_REMOTE_WRITE")]
     pub const WRITE: Self = Self(1 << 1);
     /// Peers may read.
+    #[doc(alias = "IBV_ACCESS_REMOTE_READ")]
     pub const READ: Self = Self(1 << 2);
     /// Peers may fetch-add and compare-and-swap.
+    #[doc(alias = "IBV_ACCESS_REMOTE_ATOMIC")]
     pub const ATOMIC: Self = Self(1 << 3);
     /// Lets the NIC place writes out of order, which is faster on some hosts. A flag written after
     /// its data may then be seen first.
+    #[doc(alias = "IBV_ACCESS_RELAXED_ORDERING")]
     pub const RELAXED_ORDERING: Self = Self(1 << 20);
 
     /// The three remote rights.

@@ -6,10 +6,10 @@ use std::ops::{Deref, DerefMut, RangeBounds};
 use std::sync::Arc;
 
 use bellpull_base::error;
+use bellpull_base::range::select;
 use crossbeam_queue::ArrayQueue;
 
 use super::keepalive::UsedBy;
-use super::region::select;
 use super::registration::Mr;
 use super::{Access, ProtectionDomain, Region, Sge, Source};
 use crate::Result;
@@ -18,7 +18,7 @@ use crate::provider::Memory;
 /// Buffers start on cache lines of their own.
 const ALIGNMENT: usize = 64;
 
-/// Equal buffers carved from one registration. Clones share them.
+/// Equal buffers carved from one MR. Clones share them.
 #[derive(Clone, Debug)]
 pub struct BufferPool(Arc<Pool>);
 
@@ -142,7 +142,8 @@ impl DerefMut for Buffer {
 }
 
 impl Drop for Buffer {
-    // If the call took the buffer's address, a completion that holds one would have to be in memory.
+    // The chunk is passed by value. If the call took the buffer's address, a completion that holds
+    // a buffer could not stay in registers.
     #[inline(always)]
     fn drop(&mut self) {
         // SAFETY: the field is not used again.

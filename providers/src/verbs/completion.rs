@@ -1,4 +1,4 @@
-//! How requests end.
+//! Work completions: how requests end.
 
 use std::fmt;
 
@@ -7,21 +7,26 @@ use bellpull_hw_specs::uverbs::wc_status;
 use super::{Buffer, Connection, QpId};
 use crate::{Error, ErrorKind};
 
-/// The end of one request.
+/// A work completion: the end of one request.
 #[derive(Debug)]
 #[non_exhaustive]
+#[doc(alias("ibv_wc", "CQE"))]
 pub struct Completion {
-    /// The id that the request was given.
+    /// The wr_id that the request was given.
+    #[doc(alias = "wr_id")]
     pub id: u64,
     /// The queue pair on which it ended.
     pub queue_pair: QpId,
-    /// What it was. Unlike in verbs, this is valid whatever the status.
+    /// What the request was. Unlike the opcode of an `ibv_wc`, this is valid whatever the status.
+    #[doc(alias = "opcode")]
     pub operation: Operation,
     /// How it ended. After a failure, see [`QueuePair::failure`](super::QueuePair::failure).
     pub status: Status,
     /// The bytes that a successful request moved, and otherwise 0.
+    #[doc(alias = "byte_len")]
     pub len: u32,
     /// The immediate that came with a receive.
+    #[doc(alias = "imm_data")]
     pub immediate: Option<u32>,
     /// The buffer that the request held, with its length unchanged.
     pub buffer: Option<Buffer>,
@@ -31,24 +36,32 @@ pub struct Completion {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 #[repr(u8)]
+#[doc(alias("ibv_wc_opcode", "ibv_wr_opcode"))]
 pub enum Operation {
     /// An RDMA write.
+    #[doc(alias = "IBV_WC_RDMA_WRITE")]
     Write,
     /// An RDMA write that also completes a receive.
     WriteWithImmediate,
     /// An RDMA read.
+    #[doc(alias = "IBV_WC_RDMA_READ")]
     Read,
     /// A send.
+    #[doc(alias = "IBV_WC_SEND")]
     Send,
     /// A send with an immediate.
     SendWithImmediate,
     /// An atomic addition.
+    #[doc(alias = "IBV_WC_FETCH_ADD")]
     FetchAdd,
     /// An atomic compare-and-swap.
+    #[doc(alias = "IBV_WC_COMP_SWAP")]
     CompareSwap,
     /// A receive. If it succeeded, a send filled it.
+    #[doc(alias = "IBV_WC_RECV")]
     Receive,
     /// A receive that a write with immediate used up. Its memory is untouched.
+    #[doc(alias = "IBV_WC_RECV_RDMA_WITH_IMM")]
     ReceiveWrite,
 }
 
@@ -56,33 +69,47 @@ pub enum Operation {
 /// has failed for good.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
+#[doc(alias = "ibv_wc_status")]
 pub enum Status {
     /// It was done. For a write or a send, the far device has acknowledged it.
+    #[doc(alias = "IBV_WC_SUCCESS")]
     Success,
     /// A message was longer than its receive, or than the port allows.
+    #[doc(alias = "IBV_WC_LOC_LEN_ERR")]
     LocalLength,
     /// The device could not make sense of the request.
+    #[doc(alias = "IBV_WC_LOC_QP_OP_ERR")]
     LocalOperation,
-    /// A local key was wrong, revoked, or did not cover the memory. The request may still have been
-    /// applied: a NIC can look at an atomic's local key only when the result comes back.
+    /// An lkey was wrong, was revoked, or did not cover the memory. The request may still have been
+    /// applied: a NIC may look at an atomic's lkey only when the result comes back.
+    #[doc(alias = "IBV_WC_LOC_PROT_ERR")]
     LocalProtection,
     /// The queue pair failed or was destroyed first. The request may or may not have been applied.
+    #[doc(alias = "IBV_WC_WR_FLUSH_ERR")]
     Flushed,
     /// The peer answered with the wrong kind of packet.
+    #[doc(alias = "IBV_WC_BAD_RESP_ERR")]
     BadResponse,
-    /// The write with immediate that used this receive had a bad key.
+    /// The write with immediate that used this receive had a bad rkey.
+    #[doc(alias = "IBV_WC_LOC_ACCESS_ERR")]
     LocalAccess,
     /// The peer cannot serve such a request.
+    #[doc(alias = "IBV_WC_REM_INV_REQ_ERR")]
     RemoteInvalidRequest,
-    /// The peer's device refused the key, the range or the right.
+    /// The peer's device refused the rkey, the range or the right.
+    #[doc(alias = "IBV_WC_REM_ACCESS_ERR")]
     RemoteAccess,
     /// The peer's device failed while it served the request.
+    #[doc(alias = "IBV_WC_REM_OP_ERR")]
     RemoteOperation,
     /// The peer never acknowledged. The request may or may not have been applied.
+    #[doc(alias = "IBV_WC_RETRY_EXC_ERR")]
     RetriesExceeded,
     /// The peer had no receive posted for too long.
+    #[doc(alias = "IBV_WC_RNR_RETRY_EXC_ERR")]
     RnrRetriesExceeded,
     /// Any other failure.
+    #[doc(alias("IBV_WC_FATAL_ERR", "IBV_WC_GENERAL_ERR"))]
     Fatal,
 }
 
@@ -138,13 +165,14 @@ impl fmt::Display for Status {
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub struct Failure {
-    /// The request's id.
+    /// The request's wr_id.
     pub id: u64,
     /// What it was.
     pub operation: Operation,
     /// How it ended.
     pub status: Status,
     /// The vendor's own code, for a bug report.
+    #[doc(alias = "vendor_err")]
     pub vendor_error: u32,
     /// Whether any request had succeeded before.
     pub ever_worked: bool,
@@ -175,7 +203,7 @@ impl fmt::Display for Failure {
             Status::RemoteInvalidRequest => {
                 "; check that the peer's receive is long enough, and that it serves this operation"
             }
-            // This is all that rxe says of either.
+            // rxe reports both causes with this one status.
             Status::RemoteOperation => {
                 "; check that the peer's receive is long enough, and still registered"
             }

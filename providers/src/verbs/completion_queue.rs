@@ -142,6 +142,11 @@ impl CompletionQueue {
         Ok(dump.0)
     }
 
+    #[doc(hidden)]
+    pub fn is_stirring(&mut self) -> bool {
+        self.moved_packets()
+    }
+
     #[cfg(fuzzing)]
     pub(crate) fn cursor(&self) -> Option<crate::provider::RingCursor> {
         self.ring.cursor()
@@ -152,7 +157,7 @@ impl CompletionQueue {
     /// the queue pair remains.
     #[doc(alias = "ibv_destroy_qp")]
     pub fn destroy_qp(&mut self, id: QpId) -> Result<()> {
-        self.qp(id)?.0.breaker.destroy_qp()?;
+        self.qp(id)?.0.abort_handle.destroy_qp()?;
         // The handle may already name another thread's queue pair, and must not be used again.
         self.qp(id)?.0.stopped = true;
 
@@ -225,15 +230,20 @@ impl CompletionQueue {
         Ok(())
     }
 
-    /// Internal: whether a software device has moved packets since this was last asked. A
-    /// poller that slept now would only pass that work to another thread.
-    #[doc(hidden)]
-    pub fn is_stirring(&mut self) -> bool {
-        self.ring.is_stirring()
+    /// Whether `soft` has sent or received packets since the last call. Other devices always return
+    /// false.
+    ///
+    /// A poll of `soft` does the device's work. So while this is true, a loop that finds no
+    /// completion should go on polling: if it slept, the work would only pass to another thread.
+    pub fn moved_packets(&mut self) -> bool {
+        self.ring.moved_packets()
     }
 
-    /// Internal: frees the memory that was dropped in flight, if its requests have been polled.
-    #[doc(hidden)]
+    /// Frees each [`Registration`](super::Registration) and [`FrozenBuffer`](super::FrozenBuffer)
+    /// that was dropped while requests used it, if those requests have since been polled.
+    ///
+    /// [`wait`](Self::wait) and [`arm`](Self::arm) do this themselves. A loop that only calls
+    /// [`poll`](Self::poll) should call it now and then.
     #[inline]
     pub fn free_dropped_memory(&self) {
         self.domains.iter().for_each(|domain| domain.0.deferred_free.sweep_after_polling());
@@ -430,10 +440,10 @@ mod tests {
     use proptest::prelude::*;
     use proptest::test_runner::RngSeed;
 
-    use super::super::{DeviceOptions, Progress, Request, open_device};
+    use super::super::{DeviceOptions, Progress, Request};
     use super::*;
-    use crate::ErrorKind;
     use crate::provider::Queue;
+    use crate::{ErrorKind, open_device};
 
     /// A queue pair whose peer is not connected, so that the device completes nothing by itself.
     fn unanswered() -> Result<(ProtectionDomain, CompletionQueue, QpId)> {

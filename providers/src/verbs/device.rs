@@ -13,12 +13,13 @@ use super::{
     Capabilities, CompletionQueue, CqOptions, DeviceEvent, DeviceKind, DeviceOptions, Fault,
     GidEntry, PathSettings, Port, ProtectionDomain, interfaces,
 };
+use crate::listing::Listing;
 use crate::provider::{Control, Opened, Provider};
-use crate::uverbs::listing::Listing;
 use crate::{Error, Result};
 
 /// An open RDMA device. Clones share it, and it closes when they and all its objects are gone.
 #[derive(Clone)]
+#[doc(alias("ibv_context", "HCA"))]
 pub struct Device(Arc<Inner>);
 
 struct Inner {
@@ -28,7 +29,7 @@ struct Inner {
     path: PathSettings,
     host: u64,
     incarnation: u64,
-    /// Only the kernel's devices have one.
+    /// Its entry in sysfs, which only the kernel's devices have.
     listing: Option<Listing>,
     /// Whether its events have told of its failure or removal.
     failed: AtomicBool,
@@ -66,21 +67,24 @@ impl Device {
     }
 
     /// Its name, such as `mlx5_0`.
+    #[doc(alias = "ibv_get_device_name")]
     pub fn name(&self) -> &str {
         &self.0.name
     }
 
-    /// What does its work.
+    /// Whether it is a NIC, rxe, `soft` or a model.
     pub fn kind(&self) -> DeviceKind {
         self.0.kind
     }
 
     /// What it can do.
+    #[doc(alias = "ibv_query_device")]
     pub fn capabilities(&self) -> &Capabilities {
         &self.0.opened.capabilities
     }
 
     /// The present state of a port. Ports are numbered from 1.
+    #[doc(alias = "ibv_query_port")]
     pub fn port(&self, number: u8) -> Result<Port> {
         let number = self.check_port(number)?;
         self.failure().map_or_else(|| self.control().port(number), Err)
@@ -88,23 +92,27 @@ impl Device {
 
     /// The filled entries of a port's GID table. On RoCE, containers that share a NIC share its
     /// table, and these are the entries of the calling thread's network namespace.
+    #[doc(alias("ibv_query_gid", "ibv_query_gid_table"))]
     pub fn gids(&self, port: u8) -> Result<Vec<GidEntry>> {
         let table = GidTable::read(self, self.check_port(port)?)?;
         Ok(table.own.iter().map(|own| own.entry).collect())
     }
 
     /// Creates a protection domain.
+    #[doc(alias = "ibv_alloc_pd")]
     pub fn create_pd(&self) -> Result<ProtectionDomain> {
         ProtectionDomain::new(self).map_err(|error| error.about(self.name()))
     }
 
     /// Creates a completion queue.
+    #[doc(alias = "ibv_create_cq")]
     pub fn create_cq(&self, options: &CqOptions) -> Result<CompletionQueue> {
         CompletionQueue::new(self, options).map_err(|error| error.about(self.name()))
     }
 
     /// Takes the next event, without waiting. The device's descriptor is readable while there may
     /// be one. Removal and overruns show only here, so a long wait should look now and then.
+    #[doc(alias = "ibv_get_async_event")]
     pub fn next_event(&self) -> Result<Option<DeviceEvent>> {
         let event = self.control().next_event();
         if matches!(event, Ok(Some(DeviceEvent::DeviceFailed)) | Err(_)) {
@@ -129,13 +137,22 @@ impl Device {
         self.control().progress();
     }
 
-    /// Internal: why it will never work again, if it was removed or has failed. That is known
-    /// from its events, so somebody must be reading them, or else from sysfs.
-    #[doc(hidden)]
+    /// Why the device will never work again, if it was removed or has failed.
+    ///
+    /// On most devices this is known only once [`next_event`](Self::next_event) has returned
+    /// [`DeviceEvent::DeviceFailed`] to some thread. rxe sends no such event, and is asked
+    /// directly.
     pub fn failure(&self) -> Option<Error> {
         let failed =
             self.0.failed.load(Acquire) || self.listing().is_some_and(Listing::is_withdrawn);
         failed.then(|| error!(DeviceFailed, "{} has failed or was removed", self.name()))
+    }
+
+    /// The settings that a queue pair gets if it asks for `settings`: each that is `None` is taken
+    /// from the device's options, or else from the environment. One that is still `None` will have
+    /// its default.
+    pub fn fill_path_settings(&self, settings: &PathSettings) -> PathSettings {
+        settings.or(&self.0.path)
     }
 
     pub(super) fn listing(&self) -> Option<&Listing> {

@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use bellpull_base::{error, os, text};
 
 use super::PathSettings;
-use crate::{Result, trace};
+use crate::Result;
 
 /// Which device to open, and how.
 #[derive(Clone, Debug, Default)]
@@ -37,15 +37,14 @@ pub struct DeviceOptions {
     pub model: Option<String>,
     /// Settings for queue pairs that leave them unset. The environment fills the rest.
     pub path_settings: PathSettings,
-    /// Internal: what `BELLPULL_BRING_UP` sets.
-    #[doc(hidden)]
-    pub bring_up: Option<BringUp>,
+    /// What `BELLPULL_BRING_UP` sets.
+    pub(crate) bring_up: Option<BringUp>,
     /// Whether an mlx5 may push requests through write-combining memory, or else
     /// `BELLPULL_BLUEFLAME`. It may by default; turn it off where such stores go astray.
     pub blueflame: Option<bool>,
 }
 
-/// Internal: a known chip that an unknown one is taken to be like, for trying new hardware.
+/// A known chip that an unknown one is taken to be like, for trying new hardware.
 ///
 /// It is a guess, and logged as one. If it is wrong, the NIC may hang or corrupt memory. It has no
 /// effect on a chip that is known.
@@ -91,12 +90,6 @@ impl DeviceOptions {
     /// The default options for the device called `name`.
     pub fn named(name: impl Into<String>) -> Self {
         Self { name: Some(name.into()), ..Self::default() }
-    }
-
-    /// Internal: creates the file for [`capture`](Self::capture), and returns its name.
-    #[doc(hidden)]
-    pub fn claim_capture(&self) -> Result<Option<PathBuf>> {
-        self.capture.as_deref().map(trace::claim_capture).transpose()
     }
 
     /// These options, with the environment's values where they have none.

@@ -6,18 +6,19 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use bellpull_base::log;
+use bellpull_base::range::select;
 
 use super::iova::Iovas;
 use super::keepalive::DeferredFree;
-use super::region::select;
 use super::registration::Mr;
 use super::{Access, BufferPool, Device, DeviceKind, DmaBuf, Region, Registration};
 use crate::Result;
 use crate::provider::{Handle, Memory};
 
-/// A set of queue pairs and registrations that may be used together. A peer can use a key only
-/// through a queue pair of the key's domain. Clones are the same domain.
+/// A protection domain (PD): a set of queue pairs and MRs that may be used together. A peer can use
+/// an rkey only through a queue pair of the MR's own domain. Clones are the same domain.
 #[derive(Clone, Debug)]
+#[doc(alias("ibv_pd", "PD"))]
 pub struct ProtectionDomain(pub(super) Arc<Domain>);
 
 #[derive(Debug)]
@@ -53,11 +54,14 @@ impl ProtectionDomain {
         &self.0.device
     }
 
-    /// Registers a range of a region, which a NIC pins. Local requests may then use it, and peers
-    /// may do what `access` allows. With [`Access::ATOMIC`] the range must be whole aligned words.
+    /// Registers a range of a region as an MR, whose pages a NIC pins. Local requests may then use
+    /// the range, and peers may do what `access` allows. With [`Access::ATOMIC`] the range must be
+    /// whole aligned words.
     ///
-    /// Some NICs register memory only with [`Access::RELAXED_ORDERING`]. It is added unasked where
-    /// nobody can tell, and must be asked for with [`Access::WRITE`].
+    /// Some NICs register memory only with [`Access::RELAXED_ORDERING`]. On those, the flag is
+    /// added to an MR that peers cannot write, where it changes nothing that a program can see.
+    /// With [`Access::WRITE`] the caller must pass it.
+    #[doc(alias = "ibv_reg_mr")]
     pub fn register(
         &self,
         region: &Region,
@@ -72,6 +76,7 @@ impl ProtectionDomain {
     }
 
     /// Registers a range of a dma-buf. rxe and `soft` cannot.
+    #[doc(alias = "ibv_reg_dmabuf_mr")]
     pub fn register_dma_buf(
         &self,
         dma_buf: &DmaBuf,

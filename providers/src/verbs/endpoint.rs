@@ -20,14 +20,17 @@ pub(super) const MAX_ROUTE_MTUS: usize = 64;
 #[non_exhaustive]
 pub struct Endpoint {
     /// The queue pair's 24-bit number.
+    #[doc(alias("qp_num", "dest_qp_num", "QPN"))]
     pub number: u32,
     /// The 24-bit sequence number of its first packet.
+    #[doc(alias("sq_psn", "rq_psn"))]
     pub psn: u32,
     /// The kind of network.
     pub link_layer: LinkLayer,
     /// As [`Port::lid`](super::Port::lid).
     pub lid: u16,
     /// How many reads and atomics it serves at once.
+    #[doc(alias = "max_dest_rd_atomic")]
     pub read_depth: u8,
     /// The addresses at which it can be reached. At most 255 are packed.
     pub addresses: Vec<EndpointAddress>,
@@ -91,9 +94,11 @@ impl Endpoint {
         }
     }
 
-    /// Internal: how well it suits `other`, or `None` if they cannot connect. More is better: one
-    /// subnet, then a route, then link-local addresses. It is the same from both ends.
-    #[doc(hidden)]
+    /// Ranks the path between two endpoints, for choosing which of several NICs to connect to
+    /// which. `None` means that they cannot connect.
+    ///
+    /// Greater is better: a shared subnet comes first, then a route, then link-local addresses.
+    /// Both ends get the same rank. Only the order of ranks has a meaning.
     pub fn affinity(&self, other: &Self) -> Option<u8> {
         route::choose(self, other).ok().map(|route| route.fit.min(route::Fit::SameSubnet) as u8)
     }

@@ -12,8 +12,8 @@ use crate::dump::Dump;
 use crate::provider::{Queue, WorkQueues};
 
 impl Qp {
-    /// Has the device put it in the error state, unless it is known to have let go already. Once
-    /// this succeeds, the device no longer touches the memory of its requests.
+    /// Moves the queue pair to the error state, unless the device is known to have stopped it
+    /// already.
     pub fn stop(&mut self) -> Result<()> {
         if !self.stopped {
             self.domain.device().control().fail_qp(self.handle)?;
@@ -23,7 +23,8 @@ impl Qp {
         Ok(())
     }
 
-    /// Ends the request that the device reported as failed. `None` if it is not its turn.
+    /// Retires the WR that an error CQE names, and records the queue pair's first cause of failure.
+    /// Returns `None` if the `WrTable` rejects the position.
     pub fn fail(
         &mut self,
         queue: Queue,
@@ -39,7 +40,8 @@ impl Qp {
             Some(failure) => failure.ever_worked,
             None => self.first_failure(queue, position),
         };
-        // The two queues report in any order, so a flush can come before its cause.
+        // The send and receive queues report in any order, so a flush CQE can come before the CQE
+        // of the error that caused it.
         let is_cause = |known: Failure| known.status == Status::Flushed && status != known.status;
         if self.failure.is_none_or(is_cause) {
             let (id, operation, connection) =
@@ -50,8 +52,9 @@ impl Qp {
         Some(ended.into_failure(self.id, status))
     }
 
-    /// Flushes both queues, for a device that does not, or cannot be believed. A buffer must not
-    /// come back while the NIC can still write it, so the kernel is asked first.
+    /// Flushes both queues in software, for a device that writes no flush CQEs or whose CQEs cannot
+    /// be trusted. A buffer must not come back while the NIC can still write it, so the queue pair
+    /// is stopped first.
     pub fn flush(&mut self, into: &mut VecDeque<Result<Completion>>) {
         self.close();
         if let Err(error) = self.stop() {
@@ -80,10 +83,11 @@ impl Qp {
         self.queues.dump(to);
     }
 
-    /// Closes it, and tells whether it had ever worked.
+    /// Stops the queue pair after its first error CQE. Returns whether any WR had succeeded before.
     fn first_failure(&mut self, queue: Queue, position: u32) -> bool {
-        // The device has failed it already. Saying so again makes rxe flush a receive that was
-        // posted after it last looked, and brings the kernel's idea of the state up to date.
+        // The device is in the error state already. Asking for it again makes rxe flush a receive
+        // that was posted after its last flush, and brings the kernel's record of the state up to
+        // date.
         if let Err(error) = self.stop() {
             log!(DEBUG, %error, "cannot confirm that a queue pair has failed");
             self.close();

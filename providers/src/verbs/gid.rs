@@ -5,6 +5,7 @@ use std::net::{IpAddr, Ipv6Addr};
 
 /// A port's 128-bit address. In RoCE v2 it is an IPv6 address, or an IPv4 address mapped into one.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[doc(alias = "ibv_gid")]
 pub struct Gid([u8; 16]);
 
 impl Gid {
@@ -23,9 +24,8 @@ impl Gid {
         (u128::from_be_bytes(self.0) ^ u128::from_be_bytes(other.0)).leading_zeros()
     }
 
-    /// Internal: whether it is an IP address that no router forwards.
-    #[doc(hidden)]
-    pub fn is_link_local(self) -> bool {
+    /// Whether it is an IP address that no router forwards.
+    pub(crate) fn is_link_local(self) -> bool {
         match self.ip() {
             IpAddr::V4(ip) => ip.is_link_local(),
             IpAddr::V6(ip) => ip.is_unicast_link_local(),
@@ -68,6 +68,7 @@ impl fmt::Debug for Gid {
 /// A filled entry of a port's GID table.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
+#[doc(alias = "ibv_gid_entry")]
 pub struct GidEntry {
     /// Its place in the table, which can change when addresses do.
     pub index: u16,
@@ -92,6 +93,7 @@ impl GidEntry {
 /// The protocol that a GID is for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
+#[doc(alias = "ibv_gid_type")]
 pub enum GidKind {
     /// InfiniBand.
     InfiniBand,

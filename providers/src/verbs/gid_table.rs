@@ -33,7 +33,7 @@ impl GidTable {
     pub fn read(device: &Device, port: u8) -> Result<Self> {
         let entries = device.control().gids(port)?;
         let has_interfaces = entries.iter().any(|entry| entry.interface.is_some());
-        // A sandbox can forbid the question. Every entry then counts as this namespace's.
+        // A sandbox can forbid listing the interfaces. Every entry then counts as this namespace's.
         let unknown = |error: &Error| log!(WARN, %error, "cannot tell whose the GIDs are");
         let interfaces =
             has_interfaces.then(Interfaces::read).and_then(|it| it.inspect_err(unknown).ok());

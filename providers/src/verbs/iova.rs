@@ -1,6 +1,6 @@
 //! The addresses by which peers name registered memory.
 //!
-//! An rkey alone does not tell an old MR from a new one: mlx5 gives a freed key, unchanged, to the
+//! An rkey alone does not tell an old MR from a new one: mlx5 gives a freed rkey, unchanged, to the
 //! next registration, and `mmap` gives out a freed address again too. A peer's late write would
 //! then land in somebody else's memory. So each MR with remote rights gets a range of I/O virtual
 //! addresses (iovas) that no other MR of its protection domain ever has, and the device refuses
@@ -27,7 +27,7 @@ pub(super) struct Iovas {
 }
 
 impl Iovas {
-    /// Starts at a random place, so that a key from before a restart misses too.
+    /// Starts at a random place, so that an rkey from before a restart misses too.
     ///
     /// With `may_wrap`, the supply starts over when it is used up. That is for `soft`, which can
     /// register terabytes in no time, and draws each rkey at random.

@@ -6,8 +6,7 @@ mod buffer;
 mod completion;
 mod completion_queue;
 mod device;
-mod device_options;
-mod discovery;
+pub(crate) mod device_options;
 mod dma_buf;
 mod domain;
 mod endpoint;
@@ -22,7 +21,7 @@ mod ip_routes;
 mod keepalive;
 mod partition;
 mod payload;
-mod port_choice;
+pub(crate) mod port_choice;
 mod post;
 mod queue_options;
 mod queue_pair;
@@ -36,14 +35,14 @@ mod wr_table;
 
 pub use access::Access;
 pub use attributes::{Atomicity, Capabilities, DeviceKind, LinkLayer, Mtu, Port, PortState};
+#[doc(hidden)]
+pub use bellpull_base::range::select;
 pub use buffer::{Buffer, BufferPool, FrozenBuffer};
 pub use completion::{Completion, Failure, Operation, Status};
 pub use completion_queue::{CompletionQueue, CqId};
 pub use device::Device;
-pub use device_options::{BringUp, DeviceOptions, Progress};
-pub use discovery::DeviceInfo;
-#[doc(hidden)]
-pub use discovery::{Candidate, list_devices, open_device};
+pub(crate) use device_options::BringUp;
+pub use device_options::{DeviceOptions, Progress};
 pub use dma_buf::DmaBuf;
 pub use domain::ProtectionDomain;
 pub use endpoint::{Endpoint, EndpointAddress};
@@ -54,9 +53,7 @@ pub(crate) use payload::{Data, Sge};
 pub use payload::{IncomingPayload, OutgoingPayload, Payload, Sink, Source};
 pub use post::{Batch, PostError, Refused};
 pub use queue_options::{CqOptions, QpOptions, QueueLimits};
-pub use queue_pair::{Connection, QpId, QueuePair};
-#[doc(hidden)]
-pub use region::select;
+pub use queue_pair::{AbortHandle, Connection, QpId, QueuePair};
 pub use region::{AtomicWord, Region};
 pub use registration::Registration;
 pub use request::{Remote, Request};

@@ -14,7 +14,7 @@ const MAX_REASONS: usize = 4;
 
 /// How good a usable port is. Greater is better, and the first field counts first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct Merit {
+pub(crate) struct Merit {
     /// Whether it can reach beyond its own link. Every InfiniBand port can. A RoCE port has a
     /// link-local GID as soon as it is up, and needs a configured address for more.
     pub routable: bool,
@@ -32,7 +32,7 @@ pub(super) fn for_queue_pair(device: &Device, settings: &PathSettings) -> Result
 }
 
 /// The best port that meets `settings` and can carry traffic now. Of equals, the first wins.
-pub(super) fn best(device: &Device, settings: &PathSettings) -> Result<(Port, Merit)> {
+pub(crate) fn best(device: &Device, settings: &PathSettings) -> Result<(Port, Merit)> {
     let all = 1..=device.capabilities().ports;
     let (mut usable, mut faults) = (Vec::new(), Vec::new());
     for number in settings.device_port.map_or(all, |number| number..=number) {

@@ -61,16 +61,19 @@ impl QueuePair<'_> {
         self.0.submit::<P, true>(request, self.0.limits.inline)
     }
 
-    /// Internal: posts a request, and leaves the doorbell to [`ring_deferred`](Self::ring_deferred)
-    /// or to the next post. Until then it is outstanding like any other, and only makes no progress.
-    #[doc(hidden)]
+    /// Posts a request, and leaves the doorbell to [`ring_deferred`](Self::ring_deferred) or to the
+    /// next [`post`](Self::post). It is a [`Batch`] that needs no borrow, for requests that come
+    /// from separate calls.
+    ///
+    /// The request is outstanding at once, and takes its place in the queue. But the device need
+    /// not start it before the doorbell, so ring before you wait for its completion.
     #[inline(always)]
     pub fn post_deferred<P: Payload>(&mut self, request: Request<P>) -> Result<(), Refused> {
         self.0.submit::<P, false>(request, self.0.limits.inline)
     }
 
-    /// Internal: rings for what was deferred since the last doorbell, if anything was.
-    #[doc(hidden)]
+    /// Rings the doorbell for the requests that were [deferred](Self::post_deferred) since the last
+    /// doorbell. If there are none, the call is harmless.
     pub fn ring_deferred(&mut self) {
         if self.0.send.outstanding() > 0 && self.0.queues.may_ring_send() {
             self.0.queues.ring_send();

@@ -8,6 +8,7 @@ use crate::Result;
 /// How to create a completion queue.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
+#[doc(alias = "ibv_cq_init_attr_ex")]
 pub struct CqOptions {
     /// How many completions it holds: 1024 by default. Each queue pair reserves its send and
     /// receive depths from this, so that the queue cannot overrun.
@@ -33,13 +34,15 @@ impl Default for CqOptions {
 /// How to create a reliable-connection queue pair.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
+#[doc(alias = "ibv_qp_init_attr")]
 pub struct QpOptions {
     /// The sizes of its queues and requests.
     pub limits: QueueLimits,
-    /// The remote operations that it serves: by default all, so that each registration's rights
+    /// The remote operations that the queue pair serves: by default all, so that each MR's rights
     /// decide. Some NICs serve reads and writes whatever this says.
+    #[doc(alias = "qp_access_flags")]
     pub access: Access,
-    /// Settings for its connection. The device's fill the rest.
+    /// Settings for its connection. Those that are `None` come from the device's options.
     pub path_settings: PathSettings,
     /// The 24-bit sequence number of its first packet. By default it is unpredictable.
     pub first_psn: Option<u32>,
@@ -60,16 +63,22 @@ impl Default for QpOptions {
 /// a program that fits on one fits on all.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
+#[doc(alias = "ibv_qp_cap")]
 pub struct QueueLimits {
     /// The most outstanding sends, writes, reads and atomics: 128 by default.
+    #[doc(alias = "max_send_wr")]
     pub send_depth: u32,
     /// The most outstanding receives: 128 by default, and may be 0.
+    #[doc(alias = "max_recv_wr")]
     pub receive_depth: u32,
-    /// The most segments in a send-queue request: 1 by default.
+    /// The most SGEs in a send-queue request: 1 by default.
+    #[doc(alias = "max_send_sge")]
     pub send_segments: u32,
-    /// The most segments in a receive: 1 by default.
+    /// The most SGEs in a receive: 1 by default.
+    #[doc(alias = "max_recv_sge")]
     pub receive_segments: u32,
     /// The most bytes in a request whose data is a plain slice: 64 by default.
+    #[doc(alias = "max_inline_data")]
     pub inline: u32,
 }
 

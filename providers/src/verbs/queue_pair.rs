@@ -1,6 +1,6 @@
 //! Reliable-connection queue pairs: their state, and connecting them.
 
-mod breaker;
+mod abort;
 
 use std::fmt;
 use std::sync::atomic::{AtomicU32, Ordering};
@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use bellpull_base::{error, log, record};
 
-use self::breaker::Breaker;
+pub use self::abort::AbortHandle;
 use super::endpoint::Extension;
 use super::partition::Partitions;
 use super::port_choice;
@@ -90,6 +90,7 @@ impl fmt::Display for Connection {
 }
 
 /// A queue pair, borrowed from the completion queue that owns it.
+#[doc(alias("ibv_qp", "QP"))]
 pub struct QueuePair<'a>(pub(super) &'a mut Qp);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -99,7 +100,7 @@ pub(super) enum State {
     Failed,
 }
 
-/// What posting touches comes first.
+/// A queue pair, as its completion queue owns it. The fields that a post touches come first.
 #[repr(C)]
 pub(super) struct Qp {
     pub queues: AnyWorkQueues,
@@ -112,12 +113,13 @@ pub(super) struct Qp {
     pub state: State,
     pub receive: WrTable,
     pub handle: Handle,
-    /// Whether the device is known to have let go of it: it was put in error, or destroyed.
+    /// Whether the device is known to have stopped the queue pair: it was moved to the error state,
+    /// or destroyed.
     pub stopped: bool,
     pub domain: ProtectionDomain,
     pub connection: Option<Connection>,
     pub failure: Option<Failure>,
-    pub breaker: Breaker,
+    pub abort_handle: AbortHandle,
     settings: PathSettings,
     port: Port,
     sources: Sources,
@@ -126,7 +128,7 @@ pub(super) struct Qp {
 }
 
 impl Qp {
-    /// Creates it in INIT.
+    /// Creates a queue pair in the INIT state.
     pub fn create(
         ring: &mut AnyCompletionRing,
         domain: &ProtectionDomain,
@@ -135,7 +137,7 @@ impl Qp {
     ) -> Result<Box<Self>> {
         let device = domain.device();
         let capabilities = device.capabilities();
-        let settings = options.path_settings.or(device.path_defaults());
+        let settings = device.fill_path_settings(&options.path_settings);
         options.limits.check(capabilities)?;
         settings.check()?;
         if settings.udp_source_port.is_some() && !capabilities.udp_source_port {
@@ -176,7 +178,7 @@ impl Qp {
             domain: domain.clone(),
             connection: None,
             failure: None,
-            breaker: Breaker::new(device, new.handle),
+            abort_handle: AbortHandle::new(device, new.handle),
             settings,
             port,
             sources,
@@ -206,7 +208,7 @@ impl Qp {
         Ok(qp)
     }
 
-    /// Takes no more requests.
+    /// Marks the queue pair as failed, so that every later post is refused.
     pub fn close(&mut self) {
         self.state = State::Failed;
         self.send.close();
@@ -215,7 +217,7 @@ impl Qp {
 
     /// Destroys the device's object, and drops whatever was outstanding.
     pub fn destroy_or_leak(self: Box<Self>) {
-        match self.breaker.destroy_qp() {
+        match self.abort_handle.destroy_qp() {
             Ok(()) => self.release(),
             Err(error) => {
                 log!(WARN, %error, "leaking a queue pair and the memory of its requests");
@@ -234,7 +236,7 @@ impl Qp {
 }
 
 impl QueuePair<'_> {
-    /// Its name in its completion queue.
+    /// The id by which its completion queue knows it.
     pub fn id(&self) -> QpId {
         self.0.id
     }
@@ -244,12 +246,22 @@ impl QueuePair<'_> {
         &self.0.endpoint
     }
 
-    /// Internal: the endpoint to send to a peer that has sent `remote` and has not seen ours. It
-    /// suits more peers of the first release than [`endpoint`](Self::endpoint) alone can.
+    /// The endpoint to send back to a peer whose own, `remote`, has already arrived. It becomes the
+    /// queue pair's [`endpoint`](Self::endpoint), so the peer must not have been sent that.
+    ///
+    /// It differs only for a peer of Bellpull's first release that shares this NIC from another
+    /// container. Such a peer may otherwise find no address to connect to.
+    pub fn endpoint_for(&mut self, remote: &Endpoint) -> &Endpoint {
+        // A connection's path was worked out from the endpoint, which must then stay as it is.
+        if self.0.state == State::Created {
+            route::answer(&mut self.0.endpoint, remote);
+        }
+        &self.0.endpoint
+    }
+
     #[doc(hidden)]
     pub fn answer(&mut self, remote: &Endpoint) -> &Endpoint {
-        route::answer(&mut self.0.endpoint, remote);
-        &self.0.endpoint
+        self.endpoint_for(remote)
     }
 
     /// Connects it to the peer's endpoint and makes it ready to send. The peer must do the same
@@ -257,13 +269,13 @@ impl QueuePair<'_> {
     /// seconds, while the kernel looks for the peer's MAC address.
     ///
     /// If the device refuses the path, the queue pair has failed.
+    #[doc(alias("ibv_modify_qp", "IBV_QPS_RTR", "IBV_QPS_RTS"))]
     pub fn connect(&mut self, remote: &Endpoint) -> Result<Connection> {
         self.connect_within(remote, RESOLVE_TIMEOUT)
     }
 
-    /// Internal: [`connect`](Self::connect), with another limit on the search for the peer's MAC
+    /// As [`connect`](Self::connect), with `timeout` as the limit on the search for the peer's MAC
     /// address. The kernel's first look-up takes up to a second, however short `timeout` is.
-    #[doc(hidden)]
     pub fn connect_within(&mut self, remote: &Endpoint, timeout: Duration) -> Result<Connection> {
         let qp = &mut *self.0;
         let (local, settings) = (&qp.endpoint, &qp.settings);
@@ -316,7 +328,8 @@ impl QueuePair<'_> {
         };
         let device = qp.domain.device().clone();
         if let Err(error) = device.control().connect_qp(qp.handle, &path) {
-            // It may have reached RTR, from which there is no way back. The first error matters.
+            // The queue pair may have reached RTR, from which there is no way back. If the abort
+            // fails too, the first error is still the one to report.
             self.abort().ok();
             return Err(error.about(format_args!("{}, {connection}", device.name())));
         }
@@ -348,18 +361,22 @@ impl QueuePair<'_> {
         self.0.send.free()
     }
 
-    /// Fails it on purpose. It stops serving the peer, and its outstanding requests complete as
-    /// [`Flushed`](super::Status::Flushed).
+    /// Moves the queue pair to the error state. It stops serving the peer, and its outstanding
+    /// requests complete as [`Flushed`](super::Status::Flushed).
+    #[doc(alias = "IBV_QPS_ERR")]
     pub fn abort(&mut self) -> Result<()> {
         self.0.stop()
     }
 
-    /// Internal: a way to fail it from another thread. It does nothing once the queue pair has been
-    /// destroyed.
+    /// A handle with which another thread can [`abort`](Self::abort) the queue pair.
+    pub fn abort_handle(&self) -> AbortHandle {
+        self.0.abort_handle.clone()
+    }
+
     #[doc(hidden)]
     pub fn breaker(&self) -> impl Fn() -> Result<()> + Send + Sync + use<> {
-        let breaker = self.0.breaker.clone();
-        move || breaker.trip()
+        let handle = self.abort_handle();
+        move || handle.abort()
     }
 
     /// The first failed request that was polled, if any.

@@ -2,7 +2,6 @@
 
 use std::fmt;
 use std::marker::PhantomData;
-use std::ops::{Bound, Range, RangeBounds};
 use std::sync::Arc;
 
 use bellpull_base::contain_panic;
@@ -216,30 +215,6 @@ impl AtomicWord<'_> {
         // SAFETY: as in `load`.
         unsafe { racy::compare_swap(self.word, expected, new) }
     }
-}
-
-/// Internal: the offsets that `range` selects in `total` bytes.
-#[inline(always)]
-pub fn select(range: impl RangeBounds<usize>, total: usize) -> Result<Range<usize>> {
-    let start = match range.start_bound() {
-        Bound::Included(&start) => start,
-        Bound::Excluded(&start) => start.saturating_add(1),
-        Bound::Unbounded => 0,
-    };
-    let end = match range.end_bound() {
-        Bound::Included(&end) => end.saturating_add(1),
-        Bound::Excluded(&end) => end,
-        Bound::Unbounded => total,
-    };
-    if start > end || end > total {
-        return Err(bad_range(start, end, total));
-    }
-    Ok(start..end)
-}
-
-#[cold]
-fn bad_range(start: usize, end: usize, total: usize) -> Error {
-    error!(OutOfBounds, "the range {start}..{end} is not within {total} bytes")
 }
 
 #[cold]

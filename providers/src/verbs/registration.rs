@@ -4,10 +4,10 @@ use std::ops::RangeBounds;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
+use bellpull_base::range::select;
 use bellpull_base::{error, log};
 
 use super::keepalive::UsedBy;
-use super::region::select;
 use super::{Access, ProtectionDomain, Region, Remote, Sge, Sink, Source};
 use crate::provider::{Memory, MrKeys};
 use crate::{Error, ErrorKind, Result};

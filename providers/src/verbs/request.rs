@@ -149,9 +149,13 @@ impl<P> Request<P> {
         self
     }
 
-    /// Internal: holds it back until earlier writes have been executed. On a device without
-    /// [`strong_order`](super::Capabilities::strong_order) it is only [fenced](Self::fenced).
-    #[doc(hidden)]
+    /// Holds a write back until the peer has placed the queue pair's earlier writes, with no round
+    /// trip. This keeps a flag behind its data under adaptive routing. It does not order the writes
+    /// to an MR that has [`RELAXED_ORDERING`](super::Access::RELAXED_ORDERING). To wait for earlier
+    /// reads and atomics, use [`fenced`](Self::fenced) alone.
+    ///
+    /// It needs a device with [`strong_order`](super::Capabilities::strong_order). On any other the
+    /// request is only [fenced](Self::fenced), so post a read before it.
     #[inline(always)]
     pub fn strongly_ordered(mut self) -> Self {
         self.wqe.strongly_ordered = true;

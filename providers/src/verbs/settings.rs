@@ -4,6 +4,7 @@ use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use bellpull_base::{error, text};
+use bellpull_hw_specs::roce::RnrTimer;
 
 use super::{Gid, Mtu};
 use crate::Result;
@@ -11,24 +12,30 @@ use crate::Result;
 /// Settings for a connection. One that is `None` is taken from the next of: the queue pair, the
 /// device's options, the environment, the default.
 ///
-/// Each has the name of its field for [`set`](Self::set), such as `traffic-class`, and an environment variable,
+/// Each has a name for [`set`](Self::set), such as `traffic-class`, and an environment variable,
 /// such as `BELLPULL_TRAFFIC_CLASS`.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
+#[doc(alias("ibv_qp_attr", "ibv_ah_attr"))]
 pub struct PathSettings {
     /// The device's port. By default, an active one that meets the other settings: one with a
     /// routable GID if there is one, and then the fastest.
+    #[doc(alias = "port_num")]
     pub device_port: Option<u8>,
     /// The local address. By default, the one that best matches the peer's.
+    #[doc(alias("sgid_index", "gid_index"))]
     pub gid: Option<GidChoice>,
     /// A cap on the MTU. The smaller of the two ends' is used.
+    #[doc(alias = "path_mtu")]
     pub mtu: Option<Mtu>,
     /// The IP traffic class: the DSCP times four, plus the ECN bits. 0 by default.
     pub traffic_class: Option<u8>,
     /// The service level, 0 to 15, which on Ethernet gives the VLAN priority. 0 by default.
+    #[doc(alias = "sl")]
     pub service_level: Option<u8>,
     /// The partition key, which must be in the port's table. By default, the first that the peer
     /// has too and in which either end is a full member.
+    #[doc(alias("pkey", "pkey_index"))]
     pub partition_key: Option<u16>,
     /// How long to wait for an acknowledgement before a retry, rounded up to 4.096 µs times a
     /// power of two. A NIC may wait up to four times as long. By default it is 268 ms, and in an
@@ -36,14 +43,18 @@ pub struct PathSettings {
     pub ack_timeout: Option<Duration>,
     /// Retries before the connection fails, 0 to 7. 6 by default, or 7 where an engine chooses
     /// `ack_timeout`. rxe takes at most 6.
+    #[doc(alias = "retry_cnt")]
     pub retries: Option<u8>,
     /// Retries when the peer has no receive posted, 0 to 7. The default, 7, is for ever.
+    #[doc(alias = "rnr_retry")]
     pub rnr_retries: Option<u8>,
     /// How long the peer should wait when no receive is posted here, up to 655 ms. 640 µs by
     /// default.
+    #[doc(alias = "min_rnr_timer")]
     pub rnr_delay: Option<Duration>,
     /// A cap on the reads and atomics in flight in each direction, rounded down to a power of two.
     /// 16 by default.
+    #[doc(alias = "max_rd_atomic")]
     pub read_depth: Option<u8>,
     /// The UDP source port, 49152 or above, which switches hash to choose among equal routes.
     pub udp_source_port: Option<u16>,
@@ -61,17 +72,9 @@ pub enum GidChoice {
     Interface(String),
 }
 
-/// The delay in microseconds that each RNR timer code stands for (IBTA volume 1, table 45).
-const RNR_DELAYS: [u32; 32] = [
-    655_360, 10, 20, 30, 40, 60, 80, 120, 160, 240, 320, 480, 640, 960, 1_280, 1_920, 2_560, 3_840,
-    5_120, 7_680, 10_240, 15_360, 20_480, 30_720, 40_960, 61_440, 81_920, 122_880, 163_840,
-    245_760, 327_680, 491_520,
-];
-
 impl PathSettings {
-    /// Internal: the name of each setting, with a line of help for it.
-    #[doc(hidden)]
-    pub fn names() -> impl Iterator<Item = (&'static str, &'static str)> {
+    /// The name of each setting, with a line of help for it.
+    pub(crate) fn names() -> impl Iterator<Item = (&'static str, &'static str)> {
         [
             ("device-port", "The device's port, from 1 [default: the best active one]"),
             ("gid", "The local GID: an IP address, interface or index [default: the best match]"),
@@ -151,9 +154,8 @@ impl PathSettings {
         }
     }
 
-    /// Internal: the settings that the environment gives.
-    #[doc(hidden)]
-    pub fn from_environment() -> Result<Self> {
+    /// The settings that the environment gives.
+    pub(crate) fn from_environment() -> Result<Self> {
         let mut settings = Self::default();
         for (name, _) in Self::names() {
             let variable = format!("BELLPULL_{}", name.to_ascii_uppercase().replace('-', "_"));
@@ -177,7 +179,7 @@ impl PathSettings {
         within("ack-timeout", self.ack_timeout, micros(1)..=Duration::from_secs(3600))?;
         within("retries", self.retries, 0..=7)?;
         within("rnr-retries", self.rnr_retries, 0..=7)?;
-        within("rnr-delay", self.rnr_delay, micros(0)..=micros(RNR_DELAYS[0].into()))?;
+        within("rnr-delay", self.rnr_delay, micros(0)..=RnrTimer::new(0).delay())?;
         within("read-depth", self.read_depth, 1..=u8::MAX)?;
         within("udp-source-port", self.udp_source_port, 0xC000..=0xFFFF)
     }
@@ -188,9 +190,10 @@ impl PathSettings {
         (1..31).find(|code| 4096 << code >= timeout.as_nanos()).unwrap_or(31)
     }
 
+    /// The code of the shortest delay that is long enough. Code 0 is the longest of all.
     pub(crate) fn rnr_timer_code(&self) -> u8 {
         let wanted = self.rnr_delay.map_or(640, |delay| delay.as_micros());
-        (1..32).find(|&code| u128::from(RNR_DELAYS[usize::from(code)]) >= wanted).unwrap_or(0)
+        (1..32).find(|&code| RnrTimer::new(code).delay().as_micros() >= wanted).unwrap_or(0)
     }
 
     /// The flow label from which the kernel derives the chosen source port, by folding its 20 bits

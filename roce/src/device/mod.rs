@@ -87,7 +87,7 @@ struct Shared<H: Host> {
     waiting: AtomicU32,
     pollers: Pollers,
     /// How many steps have moved a packet, wrapping. It is written under the lock.
-    strides: AtomicU32,
+    busy_steps: AtomicU32,
     progress: Progress,
     waker: Waker,
     spin: Spin,
@@ -112,7 +112,7 @@ impl<H: Host> Shared<H> {
         self.waker.clear();
         let step = nic.step();
         if step.moved {
-            self.strides.store(self.strides.load(Relaxed).wrapping_add(1), Relaxed);
+            self.busy_steps.store(self.busy_steps.load(Relaxed).wrapping_add(1), Relaxed);
         }
         step
     }
@@ -136,7 +136,7 @@ impl<H: Host<Qp: Send> + Send + 'static> Device<H> {
             nic: Mutex::new(nic),
             waiting: AtomicU32::new(0),
             pollers: Pollers::default(),
-            strides: AtomicU32::new(0),
+            busy_steps: AtomicU32::new(0),
             progress: options.progress,
             waker: Waker::new()?,
             spin: Spin::new(),
@@ -213,8 +213,8 @@ impl<H: Host> Device<H> {
     }
 
     /// A number that changes whenever packets have moved, whoever drove the device.
-    pub fn strides(&self) -> u32 {
-        self.shared.strides.load(Relaxed)
+    pub fn busy_steps(&self) -> u32 {
+        self.shared.busy_steps.load(Relaxed)
     }
 
     /// Polls until `done`, while packets move and for a moment after. Returns what is left of `timeout`.

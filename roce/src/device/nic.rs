@@ -9,23 +9,23 @@ use bellpull_base::{clock, os};
 use super::Options;
 use crate::link::{Faulty, Link, Udp};
 use crate::{
-    Counters, Host, Notice, Path, QpConfig, QpError, QpState, QpStatus, Receiving, Rights,
-    RnrTimer, Sending, Train, Transport,
+    Counters, GsoBatch, Host, Notice, Path, QpConfig, QpError, QpState, QpStatus, Receiving,
+    Rights, RnrTimer, Sending, Transport,
 };
 
-/// How many trains leave before the socket is looked at again, where a NAK may be waiting.
-const TRAINS_PER_ROUND: usize = 4;
+/// How many batches leave before the socket is looked at again, where a NAK may be waiting.
+const BATCHES_PER_ROUND: usize = 4;
 /// How many rounds a step may take, so that the lock and the caller are soon released.
 const ROUNDS_PER_STEP: usize = 8;
-/// When to offer a train again to a socket that was full.
+/// When to offer a batch again to a socket that was full.
 const RETRY_SEND: Duration = Duration::from_micros(100);
 
 /// A device's control operations. Once one returns, what it removed is not touched again.
 pub struct Nic<H: Host> {
     transport: Transport<H>,
     pub(super) link: Faulty<Udp>,
-    train: Train,
-    /// Whether `train` holds packets that the link has yet to take.
+    batch: GsoBatch,
+    /// Whether `batch` holds packets that the link has yet to take.
     stalled: bool,
 }
 
@@ -48,7 +48,7 @@ impl<H: Host> Nic<H> {
         Ok(Self {
             transport: Transport::new(host, udp.buffer()),
             link: Faulty::new(udp, options.faults),
-            train: Train::new(),
+            batch: GsoBatch::new(),
             stalled: false,
         })
     }
@@ -191,14 +191,14 @@ impl<H: Host> Nic<H> {
         true
     }
 
-    /// Sends a few trains, keeps `now` up to date, and returns whether any left.
+    /// Sends a few batches, keeps `now` up to date, and returns whether any left.
     #[inline]
     fn transmit(&mut self, now: &mut Instant) -> bool {
-        for sent in 0..TRAINS_PER_ROUND {
-            if !self.stalled && !self.transport.poll_transmit(*now, &mut self.train) {
+        for sent in 0..BATCHES_PER_ROUND {
+            if !self.stalled && !self.transport.poll_transmit(*now, &mut self.batch) {
                 return sent > 0;
             }
-            self.stalled = !self.link.send(*now, &mut self.train);
+            self.stalled = !self.link.send(*now, &mut self.batch);
             if self.stalled {
                 return sent > 0;
             }

@@ -7,7 +7,7 @@ use std::net::Ipv6Addr;
 use std::time::{Duration, Instant};
 
 use super::Link;
-use crate::{Route, Train};
+use crate::{GsoBatch, Route};
 
 /// What to do to the packets that a device sends. The default does nothing.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -61,7 +61,7 @@ pub struct Faulty<L> {
     vacant: Vec<usize>,
     arrivals: u64,
     /// Where the packets that are due are gathered.
-    outgoing: Train,
+    outgoing: GsoBatch,
     losses: u64,
     /// Nothing passes, in either direction.
     pub(crate) unplugged: bool,
@@ -78,7 +78,7 @@ impl<L: Link> Faulty<L> {
             cells: Vec::new(),
             vacant: Vec::new(),
             arrivals: 0,
-            outgoing: Train::new(),
+            outgoing: GsoBatch::new(),
             losses: 0,
             unplugged: false,
         }
@@ -149,7 +149,7 @@ impl<L: Link> Faulty<L> {
             && due <= now
         {
             let (route, packet) = &self.cells[index];
-            if self.outgoing.board(route)
+            if self.outgoing.accepts_route(route)
                 && let Some(room) = self.outgoing.reserve(packet.len())
             {
                 room.copy_from_slice(packet);
@@ -173,19 +173,19 @@ impl<L: Link> Faulty<L> {
 
 impl<L: Link> Link for Faulty<L> {
     #[inline]
-    fn send(&mut self, now: Instant, train: &mut Train) -> bool {
+    fn send(&mut self, now: Instant, batch: &mut GsoBatch) -> bool {
         if self.unplugged {
-            self.losses += train.len() as u64;
+            self.losses += batch.len() as u64;
             return true;
         }
         if self.faults == (Faults { seed: self.faults.seed, ..Faults::default() }) {
-            return self.inner.send(now, train);
+            return self.inner.send(now, batch);
         }
         self.release(now);
-        let route = *train.route();
-        train.retain(|packet| self.spares(now, &route, packet));
-        if !train.is_empty() && !self.inner.send(now, train) {
-            self.losses += train.len() as u64;
+        let route = *batch.route();
+        batch.retain(|packet| self.spares(now, &route, packet));
+        if !batch.is_empty() && !self.inner.send(now, batch) {
+            self.losses += batch.len() as u64;
         }
         true
     }

@@ -15,8 +15,8 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 use super::gids::{is_ipv4, to_gid};
 use crate::Route;
 
-/// How many datagrams one call can receive. With receive offload, each is a whole train.
-pub const BATCH: usize = 4;
+/// How many datagrams one call can receive. With receive offload, each is a whole batch.
+pub const MAX_DATAGRAMS: usize = 4;
 /// Room for any datagram.
 pub const DATAGRAM: usize = 1 << 16;
 
@@ -96,7 +96,7 @@ impl KernelSocket {
     }
 
     /// Whether the kernel knows segmentation offload. One that does not would ignore the request,
-    /// and send a train as one datagram.
+    /// and send a batch as one datagram.
     pub fn can_segment(&self) -> bool {
         self.set(libc::SOL_UDP, libc::UDP_SEGMENT, 0).is_ok()
     }
@@ -145,7 +145,7 @@ impl KernelSocket {
     /// Receives up to `most` datagrams, and hands each to `deliver`. Returns how many there were.
     pub fn receive(
         &self,
-        buffers: &mut [[u8; DATAGRAM]; BATCH],
+        buffers: &mut [[u8; DATAGRAM]; MAX_DATAGRAMS],
         most: usize,
         mut deliver: impl FnMut(Arrival, &mut [u8]),
     ) -> usize {
@@ -157,8 +157,8 @@ impl KernelSocket {
             msg_hdr: message(name, data, control),
             msg_len: 0,
         });
-        let (fd, most) = (self.fd.as_raw_fd(), most.min(BATCH));
-        // SAFETY: each of the `BATCH` messages points to a name, a buffer and control space of
+        let (fd, most) = (self.fd.as_raw_fd(), most.min(MAX_DATAGRAMS));
+        // SAFETY: each of the `MAX_DATAGRAMS` messages points to a name, a buffer and control space of
         // its own with their lengths, all of which outlive the call and are valid as any bytes.
         let count =
             unsafe { libc::recvmmsg(fd, messages.as_mut_ptr(), most as _, 0, ptr::null_mut()) };

@@ -15,13 +15,13 @@ pub use self::faults::{Faults, Faulty};
 pub use self::gids::{LocalGid, local_gids};
 pub(crate) use self::socket::Socket;
 pub(crate) use self::udp::Udp;
-use crate::Train;
+use crate::GsoBatch;
 
 /// A carrier of packets, which may lose, repeat and reorder them. It never blocks.
 pub trait Link {
-    /// Sends a train, and leaves in it what was sent, ICRCs included. Returns false, with the
+    /// Sends a batch, and leaves in it what was sent, ICRCs included. Returns false, with the
     /// packets untouched, if the link is too busy and they should be offered again.
-    fn send(&mut self, now: Instant, train: &mut Train) -> bool;
+    fn send(&mut self, now: Instant, batch: &mut GsoBatch) -> bool;
 
     /// Hands some of the packets that have arrived intact to `deliver`, each with its source and
     /// destination. Returns whether more may be waiting.

@@ -10,7 +10,7 @@ use std::{io, iter};
 use bellpull_base::simulation::Simulation;
 
 use super::gids::to_gid;
-use super::kernel_socket::{Arrival, BATCH, DATAGRAM, KernelSocket, Role};
+use super::kernel_socket::{Arrival, DATAGRAM, KernelSocket, MAX_DATAGRAMS, Role};
 use crate::Route;
 
 /// The receive buffer that a simulated socket reports, from which the transport sizes its window.
@@ -84,7 +84,7 @@ impl Socket {
     #[inline]
     pub fn receive(
         &self,
-        buffers: &mut [[u8; DATAGRAM]; BATCH],
+        buffers: &mut [[u8; DATAGRAM]; MAX_DATAGRAMS],
         most: usize,
         mut deliver: impl FnMut(Arrival, &mut [u8]),
     ) -> usize {

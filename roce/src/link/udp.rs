@@ -12,10 +12,10 @@ use bellpull_hw_specs::roce::UDP_PORT;
 use super::Link;
 use super::capture::Capture;
 use super::gids::is_ipv4;
-use super::kernel_socket::{Arrival, BATCH, DATAGRAM, Role};
+use super::kernel_socket::{Arrival, DATAGRAM, MAX_DATAGRAMS, Role};
 use super::socket::Socket;
 use crate::icrc::Envelope;
-use crate::{Path, Route, Train};
+use crate::{GsoBatch, Path, Route};
 
 /// Sockets that were empty this recently seldom hold two datagrams.
 const JUST_NOW: Duration = Duration::from_micros(5);
@@ -27,7 +27,7 @@ pub struct Udp {
     /// The source ports that paths have asked for, and the socket for each that could be had.
     source_ports: HashMap<SocketAddrV6, Shared<Option<Socket>>>,
     buffer: usize,
-    inbox: Box<[[u8; DATAGRAM]; BATCH]>,
+    inbox: Box<[[u8; DATAGRAM]; MAX_DATAGRAMS]>,
     /// When the sockets were last read, if that found them empty.
     empty_at: Option<Instant>,
     offload: bool,
@@ -54,7 +54,7 @@ impl Udp {
                 .or_else(|_| bind((Ipv4Addr::UNSPECIFIED, 0).into()))
                 .map_err(|error| explain(&error, "cannot open a UDP socket".into()))?,
         };
-        let inbox = vec![[0; DATAGRAM]; BATCH].try_into();
+        let inbox = vec![[0; DATAGRAM]; MAX_DATAGRAMS].try_into();
         Ok(Self {
             offload: offload && main.can_segment(),
             buffer: main.buffer()?,
@@ -182,9 +182,9 @@ impl Udp {
 }
 
 impl Link for Udp {
-    fn send(&mut self, _: Instant, train: &mut Train) -> bool {
-        let (route, packets) = (*train.route(), train.len());
-        let (bytes, stride) = train.bytes_mut();
+    fn send(&mut self, _: Instant, batch: &mut GsoBatch) -> bool {
+        let (route, packets) = (*batch.route(), batch.len());
+        let (bytes, stride) = batch.bytes_mut();
         if self.offload || packets == 1 {
             let Err(error) = self.transmit(&route, bytes, stride) else { return true };
             match error.raw_os_error() {
@@ -217,9 +217,10 @@ impl Link for Udp {
         now: Instant,
         mut deliver: impl FnMut(&Ipv6Addr, &Ipv6Addr, &[u8]),
     ) -> bool {
-        // A batch ends by failing to receive one more, and an answer would have to wait for that.
+        // `recvmmsg` returns only after it has failed to receive one more datagram. A spinning
+        // poller therefore asks for one, so that its answer need not wait for that attempt.
         let spinning = self.empty_at.replace(now).is_some_and(|then| now < then + JUST_NOW);
-        let most = if spinning { 1 } else { BATCH };
+        let most = if spinning { 1 } else { MAX_DATAGRAMS };
         let mut more = false;
         let others = self.well_known.values().map(|shared| &shared.socket);
         for socket in std::iter::once(&self.main).chain(others) {
@@ -241,7 +242,7 @@ impl Link for Udp {
                 });
             });
             self.empty_at.take_if(|_| count > 0);
-            more |= count == BATCH;
+            more |= count == MAX_DATAGRAMS;
         }
         more
     }

@@ -17,8 +17,8 @@ use std::ops::Range;
 
 use self::timeout::Clock;
 use self::window::Window;
+use crate::context::{Failed, QpContext, QpHost, total_len};
 use crate::sequence::{self, Gap};
-use crate::turn::{Failed, Port, Turn, total_len};
 use crate::{Host, Mtu, Operation, Psn, SendCompletion, SendWqe, Sending, Start, Status};
 
 /// The most WQEs that one queue pair works on at once.
@@ -118,18 +118,18 @@ impl Message {
 
     /// Fetches the WQE again. Its owner may have overwritten it meanwhile, against the rules.
     #[inline]
-    fn refetch<H: Host>(&self, turn: &mut Turn<'_, H>) -> Result<(), Status> {
-        let same = turn.port.fetch(self.start(), turn.wqe)
-            && Class::of(&turn.wqe.operation) == self.class
-            && message_len(turn.wqe) == u64::from(self.len);
+    fn refetch<H: Host>(&self, cx: &mut QpContext<'_, H>) -> Result<(), Status> {
+        let same = cx.host.fetch(self.start(), cx.wqe)
+            && Class::of(&cx.wqe.operation) == self.class
+            && message_len(cx.wqe) == u64::from(self.len);
         if same { Ok(()) } else { Err(Status::LocalQpOperation) }
     }
 
     #[inline]
-    fn complete<H: Host>(&self, port: &mut Port<'_, H>, status: Status) {
+    fn complete<H: Host>(&self, host: &mut QpHost<'_, H>, status: Status) {
         let Self { position, next_position: next, tag, signaled, len, .. } = *self;
         let completion = SendCompletion { position, next, tag, signaled, len, status };
-        port.host.complete_send(port.qp, completion);
+        host.device.complete_send(host.qp, completion);
     }
 }
 
@@ -195,15 +195,15 @@ impl Requester {
 
     /// Completes the WQEs whose packets are all acknowledged, and a failed one whose turn it is.
     #[inline]
-    fn retire<H: Host>(&mut self, port: &mut Port<'_, H>) -> Result<(), Failed> {
+    fn retire<H: Host>(&mut self, host: &mut QpHost<'_, H>) -> Result<(), Failed> {
         while let Some(message) = self.messages.front() {
             if message.status != Status::Success {
-                return Err(self.fail(port, message.status));
+                return Err(self.fail(host, message.status));
             }
             if message.end() > self.acked {
                 break;
             }
-            message.complete(port, Status::Success);
+            message.complete(host, Status::Success);
             self.messages.pop_front();
             self.cursor = self.cursor.saturating_sub(1);
         }
@@ -212,25 +212,25 @@ impl Requester {
 
     /// Blames the oldest WQE.
     #[cold]
-    fn fail<H: Host>(&mut self, port: &mut Port<'_, H>, status: Status) -> Failed {
+    fn fail<H: Host>(&mut self, host: &mut QpHost<'_, H>, status: Status) -> Failed {
         if let Some(message) = self.messages.pop_front() {
-            message.complete(port, status);
+            message.complete(host, status);
         }
         Failed
     }
 
     /// Completes every WQE as flushed. A ring holds at most `depth`, whatever its indices claim.
-    pub fn flush<H: Host>(&mut self, port: &mut Port<'_, H>, wqe: &mut SendWqe, depth: u32) {
+    pub fn flush<H: Host>(&mut self, host: &mut QpHost<'_, H>, wqe: &mut SendWqe, depth: u32) {
         let status = Status::Flushed;
-        self.messages.drain(..).for_each(|message| message.complete(port, status));
+        self.messages.drain(..).for_each(|message| message.complete(host, status));
         for _ in 0..depth {
             let position = self.unfetched;
-            if !port.fetch(Start { position, psn: self.send_psn() }, wqe) {
+            if !host.fetch(Start { position, psn: self.send_psn() }, wqe) {
                 break;
             }
             let SendWqe { next, tag, signaled, .. } = *wqe;
             let completion = SendCompletion { position, next, tag, signaled, len: 0, status };
-            port.host.complete_send(port.qp, completion);
+            host.device.complete_send(host.qp, completion);
             self.unfetched = next;
         }
     }

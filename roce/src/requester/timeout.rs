@@ -7,7 +7,7 @@
 use std::time::{Duration, Instant};
 
 use super::Requester;
-use crate::turn::{Failed, Turn};
+use crate::context::{Failed, QpContext};
 use crate::{Host, Status};
 
 /// The probe timer before any round trip has been measured.
@@ -121,8 +121,8 @@ impl Requester {
         (exponent > 0).then(|| Duration::from_nanos(4096 << exponent).max(MIN_TIMEOUT))
     }
 
-    pub fn handle_timeout<H: Host>(&mut self, turn: &mut Turn<'_, H>) -> Result<(), Failed> {
-        let now = turn.now;
+    pub fn handle_timeout<H: Host>(&mut self, cx: &mut QpContext<'_, H>) -> Result<(), Failed> {
+        let now = cx.now;
         let Some((waiting, _)) = self.clock.started else { return Ok(()) };
         if self.clock.paused_until.take().is_some() {
             self.clock.start(now);
@@ -131,14 +131,14 @@ impl Requester {
 
         let timed_out = self.timeout().is_some_and(|timeout| now >= waiting + timeout);
         if timed_out {
-            turn.counters.timeouts += 1;
+            cx.counters.timeouts += 1;
             if self.clock.timeouts >= self.settings.retries {
-                return Err(self.fail(&mut turn.port, Status::RetryExceeded));
+                return Err(self.fail(&mut cx.host, Status::RetryExceeded));
             }
             self.clock.timeouts += 1;
             self.clock.start(now);
         } else {
-            turn.counters.probes += 1;
+            cx.counters.probes += 1;
             self.clock.started = Some((waiting, now));
         }
 

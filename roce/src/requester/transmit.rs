@@ -4,9 +4,9 @@ use bellpull_base::log;
 use bellpull_hw_specs::roce::MAX_MESSAGE;
 
 use super::{Class, Message, Requester, message_len, window};
+use crate::context::{Failed, QpContext, Stop};
 use crate::packet::{End, Extent, Header, Kind, Request};
-use crate::turn::{Failed, Stop, Turn};
-use crate::{Access, Host, Operation, Remote, Start, Status, Train, sequence};
+use crate::{Access, GsoBatch, Host, Operation, Remote, Start, Status, sequence};
 
 /// Why a message was left before its end.
 enum Pause {
@@ -24,11 +24,11 @@ struct Room {
 }
 
 impl Requester {
-    /// Adds requests to `train`, keeping the cost in flight within `share`.
+    /// Adds requests to `batch`, keeping the cost in flight within `share`.
     pub fn transmit<H: Host>(
         &mut self,
-        turn: &mut Turn<'_, H>,
-        train: &mut Train,
+        cx: &mut QpContext<'_, H>,
+        batch: &mut GsoBatch,
         share: u64,
     ) -> Result<Stop, Failed> {
         let mut room = Room { limit: self.window.limit(share), flight: self.flight() };
@@ -36,7 +36,7 @@ impl Requester {
             if self.clock.is_paused() || !self.fits(&room, 1) {
                 break Stop::Idle;
             }
-            match self.transmit_message(turn, train, &mut room) {
+            match self.transmit_message(cx, batch, &mut room) {
                 Ok(()) => self.cursor += 1,
                 Err(Pause::Stop(stop)) => break stop,
                 Err(Pause::Fault(status)) => {
@@ -47,7 +47,7 @@ impl Requester {
         };
         // WQEs that failed, or take no PSN, complete without any response.
         let outstanding = self.messages.len();
-        self.retire(&mut turn.port)?;
+        self.retire(&mut cx.host)?;
         Ok(if self.messages.len() < outstanding { Stop::Full } else { stop })
     }
 
@@ -60,23 +60,21 @@ impl Requester {
     #[inline]
     fn transmit_message<H: Host>(
         &mut self,
-        turn: &mut Turn<'_, H>,
-        train: &mut Train,
+        cx: &mut QpContext<'_, H>,
+        batch: &mut GsoBatch,
         room: &mut Room,
     ) -> Result<(), Pause> {
         let message = match self.messages.get(self.cursor) {
-            Some(message) => self.resume(turn, message)?,
-            None => self.admit(turn)?,
+            Some(message) => self.resume(cx, message)?,
+            None => self.admit(cx)?,
         };
-        if turn.wqe.fence && self.awaited.front().is_some_and(|read| read.start < message.first) {
+        if cx.wqe.fence && self.awaited.front().is_some_and(|read| read.start < message.first) {
             return Err(IDLE);
         }
         while self.next < message.end() {
-            match turn.wqe.operation {
-                Operation::Read(_) | Operation::Atomic(..) => {
-                    self.pull(turn, train, room, &message)
-                }
-                _ => self.push(turn, train, room, &message),
+            match cx.wqe.operation {
+                Operation::Read(_) | Operation::Atomic(..) => self.pull(cx, batch, room, &message),
+                _ => self.push(cx, batch, room, &message),
             }?;
         }
         Ok(())
@@ -84,27 +82,27 @@ impl Requester {
 
     /// Fetches a new WQE and gives it its PSNs.
     #[inline]
-    fn admit<H: Host>(&mut self, turn: &mut Turn<'_, H>) -> Result<Message, Pause> {
+    fn admit<H: Host>(&mut self, cx: &mut QpContext<'_, H>) -> Result<Message, Pause> {
         let start = Start { position: self.unfetched, psn: sequence::psn(self.assigned) };
-        if self.messages.len() == self.messages.capacity() || !turn.port.fetch(start, turn.wqe) {
+        if self.messages.len() == self.messages.capacity() || !cx.host.fetch(start, cx.wqe) {
             return Err(IDLE);
         }
-        let class = Class::of(&turn.wqe.operation);
-        let verdict = self.validate(turn, class);
+        let class = Class::of(&cx.wqe.operation);
+        let verdict = self.validate(cx, class);
         let len = verdict.unwrap_or(0);
         // A faulty WQE holds a PSN that is never sent, so that nothing passes it.
         let silent = class == Class::Local && verdict.is_ok();
         let message = Message {
             position: start.position,
-            next_position: turn.wqe.next,
-            tag: turn.wqe.tag,
+            next_position: cx.wqe.next,
+            tag: cx.wqe.tag,
             len,
             class,
-            signaled: turn.wqe.signaled,
+            signaled: cx.wqe.signaled,
             status: Status::Success,
             first: self.assigned,
-            packets: if silent { 0 } else { turn.path.mtu.packets(len) },
-            packet_cost: window::packet_cost(len, turn.path.mtu),
+            packets: if silent { 0 } else { cx.path.mtu.packets(len) },
+            packet_cost: window::packet_cost(len, cx.path.mtu),
             prior_cost: self.assigned_cost,
         };
         self.messages.push_back(message);
@@ -116,40 +114,44 @@ impl Requester {
 
     /// Finds what is wrong with a new WQE before the peer sees any of it, or else its length.
     #[inline]
-    fn validate<H: Host>(&self, turn: &mut Turn<'_, H>, class: Class) -> Result<u32, Status> {
-        let len = u32::try_from(message_len(turn.wqe)).ok().filter(|&len| len <= MAX_MESSAGE);
-        let access = match (class, turn.wqe.operation) {
+    fn validate<H: Host>(&self, cx: &mut QpContext<'_, H>, class: Class) -> Result<u32, Status> {
+        let len = u32::try_from(message_len(cx.wqe)).ok().filter(|&len| len <= MAX_MESSAGE);
+        let access = match (class, cx.wqe.operation) {
             (_, Operation::Invalid(status)) if status != Status::Success => return Err(status),
             (Class::Local, _) => None,
             // Gathering a single packet is check enough.
-            (Class::Push, _) => (len > Some(turn.path.mtu.bytes())).then_some(Access::LocalRead),
-            _ if self.settings.read_depth == 0 || !turn.wqe.inline.is_empty() => {
+            (Class::Push, _) => (len > Some(cx.path.mtu.bytes())).then_some(Access::LocalRead),
+            _ if self.settings.read_depth == 0 || !cx.wqe.inline.is_empty() => {
                 return Err(Status::LocalQpOperation);
             }
             (Class::Atomic, _) if len != Some(8) => return Err(Status::LocalLength),
-            _ => (!turn.wqe.check_sink_late).then_some(Access::LocalWrite),
+            _ => (!cx.wqe.check_sink_late).then_some(Access::LocalWrite),
         };
         let len = len.ok_or(Status::LocalLength)?;
         if let Some(access) = access {
-            turn.port.check(&turn.wqe.sges, access).map_err(|_| Status::LocalProtection)?;
+            cx.host.check(&cx.wqe.sges, access).map_err(|_| Status::LocalProtection)?;
         }
         Ok(len)
     }
 
     /// Fetches a WQE that was paused, or has to be resent.
-    fn resume<H: Host>(&self, turn: &mut Turn<'_, H>, message: &Message) -> Result<Message, Pause> {
+    fn resume<H: Host>(
+        &self,
+        cx: &mut QpContext<'_, H>,
+        message: &Message,
+    ) -> Result<Message, Pause> {
         if message.status != Status::Success {
             return Err(IDLE);
         }
         if self.next < self.frontier.min(message.end()) {
             let (psn, recorded) = (sequence::psn(self.next), message.start());
-            let located = turn.port.host.locate(turn.port.qp, psn, recorded);
+            let located = cx.host.device.locate(cx.host.qp, psn, recorded);
             if located != Some(recorded) {
                 log!(ERROR, ?psn, ?located, ?recorded, "the retransmission table is wrong");
                 return Err(Pause::Fault(Status::LocalQpOperation));
             }
         }
-        message.refetch(turn).map_err(Pause::Fault)?;
+        message.refetch(cx).map_err(Pause::Fault)?;
         Ok(*message)
     }
 
@@ -157,8 +159,8 @@ impl Requester {
     #[inline]
     fn push<H: Host>(
         &mut self,
-        turn: &mut Turn<'_, H>,
-        train: &mut Train,
+        cx: &mut QpContext<'_, H>,
+        batch: &mut GsoBatch,
         room: &mut Room,
         message: &Message,
     ) -> Result<(), Pause> {
@@ -167,7 +169,7 @@ impl Requester {
         }
         let (first, last) = (self.next == message.first, self.next + 1 == message.end());
         let end = |immediate| if last { End::Last(immediate) } else { End::More };
-        let (request, consumes_receive) = match turn.wqe.operation {
+        let (request, consumes_receive) = match cx.wqe.operation {
             Operation::Write(remote, immediate) => {
                 let first = first.then_some(Extent { remote, len: message.len });
                 (Request::Write { first, end: end(immediate) }, immediate.is_some())
@@ -181,21 +183,21 @@ impl Requester {
             ack_request: last
                 || self.unasked + cost >= room.limit / 2
                 || room.flight + cost >= room.limit,
-            solicited: last && consumes_receive && turn.wqe.solicited,
-            ordered: first && turn.wqe.ordered,
-            ..turn.header(self.next, Kind::Request(request))
+            solicited: last && consumes_receive && cx.wqe.solicited,
+            ordered: first && cx.wqe.ordered,
+            ..cx.header(self.next, Kind::Request(request))
         };
 
-        let bytes = message.bytes(self.next..self.next + 1, turn.path.mtu);
+        let bytes = message.bytes(self.next..self.next + 1, cx.path.mtu);
         let len = header.packet_len(bytes.len());
-        let payload = header.emit(train.reserve(len).ok_or(FULL)?, bytes.len());
-        let gathered = turn.port.gather(turn.wqe, bytes.start, payload);
+        let payload = header.emit(batch.reserve(len).ok_or(FULL)?, bytes.len());
+        let gathered = cx.host.gather(cx.wqe, bytes.start, payload);
         gathered.map_err(|_| Pause::Fault(Status::LocalProtection))?;
-        train.commit(len);
+        batch.commit(len);
 
         room.flight += cost;
         self.unasked = if header.ack_request { 0 } else { self.unasked + cost };
-        self.sent(turn, self.next + 1);
+        self.sent(cx, self.next + 1);
         Ok(())
     }
 
@@ -205,8 +207,8 @@ impl Requester {
     /// long read is asked for in pieces that fit the window, each a read of its own to the peer.
     fn pull<H: Host>(
         &mut self,
-        turn: &mut Turn<'_, H>,
-        train: &mut Train,
+        cx: &mut QpContext<'_, H>,
+        batch: &mut GsoBatch,
         room: &mut Room,
         message: &Message,
     ) -> Result<(), Pause> {
@@ -226,41 +228,41 @@ impl Requester {
             return Err(IDLE);
         }
 
-        let request = match turn.wqe.operation {
+        let request = match cx.wqe.operation {
             Operation::Atomic(remote, atomic) => Request::Atomic(remote, atomic),
             Operation::Read(Remote { address, key }) => {
-                let bytes = message.bytes(self.next..end, turn.path.mtu);
+                let bytes = message.bytes(self.next..end, cx.path.mtu);
                 let remote = Remote { address: address.wrapping_add(bytes.start.into()), key };
                 Request::Read(Extent { remote, len: bytes.end - bytes.start })
             }
             _ => return Err(Pause::Fault(Status::LocalQpOperation)),
         };
-        let header = Header { ack_request: true, ..turn.header(self.next, Kind::Request(request)) };
+        let header = Header { ack_request: true, ..cx.header(self.next, Kind::Request(request)) };
         let len = header.packet_len(0);
-        header.emit(train.reserve(len).ok_or(FULL)?, 0);
-        train.commit(len);
+        header.emit(batch.reserve(len).ok_or(FULL)?, 0);
+        batch.commit(len);
 
         if new {
             self.awaited.push_back(self.next..end);
         }
         room.flight += cost;
         self.unasked = 0;
-        self.sent(turn, end);
+        self.sent(cx, end);
         Ok(())
     }
 
     /// Accounts for a request that took the numbers up to `end`.
     #[inline]
-    fn sent<H: Host>(&mut self, turn: &mut Turn<'_, H>, end: u64) {
+    fn sent<H: Host>(&mut self, cx: &mut QpContext<'_, H>, end: u64) {
         if self.next < self.frontier {
-            turn.counters.retransmitted += 1;
+            cx.counters.retransmitted += 1;
             self.retransmitted += 1;
         } else {
             if self.acked == self.frontier {
-                self.clock.start(turn.now);
+                self.clock.start(cx.now);
             }
             if self.unasked == 0 {
-                self.clock.sample(end, turn.now);
+                self.clock.sample(end, cx.now);
             }
             self.frontier = end;
         }

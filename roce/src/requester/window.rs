@@ -6,7 +6,7 @@
 
 use std::ops::Range;
 
-use crate::{Mtu, Train};
+use crate::{GsoBatch, Mtu};
 
 /// What the kernel's bookkeeping adds to a packet, beyond the doubling of the buffer's size.
 const OVERHEAD: u32 = 512;
@@ -71,9 +71,9 @@ impl Window {
     pub fn on_loss(&mut self, flight: Range<u64>, cost: u64, frontier: u64) {
         if flight.start >= self.recovered_at {
             self.recovered_at = frontier;
-            // Loss comes by the packet, so small ones may not fill the floor beyond one train.
+            // Loss comes by the packet, so small ones may not fill the floor beyond one batch.
             let mean = cost.checked_div(flight.end - flight.start).unwrap_or(self.full_packet);
-            let floor = (FLOOR * self.full_packet).min(Train::MAX_PACKETS as u64 * mean);
+            let floor = (FLOOR * self.full_packet).min(GsoBatch::MAX_PACKETS as u64 * mean);
             self.threshold = (self.size.min(cost) / 2).max(floor);
             self.size = self.size.min(self.threshold);
         }

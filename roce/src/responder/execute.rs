@@ -3,35 +3,35 @@
 use bellpull_hw_specs::roce::MAX_MESSAGE;
 
 use super::{Answer, Content, Inbound, Refusal, Responder};
+use crate::context::{QpContext, QpHost, total_len};
 use crate::packet::{End, Extent, Header, Request};
-use crate::turn::{Port, Turn, total_len};
-use crate::{Access, Atomic, Host, Mtu, Place, Received, RecvCompletion, Remote, Status};
+use crate::{Access, Atomic, DmaTarget, Host, Mtu, Received, RecvCompletion, Remote, Status};
 
 impl Responder {
     #[inline]
     pub(super) fn execute<H: Host>(
         &mut self,
-        turn: &mut Turn<'_, H>,
+        cx: &mut QpContext<'_, H>,
         header: &Header,
         request: Request,
         payload: &[u8],
     ) -> Result<(), Refusal> {
-        let (port, mtu) = (&mut turn.port, turn.path.mtu);
+        let (host, mtu) = (&mut cx.host, cx.path.mtu);
         let alone = self.inbound == Inbound::Nothing && payload.is_empty();
         if header.ordered {
-            port.host.keep_order(port.qp);
+            host.device.keep_order(host.qp);
         }
         match request {
             Request::Send { first, end } => {
                 check_length(first, end, payload, mtu)?;
-                self.send(port, first, end, header.solicited, payload)?;
+                self.send(host, first, end, header.solicited, payload)?;
             }
             Request::Write { first, end } => {
                 check_length(first.is_some(), end, payload, mtu)?;
-                self.write(port, first, end, header.solicited, payload)?;
+                self.write(host, first, end, header.solicited, payload)?;
             }
-            Request::Read(extent) if alone => return self.read(port, extent, mtu),
-            Request::Atomic(remote, atomic) if alone => return self.atomic(port, remote, atomic),
+            Request::Read(extent) if alone => return self.read(host, extent, mtu),
+            Request::Atomic(remote, atomic) if alone => return self.atomic(host, remote, atomic),
             _ => return Err(Refusal::Invalid),
         }
         self.ackable = self.expected;
@@ -42,14 +42,14 @@ impl Responder {
 
     fn send<H: Host>(
         &mut self,
-        port: &mut Port<'_, H>,
+        host: &mut QpHost<'_, H>,
         first: bool,
         end: End,
         solicited: bool,
         payload: &[u8],
     ) -> Result<(), Refusal> {
         let offset = match (self.inbound, first) {
-            (Inbound::Nothing, true) => self.need_recv(port).map(|()| 0)?,
+            (Inbound::Nothing, true) => self.need_recv(host).map(|()| 0)?,
             (Inbound::Send { received }, false) => received,
             _ => return Err(Refusal::Invalid),
         };
@@ -57,12 +57,12 @@ impl Responder {
         if u64::from(len) > total_len(&self.recv.sges).min(MAX_MESSAGE.into()) {
             return Err(Refusal::Receive(Status::LocalLength));
         }
-        port.scatter_received(&self.recv.sges, offset, payload)
+        host.scatter_received(&self.recv.sges, offset, payload)
             .map_err(|_| Refusal::Receive(Status::LocalProtection))?;
         match end {
             End::More => self.inbound = Inbound::Send { received: len },
             End::Last(immediate) => {
-                self.finish(port, Received { write: false, len, immediate, solicited });
+                self.finish(host, Received { write: false, len, immediate, solicited });
             }
         }
         Ok(())
@@ -71,7 +71,7 @@ impl Responder {
     #[inline]
     fn write<H: Host>(
         &mut self,
-        port: &mut Port<'_, H>,
+        host: &mut QpHost<'_, H>,
         first: Option<Extent>,
         end: End,
         solicited: bool,
@@ -90,26 +90,26 @@ impl Responder {
         // No byte lands and no receive is taken unless the whole range is granted. For a plain
         // write in one packet, the copy's own check says so.
         if first.is_some() && end != End::Last(None) {
-            check(port, target, Access::RemoteWrite)?;
+            check(host, target, Access::RemoteWrite)?;
         }
         if let End::Last(Some(_)) = end {
-            self.need_recv(port)?;
+            self.need_recv(host)?;
         }
         if !payload.is_empty() {
-            let place = place(target.remote, offset, Access::RemoteWrite);
-            port.host.write(port.qp, place, payload).map_err(|_| Refusal::Access)?;
+            let dma = dma_target(target.remote, offset, Access::RemoteWrite);
+            host.device.write(host.qp, dma, payload).map_err(|_| Refusal::Access)?;
         }
         match end {
             End::More => self.inbound = Inbound::Write { target, received: len },
             End::Last(immediate) => {
-                self.finish(port, Received { write: true, len, immediate, solicited });
+                self.finish(host, Received { write: true, len, immediate, solicited });
             }
         }
         Ok(())
     }
 
-    fn need_recv<H: Host>(&mut self, port: &mut Port<'_, H>) -> Result<(), Refusal> {
-        match self.take_recv(port) {
+    fn need_recv<H: Host>(&mut self, host: &mut QpHost<'_, H>) -> Result<(), Refusal> {
+        match self.take_recv(host) {
             false => Err(Refusal::NoReceive),
             true if self.recv.malformed => Err(Refusal::Receive(Status::LocalQpOperation)),
             true => Ok(()),
@@ -118,39 +118,40 @@ impl Responder {
 
     /// Ends a send or write, and completes its receive if it took one.
     #[inline]
-    fn finish<H: Host>(&mut self, port: &mut Port<'_, H>, received: Received) {
+    fn finish<H: Host>(&mut self, host: &mut QpHost<'_, H>, received: Received) {
         self.inbound = Inbound::Nothing;
         self.msn = self.msn.wrapping_add(1);
         if std::mem::take(&mut self.holds_recv) {
             let completion = RecvCompletion { tag: self.recv.tag, outcome: Ok(received) };
-            port.host.complete_recv(port.qp, completion);
+            host.device.complete_recv(host.qp, completion);
         }
     }
 
     fn read<H: Host>(
         &mut self,
-        port: &mut Port<'_, H>,
+        host: &mut QpHost<'_, H>,
         extent: Extent,
         mtu: Mtu,
     ) -> Result<(), Refusal> {
         if extent.len > MAX_MESSAGE || !self.settings.rights.read || !self.can_answer() {
             return Err(Refusal::Invalid);
         }
-        check(port, extent, Access::RemoteRead)?;
+        check(host, extent, Access::RemoteRead)?;
         self.answer(mtu.packets(extent.len), Content::Read(extent, self.expected));
         Ok(())
     }
 
     fn atomic<H: Host>(
         &mut self,
-        port: &mut Port<'_, H>,
+        host: &mut QpHost<'_, H>,
         remote: Remote,
         atomic: Atomic,
     ) -> Result<(), Refusal> {
         if !remote.address.is_multiple_of(8) || !self.settings.rights.atomic || !self.can_answer() {
             return Err(Refusal::Invalid);
         }
-        let original = port.host.atomic(port.qp, place(remote, 0, Access::RemoteAtomic), atomic);
+        let original =
+            host.device.atomic(host.qp, dma_target(remote, 0, Access::RemoteAtomic), atomic);
         self.answer(1, Content::Atomic(original.map_err(|_| Refusal::Access)?));
         Ok(())
     }
@@ -185,15 +186,15 @@ fn check_length(first: bool, end: End, payload: &[u8], mtu: Mtu) -> Result<(), R
 }
 
 /// An empty range needs no valid key or address (C9-88).
-fn check<H: Host>(port: &mut Port<'_, H>, extent: Extent, access: Access) -> Result<(), Refusal> {
+fn check<H: Host>(host: &mut QpHost<'_, H>, extent: Extent, access: Access) -> Result<(), Refusal> {
     if extent.len == 0 {
         return Ok(());
     }
-    let place = place(extent.remote, 0, access);
-    port.host.check(port.qp, place, extent.len).map_err(|_| Refusal::Access)
+    let dma = dma_target(extent.remote, 0, access);
+    host.device.check(host.qp, dma, extent.len).map_err(|_| Refusal::Access)
 }
 
 #[inline]
-pub(super) fn place(remote: Remote, offset: u32, access: Access) -> Place {
-    Place { address: remote.address.wrapping_add(offset.into()), key: remote.key, access }
+pub(super) fn dma_target(remote: Remote, offset: u32, access: Access) -> DmaTarget {
+    DmaTarget { address: remote.address.wrapping_add(offset.into()), key: remote.key, access }
 }

@@ -1,7 +1,7 @@
 //! The half of a queue pair that executes the peer's requests and answers them.
 //!
 //! A request is executed as it arrives. Its answer is only noted, and made when the link has room,
-//! so that one ACK serves a whole train and a read's data is copied once.
+//! so that one ACK serves a whole batch and a read's data is copied once.
 
 mod execute;
 mod reply;
@@ -9,9 +9,9 @@ mod reply;
 use std::collections::VecDeque;
 use std::ops::Range;
 
+use crate::context::{Failed, QpContext, QpHost};
 use crate::packet::{Extent, Header, Nak, Request, Syndrome};
 use crate::sequence::{self, Gap};
-use crate::turn::{Failed, Port, Turn};
 use crate::{Event, Host, MAX_SGE, Psn, Receiving, RecvCompletion, RecvWqe, Status};
 
 #[derive(Debug, Default)]
@@ -103,7 +103,7 @@ impl Responder {
     #[inline]
     pub fn handle_request<H: Host>(
         &mut self,
-        turn: &mut Turn<'_, H>,
+        cx: &mut QpContext<'_, H>,
         header: &Header,
         request: Request,
         payload: &[u8],
@@ -113,10 +113,10 @@ impl Responder {
             // Were the first NAK the only one, its loss would turn the cause into a timeout.
             self.nak_due = Some(Syndrome::Nak(nak));
         } else if number < self.expected {
-            turn.counters.duplicates += 1;
-            self.repeat(turn, number, request);
+            cx.counters.duplicates += 1;
+            self.repeat(cx, number, request);
         } else if number > self.expected {
-            turn.counters.out_of_sequence += 1;
+            cx.counters.out_of_sequence += 1;
             if self.gap.is_news(number) {
                 self.nak_due.get_or_insert(Syndrome::Nak(Nak::Sequence));
             }
@@ -124,15 +124,15 @@ impl Responder {
             self.gap.close();
             // A NAK that has not left is out of date, but what it acknowledged is still owed.
             self.ack_due |= self.nak_due.take().is_some();
-            if let Err(refusal) = self.execute(turn, header, request, payload) {
-                return self.refuse(&mut turn.port, number, refusal);
+            if let Err(refusal) = self.execute(cx, header, request, payload) {
+                return self.refuse(&mut cx.host, number, refusal);
             }
         }
         Ok(())
     }
 
     /// Answers a request that has been executed before, and does not execute it again.
-    fn repeat<H: Host>(&mut self, turn: &mut Turn<'_, H>, number: u64, request: Request) {
+    fn repeat<H: Host>(&mut self, cx: &mut QpContext<'_, H>, number: u64, request: Request) {
         if let Request::Send { .. } | Request::Write { .. } = request {
             self.ack_due = true;
             return;
@@ -149,7 +149,7 @@ impl Responder {
         match (request, answer.content) {
             (Request::Atomic(..), Content::Atomic(_)) => answer.unsent = answer.span.clone(),
             (Request::Read(extent), Content::Read(..)) => {
-                let end = number + u64::from(turn.path.mtu.packets(extent.len));
+                let end = number + u64::from(cx.path.mtu.packets(extent.len));
                 if end <= answer.span.end {
                     (answer.unsent, answer.content) = (number..end, Content::Read(extent, number));
                 }
@@ -164,7 +164,7 @@ impl Responder {
     #[cold]
     fn refuse<H: Host>(
         &mut self,
-        port: &mut Port<'_, H>,
+        host: &mut QpHost<'_, H>,
         number: u64,
         refusal: Refusal,
     ) -> Result<(), Failed> {
@@ -181,11 +181,11 @@ impl Responder {
             Refusal::Receive(status) => (Nak::RemoteOperation, status),
         };
         if nak == Nak::RemoteAccess {
-            port.host.event(port.qp, Event::AccessViolation);
+            host.device.event(host.qp, Event::AccessViolation);
         } else if !self.holds_recv {
-            port.host.event(port.qp, Event::InvalidRequest);
+            host.device.event(host.qp, Event::InvalidRequest);
         }
-        self.fail_recv(port, status);
+        self.fail_recv(host, status);
         self.refused = Some((number, nak));
         self.nak_due = Some(Syndrome::Nak(nak));
         Err(Failed)
@@ -202,28 +202,28 @@ impl Responder {
         self.refused = None;
     }
 
-    fn take_recv<H: Host>(&mut self, port: &mut Port<'_, H>) -> bool {
+    fn take_recv<H: Host>(&mut self, host: &mut QpHost<'_, H>) -> bool {
         self.recv.sges.clear();
         (self.recv.tag, self.recv.malformed) = (0, false);
-        self.holds_recv = port.host.take_recv(port.qp, &mut self.recv);
+        self.holds_recv = host.device.take_recv(host.qp, &mut self.recv);
         self.holds_recv
     }
 
-    fn fail_recv<H: Host>(&mut self, port: &mut Port<'_, H>, status: Status) {
+    fn fail_recv<H: Host>(&mut self, host: &mut QpHost<'_, H>, status: Status) {
         if std::mem::take(&mut self.holds_recv) {
             let completion = RecvCompletion { tag: self.recv.tag, outcome: Err(status) };
-            port.host.complete_recv(port.qp, completion);
+            host.device.complete_recv(host.qp, completion);
         }
     }
 
     /// Completes the receive in hand as flushed, and up to `depth` more.
-    pub fn flush<H: Host>(&mut self, port: &mut Port<'_, H>, depth: u32) {
-        self.fail_recv(port, Status::Flushed);
+    pub fn flush<H: Host>(&mut self, host: &mut QpHost<'_, H>, depth: u32) {
+        self.fail_recv(host, Status::Flushed);
         for _ in 0..depth {
-            if !self.take_recv(port) {
+            if !self.take_recv(host) {
                 break;
             }
-            self.fail_recv(port, Status::Flushed);
+            self.fail_recv(host, Status::Flushed);
         }
     }
 }

@@ -1,10 +1,10 @@
 //! There is room on the link: send the answers that are owed, in the order of their PSNs.
 
-use super::execute::place;
+use super::execute::dma_target;
 use super::{Answer, Content, Inbound, Refusal, Responder};
+use crate::context::{Failed, QpContext, Stop};
 use crate::packet::{Kind, Nak, Response, Syndrome};
-use crate::turn::{Failed, Stop, Turn};
-use crate::{Access, Denied, Host, Train};
+use crate::{Access, Denied, GsoBatch, Host};
 
 impl Responder {
     /// Whether anything may be owed.
@@ -15,11 +15,11 @@ impl Responder {
 
     pub fn transmit<H: Host>(
         &mut self,
-        turn: &mut Turn<'_, H>,
-        train: &mut Train,
+        cx: &mut QpContext<'_, H>,
+        batch: &mut GsoBatch,
     ) -> Result<Stop, Failed> {
         while let Some(answer) = self.answers.get_mut(self.answering) {
-            match answer.transmit(turn, train) {
+            match answer.transmit(cx, batch) {
                 Ok(Stop::Idle) => self.answering += 1,
                 Ok(Stop::Full) => return Ok(Stop::Full),
                 // The key was revoked after the read had been accepted.
@@ -27,13 +27,13 @@ impl Responder {
                     let number = answer.unsent.start;
                     self.answers.truncate(self.answering + 1);
                     self.answers[self.answering].abandon();
-                    self.refuse(&mut turn.port, number, Refusal::Access)?;
+                    self.refuse(&mut cx.host, number, Refusal::Access)?;
                 }
                 // A stray duplicate must not fail a healthy connection. If the requester does
                 // still need the data, this NAK fails it there.
                 Err(Denied) => {
                     let nak = Response::Acknowledge(Syndrome::Nak(Nak::RemoteAccess));
-                    if !emit(turn, train, answer.unsent.start, nak, answer.msn) {
+                    if !emit(cx, batch, answer.unsent.start, nak, answer.msn) {
                         return Ok(Stop::Full);
                     }
                     answer.abandon();
@@ -48,7 +48,7 @@ impl Responder {
             && self.inbound != Inbound::Nothing
             && self.last_gap.is_some_and(|gap| gap < self.expected)
         {
-            if !emit(turn, train, self.ackable, Response::Acknowledge(Syndrome::Ack), self.msn) {
+            if !emit(cx, batch, self.ackable, Response::Acknowledge(Syndrome::Ack), self.msn) {
                 return Ok(Stop::Full);
             }
             self.last_gap = None;
@@ -59,7 +59,7 @@ impl Responder {
             None if self.ack_due => (self.ackable, Syndrome::Ack),
             None => return Ok(Stop::Idle),
         };
-        if !emit(turn, train, number, Response::Acknowledge(syndrome), self.msn) {
+        if !emit(cx, batch, number, Response::Acknowledge(syndrome), self.msn) {
             return Ok(Stop::Full);
         }
         (self.ack_due, self.nak_due, self.last_gap) = (false, None, is_gap.then_some(number));
@@ -70,30 +70,28 @@ impl Responder {
 impl Answer {
     fn transmit<H: Host>(
         &mut self,
-        turn: &mut Turn<'_, H>,
-        train: &mut Train,
+        cx: &mut QpContext<'_, H>,
+        batch: &mut GsoBatch,
     ) -> Result<Stop, Denied> {
         while !self.unsent.is_empty() {
             let number = self.unsent.start;
             let emitted = match self.content {
-                Content::Atomic(word) => {
-                    emit(turn, train, number, Response::Atomic(word), self.msn)
-                }
+                Content::Atomic(word) => emit(cx, batch, number, Response::Atomic(word), self.msn),
                 Content::Read(extent, first) => {
-                    let mtu = turn.path.mtu.bytes();
+                    let mtu = cx.path.mtu.bytes();
                     let offset = (number - first) as u32 * mtu;
                     let payload = (extent.len - offset).min(mtu) as usize;
                     let response =
                         Response::Read { first: offset == 0, last: number + 1 == self.unsent.end };
-                    let header = turn.header(number, Kind::Response(response, self.msn));
+                    let header = cx.header(number, Kind::Response(response, self.msn));
                     let len = header.packet_len(payload);
-                    let Some(packet) = train.reserve(len) else { return Ok(Stop::Full) };
+                    let Some(packet) = batch.reserve(len) else { return Ok(Stop::Full) };
                     let data = header.emit(packet, payload);
                     if payload > 0 {
-                        let place = place(extent.remote, offset, Access::RemoteRead);
-                        turn.port.host.read(turn.port.qp, place, data)?;
+                        let dma = dma_target(extent.remote, offset, Access::RemoteRead);
+                        cx.host.device.read(cx.host.qp, dma, data)?;
                     }
-                    train.commit(len);
+                    batch.commit(len);
                     true
                 }
             };
@@ -111,18 +109,18 @@ impl Answer {
     }
 }
 
-/// Adds a response that has no payload, if the train has room.
+/// Adds a response that has no payload, if the batch has room.
 fn emit<H: Host>(
-    turn: &Turn<'_, H>,
-    train: &mut Train,
+    cx: &QpContext<'_, H>,
+    batch: &mut GsoBatch,
     number: u64,
     response: Response,
     msn: u32,
 ) -> bool {
-    let header = turn.header(number, Kind::Response(response, msn));
+    let header = cx.header(number, Kind::Response(response, msn));
     let len = header.packet_len(0);
-    let Some(packet) = train.reserve(len) else { return false };
+    let Some(packet) = batch.reserve(len) else { return false };
     header.emit(packet, 0);
-    train.commit(len);
+    batch.commit(len);
     true
 }

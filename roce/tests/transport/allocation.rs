@@ -3,7 +3,7 @@
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
 
-use bellpull_roce::{Atomic, Operation, Status, Train};
+use bellpull_roce::{Atomic, GsoBatch, Operation, Status};
 
 use crate::host::{at, sge, wqe};
 use crate::rig::{A, B, GIDS, Rig, Setup};
@@ -41,14 +41,14 @@ fn not_even_for_the_first_operations_or_under_loss() {
     }
     rig.host(A).sent.reserve(200);
     rig.host(B).received.reserve(50);
-    let (mut train, mut random) = (Train::new(), fastrand::Rng::with_seed(1));
+    let (mut batch, mut random) = (GsoBatch::new(), fastrand::Rng::with_seed(1));
 
     let before = ALLOCATIONS.get();
     while rig.host(A).sent.len() < 200 {
         let mut quiet = true;
         for (from, to) in [(A, B), (B, A)] {
-            quiet &= !rig.sides[from].poll_transmit(rig.now, &mut train);
-            for packet in train.packets().filter(|_| random.u8(..20) > 0) {
+            quiet &= !rig.sides[from].poll_transmit(rig.now, &mut batch);
+            for packet in batch.packets().filter(|_| random.u8(..20) > 0) {
                 rig.sides[to].handle_packet(rig.now, &GIDS[from], &GIDS[to], packet);
             }
         }

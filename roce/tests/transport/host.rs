@@ -3,8 +3,8 @@
 use std::collections::VecDeque;
 
 use bellpull_roce::{
-    Access, Atomic, Denied, Event, Host, Operation, Place, Psn, RecvCompletion, RecvWqe, Remote,
-    SendCompletion, SendWqe, Sge, Start,
+    Access, Atomic, Denied, DmaTarget, Event, Host, Operation, Psn, RecvCompletion, RecvWqe,
+    Remote, SendCompletion, SendWqe, Sge, Start,
 };
 
 /// Grants everything, over all the memory. Addresses are offsets into it.
@@ -59,10 +59,10 @@ impl Plain {
         self.queues.len() - 1
     }
 
-    fn bytes(&mut self, place: Place, len: usize) -> Result<&mut [u8], Denied> {
-        let reads = matches!(place.access, Access::LocalRead | Access::RemoteRead);
-        let granted = !self.revoked && (place.key == KEY || place.key == READ_ONLY && reads);
-        let rest = self.memory.get_mut(place.address as usize..).filter(|_| granted);
+    fn bytes(&mut self, target: DmaTarget, len: usize) -> Result<&mut [u8], Denied> {
+        let reads = matches!(target.access, Access::LocalRead | Access::RemoteRead);
+        let granted = !self.revoked && (target.key == KEY || target.key == READ_ONLY && reads);
+        let rest = self.memory.get_mut(target.address as usize..).filter(|_| granted);
         rest.and_then(|rest| rest.get_mut(..len)).ok_or(Denied)
     }
 }
@@ -106,20 +106,20 @@ impl Host for Plain {
         self.received.push(completion);
     }
 
-    fn check(&mut self, _: usize, place: Place, len: u32) -> Result<(), Denied> {
-        self.bytes(place, len as usize).map(drop)
+    fn check(&mut self, _: usize, target: DmaTarget, len: u32) -> Result<(), Denied> {
+        self.bytes(target, len as usize).map(drop)
     }
 
-    fn read(&mut self, _: usize, place: Place, to: &mut [u8]) -> Result<(), Denied> {
-        self.bytes(place, to.len()).map(|from| to.copy_from_slice(from))
+    fn read(&mut self, _: usize, target: DmaTarget, to: &mut [u8]) -> Result<(), Denied> {
+        self.bytes(target, to.len()).map(|from| to.copy_from_slice(from))
     }
 
-    fn write(&mut self, _: usize, place: Place, from: &[u8]) -> Result<(), Denied> {
-        self.bytes(place, from.len()).map(|to| to.copy_from_slice(from))
+    fn write(&mut self, _: usize, target: DmaTarget, from: &[u8]) -> Result<(), Denied> {
+        self.bytes(target, from.len()).map(|to| to.copy_from_slice(from))
     }
 
-    fn atomic(&mut self, _: usize, place: Place, atomic: Atomic) -> Result<u64, Denied> {
-        let word = self.bytes(place, 8)?;
+    fn atomic(&mut self, _: usize, target: DmaTarget, atomic: Atomic) -> Result<u64, Denied> {
+        let word = self.bytes(target, 8)?;
         let original = u64::from_ne_bytes(word.try_into().unwrap());
         word.copy_from_slice(&atomic.apply(original).to_ne_bytes());
         Ok(original)

@@ -7,8 +7,8 @@ use std::time::{Duration, Instant};
 use bellpull_roce::link::{Faulty, Link};
 use bellpull_roce::packet::{Header, Kind};
 use bellpull_roce::{
-    Faults, Mtu, Notice, Path, Psn, QpConfig, Receiving, RecvWqe, Rights, RnrTimer, SendWqe,
-    Sending, Sge, Status, Train, Transport,
+    Faults, GsoBatch, Mtu, Notice, Path, Psn, QpConfig, Receiving, RecvWqe, Rights, RnrTimer,
+    SendWqe, Sending, Sge, Status, Transport,
 };
 
 use crate::host::Plain;
@@ -59,8 +59,8 @@ pub struct Cable {
 }
 
 impl Link for Cable {
-    fn send(&mut self, now: Instant, train: &mut Train) -> bool {
-        for packet in train.packets() {
+    fn send(&mut self, now: Instant, batch: &mut GsoBatch) -> bool {
+        for packet in batch.packets() {
             let earliest = now + Duration::from_micros(5);
             let free = self.queue.back().map_or(earliest, |&(last, _)| last.max(earliest));
             let on_the_wire = Duration::from_nanos((packet.len() as u64 + 66) * 8 / 25);
@@ -93,7 +93,7 @@ pub struct Rig {
     pub cables: [Faulty<Cable>; 2],
     pub now: Instant,
     setup: Setup,
-    train: Train,
+    batch: GsoBatch,
 }
 
 impl Rig {
@@ -114,7 +114,7 @@ impl Rig {
             faults.seed ^= side;
             Faulty::new(Cable::default(), faults)
         });
-        Self { sides, cables, now: Instant::now(), setup, train: Train::new() }
+        Self { sides, cables, now: Instant::now(), setup, batch: GsoBatch::new() }
     }
 
     pub fn host(&mut self, side: usize) -> &mut Plain {
@@ -144,8 +144,8 @@ impl Rig {
     /// Sends what can be sent, and goes to the next event. Returns false if there is none.
     pub fn step(&mut self) -> bool {
         for (side, cable) in self.sides.iter_mut().zip(&mut self.cables) {
-            while side.poll_transmit(self.now, &mut self.train) {
-                cable.send(self.now, &mut self.train);
+            while side.poll_transmit(self.now, &mut self.batch) {
+                cable.send(self.now, &mut self.batch);
             }
         }
         let timers = self.sides.iter().map(Transport::poll_timeout);
@@ -177,8 +177,8 @@ impl Rig {
     /// PSN, its header and its payload.
     pub fn intercept(&mut self, side: usize) -> Vec<(i32, Header, Vec<u8>)> {
         let mut packets = Vec::new();
-        while self.sides[side].poll_transmit(self.now, &mut self.train) {
-            for packet in self.train.packets() {
+        while self.sides[side].poll_transmit(self.now, &mut self.batch) {
+            for packet in self.batch.packets() {
                 let (header, payload) = Header::parse(packet).unwrap();
                 packets.push((header.psn.since(self.setup.sending.psn), header, payload.to_vec()));
             }

@@ -4,8 +4,8 @@ use std::net::{IpAddr, Ipv4Addr, UdpSocket};
 
 use bellpull::ErrorKind;
 use bellpull::verbs::{
-    Access, DeviceKind, Endpoint, Gid, GidChoice, GidKind, LinkLayer, Mtu, Operation, QpOptions,
-    Remote, Request,
+    self, Access, DeviceKind, DeviceOptions, Endpoint, Gid, GidChoice, GidKind, LinkLayer, Mtu,
+    Operation, PathSettings, QpOptions, Remote, Request,
 };
 use bellpull_tests::{Outcome, PATIENCE, Stop, assert_same, in_guest, pattern};
 
@@ -111,5 +111,29 @@ pub fn udp_source_port(rig: &Rig) -> Outcome {
         socket.set_read_timeout(Some(PATIENCE))?;
         assert_eq!(socket.recv_from(&mut [0; 64])?.1.port(), port);
     }
+    Ok(())
+}
+
+pub fn endpoints_rank_and_answer_each_other(rig: &Rig) -> Outcome {
+    let (mut a, mut b) = (rig.near.end(|_| {})?, rig.far.end(|_| {})?);
+    let (ours, theirs) = (a.qp().endpoint().clone(), b.qp().endpoint().clone());
+    assert!(ours.affinity(&theirs).is_some());
+    assert_eq!(ours.affinity(&theirs), theirs.affinity(&ours));
+    let mut unreachable = theirs.clone();
+    unreachable.addresses.clear();
+    assert_eq!(ours.affinity(&unreachable), None);
+    // Only a peer of the first release is ever sent anything else.
+    assert_eq!(b.qp().endpoint_for(&ours), &theirs);
+    Ok(())
+}
+
+pub fn path_settings_come_from_the_queue_pair_and_then_the_device(rig: &Rig) -> Outcome {
+    let mut options = DeviceOptions::named(rig.near.open()?.name());
+    options.path_settings.retries = Some(1);
+    options.path_settings.rnr_retries = Some(2);
+    let mut asked = PathSettings::default();
+    asked.retries = Some(3);
+    let filled = verbs::open(&options)?.fill_path_settings(&asked);
+    assert_eq!((filled.retries, filled.rnr_retries, filled.rnr_delay), (Some(3), Some(2), None));
     Ok(())
 }

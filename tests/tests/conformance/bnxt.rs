@@ -4,7 +4,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use bellpull::ErrorKind;
 use bellpull::verbs::{self, DeviceOptions, QpOptions, Remote, Request, Status};
-use bellpull_providers::BringUp;
+use bellpull_providers::internal::{BringUp, DeviceOptionsExt};
 use bellpull_tests::{Outcome, PATIENCE};
 
 use crate::rig::{End, Rig};
@@ -52,7 +52,7 @@ pub fn unknown_chip(rig: &Rig) -> Outcome {
     assert!(refusal.to_string().contains("chip 0x1790"), "{refusal}");
 
     let is_thor = rig.near.label.contains("p5");
-    options.bring_up = Some(if is_thor { BringUp::BnxtP5 } else { BringUp::BnxtP7 });
+    options.set_bring_up(if is_thor { BringUp::BnxtP5 } else { BringUp::BnxtP7 });
     let mut a = End::new(verbs::open(&options)?, &QpOptions::default())?;
     let mut b = rig.far.end(|_| {})?;
     a.connect(&mut b)?;

@@ -3,16 +3,17 @@
 use std::collections::BTreeSet;
 use std::io;
 use std::sync::{Arc, Mutex};
+use std::time::Instant;
 
 use bellpull::verbs::{
-    Access, CqOptions, Device, DeviceEvent, DeviceOptions, Fault, QpOptions, Region, Remote,
-    Request, Sink, Status,
+    Access, CqOptions, Device, DeviceEvent, DeviceOptions, Fault, Operation, QpOptions, Region,
+    Remote, Request, Sink, Status,
 };
 use bellpull::{Engine, EngineOptions, Error, ErrorKind};
 use bellpull_hw_specs::uverbs::{Attr, CreateCq, IoctlHdr, attr, cmd, object};
 use bellpull_models::{Machine, Model, ModelOptions, boot};
-use bellpull_providers::seam::{self, Kernel, Observer, Protection};
-use bellpull_tests::Outcome;
+use bellpull_providers::seam::{Kernel, Observer, Protection};
+use bellpull_tests::{Outcome, PATIENCE};
 use memmap2::MmapRaw;
 use zerocopy::FromBytes;
 
@@ -42,7 +43,13 @@ impl Card {
         let kernel = self.machine.clone().open().expect("the model's node");
         let kernel = Arc::new(Filtered { kernel, filter: Box::new(filter) });
         let (name, driver) = (self.model.name(), self.model.driver());
-        seam::open_model(name, driver, Model::ABI_VERSION, kernel, &DeviceOptions::default())
+        bellpull_providers::open_model(
+            name,
+            driver,
+            Model::ABI_VERSION,
+            kernel,
+            &DeviceOptions::default(),
+        )
     }
 }
 
@@ -157,6 +164,36 @@ pub fn a_full_card_names_what_ran_out(rig: &Rig) -> Outcome {
 }
 
 /// A full bnxt and a removed card both answer EIO.
+pub fn a_removed_card_says_that_it_has_failed(rig: &Rig) -> Outcome {
+    let device = rig.near.open()?;
+    assert!(device.failure().is_none());
+    device.inject(Fault::Removal)?;
+    assert_eq!(device.next_event()?, Some(DeviceEvent::DeviceFailed));
+    assert_eq!(device.failure().map(|error| error.kind()), Some(ErrorKind::DeviceFailed));
+    Ok(())
+}
+
+pub fn strong_ordering_keeps_a_flag_behind_its_data(rig: &Rig) -> Outcome {
+    let card = Card::boot(rig, "adaptive-routing")?;
+    let end = || End::new(card.open()?, &QpOptions::default());
+    let (mut a, mut b) = (end()?, end()?);
+    a.connect(&mut b)?;
+    assert!(a.device.capabilities().strong_order);
+    let target = b.memory(&[0; 16], Access::WRITE)?;
+    for round in 1..=64u64 {
+        let (word, start) = (round.to_ne_bytes(), Instant::now());
+        a.qp().post(Request::write(&word, target.remote()).signaled(false))?;
+        a.qp().post(Request::write(&word, target.remote().at(8)).strongly_ordered())?;
+        a.expect(0, Operation::Write, 8);
+        while target.word(1) != round {
+            assert!(start.elapsed() < PATIENCE, "the flag never lands");
+            std::thread::yield_now();
+        }
+        assert_eq!(target.word(0), round);
+    }
+    Ok(())
+}
+
 pub fn a_removed_card_is_not_called_full(rig: &Rig) -> Outcome {
     let card = Card::boot(rig, "")?;
     let (device, region) = (card.open()?, Region::new(8)?);

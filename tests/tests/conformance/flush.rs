@@ -86,6 +86,16 @@ pub fn abort(rig: &Rig) -> Outcome {
     Ok(())
 }
 
+pub fn abort_from_another_thread(rig: &Rig) -> Outcome {
+    let (mut a, _b) = rig.pair()?;
+    let (pool, handle) = (stall(&mut a)?, a.qp().abort_handle());
+    let aborter = std::thread::spawn(move || handle.abort());
+    expect_flush(&mut a, &pool);
+    aborter.join().expect("no panic")?;
+    assert_eq!(a.qp().post(Request::send(())).unwrap_err().error, PostError::Failed);
+    Ok(())
+}
+
 pub fn abort_before_connecting(rig: &Rig) -> Outcome {
     let mut a = rig.near.end(|_| {})?;
     (0..3).try_for_each(|id| a.qp().post_receive(id, ()))?;

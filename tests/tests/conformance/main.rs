@@ -56,6 +56,7 @@ const TRAFFIC: Cases = cases![
     posting::selective_signalling,
     posting::fence,
     posting::batch,
+    posting::deferred_requests_leave_with_the_next_doorbell,
     posting::send_waits_for_a_receive,
     laps::mixed_requests_on_short_rings,
     laps::psn_wrap,
@@ -86,6 +87,7 @@ const LOCAL: Cases = cases![
     transfers::an_empty_read_is_posted_with_no_key,
     laps::sixteen_bit_counters,
     flush::abort,
+    flush::abort_from_another_thread,
     flush::abort_before_connecting,
     flush::destroying_ends_every_request,
     flush::destroying_spares_the_neighbours,
@@ -105,6 +107,9 @@ const LOCAL: Cases = cases![
     memory::by_pointer,
     memory::dma_buf,
     memory::dropped_in_flight,
+    memory::a_polling_loop_frees_what_was_dropped,
+    addresses::endpoints_rank_and_answer_each_other,
+    addresses::path_settings_come_from_the_queue_pair_and_then_the_device,
     addresses::ipv4,
     addresses::ipv6,
     addresses::own_device,
@@ -123,6 +128,7 @@ const MODELS: Cases = cases![
     teardown::refusal_is_not_removal,
     cards::a_full_card_names_what_ran_out,
     cards::a_removed_card_is_not_called_full,
+    cards::a_removed_card_says_that_it_has_failed,
     cards::one_doorbell_page_serves_one_process,
     cards::many_queues_leave_doorbell_pages_for_others,
     cards::completion_queues_spread_over_the_vectors,
@@ -133,6 +139,7 @@ const MODELS: Cases = cases![
 const MLX5: Cases = cases![
     cards::a_high_uar_on_an_older_kernel_is_explained,
     cards::a_local_protection_error_may_have_applied,
+    cards::strong_ordering_keeps_a_flag_behind_its_data,
 ];
 
 /// These concern what only a bnxt leaves to its driver.

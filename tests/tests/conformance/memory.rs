@@ -2,10 +2,12 @@
 
 use std::fs::File;
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
+use std::sync::Arc;
+use std::time::Instant;
 
 use bellpull::ErrorKind;
 use bellpull::verbs::{Access, DeviceKind, DmaBuf, Operation, Region, Registration, Request};
-use bellpull_tests::{Outcome, Stop, assert_same, pattern};
+use bellpull_tests::{Outcome, PATIENCE, Stop, assert_same, pattern};
 use nix::fcntl::{FcntlArg, SealFlag, fcntl};
 use nix::sys::memfd::{MFdFlags, memfd_create};
 
@@ -129,5 +131,29 @@ pub fn dropped_in_flight(rig: &Rig) -> Outcome {
     a.expect(0, Operation::Read, LEN);
     assert_same(&target.bytes(), &pattern(5, LEN), "the message");
     successors.iter().for_each(|memory| assert_same(&memory.bytes(), &[1; LEN], "other memory"));
+    Ok(())
+}
+
+pub fn a_polling_loop_frees_what_was_dropped(rig: &Rig) -> Outcome {
+    let (mut a, mut b) = rig.pair()?;
+    let (backing, watch) = (Region::new(8)?, Arc::new(()));
+    // SAFETY: the owner keeps the bytes mapped, and no reference to them is ever made.
+    let region = unsafe { Region::from_raw_parts(backing.as_ptr(), 8, (backing, watch.clone())) };
+    let source = a.domain.register(&region, .., Access::NONE)?;
+    a.qp().post(Request::send(source.source(..)?))?;
+    drop((source, region));
+    a.cq.free_dropped_memory();
+    assert_eq!(Arc::strong_count(&watch), 2, "it was freed in flight");
+
+    let inbox = b.memory(&[0; 8], Access::NONE)?;
+    b.qp().post_receive(0, inbox.sink(..)?)?;
+    let start = Instant::now();
+    while a.cq.poll()?.is_none() {
+        assert!(start.elapsed() < PATIENCE, "the send never completes");
+        std::thread::yield_now();
+    }
+    assert_eq!(Arc::strong_count(&watch), 2, "a poll frees nothing");
+    a.cq.free_dropped_memory();
+    assert_eq!(Arc::strong_count(&watch), 1);
     Ok(())
 }

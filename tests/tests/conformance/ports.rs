@@ -113,5 +113,9 @@ pub fn mac_is_looked_up_until_the_timeout(rig: &Rig) -> Outcome {
 
     let error = why_no_connection(&mut end(rig, "arp-timeouts=5", &[])?, &mut b);
     assert_error(&error, ErrorKind::Unreachable, "no MAC address for the peer in 5 s");
+
+    let (mut hasty, limit) = (end(rig, "arp-timeouts=4", &[])?, std::time::Duration::from_secs(2));
+    let error = hasty.qp().connect_within(b.qp().endpoint(), limit).unwrap_err();
+    assert_error(&error, ErrorKind::Unreachable, "no MAC address for the peer in 2 s");
     Ok(())
 }

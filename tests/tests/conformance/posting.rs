@@ -117,6 +117,25 @@ pub fn fence(rig: &Rig) -> Outcome {
     Ok(())
 }
 
+pub fn deferred_requests_leave_with_the_next_doorbell(rig: &Rig) -> Outcome {
+    let (mut a, b) = rig.pair()?;
+    let target = b.memory(&[0; 32], Access::WRITE)?;
+    let (words, to) = ([1, 2, 3, 4].map(u64::to_ne_bytes), target.remote());
+    let write = |id: u64| Request::write(&words[id as usize], to.at(8 * id)).id(id);
+    let room = a.qp().send_room();
+    (0..2).try_for_each(|id| a.qp().post_deferred(write(id)))?;
+    assert_eq!(a.qp().send_room(), room - 2);
+    a.qp().ring_deferred();
+    (0..2).for_each(|id| drop(a.expect(id, Operation::Write, 8)));
+
+    a.qp().post_deferred(write(2))?;
+    a.qp().post(write(3))?;
+    (2..4).for_each(|id| drop(a.expect(id, Operation::Write, 8)));
+    a.settle(&b)?;
+    assert_eq!(target.bytes(), words.concat());
+    Ok(())
+}
+
 pub fn batch(rig: &Rig) -> Outcome {
     const DEPTH: u64 = 13;
     let (mut a, b) = rig.pair_with(|qp| qp.limits.send_depth = DEPTH as u32)?;

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
 use bellpull::ErrorKind;
 use bellpull::verbs::{Access, Device, DeviceOptions, Fault, QpOptions, Region, Remote, Request};
 use bellpull_models::{Model, ModelOptions, boot};
-use bellpull_providers::seam::{self, Kernel, Observer, Protection};
+use bellpull_providers::seam::{Kernel, Observer, Protection};
 use bellpull_tests::{Outcome, PATIENCE};
 use memmap2::MmapRaw;
 
@@ -61,7 +61,16 @@ pub fn open(rig: &Rig) -> Outcome<(Device, Arc<Meddler>)> {
     let meddler =
         Arc::new(Meddler { kernel, to_refuse: 0.into(), swallow: false.into(), failed: 0.into() });
     let (name, driver, options) = (model.name(), model.driver(), DeviceOptions::default());
-    Ok((seam::open_model(name, driver, Model::ABI_VERSION, meddler.clone(), &options)?, meddler))
+    Ok((
+        bellpull_providers::open_model(
+            name,
+            driver,
+            Model::ABI_VERSION,
+            meddler.clone(),
+            &options,
+        )?,
+        meddler,
+    ))
 }
 
 /// None names an object that is busy, or one that is gone and whose handle may be another's.

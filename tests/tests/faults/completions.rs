@@ -13,7 +13,7 @@ use bellpull_hw_specs::mlx5::{CQE_OPCODE_SHIFT, Cqe64, cqe_opcode};
 use bellpull_hw_specs::uverbs::{Attr, IoctlHdr, attr, cmd};
 use bellpull_models::{Model, ModelOptions, boot};
 use bellpull_providers::racy;
-use bellpull_providers::seam::{self, Kernel, Observer, Protection};
+use bellpull_providers::seam::{Kernel, Observer, Protection};
 use bellpull_tests::{Outcome, PATIENCE, cases};
 use memmap2::MmapRaw;
 use zerocopy::FromBytes;
@@ -74,7 +74,16 @@ impl Spy {
         let kernel = boot(model, &ModelOptions::default(), false)?.open()?;
         let spy = Arc::new(Self { kernel, ring: 0.into() });
         let (name, driver) = (model.name(), model.driver());
-        Ok((seam::open_model(name, driver, Model::ABI_VERSION, spy.clone(), &options)?, spy))
+        Ok((
+            bellpull_providers::open_model(
+                name,
+                driver,
+                Model::ABI_VERSION,
+                spy.clone(),
+                &options,
+            )?,
+            spy,
+        ))
     }
 
     fn place(&self, index: usize) -> *mut u8 {

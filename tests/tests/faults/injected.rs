@@ -9,7 +9,6 @@ use bellpull::verbs::{
 };
 use bellpull::{Engine, ErrorKind, PeerOptions, Reduce, Signal, Worker};
 use bellpull_models::{Model, ModelOptions, boot};
-use bellpull_providers::seam;
 use bellpull_tests::{Outcome, PATIENCE, cases};
 use nix::sys::resource::{Resource, setrlimit};
 
@@ -184,7 +183,13 @@ fn any_one_command_may_fail(setting: &Setting) -> Outcome {
             let (node, name) =
                 (boot(model, &options, false).unwrap().open().unwrap(), model.name());
             let options = DeviceOptions::default();
-            match seam::open_model(name, model.driver(), Model::ABI_VERSION, node, &options) {
+            match bellpull_providers::open_model(
+                name,
+                model.driver(),
+                Model::ABI_VERSION,
+                node,
+                &options,
+            ) {
                 Ok(device) => (live(setting, device.clone()), device.port(1).is_err()),
                 Err(error) => (Err(error), false),
             }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use bellpull::Worker;
-use bellpull::verbs::{Access, Region, Request, Status};
+use bellpull::verbs::{AbortHandle, Access, Region, Request, Status};
 use bellpull_tests::{Outcome, PATIENCE, cases};
 
 use crate::Cases;
@@ -13,7 +13,7 @@ use crate::rig::{Setting, Visit, until};
 pub const CASES: Cases = cases![
     a_worker_frees_dropped_memory_when_its_operations_end,
     a_wait_frees_dropped_memory_when_its_request_ends,
-    a_breaker_does_nothing_once_its_queue_pair_has_gone,
+    an_abort_handle_does_nothing_once_its_queue_pair_has_gone,
     a_doorbell_for_nothing_does_nothing,
 ];
 
@@ -64,13 +64,13 @@ fn a_wait_frees_dropped_memory_when_its_request_ends(setting: &Setting) -> Outco
     Ok(())
 }
 
-fn a_breaker_does_nothing_once_its_queue_pair_has_gone(setting: &Setting) -> Outcome {
+fn an_abort_handle_does_nothing_once_its_queue_pair_has_gone(setting: &Setting) -> Outcome {
     let mut queues = Queues::new(setting)?;
-    let stale = [queues.near().breaker(), queues.far().breaker()];
+    let stale = [queues.near().abort_handle(), queues.far().abort_handle()];
     queues.ids.into_iter().try_for_each(|id| queues.cq.destroy_qp(id))?;
     // The device gives these the handles that have just been freed.
     queues.ids = Queues::connect(&queues.domain, &mut queues.cq)?;
-    stale.iter().try_for_each(|breaker| breaker())?;
+    stale.iter().try_for_each(AbortHandle::abort)?;
     let target = queues.domain.register(&Region::new(8)?, .., Access::WRITE)?;
     queues.near().post(Request::write(&[1; 8], target.remote()))?;
     assert_eq!(queues.cq.wait(PATIENCE)?.expect("a completion").status, Status::Success);

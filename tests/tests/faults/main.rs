@@ -121,7 +121,7 @@ fn play(role: &[&str]) -> Outcome {
         ["origin", device, path, timeout, ref servers @ ..] => {
             child::origin(&Setting::parse(device, path, timeout)?, servers)
         }
-        ["soak", time] => soak::run(bellpull::text::duration(time)?),
+        ["soak", time] => soak::run(bellpull_base::text::duration(time)?),
         _ => panic!("there is no role {role:?}"),
     }
 }

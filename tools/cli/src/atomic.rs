@@ -1,7 +1,7 @@
 //! `bellpull atomic`.
 
 use anyhow::{Result, anyhow, bail, ensure};
-use bellpull::text;
+use bellpull_base::text;
 use serde_json::json;
 
 use crate::address::Address;

@@ -7,7 +7,7 @@ use std::os::unix::process::ExitStatusExt;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use bellpull::text;
+use bellpull_base::text;
 use bellpull_emulate::{Failure, Model, ModelOptions};
 
 const ROCE_PORT: u16 = 4791;

@@ -6,7 +6,9 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use bellpull::verbs::{DeviceOptions, PathSettings};
-use bellpull::{Engine, EngineOptions, Path, Secret, text};
+use bellpull::{Engine, EngineOptions, Path, Secret};
+use bellpull_base::text;
+use bellpull_providers::internal::PathSettingsExt;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::{Arg, ArgMatches, Args, FromArgMatches};
 
@@ -66,7 +68,7 @@ impl DeviceFlags {
 
     /// The path settings of the flags, and of the environment where they have none.
     pub fn path_settings(&self) -> Result<PathSettings> {
-        Ok(self.path.settings.or(&PathSettings::from_environment()?))
+        Ok(self.path.settings.or_environment()?)
     }
 
     pub fn engine_options(&self, path: Option<Path>) -> EngineOptions {
@@ -110,7 +112,7 @@ struct PathFlags {
 
 impl Args for PathFlags {
     fn augment_args(command: clap::Command) -> clap::Command {
-        command.args(PathSettings::names().map(|(name, help)| {
+        command.args(PathSettings::help().map(|(name, help)| {
             let check = move |value: &str| match PathSettings::default().set(name, value) {
                 Ok(()) => Ok(value.to_owned()),
                 Err(why) if name == "device-port" => Err(format!("{why}; {NOT_THE_TCP_PORT}")),
@@ -133,7 +135,7 @@ impl FromArgMatches for PathFlags {
     }
 
     fn update_from_arg_matches(&mut self, matches: &ArgMatches) -> Result<(), clap::Error> {
-        for (name, _) in PathSettings::names() {
+        for (name, _) in PathSettings::help() {
             if let Some(value) = matches.get_one::<String>(name) {
                 let invalid = |why| clap::Error::raw(clap::error::ErrorKind::InvalidValue, why);
                 self.settings.set(name, value).map_err(invalid)?;

@@ -3,8 +3,8 @@
 use std::fmt::{self, Display};
 
 use anyhow::{Result, anyhow};
-use bellpull::os;
 use bellpull::verbs::{Atomicity, Capabilities, DeviceKind, GidKind, LinkLayer, PortState};
+use bellpull_providers::internal;
 use clap::Arg;
 use serde_json::{Value, json};
 
@@ -199,7 +199,7 @@ impl Port {
             "number": self.number,
             "state": state(self.state),
             "link_layer": link_layer(self.link_layer).to_lowercase(),
-            "gbit_per_s": self.rate.as_deref().and_then(os::gigabits),
+            "gbit_per_s": self.rate.as_deref().and_then(internal::gigabits),
             "mtu": self.mtu,
             "lid": self.lid,
             "gids": self.gids.iter().map(gid).collect::<Vec<_>>(),

@@ -3,8 +3,8 @@
 use std::net::IpAddr;
 
 use anyhow::Result;
-use bellpull::os;
 use bellpull::verbs::{self, Capabilities, DeviceInfo, DeviceKind, GidKind, LinkLayer, PortState};
+use bellpull_providers::internal::{self, DeviceInfoExt};
 
 use crate::flags::DeviceFlags;
 use crate::sysfs::{Directory, Pci};
@@ -82,7 +82,9 @@ impl Inventory {
 
 impl Device {
     fn examine(listed: DeviceInfo, flags: &DeviceFlags) -> Self {
-        let DeviceInfo { name, kind, unusable, outranked, by_settings, .. } = listed;
+        let outranked = listed.outranked().map(str::to_owned);
+        let by_settings = listed.is_ruled_out_by_settings();
+        let DeviceInfo { name, kind, unusable, .. } = listed;
         let opened = verbs::open(&flags.device_options(Some(&name))).map_err(|error| {
             let text = error.to_string();
             text.strip_prefix(&format!("{name}: ")).unwrap_or(&text).to_owned()
@@ -154,7 +156,8 @@ impl Port {
         let link_layer = if is_ethernet { LinkLayer::Ethernet } else { LinkLayer::InfiniBand };
         let gid = |file: Directory| {
             let index = file.name().parse().ok()?;
-            let (entry, interface) = os::gid_in_sysfs(|path| port.text(path), link_layer, index)?;
+            let (entry, interface) =
+                internal::gid_in_sysfs(|path| port.text(path), link_layer, index)?;
             Some(Gid { index, address: entry.gid.ip(), kind: entry.kind, interface })
         };
         Some(Self {
@@ -166,7 +169,7 @@ impl Port {
             lid: port
                 .text("lid")
                 .filter(|_| !is_ethernet)
-                .and_then(|lid| bellpull::text::integer(&lid).ok()),
+                .and_then(|lid| bellpull_base::text::integer(&lid).ok()),
             gids: port.join("gids").children().into_iter().filter_map(gid).collect(),
             sysfs: Some(port),
         })

@@ -12,7 +12,7 @@ pub struct Directory(PathBuf);
 impl Directory {
     /// Where the library looks too.
     pub fn root() -> Self {
-        Self(bellpull::os::sysfs_root())
+        Self(bellpull_base::os::sysfs_root())
     }
 
     pub fn join(&self, path: impl AsRef<Path>) -> Self {

@@ -24,8 +24,8 @@ use slab::Slab;
 pub(super) use self::srq::NewSrq;
 use super::events::{Files, Kind, Queue, Source};
 use super::memory::Region;
-use super::{Bundle, Card, CqInit, Driver, PORT_NUMBER, Port, Udata, transition};
-use crate::nic::{Parts, SharedQueue};
+use super::{Bundle, Card, CqInit, Driver, PORT_NUMBER, Port, Udata, path, transition};
+use crate::nic::{EventSink, Parts, SharedQueue};
 use crate::quota::{Allocation, Counted};
 use crate::user::{Caller, Result, ensure};
 
@@ -335,7 +335,7 @@ impl<D: Driver> File<D> {
         let (qpn, now) = lookup!(self, request.qp_handle.into(), Object::Qp { qpn, attributes, .. } => (*qpn, attributes));
         let mut next = transition::apply(&card.port, now, request)?;
         card.driver.modify_qp(&card.port, request.attr_mask, &mut next, udata)?;
-        card.nic.modify_qp(qpn, &card.port, &next)?;
+        card.nic.modify_qp(qpn, &next, || path::resolve(&card.nic, &card.port, &next))?;
         **now = next;
         Ok(())
     }

@@ -80,7 +80,8 @@ pub(super) fn choose(local: &Endpoint, remote: &Endpoint) -> Result<Route> {
             Some(Route { local: ours, remote: theirs, fit })
         })
     });
-    // Ends that both have two addresses could use them either way round, so one of them leads.
+    // Two ends that both have the same two addresses could use them either way round. So the ends
+    // are put in an order that both can work out, and the first one's preference decides.
     let identity = |end: &Endpoint| (end.incarnation, end.host, end.number, end.psn);
     let leads = identity(local) < identity(remote);
     let best = routes.max_by_key(|route| {

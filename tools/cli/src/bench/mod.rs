@@ -6,7 +6,8 @@ mod report;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
-use bellpull::{Path, PeerOptions, text};
+use bellpull::{Path, PeerOptions};
+use bellpull_base::text;
 use clap::{Arg, ValueEnum};
 
 use self::measure::{Bench, Effort};

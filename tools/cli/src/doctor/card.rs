@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::net::IpAddr;
 
 use bellpull::verbs::{self, GidKind, LinkLayer, PathSettings, PortState};
+use bellpull_providers::internal::GidExt;
 
 use super::{Finding, Level, counters, partition};
 use crate::inventory::{Device, Gid, Port};
@@ -115,7 +116,7 @@ fn link(port: &Port, if_idle: Level) -> Finding {
 fn gids(port: &Port) -> Finding {
     let number = port.number;
     let v2: Vec<_> = port.gids.iter().filter(|gid| gid.kind == GidKind::RoceV2).collect();
-    let is_routable = |gid: &&&Gid| !verbs::Gid::from(gid.address).is_link_local();
+    let is_routable = |gid: &&&Gid| verbs::Gid::from(gid.address).is_routable();
     let routable: BTreeSet<_> = v2.iter().filter(is_routable).map(|gid| gid.address).collect();
     let routable: Vec<_> = routable.iter().map(IpAddr::to_string).collect();
     if !routable.is_empty() {

@@ -3,8 +3,8 @@
 //! The low 15 bits of a key name the partition, and bit 15 marks a full member. Two ports can talk
 //! only if they share a partition, and at least one of them is a full member of it.
 
-use bellpull::text;
 use bellpull::verbs::PathSettings;
+use bellpull_base::text;
 
 use super::{Finding, Level};
 use crate::inventory::Port;

@@ -10,7 +10,7 @@ use bellpull_models::{Machine, Model};
 use bellpull_providers::{
     self as verbs, Access, CompletionQueue, CqOptions, Device, DeviceOptions, GidChoice,
     IncomingPayload, Mtu, Operation, OutgoingPayload, Payload, QpId, QpOptions, QueuePair, Region,
-    Registration, Remote, Sink, Source, Status, seam,
+    Registration, Remote, Sink, Source, Status,
 };
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
@@ -40,7 +40,13 @@ impl Ours {
     pub fn device(&self) -> Result<Device> {
         let (model, node, options) =
             (self.model, self.machine.clone().open()?, DeviceOptions::default());
-        Ok(seam::open_model(model.name(), model.driver(), Model::ABI_VERSION, node, &options)?)
+        Ok(bellpull_providers::open_model(
+            model.name(),
+            model.driver(),
+            Model::ABI_VERSION,
+            node,
+            &options,
+        )?)
     }
 
     fn session(&mut self) -> Result<&mut Session> {

@@ -8,10 +8,11 @@ use std::sync::Arc;
 use bellpull_base::error;
 use bellpull_hw_specs::uverbs::ABI_VERSION;
 
-use super::listing::{self, Listing};
-use super::node::Node;
-use super::{Driver, bounce};
+use super::drivers::Driver;
+use crate::listing::{self, Listing};
 use crate::seam::Kernel;
+use crate::uverbs::bounce;
+use crate::uverbs::node::Node;
 use crate::verbs::{Device, DeviceKind, DeviceOptions};
 use crate::{Error, ErrorKind, Result};
 

@@ -1,5 +1,8 @@
 //! Listing devices, and choosing one.
 
+mod drivers;
+pub(crate) mod sysfs;
+
 use std::cmp::Reverse;
 use std::fmt;
 use std::rc::Rc;
@@ -7,15 +10,17 @@ use std::sync::Arc;
 
 use bellpull_base::{error, log, os};
 
-use super::port_choice::{self, Merit};
-use super::{Device, DeviceKind, DeviceOptions, PathSettings};
+use self::drivers::Driver;
+use self::sysfs::Entry;
 use crate::seam::Kernel;
-use crate::uverbs::sysfs::{self, Entry};
+use crate::verbs::port_choice::{self, Merit};
+use crate::verbs::{Device, DeviceKind, DeviceOptions, PathSettings};
 use crate::{Error, Result, soft, trace};
 
 /// A device that this host has, or that needs nothing from it.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
+#[doc(alias = "ibv_device")]
 pub struct DeviceInfo {
     /// The name that opens it.
     pub name: String,
@@ -23,15 +28,13 @@ pub struct DeviceInfo {
     pub kind: DeviceKind,
     /// Why it cannot carry traffic now, with the path settings that were given, if it cannot.
     pub unusable: Option<Error>,
-    /// Internal: why another device of its kind is preferred, though this one is usable.
-    #[doc(hidden)]
-    pub outranked: Option<String>,
-    /// Internal: whether it is unusable only with these path settings.
-    #[doc(hidden)]
-    pub by_settings: bool,
+    /// Why another device of its kind is preferred, though this one is usable.
+    pub(crate) outranked: Option<String>,
+    /// Whether the device is unusable only with these path settings.
+    pub(crate) by_settings: bool,
 }
 
-/// Internal: a device that might be opened. The models add theirs from above.
+/// A device that might be opened. The models add theirs from above.
 pub struct Candidate {
     name: String,
     kind: DeviceKind,
@@ -135,7 +138,7 @@ fn candidates(extra: Vec<Candidate>) -> Vec<Candidate> {
     all
 }
 
-/// Internal: `bellpull::verbs::devices`, given the models.
+/// `bellpull::verbs::devices`, given the models.
 pub fn list_devices(options: &DeviceOptions, extra: Vec<Candidate>) -> Result<Vec<DeviceInfo>> {
     let options = DeviceOptions { capture: None, ..options.or_environment()? };
     let mut list = Vec::new();
@@ -173,7 +176,7 @@ fn shortcoming(merit: Merit, best: Merit) -> String {
     }
 }
 
-/// Internal: `bellpull::verbs::open`, given the models.
+/// `bellpull::verbs::open`, given the models.
 pub fn open_device(options: &DeviceOptions, extra: Vec<Candidate>) -> Result<Device> {
     let options = options.or_environment()?;
     trace::Output::get()?;
@@ -182,6 +185,19 @@ pub fn open_device(options: &DeviceOptions, extra: Vec<Candidate>) -> Result<Dev
         Some(name) => open_named(name, &candidates, &options),
         None => open_best(&candidates, &options),
     }
+}
+
+/// Runs the provider for the kernel driver `driver`, such as `mlx5`, over a model. `abi_version`
+/// is what the device's file of that name would hold.
+pub fn open_model(
+    name: &str,
+    driver: &str,
+    abi_version: u32,
+    kernel: Arc<dyn Kernel>,
+    options: &DeviceOptions,
+) -> Result<Device> {
+    let opened = Driver::find(driver, abi_version)?.open(kernel, options)?;
+    Device::new(name, DeviceKind::Model, opened, options)
 }
 
 fn open_named(name: &str, candidates: &[Candidate], options: &DeviceOptions) -> Result<Device> {

@@ -16,7 +16,7 @@ pub(crate) struct Listing {
 
 impl Listing {
     /// `verbs` is the directory of the device's node, under `class/infiniband_verbs`.
-    pub(super) fn new(directory: &Path, verbs: &Path) -> Self {
+    pub(crate) fn new(directory: &Path, verbs: &Path) -> Self {
         let node_attribute = File::open(verbs.join("ibdev")).ok();
         Self { directory: directory.to_owned(), node_attribute }
     }
@@ -44,7 +44,7 @@ impl Listing {
 }
 
 /// The rate in Mb/s of the fastest port of the device at `directory`.
-pub(super) fn top_rate(directory: &Path) -> u32 {
+pub(crate) fn top_rate(directory: &Path) -> u32 {
     let ports = fs::read_dir(directory.join("ports")).into_iter().flatten().flatten();
     ports.map(|port| rate(&port.path())).max().unwrap_or(0)
 }
@@ -54,7 +54,7 @@ fn rate(port: &Path) -> u32 {
     gigabits(&text).map_or(0, |gigabits| (gigabits * 1000.0) as u32)
 }
 
-/// Internal: the number in a rate of sysfs, such as `100 Gb/sec (4X EDR)`.
+/// The number in a rate of sysfs, such as `100 Gb/sec (4X EDR)`.
 pub fn gigabits(rate: &str) -> Option<f64> {
     rate.split_once(" Gb/sec")?.0.parse().ok()
 }

@@ -1,13 +1,13 @@
-//! What a queue pair borrows from its device while it handles one event.
+//! The parts of the device that a queue pair borrows while it handles one event.
 
 use std::ops::Range;
 use std::time::Instant;
 
 use crate::packet::{Header, Kind};
-use crate::{Access, Counters, Denied, Host, Path, Place, SendWqe, Sge, Start, sequence};
+use crate::{Access, Counters, Denied, DmaTarget, Host, Path, SendWqe, Sge, Start, sequence};
 
-pub struct Turn<'a, H: Host> {
-    pub port: Port<'a, H>,
+pub struct QpContext<'a, H: Host> {
+    pub host: QpHost<'a, H>,
     pub path: &'a Path,
     pub counters: &'a mut Counters,
     /// The send WQE fetched last. One serves the whole device.
@@ -15,7 +15,7 @@ pub struct Turn<'a, H: Host> {
     pub now: Instant,
 }
 
-impl<H: Host> Turn<'_, H> {
+impl<H: Host> QpContext<'_, H> {
     /// The header of a packet to the peer, with no flag raised.
     #[inline]
     pub fn header(&self, number: u64, kind: Kind) -> Header {
@@ -31,13 +31,13 @@ impl<H: Host> Turn<'_, H> {
     }
 }
 
-/// The host, as one queue pair sees it.
-pub struct Port<'a, H: Host> {
-    pub host: &'a mut H,
+/// The [`Host`], together with the host's name for one queue pair.
+pub struct QpHost<'a, H: Host> {
+    pub device: &'a mut H,
     pub qp: H::Qp,
 }
 
-impl<H: Host> Port<'_, H> {
+impl<H: Host> QpHost<'_, H> {
     #[inline]
     pub fn fetch(&mut self, start: Start, wqe: &mut SendWqe) -> bool {
         wqe.sges.clear();
@@ -46,12 +46,12 @@ impl<H: Host> Port<'_, H> {
         (wqe.signaled, wqe.fence, wqe.solicited) = (false, false, false);
         wqe.check_sink_late = false;
         wqe.ordered = false;
-        self.host.fetch_send(self.qp, start, wqe)
+        self.device.fetch_send(self.qp, start, wqe)
     }
 
     pub fn check(&mut self, sges: &[Sge], access: Access) -> Result<(), Denied> {
         sges.iter().filter(|sge| sge.len > 0).try_for_each(|&Sge { address, len, key }| {
-            self.host.check(self.qp, Place { address, key, access }, len)
+            self.device.check(self.qp, DmaTarget { address, key, access }, len)
         })
     }
 
@@ -62,16 +62,16 @@ impl<H: Host> Port<'_, H> {
         let (head, tail) = to.split_at_mut(inline.len().min(to.len()));
         head.copy_from_slice(&inline[..head.len()]);
         let offset = offset.saturating_sub(wqe.inline.len() as u32);
-        walk(&wqe.sges, offset, tail.len(), Access::LocalRead, |place, part| {
-            self.host.read(self.qp, place, &mut tail[part])
+        walk(&wqe.sges, offset, tail.len(), Access::LocalRead, |target, part| {
+            self.device.read(self.qp, target, &mut tail[part])
         })
     }
 
     /// Stores `from` as the bytes of a read's or an atomic's result, from `offset` on.
     #[inline]
     pub fn scatter(&mut self, sges: &[Sge], offset: u32, from: &[u8]) -> Result<(), Denied> {
-        walk(sges, offset, from.len(), Access::LocalWrite, |place, part| {
-            self.host.write(self.qp, place, &from[part])
+        walk(sges, offset, from.len(), Access::LocalWrite, |target, part| {
+            self.device.write(self.qp, target, &from[part])
         })
     }
 
@@ -83,8 +83,8 @@ impl<H: Host> Port<'_, H> {
         offset: u32,
         from: &[u8],
     ) -> Result<(), Denied> {
-        walk(sges, offset, from.len(), Access::LocalWrite, |place, part| {
-            self.host.write_received(self.qp, place, &from[part])
+        walk(sges, offset, from.len(), Access::LocalWrite, |target, part| {
+            self.device.write_received(self.qp, target, &from[part])
         })
     }
 }
@@ -94,14 +94,14 @@ pub fn total_len(sges: &[Sge]) -> u64 {
     sges.iter().map(|sge| u64::from(sge.len)).sum()
 }
 
-/// Visits `len` bytes of a list from `offset` on: each piece's place, and its range among them.
+/// Visits `len` bytes of a list from `offset` on: each piece's target, and its range among them.
 #[inline]
 fn walk(
     sges: &[Sge],
     mut offset: u32,
     len: usize,
     access: Access,
-    mut visit: impl FnMut(Place, Range<usize>) -> Result<(), Denied>,
+    mut visit: impl FnMut(DmaTarget, Range<usize>) -> Result<(), Denied>,
 ) -> Result<(), Denied> {
     let mut sges = sges.iter();
     let mut done = 0;
@@ -110,7 +110,7 @@ fn walk(
         if offset < sge.len {
             let end = len.min(done + (sge.len - offset) as usize);
             let address = sge.address.checked_add(offset.into()).ok_or(Denied)?;
-            visit(Place { address, key: sge.key, access }, done..end)?;
+            visit(DmaTarget { address, key: sge.key, access }, done..end)?;
             done = end;
         }
         offset = offset.saturating_sub(sge.len);
@@ -118,12 +118,12 @@ fn walk(
     Ok(())
 }
 
-/// Why a queue pair stopped adding packets to a train.
+/// Why a queue pair stopped adding packets to a batch.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Stop {
     /// It has nothing that may be sent now.
     Idle,
-    /// Its next packet needs another train.
+    /// Its next packet needs another batch.
     Full,
 }
 

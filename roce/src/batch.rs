@@ -27,9 +27,9 @@ impl From<&Path> for Route {
     }
 }
 
-/// Packets for one route, back to back, as UDP segmentation offload wants them: all of one
-/// length, except that the last may be shorter. Their ICRCs are left for the link to fill in.
-pub struct Train {
+/// Packets for one route, back to back, as UDP generic segmentation offload (GSO) wants them: all
+/// of one length, except that the last may be shorter. The link fills in their ICRCs.
+pub struct GsoBatch {
     route: Route,
     buffer: Box<[u8]>,
     used: usize,
@@ -37,13 +37,13 @@ pub struct Train {
     packets: usize,
 }
 
-impl Train {
+impl GsoBatch {
     /// The most segments that every kernel takes in one send.
     pub const MAX_PACKETS: usize = 64;
     /// The largest UDP payload over IPv4.
     const MAX_BYTES: usize = 65_507;
 
-    /// An empty train.
+    /// An empty batch.
     pub fn new() -> Self {
         let nowhere = SocketAddrV6::new(Ipv6Addr::UNSPECIFIED, 0, 0, 0);
         Self {
@@ -85,8 +85,8 @@ impl Train {
         (&mut self.buffer[..self.used], self.stride.max(1))
     }
 
-    /// Whether packets for `route` may join. An empty train goes wherever it is asked to.
-    pub(crate) fn board(&mut self, route: &Route) -> bool {
+    /// Whether packets for `route` may join the batch. An empty batch takes `route` as its own.
+    pub(crate) fn accepts_route(&mut self, route: &Route) -> bool {
         if self.is_empty() {
             self.route = *route;
         }
@@ -127,13 +127,13 @@ impl Train {
     }
 }
 
-impl Default for Train {
+impl Default for GsoBatch {
     fn default() -> Self {
         Self::new()
     }
 }
 
-impl fmt::Debug for Train {
+impl fmt::Debug for GsoBatch {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{} packets in {} bytes to {}", self.packets, self.used, self.route.destination)
     }

@@ -1,0 +1,46 @@
+//! Failing a queue pair from another thread, which may not know that it has been destroyed.
+
+use std::sync::{Arc, Mutex};
+
+use bellpull_base::os::lock;
+
+use crate::Result;
+use crate::provider::Handle;
+use crate::verbs::Device;
+
+/// Aborts one queue pair from any thread, while its owner goes on posting and polling. Get it from
+/// [`QueuePair::abort_handle`](super::QueuePair::abort_handle).
+///
+/// It may outlive the queue pair, and then does nothing. Clones abort the same queue pair.
+#[derive(Clone, Debug)]
+pub struct AbortHandle(
+    // The kernel gives a freed handle to the next object that is created. So the queue pair is
+    // destroyed under this lock, and `abort` can never use a handle that names another object.
+    Arc<Mutex<Option<(Device, Handle)>>>,
+);
+
+impl AbortHandle {
+    pub(super) fn new(device: &Device, handle: Handle) -> Self {
+        Self(Arc::new(Mutex::new(Some((device.clone(), handle)))))
+    }
+
+    /// Moves the queue pair to the error state, unless it has been destroyed. The device stops
+    /// serving the peer, and the owner polls the outstanding requests as
+    /// [`Flushed`](crate::Status::Flushed).
+    pub fn abort(&self) -> Result<()> {
+        match &*lock(&self.0) {
+            Some((device, handle)) => device.control().fail_qp(*handle),
+            None => Ok(()),
+        }
+    }
+
+    /// Destroys the device's queue pair. If that fails, [`abort`](Self::abort) still works.
+    pub(in crate::verbs) fn destroy_qp(&self) -> Result<()> {
+        let mut target = lock(&self.0);
+        if let Some((device, handle)) = &*target {
+            device.control().destroy_qp(*handle)?;
+        }
+        *target = None;
+        Ok(())
+    }
+}
