@@ -59,7 +59,11 @@ mod pool;
 mod retries;
 mod scalar;
 mod server;
+#[cfg(not(feature = "_session"))]
 mod session;
+#[cfg(feature = "_session")]
+#[doc(hidden)]
+pub mod session;
 mod share;
 mod team;
 #[cfg(feature = "tokio")]

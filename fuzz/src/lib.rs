@@ -12,6 +12,7 @@ pub mod messages;
 pub mod packets;
 pub mod records;
 pub mod requests;
+pub mod session;
 mod support;
 pub mod text;
 

@@ -6,7 +6,7 @@ use sha2::Sha256;
 use crate::Secret;
 
 /// A random number that one end picks for one connection.
-pub(crate) type Nonce = [u8; 16];
+pub type Nonce = [u8; 16];
 
 /// Which end made an HMAC. It is under the HMAC, so that one cannot be echoed to its sender.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -27,7 +27,7 @@ use std::time::Duration;
 
 use bellpull_providers::error;
 
-pub(crate) use self::auth::Nonce;
+pub use self::auth::Nonce;
 use self::handshake::Handshake;
 use self::heartbeat::{Heartbeat, Liveness};
 use self::messages::{MAX_MESSAGE, Messages};

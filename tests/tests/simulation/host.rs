@@ -18,9 +18,9 @@ pub const BUFFERS: usize = 8;
 #[derive(Debug)]
 pub struct Settings {
     ipv6: bool,
-    timeout: Duration,
+    pub timeout: Duration,
     worker: WorkerOptions,
-    peer: PeerOptions,
+    pub peer: PeerOptions,
 }
 
 impl Settings {
@@ -57,7 +57,7 @@ pub struct Host {
     pub links: [Option<Link>; 3],
     /// The index of its memory's reference.
     pub reference: usize,
-    grant: Grant,
+    pub grant: Grant,
 }
 
 pub struct Link {
@@ -90,16 +90,27 @@ impl Host {
         })
     }
 
+    /// Connects two hosts by handing each the other's record and key.
     pub fn connect(hosts: &mut [Self], [a, b]: [usize; 2], settings: &Settings) -> Result<()> {
         let (to_b, from_a) = hosts[a].worker.offer(&settings.peer)?;
         let (to_a, from_b) = hosts[b].worker.offer(&settings.peer)?;
         for (here, there, peer, record) in [(a, b, to_b, from_b), (b, a, to_a, from_a)] {
-            let (packed, reference) = (hosts[there].grant.pack(), hosts[there].reference);
-            let host = &mut hosts[here];
-            host.worker.join(peer, &record)?;
-            let key = host.worker.peer(peer)?.unpack(&packed)?;
-            host.links[there] = Some(Link { peer, key, reference });
+            hosts[here].worker.join(peer, &record)?;
+            let packed = hosts[there].grant.pack();
+            Self::add_link(hosts, [here, there], peer, &packed)?;
         }
+        Ok(())
+    }
+
+    /// Notes that `peer` leads from one host to another, whose key is `packed`.
+    pub fn add_link(
+        hosts: &mut [Self],
+        [from, to]: [usize; 2],
+        peer: PeerId,
+        packed: &[u8],
+    ) -> Result<()> {
+        let key = hosts[from].worker.peer(peer)?.unpack(packed)?;
+        hosts[from].links[to] = Some(Link { peer, key, reference: hosts[to].reference });
         Ok(())
     }
 }

@@ -3,6 +3,7 @@
 //! A seed decides a whole [`story`]: the hosts, their settings, what they ask of each other, and
 //! what befalls them. A [`reference`] memory judges it. `BELLPULL_SEEDS=0..100000` chooses seeds.
 
+mod handshake;
 mod host;
 mod operation;
 mod reference;
@@ -40,8 +41,16 @@ fn every_operation_ends_once_and_means_what_it_says() {
     }
     println!("seeds {seeds:?}: {tally:#?}");
     if seeds.end - seeds.start >= QUICK.end {
-        let Tally { complete, refused, unknown, partitions, restarts, retransmissions } = tally;
-        let all = [complete, refused, unknown, partitions, restarts, retransmissions];
+        let all = [
+            tally.complete,
+            tally.refused,
+            tally.unknown,
+            tally.partitions,
+            tally.restarts,
+            tally.retransmissions,
+            tally.handshakes,
+            tally.failed_handshakes,
+        ];
         assert!(!all.contains(&0), "the stories have gone tame");
     }
 }

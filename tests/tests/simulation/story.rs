@@ -7,6 +7,7 @@ use bellpull::{Event, Result, Worker};
 use bellpull_base::simulation::{Simulation, Weather};
 use fastrand::Rng;
 
+use crate::handshake;
 use crate::host::{BUFFERS, Host, Settings};
 use crate::operation::{self, Stage};
 use crate::reference::{Effect, End, Reference};
@@ -24,6 +25,8 @@ pub struct Tally {
     pub partitions: u64,
     pub restarts: u64,
     pub retransmissions: u64,
+    pub handshakes: u64,
+    pub failed_handshakes: u64,
 }
 
 struct Pending {
@@ -78,8 +81,8 @@ impl Story<'_> {
 
         // A straggler from the bad times may still arrive.
         self.world.change_weather(|it| *it = Weather::default());
-        self.routes().try_for_each(|route| self.reconnect(route))?;
         self.fair = true;
+        self.routes().try_for_each(|route| self.reconnect(route))?;
         self.routes().try_for_each(|route| self.operate(route))?;
         self.finish_all()?;
         self.references.iter().for_each(Reference::audit);
@@ -228,9 +231,25 @@ impl Story<'_> {
         if a < b {
             self.disconnect([a, b])?;
             self.disconnect([b, a])?;
-            Host::connect(&mut self.hosts, [a, b], &self.settings)?;
+            self.connect([a, b])?;
         }
         Ok(())
+    }
+
+    /// Connects by the handshake. If that fails, or in its place, it connects by records, which no
+    /// weather can stop, so that the story always has a connection to use.
+    fn connect(&mut self, mut route: [usize; 2]) -> Result<()> {
+        if self.random.u8(..4) > 0 {
+            self.random.shuffle(&mut route);
+            let hosts = (&mut self.hosts[..], &self.settings);
+            if handshake::connect(self.world, &mut self.random, hosts, route, self.fair)? {
+                self.tally.handshakes += 1;
+                return Ok(());
+            }
+            assert!(!self.fair, "a handshake has failed in fair weather");
+            self.tally.failed_handshakes += 1;
+        }
+        Host::connect(&mut self.hosts, route, &self.settings)
     }
 
     /// Connects again, if this end knows that it must.

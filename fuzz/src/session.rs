@@ -1,0 +1,276 @@
+//! Either side of a control session, with an attacker between it and an honest peer.
+//!
+//! The peer is a real session that usually knows the secret, so an input that does no harm gets
+//! past the HMAC, and the attacker can start from any step. It alters, drops, repeats and invents
+//! frames, and splits the stream anywhere.
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use bellpull::fuzzing::first_frame;
+use bellpull::session::{Event, Query, Session};
+use bellpull::{ErrorKind, Secret};
+
+use crate::support::envelope::{body, forge, seal};
+use crate::support::{Input, assert_printable};
+
+/// The kind of record.
+const FRAME: u8 = 4;
+/// Types of frame.
+const REFUSAL: u8 = 5;
+const PONG: u8 = 14;
+/// The most messages that may wait to be taken.
+const WINDOW: usize = 64;
+const TIMEOUT: Duration = Duration::from_secs(5);
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Side {
+    Client,
+    Server,
+}
+
+/// A session, and an application that does at once whatever the session needs.
+struct End {
+    side: Side,
+    session: Session,
+    record: Vec<u8>,
+    /// The record that the session took from its peer.
+    accepted: Option<Vec<u8>>,
+    events: Vec<Event>,
+    /// The messages that have come and are not yet taken.
+    waiting: usize,
+}
+
+/// Something that an application or its driver does unprompted.
+#[derive(Clone, Copy)]
+enum Call<'a> {
+    Send(&'a [u8], usize),
+    Take(usize),
+    LookUp,
+    Recheck,
+    Revoke,
+    Goodbye,
+    Tick(usize),
+}
+
+struct Attack {
+    /// The session under test, which gets its input in pieces.
+    victim: End,
+    /// The same session again, which gets its input whole. The two must never differ.
+    twin: End,
+    peer: End,
+    /// The peer's frames that the attacker has yet to pass on.
+    held: VecDeque<Vec<u8>>,
+    /// Every frame from either end, to replay or to echo.
+    seen: Vec<Vec<u8>>,
+}
+
+pub fn run(side: Side, bytes: &[u8]) {
+    let input = &mut Input::new(bytes);
+    let secret = input.pick(&[Some("secret"), None]);
+    let peer_secret = if input.one_in(8) { input.pick(&[Some("other"), None]) } else { secret };
+    let peer_side = if side == Side::Client { Side::Server } else { Side::Client };
+    let mut attack = Attack {
+        victim: End::new(side, secret, b"record"),
+        twin: End::new(side, secret, b"record"),
+        peer: End::new(peer_side, peer_secret, input.bytes(16)),
+        held: VecDeque::new(),
+        seen: Vec::new(),
+    };
+    let mut is_undisturbed = true;
+    attack.exchange();
+    while input.more() {
+        is_undisturbed &= attack.step(input);
+        attack.exchange();
+    }
+    while let Some(frame) = attack.held.pop_front() {
+        attack.deliver(input, &frame);
+        attack.exchange();
+    }
+
+    let Attack { victim, peer, .. } = &attack;
+    if is_undisturbed {
+        assert_eq!(victim.session.is_open(), secret == peer_secret, "{:?}", victim.session);
+    }
+    if let (Some(_), Some(record)) = (secret, &victim.accepted) {
+        assert!(secret == peer_secret && *record == peer.record, "a forged record was accepted");
+    }
+    if let Some(error) = victim.session.closed() {
+        assert_printable(&error.to_string());
+        assert_ne!(error.kind(), ErrorKind::InvalidInput, "the peer's fault was taken for ours");
+    }
+}
+
+impl Attack {
+    /// Tells whether the step was one that cannot spoil a handshake.
+    fn step(&mut self, input: &mut Input<'_>) -> bool {
+        let bytes = match input.below(12) {
+            0..4 => {
+                let count = self.held.len().min(input.pick(&[1, 1, 3, 100]));
+                let frames = Vec::from_iter(self.held.drain(..count));
+                self.deliver(input, &frames.concat());
+                return true;
+            }
+            4 | 5 => {
+                let call = Call::invent(input);
+                self.peer.call(call);
+                return call.is_harmless();
+            }
+            6 => {
+                let call = Call::invent(input);
+                self.victim.call(call);
+                self.twin.call(call);
+                return call.is_harmless();
+            }
+            7 => self.held.pop_front().map(|frame| forge(input, &frame)).unwrap_or_default(),
+            8 => input
+                .among(&mut self.seen)
+                .cloned()
+                .unwrap_or_default()
+                .repeat(input.pick(&[1, WINDOW + 1])),
+            // The zeroes make up whatever fields the type needs.
+            9 => seal(FRAME, &[&[input.below(16) as u8], input.bytes(32), &[0; 40]].concat()),
+            10 => {
+                let mut frame = self.held.pop_front().unwrap_or_default();
+                frame.truncate(input.below(frame.len() + 1));
+                [&frame, input.bytes(32)].concat()
+            }
+            _ => {
+                self.victim.session.handle_eof();
+                self.twin.session.handle_eof();
+                assert!(self.victim.session.closed().is_some());
+                Vec::new()
+            }
+        };
+        self.deliver(input, &bytes);
+        false
+    }
+
+    fn deliver(&mut self, input: &mut Input<'_>, bytes: &[u8]) {
+        self.twin.receive(bytes);
+        for piece in bytes.chunks(input.pick(&[usize::MAX, 1, 15, 16, 17, 50])) {
+            self.victim.receive(piece);
+        }
+    }
+
+    /// Passes the victim's frames to the peer, and holds the peer's.
+    fn exchange(&mut self) {
+        let (victim, twin) = (&mut self.victim, &mut self.twin);
+        let frames = victim.take_frames();
+        assert_eq!(frames, twin.take_frames());
+        assert_eq!(std::mem::take(&mut victim.events), std::mem::take(&mut twin.events));
+        let ending = |end: &End| end.session.closed().map(ToString::to_string);
+        assert_eq!(ending(victim), ending(twin));
+
+        let types = Vec::from_iter(frames.iter().map(|frame| body(frame)[0]));
+        assert!(victim.session.is_open() || !types.contains(&PONG), "a stranger was answered");
+        assert!(!types.iter().rev().skip(1).any(|&it| it == REFUSAL), "a frame followed a refusal");
+
+        self.peer.receive(&frames.concat());
+        self.seen.extend(frames);
+        for frame in self.peer.take_frames() {
+            self.seen.push(frame.clone());
+            self.held.push_back(frame);
+        }
+    }
+}
+
+impl End {
+    fn new(side: Side, secret: Option<&str>, record: &[u8]) -> Self {
+        let secret = secret.map(|secret| Secret::new(secret).unwrap());
+        let session = match side {
+            Side::Client => Session::client(secret, [1; 16]),
+            Side::Server => Session::server(secret, [2; 16]),
+        };
+        Self {
+            side,
+            session,
+            record: record.to_vec(),
+            accepted: None,
+            events: Vec::new(),
+            waiting: 0,
+        }
+    }
+
+    fn receive(&mut self, bytes: &[u8]) {
+        let session = &mut self.session;
+        session.handle_input(bytes);
+        while let Some(event) = session.poll_event() {
+            let is_handshake = matches!(event, Event::Welcomed | Event::Offered);
+            assert_eq!(is_handshake, !session.is_open(), "{event:?} came in {session:?}");
+            assert!(session.closed().is_none(), "{event:?} came after the end");
+            match (&event, self.side) {
+                (Event::Welcomed, _) => session.offer(self.record.clone()).unwrap(),
+                (Event::Offered, side) => {
+                    assert!(self.accepted.replace(session.take_record().unwrap()).is_none());
+                    match side {
+                        Side::Client => session.confirm().unwrap(),
+                        Side::Server => session.offer(self.record.clone()).unwrap(),
+                    }
+                }
+                (Event::Opened, _) => assert!(self.accepted.is_some()),
+                (Event::Asked(question, _), _) => session.answer(*question, Some(b"key".to_vec())),
+                (Event::Message, _) => self.waiting += 1,
+                _ => {}
+            }
+            assert!(self.waiting <= WINDOW);
+            self.events.push(event);
+        }
+    }
+
+    fn call(&mut self, call: Call<'_>) {
+        let session = &mut self.session;
+        match call {
+            Call::Send(message, count) => {
+                let sent = (0..count).filter(|_| session.send_message(message).unwrap()).count();
+                assert!(sent <= if session.is_open() { WINDOW } else { 0 });
+            }
+            Call::Take(most) => {
+                let taken = std::iter::from_fn(|| session.take_message()).take(most).count();
+                assert_eq!(taken, most.min(self.waiting));
+                self.waiting -= taken;
+            }
+            Call::LookUp => {
+                assert_eq!(session.ask(Query::LookUp("k".into())).is_some(), session.is_open())
+            }
+            Call::Recheck => session.recheck(1),
+            Call::Revoke => session.announce_revocation(1),
+            Call::Goodbye => session.say_goodbye(),
+            Call::Tick(count) => (0..count).for_each(|_| session.handle_tick(TIMEOUT)),
+        }
+    }
+
+    fn take_frames(&mut self) -> Vec<Vec<u8>> {
+        let mut stream = Vec::new();
+        while let output @ [_, ..] = self.session.output() {
+            stream.extend(output);
+            self.session.consume_output(output.len());
+        }
+        let (mut rest, mut frames) = (&stream[..], Vec::new());
+        while !rest.is_empty() {
+            let (frame, len) = first_frame(rest).unwrap().expect("a whole frame");
+            frames.push(frame);
+            rest = &rest[len..];
+        }
+        frames
+    }
+}
+
+impl<'a> Call<'a> {
+    fn invent(input: &mut Input<'a>) -> Self {
+        match input.below(7) {
+            0 => Self::Send(input.bytes(8), input.pick(&[1, 20, WINDOW + 1])),
+            1 => Self::Take(input.pick(&[1, 16, WINDOW + 1])),
+            2 => Self::LookUp,
+            3 => Self::Recheck,
+            4 => Self::Revoke,
+            5 => Self::Goodbye,
+            _ => Self::Tick(input.pick(&[1, 2, 8])),
+        }
+    }
+
+    /// Whether a handshake goes on regardless.
+    fn is_harmless(self) -> bool {
+        !matches!(self, Self::Goodbye | Self::Tick(_))
+    }
+}
