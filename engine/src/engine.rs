@@ -5,7 +5,8 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::time::Duration;
 
-use bellpull_providers::{error, record, text};
+use bellpull_base::os::Process;
+use bellpull_base::{error, record, text};
 
 use crate::control::{ControlPlane, ControlThread, Directory, Inboxes, Notice, Reactor, Watched};
 use crate::holders::LockHolders;
@@ -24,6 +25,7 @@ pub(crate) const FOR_EVER: Duration = Duration::from_secs(1 << 32);
 /// Clones share it. It has one thread, which serves handshakes, names and revocation, and is never
 /// on the data path. It closes when it and everything made from it are gone.
 #[derive(Clone)]
+#[doc(alias("ucp_context", "ucp_context_h"))]
 pub struct Engine {
     pub(crate) shared: Arc<Shared>,
     _thread: Arc<ControlThread<Shared>>,
@@ -34,7 +36,7 @@ pub struct Engine {
 pub(crate) struct Shared {
     /// A random number that tells this engine from all others, and from earlier runs. Never 0.
     pub incarnation: u64,
-    process: u32,
+    process: Process,
     /// One for each device.
     pub domains: Vec<ProtectionDomain>,
     pub timeout: Duration,
@@ -50,6 +52,7 @@ pub(crate) struct Shared {
 
 impl Engine {
     /// Opens the devices that `options` name, or the best one there is.
+    #[doc(alias = "ucp_init")]
     pub fn open(options: &EngineOptions) -> Result<Self> {
         let default = [DeviceOptions::default()];
         let wanted = if options.devices.is_empty() { &default[..] } else { &options.devices };
@@ -125,7 +128,7 @@ impl Shared {
         };
         Ok(Self {
             incarnation,
-            process: std::process::id(),
+            process: Process::current(),
             domains,
             timeout,
             path,
@@ -142,7 +145,7 @@ impl Shared {
     /// Whether this is a forked child's copy. Its sockets and queues are still the parent's, and
     /// its locks may be held by threads that the child lacks, so drops must leave them alone.
     pub fn is_inherited(&self) -> bool {
-        self.process != std::process::id()
+        !self.process.is_current()
     }
 
     /// Fails in a forked child, for calls that need the engine's thread, which the child lacks.

@@ -1,6 +1,6 @@
 //! Internal: private parsers, for the targets in `fuzz/`.
 
-use bellpull_providers::error;
+use bellpull_base::error;
 
 use crate::pool::handle::{Handle, Ticket};
 use crate::share::wire::Message;

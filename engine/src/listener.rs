@@ -4,9 +4,10 @@ use std::fmt;
 use std::net::{SocketAddr, ToSocketAddrs};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use bellpull_providers::error;
+use bellpull_base::clock::Stopwatch;
+use bellpull_base::error;
 use nix::poll::{PollFd, PollFlags, ppoll};
 
 use crate::control::{Acceptor, PendingClient};
@@ -18,6 +19,7 @@ use crate::{Engine, ListenOptions, Result, Secret};
 /// Its descriptor is readable while a client may be waiting. Dropping it refuses those that wait,
 /// and leaves accepted peers alone.
 #[must_use = "dropping a listener closes it"]
+#[doc(alias = "ucp_listener_h")]
 pub struct Listener {
     acceptor: Arc<Acceptor>,
     pub(crate) engine: Engine,
@@ -26,6 +28,7 @@ pub struct Listener {
 /// A client that waits for [`Worker::accept`](crate::Worker::accept). It can be sent to the
 /// thread of any of the engine's workers. Dropping it refuses the client.
 #[must_use = "dropping it refuses the client"]
+#[doc(alias("ucp_conn_request_h", "ucp_listener_reject", "RDMA_CM_EVENT_CONNECT_REQUEST"))]
 pub struct Incoming {
     pub(crate) client: PendingClient,
     pub(crate) engine: Engine,
@@ -37,6 +40,7 @@ impl Engine {
     ///
     /// Whoever can reach the address can connect, and use every key that is published. See
     /// [`ListenOptions::secret`].
+    #[doc(alias("ucp_listener_create", "rdma_listen"))]
     pub fn listen(&self, address: impl ToSocketAddrs) -> Result<Listener> {
         self.listen_with(address, &ListenOptions::default())
     }
@@ -55,6 +59,7 @@ impl Engine {
 
 impl Listener {
     /// The address that it is bound to.
+    #[doc(alias("ucp_listener_query", "rdma_get_local_addr"))]
     pub fn local_addr(&self) -> SocketAddr {
         self.acceptor.address
     }
@@ -64,16 +69,18 @@ impl Listener {
     }
 
     /// Takes the next client, sleeping for up to `timeout` until there is one.
+    #[doc(alias = "rdma_get_request")]
     pub fn next(&self, timeout: Duration) -> Result<Option<Incoming>> {
         self.engine.shared.require_own()?;
-        let deadline = Instant::now() + timeout.min(FOR_EVER);
+        let stopwatch = Stopwatch::start();
         loop {
             if let Some(client) = self.acceptor.backlog.take() {
                 return Ok(Some(Incoming { client, engine: self.engine.clone(), accepted: false }));
             }
-            let Some(left) = deadline.checked_duration_since(Instant::now()) else {
+            let left = stopwatch.left_of(timeout).min(FOR_EVER);
+            if left.is_zero() {
                 return Ok(None);
-            };
+            }
             // Whatever ends the sleep, the loop looks again.
             ppoll(&mut [PollFd::new(self.as_fd(), PollFlags::POLLIN)], Some(left.into()), None)
                 .ok();
@@ -83,6 +90,7 @@ impl Listener {
 
 impl Incoming {
     /// The address of the client's TCP socket.
+    #[doc(alias("ucp_conn_request_query", "rdma_get_peer_addr"))]
     pub fn peer_addr(&self) -> SocketAddr {
         self.client.channel.address
     }

@@ -8,8 +8,9 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicPtr, Ordering};
 
+use bellpull_base::os::Process;
+
 use crate::lock;
-use crate::os::Process;
 use crate::verbs::DmaBuf;
 use crate::wire::Key;
 

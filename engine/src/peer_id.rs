@@ -3,6 +3,7 @@
 /// Names a connection to its [`Worker`](crate::Worker). One that is stale, or from another worker,
 /// is refused.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[doc(alias = "ucp_ep_h")]
 pub struct PeerId(u64);
 
 impl PeerId {

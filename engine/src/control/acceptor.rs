@@ -8,10 +8,11 @@ use std::net::{SocketAddr, TcpListener, TcpStream, ToSocketAddrs};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::sync::{Arc, Mutex, Weak};
 
-use bellpull_providers::error;
+use bellpull_base::error;
+use bellpull_base::os::Notifier;
 use nix::sys::socket;
 
-use super::{Bell, Channel, ControlPlane, Reactor, SpareDescriptor, Watched};
+use super::{Channel, ControlPlane, Reactor, SpareDescriptor, Watched};
 use crate::wire::{Frame, Offer};
 use crate::{Error, Result, Secret, lock};
 
@@ -37,7 +38,7 @@ pub(crate) struct Backlog {
     handshakes: Mutex<VecDeque<Weak<Channel>>>,
     /// The clients that have made it. `None` once the acceptor is closed.
     pending: Mutex<Option<VecDeque<PendingClient>>>,
-    bell: Bell,
+    notifier: Notifier,
 }
 
 /// A client that knows the secret, and has offered a well-formed connection record.
@@ -66,7 +67,7 @@ impl Acceptor {
             secret,
             handshakes: Mutex::default(),
             pending: Mutex::new(Some(VecDeque::new())),
-            bell: Bell::new()?,
+            notifier: Notifier::new()?,
         });
         let spare = SpareDescriptor::new()?;
         let acceptor = Arc::new(Self { socket, address, spare, plane: plane.clone(), backlog });
@@ -122,7 +123,7 @@ impl Backlog {
         let client = std::iter::from_fn(|| pending.pop_front())
             .find(|client| client.channel.closed().is_none());
         if pending.is_empty() {
-            self.bell.silence();
+            self.notifier.clear();
         }
         client
     }
@@ -140,7 +141,7 @@ impl Backlog {
         }
         let secret = self.secret.clone();
         pending.push_back(PendingClient { channel: channel.clone(), secret, offer });
-        self.bell.ring();
+        self.notifier.notify();
         Ok(())
     }
 
@@ -175,6 +176,6 @@ impl AsFd for Acceptor {
 
 impl AsFd for Backlog {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.bell.as_fd()
+        self.notifier.as_fd()
     }
 }

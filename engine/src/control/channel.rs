@@ -1,7 +1,7 @@
 //! A control connection: a [`Session`] on a TCP socket.
 //!
-//! The engine's thread reads the socket and dispatches the session's events. Any thread may call the
-//! session, and then writes its output without blocking.
+//! The engine's thread reads the socket and dispatches the session's events. Any thread may call
+//! the session, and then writes its output without blocking.
 
 use std::io::{ErrorKind as IoKind, Read, Write};
 use std::net::{Shutdown, SocketAddr, TcpStream};
@@ -9,7 +9,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, OnceLock};
 
-use bellpull_providers::error;
+use bellpull_base::error;
 
 use super::acceptor::Backlog;
 use super::{ControlPlane, Inbox, Notice, Reactor, Subscriber, Watched};

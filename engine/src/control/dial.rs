@@ -3,7 +3,8 @@
 use std::net::{SocketAddr, TcpStream, ToSocketAddrs};
 use std::time::{Duration, Instant};
 
-use bellpull_providers::error;
+use bellpull_base::clock::{self, Stopwatch};
+use bellpull_base::error;
 
 use crate::{Error, Result};
 
@@ -13,6 +14,7 @@ pub(crate) fn dial(
     address: impl ToSocketAddrs,
     deadline: Instant,
 ) -> Result<(TcpStream, SocketAddr)> {
+    let (timeout, stopwatch) = (clock::until(deadline), Stopwatch::start());
     let addresses: Vec<_> = address
         .to_socket_addrs()
         .map_err(|cause| {
@@ -22,8 +24,7 @@ pub(crate) fn dial(
         .collect();
     let mut failure = error!(Unreachable, "the name has no address");
     for (tried, &address) in addresses.iter().enumerate() {
-        let share =
-            deadline.saturating_duration_since(Instant::now()) / (addresses.len() - tried) as u32;
+        let share = stopwatch.left_of(timeout) / (addresses.len() - tried) as u32;
         match TcpStream::connect_timeout(&address, share.max(Duration::from_millis(1))) {
             Ok(stream) => return Ok((stream, address)),
             Err(cause) => {

@@ -3,7 +3,7 @@
 use std::collections::{HashMap, HashSet};
 use std::sync::{Arc, Mutex, Weak};
 
-use bellpull_providers::error;
+use bellpull_base::error;
 
 use super::Channel;
 use crate::{Result, lock};

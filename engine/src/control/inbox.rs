@@ -6,34 +6,40 @@ use std::sync::{Arc, Weak};
 #[cfg(not(all(test, loom)))]
 use std::sync::{Mutex, atomic::AtomicBool};
 
-#[cfg(all(test, loom))]
-use super::loom_sync::{AtomicBool, Bell, Mutex, lock};
-use crate::{PeerId, Result, verbs};
 #[cfg(not(all(test, loom)))]
-use crate::{control::Bell, lock};
+use bellpull_base::os::{Notifier, lock};
 
-/// The most failures of queue pairs that wait for a worker. Later ones are dropped: what they
-/// report shows as a timeout too.
+#[cfg(all(test, loom))]
+use super::loom_sync::{AtomicBool, Mutex, Notifier, lock};
+use crate::{PeerId, Result, verbs};
+
+/// The most failures of queue pairs that wait for a worker. Later ones are dropped, and the worker
+/// finds those failures by its timeouts.
 const MAX_EVENTS: usize = 4096;
 
+/// Something that a worker should look at.
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Notice {
-    /// The peer's control connection has news, or it was cut off.
+    /// The peer's control connection has an event, or the peer was cut off from a lock.
     Channel(PeerId),
-    /// From the device with this index.
+    /// An asynchronous event from the device with this index.
     Device(usize, verbs::DeviceEvent),
 }
 
+/// The notices that wait for a worker, without repeats.
 #[derive(Default)]
-pub struct Mail {
+pub(crate) struct Mail {
     pub peers: BTreeSet<PeerId>,
     pub devices: Vec<(usize, verbs::DeviceEvent)>,
 }
 
+/// One worker's notices. Any thread may add to them.
 pub(crate) struct Inbox {
+    /// A polling worker checks this flag, which takes no lock and no system call.
     waiting: AtomicBool,
     mail: Mutex<Mail>,
-    pub bell: Bell,
+    /// A sleeping worker waits on this descriptor.
+    pub bell: Notifier,
 }
 
 impl Inbox {
@@ -56,11 +62,11 @@ impl Inbox {
     /// Ends the worker's sleep, or else its next one.
     pub fn wake(&self) {
         self.waiting.store(true, Ordering::Release);
-        self.bell.ring();
+        self.bell.notify();
     }
 
-    /// From the worker itself: has its next progress see to the wakes that it owes, in case it
-    /// never sleeps.
+    /// Makes the worker's next poll collect its mail, with no system call. The worker calls this on
+    /// itself when it has wake credits to grant, in case it never goes to sleep.
     pub fn remind(&self) {
         self.waiting.store(true, Ordering::Relaxed);
     }
@@ -82,7 +88,10 @@ impl Inbox {
     }
 }
 
-/// Those of all an engine's workers.
+/// The inboxes of all an engine's workers.
+///
+/// A signal's wake-up arrives at the worker that has the connection, and another worker may be the
+/// one that waits for the word. These lists pass the wake-up on.
 #[derive(Default)]
 pub(crate) struct Inboxes(Mutex<Lists>);
 
@@ -91,8 +100,9 @@ struct Lists {
     all: List,
     /// Workers that sleep until a word changes, whichever worker its signal comes through.
     sleepers: List,
-    /// Workers whose peers would signal in silence, and who must know when anyone sleeps.
-    muted: List,
+    /// Workers that have withheld wake credits from their peers, since nobody was sleeping. They
+    /// are woken to grant those credits when a worker starts to sleep on a word.
+    withholding: List,
 }
 
 #[derive(Default)]
@@ -104,7 +114,7 @@ impl List {
         self.0.push(Arc::downgrade(inbox));
     }
 
-    /// Empties it, and wakes all who were in it but `awake`.
+    /// Empties the list, and wakes each worker in it except `awake`.
     fn wake(&mut self, awake: &Arc<Inbox>) {
         let inboxes = self.0.drain(..).filter_map(|inbox| inbox.upgrade());
         inboxes.filter(|inbox| !Arc::ptr_eq(inbox, awake)).for_each(|inbox| inbox.wake());
@@ -113,8 +123,11 @@ impl List {
 
 impl Inboxes {
     pub fn create(&self) -> Result<Arc<Inbox>> {
-        let inbox =
-            Arc::new(Inbox { waiting: false.into(), mail: Mutex::default(), bell: Bell::new()? });
+        let inbox = Arc::new(Inbox {
+            waiting: false.into(),
+            mail: Mutex::default(),
+            bell: Notifier::new()?,
+        });
         lock(&self.0).all.add(&inbox);
         Ok(inbox)
     }
@@ -123,21 +136,23 @@ impl Inboxes {
         lock(&self.0).all.0.iter().filter_map(Weak::upgrade).for_each(|inbox| inbox.tell(notice));
     }
 
+    /// Notes that a worker is about to sleep on a word.
     pub fn add_sleeper(&self, inbox: &Arc<Inbox>) {
         let mut lists = lock(&self.0);
         lists.sleepers.add(inbox);
-        lists.muted.wake(inbox);
+        lists.withholding.wake(inbox);
     }
 
-    /// Whether anyone sleeps on a word. If not, `inbox` is woken when someone does.
+    /// Whether any worker sleeps on a word. If none does, `inbox` is woken when one starts to.
     pub fn has_sleepers(&self, inbox: &Arc<Inbox>) -> bool {
         let mut lists = lock(&self.0);
         if lists.sleepers.0.is_empty() {
-            lists.muted.add(inbox);
+            lists.withholding.add(inbox);
         }
         !lists.sleepers.0.is_empty()
     }
 
+    /// Wakes the workers that sleep on a word. `awake` is the caller's own inbox.
     pub fn wake_sleepers(&self, awake: &Arc<Inbox>) {
         lock(&self.0).sleepers.wake(awake);
     }

@@ -13,28 +13,29 @@ pub(crate) fn lock<T>(mutex: &Mutex<T>) -> loom::sync::MutexGuard<'_, T> {
     mutex.lock().unwrap()
 }
 
-/// An eventfd. It promises only that silencing acquires what came before each ring that it ends.
-pub(crate) struct Bell(AtomicU32);
+/// An eventfd. It promises only that a clear acquires what came before each notification that it
+/// takes.
+pub(crate) struct Notifier(AtomicU32);
 
-impl Bell {
+impl Notifier {
     pub fn new() -> Result<Self> {
         Ok(Self(AtomicU32::new(0)))
     }
 
-    pub fn ring(&self) {
+    pub fn notify(&self) {
         self.0.fetch_add(1, Release);
     }
 
-    pub fn silence(&self) {
+    pub fn clear(&self) {
         self.0.swap(0, Acquire);
     }
 
-    pub fn is_ringing(&self) -> bool {
+    pub fn is_readable(&self) -> bool {
         self.0.load(Relaxed) > 0
     }
 }
 
-impl AsFd for Bell {
+impl AsFd for Notifier {
     fn as_fd(&self) -> BorrowedFd<'_> {
         unreachable!("only a real worker sleeps on the descriptor")
     }

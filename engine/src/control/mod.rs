@@ -11,6 +11,7 @@
 //! | [`Inbox`] | how this thread gets a worker's attention |
 
 mod acceptor;
+mod bell;
 mod channel;
 mod dial;
 mod directory;
@@ -24,11 +25,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 pub(crate) use acceptor::{Acceptor, PendingClient};
+pub(crate) use bell::Bell;
 pub(crate) use channel::Channel;
 pub(crate) use dial::dial;
 pub(crate) use directory::Directory;
 pub(crate) use inbox::{Inbox, Inboxes, Notice};
-pub(crate) use reactor::{Bell, ControlThread, Reactor, Watched};
+pub(crate) use reactor::{ControlThread, Reactor, Watched};
 pub(crate) use spare::SpareDescriptor;
 
 pub(crate) use crate::session::departed;
@@ -51,8 +53,8 @@ pub(crate) trait ImportedKeys: Send + Sync {
     fn subscriber(&self, owner: u64) -> Arc<dyn Subscriber>;
 }
 
-/// Follows the channels to one owner, so that the revocation of each of its keys is announced on one
-/// of them. It is called with no channel locked.
+/// Follows the channels to one owner, so that the revocation of each of its keys is announced on
+/// one of them. It is called with no channel locked.
 pub(crate) trait Subscriber: Send + Sync {
     fn on_opened(&self, channel: &Arc<Channel>);
 

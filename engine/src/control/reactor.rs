@@ -7,13 +7,13 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 use std::thread::JoinHandle;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
+use bellpull_base::clock::Stopwatch;
+use bellpull_base::os::{self, Notifier, Process};
 use nix::errno::Errno;
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
-use nix::sys::eventfd::{EfdFlags, EventFd};
 
-use crate::os::Process;
 use crate::{Error, Result, lock};
 
 /// A descriptor that the engine's thread serves.
@@ -35,10 +35,13 @@ type Timer = Box<dyn FnOnce(&Reactor) + Send>;
 /// What the thread waits for. Any thread may add to it.
 pub(crate) struct Reactor {
     epoll: Epoll,
-    bell: Bell,
+    notifier: Notifier,
     /// By descriptor, which each entry keeps open.
     watched: Mutex<HashMap<u64, Arc<dyn Watched>>>,
-    timers: Mutex<BTreeMap<(Instant, u64), Timer>>,
+    /// Real time, since no simulation includes the reactor's thread.
+    uptime: Stopwatch,
+    /// By the uptime at which each is due, and then by the order in which they were set.
+    timers: Mutex<BTreeMap<(Duration, u64), Timer>>,
     timers_set: AtomicU64,
     ticking: AtomicBool,
     closing: AtomicBool,
@@ -48,14 +51,15 @@ impl Reactor {
     pub fn new() -> Result<Self> {
         let epoll = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)
             .map_err(|cause| Error::os("create an epoll instance", cause))?;
-        let bell = Bell::new()?;
+        let notifier = Notifier::new()?;
         epoll
-            .add(&bell, interest(bell.as_fd(), EpollFlags::EPOLLIN))
+            .add(&notifier, interest(notifier.as_fd(), EpollFlags::EPOLLIN))
             .map_err(|cause| Error::os("watch an eventfd", cause))?;
         Ok(Self {
             epoll,
-            bell,
+            notifier,
             watched: Mutex::default(),
+            uptime: Stopwatch::start(),
             timers: Mutex::default(),
             timers_set: AtomicU64::new(0),
             ticking: AtomicBool::new(false),
@@ -91,11 +95,11 @@ impl Reactor {
 
     /// Runs `action` on the thread, once `delay` has passed.
     pub fn after(&self, delay: Duration, action: impl FnOnce(&Reactor) + Send + 'static) {
-        let key = (Instant::now() + delay, self.timers_set.fetch_add(1, Ordering::Relaxed));
+        let key = (self.uptime.elapsed() + delay, self.timers_set.fetch_add(1, Ordering::Relaxed));
         let mut timers = lock(&self.timers);
         timers.insert(key, Box::new(action));
         if timers.keys().next() == Some(&key) {
-            self.bell.ring();
+            self.notifier.notify();
         }
     }
 
@@ -140,7 +144,7 @@ impl Reactor {
                 match source {
                     Some(source) if !source.clone().ready(self) => self.forget(source.as_fd()),
                     Some(_) => {}
-                    None => self.bell.silence(),
+                    None => _ = self.notifier.clear(),
                 }
             }
         }
@@ -152,12 +156,13 @@ impl Reactor {
 
     /// Runs the timers that are due, and returns the time to the next.
     fn run_timers(&self) -> EpollTimeout {
-        // Read once, or a timer that sets itself again could keep the descriptors waiting for ever.
-        let now = Instant::now();
+        // The time is read once, or a timer that sets itself again could keep the descriptors
+        // waiting for ever.
+        let now = self.uptime.elapsed();
         loop {
             let mut timers = lock(&self.timers);
             let Some(first) = timers.first_entry() else { return EpollTimeout::NONE };
-            if let Some(left) = first.key().0.checked_duration_since(now) {
+            if let Some(left) = first.key().0.checked_sub(now) {
                 return (left + Duration::from_millis(1)).try_into().unwrap_or(EpollTimeout::MAX);
             }
             let action = first.remove();
@@ -185,7 +190,7 @@ pub(crate) struct ControlThread<C: AsRef<Reactor>> {
 impl<C: AsRef<Reactor> + Send + Sync + 'static> ControlThread<C> {
     pub fn spawn(context: Arc<C>) -> Result<Self> {
         let served = context.clone();
-        let thread = crate::os::spawn("bellpull-control", move || C::as_ref(&served).run())
+        let thread = os::spawn("bellpull-control", move || C::as_ref(&served).run())
             .map_err(|cause| Error::os("start the control thread", cause))?;
         Ok(Self { context, process: Process::current(), thread: Some(thread) })
     }
@@ -199,36 +204,9 @@ impl<C: AsRef<Reactor>> Drop for ControlThread<C> {
         }
         let reactor = C::as_ref(&self.context);
         reactor.closing.store(true, Ordering::Release);
-        reactor.bell.ring();
+        reactor.notifier.notify();
         if thread.is_some_and(|thread| thread.join().is_err()) {
             crate::log!(ERROR, "the control thread had panicked");
         }
-    }
-}
-
-/// A descriptor that one thread makes readable to wake another.
-pub(crate) struct Bell(EventFd);
-
-impl Bell {
-    pub fn new() -> Result<Self> {
-        EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)
-            .map(Self)
-            .map_err(|cause| Error::os("create an eventfd", cause))
-    }
-
-    pub fn ring(&self) {
-        // This fails only if the count is full, and then it is ringing.
-        self.0.write(1).ok();
-    }
-
-    pub fn silence(&self) {
-        // This fails only if it is silent.
-        self.0.read().ok();
-    }
-}
-
-impl AsFd for Bell {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.0.as_fd()
     }
 }

@@ -3,20 +3,21 @@
 use std::io::{self, ErrorKind};
 use std::sync::Mutex;
 
+use bellpull_base::os::Notifier;
 use nix::libc::{EMFILE, ENFILE};
 
-use super::Bell;
 use crate::{Error, Result, lock};
 
 /// A descriptor that a listener keeps only in order to close it.
 ///
-/// With none free, `accept` fails and leaves the client in the kernel's backlog, where it would
-/// wait out its timeout and learn nothing. Closing this one makes room to accept it and say why.
-pub(crate) struct SpareDescriptor(Mutex<Option<Bell>>);
+/// With no descriptor free, `accept` fails and leaves the client in the kernel's backlog, where it
+/// would wait out its timeout and learn nothing. Closing this one makes room to accept it and say
+/// why.
+pub(crate) struct SpareDescriptor(Mutex<Option<Notifier>>);
 
 impl SpareDescriptor {
     pub fn new() -> Result<Self> {
-        Ok(Self(Mutex::new(Some(Bell::new()?))))
+        Ok(Self(Mutex::new(Some(Notifier::new()?))))
     }
 
     /// The next client from the non-blocking `accept`, or `None` if none waits or it was passed to
@@ -35,15 +36,15 @@ impl SpareDescriptor {
             client => client.map(Some).map_err(|cause| Error::os("accept a connection", cause)),
         };
         let mut spare = lock(&self.0);
-        // Another thread may have taken its place while it was last closed.
+        // The spare is missing if another thread took its descriptor while it was last closed.
         if spare.is_none() {
-            *spare = Bell::new().ok();
+            *spare = Notifier::new().ok();
         }
         match next() {
             Err(why) if matches!(why.raw_os_error(), Some(EMFILE | ENFILE)) => {
                 *spare = None;
                 let refused = next().map(|client| client.map(|client| refuse(client, &why)));
-                *spare = Bell::new().ok();
+                *spare = Notifier::new().ok();
                 if refused?.is_some() {
                     crate::log!(WARN, %why, "refused a client");
                 }

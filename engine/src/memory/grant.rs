@@ -3,9 +3,9 @@
 use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
-use std::time::Instant;
 
-use bellpull_providers::{error, record};
+use bellpull_base::clock::Stopwatch;
+use bellpull_base::{error, record};
 
 use super::{Store, register_strict_or_relaxed};
 use crate::location::Listing;
@@ -19,6 +19,7 @@ use crate::{Engine, Result};
 ///
 /// Dropping it revokes it, without waiting for peers that have mapped it.
 #[must_use = "dropping a grant revokes it"]
+#[doc(alias("rkey", "ibv_mr"))]
 pub struct Grant {
     key: Key,
     registrations: Vec<Registration>,
@@ -73,6 +74,7 @@ impl Grant {
     }
 
     /// The key as bytes, to send by any means to [`Peer::unpack`](crate::Peer::unpack).
+    #[doc(alias("ucp_rkey_pack", "ucp_memh_pack"))]
     pub fn pack(&self) -> Vec<u8> {
         self.key.to_bytes()
     }
@@ -90,11 +92,12 @@ impl Grant {
     ///
     /// Peers that have mapped the memory must each acknowledge or die. If one does neither within
     /// the engine's timeout, the error is `TimedOut` and that peer may yet write.
+    #[doc(alias("ibv_dereg_mr", "ucp_mem_unmap"))]
     pub fn revoke(mut self) -> Result<()> {
         let timeout = self.store.engine.shared.timeout;
-        let (deadline, leases) = (Instant::now() + timeout, self.withdraw());
+        let (stopwatch, leases) = (Stopwatch::start(), self.withdraw());
         self.registrations.drain(..).try_for_each(Registration::revoke)?;
-        match leases.iter().find(|lease| !lease.wait_for_end(deadline)) {
+        match leases.iter().find(|lease| !lease.wait_for_end(stopwatch.left_of(timeout))) {
             None => Ok(()),
             Some(lease) => Err(error!(
                 TimedOut,

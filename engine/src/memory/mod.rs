@@ -10,7 +10,8 @@ use std::fmt;
 use std::ops::{Range, RangeBounds};
 use std::sync::{Arc, OnceLock};
 
-use bellpull_providers::{error, select};
+use bellpull_base::error;
+use bellpull_providers::select;
 
 pub use grant::Grant;
 use lock::Lock;
@@ -28,6 +29,7 @@ use crate::{Engine, ErrorKind, Result};
 /// How to allocate or register [`Memory`].
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
+#[doc(alias = "ucp_mem_map_params_t")]
 pub struct MemoryOptions {
     /// Lets peers on this host map it, which is far faster than RDMA. Linux cannot narrow or take
     /// back a mapping: such a peer can write all of the memory, and keeps to its key by good will.
@@ -70,6 +72,7 @@ pub enum Accumulation {
 ///
 /// Clones share it. No peer can reach it until it is [granted](Self::grant).
 #[derive(Clone, Debug)]
+#[doc(alias("ucp_mem_h", "memh"))]
 pub struct Memory {
     pub(crate) store: Arc<Store>,
     region: Region,
@@ -78,6 +81,7 @@ pub struct Memory {
 /// A [`DmaBuf`], such as a GPU's memory, that an engine can transfer from and to, and grant to
 /// peers. The CPU never touches it, so it always travels by RDMA.
 #[derive(Clone, Debug)]
+#[doc(alias("GPUDirect", "dmabuf"))]
 pub struct DmaBufMemory(Arc<Store>);
 
 /// A range of [`Memory`] or [`DmaBufMemory`], for the local side of a put or get.
@@ -88,6 +92,7 @@ pub struct DmaBufMemory(Arc<Store>);
 /// It may overlap the key's memory, as the sides of `memmove` may. The operation then flushes the
 /// peer first, and goes through a copy.
 #[derive(Clone, Copy, Debug)]
+#[doc(alias("ibv_sge", "lkey"))]
 pub struct Span<'a> {
     /// One for each device.
     pub(crate) registrations: &'a [Registration],
@@ -125,6 +130,7 @@ enum Bytes {
 
 impl Engine {
     /// Allocates `len` zeroed bytes.
+    #[doc(alias("ucp_mem_map", "UCP_MEM_MAP_ALLOCATE"))]
     pub fn allocate(&self, len: usize) -> Result<Memory> {
         self.allocate_with(len, &MemoryOptions::default())
     }
@@ -144,6 +150,7 @@ impl Engine {
     }
 
     /// Takes memory that the application has: a `Vec<u8>`, a `Box<[u8]>` or a [`Region`].
+    #[doc(alias("ucp_mem_map", "ibv_reg_mr"))]
     pub fn register(&self, region: impl Into<Region>) -> Result<Memory> {
         self.register_with(region, &MemoryOptions::default())
     }
@@ -163,6 +170,7 @@ impl Engine {
     }
 
     /// Takes a dma-buf. It fails on devices that cannot register one, such as rxe and `soft`.
+    #[doc(alias = "ibv_reg_dmabuf_mr")]
     pub fn register_dma_buf(&self, dma_buf: DmaBuf) -> Result<DmaBufMemory> {
         let store = Store::new(self, Bytes::Device(dma_buf), None, None);
         store.span(..)?;
@@ -232,6 +240,7 @@ impl Memory {
 
     /// Makes a key to a range of it, which gives `access` to any peer of this engine that has it.
     /// With [`Access::ATOMIC`], the range must be whole aligned words.
+    #[doc(alias("ibv_reg_mr", "rkey"))]
     pub fn grant(&self, range: impl RangeBounds<usize>, access: Access) -> Result<Grant> {
         Grant::new(&self.store, select(range, self.len())?, access)
     }

@@ -3,8 +3,8 @@
 use std::fmt;
 use std::sync::atomic::{Ordering, fence};
 
-use bellpull_providers::error;
-use bellpull_providers::racy::{self, Word};
+use bellpull_base::error;
+use bellpull_base::racy::{self, Word};
 
 use super::Import;
 use crate::share::{Attachment, MappedKey};
@@ -31,6 +31,7 @@ impl MappedKey for Import {
 impl RemoteKey {
     /// The key's memory, if this process has mapped it. It is `None` for a peer on another host,
     /// and for memory that is not [shared](crate::MemoryOptions::shared).
+    #[doc(alias("ucp_rkey_ptr", "shmem_ptr"))]
     pub fn view(&self) -> Option<View<'_>> {
         self.import.attachment.is_ok().then_some(View(&self.import))
     }

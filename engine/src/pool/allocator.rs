@@ -3,13 +3,13 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use bellpull_providers::error;
+use bellpull_base::error;
+use bellpull_base::os::page_size;
 
 use super::claims::Claims;
 use super::handle::Ticket;
 use super::heap::{GRAIN, Heap};
 use crate::Result;
-use crate::os::page_size;
 use crate::share::Stragglers;
 
 pub(super) struct Allocator {

@@ -10,12 +10,12 @@ use std::fmt;
 use std::os::fd::OwnedFd;
 use std::sync::{Arc, Mutex};
 
-use bellpull_providers::{error, record};
+use bellpull_base::os::Process;
+use bellpull_base::{error, record};
 
 use self::allocator::Allocator;
 use self::claims::Claims;
 use self::handle::{Handle, Ticket};
-use crate::os::Process;
 use crate::share::{Backing, Mapping, Segment, Stragglers};
 use crate::verbs::Region;
 use crate::{Engine, Memory, MemoryOptions, Result, lock};
@@ -58,6 +58,7 @@ pub struct PoolOptions {
 /// # Ok::<(), bellpull::Error>(())
 /// ```
 #[derive(Clone)]
+#[doc(alias = "memfd")]
 pub struct Pool(Arc<Inner>);
 
 struct Inner {

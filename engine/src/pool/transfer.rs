@@ -2,9 +2,10 @@
 
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use bellpull_providers::{error, record};
+use bellpull_base::clock::Stopwatch;
+use bellpull_base::{error, record};
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, ppoll};
 
@@ -34,8 +35,8 @@ impl Pool {
     /// Waits for up to `timeout` for a pool that was [sent](Self::send), and
     /// [imports](Self::import) it. It reads nothing that follows the pool on the socket.
     pub fn receive(socket: &UnixStream, timeout: Duration) -> Result<Self> {
-        let deadline = Instant::now() + timeout.min(FOR_EVER);
-        let mut reader = PoolReader { socket, deadline, bytes: Vec::new(), fd: None };
+        let (stopwatch, timeout) = (Stopwatch::start(), timeout.min(FOR_EVER));
+        let mut reader = PoolReader { socket, stopwatch, timeout, bytes: Vec::new(), fd: None };
         reader.fill(record::HEADER)?;
         let len = reader.bytes.first_chunk().and_then(record::claimed_len);
         reader.fill(len.ok_or_else(|| error!(Malformed, "what came is not a pool handle"))?)?;
@@ -47,7 +48,8 @@ impl Pool {
 /// Collects a pool's handle and its descriptor from a stream socket.
 struct PoolReader<'a> {
     socket: &'a UnixStream,
-    deadline: Instant,
+    stopwatch: Stopwatch,
+    timeout: Duration,
     bytes: Vec<u8>,
     fd: Option<OwnedFd>,
 }
@@ -57,7 +59,7 @@ impl PoolReader<'_> {
     fn fill(&mut self, len: usize) -> Result<()> {
         let socket = self.socket.as_fd();
         while self.bytes.len() < len {
-            let left = self.deadline.saturating_duration_since(Instant::now());
+            let left = self.stopwatch.left_of(self.timeout);
             let mut fds = [PollFd::new(socket, PollFlags::POLLIN)];
             let read = ppoll(&mut fds, Some(left.into()), None).and_then(|ready| match ready {
                 0 => Err(Errno::ETIMEDOUT),

@@ -1,4 +1,5 @@
-//! The HMAC by which each end shows that it knows the secret, and vouches for its connection record.
+//! The HMAC by which each end shows that it knows the secret, and vouches for its connection
+//! record.
 
 use hmac::{Hmac, KeyInit, Mac};
 use sha2::Sha256;

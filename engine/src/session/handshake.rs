@@ -15,7 +15,7 @@
 //! The server creates nothing on its device for a client that has not shown the secret, and posts
 //! nothing before `Ready`.
 
-use bellpull_providers::error;
+use bellpull_base::error;
 
 use super::auth::{Authenticator, Nonce, Role};
 use super::{Ending, Event, departed};

@@ -7,8 +7,8 @@ use std::time::Duration;
 
 /// The ticks in one timeout.
 const TICKS: u32 = 8;
-/// The tick at which a quiet peer is pinged. The peer then has the remaining ticks to answer, so the
-/// shortest pause that can end a connection is three quarters of the timeout.
+/// The tick at which a quiet peer is pinged. The peer then has the remaining ticks to answer, so
+/// the shortest pause that can end a connection is three quarters of the timeout.
 const PING_AT: u32 = 2;
 /// Shorter timeouts are raised to this, since a busy host can keep a healthy thread waiting for a
 /// good part of it.

@@ -5,7 +5,7 @@
 
 use std::collections::VecDeque;
 
-use bellpull_providers::error;
+use bellpull_base::error;
 
 use crate::Result;
 

@@ -25,7 +25,7 @@ mod tests;
 use std::fmt;
 use std::time::Duration;
 
-use bellpull_providers::error;
+use bellpull_base::error;
 
 pub use self::auth::Nonce;
 use self::handshake::Handshake;
@@ -309,7 +309,8 @@ impl Session {
         self.handshake.as_mut()?.take_record()
     }
 
-    /// Tells the server that the client's queue pairs are connected, and opens the client's session.
+    /// Tells the server that the client's queue pairs are connected, and opens the client's
+    /// session.
     pub fn confirm(&mut self) -> Result<()> {
         let ready = self.handshake.as_ref().ok_or_else(handshake::out_of_turn)?.confirm()?;
         self.open();

@@ -4,7 +4,7 @@
 
 use std::collections::VecDeque;
 
-use bellpull_providers::error;
+use bellpull_base::error;
 
 use crate::Result;
 use crate::wire::Frame;

@@ -1,9 +1,10 @@
 //! The importer's mapping of one key.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use bellpull_providers::error;
+use bellpull_base::clock::Stopwatch;
+use bellpull_base::error;
 
 use super::budget::MappingPermit;
 use super::owner_connection::LeaseGuard;
@@ -33,9 +34,9 @@ pub(crate) trait MappedKey: Send + Sync {
 impl Attachment {
     /// Asks the key's owner for its memory, and maps it.
     pub fn request(client: &LeaseClient, key: &Key, timeout: Duration) -> Result<Self> {
-        let (start, permit) = (Instant::now(), MappingPermit::for_key(key)?);
+        let (stopwatch, permit) = (Stopwatch::start(), MappingPermit::for_key(key)?);
         let lease = client.ask(key, timeout)?;
-        let (reply, fds) = lease.reply(start, timeout)?;
+        let (reply, fds) = lease.reply(stopwatch, timeout)?;
 
         let mismatch =
             || error!(Malformed, "the memory that its owner sent does not match the key");

@@ -6,7 +6,7 @@
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use bellpull_providers::{error, limits};
+use bellpull_base::{error, limits};
 
 use super::huge;
 use crate::Result;

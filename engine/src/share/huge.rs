@@ -7,14 +7,14 @@
 use std::fs;
 use std::sync::LazyLock;
 
-use bellpull_providers::error;
+use bellpull_base::error;
+use bellpull_base::os::page_size;
 use nix::errno::Errno;
 use nix::fcntl::{FallocateFlags, fallocate};
 use nix::libc;
 use nix::unistd::{SysconfVar, sysconf};
 
 use super::Segment;
-use crate::os::page_size;
 use crate::{Error, ErrorKind, Result};
 
 /// From `asm-generic/mman-common.h`. `libc` has it only for glibc.

@@ -5,7 +5,7 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
-use bellpull_providers::error;
+use bellpull_base::error;
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::signal::kill;
@@ -224,7 +224,8 @@ impl Watched for ImporterConnection {
         shutdown(self.socket.as_raw_fd(), Shutdown::Write).ok();
         let mut state = lock(&self.state);
         let leases = std::mem::take(&mut state.leases);
-        // A pool may keep this connection for long, and the unsent replies would keep their files open.
+        // A pool may keep this connection for long, and the unsent replies would keep their files
+        // open.
         state.outbox = Outbox::new(0);
         drop(state);
         leases.into_values().for_each(|lease| lease.abandon(&self));

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::ops::Range;
 use std::sync::{Arc, Condvar, Mutex, PoisonError, Weak};
-use std::time::Instant;
+use std::time::Duration;
 
 use super::importer_connection::ImporterConnection;
 use super::wire::LeaseId;
@@ -76,10 +76,10 @@ impl Lease {
         }
     }
 
-    /// Tells whether the process has given its mapping up, or died, by `deadline`.
-    pub fn wait_for_end(&self, deadline: Instant) -> bool {
-        let left = deadline.saturating_duration_since(Instant::now());
-        let waited = self.ended.wait_timeout_while(lock(&self.loan), left, |loan| loan.is_some());
+    /// Tells whether the process has given its mapping up, or died, within `timeout`.
+    pub fn wait_for_end(&self, timeout: Duration) -> bool {
+        let waited =
+            self.ended.wait_timeout_while(lock(&self.loan), timeout, |loan| loan.is_some());
         waited.unwrap_or_else(PoisonError::into_inner).0.is_none()
     }
 
@@ -89,8 +89,8 @@ impl Lease {
         self.ended.notify_all();
     }
 
-    /// The engine is closing. No thread will hear when the lease ends, so if the memory is a pool's,
-    /// the connection is left for the pool to check.
+    /// The engine is closing. No thread will hear when the lease ends, so if the memory is a
+    /// pool's, the connection is left for the pool to check.
     pub(super) fn abandon(&self, connection: &Arc<ImporterConnection>) {
         let loan = lock(&self.loan).take();
         if let Some(stragglers) = loan.as_ref().and_then(|loan| loan.backing.pooled.as_ref()) {

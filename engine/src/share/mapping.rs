@@ -6,6 +6,7 @@ use std::num::NonZeroUsize;
 use std::os::fd::BorrowedFd;
 use std::ptr::NonNull;
 
+use bellpull_base::os::Process;
 use nix::sys::memfd::{MFdFlags, memfd_create};
 use nix::sys::mman::{
     MRemapFlags, MapFlags, MmapAdvise, ProtFlags, madvise, mmap, mmap_anonymous, mremap, munmap,
@@ -13,7 +14,6 @@ use nix::sys::mman::{
 
 use super::huge;
 use crate::location::Listing;
-use crate::os::Process;
 use crate::{Error, Result};
 
 const READ_WRITE: ProtFlags = ProtFlags::PROT_READ.union(ProtFlags::PROT_WRITE);
@@ -72,9 +72,9 @@ impl Mapping {
     /// Puts private blank pages in its place. When this returns, no thread can reach the segment
     /// through it, and one that is in mid-copy finishes harmlessly.
     ///
-    /// Anonymous pages need no descriptor, but `vm.overcommit_memory=2` and `RLIMIT_DATA` charge for
-    /// all of them at once. A memfd is charged only for those that are touched. If neither can be
-    /// had, the mapping is left as it was.
+    /// Anonymous pages need no descriptor, but `vm.overcommit_memory=2` and `RLIMIT_DATA` charge
+    /// for all of them at once. A memfd is charged only for those that are touched. If neither can
+    /// be had, the mapping is left as it was.
     pub fn blank(&self) -> Result<()> {
         self.cover_with_anonymous_pages()
             .or_else(|_| self.cover_with_memfd())
@@ -89,7 +89,8 @@ impl Mapping {
         // SAFETY: the kernel picks the address, so no existing mapping is replaced.
         let blank = unsafe { mmap_anonymous(None, self.size, READ_WRITE, flags) }?;
         let flags = MRemapFlags::MREMAP_MAYMOVE | MRemapFlags::MREMAP_FIXED;
-        // SAFETY: the pages at `base` are this mapping's own, and their bytes may change at any moment.
+        // SAFETY: the pages at `base` are this mapping's own, and their bytes may change at any
+        // moment.
         unsafe { mremap(blank, len, len, flags, Some(base)) }.map(drop).inspect_err(|_| {
             // SAFETY: they have not moved, and nothing else knows of them.
             unsafe { munmap(blank, len) }.ok();
@@ -97,7 +98,7 @@ impl Mapping {
     }
 
     fn cover_with_memfd(&self) -> io::Result<()> {
-        bellpull_providers::limits::check_file_size("make blank pages", self.size.get() as u64)?;
+        bellpull_base::limits::check_file_size("make blank pages", self.size.get() as u64)?;
         let file = File::from(memfd_create(c"bellpull-revoked", MFdFlags::MFD_CLOEXEC)?);
         file.set_len(self.size.get() as u64)?;
         let flags = MapFlags::MAP_SHARED | MapFlags::MAP_FIXED;

@@ -7,9 +7,11 @@ use std::collections::HashMap;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::panic::RefUnwindSafe;
 use std::sync::{Arc, Condvar, Mutex, PoisonError, Weak};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use bellpull_providers::error;
+use bellpull_base::clock::Stopwatch;
+use bellpull_base::error;
+use bellpull_base::os::Process;
 use nix::errno::Errno;
 use nix::sys::socket::{Shutdown, SockFlag, connect, setsockopt, shutdown, sockopt};
 use nix::sys::time::TimeVal;
@@ -19,7 +21,6 @@ use super::socket::{self, Packet};
 use super::wire::{LeaseId, MAX_PACKET, Message, ONLY_LEASE, Reply};
 use super::{Attachment, MappedKey};
 use crate::control::{Reactor, Watched};
-use crate::os::Process;
 use crate::weak_map::WeakMap;
 use crate::wire::Key;
 use crate::{Error, Result, lock};
@@ -245,12 +246,12 @@ impl Entry {
 
 impl LeaseGuard {
     /// Waits for the owner's reply, and gives it with its descriptors unless it is a refusal.
-    pub fn reply(&self, start: Instant, timeout: Duration) -> Result<(Reply, Vec<OwnedFd>)> {
+    pub fn reply(&self, stopwatch: Stopwatch, timeout: Duration) -> Result<(Reply, Vec<OwnedFd>)> {
         let is_waiting = |state: &mut State| {
             state.ended.is_none()
                 && state.leases.get(&self.id).is_some_and(|it| it.answer.is_none())
         };
-        let (state, left) = (lock(&self.connection.state), timeout.saturating_sub(start.elapsed()));
+        let (state, left) = (lock(&self.connection.state), stopwatch.left_of(timeout));
         let waited = self.connection.answered.wait_timeout_while(state, left, is_waiting);
         let (mut state, _) = waited.unwrap_or_else(PoisonError::into_inner);
         match state.leases.get_mut(&self.id).and_then(|entry| entry.answer.take()) {

@@ -6,13 +6,13 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
 
-use bellpull_providers::{error, limits};
+use bellpull_base::os::page_size;
+use bellpull_base::{error, limits};
 use nix::fcntl::{FcntlArg, SealFlag, fcntl};
 use nix::sys::memfd::{MFdFlags, memfd_create};
 use nix::sys::statfs::{TMPFS_MAGIC, fstatfs};
 
 use super::{Mapping, Stragglers, huge};
-use crate::os::page_size;
 use crate::verbs::Region;
 use crate::{Error, Result};
 

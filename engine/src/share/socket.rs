@@ -3,7 +3,7 @@
 use std::io::{IoSlice, IoSliceMut};
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
 
-use bellpull_providers::error;
+use bellpull_base::error;
 use nix::libc::{SCM_RIGHTS, SOL_SOCKET, c_int};
 use nix::sys::socket::{
     AddressFamily, ControlMessage, MsgFlags, SockFlag, SockType, UnixAddr, getsockopt, recvmsg,
@@ -25,7 +25,8 @@ pub(crate) struct Packet {
     pub fds: nix::Result<Vec<OwnedFd>>,
 }
 
-/// The address of an engine's socket. An abstract address is seen only in its own network namespace.
+/// The address of an engine's socket. An abstract address is seen only in its own network
+/// namespace.
 pub(super) fn address(incarnation: u64) -> nix::Result<UnixAddr> {
     UnixAddr::new_abstract(format!("bellpull-{incarnation:016x}").as_bytes())
 }
@@ -54,7 +55,8 @@ pub(crate) fn check_user(
     Ok(other.pid())
 }
 
-/// Sends one of this protocol's messages, without blocking. A message that short goes whole or not at all, on a stream too.
+/// Sends one of this protocol's messages, without blocking. A message that short goes whole or not
+/// at all, on a stream too.
 pub(crate) fn send(
     socket: BorrowedFd<'_>,
     bytes: &[u8],
@@ -80,8 +82,8 @@ pub(crate) fn receive(socket: BorrowedFd<'_>, most: usize) -> nix::Result<Packet
     Ok(Packet { bytes, fds: if is_cut_short { Err(nix::Error::EMFILE) } else { Ok(fds) } })
 }
 
-/// The descriptors in control data that has zeroes after it. `nix` refuses to read data that was cut
-/// short, which would leak them.
+/// The descriptors in control data that has zeroes after it. `nix` refuses to read data that was
+/// cut short, which would leak them.
 fn rights(mut control: &[u8]) -> impl Iterator<Item = RawFd> {
     /// `struct cmsghdr`, whose length counts itself.
     #[derive(FromBytes)]

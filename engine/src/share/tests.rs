@@ -4,7 +4,7 @@ use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::unix::net::UnixListener;
 use std::thread;
 
-use bellpull_providers::record::{Format, Writer};
+use bellpull_base::record::{Format, Writer};
 use nix::poll::{PollFd, PollFlags, poll};
 use nix::sys::socket::{Backlog, Shutdown, SockFlag, bind, connect, listen, shutdown};
 use proptest::prelude::*;

@@ -1,7 +1,7 @@
 //! What crosses a control connection. `docs/formats.md` defines the bytes.
 
-use bellpull_providers::error;
-use bellpull_providers::record::{self, Format, Reader, Writer};
+use bellpull_base::error;
+use bellpull_base::record::{self, Format, Reader, Writer};
 
 use crate::{Error, ErrorKind, Result};
 

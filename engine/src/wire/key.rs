@@ -1,6 +1,6 @@
 //! A packed key. `docs/formats.md` defines the bytes.
 
-use bellpull_providers::record::{Format, Reader, Writer};
+use bellpull_base::record::{Format, Reader, Writer};
 
 use super::MAX_DEVICES;
 use crate::Result;

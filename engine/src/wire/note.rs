@@ -3,7 +3,7 @@
 use std::fmt;
 use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 
-use bellpull_providers::record::{Format, Reader, Writer};
+use bellpull_base::record::{Format, Reader, Writer};
 
 use crate::Result;
 

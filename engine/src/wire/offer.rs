@@ -1,6 +1,6 @@
 //! A connection record: one end's half of a connection. `docs/formats.md` defines the bytes.
 
-use bellpull_providers::record::{Format, Reader, Writer};
+use bellpull_base::record::{Format, Reader, Writer};
 
 use super::{MAX_DEVICES, Protocols};
 use crate::Result;

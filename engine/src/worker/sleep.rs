@@ -15,10 +15,10 @@ const YIELD_AFTER: Duration = Duration::from_micros(20);
 
 /// A worker, as its wait loop sees it.
 pub(super) trait Sleeper: Sized {
-    /// Through which other threads wake this worker.
+    /// The inbox through which other threads wake this worker.
     fn inbox(&self) -> &Arc<Inbox>;
 
-    /// Those of all the engine's workers.
+    /// The inboxes of all the engine's workers.
     fn inboxes(&self) -> &Inboxes;
 
     /// How long it polls in vain before it sleeps.
@@ -47,13 +47,13 @@ pub(super) trait Sleeper: Sized {
 ///
 /// The caller must then look once more for what it awaits, and only then sleep.
 pub(super) fn prepare_to_sleep(worker: &mut impl Sleeper) {
-    // The poll comes after the silencing and the arming. Whatever happened before those, the poll
-    // finds. Whatever happens after them makes the descriptor readable.
-    worker.inbox().bell.silence();
+    // The poll comes after the notifier is cleared and the devices are armed. The poll finds
+    // whatever happened before that, and whatever happens later makes the descriptor readable.
+    worker.inbox().bell.clear();
     worker.arm_devices();
     if worker.poll_once() {
-        // That may have left more to do, or taken this worker off the list of sleepers.
-        worker.inbox().bell.ring();
+        // The poll may have left more to do, or taken this worker off the list of sleepers.
+        worker.inbox().bell.notify();
     }
     worker.arm_timer();
 }

@@ -1,8 +1,8 @@
 //! Connecting two hosts by the real sessions, over a stream that behaves as TCP would.
 //!
 //! The stream splits bytes anywhere. It keeps their order, turns a loss into a retransmission
-//! timeout, and stalls while the hosts are partitioned. The sessions carry the workers' real records
-//! and keys, so the rest of the story tests what the handshake agreed.
+//! timeout, and stalls while the hosts are partitioned. The sessions carry the workers' real
+//! records and keys, so the rest of the story tests what the handshake agreed.
 
 use std::collections::VecDeque;
 use std::time::Duration;

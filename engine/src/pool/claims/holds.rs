@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use bellpull_providers::error;
+use bellpull_base::error;
 
 use super::{Claims, locks};
 use crate::Result;

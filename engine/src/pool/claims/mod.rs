@@ -5,8 +5,8 @@
 //! allocation is never both opened and reused.
 //!
 //! Claims are kept in a [table] in the pool's memfd, where each costs a few loads and stores.
-//! The first release knows no table, and keeps each claim as a [file lock](locks), which costs time in
-//! proportion to the number of them. So the creator always respects a hold of either form, and
+//! The first release knows no table, and keeps each claim as a [file lock](locks), which costs time
+//! in proportion to the number of them. So the creator always respects a hold of either form, and
 //! repeats its offers as file locks for as long as somebody may need those.
 
 mod holds;

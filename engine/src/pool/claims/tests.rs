@@ -6,7 +6,7 @@ use std::fs::File;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::sync::Mutex;
 
-use bellpull_providers::record::{Format, Reader, Writer};
+use bellpull_base::record::{Format, Reader, Writer};
 use nix::fcntl::{FcntlArg, fcntl};
 use nix::libc::{self, F_RDLCK, F_UNLCK, F_WRLCK};
 use proptest::prelude::*;
@@ -20,7 +20,8 @@ use crate::{Allocation, ErrorKind, Pool, lock};
 /// A whole number of pages of any size.
 const LEN: usize = 64 << 10;
 
-/// What the first release does to a pool's memfd. It shares no code with the product. Do not change it.
+/// What the first release does to a pool's memfd. It shares no code with the product. Do not change
+/// it.
 struct Released {
     own: File,
     passed: File,

@@ -1,7 +1,7 @@
 //! An open session: its heartbeat, its limits, and the ways in which it ends.
 
 use ErrorKind::{Closed, InvalidInput, Malformed, PeerFailed};
-use bellpull_providers::error;
+use bellpull_base::error;
 
 use super::*;
 use crate::session::Query;

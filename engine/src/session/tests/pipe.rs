@@ -251,7 +251,8 @@ proptest! {
         frames in vec(heavy_frames(), 0..120),
         read_size in 1000..=16usize << 10,
     ) {
-        // A window of messages, and a frame that is partly read into a buffer that may have doubled.
+        // A window of messages, and a frame that is partly read into a buffer that may have
+        // doubled.
         const BOUND: usize = WINDOW as usize * MAX_MESSAGE + 2 * ((128 + 16) << 10);
         let (mut session, _) = open_pair();
         for bytes in frames.concat().chunks(read_size) {
