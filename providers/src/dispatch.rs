@@ -3,7 +3,7 @@
 //! The providers of NICs are inlined into the caller. The others are reached through a call, which
 //! is nothing beside their other costs and keeps each call site small.
 //!
-//! No `match` here has a default arm, so the compiler shows where a new provider must be added.
+//! A new provider falls into no default arm unnoticed: the compiler shows where it must be added.
 
 use std::os::fd::BorrowedFd;
 use std::time::Duration;
@@ -130,6 +130,15 @@ impl WorkQueues for AnyWorkQueues {
     }
 }
 
+impl AnyCompletionRing {
+    fn is_nic(&self) -> bool {
+        match self {
+            Self::Mlx5(_) | Self::Bnxt(_) => true,
+            Self::Rxe(_) | Self::Soft(_) | Self::Traced(_) => false,
+        }
+    }
+}
+
 impl CompletionRing for AnyCompletionRing {
     fn create_qp(&mut self, pd: Handle, id: QpId, limits: &QueueLimits) -> Result<NewQp> {
         dispatch!(self, ring => ring.create_qp(pd, id, limits))
@@ -144,7 +153,12 @@ impl CompletionRing for AnyCompletionRing {
         match self {
             Self::Mlx5(ring) => ring.poll_fast(),
             Self::Bnxt(ring) => ring.poll_fast(),
-            Self::Rxe(_) | Self::Soft(_) | Self::Traced(_) => FastPoll::Other,
+            // If this arm named its variants, the compiler would test for them first, at a cost of
+            // up to three instructions in each poll of a NIC.
+            _ => {
+                debug_assert!(!self.is_nic(), "a NIC's poll must be inlined above");
+                FastPoll::Other
+            }
         }
     }
 
