@@ -79,3 +79,21 @@ impl Stopwatch {
         timeout.saturating_sub(self.elapsed())
     }
 }
+
+#[cfg(all(test, feature = "simulation"))]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_simulation_moves_the_clock_and_not_a_stopwatch() {
+        const HOUR: Duration = Duration::from_secs(3600);
+        Simulation::run(0, |_| {
+            let (start, stopwatch) = (now(), Stopwatch::start());
+            while since(start) < HOUR {
+                yield_now();
+            }
+            assert_eq!(until(start + HOUR), Duration::ZERO);
+            assert!(!stopwatch.left_of(HOUR).is_zero());
+        });
+    }
+}

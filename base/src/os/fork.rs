@@ -27,6 +27,12 @@ impl Process {
         Self(FORKS.load(Relaxed))
     }
 
+    /// A number that differs from that of each of the process's ancestors, for state that must fit
+    /// an atomic word.
+    pub fn generation(self) -> u32 {
+        self.0
+    }
+
     /// Whether this is still that process, and not a forked child of it.
     #[inline]
     pub fn is_current(self) -> bool {

@@ -47,14 +47,13 @@ impl Access {
         Self(self.0 & Self::RIGHTS.0)
     }
 
-    /// Internal: the set as `enum ib_uverbs_access_flags`.
-    #[doc(hidden)]
+    /// The set as the bits of `enum ibv_access_flags`. Linux's ABI fixes them, so they can be
+    /// stored or sent to a peer.
     pub const fn bits(self) -> u32 {
         self.0
     }
 
-    /// Internal: the reverse of [`bits`](Self::bits), which drops unknown flags.
-    #[doc(hidden)]
+    /// The reverse of [`bits`](Self::bits). Flags that have no constant here are dropped.
     pub const fn from_bits(bits: u32) -> Self {
         Self(bits & Self::RIGHTS.union(Self::RELAXED_ORDERING).0)
     }
@@ -81,5 +80,20 @@ impl fmt::Debug for Access {
             .filter_map(|(flag, name)| self.contains(flag).then_some(name))
             .collect();
         if names.is_empty() { f.write_str("NONE") } else { f.write_str(&names.join(" | ")) }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use bellpull_hw_specs::uverbs::access::*;
+
+    use super::Access;
+
+    #[test]
+    fn the_bits_are_the_kernels_and_unknown_ones_are_dropped() {
+        let all = [Access::WRITE, Access::READ, Access::ATOMIC, Access::RELAXED_ORDERING];
+        let bits = [REMOTE_WRITE, REMOTE_READ, REMOTE_ATOMIC, RELAXED_ORDERING];
+        assert_eq!((all.map(Access::bits), bits.map(Access::from_bits)), (bits, all));
+        assert_eq!(Access::from_bits(u32::MAX).bits(), bits.iter().sum());
     }
 }

@@ -13,22 +13,22 @@ use crate::verbs::Device;
 ///
 /// It may outlive the queue pair, and then does nothing. Clones abort the same queue pair.
 #[derive(Clone, Debug)]
-pub struct AbortHandle(
-    // The kernel gives a freed handle to the next object that is created. So the queue pair is
-    // destroyed under this lock, and `abort` can never use a handle that names another object.
-    Arc<Mutex<Option<(Device, Handle)>>>,
-);
+pub struct AbortHandle {
+    /// The kernel gives a freed handle to the next object that is created. So the queue pair is
+    /// destroyed under this lock, and `abort` can never use a handle that names another object.
+    target: Arc<Mutex<Option<(Device, Handle)>>>,
+}
 
 impl AbortHandle {
     pub(super) fn new(device: &Device, handle: Handle) -> Self {
-        Self(Arc::new(Mutex::new(Some((device.clone(), handle)))))
+        Self { target: Arc::new(Mutex::new(Some((device.clone(), handle)))) }
     }
 
     /// Moves the queue pair to the error state, unless it has been destroyed. The device stops
     /// serving the peer, and the owner polls the outstanding requests as
     /// [`Flushed`](crate::Status::Flushed).
     pub fn abort(&self) -> Result<()> {
-        match &*lock(&self.0) {
+        match &*lock(&self.target) {
             Some((device, handle)) => device.control().fail_qp(*handle),
             None => Ok(()),
         }
@@ -36,7 +36,7 @@ impl AbortHandle {
 
     /// Destroys the device's queue pair. If that fails, [`abort`](Self::abort) still works.
     pub(in crate::verbs) fn destroy_qp(&self) -> Result<()> {
-        let mut target = lock(&self.0);
+        let mut target = lock(&self.target);
         if let Some((device, handle)) = &*target {
             device.control().destroy_qp(*handle)?;
         }
