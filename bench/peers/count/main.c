@@ -17,7 +17,7 @@ static const char *const SETTINGS[][2] = {
     {"UCX_NET_DEVICES", "mlx5_0:1,lo"},
     {"UCX_IB_MLX5_DEVX", "n"},
     {"UCX_IB_INDIRECT_ATOMIC", "n"},
-    /* UCP would copy even 16 KiB, which takes thirty times the instructions. */
+    /* By default UCP copies even 16 KiB here. This threshold gives it the lowest count for the mix. */
     {"UCX_ZCOPY_THRESH", "1024"},
     /* Room for a whole round, so that nothing waits. */
     {"UCX_RC_MLX5_TX_QUEUE_LEN", "1024"},

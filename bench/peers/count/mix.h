@@ -86,10 +86,14 @@ NAMED void count_mix(const struct step *round)
             if (request) started[starts++] = request;
             if (step->operation == GET_VALUE || step->operation >= FETCH_ADD) fetches[words++] = word;
         }
+        /* Otherwise timing would decide in which order the peers' CQEs come. */
+        skip_settle();
     }
 
-    for (int peer = 0; peer < TARGETS; peer++) flushes[peer] = ucp_ep_flush_nbx(peers[peer].ep, &PLAIN);
-    skip_settle();
+    for (int peer = 0; peer < TARGETS; peer++) {
+        flushes[peer] = ucp_ep_flush_nbx(peers[peer].ep, &PLAIN);
+        skip_settle();
+    }
     for (int peer = 0; peer < TARGETS; peer++) poll_for(flushes[peer]);
     for (size_t i = 0; i < starts; i++) {
         OK(ucp_request_check_status(started[i]));

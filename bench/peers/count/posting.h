@@ -115,7 +115,8 @@ POSTING_CASES(LOOPS)
 static void run_posting(void (*counted)(struct work), size_t count, enum effect effect, size_t words)
 {
     struct piece pieces[ROUND];
-    for (size_t i = 0; i < ROUND; i++) pieces[i] = (struct piece){i * LONG, LONG, (char *)source.words + i * LONG};
+    for (size_t at = 0; at < KEY_SIZE; at += LONG)
+        pieces[at / LONG] = (struct piece){.offset = at, .len = LONG, .data = (char *)source.words + at};
     for (int round = 0; round < 2; round++) {
         prepare(effect, count * words);
         case_begins();

@@ -1,18 +1,24 @@
 //! What makes a count repeat exactly: a network that moves only when it is told to, a clock that
-//! stands still, and an allocator with no history.
+//! stands still, seeded random numbers, and an allocator with no history.
 
 use std::alloc::{GlobalAlloc, Layout, System};
+use std::cell::RefCell;
 use std::hint::black_box;
 use std::io::stdin;
 use std::num::NonZero;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
+use fastrand::Rng;
 use nix::sys::mman::{MapFlags, ProtFlags, mmap_anonymous};
 use nix::{libc, unistd};
 
 static CLOCK_IS_STOPPED: AtomicBool = AtomicBool::new(false);
 static NETWORK_IS_HELD: AtomicBool = AtomicBool::new(false);
+
+thread_local! {
+    static RANDOM: RefCell<Option<Rng>> = const { RefCell::new(None) };
+}
 
 /// Gives functions names by which Callgrind can find them.
 macro_rules! named {
@@ -87,6 +93,31 @@ unsafe extern "C" fn clock_gettime(clock: libc::clockid_t, time: *mut libc::time
     // SAFETY: the caller's promise.
     unsafe { time.write(libc::timespec { tv_sec: 1 << 31, tv_nsec: 0 }) };
     0
+}
+
+/// What a look-up in a hash table costs depends on the table's seed, and on the ids of engines and
+/// grants. This makes them the same on each run, for those that this thread draws.
+pub fn seed_this_thread(seed: u64) {
+    RANDOM.set(Some(Rng::with_seed(seed)));
+}
+
+/// Takes the place of the C library's.
+///
+/// # Safety
+///
+/// `bytes` must be valid for writes of `len` bytes.
+// SAFETY: it has the C library's signature, and fills the same bytes.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn getrandom(bytes: *mut u8, len: usize, flags: u32) -> isize {
+    RANDOM.with_borrow_mut(|seeded| match seeded {
+        Some(rng) => {
+            // SAFETY: the caller's promise.
+            (0..len).for_each(|at| unsafe { bytes.add(at).write(rng.u8(..)) });
+            len as isize
+        }
+        // SAFETY: the caller's promise.
+        None => unsafe { libc::syscall(libc::SYS_getrandom, bytes, len, flags) as isize },
+    })
 }
 
 /// What `malloc` costs depends on all that any thread has freed before. So while the network is

@@ -38,9 +38,11 @@ fn main() -> Result<()> {
     // `bellpull emulate` has one NIC. To an engine, each opening of it is a device of its own.
     options.devices = vec![DeviceOptions::default(); nics.parse()?];
     if role == "target" {
+        harness::seed_this_thread(1);
         return target::serve(options, directory);
     }
 
+    harness::seed_this_thread(2);
     harness::stop_the_clock();
     let mut origin = Origin::open(&options, directory)?;
     cases.iter().try_for_each(|case| match case.split_once('_') {

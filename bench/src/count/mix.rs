@@ -100,13 +100,15 @@ named! {
                     run!(peer.compare_swap(key, remote, expected, value), fetches);
                 }
             }
+            // Otherwise timing would decide in which order the peers' CQEs come.
+            harness::skip_settle();
         }
 
         let first_flush = transfers.len();
         for (id, _) in peers {
             transfers.push(worker.peer(*id)?.start_flush());
+            harness::skip_settle();
         }
-        harness::skip_settle();
         for flush in &transfers[first_flush..] {
             while !worker.test(flush) {
                 harness::skip_settle();
@@ -129,19 +131,21 @@ pub fn run(origin: &Origin, directory: &Path) -> Result<()> {
     let mut worker = origin.engine.worker()?;
     let peers = origin.addresses().iter().map(|address| origin::connect(&mut worker, address));
     let peers = peers.collect::<Result<Vec<_>>>()?.try_into().ok().context("too few targets")?;
+    let sink = origin.engine.allocate(KEY_SIZE)?;
+    // From here on allocations are page-aligned, so `memcpy` takes the same path on each run.
+    harness::settle();
     let mut mix = Mix {
         counter: worker.counter(),
         worker,
         peers,
         bytes: &pattern(KEY_SIZE / 8),
         source: &origin.source,
-        sink: &origin.engine.allocate(KEY_SIZE)?,
+        sink: &sink,
         transfers: Vec::with_capacity(ROUND + TARGETS),
         fetches: Vec::with_capacity(ROUND),
         fetched: 0,
     };
 
-    harness::settle();
     for _ in 0..2 {
         harness::case_begins();
         steps.chunks(ROUND).try_for_each(|round| count_mix(&mut mix, black_box(round)))?;

@@ -2,7 +2,7 @@
 
 use super::row::{Row, Target, Unit};
 
-const PEERS: [&str; 4] = ["rdma-core", "libibverbs", "UCX", "Open MPI"];
+const PEERS: [&str; 5] = ["rdma-core", "libibverbs", "UCX", "UCP", "Open MPI"];
 /// In pixels: the labels, the bar of a cost that equals the peer's, and each row.
 const LEFT: f64 = 470.0;
 const WHOLE: f64 = 240.0;
