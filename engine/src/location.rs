@@ -1,6 +1,7 @@
 //! Where bytes really are, so that a transfer can tell whether its two sides overlap.
 //!
-//! An address does not say. One memfd can be mapped twice, and a key's address is not a pointer.
+//! Comparing addresses is not enough: one memfd can be mapped twice, and a key's address is not a
+//! pointer.
 
 use std::collections::{BTreeMap, HashMap};
 use std::ops::Range;
@@ -70,7 +71,8 @@ impl Location {
     }
 }
 
-/// `fstat` does not fail on an open file. If it did, unrelated files would only seem to overlap.
+/// The file's inode. `fstat` does not fail on an open file. If it did, unrelated files would only
+/// seem to overlap.
 fn inode(file: BorrowedFd<'_>) -> u64 {
     nix::sys::stat::fstat(file).map_or(0, |status| status.st_ino)
 }
@@ -95,7 +97,8 @@ impl Listing {
         Self { process: Process::current(), subject: Subject::Grant(name) }
     }
 
-    /// For `addresses` that map `memfd` from `offset` on. Drop it before they are unmapped.
+    /// Lists `addresses`, which map `memfd` from `offset` on. Drop the listing before they are
+    /// unmapped.
     pub fn mapping(addresses: Range<usize>, memfd: BorrowedFd<'_>, offset: usize) -> Self {
         let first = Location { space: Space::Memfd { inode: inode(memfd) }, offset: offset as u64 };
         lock(&Directory::get().entries).mappings.insert(addresses.start, (addresses.len(), first));
@@ -115,7 +118,8 @@ impl Drop for Listing {
     }
 }
 
-/// There is one for the whole process, since two engines can share a region.
+/// The locations of grants and mappings. There is one directory for the whole process, since two
+/// engines can share a region.
 struct Directory {
     process: Process,
     entries: Mutex<Entries>,
@@ -130,8 +134,8 @@ struct Entries {
 }
 
 impl Directory {
-    /// A forked child starts one of its own. Its parent's addresses mean nothing to it, and
-    /// another thread may have held the lock at the fork.
+    /// This process's directory. A forked child starts its own, since its parent's addresses mean
+    /// nothing to it, and another thread may have held the lock at the fork.
     fn get() -> &'static Self {
         static TABLE: AtomicPtr<Directory> = AtomicPtr::new(std::ptr::null_mut());
         loop {
@@ -143,7 +147,7 @@ impl Directory {
             let fresh = Box::new(Self { process: Process::current(), entries: Mutex::default() });
             let fresh = Box::into_raw(fresh);
             if TABLE.compare_exchange(seen, fresh, Ordering::Release, Ordering::Relaxed).is_err() {
-                // SAFETY: another thread's came first, so this box was never shared.
+                // SAFETY: another thread stored its directory first, so this box was never shared.
                 drop(unsafe { Box::from_raw(fresh) });
             }
         }

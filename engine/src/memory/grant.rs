@@ -88,7 +88,8 @@ impl Grant {
     /// Revokes the key. Once this succeeds, no more writes land through it.
     ///
     /// Peers are told, so that they refuse the key, unless they were connected by
-    /// [`offer`](crate::Worker::offer). One that uses it before it hears loses its connection.
+    /// [`offer`](crate::Worker::offer). A peer that uses the key before it hears loses its
+    /// connection.
     ///
     /// Peers that have mapped the memory must each acknowledge or die. If one does neither within
     /// the engine's timeout, the error is `TimedOut` and that peer may yet write.

@@ -32,7 +32,8 @@ use crate::{Engine, ErrorKind, Result};
 #[doc(alias = "ucp_mem_map_params_t")]
 pub struct MemoryOptions {
     /// Lets peers on this host map it, which is far faster than RDMA. Linux cannot narrow or take
-    /// back a mapping: such a peer can write all of the memory, and keeps to its key by good will.
+    /// back a mapping: such a peer can write all of the memory, and nothing but its own checks
+    /// keeps it within its key.
     pub shared: bool,
     /// Allocates it on huge pages. For private memory the system must have reserved them. Shared
     /// memory takes transparent ones, which needs Linux 6.1.
@@ -42,7 +43,7 @@ pub struct MemoryOptions {
 }
 
 impl MemoryOptions {
-    /// For memory that exists already.
+    /// Fails if huge pages are asked of memory that is already allocated.
     pub(crate) fn refuse_huge_pages(&self) -> Result<()> {
         if self.huge_pages {
             return Err(error!(InvalidInput, "registering cannot move memory to huge pages")
@@ -52,8 +53,8 @@ impl MemoryOptions {
     }
 }
 
-/// The method of all accumulates into one [`Memory`]. The two would not be atomic against each
-/// other, so its owner fixes one.
+/// The method of all accumulates into one [`Memory`]. The two methods would not be atomic against
+/// each other, so the memory's owner chooses one.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Accumulation {
@@ -94,9 +95,9 @@ pub struct DmaBufMemory(Arc<Store>);
 #[derive(Clone, Copy, Debug)]
 #[doc(alias("ibv_sge", "lkey"))]
 pub struct Span<'a> {
-    /// One for each device.
+    /// The MR that gives the lkey, for each device.
     pub(crate) registrations: &'a [Registration],
-    /// `None` if the CPU cannot reach it.
+    /// `None` for a dma-buf, which the CPU cannot reach.
     pub(crate) region: Option<&'a Region>,
     /// The memory's first byte.
     pub(crate) base: &'a Location,
@@ -112,13 +113,15 @@ impl Span<'_> {
     }
 }
 
+/// What a [`Memory`] or [`DmaBufMemory`] shares with its clones and its grants.
 pub(crate) struct Store {
     bytes: Bytes,
     location: Location,
-    /// Where it lies in a file that peers may map.
+    /// Where the memory lies in a memfd, if peers may map it.
     pub backing: Option<Backing>,
     lock: Option<Arc<Lock>>,
-    /// Made when first needed, since each registration counts against the locked-memory limit.
+    /// The MRs for local use, one for each device. They are made when first needed, since each MR
+    /// counts against the locked-memory limit.
     local: OnceLock<Vec<Registration>>,
     engine: Engine,
 }

@@ -1,4 +1,5 @@
-//! The creator's account of a pool: what is free, and what is freed but still in others' use.
+//! The allocator of a pool, in the process that created it: what is free, and what is freed but
+//! still in others' use.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -20,7 +21,8 @@ pub(super) struct Allocator {
     untouched: usize,
     /// Freed ranges that were still in use, with the one that was checked longest ago first.
     lingering: VecDeque<Freed>,
-    /// The length at which those are all checked again, if room does not run out first.
+    /// The length of `lingering` at which all its ranges are checked again, if room does not run
+    /// out first.
     sweep_at: usize,
 }
 

@@ -9,10 +9,11 @@ pub(super) const GRAIN: usize = 64;
 pub(super) struct Heap {
     page: usize,
     by_offset: BTreeMap<usize, usize>,
-    /// Each as its length and offset.
+    /// Each free range, as its length and offset.
     by_len: BTreeSet<(usize, usize)>,
-    /// Those with a page or more after their first page boundary, as that length and their offset.
-    /// Without this, finding room at a boundary would search all the ranges that narrowly lack it.
+    /// The ranges with a page or more after their first page boundary, as that length and their
+    /// offset. Without this, finding room at a boundary would search all the ranges that narrowly
+    /// lack it.
     by_aligned_len: BTreeSet<(usize, usize)>,
 }
 

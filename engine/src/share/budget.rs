@@ -6,6 +6,7 @@
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
+use bellpull_base::os::Process;
 use bellpull_base::{error, limits};
 
 use super::huge;
@@ -13,12 +14,13 @@ use crate::Result;
 use crate::wire::Key;
 
 /// The mappings that the keys of all this process's engines may be using, in the low half, and the
-/// process's id in the high half. A forked child inherits none of them, so it counts from 0.
+/// process's generation in the high half. A forked child inherits none of them, so it counts from
+/// 0.
 static USED: AtomicU64 = AtomicU64::new(0);
 
 /// The right to make one key's mappings. Dropping it gives them back.
 pub(super) struct MappingPermit {
-    process: u32,
+    process: Process,
     count: u32,
 }
 
@@ -28,11 +30,12 @@ impl MappingPermit {
         // leaves an unused mapping on each side.
         let is_aligned = huge::size().is_some_and(|huge| key.len >= huge / 2);
         let count = if is_aligned { 3 } else { 1 } + u32::from(key.lock.is_some());
-        let (process, limit) = (std::process::id(), limits::max_map_count());
+        let (process, limit) = (Process::current(), limits::max_map_count());
+        let generation = process.generation();
         let budget = limit - limit / 4;
         let take = |word: u64| {
-            let used = if (word >> 32) as u32 == process { word as u32 } else { 0 } + count;
-            (used as usize <= budget).then_some(u64::from(process) << 32 | u64::from(used))
+            let used = if (word >> 32) as u32 == generation { word as u32 } else { 0 } + count;
+            (used as usize <= budget).then_some(u64::from(generation) << 32 | u64::from(used))
         };
         if USED.fetch_update(Relaxed, Relaxed, take).is_err() {
             return Err(error!(
@@ -47,7 +50,7 @@ impl MappingPermit {
 
 impl Drop for MappingPermit {
     fn drop(&mut self) {
-        if self.process == std::process::id() {
+        if self.process.is_current() {
             USED.fetch_sub(self.count.into(), Relaxed);
         }
     }

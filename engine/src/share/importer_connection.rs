@@ -21,9 +21,11 @@ use crate::{Error, Result, lock};
 
 /// How often a process that has not answered a recall is checked for life.
 const LIVENESS_PERIOD: Duration = Duration::from_millis(100);
-/// The most leases on one connection. It bounds the memory that an importer can make this hold.
+/// The most leases on one connection. It bounds the memory that an importer can make the owner
+/// hold.
 const MAX_LEASES: usize = 1 << 20;
-/// An importer that leaves more replies unread loses its leases. No honest one asks so far ahead.
+/// An importer that leaves more replies than this unread loses its leases. An honest importer never
+/// has so many requests outstanding.
 pub(super) const MAX_UNSENT_REPLIES: usize = 1024;
 
 /// A connection from an engine of this host that maps this engine's memory.
@@ -155,7 +157,8 @@ impl ImporterConnection {
         }
     }
 
-    /// `state` stays locked until the reply is queued, so a recall always follows the reply.
+    /// Starts a lease, and gives its reply. `state` stays locked until the reply is queued, so a
+    /// recall always follows the reply.
     fn lend(
         self: &Arc<Self>,
         state: &mut State,
@@ -175,7 +178,7 @@ impl ImporterConnection {
         Ok((Reply { lease: id, offset, token, refusal: String::new(), exhausted: false }, files))
     }
 
-    /// If the message cannot be delivered, every lease is recalled in its place.
+    /// Sends or queues a message. If it cannot be delivered, every lease is recalled instead.
     fn send(
         &self,
         reactor: &Reactor,
@@ -192,7 +195,8 @@ impl ImporterConnection {
         }
     }
 
-    /// Recalls every lease. Each still runs until the process releases it, or ends its own side.
+    /// Recalls every lease. A lease lasts until the importer releases it, or shuts its own side of
+    /// the socket.
     fn shut(&self, reactor: &Reactor, state: &mut State) {
         state.is_shut = true;
         state.outbox.discard(reactor, self.as_fd());

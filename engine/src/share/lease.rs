@@ -51,7 +51,7 @@ impl Loan {
         self.backing.offset
     }
 
-    /// The memory's file and then, if the key has one, its lock's.
+    /// The memfd of the memory and then, if the key has a lock, the lock's memfd.
     pub(super) fn files(&self) -> Vec<Arc<Segment>> {
         let backings = [&self.backing].into_iter().chain(&self.lock);
         backings.map(|backing| backing.segment.clone()).collect()
@@ -83,7 +83,8 @@ impl Lease {
         waited.unwrap_or_else(PoisonError::into_inner).0.is_none()
     }
 
-    /// The loan is dropped under the lock, so a pool has its range back before `revoke` returns.
+    /// Ends the lease. The loan is dropped under the lock, so a pool has its range back before
+    /// `revoke` returns.
     pub(super) fn end(&self) {
         *lock(&self.loan) = None;
         self.ended.notify_all();

@@ -21,10 +21,11 @@ const READ_WRITE: ProtFlags = ProtFlags::PROT_READ.union(ProtFlags::PROT_WRITE);
 /// Whole pages of a segment, reached only by pointer.
 #[derive(Debug)]
 pub(crate) struct Mapping {
-    /// The addresses that it owns, of which its pages take all but the slack for alignment.
+    /// The start of the reserved addresses. They hold the segment's pages, and any padding for
+    /// alignment.
     base: NonZeroUsize,
     size: NonZeroUsize,
-    /// The bytes before those that were asked for.
+    /// The distance from `base` to the first byte that was asked for.
     skip: usize,
     process: Process,
     listing: Option<Listing>,
@@ -92,7 +93,7 @@ impl Mapping {
         // SAFETY: the pages at `base` are this mapping's own, and their bytes may change at any
         // moment.
         unsafe { mremap(blank, len, len, flags, Some(base)) }.map(drop).inspect_err(|_| {
-            // SAFETY: they have not moved, and nothing else knows of them.
+            // SAFETY: the blank pages were not moved, and nothing else knows their address.
             unsafe { munmap(blank, len) }.ok();
         })
     }
@@ -110,11 +111,11 @@ impl Mapping {
 
 impl Drop for Mapping {
     fn drop(&mut self) {
-        // First, since the next mapping may get these addresses.
+        // The listing goes before the pages, since the next mapping may get these addresses.
         self.listing = None;
         // In a forked child these addresses are free, and may have been given to someone else.
         if self.process.is_current() {
-            // SAFETY: whoever uses the pages holds this.
+            // SAFETY: every user of the pages keeps this mapping alive, so none is left.
             unsafe { munmap(NonNull::with_exposed_provenance(self.base), self.size.get()) }.ok();
         }
     }

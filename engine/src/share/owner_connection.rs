@@ -25,7 +25,7 @@ use crate::weak_map::WeakMap;
 use crate::wire::Key;
 use crate::{Error, Result, lock};
 
-/// The most requests that an owner may have left unanswered, as a stopped one does.
+/// The most requests that may be outstanding. Only an owner that is stopped lets so many build up.
 const MAX_UNANSWERED: usize = super::importer_connection::MAX_UNSENT_REPLIES / 2;
 
 /// The importer's side of an engine: its connections to the owners whose memory it maps.
@@ -143,7 +143,7 @@ impl State {
 }
 
 impl OwnerConnection {
-    /// `None` if the connection has ended.
+    /// Requests a lease on the key's memory. It gives `None` if the connection has ended.
     fn ask(self: &Arc<Self>, reactor: &Reactor, key: &Key) -> Option<Result<LeaseGuard>> {
         let mut state = lock(&self.state);
         if state.ended.is_some() {
@@ -167,8 +167,8 @@ impl OwnerConnection {
         }
     }
 
-    /// For when nothing more can be sent. The engine's thread reads what has come, which may say
-    /// why, and then finds the connection at its end. The owner sees no change.
+    /// Ends a connection on which nothing more can be sent. The engine's thread reads what has
+    /// come, which may say why, and then finds the connection at its end. The owner sees no change.
     fn stop_reading(&self) {
         shutdown(self.socket.as_raw_fd(), Shutdown::Read).ok();
     }

@@ -22,7 +22,7 @@ use crate::{Error, Result};
 pub(crate) struct Segment {
     file: File,
     pub len: usize,
-    /// The same in every process that has it.
+    /// Identifies the memfd, in every process that has it.
     pub inode: u64,
 }
 

@@ -21,7 +21,7 @@ const SCM_MAX_FD: usize = 253;
 pub(crate) struct Packet {
     /// Empty at the end of the connection.
     pub bytes: Vec<u8>,
-    /// EMFILE if this process had no room for them all. Those that it did get are closed.
+    /// EMFILE if this process had no room for all the descriptors. Any that it did get are closed.
     pub fds: nix::Result<Vec<OwnedFd>>,
 }
 
@@ -69,7 +69,7 @@ pub(crate) fn send(
     sendmsg::<()>(socket.as_raw_fd(), &[IoSlice::new(bytes)], control, flags, None).map(drop)
 }
 
-/// Up to `most` bytes, and their descriptors. Never blocks.
+/// Reads up to `most` bytes, and the descriptors that came with them. It never blocks.
 pub(crate) fn receive(socket: BorrowedFd<'_>, most: usize) -> nix::Result<Packet> {
     let (mut bytes, mut control) = (vec![0; most], nix::cmsg_space!([RawFd; SCM_MAX_FD]));
     let mut parts = [IoSliceMut::new(&mut bytes)];

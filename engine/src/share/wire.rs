@@ -16,14 +16,14 @@ pub(crate) type LeaseId = u64;
 /// The lease of a connection that has only one, as in the first release. It is not sent.
 pub(super) const ONLY_LEASE: LeaseId = 0;
 
-/// A flag of a reply.
+/// A reply's flag: the refusal is for a limit.
 const EXHAUSTED: u8 = 1 << 0;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) enum Message {
-    /// From the importer.
+    /// From the importer: asks to map the memory of a grant.
     Request { grant: u64, lease: LeaseId },
-    /// From the owner.
+    /// From the owner: answers a request.
     Reply(Reply),
     /// From the owner it recalls the lease, and from the importer it releases it.
     End { lease: LeaseId },
@@ -32,11 +32,11 @@ pub(crate) enum Message {
 /// A reply's descriptors are the memory's and then, if the key has one, its lock's.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Reply {
-    /// That of the request. A refusal of the whole connection has [`ONLY_LEASE`].
+    /// The lease that was asked for. A refusal of the whole connection has [`ONLY_LEASE`].
     pub lease: LeaseId,
     /// Where the key's range starts in the memory's file.
     pub offset: usize,
-    /// What to put in the lock in order to hold it.
+    /// The value that the importer stores in the accumulate lock to hold it.
     pub token: u32,
     /// Why the memory may not be mapped, or empty.
     pub refusal: String,

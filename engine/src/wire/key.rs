@@ -14,33 +14,35 @@ const CPU_ATOMICS: u32 = 1 << 2;
 const LOCKED: u32 = 1 << 3;
 const MULTIPLEXED: u32 = 1 << 4;
 
-/// All that a peer learns of a grant.
+/// All that a peer learns of a grant: an rkey and an address for each device, and how to use them.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Key {
-    /// The incarnation of the engine that granted it.
+    /// The incarnation of the engine that granted the key.
     pub owner: u64,
-    /// Unpredictable, so that knowing it proves that one holds the key.
+    /// The grant's name. It is random, so only a peer that was given the key can ask about it.
     pub grant: u64,
     pub len: usize,
     pub access: Access,
-    /// It is a dma-buf.
+    /// The memory is a dma-buf.
     pub device_memory: bool,
-    /// The owner lets processes on its host map it.
+    /// The owner lets processes on its host map the memory.
     pub shared: bool,
     /// The owner serves any number of mappings over one Unix connection.
     pub multiplexed: bool,
-    /// The owner's device is atomic against CPUs, so a peer that maps it may use its own.
+    /// The owner's device is atomic against CPUs, so a peer that maps the memory may use its CPU's
+    /// atomics.
     pub cpu_atomics: bool,
     /// Accumulates take a lock.
     pub locked: bool,
-    /// That lock, on the first device, if the key has the rights to accumulate.
+    /// The lock's address and rkey on the first device, if the key has the rights to accumulate.
     pub lock: Option<Remote>,
-    /// Its first byte on each of the owner's devices. There is at least one.
+    /// The address of the first byte, and the rkey, on each of the owner's devices. There is at
+    /// least one.
     pub entries: Vec<Remote>,
 }
 
 impl Key {
-    /// Whether writes to it may be placed out of order with others in the same queue.
+    /// Whether writes through the key may be placed out of order with others on one queue pair.
     pub fn is_loose(&self) -> bool {
         self.device_memory || self.access.contains(Access::RELAXED_ORDERING)
     }

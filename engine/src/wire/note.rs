@@ -13,7 +13,7 @@ const MAX_REASON: usize = 1000;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) enum Note {
-    /// A rank's first, with the port of its listener. The answer is `Welcome` or `Refused`.
+    /// A rank's first message, with the port of its listener. The answer is `Welcome` or `Refused`.
     Hello {
         rank: u32,
         size: u32,
@@ -27,10 +27,11 @@ pub(crate) enum Note {
         rank: u32,
     },
     Address(SocketAddr),
-    /// From a rank, why it gives up. From the hub, the first such reason, and its last word.
+    /// From a rank: why it gives up. From the hub: the first such reason, after which the hub sends
+    /// nothing more.
     Failed(String),
     Refused(String),
-    /// With a random number that tells the team from all others.
+    /// Admits a rank. `team` is a random number that tells the team from all others.
     Welcome {
         team: u64,
     },

@@ -15,18 +15,20 @@ const PLACES_BEFORE_ACK: u8 = 1 << 0;
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Offer {
     pub incarnation: u64,
-    /// What the other end puts in this one's accumulate locks, in order to hold them.
+    /// The value that the other end stores in one of this end's accumulate locks to hold it.
     pub token: u32,
-    /// There is at least one, and the first is on the first device.
+    /// One for each queue pair. There is at least one, and the first is on the first device.
     pub lanes: Vec<LaneOffer>,
     pub protocols: Protocols,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct LaneOffer {
-    /// Which of a key's entries is good on this lane.
+    /// The index of the queue pair's device, and so of the rkey to use from each key.
     pub device: u8,
+    /// The device places writes in order, each before its ACK, so an ACK needs no flush read.
     pub places_before_ack: bool,
+    /// The word that the other end reads to flush, and to which it writes its wake credits.
     pub mailbox: Remote,
     pub endpoint: Endpoint,
 }

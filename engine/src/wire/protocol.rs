@@ -26,9 +26,9 @@ pub(crate) struct Protocol {
 }
 
 impl Protocols {
-    /// This release's.
+    /// What this release speaks.
     pub const OURS: Self = Self { oldest: 1, newest: 1, features: PAIRING_BY_SUBNET };
-    /// Those of an end whose record does not say.
+    /// What is assumed of an end whose record states nothing, as the first release's do.
     pub const UNSTATED: Self = Self { oldest: 1, newest: 1, features: 0 };
 
     /// The newest version that both ends speak, with the features that both have.

@@ -34,8 +34,8 @@ pub(super) struct Claims {
     /// `None` if the creator made no table, or the table had no seat left for this importer.
     table: Option<Table>,
     locks: ByteLocks,
-    /// The creator's seat, which every `open` tests. The kernel lists locks by owner, oldest first,
-    /// so with an owner of its own it is found before any number of offers.
+    /// The lock on the creator's seat, which every `open` tests. The kernel lists locks by owner,
+    /// oldest first, so a lock with an owner of its own is found before any number of offers.
     _creator_seat: Option<ByteLocks>,
     offers: Mutex<Offers>,
     holds: Mutex<Holds>,
