@@ -56,7 +56,6 @@ mod options;
 mod peer;
 mod peer_id;
 mod pool;
-mod retries;
 mod scalar;
 mod server;
 #[cfg(not(feature = "_session"))]
@@ -68,6 +67,7 @@ mod share;
 mod team;
 #[cfg(feature = "tokio")]
 pub mod tokio;
+mod transport;
 pub mod verbs;
 mod weak_map;
 mod wire;
@@ -83,17 +83,16 @@ pub use engine::Engine;
 pub use listener::{Incoming, Listener};
 pub use memory::{Accumulation, DmaBufMemory, Grant, Memory, MemoryOptions, RemoteKey, Span, View};
 pub use options::{EngineOptions, ListenOptions, Path, PeerOptions, Secret, WorkerOptions};
-pub use peer::{
-    BufferError, Data, Destination, Layout, Op, OpKind, Outcome, PathReport, Peer, Signal,
-};
+pub use peer::{Data, Destination, Layout, Op, OpKind, PathReport, Peer, Signal};
 pub use peer_id::PeerId;
 pub use pool::{Allocation, Pool, PoolOptions};
 pub use scalar::{Reduce, Scalar};
 pub use server::Server;
 pub use team::{Symmetric, Team, TeamOptions};
+pub use transport::Statistics;
 #[doc(no_inline)]
 pub use verbs::{Access, Buffer, BufferPool};
-pub use worker::{Counter, Event, Request, Statistics, Worker};
+pub use worker::{BufferError, Counter, Event, Outcome, Request, Worker};
 
 /// Text from a peer, made safe for a terminal or a log.
 fn escaped(text: &str) -> String {

@@ -138,7 +138,7 @@ fn run(
             // It tells the device's clients the cause, as it disconnects them.
             worker.prepare_to_sleep();
         }
-        while let Some(event) = worker.pop_event() {
+        while let Some(event) = worker.poll_event() {
             let handled = handle(&mut worker, event);
             handled.inspect_err(|error| crate::log!(DEBUG, %error, "a client has gone")).ok();
         }
@@ -190,12 +190,9 @@ fn dismiss(worker: &mut Worker, peer: PeerId) -> Result<()> {
 }
 
 fn discard_messages(worker: &mut Worker, peer: PeerId) -> Result<()> {
-    let engine = worker.engine().clone();
     let peer = worker.peer(peer)?;
     // A client that never stops sending must not keep the others waiting.
-    (0..64)
-        .map_while(|_| crate::Peer::try_receive(peer.link(), &engine))
-        .try_for_each(|message| message.map(drop))
+    (0..64).map_while(|_| peer.try_receive()).try_for_each(|message| message.map(drop))
 }
 
 impl Drop for Server {

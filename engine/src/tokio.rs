@@ -149,23 +149,18 @@ impl AsyncWorker {
 
     /// Waits until a request has ended, well or not.
     pub async fn ended<T: Outcome>(&mut self, request: &Request<T>) -> Result<()> {
-        let slot = self.worker.slots.find(&request.handle)?;
-        self.until(Worker::prepare_to_sleep, |worker| {
-            worker.slots.has_ended(slot).then_some(Ok(()))
-        })
-        .await
+        self.until(Worker::prepare_to_sleep, |worker| worker.poll_request(request)).await
     }
 
     /// As [`Worker::flush`].
     pub async fn flush(&mut self) -> Result<()> {
-        self.until(Worker::prepare_to_sleep, |worker| worker.is_flushed().then(|| worker.flush()))
+        self.until(Worker::prepare_to_sleep, |worker| worker.poll_flush().map(|()| worker.flush()))
             .await
     }
 
     /// As [`Worker::wait_for_count`].
     pub async fn wait_for_count(&mut self, counter: &Counter, count: u64) -> Result<()> {
-        let slot = self.worker.slots.find(&counter.0)?;
-        self.until(Worker::prepare_to_sleep, |worker| worker.reached(slot, count)).await
+        self.until(Worker::prepare_to_sleep, |worker| worker.poll_count(counter, count)).await
     }
 
     /// As [`Worker::wait_until`]. If the signal is to come `from` one peer, the wait fails when
@@ -178,31 +173,23 @@ impl AsyncWorker {
         mut condition: impl FnMut(u64) -> bool,
     ) -> Result<u64> {
         let word = memory.region().word(offset)?;
-        let from = from.map(|peer| self.worker.find(peer)).transpose()?;
-        self.until(Worker::arm, |worker| worker.look_at(word, from, &mut condition)).await
+        from.map(|peer| self.worker.peer(peer)).transpose()?;
+        self.until(Worker::arm, |worker| worker.poll_word(word, from, &mut condition)).await
     }
 
     /// As [`Worker::next_event`].
     pub async fn next_event(&mut self) -> Result<Event> {
-        self.until(Worker::prepare_to_sleep, |worker| worker.pop_event().map(Ok)).await
+        self.until(Worker::prepare_to_sleep, |worker| worker.poll_event().map(Ok)).await
     }
 
     /// As [`Peer::send_message`].
     pub async fn send_message(&mut self, peer: PeerId, message: &[u8]) -> Result<()> {
-        let index = self.worker.find(peer)?;
-        self.until(Worker::prepare_to_sleep, |worker| {
-            Peer::try_send(&worker.links[index], &worker.engine, message)
-        })
-        .await
+        self.until_peer(peer, |peer| peer.try_send(message)).await
     }
 
     /// As [`Peer::receive_message`].
     pub async fn receive_message(&mut self, peer: PeerId) -> Result<Vec<u8>> {
-        let index = self.worker.find(peer)?;
-        self.until(Worker::prepare_to_sleep, |worker| {
-            Peer::try_receive(&worker.links[index], &worker.engine)
-        })
-        .await
+        self.until_peer(peer, |peer| peer.try_receive()).await
     }
 
     /// As [`Peer::unpack`].
@@ -225,20 +212,25 @@ impl AsyncWorker {
 
     /// As [`Worker::close`]. If it is cancelled, the peer has yet to be freed.
     pub async fn close(&mut self, peer: PeerId) -> Result<()> {
-        let index = self.worker.find(peer)?;
-        self.worker.want(index);
-        let settled = |worker: &mut Worker| Peer::settled(&worker.links[index]);
-        let flushed = self.until(Worker::prepare_to_sleep, settled).await;
-        if let Some(parted) = flushed.is_ok().then(|| self.worker.say_goodbye(index)).flatten() {
+        let flushed = self.until_peer(peer, |peer| peer.poll_flush()).await;
+        if let Some(parted) = flushed.is_ok().then(|| self.worker.say_goodbye(peer)).flatten() {
             self.until(Worker::prepare_to_sleep, |_| parted().then_some(Ok(()))).await?;
         }
         self.worker.abort(peer).and(flushed)
     }
 
     async fn ask(&mut self, peer: PeerId, mut question: Question) -> Result<Answer> {
-        let index = self.worker.find(peer)?;
-        self.until(Worker::prepare_to_sleep, |worker| {
-            question.poll(&worker.links[index], &worker.engine)
+        self.until_peer(peer, |peer| peer.poll_answer(&mut question)).await
+    }
+
+    async fn until_peer<T>(
+        &mut self,
+        peer: PeerId,
+        mut look: impl FnMut(&mut Peer<'_>) -> Option<Result<T>>,
+    ) -> Result<T> {
+        self.until(Worker::prepare_to_sleep, |worker| match worker.peer(peer) {
+            Ok(mut peer) => look(&mut peer),
+            Err(error) => Some(Err(error)),
         })
         .await
     }

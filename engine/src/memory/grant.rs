@@ -7,9 +7,10 @@ use std::sync::Arc;
 use bellpull_base::clock::Stopwatch;
 use bellpull_base::{error, record};
 
-use super::{Store, register_strict_or_relaxed};
+use super::Store;
 use crate::location::Listing;
 use crate::share::{Lease, Loan};
+use crate::transport::register_strict_or_relaxed;
 use crate::verbs::{Access, Atomicity, Registration};
 use crate::wire::Key;
 use crate::{Engine, Result};

@@ -16,7 +16,7 @@ use bellpull_providers::select;
 pub use grant::Grant;
 use lock::Lock;
 pub use remote::RemoteKey;
-pub(crate) use remote::{Import, Imports};
+pub(crate) use remote::{Import, Imports, KeyId};
 pub(crate) use subscriptions::Subscriptions;
 pub use view::View;
 
@@ -24,7 +24,7 @@ pub(crate) use crate::holders::Holder;
 pub(crate) use crate::location::Location;
 use crate::share::{Backing, Segment};
 use crate::verbs::{Access, DmaBuf, ProtectionDomain, Region, Registration};
-use crate::{Engine, ErrorKind, Result};
+use crate::{Engine, Result};
 
 /// How to allocate or register [`Memory`].
 #[derive(Clone, Debug, Default)]
@@ -345,18 +345,6 @@ impl Store {
             Bytes::Device(dma_buf) => domain.register_dma_buf(dma_buf, range, access),
         }
     }
-}
-
-/// Registers memory that peers may write, with relaxed ordering if the NIC allows nothing else.
-/// [`Registration::access`] then says so.
-pub(crate) fn register_strict_or_relaxed(
-    access: Access,
-    register: impl Fn(Access) -> Result<Registration>,
-) -> Result<Registration> {
-    register(access).or_else(|error| match error.kind() {
-        ErrorKind::Unsupported => register(access | Access::RELAXED_ORDERING),
-        _ => Err(error),
-    })
 }
 
 impl fmt::Debug for Store {

@@ -16,6 +16,7 @@ use crate::{Engine, Error, Result, lock};
 /// The right to use a range of a peer's memory, which is addressed by offset from 0.
 ///
 /// Clones share it, and it works with any of the engine's workers that is connected to its owner.
+#[doc(alias("rkey", "ucp_rkey_h"))]
 #[derive(Clone)]
 pub struct RemoteKey {
     pub(crate) import: Arc<Import>,
@@ -23,7 +24,10 @@ pub struct RemoteKey {
     _engine: Engine,
 }
 
-/// What an operation touches comes first.
+/// A key's owner and grant, which stay the same however often it is unpacked.
+pub(crate) type KeyId = (u64, u64);
+
+/// An unpacked key. The fields that an operation touches come first.
 #[repr(C)]
 pub(crate) struct Import {
     pub owner: u64,
@@ -32,10 +36,17 @@ pub(crate) struct Import {
     /// The first byte in this process, if it is mapped.
     pub mapped: usize,
     pub posted_writes: Gate,
+    pub posted_reads: Gate,
+    pub posted_atomics: Gate,
     pub direct_writes: Gate,
     pub direct_reads: Gate,
     pub direct_atomics: Gate,
     revoked: AtomicBool,
+    pub is_mapped: bool,
+    /// It is mapped, and the owner's device is atomic against the CPU.
+    pub has_cpu_atomics: bool,
+    /// Writes to it may be placed out of order with others in the same queue.
+    pub is_relaxed: bool,
     /// Its first byte, if a span in this process could overlap it.
     pub location: Option<super::Location>,
     pub key: Key,
@@ -109,6 +120,8 @@ impl Import {
             first: key.entries[0],
             mapped: attachment.as_ref().map_or(0, Attachment::address),
             posted_writes: gate(Access::WRITE, !key.is_loose()),
+            posted_reads: gate(Access::READ, true),
+            posted_atomics: gate(Access::ATOMIC, true),
             direct_writes: gate(Access::WRITE, mapped),
             direct_reads: gate(Access::READ, mapped),
             direct_atomics: gate(Access::ATOMIC, mapped && key.cpu_atomics),
@@ -117,6 +130,9 @@ impl Import {
                 attachment.as_ref().ok().map(Attachment::address),
             ),
             revoked: AtomicBool::new(false),
+            is_mapped: mapped,
+            has_cpu_atomics: mapped && key.cpu_atomics,
+            is_relaxed: key.is_loose(),
             key,
             attachment,
             subscriptions,
@@ -128,38 +144,46 @@ impl Import {
         self.revoked.load(Ordering::Acquire)
     }
 
-    pub fn is_loose(&self) -> bool {
-        self.key.is_loose()
+    #[inline(always)]
+    pub fn id(&self) -> KeyId {
+        (self.owner, self.key.grant)
+    }
+
+    #[inline(always)]
+    pub fn covers(&self, offset: usize, len: usize) -> bool {
+        offset.checked_add(len).is_some_and(|end| end <= self.key.len)
     }
 
     pub fn revoke(&self) {
         self.revoked.store(true, Ordering::SeqCst);
-        for gate in
-            [&self.posted_writes, &self.direct_writes, &self.direct_reads, &self.direct_atomics]
-        {
+        let posted = [&self.posted_writes, &self.posted_reads, &self.posted_atomics];
+        for gate in posted.into_iter().chain([
+            &self.direct_writes,
+            &self.direct_reads,
+            &self.direct_atomics,
+        ]) {
             gate.0.store(0, Ordering::Relaxed);
         }
     }
 
     /// Checks that the key stands, gives `right`, and covers `len` bytes at `offset`.
+    #[inline]
     pub fn check(&self, right: Access, offset: usize, len: usize) -> Result<()> {
+        let is_allowed =
+            !self.is_revoked() && self.key.access.contains(right) && self.covers(offset, len);
+        if is_allowed { Ok(()) } else { Err(self.refusal(right, offset, len)) }
+    }
+
+    #[cold]
+    fn refusal(&self, right: Access, offset: usize, len: usize) -> Error {
         let Key { access, len: size, .. } = self.key;
         if self.is_revoked() {
-            return Err(Self::revoked());
+            Self::revoked()
+        } else if !access.contains(right) {
+            error!(PermissionDenied, "this needs {right:?}, and the key gives {access:?}")
+        } else {
+            error!(OutOfBounds, "{len} bytes at offset {offset} are outside the key's {size} bytes")
         }
-        if !access.contains(right) {
-            return Err(error!(
-                PermissionDenied,
-                "this needs {right:?}, and the key gives {access:?}"
-            ));
-        }
-        if offset > size || len > size - offset {
-            return Err(error!(
-                OutOfBounds,
-                "{len} bytes at offset {offset} are outside the key's {size} bytes"
-            ));
-        }
-        Ok(())
     }
 
     /// As [`check`](Self::check), for elements of `width` bytes that must each be aligned.

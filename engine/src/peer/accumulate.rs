@@ -2,13 +2,13 @@
 
 use bellpull_providers::error;
 
-use super::atomic::{Change, Native};
+use super::atomic::{self, Change, Native};
 use super::layout::Runs;
 use super::op::Issue;
 use super::{Layout, Op, OpKind, Peer};
 use crate::memory::Import;
 use crate::verbs::Access;
-use crate::worker::{Ended, SlotId};
+use crate::worker::{Ended, Handle, LinkMut, Posting};
 use crate::{Reduce, RemoteKey, Result, Scalar};
 
 /// The most words that one accumulate has in flight.
@@ -19,6 +19,7 @@ impl Peer<'_> {
     ///
     /// Each element is updated atomically against other accumulates, though the whole is not. The
     /// owner chose the [method](crate::Accumulation).
+    #[doc(alias = "MPI_Accumulate")]
     #[inline(always)]
     pub fn accumulate<'a, T: Scalar>(
         &'a mut self,
@@ -32,6 +33,7 @@ impl Peer<'_> {
     }
 
     /// As [`accumulate`](Self::accumulate), and fills `previous` with what the elements were.
+    #[doc(alias = "MPI_Get_accumulate")]
     #[inline(always)]
     pub fn get_accumulate<'a, T: Scalar>(
         &'a mut self,
@@ -83,7 +85,7 @@ impl<T: Scalar> Issue for Accumulate<'_, T> {
     const STORES: bool = true;
 
     #[inline(always)]
-    fn direct(&mut self, peer: &mut Peer<'_>) -> Option<Result<u64>> {
+    fn through_mapping(&mut self, link: &mut LinkMut<'_>) -> Option<Result<u64>> {
         let (all, bytes) = (Layout::contiguous(self.data.len()), size_of_val(self.data));
         let is_plain = self.layouts == (all, all)
             && self.previous.is_none()
@@ -91,19 +93,19 @@ impl<T: Scalar> Issue for Accumulate<'_, T> {
             && self.op.is_defined_for::<T>();
         if !(is_plain
             && self.key.direct_atomics.admits(self.offset, bytes)
-            && peer.is_direct_for_atomics(self.key))
+            && link.admits_cpu_atomics(self.key))
         {
             return None;
         }
         // SAFETY: the gate has just admitted the range.
-        unsafe { self.if_lock_is_free(peer) }.map(|result| result.map(|()| 0))
+        unsafe { self.if_lock_is_free(link) }.map(|result| result.map(|()| 0))
     }
 
-    fn issue(mut self, peer: &mut Peer<'_>, _: Option<SlotId>) -> Ended {
-        self.check(peer)
+    fn issue(mut self, posting: &mut Posting<'_>) -> Ended {
+        self.check(&posting.link)
             .and_then(|runs| match self.key.key.locked {
-                true => self.under_lock(peer, runs),
-                false => peer.batch(|peer| self.by_atomics(peer, runs)),
+                true => self.under_lock(posting, runs),
+                false => posting.batch(|posting| self.by_atomics(posting, runs)),
             })
             .into()
     }
@@ -142,7 +144,7 @@ impl Word {
 }
 
 impl<T: Scalar> Accumulate<'_, T> {
-    fn check(&self, peer: &Peer<'_>) -> Result<Runs> {
+    fn check(&self, link: &LinkMut<'_>) -> Result<Runs> {
         self.op.check::<T>()?;
         let runs =
             Runs::new(self.layouts.0, self.layouts.1, size_of::<T>(), size_of_val(self.data))?;
@@ -157,7 +159,8 @@ impl<T: Scalar> Accumulate<'_, T> {
         }
         let transfers =
             if self.key.key.locked { Access::READ | Access::WRITE } else { Access::NONE };
-        peer.check_atomic(
+        atomic::check(
+            link,
             self.key,
             Access::ATOMIC | transfers,
             self.offset,
@@ -167,10 +170,10 @@ impl<T: Scalar> Accumulate<'_, T> {
         Ok(runs)
     }
 
-    fn by_atomics(&mut self, peer: &mut Peer<'_>, runs: Runs) -> Result<()> {
+    fn by_atomics(&mut self, posting: &mut Posting<'_>, runs: Runs) -> Result<()> {
         let (op, mut words) = (self.op, words(self.offset, self.data, runs));
-        if let Some(view) = peer.route_atomics(self.key)? {
-            peer.link_mut().direct_bytes += (runs.left * size_of::<T>()) as u64;
+        if let Some(view) = atomic::mapping(posting, self.key)? {
+            posting.on_copy(runs.left * size_of::<T>());
             return words.try_for_each(|word| {
                 view.update(word.offset, |seen| word.apply::<T>(op, seen))
                     .map(|found| self.record(word, found))
@@ -178,7 +181,7 @@ impl<T: Scalar> Accumulate<'_, T> {
         }
         // Each round tries every word in the window. Those that lost stay, with a better guess.
         let (mut window, mut waiting) = ([Word::default(); WINDOW], 0);
-        let mut deadline = peer.worker.patience();
+        let mut deadline = posting.contention_deadline();
         loop {
             for (place, word) in window[waiting..].iter_mut().zip(&mut words) {
                 *place = word;
@@ -188,31 +191,32 @@ impl<T: Scalar> Accumulate<'_, T> {
                 return Ok(());
             }
             let tried = waiting;
-            waiting = self.try_words(peer, &mut window[..tried])?;
+            waiting = self.try_words(posting, &mut window[..tried])?;
             if waiting < tried {
-                deadline = peer.worker.patience();
+                deadline = posting.contention_deadline();
             } else {
-                peer.check_contention(deadline)?;
+                atomic::check_contention(&posting.link, deadline)?;
             }
         }
     }
 
     /// Moves the words that must be tried again to the front, and counts them.
-    fn try_words(&mut self, peer: &mut Peer<'_>, words: &mut [Word]) -> Result<usize> {
-        let mut slots = [None; WINDOW];
+    fn try_words(&mut self, posting: &mut Posting<'_>, words: &mut [Word]) -> Result<usize> {
+        let mut slots: [Option<Handle>; WINDOW] = Default::default();
         let mut result = words.iter().zip(&mut slots).try_for_each(|(word, slot)| {
             let (at, request) = (self.key.first.at(word.offset as u64), word.request::<T>(self.op));
-            *slot =
-                Some(peer.step(|peer, slot| peer.post_atomic(self.key, at, request, Some(slot)))?);
+            *slot = Some(
+                posting.step(|posting, slot| request.post(posting, self.key, at, Some(slot)))?,
+            );
             Ok(())
         });
         let mut lost = 0;
         for (index, slot) in slots.into_iter().flatten().enumerate() {
             if result.is_err() {
-                peer.worker.slots.abandon(slot);
+                posting.link.slots().abandon(slot);
                 continue;
             }
-            result = peer.finish(slot).result.map(|found| {
+            result = posting.finish(slot).result.map(|found| {
                 let word = words[index];
                 let is_swap = matches!(word.request::<T>(self.op), Native::Swap { .. });
                 if is_swap && found != word.guess && word.apply::<T>(self.op, found) != found {

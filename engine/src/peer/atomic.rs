@@ -8,14 +8,16 @@ use std::time::Instant;
 use bellpull_providers::{error, world};
 
 use super::op::Issue;
-use super::{Op, OpKind, Peer};
+use super::{Op, OpKind, Peer, path};
 use crate::memory::Import;
-use crate::verbs::{self, Access, Atomicity, Device, Remote};
-use crate::worker::{Ended, Post, SlotId};
+use crate::transport::{Sender, SlotId, Wr};
+use crate::verbs::{Access, Atomicity, Buffer, Device, Remote, Request, Sink};
+use crate::worker::{Ended, LinkMut, Posting};
 use crate::{Path, Reduce, RemoteKey, Result, Scalar, View};
 
 impl Peer<'_> {
     /// Adds to the aligned 64-bit word at `offset`, wrapping, and yields what it held.
+    #[doc(alias("ucp_atomic_op_nbx", "UCP_ATOMIC_OP_ADD"))]
     #[inline(always)]
     pub fn fetch_add<'a>(
         &'a mut self,
@@ -28,6 +30,7 @@ impl Peer<'_> {
 
     /// Stores `new` in the aligned 64-bit word at `offset` if it holds `expected`. Either way it
     /// yields what the word held.
+    #[doc(alias = "UCP_ATOMIC_OP_CSWAP")]
     #[inline(always)]
     pub fn compare_swap<'a>(
         &'a mut self,
@@ -87,8 +90,54 @@ pub(super) enum Native {
     Swap { expected: u64, new: u64 },
 }
 
+impl Native {
+    #[inline(always)]
+    fn request(self, previous: Sink<'static>, word: Remote) -> Request<Sink<'static>> {
+        match self {
+            Self::Add(value) => Request::fetch_add(previous, word, value),
+            Self::Swap { expected, new } => Request::compare_swap(previous, word, expected, new),
+        }
+    }
+
+    /// Posts it as a routine WR if it can, and then stores the WR's number in `latest`.
+    #[inline(always)]
+    pub fn post_routine(
+        self,
+        sender: &mut Sender<'_>,
+        latest: &mut u64,
+        word: Remote,
+        wr: Wr,
+    ) -> bool {
+        let wr = Wr { bytes: 8, fetches: true, ..wr };
+        let Some(flags) = sender.routine(wr, 0) else { return false };
+        let is_posted = sender.fetch_word(wr, flags, 8, |sink| self.request(sink, word)).is_ok();
+        if is_posted {
+            *latest = sender.lane().window().posted();
+        }
+        is_posted
+    }
+
+    /// Posts it on `word`, which is in the range of `key` or is its lock.
+    pub fn post(
+        self,
+        op: &mut Posting<'_>,
+        key: &Import,
+        word: Remote,
+        slot: Option<SlotId>,
+    ) -> Result<()> {
+        let wr = Wr { slot, bytes: 8, ..op.wr() };
+        op.post_atomic(key, wr, |previous| self.request(previous, word))
+    }
+
+    /// As [`post`](Self::post), and waits for what the word held.
+    pub fn run(self, op: &mut Posting<'_>, key: &Import, word: Remote) -> Result<u64> {
+        let step = op.step(|op, slot| self.post(op, key, word, Some(slot)))?;
+        op.finish(step).result
+    }
+}
+
 impl<T: Scalar> Change<T> {
-    /// The one request that makes it, for a value `shift` bits into its word.
+    /// The one WR that makes it, for a value `shift` bits into its word.
     #[inline(always)]
     fn native(self, shift: usize) -> Option<Native> {
         // A carry out of the word's last value goes nowhere.
@@ -142,125 +191,111 @@ impl<T: Scalar> OpKind for Atomic<'_, T> {
 
 impl<T: Scalar> Issue for Atomic<'_, T> {
     #[inline(always)]
-    fn direct(&mut self, peer: &mut Peer<'_>) -> Option<Result<u64>> {
+    fn through_mapping(&mut self, link: &mut LinkMut<'_>) -> Option<Result<u64>> {
         let Self { key, offset, change } = *self;
-        let aligned = offset.is_multiple_of(size_of::<T>());
-        if !(aligned
+        let is_admitted = offset.is_multiple_of(size_of::<T>())
             && key.direct_atomics.admits(offset & !7, 8)
-            && peer.is_direct_for_atomics(key))
-            || change.check().is_err()
-        {
+            && link.admits_cpu_atomics(key);
+        if !is_admitted || change.check().is_err() {
             return None;
         }
-        peer.count_direct(size_of::<T>());
+        link.count_operation();
+        link.count_mapped_bytes(size_of::<T>());
         Some(change.make_directly(View(key), offset & !7, 8 * (offset & 7)))
     }
 
-    fn issue(self, peer: &mut Peer<'_>, slot: Option<SlotId>) -> Ended {
-        self.make(peer, slot).into()
+    #[inline(always)]
+    fn post_routine(self, link: &mut LinkMut<'_>, wr: Wr) -> Result<Option<Buffer>, Self> {
+        let Self { key, offset, change } = self;
+        let (word, shift) = (offset & !7, 8 * (offset & 7));
+        if offset.is_multiple_of(size_of::<T>())
+            && key.posted_atomics.admits(word, 8)
+            && link.admits_rdma(key, key.has_cpu_atomics)
+            && let Some(native) = change.native(shift)
+            && let Some((mut sender, latest)) = link.atomic_sender(key)
+            && native.post_routine(&mut sender, latest, key.first.at(word as u64), wr)
+        {
+            if let (Some(slot), 1..) = (wr.slot, shift) {
+                link.slots()[slot].set_shift(shift);
+            }
+            return Ok(None);
+        }
+        Err(self)
+    }
+
+    fn issue(self, op: &mut Posting<'_>) -> Ended {
+        self.make(op).into()
     }
 }
 
 impl<T: Scalar> Atomic<'_, T> {
-    pub fn make(self, peer: &mut Peer<'_>, slot: Option<SlotId>) -> Result<u64> {
+    fn make(self, op: &mut Posting<'_>) -> Result<u64> {
         let Self { key, offset, change } = self;
         change.check()?;
-        peer.check_atomic(key, Access::ATOMIC, offset, size_of::<T>(), size_of::<T>())?;
+        check(&op.link, key, Access::ATOMIC, offset, size_of::<T>(), size_of::<T>())?;
         let (word, shift) = (offset & !7, 8 * (offset & 7));
-        if let Some(view) = peer.route_atomics(key)? {
-            peer.link_mut().direct_bytes += size_of::<T>() as u64;
+        if let Some(view) = mapping(op, key)? {
+            op.on_copy(size_of::<T>());
             return change.make_directly(view, word, shift);
         }
         let word = key.first.at(word as u64);
         if let Some(native) = change.native(shift) {
-            slot.inspect(|&slot| peer.worker.slots[slot].shift = shift as u8);
-            return peer.post_atomic(key, word, native, slot).map(|()| 0);
+            if let Some(slot) = op.slot() {
+                op.link.slots()[slot].set_shift(shift);
+            }
+            return native.post(op, key, word, op.slot()).map(|()| 0);
         }
         // A wrong guess changes nothing, and fetches a better one.
-        let (mut guess, deadline) = (0, peer.worker.patience());
+        let (mut guess, deadline) = (0, op.contention_deadline());
         loop {
             let native = Native::Swap { expected: guess, new: change.apply(guess, shift) };
-            match peer.await_atomic(key, word, native)? {
+            match native.run(op, key, word)? {
                 found if found == guess || change.apply(found, shift) == found => {
                     return Ok(found >> shift);
                 }
                 found => guess = found,
             }
             // Every attempt has come back, and lost.
-            peer.check_contention(deadline).inspect_err(|_| peer.link_mut().touched = 0)?;
+            check_contention(&op.link, deadline).inspect_err(|_| op.forget_posts())?;
         }
     }
 }
 
-impl Peer<'_> {
-    pub(super) fn check_atomic(
-        &self,
-        key: &Import,
-        right: Access,
-        offset: usize,
-        len: usize,
-        width: usize,
-    ) -> Result<()> {
-        self.check(key, right, offset, len)?;
-        key.check_aligned(right, offset, len, width)?;
-        let by_cpu =
-            key.attachment.is_ok() && key.key.cpu_atomics && self.link().path != Path::Rdma;
-        if by_cpu { Ok(()) } else { self.require_device_atomics() }
-    }
+/// As [`path::check`], for atomics on elements of `width` bytes.
+pub(super) fn check(
+    link: &LinkMut<'_>,
+    key: &Import,
+    right: Access,
+    offset: usize,
+    len: usize,
+    width: usize,
+) -> Result<()> {
+    path::check_owner(link, key.owner)?;
+    key.check_aligned(right, offset, len, width)?;
+    let by_cpu = key.has_cpu_atomics && link.path() != Path::Rdma;
+    if by_cpu { Ok(()) } else { require_device_atomics(link) }
+}
 
-    #[inline(always)]
-    pub(super) fn is_direct_for_atomics(&self, key: &Import) -> bool {
-        self.is_direct(key) && self.worker.atomics.leave_cpu_free()
-    }
+/// As [`path::mapping`]. The CPU first waits for the key's atomics that are in flight.
+pub(super) fn mapping<'k>(op: &mut Posting<'_>, key: &'k Import) -> Result<Option<View<'k>>> {
+    let Some(view) = path::mapping(op, key, key.key.cpu_atomics)? else { return Ok(None) };
+    op.await_no_atomics(key).map(|()| Some(view))
+}
 
-    /// As [`route`](Self::route). The CPU first waits for the key's atomics that are in flight.
-    pub(super) fn route_atomics<'k>(&mut self, key: &'k Import) -> Result<Option<View<'k>>> {
-        let Some(view) = self.route(key, key.key.cpu_atomics)? else { return Ok(None) };
-        self.worker.await_no_atomics(self.index, key).map(|()| Some(view))
-    }
+/// Checks that the device on which the link's atomics leave has any.
+pub(super) fn require_device_atomics(link: &LinkMut<'_>) -> Result<()> {
+    link.cqs().take(1).try_for_each(|cq| require_atomics(cq.device()))
+}
 
-    /// Checks that the device on which this peer's atomics leave has any.
-    pub(super) fn require_device_atomics(&self) -> Result<()> {
-        let rail = self.link().lanes.first().map_or(0, |lane| lane.rail);
-        require_atomics(self.worker.rails[rail].cq.device())
+pub(super) fn check_contention(link: &LinkMut<'_>, deadline: Instant) -> Result<()> {
+    if world::now() >= deadline {
+        let name = link.name();
+        return Err(error!(
+            TimedOut,
+            "{name}: other peers kept winning the same word until the deadline"
+        ));
     }
-
-    /// Posts an atomic on `word`, which is in the range of `key` or is its lock.
-    pub(super) fn post_atomic(
-        &mut self,
-        key: &Import,
-        word: Remote,
-        native: Native,
-        slot: Option<SlotId>,
-    ) -> Result<()> {
-        let how = Post { slot, bytes: 8, ..self.how(true) };
-        self.worker.fetch_in_turn(self.index, key, how, |previous| match native {
-            Native::Add(value) => verbs::Request::fetch_add(previous, word, value),
-            Native::Swap { expected, new } => {
-                verbs::Request::compare_swap(previous, word, expected, new)
-            }
-        })
-    }
-
-    pub(super) fn await_atomic(
-        &mut self,
-        key: &Import,
-        word: Remote,
-        native: Native,
-    ) -> Result<u64> {
-        let slot = self.step(|peer, slot| peer.post_atomic(key, word, native, Some(slot)))?;
-        self.finish(slot).result
-    }
-
-    pub(super) fn check_contention(&self, deadline: Instant) -> Result<()> {
-        if world::now() >= deadline {
-            return Err(error!(
-                TimedOut,
-                "{self}: other peers kept winning the same word until the deadline"
-            ));
-        }
-        Ok(())
-    }
+    Ok(())
 }
 
 pub(crate) fn require_atomics(device: &Device) -> Result<()> {

@@ -1,9 +1,11 @@
 //! The local side of a put or a get.
 
+use bellpull_providers::error;
 use zerocopy::IntoBytes;
 
-use crate::verbs::Buffer;
-use crate::{Outcome, Scalar, Span};
+use crate::transport::RailIx;
+use crate::verbs::{Buffer, Registration, Sink, Source};
+use crate::{Error, Outcome, Result, Scalar, Span};
 
 /// What a put sends.
 ///
@@ -62,6 +64,7 @@ impl<'a, B: AsRef<[u8]>> Side<'a, B> {
     }
 
     /// Whether a copy through a mapping is possible at this end.
+    #[inline(always)]
     pub(super) fn is_reachable(&self) -> bool {
         !matches!(self, Self::Span(Span { region: None, .. }))
     }
@@ -77,6 +80,12 @@ pub trait Local: Sized {
 
     #[inline(always)]
     fn into_buffer(self) -> Result<Buffer, Self> {
+        Err(self)
+    }
+
+    /// If it is a buffer, gives it to `post`, which returns it unless a WR has taken it.
+    #[inline(always)]
+    fn lend(self, _post: impl FnOnce(Buffer) -> Option<Buffer>) -> Result<(), Self> {
         Err(self)
     }
 }
@@ -185,6 +194,11 @@ impl Local for Buffer {
     fn into_buffer(self) -> Result<Buffer, Self> {
         Ok(self)
     }
+
+    #[inline(always)]
+    fn lend(self, post: impl FnOnce(Buffer) -> Option<Buffer>) -> Result<(), Self> {
+        post(self).map_or(Ok(()), Err)
+    }
 }
 
 impl LocalMut for Buffer {
@@ -202,10 +216,32 @@ impl Destination for Buffer {
     type Output = Buffer;
 }
 
-impl Span<'_> {
+impl<'a> Span<'a> {
     /// `len` of its bytes from `at`, which the caller has checked.
+    #[inline(always)]
     pub(super) fn part(self, at: usize, len: usize) -> Self {
         assert!(at <= self.len && len <= self.len - at);
         Self { start: self.start + at, len, ..self }
+    }
+
+    /// Its SGE for a write from `rail`.
+    #[inline(always)]
+    pub(super) fn source(self, rail: RailIx) -> Result<Source<'a>> {
+        self.registration(rail)?.source(self.start..self.start + self.len)
+    }
+
+    /// Its SGE for a read from `rail`.
+    #[inline(always)]
+    pub(super) fn sink(self, rail: RailIx) -> Result<Sink<'a>> {
+        self.registration(rail)?.sink(self.start..self.start + self.len)
+    }
+
+    #[inline(always)]
+    fn registration(self, rail: RailIx) -> Result<&'a Registration> {
+        #[cold]
+        fn foreign() -> Error {
+            error!(InvalidInput, "the memory is another engine's")
+        }
+        self.registrations.get(rail.device()).ok_or_else(foreign)
     }
 }

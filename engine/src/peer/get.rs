@@ -7,12 +7,13 @@ use bellpull_providers::racy;
 use super::data::{LocalMut, Side};
 use super::layout::Runs;
 use super::op::Issue;
-use super::overlap::Direction;
-use super::path::Route;
+use super::overlap::{self, Direction};
+use super::path::{self, Route};
 use super::{Destination, Layout, Op, OpKind, Peer};
 use crate::memory::Import;
-use crate::verbs::{self, Access, Buffer};
-use crate::worker::{Ended, Post, SlotId};
+use crate::transport::{LaneIx, Sender, SlotId, Wr};
+use crate::verbs::{Access, Buffer, Request};
+use crate::worker::{Ended, Handle, LinkMut, Posting};
 use crate::{RemoteKey, Result, Scalar, Span, View};
 
 /// The most reads into bounce buffers that one get has in flight.
@@ -20,6 +21,7 @@ const WINDOW: usize = 16;
 
 impl Peer<'_> {
     /// Fills `into`, of any size, from `offset` in the key's range.
+    #[doc(alias("ucp_get_nbx", "rdma_read"))]
     #[inline(always)]
     pub fn get<'a, D: Destination>(
         &'a mut self,
@@ -75,40 +77,39 @@ impl<D: Destination> OpKind for Get<'_, D> {
 
 impl<D: Destination> Issue for Get<'_, D> {
     #[inline(always)]
-    fn direct(&mut self, peer: &mut Peer<'_>) -> Option<Result<u64>> {
+    fn through_mapping(&mut self, link: &mut LinkMut<'_>) -> Option<Result<u64>> {
         let Side::Bytes(bytes) = self.into.side_mut() else { return None };
-        Some(peer.read_direct(self.key, self.offset, bytes)?.map(|()| 0))
+        Some(read_mapped(link, self.key, self.offset, bytes)?.map(|()| 0))
     }
 
-    fn issue(self, peer: &mut Peer<'_>, slot: Option<SlotId>) -> Ended {
-        let Self { key, offset, into } = self;
-        let len = into.side().len();
-        let checked = peer.check(key, Access::READ, offset, len);
-        let in_place = checked.is_ok()
-            && peer.link().leads_from_first_device()
-            && (1..=peer.link().max_request).contains(&len)
-            && matches!(peer.route(key, true), Ok(None));
-        let copy = |peer: &mut Peer<'_>, side: Side<'_, &mut [u8]>| {
-            checked?;
-            Direction::Get
-                .transfer_if_overlapping(peer, key, offset, side.span())
-                .unwrap_or_else(|| peer.read_each(key, [(offset, side)].into_iter(), Route::Best))
-                .map(|()| 0)
+    /// A get into a slice is never routine, since it must wait for its bytes.
+    #[inline(always)]
+    fn post_routine(self, link: &mut LinkMut<'_>, wr: Wr) -> Result<Option<Buffer>, Self> {
+        let Some(mut sender) = sender(link, self.key, self.offset, self.into.side().len()) else {
+            return Err(self);
         };
+        let Self { key, offset, into } = self;
+        if let Side::Span(span) = into.side()
+            && read_routine(&mut sender, key, offset, span, wr.deferred)
+        {
+            return Ok(None);
+        }
+        let lent = into.lend(|buffer| {
+            let wr = Wr { bytes: buffer.len(), fetches: true, holds_buffer: true, ..wr };
+            let Some(flags) = sender.routine(wr, 0).filter(|_| sender.takes_whole(wr.bytes)) else {
+                return Some(buffer);
+            };
+            sender.post(wr, flags, Request::read(buffer, key.first.at(offset as u64))).err()?.buffer
+        });
+        lent.map(|()| None).map_err(|into| Self { key, offset, into })
+    }
+
+    #[inline(always)]
+    fn issue(self, op: &mut Posting<'_>) -> Ended {
+        let Self { key, offset, into } = self;
         match into.into_buffer() {
-            Ok(buffer) if in_place => {
-                let how = Post { fetches: true, slot, ..peer.how(true) };
-                let from = key.first.at(offset as u64);
-                match peer
-                    .worker
-                    .lend(peer.index, how, buffer, |buffer| verbs::Request::read(buffer, from))
-                {
-                    Ok(()) => Ok::<u64, _>(0).into(),
-                    Err((error, buffer)) => Ended { result: Err(error), buffer },
-                }
-            }
-            Ok(mut buffer) => Ended { result: copy(peer, buffer.side_mut()), buffer: Some(buffer) },
-            Err(mut into) => copy(peer, into.side_mut()).into(),
+            Ok(buffer) => get_buffer(op, key, offset, buffer),
+            Err(mut into) => get(op, key, offset, into.side_mut()).into(),
         }
     }
 
@@ -130,16 +131,32 @@ impl<T: Scalar> OpKind for Value<'_, T> {
 
 impl<T: Scalar> Issue for Value<'_, T> {
     #[inline(always)]
-    fn direct(&mut self, peer: &mut Peer<'_>) -> Option<Result<u64>> {
+    fn through_mapping(&mut self, link: &mut LinkMut<'_>) -> Option<Result<u64>> {
         let mut value = T::default();
         Some(
-            peer.read_direct(self.key, self.offset, value.as_mut_bytes())?
+            read_mapped(link, self.key, self.offset, value.as_mut_bytes())?
                 .map(|()| value.to_word()),
         )
     }
 
-    fn issue(self, peer: &mut Peer<'_>, slot: Option<SlotId>) -> Ended {
-        peer.read_value(self.key, self.offset, size_of::<T>(), slot).into()
+    #[inline(always)]
+    fn post_routine(self, link: &mut LinkMut<'_>, wr: Wr) -> Result<Option<Buffer>, Self> {
+        let (wr, from) = (
+            Wr { bytes: size_of::<T>(), fetches: true, ..wr },
+            self.key.first.at(self.offset as u64),
+        );
+        if let Some(mut sender) = sender(link, self.key, self.offset, wr.bytes)
+            && let Some(flags) = sender.routine(wr, 0)
+            && sender.fetch_word(wr, flags, wr.bytes, |sink| Request::read(sink, from)).is_ok()
+        {
+            return Ok(None);
+        }
+        Err(self)
+    }
+
+    #[inline(always)]
+    fn issue(self, op: &mut Posting<'_>) -> Ended {
+        get_value(op, self.key, self.offset, size_of::<T>()).into()
     }
 }
 
@@ -154,13 +171,14 @@ impl<D: Destination> OpKind for Strided<'_, D> {
 }
 
 impl<D: Destination> Issue for Strided<'_, D> {
-    fn issue(self, peer: &mut Peer<'_>, _: Option<SlotId>) -> Ended {
+    #[inline(never)]
+    fn issue(self, op: &mut Posting<'_>) -> Ended {
         let Get { key, offset, mut into } = self.get;
         let mut side = into.side_mut();
         let result = Runs::new(self.remote, self.local, D::UNIT, side.len()).and_then(|runs| {
-            peer.check(key, Access::READ, offset, runs.extent)?;
+            path::check(&op.link, key, Access::READ, offset, runs.extent)?;
             if let Some(result) =
-                Direction::Get.transfer_if_runs_overlap(peer, key, offset, side.span(), runs)
+                Direction::Get.transfer_if_runs_overlap(op, key, offset, side.span(), runs)
             {
                 return result;
             }
@@ -179,7 +197,7 @@ impl<D: Destination> Issue for Strided<'_, D> {
                 };
                 (offset + run.remote * D::UNIT, part)
             });
-            peer.batch(|peer| peer.read_each(key, pieces, Route::Best))
+            op.batch(|op| read_each(op, key, pieces, Route::Best))
         });
         Ended { result: result.map(|()| 0), buffer: into.into_buffer().ok() }
     }
@@ -199,166 +217,244 @@ impl<D: Destination> OpKind for Vectored<'_, D> {
 }
 
 impl<D: Destination> Issue for Vectored<'_, D> {
-    fn issue(self, peer: &mut Peer<'_>, _: Option<SlotId>) -> Ended {
+    #[inline(never)]
+    fn issue(self, op: &mut Posting<'_>) -> Ended {
         let Self { key, pieces } = self;
-        let checked = pieces.iter().try_for_each(|(offset, into)| {
-            peer.check(key, Access::READ, *offset, into.side().len())
-        });
-        if checked.is_ok()
-            && let Some(result) = Direction::Get.transfer_if_pieces_overlap(peer, key, pieces)
-        {
-            return result.into();
-        }
-        let pieces = pieces.iter_mut().map(|(offset, into)| (*offset, into.side_mut()));
-        checked.and_then(|()| peer.batch(|peer| peer.read_each(key, pieces, Route::Best))).into()
+        path::check_pieces(&op.link, key, Access::READ, pieces)
+            .and_then(|()| {
+                Direction::Get.transfer_if_pieces_overlap(op, key, pieces).unwrap_or_else(|| {
+                    let sides = pieces.iter_mut().map(|(offset, into)| (*offset, into.side_mut()));
+                    op.batch(|op| read_each(op, key, sides, Route::Best))
+                })
+            })
+            .into()
     }
 }
 
-/// The reads that are on their way to a caller's slices, as a ring.
+#[inline(always)]
+fn read_mapped(
+    link: &mut LinkMut<'_>,
+    key: &Import,
+    offset: usize,
+    to: &mut [u8],
+) -> Option<Result<()>> {
+    if !(key.direct_reads.admits(offset, to.len()) && link.admits_mapping(key)) {
+        return None;
+    }
+    link.count_operation();
+    link.count_mapped_bytes(to.len());
+    let view = View(key);
+    // SAFETY: the gate is open only for ranges that are mapped.
+    unsafe { racy::read(view.at(offset), to) };
+    Some(view.confirm())
+}
+
+/// The primary lane, if the gates of the key and the link let a read go by RDMA with no other check.
+#[inline(always)]
+fn sender<'a>(
+    link: &'a mut LinkMut<'_>,
+    key: &Import,
+    offset: usize,
+    len: usize,
+) -> Option<Sender<'a>> {
+    let is_admitted = key.posted_reads.admits(offset, len) && link.admits_rdma(key, key.is_mapped);
+    if is_admitted { link.sender() } else { None }
+}
+
+/// Posts a routine read into a span, and tells whether it could. The gates must have admitted it.
+#[inline(always)]
+fn read_routine(
+    sender: &mut Sender<'_>,
+    key: &Import,
+    offset: usize,
+    span: Span<'_>,
+    deferred: bool,
+) -> bool {
+    let wr = Wr { bytes: span.len, fetches: true, deferred, ..Wr::default() };
+    let Some(flags) = sender.routine(wr, 0) else { return false };
+    let from = key.first.at(offset as u64);
+    sender.takes_whole(span.len)
+        && !overlap::is_possible(key, offset, span)
+        && span
+            .sink(sender.lane().rail())
+            .is_ok_and(|sink| sender.post(wr, flags, Request::read(sink, from)).is_ok())
+}
+
+fn get(op: &mut Posting<'_>, key: &Import, offset: usize, side: Side<'_, &mut [u8]>) -> Result<()> {
+    path::check(&op.link, key, Access::READ, offset, side.len())?;
+    Direction::Get
+        .transfer_if_overlapping(op, key, offset, side.span())
+        .unwrap_or_else(|| read_each(op, key, [(offset, side)].into_iter(), Route::Best))
+}
+
+/// Has the device fill a buffer in place if one WR can, and otherwise fills it like a slice.
+fn get_buffer(op: &mut Posting<'_>, key: &Import, offset: usize, mut buffer: Buffer) -> Ended {
+    let mut find_source = || {
+        path::check(&op.link, key, Access::READ, offset, buffer.len())?;
+        let is_one_wr = (1..=op.link.rdma().max_request()).contains(&buffer.len());
+        if !is_one_wr || path::mapping(op, key, true)?.is_some() {
+            return Ok(None);
+        }
+        let lane = path::home_lane(op)?;
+        path::remote_addr(&op.link, key, lane, offset).map(|(from, _)| Some((lane, from)))
+    };
+    let result = match find_source() {
+        Ok(Some((lane, from))) => {
+            let wr = Wr { fetches: true, slot: op.slot(), ..op.wr() };
+            return match op.post_buffer(lane, wr, buffer, |buffer| Request::read(buffer, from)) {
+                Ok(()) => Ended { result: Ok(0), buffer: None },
+                Err((error, buffer)) => Ended { result: Err(error), buffer },
+            };
+        }
+        Ok(None) => get(op, key, offset, buffer.side_mut()),
+        Err(error) => Err(error),
+    };
+    Ended { result: result.map(|()| 0), buffer: Some(buffer) }
+}
+
+fn get_value(op: &mut Posting<'_>, key: &Import, offset: usize, len: usize) -> Result<u64> {
+    path::check(&op.link, key, Access::READ, offset, len)?;
+    let mut word = [0; 8];
+    match path::mapping(op, key, true)? {
+        Some(view) => {
+            view.read(offset, &mut word[..len])?;
+            op.on_copy(len);
+        }
+        None => read_word(op, key, offset, len, op.slot())?,
+    }
+    Ok(u64::from_le_bytes(word))
+}
+
+/// Reads `len` bytes, at most 8, to `slot`.
+fn read_word(
+    op: &mut Posting<'_>,
+    key: &Import,
+    offset: usize,
+    len: usize,
+    slot: Option<SlotId>,
+) -> Result<()> {
+    let (wr, from) = (Wr { slot, bytes: len, ..op.wr() }, key.first.at(offset as u64));
+    op.fetch_word(LaneIx::PRIMARY, wr, len, |sink| Request::read(sink, from))
+}
+
+/// Reads pieces that have been checked and overlap nothing. Slices are filled when it returns.
+pub(super) fn read_each<'d>(
+    op: &mut Posting<'_>,
+    key: &Import,
+    mut pieces: impl Iterator<Item = (usize, Side<'d, &'d mut [u8]>)>,
+    route: Route,
+) -> Result<()> {
+    let (mut window, deferred) = (None::<Window<'d>>, op.is_batched());
+    let mut read_all = || loop {
+        let is_admitted = op.link.admits_rdma(key, route == Route::Best && key.is_mapped);
+        let Some((offset, side)) =
+            op.post_while_routine(is_admitted, &mut pieces, |sender, (offset, side)| {
+                side.span().is_some_and(|span| read_routine(sender, key, *offset, span, deferred))
+            })
+        else {
+            return window.as_mut().map_or(Ok(()), |window| window.land_all(op));
+        };
+        let view = path::mapping(op, key, route == Route::Best && side.is_reachable())?;
+        op.on_copy(view.map_or(0, |_| side.len()));
+        match (view, side) {
+            (Some(view), Side::Bytes(bytes)) => view.read(offset, bytes),
+            (Some(view), Side::Span(span)) => view.copy(offset, span, Access::READ),
+            (None, Side::Bytes(bytes)) => {
+                window.get_or_insert_default().read(op, key, offset, bytes)
+            }
+            (None, Side::Span(span)) => read_span(op, key, offset, span),
+        }?;
+    };
+    let result = read_all();
+    if let (Err(_), Some(window)) = (&result, &mut window) {
+        window.abandon(op);
+    }
+    result
+}
+
+#[inline(never)]
+fn read_span(op: &mut Posting<'_>, key: &Import, offset: usize, span: Span<'_>) -> Result<()> {
+    let stripes = path::stripes(op, span.len)?;
+    let size = op.link.rdma().request_size(span.len, stripes).max(1);
+    let (mut done, mut count) = (0, 0);
+    while done < span.len {
+        let (lane, len) = (LaneIx::stripe(count, stripes), size.min(span.len - done));
+        let (from, rail) = path::remote_addr(&op.link, key, lane, offset + done)?;
+        let wr = Wr { fetches: true, bytes: len, ..op.wr() };
+        op.post(lane, wr, Request::read(span.part(done, len).sink(rail)?, from))?;
+        (done, count) = (done + len, count + 1);
+    }
+    Ok(())
+}
+
+/// The reads that are on their way to a caller's slices, as a ring. Each lands in a bounce buffer or
+/// in the mailbox, and is copied from there.
+#[derive(Default)]
 struct Window<'d> {
-    reads: [Option<(SlotId, &'d mut [u8])>; WINDOW],
+    reads: [Option<(Handle, &'d mut [u8])>; WINDOW],
     oldest: usize,
     next: usize,
 }
 
-impl Peer<'_> {
-    #[inline(always)]
-    fn read_direct(&mut self, key: &Import, offset: usize, to: &mut [u8]) -> Option<Result<()>> {
-        if !(key.direct_reads.admits(offset, to.len()) && self.is_direct(key)) {
-            return None;
-        }
-        self.count_direct(to.len());
-        let view = View(key);
-        // SAFETY: the gate is open only for ranges that are mapped.
-        unsafe { racy::read(view.at(offset), to) };
-        Some(view.confirm())
-    }
-
-    fn read_value(
+impl<'d> Window<'d> {
+    fn read(
         &mut self,
-        key: &Import,
-        offset: usize,
-        len: usize,
-        slot: Option<SlotId>,
-    ) -> Result<u64> {
-        self.check(key, Access::READ, offset, len)?;
-        let mut word = [0; 8];
-        match self.route(key, true)? {
-            Some(view) => {
-                view.read(offset, &mut word[..len])?;
-                self.link_mut().direct_bytes += len as u64;
-            }
-            None => self.fetch_bytes(key, offset, len, slot)?,
-        }
-        Ok(u64::from_le_bytes(word))
-    }
-
-    fn fetch_bytes(
-        &mut self,
-        key: &Import,
-        offset: usize,
-        len: usize,
-        slot: Option<SlotId>,
-    ) -> Result<()> {
-        let (how, from) =
-            (Post { slot, bytes: len, ..self.how(true) }, key.first.at(offset as u64));
-        self.worker.fetch(self.index, how, len, |sink| verbs::Request::read(sink, from))
-    }
-
-    /// Reads pieces that have been checked. Slices are filled by the time it returns.
-    pub(super) fn read_each<'d>(
-        &mut self,
-        key: &Import,
-        mut pieces: impl Iterator<Item = (usize, Side<'d, &'d mut [u8]>)>,
-        route: Route,
-    ) -> Result<()> {
-        let mut window = Window { reads: Default::default(), oldest: 0, next: 0 };
-        let mut result = pieces.try_for_each(|(offset, side)| {
-            let view = self.route(key, route == Route::Best && side.is_reachable())?;
-            self.link_mut().direct_bytes += view.map_or(0, |_| side.len() as u64);
-            match (view, side) {
-                (Some(view), Side::Bytes(bytes)) => view.read(offset, bytes),
-                (Some(view), Side::Span(span)) => view.copy(offset, span, Access::READ),
-                (None, Side::Bytes(bytes)) => self.read_slice(key, offset, bytes, &mut window),
-                (None, Side::Span(span)) => self.read_span(key, offset, span),
-            }
-        });
-        while result.is_ok() && window.oldest < window.next {
-            result = self.land_oldest(&mut window);
-        }
-        window.reads.iter().flatten().for_each(|&(slot, _)| self.worker.slots.abandon(slot));
-        result
-    }
-
-    fn read_span(&mut self, key: &Import, offset: usize, span: Span<'_>) -> Result<()> {
-        let stripes = self.stripes(span.len)?;
-        let size = self.request_size(span.len, stripes).max(1);
-        for (done, lane) in (0..span.len).step_by(size).zip((0..stripes).cycle()) {
-            let (from, rail) = self.aim(key, lane, offset + done)?;
-            let (start, len) = (span.start + done, size.min(span.len - done));
-            let sink = span.registration(rail)?.sink(start..start + len)?;
-            let how = Post { lane, fetches: true, bytes: len, ..self.how(true) };
-            self.worker.submit(self.index, how, verbs::Request::read(sink, from))?;
-        }
-        Ok(())
-    }
-
-    fn read_slice<'d>(
-        &mut self,
+        op: &mut Posting<'_>,
         key: &Import,
         mut offset: usize,
         mut rest: &'d mut [u8],
-        window: &mut Window<'d>,
     ) -> Result<()> {
-        let (index, stripes) = (self.index, self.stripes(rest.len())?);
+        let stripes = path::stripes(op, rest.len())?;
         while !rest.is_empty() {
-            if window.next - window.oldest == WINDOW {
-                self.land_oldest(window)?;
+            if self.next - self.oldest == WINDOW {
+                self.land_oldest(op)?;
             }
-            let (mut len, lane) = (rest.len(), window.next % stripes);
-            let slot = if len <= 8 {
-                self.step(|peer, slot| peer.fetch_bytes(key, offset, len, Some(slot)))?
+            let (mut len, lane) = (rest.len(), LaneIx::stripe(self.next, stripes));
+            let step = if len <= 8 {
+                op.step(|op, slot| read_word(op, key, offset, len, Some(slot)))?
             } else {
-                let buffer = match self.worker.try_bounce(index, lane, len)? {
+                let buffer = match op.try_bounce(lane, len)? {
                     Some(buffer) => buffer,
-                    None if window.oldest < window.next => {
-                        self.land_oldest(window)?;
+                    None if self.oldest < self.next => {
+                        self.land_oldest(op)?;
                         continue;
                     }
-                    None => self
-                        .worker
-                        .wait_for_room(index, |worker| worker.try_bounce(index, lane, len))?,
+                    None => op.bounce(lane, len)?,
                 };
-                let (from, _) = self.aim(key, lane, offset)?;
+                let (from, _) = path::remote_addr(&op.link, key, lane, offset)?;
                 len = buffer.len();
-                self.step(|peer, slot| {
-                    let how = Post {
-                        lane,
-                        fetches: true,
-                        bounced: true,
-                        slot: Some(slot),
-                        ..peer.how(true)
-                    };
-                    let request = |buffer| verbs::Request::read(buffer, from);
-                    peer.worker.lend(index, how, buffer, request).map_err(|(error, _)| error)
+                op.step(|op, slot| {
+                    let wr = Wr { fetches: true, bounced: true, slot: Some(slot), ..op.wr() };
+                    op.post_buffer(lane, wr, buffer, |buffer| Request::read(buffer, from))
+                        .map_err(|(error, _)| error)
                 })?
             };
             let part;
             (part, rest) = rest.split_at_mut(len);
-            window.reads[window.next % WINDOW] = Some((slot, part));
-            window.next += 1;
+            self.reads[self.next % WINDOW] = Some((step, part));
+            self.next += 1;
             offset += len;
         }
         Ok(())
     }
 
-    fn land_oldest(&mut self, window: &mut Window<'_>) -> Result<()> {
-        let read = window.reads[window.oldest % WINDOW].take();
-        window.oldest += 1;
-        let Some((slot, to)) = read else { return Ok(()) };
-        let Ended { result, buffer } = self.finish(slot);
+    fn land_oldest(&mut self, op: &mut Posting<'_>) -> Result<()> {
+        let read = self.reads[self.oldest % WINDOW].take();
+        self.oldest += 1;
+        let Some((step, to)) = read else { return Ok(()) };
+        let Ended { result, buffer } = op.finish(step);
         let word = result?.to_le_bytes();
         to.copy_from_slice(&buffer.as_deref().unwrap_or(&word)[..to.len()]);
         Ok(())
+    }
+
+    fn land_all(&mut self, op: &mut Posting<'_>) -> Result<()> {
+        (self.oldest..self.next).try_for_each(|_| self.land_oldest(op))
+    }
+
+    fn abandon(&mut self, op: &mut Posting<'_>) {
+        for (step, _) in self.reads.iter_mut().filter_map(Option::take) {
+            op.link.slots().abandon(step);
+        }
     }
 }

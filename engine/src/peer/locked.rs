@@ -6,15 +6,16 @@ use bellpull_providers::error;
 use bellpull_providers::racy::{self, Word};
 use zerocopy::{FromBytes, IntoBytes};
 
-use super::Peer;
 use super::accumulate::Accumulate;
-use super::atomic::Native;
+use super::atomic::{self, Native};
 use super::data::Side;
 use super::layout::{Run, Runs};
 use super::path::Route;
+use super::{get, put};
 use crate::memory::Import;
 use crate::share::Mapping;
 use crate::verbs::{Access, Remote};
+use crate::worker::{LinkMut, Posting};
 use crate::{Error, Reduce, Result, Scalar, View};
 
 /// The most bytes, and the most separate runs of them, that one hold of the lock covers.
@@ -22,16 +23,14 @@ const HOLD: usize = 64 << 10;
 const RUNS_PER_HOLD: usize = 256;
 
 impl<T: Scalar> Accumulate<'_, T> {
-    pub(super) fn under_lock(&mut self, peer: &mut Peer<'_>, runs: Runs) -> Result<()> {
-        if let Some(view) = peer.route_atomics(self.key)? {
-            return self.through_mapping(peer, view, runs);
+    pub(super) fn under_lock(&mut self, posting: &mut Posting<'_>, runs: Runs) -> Result<()> {
+        if let Some(view) = atomic::mapping(posting, self.key)? {
+            return self.by_cpu(posting, view, runs);
         }
-        let mut scratch = std::mem::take(&mut peer.worker.scratch);
-        scratch.resize(HOLD / 8, 0);
-        let elements = <[T]>::mut_from_bytes(scratch.as_mut_bytes()).unwrap_or_default();
-        let result = self.through_device(peer, runs, elements);
-        peer.worker.scratch = scratch;
-        result
+        posting.with_scratch(HOLD / 8, |posting, scratch| {
+            let elements = <[T]>::mut_from_bytes(scratch.as_mut_bytes()).unwrap_or_default();
+            self.by_device(posting, runs, elements)
+        })
     }
 
     /// Does a short, contiguous accumulate if the lock is free, and otherwise nothing.
@@ -40,29 +39,25 @@ impl<T: Scalar> Accumulate<'_, T> {
     ///
     /// The key's gate for atomics must have admitted the range.
     #[inline(always)]
-    pub(super) unsafe fn if_lock_is_free(&self, peer: &mut Peer<'_>) -> Option<Result<()>> {
+    pub(super) unsafe fn if_lock_is_free(&self, link: &mut LinkMut<'_>) -> Option<Result<()>> {
         let (view, bytes) = (View(self.key), size_of_val(self.data));
-        let hold = MappedLock::of(view).filter(|_| bytes <= HOLD)?.try_hold(peer)?;
+        let hold = MappedLock::of(view).filter(|_| bytes <= HOLD)?.try_hold(link)?;
         // SAFETY: that gate is open only for ranges that are mapped.
         unsafe { self.op.apply_in_place(view.at(self.offset), self.data) };
         drop(hold);
-        peer.count_direct(bytes);
+        link.count_operation();
+        link.count_mapped_bytes(bytes);
         Some(view.confirm())
     }
 
-    fn through_mapping(
-        &mut self,
-        peer: &mut Peer<'_>,
-        view: View<'_>,
-        mut runs: Runs,
-    ) -> Result<()> {
+    fn by_cpu(&mut self, posting: &mut Posting<'_>, view: View<'_>, mut runs: Runs) -> Result<()> {
         let lock = MappedLock::of(view).ok_or_else(no_lock)?;
         self.key.check(Access::WRITE, self.offset, runs.extent)?;
         let mut done = 0;
         while runs.left > 0 {
-            let _hold = peer.acquire(|peer| Ok(lock.try_hold(peer)))?;
+            let _hold = acquire(posting, |posting| Ok(lock.try_hold(&mut posting.link)))?;
             let round = runs.split_off(HOLD / size_of::<T>());
-            peer.link_mut().direct_bytes += (round.left * size_of::<T>()) as u64;
+            posting.on_copy(round.left * size_of::<T>());
             for run in round {
                 let at = self.remote_offset(run);
                 if let Some(previous) = &mut self.previous {
@@ -79,31 +74,35 @@ impl<T: Scalar> Accumulate<'_, T> {
 
     /// The target takes this lock away by breaking queue pairs, which would not stop a holder's
     /// stores to a mapping. So the data go by [`Route::Device`] too.
-    fn through_device(
+    fn by_device(
         &mut self,
-        peer: &mut Peer<'_>,
+        posting: &mut Posting<'_>,
         mut runs: Runs,
         scratch: &mut [T],
     ) -> Result<()> {
         let lock = self.key.key.lock.ok_or_else(no_lock)?;
         // The steps below have no deadline, so they must not wait on another connection.
-        peer.worker.await_turn(peer.index, self.key)?;
+        posting.await_turn(self.key)?;
         let mut done = 0;
         while runs.left > 0 {
             let count: usize = runs.take(RUNS_PER_HOLD).map(|run| run.len).sum();
             let round = runs.split_off(count.min(scratch.len()));
-            let held = peer.next_hold();
+            let held = posting.link.next_lock_word();
             // Whoever gave up half-way would leave the lock held, so the caller's deadline counts
             // only between attempts.
-            peer.acquire(|peer| {
+            acquire(posting, |posting| {
                 let take = Native::Swap { expected: 0, new: held };
-                let found = peer.patiently(|peer| peer.await_atomic(self.key, lock, take))?;
+                let found = posting.without_deadline(|it| take.run(it, self.key, lock))?;
                 Ok((found == 0).then_some(()))
             })
-            .inspect_err(|_| peer.link_mut().touched = (done > 0).into())?;
-            peer.patiently(|peer| {
-                let updated = self.update(peer, round, &mut scratch[..round.left], &mut done);
-                let released = peer.release(self.key, lock, held);
+            .inspect_err(|_| {
+                if done == 0 {
+                    posting.forget_posts();
+                }
+            })?;
+            posting.without_deadline(|posting| {
+                let updated = self.update(posting, round, &mut scratch[..round.left], &mut done);
+                let released = release(posting, self.key, lock, held);
                 updated.and(released)
             })?;
         }
@@ -112,21 +111,21 @@ impl<T: Scalar> Accumulate<'_, T> {
 
     fn update(
         &mut self,
-        peer: &mut Peer<'_>,
+        posting: &mut Posting<'_>,
         round: Runs,
         scratch: &mut [T],
         done: &mut usize,
     ) -> Result<()> {
         let reads = cut(round, scratch)
             .map(|(run, values)| (self.remote_offset(run), Side::Bytes(values.as_mut_bytes())));
-        peer.batch(|peer| peer.read_each(self.key, reads, Route::Device))?;
+        posting.batch(|posting| get::read_each(posting, self.key, reads, Route::Device))?;
         cut(round, scratch).for_each(|(run, values)| self.combine(run, values, done));
         if self.op == Reduce::NoOp {
             return Ok(());
         }
         let writes = cut(round, scratch)
             .map(|(run, values)| (self.remote_offset(run), Side::Bytes(<[T]>::as_bytes(values))));
-        peer.write_each(self.key, writes, Route::Device, None)
+        put::write_each(posting, self.key, writes, Route::Device)
     }
 
     fn combine(&mut self, run: Run, values: &mut [T], done: &mut usize) {
@@ -161,8 +160,8 @@ impl<'a> MappedLock<'a> {
     }
 
     #[inline(always)]
-    fn try_hold(self, peer: &mut Peer<'_>) -> Option<Hold<'a>> {
-        let held = u64::from(self.token) << 32 | peer.next_hold() & u64::from(u32::MAX);
+    fn try_hold(self, link: &mut LinkMut<'_>) -> Option<Hold<'a>> {
+        let held = u64::from(self.token) << 32 | link.next_lock_word() & u64::from(u32::MAX);
         // SAFETY: the word starts a page that is mapped for as long as it is borrowed.
         let found = unsafe { racy::compare_swap(self.word.start().cast(), 0, held) };
         (found == 0).then(|| Hold(self))
@@ -186,44 +185,38 @@ fn no_lock() -> Error {
     error!(Malformed, "the key's memory is accumulated under a lock, and the key has none")
 }
 
-impl Peer<'_> {
-    /// The lock word for a new hold. Its count lets the target tell many holds from one long one.
-    #[inline(always)]
-    fn next_hold(&mut self) -> u64 {
-        let word = &mut self.link_mut().lock_word;
-        *word = *word & !u64::from(u32::MAX) | u64::from((*word as u32).wrapping_add(1));
-        *word
-    }
-
-    /// Repeats `attempt` until it has the lock.
-    #[inline]
-    fn acquire<H>(&mut self, mut attempt: impl FnMut(&mut Self) -> Result<Option<H>>) -> Result<H> {
-        let (mut deadline, mut failures) = (None, 0u32);
-        loop {
-            if let Some(hold) = attempt(self)? {
-                return Ok(hold);
-            }
-            let deadline = *deadline.get_or_insert_with(|| self.worker.patience());
-            self.check_contention(deadline)
-                .map_err(|error| error.remedy("it is the accumulate lock"))?;
-            self.link().is_open()?;
-            failures += 1;
-            match failures {
-                ..8 => std::hint::spin_loop(),
-                8..200 => std::thread::yield_now(),
-                // The holder is not running, and pestering the target will not help.
-                _ => drop(
-                    self.block(Some(self.worker.limit(Duration::from_millis(1))), |_| None::<()>),
-                ),
+/// Repeats `attempt` until it has the lock.
+#[inline]
+fn acquire<H>(
+    posting: &mut Posting<'_>,
+    mut attempt: impl FnMut(&mut Posting<'_>) -> Result<Option<H>>,
+) -> Result<H> {
+    let (mut deadline, mut failures) = (None, 0u32);
+    loop {
+        if let Some(hold) = attempt(posting)? {
+            return Ok(hold);
+        }
+        let deadline = *deadline.get_or_insert_with(|| posting.contention_deadline());
+        atomic::check_contention(&posting.link, deadline)
+            .map_err(|error| error.remedy("it is the accumulate lock"))?;
+        posting.link.is_ready()?;
+        failures += 1;
+        match failures {
+            ..8 => std::hint::spin_loop(),
+            8..200 => std::thread::yield_now(),
+            // The holder is not running, and pestering the target will not help.
+            _ => {
+                let pause = posting.deadline_in(Duration::from_millis(1));
+                posting.link.drive(Some(pause), |_| None::<()>);
             }
         }
     }
+}
 
-    fn release(&mut self, key: &Import, lock: Remote, held: u64) -> Result<()> {
-        self.fence()?;
-        if self.await_atomic(key, lock, Native::Swap { expected: held, new: 0 })? != held {
-            return Err(error!(PeerFailed, "{self} took its accumulate lock away"));
-        }
-        Ok(())
+fn release(posting: &mut Posting<'_>, key: &Import, lock: Remote, held: u64) -> Result<()> {
+    posting.fence()?;
+    if (Native::Swap { expected: held, new: 0 }).run(posting, key, lock)? != held {
+        return Err(error!(PeerFailed, "{} took its accumulate lock away", posting.link.name()));
     }
+    Ok(())
 }

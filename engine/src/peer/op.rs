@@ -1,14 +1,18 @@
 //! An operation, and the ways to run one.
+//!
+//! Each way tries the same three things in turn: a copy through a mapping, routine WRs on the
+//! primary lane, and the general case. The first two are inlined into the caller, and take a few
+//! comparisons to rule out. The third checks everything, explains a refusal, and may wait.
 
 use std::fmt;
-use std::marker::PhantomData;
 use std::sync::atomic::{Ordering, fence};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use super::{Outcome, Peer};
+use super::Peer;
+use crate::transport::{SlotId, Wr};
 use crate::verbs::Buffer;
-use crate::worker::{Ended, SlotId};
-use crate::{Counter, ErrorKind, Request, Result};
+use crate::worker::{Ended, Handle, LinkMut, Posting};
+use crate::{Counter, Outcome, Request, Result};
 
 /// An operation that has been described, and not yet run. Run it in one of these ways:
 ///
@@ -38,24 +42,29 @@ pub trait OpKind: Issue {
 }
 
 pub trait Issue: Sized {
-    /// Whether [`direct`](Self::direct) ends with plain stores, which a CPU may hold back.
+    /// Whether [`through_mapping`](Self::through_mapping) ends with plain stores, which a CPU may
+    /// hold back.
     const STORES: bool = false;
+    /// Whether [`post_routine`](Self::post_routine) ends with a signal.
+    const SIGNALS: bool = false;
 
-    /// Does it through a mapping, if one comparison or two show that it may.
+    /// Does it through a mapping, if the gates of the key and the link allow that.
     #[inline(always)]
-    fn direct(&mut self, _peer: &mut Peer<'_>) -> Option<Result<u64>> {
+    fn through_mapping(&mut self, _link: &mut LinkMut<'_>) -> Option<Result<u64>> {
         None
     }
 
-    /// Posts it with nobody to wait for it, if a few show that it may.
+    /// Posts it as routine WRs on the primary lane, if the gates and the lane allow that. `wr` says
+    /// who waits for it. Gives back its buffer if that was copied, or else itself if it was not
+    /// posted.
     #[inline(always)]
-    fn posted(&self, _peer: &mut Peer<'_>) -> bool {
-        false
+    fn post_routine(self, _link: &mut LinkMut<'_>, _wr: Wr) -> Result<Option<Buffer>, Self> {
+        Err(self)
     }
 
-    /// The general way. What it has by the time it returns is in the result, and what comes later
-    /// goes to `slot`.
-    fn issue(self, peer: &mut Peer<'_>, slot: Option<SlotId>) -> Ended;
+    /// The general case. What it has by the time it returns is in the result, and what comes later
+    /// goes to the slot of `op`.
+    fn issue(self, op: &mut Posting<'_>) -> Ended;
 
     #[inline(always)]
     fn into_buffer(self) -> Option<Buffer> {
@@ -80,88 +89,80 @@ impl<'a, K: OpKind> Op<'a, K> {
         Self { timeout: Some(timeout), ..self }
     }
 
-    /// Runs it, and waits until it is complete.
-    #[inline(always)]
-    pub fn wait(mut self) -> Result<K::Output, Failure<K>> {
-        let Some(result) = self.kind.direct(&mut self.peer) else {
-            return K::Output::conclude(self.apart(Peer::wait_for));
-        };
-        if K::STORES {
-            fence(Ordering::SeqCst);
-        }
-        K::Output::conclude(Ended { result, buffer: self.kind.into_buffer() })
-    }
-
     /// Starts it, and forgets it. A fetched value is discarded, and a buffer returns to its pool.
     #[inline(always)]
-    pub fn post(mut self) -> Result<(), Failure<K>> {
-        let ended = match self.kind.direct(&mut self.peer) {
-            Some(result) => Ended { result, buffer: self.kind.into_buffer() },
-            None if self.kind.posted(&mut self.peer) => return Ok(()),
-            None => self.apart(|mut peer, kind, timeout| peer.issue_within(kind, None, timeout)),
-        };
-        Self::accepted(ended)
+    pub fn post(self) -> Result<(), Failure<K>> {
+        let Self { mut peer, mut kind, timeout } = self;
+        if let Some(result) = kind.through_mapping(&mut peer.link) {
+            return Self::accepted(Ended { result, buffer: kind.into_buffer() });
+        }
+        match post_routine(&mut peer, kind, None, None) {
+            Ok(_) => Ok(()),
+            Err(kind) => {
+                Self::accepted(out_of_line(peer, move |peer| issue(peer, kind, timeout, None)))
+            }
+        }
+    }
+
+    /// Runs it, and waits until it is complete.
+    #[inline(always)]
+    pub fn wait(self) -> Result<K::Output, Failure<K>> {
+        let Self { mut peer, mut kind, timeout } = self;
+        K::Output::conclude(match complete_through_mapping(&mut peer, &mut kind) {
+            Some(result) => Ended { result, buffer: kind.into_buffer() },
+            None => out_of_line(peer, move |peer| post_and_wait(peer, kind, timeout)),
+        })
     }
 
     /// As [`post`](Self::post), and adds one to `counter` when it is complete.
-    pub fn count(mut self, counter: &Counter) -> Result<(), Failure<K>> {
-        let counter = match self.peer.worker.slots.find(&counter.0) {
+    #[inline(always)]
+    pub fn count(self, counter: &Counter) -> Result<(), Failure<K>> {
+        let Self { mut peer, mut kind, timeout } = self;
+        let counter = match peer.link.find_counter(counter) {
             Ok(counter) => counter,
-            Err(error) => return Err(K::Output::refusal(error, self.kind.into_buffer())),
+            Err(error) => return Err(K::Output::refusal(error, kind.into_buffer())),
         };
-        let slot = self.peer.worker.slots.open();
-        let ended = self.peer.issue_within(self.kind, Some(slot), self.timeout);
-        let worker = self.peer.worker;
-        if ended.result.is_ok() {
-            worker.slots.add_part(counter);
-            worker.slots[slot].counter = Some(counter);
+        if let Some(result) = complete_through_mapping(&mut peer, &mut kind) {
+            let result = result.inspect(|_| peer.link.slots()[counter].count_one());
+            return Self::accepted(Ended { result, buffer: kind.into_buffer() });
         }
-        worker.slots.abandon(slot);
-        worker.end_part(slot, None);
-        Self::accepted(ended)
+        match post_routine(&mut peer, kind, Some(counter), None) {
+            Ok(_) => Ok(()),
+            Err(kind) => Self::accepted(out_of_line(peer, move |peer| {
+                issue_and_count(peer, kind, timeout, counter)
+            })),
+        }
     }
 
     /// Starts it, and gives a handle to its result.
+    #[inline(always)]
     pub fn start(self) -> Result<Request<K::Output>, Failure<K>> {
-        self.begin(None)
+        let Self { mut peer, mut kind, timeout } = self;
+        let handle = peer.link.slots().open();
+        let slot = handle.slot();
+        let ended = match complete_through_mapping(&mut peer, &mut kind) {
+            Some(result) => Ended { result, buffer: kind.into_buffer() },
+            None => match post_routine(&mut peer, kind, Some(slot), Some(slot)) {
+                Ok(None) => return Ok(Request::new(handle)),
+                Ok(buffer) => Ended { result: Ok(0), buffer },
+                Err(kind) => {
+                    out_of_line(peer.reborrow(), move |peer| issue(peer, kind, timeout, Some(slot)))
+                }
+            },
+        };
+        keep(&mut peer.link, handle, ended)
+            .map(Request::new)
+            .map_err(|(error, buffer)| K::Output::refusal(error, buffer))
     }
 
     /// As [`start`](Self::start), and its end is also an [`Event::Ended`](crate::Event::Ended)
     /// with `id`.
-    pub fn start_as(self, id: u64) -> Result<Request<K::Output>, Failure<K>> {
-        self.begin(Some(id))
-    }
-
-    fn begin(mut self, id: Option<u64>) -> Result<Request<K::Output>, Failure<K>> {
-        let slot = self.peer.worker.slots.open();
-        let Ended { result, buffer } = self.peer.issue_within(self.kind, Some(slot), self.timeout);
-        let worker = self.peer.worker;
-        let handle = worker.slots.hand_over(slot);
-        let request = match result {
-            Ok(value) => {
-                worker.slots[slot].id = id;
-                worker.slots[slot].absorb(value, buffer);
-                Ok(Request { handle, output: PhantomData })
-            }
-            Err(error) => {
-                Err(K::Output::refusal(error, buffer.or(worker.slots[slot].buffer.take())))
-            }
-        };
-        worker.end_part(slot, None);
-        request
-    }
-
-    /// Takes the general way. The operation is built anew for the call, so that on the fast paths
-    /// it need never be in memory.
     #[inline(always)]
-    fn apart(self, general: impl FnOnce(Peer<'a>, K, Option<Duration>) -> Ended) -> Ended {
-        #[cold]
-        #[inline(never)]
-        fn call(general: impl FnOnce() -> Ended) -> Ended {
-            general()
-        }
-        let Self { peer: Peer { worker, link, index, batched }, kind, timeout } = self;
-        call(move || general(Peer { worker, link, index, batched }, kind, timeout))
+    pub fn start_as(self, id: u64) -> Result<Request<K::Output>, Failure<K>> {
+        let Self { mut peer, kind, timeout } = self;
+        let request = Op { peer: peer.reborrow(), kind, timeout }.start()?;
+        peer.link.announce_end(request.slot(), id);
+        Ok(request)
     }
 
     #[inline(always)]
@@ -170,77 +171,113 @@ impl<'a, K: OpKind> Op<'a, K> {
     }
 }
 
-impl Peer<'_> {
-    fn wait_for(mut self, kind: impl Issue, timeout: Option<Duration>) -> Ended {
-        self.with_timeout(timeout, |peer| {
-            let slot = peer.worker.slots.open();
-            let Ended { result, buffer } = peer.issue(kind, Some(slot));
-            peer.worker.end_part(slot, None);
-            match result {
-                Ok(value) => {
-                    peer.worker.slots[slot].absorb(value, buffer);
-                    peer.finish(slot)
-                }
-                Err(_) => {
-                    let buffer = buffer.or(peer.worker.slots[slot].buffer.take());
-                    peer.worker.slots.abandon(slot);
-                    Ended { result, buffer }
-                }
-            }
-        })
+/// As [`Issue::through_mapping`], and makes sure that the operation is complete.
+#[inline(always)]
+fn complete_through_mapping<K: Issue>(peer: &mut Peer<'_>, kind: &mut K) -> Option<Result<u64>> {
+    let result = kind.through_mapping(&mut peer.link)?;
+    if K::STORES {
+        fence(Ordering::SeqCst);
     }
+    Some(result)
+}
 
-    fn issue_within(
-        &mut self,
-        kind: impl Issue,
-        slot: Option<SlotId>,
-        timeout: Option<Duration>,
-    ) -> Ended {
-        self.with_timeout(timeout, |peer| peer.issue(kind, slot))
+/// As [`Issue::post_routine`], with the worker's bookkeeping. The slot `waiter` hears of the
+/// operation's end, and the slot `result` gets its value or its buffer.
+#[inline(always)]
+fn post_routine<K: Issue>(
+    peer: &mut Peer<'_>,
+    kind: K,
+    waiter: Option<SlotId>,
+    result: Option<SlotId>,
+) -> Result<Option<Buffer>, K> {
+    let wr =
+        Wr { awaited: waiter.is_some(), deferred: peer.batched, slot: result, ..Wr::default() };
+    let copied = kind.post_routine(&mut peer.link, wr)?;
+    peer.link.count_operation();
+    peer.link.on_posted();
+    if let Some(waiter) = waiter {
+        peer.link.track_latest(waiter);
     }
-
-    fn with_timeout<T>(
-        &mut self,
-        timeout: Option<Duration>,
-        call: impl FnOnce(&mut Peer<'_>) -> T,
-    ) -> T {
-        let deadline = timeout.map(|timeout| self.worker.limit(timeout)).or(self.worker.deadline);
-        self.until(deadline, call)
+    if K::SIGNALS {
+        peer.link.after_signal(peer.batched);
     }
+    Ok(copied)
+}
 
-    /// Runs `call` with no deadline but the peer's silence.
-    pub(super) fn patiently<T>(&mut self, call: impl FnOnce(&mut Peer<'_>) -> T) -> T {
-        self.until(None, call)
+/// Calls `general` out of line. The closure has its own copy of the operation, so that the inlined
+/// paths never need theirs in memory.
+#[inline(always)]
+fn out_of_line<'a>(peer: Peer<'a>, general: impl FnOnce(Peer<'a>) -> Ended) -> Ended {
+    #[cold]
+    #[inline(never)]
+    fn call(general: impl FnOnce() -> Ended) -> Ended {
+        general()
     }
+    call(move || general(peer))
+}
 
-    fn until<T>(&mut self, deadline: Option<Instant>, call: impl FnOnce(&mut Peer<'_>) -> T) -> T {
-        let Self { link, index, batched, .. } = *self;
-        self.worker.until(deadline, |worker| call(&mut Peer { worker, link, index, batched }))
-    }
+#[inline(always)]
+fn issue(
+    peer: Peer<'_>,
+    kind: impl Issue,
+    timeout: Option<Duration>,
+    slot: Option<SlotId>,
+) -> Ended {
+    let deadline = peer.link.deadline(timeout);
+    Posting::run(peer.link, peer.batched, deadline, slot, |op| kind.issue(op))
+}
 
-    fn issue(&mut self, kind: impl Issue, slot: Option<SlotId>) -> Ended {
-        self.link_mut().touched = 0;
-        let copied_before = self.link().direct_bytes;
-        let mut ended = kind.issue(self, slot);
-        let copied = self.link().direct_bytes != copied_before;
-        if let Some(slot) = slot {
-            self.worker.track(self.index, slot);
-            if copied {
-                // Stores to a mapping are complete once the CPU no longer holds them back.
-                fence(Ordering::SeqCst);
-            }
+fn post_and_wait(mut peer: Peer<'_>, kind: impl Issue, timeout: Option<Duration>) -> Ended {
+    let (deadline, handle) = (peer.link.deadline(timeout), peer.link.slots().open());
+    let slot = Some(handle.slot());
+    let ended = match post_routine(&mut peer, kind, slot, slot) {
+        Ok(buffer) => Ended { result: Ok(0), buffer },
+        Err(kind) => {
+            Posting::run(peer.link.reborrow(), peer.batched, deadline, slot, |op| kind.issue(op))
         }
-        let link = self.link_mut();
-        link.operations += u64::from(ended.result.is_ok());
-        ended.result = ended.result.map_err(|error| {
-            link.errors += 1;
-            match (copied || link.touched != 0, error.kind()) {
-                (false, _) => error,
-                (_, ErrorKind::QueueFull) => error.with_kind(ErrorKind::TimedOut).uncertain(),
-                _ => error.uncertain(),
-            }
-        });
-        ended
+    };
+    match keep(&mut peer.link, handle, ended) {
+        Ok(handle) => peer.link.finish(handle, deadline),
+        Err((error, buffer)) => Ended { result: Err(error), buffer },
+    }
+}
+
+/// The operation may use several lanes, so it gets a slot of its own, whose end the counter counts.
+#[inline(always)]
+fn issue_and_count(
+    mut peer: Peer<'_>,
+    kind: impl Issue,
+    timeout: Option<Duration>,
+    counter: SlotId,
+) -> Ended {
+    let handle = peer.link.slots().open();
+    let ended = issue(peer.reborrow(), kind, timeout, Some(handle.slot()));
+    match ended.result {
+        Ok(_) => peer.link.slots().count_in(handle, counter),
+        Err(_) => peer.link.slots().abandon(handle),
+    }
+    ended
+}
+
+/// Adds to an operation's slot what it had when it was issued. If that is an error, it gives the
+/// slot up instead, and returns the buffer if the device has let go of it.
+#[inline(always)]
+fn keep(
+    link: &mut LinkMut<'_>,
+    handle: Handle,
+    Ended { result, buffer }: Ended,
+) -> Result<Handle, (crate::Error, Option<Buffer>)> {
+    let slot = &mut link.slots()[handle.slot()];
+    match result {
+        Ok(value) => {
+            slot.absorb(value, buffer);
+            Ok(handle)
+        }
+        Err(error) => {
+            let buffer = buffer.or_else(|| slot.take_buffer());
+            link.slots().abandon(handle);
+            Err((error, buffer))
+        }
     }
 }
 

@@ -8,12 +8,13 @@ use std::ops::Range;
 
 use bellpull_providers::error;
 
-use super::Peer;
 use super::data::{Local, Side};
 use super::layout::Runs;
-use super::path::Route;
+use super::path::{self, Route};
+use super::{get, put};
 use crate::memory::{Import, Location};
 use crate::verbs::Region;
+use crate::worker::Posting;
 use crate::{Result, Span};
 
 /// The most bytes of a contiguous transfer that are copied at once.
@@ -23,7 +24,7 @@ const MAX_STEPS: usize = 4096;
 
 #[derive(Clone, Copy)]
 pub(super) enum Direction {
-    /// Unless it is `striped`, it keeps to the first lane.
+    /// Unless it is `striped`, it keeps to the primary lane.
     Put {
         striped: bool,
     },
@@ -42,13 +43,20 @@ struct Overlap<'k> {
     direction: Direction,
 }
 
+/// Whether a span may overlap the bytes at `offset` in the key's range. Nearly every key is another
+/// process's, and then it cannot.
+#[inline(always)]
+pub(super) fn is_possible(key: &Import, offset: usize, span: Span<'_>) -> bool {
+    key.location.is_some_and(|base| base.at(offset).overlaps(span.len, span.location(), span.len))
+}
+
 /// Each of these takes a transfer that has been checked against its key. It does all of it if the
 /// sides overlap, and otherwise does nothing and gives `None`.
 impl Direction {
     #[inline]
     pub fn transfer_if_overlapping(
         self,
-        peer: &mut Peer<'_>,
+        op: &mut Posting<'_>,
         key: &Import,
         offset: usize,
         span: Option<Span<'_>>,
@@ -56,13 +64,13 @@ impl Direction {
         let (span, overlap) = (span?, self.with(key)?);
         let remote = overlap.base.at(offset);
         (remote.overlaps(span.len, span.location(), span.len) && remote != span.location())
-            .then(|| all_or_nothing(peer, |peer| overlap.shift(peer, offset, span)))
+            .then(|| all_or_nothing(op, |op| overlap.shift(op, offset, span)))
     }
 
     #[inline]
     pub fn transfer_if_runs_overlap(
         self,
-        peer: &mut Peer<'_>,
+        op: &mut Posting<'_>,
         key: &Import,
         offset: usize,
         span: Option<Span<'_>>,
@@ -76,13 +84,13 @@ impl Direction {
         let pieces = runs.map(move |run| (offset + run.remote, span.part(run.local, run.len)));
         let ranges = pieces.clone().filter_map(|piece| overlap.ranges(piece));
         intersect(ranges.clone().map(|(remote, _)| remote), ranges.map(|(_, local)| local))
-            .then(|| all_or_nothing(peer, |peer| overlap.through_snapshot(peer, pieces)))
+            .then(|| all_or_nothing(op, |op| overlap.through_snapshot(op, pieces)))
     }
 
     #[inline]
     pub fn transfer_if_pieces_overlap(
         self,
-        peer: &mut Peer<'_>,
+        op: &mut Posting<'_>,
         key: &Import,
         pieces: &[(usize, impl Local)],
     ) -> Option<Result<()>> {
@@ -99,7 +107,7 @@ impl Direction {
         local.sort_unstable_by_key(|range| range.start);
         remote.sort_unstable_by_key(|range| range.start);
         intersect(remote.into_iter(), local.into_iter())
-            .then(|| all_or_nothing(peer, |peer| overlap.through_snapshot(peer, pieces)))
+            .then(|| all_or_nothing(op, |op| overlap.through_snapshot(op, pieces)))
     }
 
     #[inline]
@@ -123,7 +131,7 @@ impl Overlap<'_> {
     /// Moves a chunk at a time, starting at the end towards which the bytes move. No chunk then
     /// lands on one that has yet to be read.
     #[cold]
-    fn shift(self, peer: &mut Peer<'_>, offset: usize, span: Span<'_>) -> Result<()> {
+    fn shift(self, op: &mut Posting<'_>, offset: usize, span: Span<'_>) -> Result<()> {
         let (remote, local) = (self.base.at(offset).range(0).start, span.location().range(0).start);
         let upwards = (remote > local) == matches!(self.direction, Direction::Put { .. });
         // The CPU cannot copy a dma-buf, so its chunks are too short to overlap themselves.
@@ -141,10 +149,10 @@ impl Overlap<'_> {
             let at = size * if upwards { count - 1 - index } else { index };
             let chunk = span.part(at, size.min(span.len - at));
             if span.region.is_some() {
-                self.through_snapshot(peer, [(offset + at, chunk)].into_iter())?;
+                self.through_snapshot(op, [(offset + at, chunk)].into_iter())?;
             } else {
-                peer.flush()?;
-                self.in_place(peer, [(offset + at, chunk)].into_iter())?;
+                op.flush()?;
+                self.in_place(op, [(offset + at, chunk)].into_iter())?;
             }
         }
         Ok(())
@@ -154,32 +162,31 @@ impl Overlap<'_> {
     #[cold]
     fn through_snapshot<'s>(
         self,
-        peer: &mut Peer<'_>,
+        op: &mut Posting<'_>,
         pieces: impl Iterator<Item = Piece<'s>> + Clone,
     ) -> Result<()> {
         let inside = pieces.clone().filter(move |&(_, span)| self.is_in_key(span));
         let outside = pieces.filter(move |&(_, span)| !self.is_in_key(span));
         let mut snapshot = room_for(inside.clone())?;
         // The CPU is about to use the spans, so the device must first be done with them.
-        peer.flush()?;
+        op.flush()?;
         match self.direction {
             Direction::Put { striped } => {
                 for ((_, span), copy) in share_out(&mut snapshot, inside.clone()) {
                     region(span)?.read(span.start, copy)?;
                 }
                 for ((offset, _), copy) in share_out(&mut snapshot, inside) {
-                    let view = peer.route(self.key, true)?;
-                    let (bytes, how) = (Side::Bytes(&*copy), peer.how(false));
-                    peer.write(self.key, view, offset, bytes, how, striped)?;
+                    let view = path::mapping(op, self.key, true)?;
+                    put::write(op, self.key, view, offset, Side::Bytes(&*copy), op.wr(), striped)?;
                 }
-                self.in_place(peer, outside)
+                self.in_place(op, outside)
             }
             Direction::Get => {
                 let copies = share_out(&mut snapshot, inside.clone());
                 let copies = copies.map(|((offset, _), copy)| (offset, Side::Bytes(copy)));
-                peer.read_each(self.key, copies, Route::Best)?;
-                self.in_place(peer, outside)?;
-                peer.flush()?;
+                get::read_each(op, self.key, copies, Route::Best)?;
+                self.in_place(op, outside)?;
+                op.flush()?;
                 share_out(&mut snapshot, inside)
                     .try_for_each(|((_, span), copy)| region(span)?.write(span.start, copy))
             }
@@ -189,16 +196,16 @@ impl Overlap<'_> {
     /// The ordinary transfer, for pieces that do not overlap.
     fn in_place<'s>(
         self,
-        peer: &mut Peer<'_>,
+        op: &mut Posting<'_>,
         mut pieces: impl Iterator<Item = Piece<'s>>,
     ) -> Result<()> {
         let Direction::Put { striped } = self.direction else {
             let pieces = pieces.map(|(offset, span)| (offset, Side::Span(span)));
-            return peer.read_each(self.key, pieces, Route::Best);
+            return get::read_each(op, self.key, pieces, Route::Best);
         };
         pieces.try_for_each(|(offset, span)| {
-            let view = peer.route(self.key, span.region.is_some())?;
-            peer.write(self.key, view, offset, Side::Span(span), peer.how(false), striped)
+            let view = path::mapping(op, self.key, span.region.is_some())?;
+            put::write(op, self.key, view, offset, Side::Span(span), op.wr(), striped)
         })
     }
 }
@@ -208,13 +215,12 @@ impl Overlap<'_> {
 /// repeated.
 #[cold]
 fn all_or_nothing(
-    peer: &mut Peer<'_>,
-    transfer: impl FnOnce(&mut Peer<'_>) -> Result<()>,
+    op: &mut Posting<'_>,
+    transfer: impl FnOnce(&mut Posting<'_>) -> Result<()>,
 ) -> Result<()> {
-    let index = peer.index;
-    peer.worker.want(index);
-    peer.worker.wait_for_room(index, |worker| Peer::settled(&worker.links[index]).transpose())?;
-    peer.patiently(transfer)
+    op.link.request_flush();
+    op.wait_for_room(|link| link.flush_result().transpose())?;
+    op.without_deadline(transfer)
 }
 
 fn region(span: Span<'_>) -> Result<&Region> {

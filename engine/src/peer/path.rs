@@ -5,12 +5,12 @@ use std::fmt;
 use bellpull_providers::error;
 
 use super::Peer;
+use super::data::Local;
 use crate::memory::Import;
+use crate::transport::{LaneIx, RailIx};
 use crate::verbs::{Access, Remote};
+use crate::worker::{Link, Posting};
 use crate::{Error, ErrorKind, Path, RemoteKey, Result, View};
-
-/// Transfers of this many bytes are striped.
-const STRIPED: usize = 256 << 10;
 
 /// The ways that a transfer may take.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -37,9 +37,7 @@ impl Peer<'_> {
     /// engine whose own path is `Rdma` maps nothing, so it has no other.
     pub fn set_path(&mut self, path: Path) -> Result<()> {
         self.fence()?;
-        let link = self.link_mut();
-        link.path = path;
-        link.set_gates();
+        self.link.set_path(path);
         Ok(())
     }
 
@@ -47,7 +45,7 @@ impl Peer<'_> {
     pub fn path(&self, key: &RemoteKey) -> PathReport {
         let key = &key.import;
         let (transfers, atomics, reason): (_, _, &dyn fmt::Display) =
-            match (&key.attachment, self.link().path) {
+            match (&key.attachment, self.link.path()) {
                 (_, Path::Rdma) => (Path::Rdma, Path::Rdma, &"it was asked for"),
                 (Err(why), Path::P2p) => (Path::P2p, Path::P2p, why),
                 (Err(why), _) => (Path::Rdma, Path::Rdma, why),
@@ -62,87 +60,100 @@ impl Peer<'_> {
             };
         PathReport { transfers, atomics, reason: reason.to_string() }
     }
+}
 
-    /// Whether the key is this peer's and mapped operations need no other check of the link.
-    #[inline(always)]
-    pub(super) fn is_direct(&self, key: &Import) -> bool {
-        self.link().direct_for == key.owner
-    }
+/// Checks that the peer is there and owns the key, and that the key allows this.
+#[inline]
+pub(super) fn check(
+    link: &Link,
+    key: &Import,
+    right: Access,
+    offset: usize,
+    len: usize,
+) -> Result<()> {
+    check_owner(link, key.owner)?;
+    key.check(right, offset, len)
+}
 
-    #[inline(always)]
-    pub(super) fn count_direct(&mut self, bytes: usize) {
-        let link = self.link_mut();
-        link.operations += 1;
-        link.direct_bytes += bytes as u64;
-    }
+/// As [`check`], for each piece at its offset.
+#[inline(always)]
+pub(super) fn check_pieces(
+    link: &Link,
+    key: &Import,
+    right: Access,
+    pieces: &[(usize, impl Local)],
+) -> Result<()> {
+    let ranges = || pieces.iter().map(|(offset, data)| (*offset, data.side().len()));
+    // Only the first piece needs the whole check, unless another is out of bounds.
+    let outside = ranges().find(|&(offset, len)| !key.covers(offset, len));
+    ranges()
+        .take(1)
+        .chain(outside)
+        .try_for_each(|(offset, len)| check(link, key, right, offset, len))
+}
 
-    /// Checks that the peer is there and owns the key, and that the key allows this.
-    pub(super) fn check(
-        &self,
-        key: &Import,
-        right: Access,
-        offset: usize,
-        len: usize,
-    ) -> Result<()> {
-        self.link().is_open()?;
-        if key.owner != self.link().incarnation {
-            return Err(self.foreign_key());
-        }
-        key.check(right, offset, len)
-    }
+#[inline]
+pub(super) fn check_owner(link: &Link, owner: u64) -> Result<()> {
+    link.is_ready()?;
+    if owner == link.incarnation() { Ok(()) } else { Err(foreign_key(link)) }
+}
 
-    pub(super) fn foreign_key(&self) -> Error {
-        error!(ForeignKey, "the key is not from {self}, or is from before it restarted")
-    }
+#[cold]
+fn foreign_key(link: &Link) -> Error {
+    error!(ForeignKey, "the key is not from {}, or is from before it restarted", link.name())
+}
 
-    /// The mapping to use, if any. `possible` is whether the operation could use one.
-    pub(super) fn route<'k>(
-        &mut self,
-        key: &'k Import,
-        possible: bool,
-    ) -> Result<Option<View<'k>>> {
-        match (&key.attachment, self.link().path) {
-            (Err(why), Path::P2p) => Err(Self::unmapped(why)),
-            (Ok(_), Path::P2p | Path::Auto) if possible => {
-                self.pass_fence().map(|()| Some(View(key)))
-            }
-            _ => Ok(None),
-        }
+/// The mapping to use, if any, once a fence has been passed. `possible` is whether the operation
+/// could use one.
+#[inline(always)]
+pub(super) fn mapping<'k>(
+    op: &mut Posting<'_>,
+    key: &'k Import,
+    possible: bool,
+) -> Result<Option<View<'k>>> {
+    match (&key.attachment, op.link.path()) {
+        (Err(why), Path::P2p) => Err(unmapped(why)),
+        (Ok(_), Path::P2p | Path::Auto) if possible => op.pass_fence().map(|()| Some(View(key))),
+        _ => Ok(None),
     }
+}
 
-    pub(super) fn unmapped(why: &Error) -> Error {
-        let error =
-            error!(Unreachable, "the path is forced to p2p, and the memory is not mapped: {why}");
-        if why.kind() == ErrorKind::Exhausted { error.with_kind(why.kind()) } else { error }
-    }
+#[cold]
+pub(super) fn unmapped(why: &Error) -> Error {
+    let error =
+        error!(Unreachable, "the path is forced to p2p, and the memory is not mapped: {why}");
+    if why.kind() == ErrorKind::Exhausted { error.with_kind(why.kind()) } else { error }
+}
 
-    /// Over how many lanes to spread `len` bytes.
-    pub(super) fn stripes(&mut self, len: usize) -> Result<usize> {
-        match self.link().lanes.len() {
-            lanes @ 2.. if len >= STRIPED => self.pass_fence().map(|()| lanes),
-            _ => Ok(1),
-        }
+/// Over how many lanes to spread `len` bytes. Only the primary lane keeps behind a fence by itself.
+#[inline(always)]
+pub(super) fn stripes(op: &mut Posting<'_>, len: usize) -> Result<usize> {
+    match op.link.rdma().stripes(len) {
+        1 => Ok(1),
+        stripes => op.pass_fence().map(|()| stripes),
     }
+}
 
-    /// The size of the requests into which to split `len` bytes of a span.
-    ///
-    /// Each completion shows that the peer is alive, so none is huge. A long transfer still fits
-    /// in a queue, so that starting one need not wait.
-    pub(super) fn request_size(&self, len: usize, stripes: usize) -> usize {
-        if len <= 4096 {
-            return self.link().max_request.min(4096);
-        }
-        let size = (len / 64).clamp(1 << 20, 16 << 20).min(len.div_ceil(stripes));
-        size.next_multiple_of(4096).min(self.link().max_request)
+/// The lane that can post one of the engine's `Buffer`s in place.
+pub(super) fn home_lane(op: &mut Posting<'_>) -> Result<LaneIx> {
+    match op.link.rdma().home() {
+        LaneIx::PRIMARY => Ok(LaneIx::PRIMARY),
+        lane => op.pass_fence().map(|()| lane),
     }
+}
 
-    /// The key's byte at `offset` as a lane names it, and the index of that lane's device here.
-    pub(super) fn aim(&self, key: &Import, lane: usize, offset: usize) -> Result<(Remote, usize)> {
-        self.link().is_open()?;
-        let lane = &self.link().lanes[lane];
-        let entry = key.key.entries.get(lane.remote_device).ok_or_else(|| self.foreign_key())?;
-        Ok((entry.at(offset as u64), lane.rail))
-    }
+/// The address and rkey of the key's byte at `offset` on a lane, and that lane's rail.
+#[inline(always)]
+pub(super) fn remote_addr(
+    link: &Link,
+    key: &Import,
+    lane: LaneIx,
+    offset: usize,
+) -> Result<(Remote, RailIx)> {
+    link.is_ready()?;
+    let lane = &link.rdma()[lane];
+    let entry = key.key.entries.get(lane.remote_device()).ok_or_else(|| foreign_key(link))?;
+    Ok((entry.at(offset as u64), lane.rail()))
 }
 
 impl fmt::Display for PathReport {

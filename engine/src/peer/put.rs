@@ -1,23 +1,25 @@
 //! Puts.
 
-use bellpull_providers::{error, racy};
+use bellpull_providers::racy;
 
 use super::data::{Local, Side};
 use super::layout::Runs;
 use super::op::Issue;
-use super::overlap::Direction;
-use super::path::Route;
+use super::overlap::{self, Direction};
+use super::path::{self, Route};
 use super::{Data, Layout, Op, OpKind, Peer};
 use crate::memory::Import;
-use crate::verbs::{self, Access, Buffer, Registration, Remote};
-use crate::worker::{Ended, Post, SlotId};
-use crate::{RemoteKey, Result, Span, View};
+use crate::transport::{LaneIx, Sender, Wr};
+use crate::verbs::{Access, Buffer, Remote, Request};
+use crate::worker::{Ended, LinkMut, Posting};
+use crate::{RemoteKey, Result, View};
 
-/// A longer put takes the general way, even if it then goes inline.
+/// A slice this short may go inline whatever the connection's `max_request`.
 const SHORT: usize = 64;
 
 impl Peer<'_> {
     /// Writes `data`, of any size, at `offset` in the key's range.
+    #[doc(alias("ucp_put_nbx", "rdma_write"))]
     #[inline(always)]
     pub fn put<'a, D: Data>(
         &'a mut self,
@@ -65,12 +67,15 @@ impl<D: Data> Issue for Put<'_, D> {
     const STORES: bool = true;
 
     #[inline(always)]
-    fn direct(&mut self, peer: &mut Peer<'_>) -> Option<Result<u64>> {
+    fn through_mapping(&mut self, link: &mut LinkMut<'_>) -> Option<Result<u64>> {
         let Side::Bytes(bytes) = self.data.side() else { return None };
-        if !(self.key.direct_writes.admits(self.offset, bytes.len()) && peer.is_direct(self.key)) {
+        if !(self.key.direct_writes.admits(self.offset, bytes.len())
+            && link.admits_mapping(self.key))
+        {
             return None;
         }
-        peer.count_direct(bytes.len());
+        link.count_operation();
+        link.count_mapped_bytes(bytes.len());
         let view = View(self.key);
         // SAFETY: the gate is open only for ranges that are mapped, and that no reference covers.
         unsafe { racy::write(view.at(self.offset), bytes) };
@@ -78,27 +83,17 @@ impl<D: Data> Issue for Put<'_, D> {
     }
 
     #[inline(always)]
-    fn posted(&self, peer: &mut Peer<'_>) -> bool {
-        let Side::Bytes(bytes) = self.data.side() else { return false };
-        // Some providers take its address, which would put the whole operation in memory.
-        let mut copy = [0; 8];
-        let bytes = match D::IS_VALUE {
-            true => {
-                copy[..D::UNIT].copy_from_slice(bytes);
-                &copy[..D::UNIT]
-            }
-            false => bytes,
-        };
-        let (key, deferred) = (self.key, peer.batched);
-        let (link, rails) = peer.link_and_rails();
-        bytes.len() <= SHORT
-            && link.posted_for == key.owner
-            && key.posted_writes.admits(self.offset, bytes.len())
-            && link.post_at_once(rails, bytes, key.first.at(self.offset as u64), deferred)
+    fn post_routine(self, link: &mut LinkMut<'_>, wr: Wr) -> Result<Option<Buffer>, Self> {
+        if !self.is_admitted(link) {
+            return Err(self);
+        }
+        let Some(mut sender) = link.sender() else { return Err(self) };
+        self.post_on(&mut sender, wr, 0)
     }
 
-    fn issue(self, peer: &mut Peer<'_>, slot: Option<SlotId>) -> Ended {
-        self.issue_over(peer, slot, true)
+    #[inline(always)]
+    fn issue(self, op: &mut Posting<'_>) -> Ended {
+        self.issue_over(op, true)
     }
 
     #[inline(always)]
@@ -108,29 +103,247 @@ impl<D: Data> Issue for Put<'_, D> {
 }
 
 impl<D: Data> Put<'_, D> {
-    /// Without `striped`, it keeps to the first lane.
-    pub fn issue_over(self, peer: &mut Peer<'_>, slot: Option<SlotId>, striped: bool) -> Ended {
+    /// Whether the gates of the key and the link let it go by RDMA with no other check.
+    #[inline(always)]
+    pub fn is_admitted(&self, link: &LinkMut<'_>) -> bool {
+        self.key.posted_writes.admits(self.offset, self.data.side().len())
+            && link.admits_rdma(self.key, self.key.is_mapped)
+    }
+
+    /// Posts a put that [is admitted](Self::is_admitted) as one routine WR, if `followers` more will
+    /// be routine too.
+    #[inline(always)]
+    pub fn post_on(
+        self,
+        sender: &mut Sender<'_>,
+        wr: Wr,
+        followers: u8,
+    ) -> Result<Option<Buffer>, Self> {
         let Self { key, offset, data } = self;
-        let (side, how) = (data.side(), peer.how(slot.is_some()));
-        let view = peer
-            .check(key, Access::WRITE, offset, side.len())
-            .and_then(|()| peer.route(key, side.is_reachable()));
-        let in_place = matches!(view, Ok(None))
-            && peer.link().leads_from_first_device()
-            && (peer.link().inline + 1..=peer.link().max_request).contains(&side.len());
-        let copy = |peer: &mut Peer<'_>, side: Side<'_, &[u8]>| {
-            let view = view?;
-            Direction::Put { striped }
-                .transfer_if_overlapping(peer, key, offset, side.span())
-                .unwrap_or_else(|| peer.write(key, view, offset, side, how, striped))
-                .map(|()| 0)
+        // Some providers take the address of inline data, which would put the whole operation in
+        // memory. So a value goes as a copy.
+        let mut copy = [0; 8];
+        let side = match data.side() {
+            Side::Bytes(bytes) if D::IS_VALUE => {
+                copy[..D::UNIT].copy_from_slice(bytes);
+                Side::Bytes(&copy[..D::UNIT])
+            }
+            side => side,
         };
+        if write_routine(sender, key, offset, side, Wr { slot: None, ..wr }, followers) {
+            return Ok(data.into_buffer().ok());
+        }
+        let lent = data.lend(|buffer| {
+            let wr = Wr { bytes: buffer.len(), holds_buffer: true, ..wr };
+            let is_whole = sender.takes_whole(wr.bytes) && wr.bytes > sender.max_inline();
+            let Some(flags) = sender.routine(wr, followers).filter(|_| is_whole) else {
+                return Some(buffer);
+            };
+            sender
+                .post(wr, flags, Request::write(buffer, key.first.at(offset as u64)))
+                .err()?
+                .buffer
+        });
+        lent.map(|()| None).map_err(|data| Self { key, offset, data })
+    }
+
+    /// The general case. Unless it is `striped`, it keeps to the primary lane.
+    #[inline(always)]
+    pub fn issue_over(self, op: &mut Posting<'_>, striped: bool) -> Ended {
+        let Self { key, offset, data } = self;
         match data.into_buffer() {
-            Ok(buffer) if in_place => peer.write_buffer(key, offset, buffer, Post { slot, ..how }),
-            Ok(buffer) => Ended { result: copy(peer, buffer.side()), buffer: Some(buffer) },
-            Err(data) => copy(peer, data.side()).into(),
+            Ok(buffer) => put_buffer(op, key, offset, buffer, striped),
+            Err(data) => put(op, key, offset, data.side(), striped).into(),
         }
     }
+}
+
+/// Posts one piece as a routine write, inline or from a span, and tells whether it could. The gates
+/// must have admitted it.
+#[inline(always)]
+fn write_routine(
+    sender: &mut Sender<'_>,
+    key: &Import,
+    offset: usize,
+    side: Side<'_, &[u8]>,
+    wr: Wr,
+    followers: u8,
+) -> bool {
+    let (wr, to) = (Wr { bytes: side.len(), ..wr }, key.first.at(offset as u64));
+    let Some(flags) = sender.routine(wr, followers) else { return false };
+    match side {
+        // The queue pair refuses a slice that is too long to go inline.
+        Side::Bytes(bytes) => {
+            ((1..=SHORT).contains(&bytes.len()) || sender.takes_whole(bytes.len()))
+                && sender.post(wr, flags, Request::write(bytes, to)).is_ok()
+        }
+        Side::Span(span) => {
+            sender.takes_whole(span.len)
+                && !overlap::is_possible(key, offset, span)
+                && span
+                    .source(sender.lane().rail())
+                    .is_ok_and(|source| sender.post(wr, flags, Request::write(source, to)).is_ok())
+        }
+    }
+}
+
+fn put(
+    op: &mut Posting<'_>,
+    key: &Import,
+    offset: usize,
+    side: Side<'_, &[u8]>,
+    striped: bool,
+) -> Result<()> {
+    path::check(&op.link, key, Access::WRITE, offset, side.len())?;
+    let view = path::mapping(op, key, side.is_reachable())?;
+    let wr = Wr { awaited: op.slot().is_some(), ..op.wr() };
+    Direction::Put { striped }
+        .transfer_if_overlapping(op, key, offset, side.span())
+        .unwrap_or_else(|| write(op, key, view, offset, side, wr, striped))
+}
+
+/// Posts a buffer in place if one WR can carry it, and otherwise copies it like a slice.
+fn put_buffer(
+    op: &mut Posting<'_>,
+    key: &Import,
+    offset: usize,
+    buffer: Buffer,
+    striped: bool,
+) -> Ended {
+    let mut find_target = || {
+        path::check(&op.link, key, Access::WRITE, offset, buffer.len())?;
+        let is_mapped = path::mapping(op, key, true)?.is_some();
+        let rdma = op.link.rdma();
+        let is_one_wr = (rdma.max_inline() + 1..=rdma.max_request()).contains(&buffer.len());
+        if is_mapped || !is_one_wr || !striped && rdma.home() != LaneIx::PRIMARY {
+            return Ok(None);
+        }
+        let lane = path::home_lane(op)?;
+        target(op, key, lane, offset).map(|(to, _)| Some((lane, to)))
+    };
+    let result = match find_target() {
+        Ok(Some((lane, to))) => {
+            let wr = Wr { awaited: op.slot().is_some(), slot: op.slot(), ..op.wr() };
+            return match op.post_buffer(lane, wr, buffer, |buffer| Request::write(buffer, to)) {
+                Ok(()) => follow_write(op, key, lane, to).into(),
+                Err((error, buffer)) => Ended { result: Err(error), buffer },
+            };
+        }
+        Ok(None) => put(op, key, offset, buffer.side(), striped),
+        Err(error) => Err(error),
+    };
+    Ended { result: result.map(|()| 0), buffer: Some(buffer) }
+}
+
+/// Writes one piece that has been checked: through `view` if there is one, and otherwise by as many
+/// WRs as it takes.
+#[inline(never)]
+pub(super) fn write(
+    op: &mut Posting<'_>,
+    key: &Import,
+    view: Option<View<'_>>,
+    offset: usize,
+    side: Side<'_, &[u8]>,
+    wr: Wr,
+    striped: bool,
+) -> Result<()> {
+    if let Some(view) = view {
+        op.on_copy(side.len());
+        return match side {
+            Side::Bytes(bytes) => view.write(offset, bytes),
+            Side::Span(span) => view.copy(offset, span, Access::WRITE),
+        };
+    }
+    let stripes = if striped { path::stripes(op, side.len())? } else { 1 };
+    let size = op.link.rdma().request_size(side.len(), stripes);
+    let (mut done, mut count) = (0, 0);
+    while done < side.len() {
+        let lane = LaneIx::stripe(count, stripes);
+        let (to, rail) = target(op, key, lane, offset + done)?;
+        let mut len = size.min(side.len() - done);
+        let wr = Wr { bytes: len, awaited: wr.awaited, deferred: wr.deferred, ..Wr::default() };
+        match side {
+            Side::Span(span) => {
+                op.post(lane, wr, Request::write(span.part(done, len).source(rail)?, to))?
+            }
+            Side::Bytes(bytes) if len <= op.link.rdma().max_inline() => {
+                op.post(lane, wr, Request::write(&bytes[done..done + len], to))?;
+            }
+            Side::Bytes(bytes) => {
+                let mut buffer = op.bounce(lane, len)?;
+                len = buffer.len();
+                buffer.copy_from_slice(&bytes[done..done + len]);
+                op.post_buffer(lane, Wr { bounced: true, ..wr }, buffer, |it| {
+                    Request::write(it, to)
+                })
+                .map_err(|(error, _)| error)?;
+            }
+        }
+        follow_write(op, key, lane, to)?;
+        (done, count) = (done + len, count + 1);
+    }
+    Ok(())
+}
+
+/// As [`path::remote_addr`]. A write with relaxed ordering can overtake those before it, even in the
+/// same queue, so it first waits out a fence.
+#[inline(always)]
+fn target(
+    op: &mut Posting<'_>,
+    key: &Import,
+    lane: LaneIx,
+    offset: usize,
+) -> Result<(Remote, crate::transport::RailIx)> {
+    if key.is_relaxed {
+        op.pass_fence()?;
+    }
+    path::remote_addr(&op.link, key, lane, offset)
+}
+
+#[inline(always)]
+fn follow_write(op: &mut Posting<'_>, key: &Import, lane: LaneIx, to: Remote) -> Result<()> {
+    if key.is_relaxed { follow_relaxed_write(op, key, lane, to) } else { Ok(()) }
+}
+
+#[inline(never)]
+fn follow_relaxed_write(
+    op: &mut Posting<'_>,
+    key: &Import,
+    lane: LaneIx,
+    to: Remote,
+) -> Result<()> {
+    if key.key.device_memory {
+        // A read of the host's memory does not flush writes to another PCIe device.
+        op.fetch_word(lane, op.wr(), 1, |sink| Request::read(sink, to))?;
+    }
+    op.on_relaxed_write(lane);
+    Ok(())
+}
+
+/// Writes pieces that have been checked and overlap nothing, with one doorbell.
+#[inline(always)]
+pub(super) fn write_each<'d>(
+    op: &mut Posting<'_>,
+    key: &Import,
+    mut pieces: impl Iterator<Item = (usize, Side<'d, &'d [u8]>)>,
+    route: Route,
+) -> Result<()> {
+    op.batch(|op| {
+        let wr = Wr { deferred: true, ..Wr::default() };
+        loop {
+            let could_map = route == Route::Best && key.is_mapped;
+            let is_admitted = !key.is_relaxed && op.link.admits_rdma(key, could_map);
+            let Some((offset, side)) =
+                op.post_while_routine(is_admitted, &mut pieces, |sender, (offset, side)| {
+                    write_routine(sender, key, *offset, *side, wr, 0)
+                })
+            else {
+                return Ok(());
+            };
+            let view = path::mapping(op, key, route == Route::Best && side.is_reachable())?;
+            write(op, key, view, offset, side, wr, true)?;
+        }
+    })
 }
 
 struct Strided<'a, D> {
@@ -144,14 +357,14 @@ impl<D: Data> OpKind for Strided<'_, D> {
 }
 
 impl<D: Data> Issue for Strided<'_, D> {
-    fn issue(self, peer: &mut Peer<'_>, slot: Option<SlotId>) -> Ended {
+    #[inline(never)]
+    fn issue(self, op: &mut Posting<'_>) -> Ended {
         let Put { key, offset, data } = self.put;
         let side = data.side();
         let result = Runs::new(self.remote, self.local, D::UNIT, side.len()).and_then(|runs| {
-            peer.check(key, Access::WRITE, offset, runs.extent)?;
+            path::check(&op.link, key, Access::WRITE, offset, runs.extent)?;
             let put = Direction::Put { striped: true };
-            if let Some(result) = put.transfer_if_runs_overlap(peer, key, offset, side.span(), runs)
-            {
+            if let Some(result) = put.transfer_if_runs_overlap(op, key, offset, side.span(), runs) {
                 return result;
             }
             let pieces = runs.map(|run| {
@@ -162,7 +375,7 @@ impl<D: Data> Issue for Strided<'_, D> {
                 };
                 (offset + run.remote * D::UNIT, part)
             });
-            peer.write_each(key, pieces, Route::Best, slot)
+            write_each(op, key, pieces, Route::Best)
         });
         Ended { result: result.map(|()| 0), buffer: data.into_buffer().ok() }
     }
@@ -182,138 +395,16 @@ impl<D: Data> OpKind for Vectored<'_, D> {
 }
 
 impl<D: Data> Issue for Vectored<'_, D> {
-    fn issue(self, peer: &mut Peer<'_>, slot: Option<SlotId>) -> Ended {
-        let pieces = || self.pieces.iter().map(|(offset, data)| (*offset, data.side()));
-        let check = |(offset, side): (usize, Side<'_, &[u8]>)| {
-            peer.check(self.key, Access::WRITE, offset, side.len())
-        };
-        pieces()
-            .try_for_each(check)
+    #[inline(never)]
+    fn issue(self, op: &mut Posting<'_>) -> Ended {
+        let Self { key, pieces } = self;
+        path::check_pieces(&op.link, key, Access::WRITE, pieces)
             .and_then(|()| {
+                let sides = pieces.iter().map(|(offset, data)| (*offset, data.side()));
                 Direction::Put { striped: true }
-                    .transfer_if_pieces_overlap(peer, self.key, self.pieces)
-                    .unwrap_or_else(|| peer.write_each(self.key, pieces(), Route::Best, slot))
+                    .transfer_if_pieces_overlap(op, key, pieces)
+                    .unwrap_or_else(|| write_each(op, key, sides, Route::Best))
             })
             .into()
-    }
-}
-
-impl Peer<'_> {
-    /// Writes pieces that have been checked, with one doorbell.
-    pub(super) fn write_each<'d>(
-        &mut self,
-        key: &Import,
-        mut pieces: impl Iterator<Item = (usize, Side<'d, &'d [u8]>)>,
-        route: Route,
-        slot: Option<SlotId>,
-    ) -> Result<()> {
-        let result = self.batch(|peer| {
-            pieces.try_for_each(|(offset, side)| {
-                let view = peer.route(key, route == Route::Best && side.is_reachable())?;
-                peer.write(key, view, offset, side, peer.how(false), true)
-            })
-        });
-        if slot.is_some() {
-            self.worker.want(self.index);
-        }
-        result
-    }
-
-    /// Writes one piece that has been checked.
-    pub(super) fn write(
-        &mut self,
-        key: &Import,
-        view: Option<View<'_>>,
-        offset: usize,
-        side: Side<'_, &[u8]>,
-        how: Post,
-        striped: bool,
-    ) -> Result<()> {
-        if let Some(view) = view {
-            self.link_mut().direct_bytes += side.len() as u64;
-            return match side {
-                Side::Bytes(bytes) => view.write(offset, bytes),
-                Side::Span(span) => view.copy(offset, span, Access::WRITE),
-            };
-        }
-        let stripes = if striped { self.stripes(side.len())? } else { 1 };
-        let (index, size) = (self.index, self.request_size(side.len(), stripes));
-        let (mut done, mut lanes) = (0, (0..stripes).cycle());
-        while let Some(lane) = lanes.next().filter(|_| done < side.len()) {
-            let (to, rail) = self.aim_write(key, lane, offset + done)?;
-            let len = size.min(side.len() - done);
-            let mut how = Post { lane, bytes: len, ..how };
-            match side {
-                Side::Span(span) => {
-                    let source = span
-                        .registration(rail)?
-                        .source(span.start + done..span.start + done + len)?;
-                    self.worker.submit(index, how, verbs::Request::write(source, to))?;
-                }
-                Side::Bytes(bytes) if len <= self.link().inline => {
-                    self.worker.submit(
-                        index,
-                        how,
-                        verbs::Request::write(&bytes[done..done + len], to),
-                    )?;
-                }
-                Side::Bytes(bytes) => {
-                    let mut buffer = match self.worker.try_bounce(index, lane, len)? {
-                        Some(buffer) => buffer,
-                        None => self
-                            .worker
-                            .wait_for_room(index, |worker| worker.try_bounce(index, lane, len))?,
-                    };
-                    (how.bytes, how.bounced) = (buffer.len(), true);
-                    buffer.copy_from_slice(&bytes[done..done + how.bytes]);
-                    let request = |buffer| verbs::Request::write(buffer, to);
-                    self.worker.lend(index, how, buffer, request).map_err(|(error, _)| error)?;
-                }
-            }
-            self.follow_write(key, how, to)?;
-            done += how.bytes;
-        }
-        Ok(())
-    }
-
-    fn write_buffer(&mut self, key: &Import, offset: usize, buffer: Buffer, how: Post) -> Ended {
-        let to = match self.aim_write(key, 0, offset) {
-            Ok((to, _)) => to,
-            Err(error) => return Ended { result: Err(error), buffer: Some(buffer) },
-        };
-        match self.worker.lend(self.index, how, buffer, |buffer| verbs::Request::write(buffer, to))
-        {
-            Ok(()) => self.follow_write(key, how, to).into(),
-            Err((error, buffer)) => Ended { result: Err(error), buffer },
-        }
-    }
-
-    /// A write with relaxed ordering can overtake those before it, even in the same queue.
-    fn aim_write(&mut self, key: &Import, lane: usize, offset: usize) -> Result<(Remote, usize)> {
-        if key.is_loose() {
-            self.pass_fence()?;
-        }
-        self.aim(key, lane, offset)
-    }
-
-    fn follow_write(&mut self, key: &Import, how: Post, to: Remote) -> Result<()> {
-        if key.key.device_memory {
-            // A read of the host's memory does not flush writes to another PCIe device.
-            let how = Post { lane: how.lane, deferred: how.deferred, ..Post::default() };
-            self.worker.fetch(self.index, how, 1, |sink| verbs::Request::read(sink, to))?;
-        }
-        let link = self.link_mut();
-        if key.is_loose() && how.lane == 0 {
-            link.relaxed = link.lanes[0].posted;
-        }
-        Ok(())
-    }
-}
-
-impl<'a> Span<'a> {
-    pub(super) fn registration(&self, device: usize) -> Result<&'a Registration> {
-        self.registrations
-            .get(device)
-            .ok_or_else(|| error!(InvalidInput, "the memory is another engine's"))
     }
 }

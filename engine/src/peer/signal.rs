@@ -2,14 +2,15 @@
 
 use std::sync::atomic::{Ordering, fence};
 
-use super::atomic::Native;
+use super::atomic::{self, Native};
 use super::data::Side;
 use super::op::Issue;
-use super::put::Put;
-use super::{Data, Op, OpKind, Peer};
+use super::put::{self, Put};
+use super::{Data, Op, OpKind, Peer, path};
 use crate::memory::Import;
-use crate::verbs::{Access, Buffer};
-use crate::worker::{Ended, Guard, SlotId};
+use crate::transport::{Guard, LaneIx, Sender, Wr};
+use crate::verbs::{Access, Buffer, Refused, Request};
+use crate::worker::{Ended, LinkMut, Posting};
 use crate::{RemoteKey, Result};
 
 /// A change to an aligned 64-bit word of a peer's, for
@@ -24,106 +25,112 @@ pub struct Signal<'a> {
 
 impl<'a> Signal<'a> {
     /// Writes `value`. It works on every device, and its key needs [`Access::WRITE`].
+    #[inline]
     pub fn set(key: &'a RemoteKey, offset: usize, value: u64) -> Self {
         Self { key, offset, value, adds: false }
     }
 
     /// Adds `value`, so that many peers can share a word. Its key needs [`Access::ATOMIC`].
+    #[inline]
     pub fn add(key: &'a RemoteKey, offset: usize, value: u64) -> Self {
         Self { key, offset, value, adds: true }
     }
 
-    fn check(&self, peer: &Peer<'_>) -> Result<()> {
+    /// Whether the gates of its key and the link let it go by RDMA with no other check.
+    #[inline(always)]
+    fn is_admitted(&self, link: &LinkMut<'_>) -> bool {
+        let key: &Import = &self.key.import;
+        let is_allowed = match self.adds {
+            true => key.posted_atomics.admits(self.offset, 8) && !key.is_relaxed,
+            false => key.posted_writes.admits(self.offset, 8),
+        };
+        is_allowed
+            && key.first.at(self.offset as u64).address.is_multiple_of(8)
+            && link.admits_rdma(key, key.is_mapped)
+            && !link.is_loopback()
+    }
+
+    /// Posts it as a routine write, which may not pass the writes before it.
+    #[inline(always)]
+    fn write_routine(&self, sender: &mut Sender<'_>, wr: Wr) -> Result<(), Refused> {
+        let (value, to) = (self.value.to_le_bytes(), self.key.import.first.at(self.offset as u64));
+        sender.post_ordered(Wr { bytes: 8, slot: None, ..wr }, Request::write(&value, to))
+    }
+
+    fn check(&self, link: &LinkMut<'_>) -> Result<()> {
         let key = &self.key.import;
         if self.adds {
-            return peer.check_atomic(key, Access::ATOMIC, self.offset, 8, 8);
+            return atomic::check(link, key, Access::ATOMIC, self.offset, 8, 8);
         }
-        peer.check(key, Access::WRITE, self.offset, 8)?;
+        path::check_owner(link, key.owner)?;
         key.check_aligned(Access::WRITE, self.offset, 8, 8)
     }
 
-    /// Waits for all that could hold the signal up, before any of the operation is posted. Under
-    /// a deadline that includes room for the data, a read that pushes them, the signal and a wake.
-    fn prepare(&self, peer: &mut Peer<'_>) -> Result<()> {
-        let index = peer.index;
-        if peer.worker.is_loopback(index) {
+    /// Waits for all that could hold the signal up, before any of the operation is posted. Under a
+    /// deadline that includes room for the data, a flush read, the signal and a wake.
+    fn prepare(&self, op: &mut Posting<'_>) -> Result<()> {
+        if op.link.is_loopback() {
             // Its signal is flushed, whatever the deadline.
-            peer.worker.await_turn(index, &self.key.import)?;
+            op.await_turn(&self.key.import)?;
         } else if self.adds {
-            peer.worker.await_turn_or_hold(index, &self.key.import)?;
+            op.await_turn_or_hold(&self.key.import)?;
         }
-        if peer.worker.deadline.is_none() {
+        if !op.has_deadline() {
             return Ok(());
         }
-        peer.worker.wait_for_room(index, |worker| {
-            let link = &worker.links[index];
-            let fits = link.is_open()? && {
-                let lane = &link.lanes[0];
-                lane.has_room_for(4 + u64::from(lane.guard(true) == Guard::FlushFirst))
+        op.wait_for_room(|link| {
+            let fits = link.is_ready()? && {
+                let window = link.rdma()[LaneIx::PRIMARY].window();
+                window.has_room_for(4 + u64::from(window.guard(Wr::default()) == Guard::FlushFirst))
             };
             if !fits {
-                worker.want(index);
+                link.request_flush();
             }
             Ok(fits.then_some(()))
         })
     }
 
-    /// Sends it behind the present operation, which is on the first lane if it is anywhere. With
-    /// `loose`, the target may place that out of order.
-    fn send(&self, peer: &mut Peer<'_>, loose: bool, awaited: bool) -> Result<()> {
-        let (key, index): (&Import, _) = (&self.key.import, peer.index);
-        let mut behind_rdma = peer.link().touched != 0;
-        if behind_rdma && self.adds && peer.require_device_atomics().is_err() {
+    /// Sends it behind the rest of the operation, which is on the primary lane if it is anywhere.
+    /// With `is_relaxed`, the target may place that data out of order.
+    fn send(&self, op: &mut Posting<'_>, is_relaxed: bool) -> Result<()> {
+        let key: &Import = &self.key.import;
+        let mut is_behind_rdma = op.has_posted();
+        if is_behind_rdma && self.adds && atomic::require_device_atomics(&op.link).is_err() {
             // Only the CPU can add, so the data must land first.
-            peer.patiently(|peer| peer.flush())?;
-            behind_rdma = false;
+            op.without_deadline(Posting::flush)?;
+            is_behind_rdma = false;
         }
         fence(Ordering::Release);
-        let cpu_may_add = || key.key.cpu_atomics && !peer.worker.atomics.has_any_through(key.id());
-        let by_cpu = !behind_rdma && (!self.adds || cpu_may_add());
-        match peer.route(key, by_cpu)? {
-            Some(view) => {
-                match self.adds {
-                    true => view.fetch_add(self.offset, self.value).map(drop)?,
-                    false => view.store(self.offset, self.value)?,
-                }
-                peer.link_mut().direct_bytes += 8;
+        let by_cpu = !is_behind_rdma
+            && (!self.adds || key.has_cpu_atomics && !op.has_atomics_in_flight(key));
+        if let Some(view) = path::mapping(op, key, by_cpu)? {
+            match self.adds {
+                true => view.fetch_add(self.offset, self.value).map(drop)?,
+                false => view.store(self.offset, self.value)?,
             }
-            None => {
-                if behind_rdma && (loose || key.is_loose()) {
-                    // A read forces the data into place, and a fence holds the signal until then.
-                    peer.worker.admit(index, 0)?;
-                    peer.worker.post_flush_read(index, peer.how(true))?;
-                    peer.worker.admit(index, 0)?;
-                    peer.link_mut().lanes[0].fence_next = true;
-                } else if let (false, Some(lane)) = (self.adds, peer.link_mut().lanes.first_mut()) {
-                    // An atomic keeps its turn, but a write could pass the data.
-                    lane.hold_writes();
-                }
-                match self.adds {
-                    true => peer.post_atomic(
-                        key,
-                        key.first.at(self.offset as u64),
-                        Native::Add(self.value),
-                        None,
-                    )?,
-                    false => {
-                        let value = Side::Bytes(&self.value.to_le_bytes()[..]);
-                        peer.write(key, None, self.offset, value, peer.how(awaited), false)?;
-                    }
-                }
+            op.on_copy(8);
+        } else {
+            if is_behind_rdma && (is_relaxed || key.is_relaxed) {
+                // A read forces the data into place, and a fence holds the signal until then.
+                op.flush_and_fence(LaneIx::PRIMARY)?;
+            } else if !self.adds {
+                // An atomic keeps its turn, but a write could pass the data.
+                op.fence_writes();
+            }
+            if self.adds {
+                Native::Add(self.value).post(op, key, key.first.at(self.offset as u64), None)?;
+            } else {
+                let wr = Wr { awaited: op.slot().is_some(), ..op.wr() };
+                let value = Side::Bytes(&self.value.to_le_bytes()[..]);
+                put::write(op, key, None, self.offset, value, wr, false)?;
             }
         }
-        if peer.worker.is_loopback(index) {
+        if op.link.is_loopback() {
             // Nobody else would drive this worker to pass a wake on.
-            peer.patiently(|peer| peer.flush())?;
-            peer.worker.wake_sleepers();
-            return Ok(());
-        }
-        peer.patiently(|peer| peer.worker.wake(index))?;
-        // A software device would hold these back, in the hope of a fuller batch.
-        if peer.link().active.is_some() && !peer.batched {
-            peer.worker.progress();
+            op.without_deadline(Posting::flush)?;
+            op.link.worker().wake_sleepers();
+        } else {
+            op.link.after_signal(op.is_batched());
         }
         Ok(())
     }
@@ -148,6 +155,8 @@ impl Peer<'_> {
     /// assert_eq!(memory.load(8)?, 42);
     /// # Ok::<(), bellpull::Error>(())
     /// ```
+    #[doc(alias = "shmem_put_signal")]
+    #[inline(always)]
     pub fn put_with_signal<'a, D: Data>(
         &'a mut self,
         key: &'a RemoteKey,
@@ -173,11 +182,11 @@ impl OpKind for Signal<'_> {
 }
 
 impl Issue for Signal<'_> {
-    fn issue(self, peer: &mut Peer<'_>, slot: Option<SlotId>) -> Ended {
-        self.check(peer)
-            .and_then(|()| peer.fence())
-            .and_then(|()| self.prepare(peer))
-            .and_then(|()| self.send(peer, false, slot.is_some()))
+    fn issue(self, op: &mut Posting<'_>) -> Ended {
+        self.check(&op.link)
+            .and_then(|()| op.fence())
+            .and_then(|()| self.prepare(op))
+            .and_then(|()| self.send(op, false))
             .into()
     }
 }
@@ -192,22 +201,70 @@ impl<D: Data> OpKind for PutWithSignal<'_, D> {
 }
 
 impl<D: Data> Issue for PutWithSignal<'_, D> {
-    fn issue(self, peer: &mut Peer<'_>, slot: Option<SlotId>) -> Ended {
+    const SIGNALS: bool = true;
+
+    #[inline(always)]
+    fn post_routine(self, link: &mut LinkMut<'_>, wr: Wr) -> Result<Option<Buffer>, Self> {
+        if !(self.put.is_admitted(link) && self.signal.is_admitted(link)) {
+            return Err(self);
+        }
+        let (signal, key) = (self.signal, &*self.signal.key.import);
+        // Once the data are posted, nothing may keep the signal from following. A queue pair that has
+        // taken an atomic through this key takes another.
+        let (mut sender, latest) = match signal.adds {
+            true => match link.atomic_sender(key) {
+                Some((sender, latest)) => (sender, Some(latest)),
+                None => return Err(self),
+            },
+            false => match link.sender().filter(|sender| sender.max_inline() >= 8) {
+                Some(sender) => (sender, None),
+                None => return Err(self),
+            },
+        };
+        if !signal.adds && sender.lane().window().needs_own_cqe(wr) {
+            return Err(self);
+        }
+        // The followers are the signal, and the flush read that it may need.
+        let data = Wr { awaited: false, ..wr };
+        let copied = self.put.post_on(&mut sender, data, 2).map_err(|put| Self { put, signal })?;
+        let is_posted = match latest {
+            Some(latest) => {
+                let word = key.first.at(signal.offset as u64);
+                Native::Add(signal.value).post_routine(
+                    &mut sender,
+                    latest,
+                    word,
+                    Wr { slot: None, ..wr },
+                )
+            }
+            None => signal.write_routine(&mut sender, wr).is_ok(),
+        };
+        if !is_posted {
+            sender.abort();
+        }
+        Ok(copied)
+    }
+
+    #[inline(never)]
+    fn issue(self, op: &mut Posting<'_>) -> Ended {
         let Self { put, signal } = self;
-        let routed = signal.check(peer).and_then(|()| peer.route(&signal.key.import, false));
-        if let Err(error) = routed.and_then(|_| signal.prepare(peer)) {
+        let prepared = (signal.check(&op.link))
+            .and_then(|()| path::mapping(op, &signal.key.import, false))
+            .and_then(|_| signal.prepare(op));
+        if let Err(error) = prepared {
             return Ended { result: Err(error), buffer: put.into_buffer() };
         }
-        let loose = put.key.is_loose();
-        let mut ended = put.issue_over(peer, slot, false);
+        let is_relaxed = put.key.is_relaxed;
+        let mut ended = put.issue_over(op, false);
         if ended.result.is_ok()
-            && let Err(error) = signal.send(peer, loose, slot.is_some())
+            && let Err(error) = signal.send(op, is_relaxed)
         {
             ended.result = Err(error.uncertain());
         }
         ended
     }
 
+    #[inline(always)]
     fn into_buffer(self) -> Option<Buffer> {
         self.put.into_buffer()
     }

@@ -1,11 +1,12 @@
 //! What goes over a peer's control connection: keys by name, and small messages.
 
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
 use bellpull_providers::{error, world};
 
-use super::Peer;
+use super::{Peer, path};
 use crate::control::{Channel, Directory};
 use crate::memory::Import;
 pub(crate) use crate::session::Answer;
@@ -20,6 +21,7 @@ impl Peer<'_> {
     ///
     /// It asks the peer whether the key still stands, which takes a TCP round trip. So unpack a key
     /// once, and keep it.
+    #[doc(alias = "ucp_ep_rkey_unpack")]
     pub fn unpack(&mut self, packed: &[u8]) -> Result<RemoteKey> {
         let (import, question) = self.begin_unpack(packed)?;
         let answer = question.map(|question| self.ask(question)).transpose()?;
@@ -32,18 +34,15 @@ impl Peer<'_> {
         packed: &[u8],
     ) -> Result<(Arc<Import>, Option<Question>)> {
         let key = Key::from_bytes(packed)?;
-        self.link().is_open()?;
-        if key.owner != self.link().incarnation {
-            return Err(self.foreign_key());
-        }
+        path::check_owner(&self.link, key.owner)?;
         let grant = key.grant;
         // Entered before the question, so that a revocation just behind the answer finds it.
-        let import = match self.worker.engine.shared.imports.find(key.owner, grant) {
+        let import = match self.link.engine().shared.imports.find(key.owner, grant) {
             Some(import) => import,
             None => self.import(key)?,
         };
         let question = Question::Unsent(Query::Check(grant));
-        Ok((import, self.link().channel.is_some().then_some(question)))
+        Ok((import, self.link.channel().is_some().then_some(question)))
     }
 
     pub(crate) fn end_unpack(
@@ -51,7 +50,7 @@ impl Peer<'_> {
         import: Arc<Import>,
         answer: Option<Answer>,
     ) -> Result<RemoteKey> {
-        let (engine, grant) = (&self.worker.engine, import.key.grant);
+        let (engine, grant) = (self.link.engine(), import.key.grant);
         let stands = match answer {
             Some(answer) => answer.is_some(),
             None => {
@@ -63,21 +62,21 @@ impl Peer<'_> {
             import.revoke();
             return Err(Import::revoked());
         }
-        import.subscriptions.add(&import, self.link().channel.as_deref());
-        if let (Err(why), Path::P2p) = (&import.attachment, self.link().path) {
-            return Err(Self::unmapped(why));
+        import.subscriptions.add(&import, self.link.channel().map(Arc::as_ref));
+        if let (Err(why), Path::P2p) = (&import.attachment, self.link.path()) {
+            return Err(path::unmapped(why));
         }
         Ok(RemoteKey::new(engine, import))
     }
 
     fn import(&self, key: Key) -> Result<Arc<Import>> {
-        let shared = &self.worker.engine.shared;
+        let shared = &self.link.engine().shared;
         let attachment = if shared.path == Path::Rdma {
             Err(error!(Unsupported, "the engine's path is rdma"))
         } else if !key.shared {
             Err(error!(Unsupported, "its owner does not share the memory"))
         } else {
-            let timeout = self.worker.patience().saturating_duration_since(world::now());
+            let timeout = self.link.reply_deadline().saturating_duration_since(world::now());
             Attachment::request(&shared.lease_client, &key, timeout).inspect_err(
                 |why| crate::log!(INFO, peer = %self, %why, "cannot map shared memory"),
             )
@@ -109,47 +108,41 @@ impl Peer<'_> {
     ///
     /// Messages travel by TCP, in order. They are not ordered with operations, so flush first.
     pub fn send_message(&mut self, message: &[u8]) -> Result<()> {
-        let sent = |link: &Link, engine: &crate::Engine| Self::try_send(link, engine, message);
-        let engine = self.worker.engine.clone();
-        self.block(Some(self.worker.patience()), |link| sent(link, &engine)).unwrap_or_else(|| {
+        let deadline = Some(self.link.reply_deadline());
+        self.link.drive(deadline, |link| try_send(link, message)).unwrap_or_else(|| {
             Err(error!(QueueFull, "{self} had still not taken its messages at the deadline"))
         })
     }
 
-    /// `None` if it must be tried again.
-    pub(crate) fn try_send(
-        link: &Link,
-        _engine: &crate::Engine,
-        message: &[u8],
-    ) -> Option<Result<()>> {
-        let send = || {
-            Session::check_message(message)?;
-            let channel = channel(link)?;
-            let sent = link.is_open()? && channel.with_session(|it| it.send_message(message))?;
-            Ok(sent.then_some(()))
-        };
-        send().transpose()
+    /// As [`send_message`](Self::send_message), or `None` if that would wait.
+    pub(crate) fn try_send(&self, message: &[u8]) -> Option<Result<()>> {
+        try_send(&self.link, message)
     }
 
     /// Takes the peer's next message, driving the worker for up to `timeout` until there is one.
     /// Those that came before the connection ended are given before its error.
     pub fn receive_message(&mut self, timeout: Duration) -> Result<Option<Vec<u8>>> {
-        let engine = self.worker.engine.clone();
-        self.block(Some(self.worker.limit(timeout)), |link| Self::try_receive(link, &engine))
-            .transpose()
+        self.link.drive(self.link.deadline(Some(timeout)), |link| try_receive(link)).transpose()
     }
 
-    pub(crate) fn try_receive(link: &Link, _engine: &crate::Engine) -> Option<Result<Vec<u8>>> {
-        let receive = || match channel(link)?.with_session(Session::take_message) {
-            Some(message) => Ok(Some(message)),
-            None => link.is_open().map(|_| None),
-        };
-        receive().transpose()
+    /// As [`receive_message`](Self::receive_message), or `None` if that would wait.
+    pub(crate) fn try_receive(&self) -> Option<Result<Vec<u8>>> {
+        try_receive(&self.link)
+    }
+
+    /// The address at the other end of its control connection, if it has one.
+    pub(crate) fn control_address(&self) -> Option<SocketAddr> {
+        self.link.channel().map(|channel| channel.address)
+    }
+
+    /// Sends `question` if it has not been sent, and gives its answer once that has come.
+    #[cfg(feature = "tokio")]
+    pub(crate) fn poll_answer(&self, question: &mut Question) -> Option<Result<Answer>> {
+        question.poll(&self.link)
     }
 
     fn ask(&mut self, mut question: Question) -> Result<Answer> {
-        let engine = self.worker.engine.clone();
-        let answer = self.block(Some(self.worker.patience()), |link| question.poll(link, &engine));
+        let answer = self.link.drive(Some(self.link.reply_deadline()), |link| question.poll(link));
         answer.unwrap_or_else(|| {
             Err(error!(TimedOut, "{self} did not answer on its control connection in time"))
         })
@@ -165,7 +158,7 @@ pub(crate) enum Question {
 
 impl Question {
     /// Sends the question once the link is open. It gives `None` until the answer has come.
-    pub fn poll(&mut self, link: &Link, _engine: &crate::Engine) -> Option<Result<Answer>> {
+    fn poll(&mut self, link: &Link) -> Option<Result<Answer>> {
         let mut poll = || {
             let channel = channel(link)?;
             // An answer that came before the connection ended still counts.
@@ -174,7 +167,7 @@ impl Question {
             {
                 return Ok(Some(answer));
             }
-            if link.is_open()?
+            if link.is_ready()?
                 && let Self::Unsent(query) = self
                 && let Some(question) = channel.with_session(|session| session.ask(query.clone()))
             {
@@ -186,9 +179,27 @@ impl Question {
     }
 }
 
+fn try_send(link: &Link, message: &[u8]) -> Option<Result<()>> {
+    let send = || {
+        Session::check_message(message)?;
+        let channel = channel(link)?;
+        let sent = link.is_ready()? && channel.with_session(|it| it.send_message(message))?;
+        Ok(sent.then_some(()))
+    };
+    send().transpose()
+}
+
+fn try_receive(link: &Link) -> Option<Result<Vec<u8>>> {
+    let receive = || match channel(link)?.with_session(Session::take_message) {
+        Some(message) => Ok(Some(message)),
+        None => link.is_ready().map(|_| None),
+    };
+    receive().transpose()
+}
+
 fn channel(link: &Link) -> Result<&Arc<Channel>, Error> {
-    link.channel.as_ref().ok_or_else(|| {
-        error!(Unsupported, "{} has no control connection, so no names or messages", link.name)
+    link.channel().ok_or_else(|| {
+        error!(Unsupported, "{} has no control connection, so no names or messages", link.name())
             .remedy("connect through a listener")
     })
 }

@@ -8,7 +8,7 @@ use std::time::Duration;
 use bellpull_providers::record;
 
 use crate::wire::{Note, Step};
-use crate::{Event, Listener, Peer, PeerId, PeerOptions, Result, Server, Worker, WorkerOptions};
+use crate::{Event, Listener, PeerId, PeerOptions, Result, Server, Worker, WorkerOptions};
 
 /// Room for clients that are not, or not yet, ranks.
 pub(super) const SPARE_PEERS: u32 = 64;
@@ -59,9 +59,8 @@ impl Hub {
 
     fn handle(&mut self, worker: &mut Worker, event: Event) -> Result<()> {
         let (Event::Message(peer) | Event::Disconnected(peer)) = event else { return Ok(()) };
-        let engine = worker.engine().clone();
         // Each note is answered or ends its sender, so the window of answers bounds this loop.
-        while let Some(message) = Peer::try_receive(worker.peer(peer)?.link(), &engine) {
+        while let Some(message) = worker.peer(peer)?.try_receive() {
             let note = message.ok().map(|bytes| Note::from_bytes(&bytes));
             match (self.ranks.get(&peer).copied(), note) {
                 (None, Some(Ok(Note::Hello { rank, size, port }))) => {
@@ -89,7 +88,7 @@ impl Hub {
         size: usize,
         port: u16,
     ) -> Result<()> {
-        let ip = worker.peer(peer)?.link().channel.as_ref().map(|channel| channel.address.ip());
+        let ip = worker.peer(peer)?.control_address().map(|address| address.ip());
         let ours = self.seats.len();
         let refusal = match (&self.phase, self.seats.get_mut(rank).filter(|_| size == ours), ip) {
             (Phase::Forming, Some(seat @ None), Some(ip)) => {
@@ -157,9 +156,10 @@ impl Hub {
 
     /// Another rank than `witness` that has gone, or goes in a moment.
     fn find_dead(&self, worker: &mut Worker, witness: usize) -> Option<usize> {
-        worker.block(Some(worker.limit(INQUEST)), |worker| {
+        worker.drive_for(INQUEST, |worker| {
             let mut others = self.ranks.iter().filter(|&(_, &rank)| rank != witness);
-            let dead = others.find(|(peer, _)| worker.links[peer.index()].failure().is_some());
+            let dead =
+                others.find(|&(&peer, _)| worker.peer(peer).is_ok_and(|it| it.failure().is_some()));
             dead.map(|(_, &rank)| rank)
         })
     }
@@ -195,7 +195,5 @@ fn died(rank: usize) -> String {
 
 /// Tells whether the peer had room for it. One that has gone is noticed by its event.
 fn tell(worker: &mut Worker, peer: PeerId, note: &Note) -> bool {
-    let engine = worker.engine().clone();
-    let send = |peer: Peer<'_>| Peer::try_send(peer.link(), &engine, &note.to_bytes());
-    worker.peer(peer).ok().and_then(send).is_some()
+    worker.peer(peer).ok().and_then(|peer| peer.try_send(&note.to_bytes())).is_some()
 }

@@ -157,7 +157,7 @@ impl Newcomer<'_> {
             .and_then(|()| peer.receive_message(engine.timeout()));
         match answer.ok().flatten().map(|bytes| Note::from_bytes(&bytes)).transpose()? {
             Some(Note::Welcome { team }) => {
-                self.worker.links[hub.index()].name = "rank 0".into();
+                self.worker.peer(hub)?.set_name("rank 0".into());
                 Ok(Ok(Seat { team, hub, hub_ip: address.ip(), server }))
             }
             Some(Note::Refused(why)) => {

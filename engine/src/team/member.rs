@@ -109,7 +109,7 @@ impl Member {
         let name = format!("rank {rank}");
         let id =
             self.worker.connect_with(address, &self.peer_options).map_err(|e| e.about(&name))?;
-        self.worker.links[id.index()].name = name;
+        self.worker.peer(id)?.set_name(name);
         Ok(*self.peers[rank].insert(id))
     }
 

@@ -1,245 +1,234 @@
 //! Keeps a worker's atomics through one key in the order of their calls.
 //!
 //! A queue pair executes its own atomics in order, but the next one may take another way: the CPU,
-//! through a mapping, or a second connection to the same owner. The call then waits until the
-//! earlier ones have completed.
+//! through a mapping, or a second link to the same owner. That one must wait until the key's latest
+//! atomic has completed. So the worker remembers, for each key, which WR that is. It never has to
+//! forget one when it completes, since the WR's lane can tell whether it is still pending.
 //!
-//! One stalled connection should not block the caller of another, though. So after a short wait the
-//! atomic is written to its queue, and the doorbell is held until its turn. That is the last resort,
-//! since only a worker that is driven can ring it later.
+//! One stalled link should not block the caller of another, though. So after a short wait the atomic
+//! is written to its queue, and the doorbell is *held* until its turn. That is the last resort, since
+//! only a worker that is driven can ring it later.
 //!
-//! A lane has one hold at a time, and rings for all earlier requests before it starts. So a hold
-//! waits only for requests that are older than it, and no two can wait for each other.
+//! A link has one hold at a time, and rings for all earlier WRs before it starts. So a hold waits
+//! only for WRs that are older than it, and no two can wait for each other.
 
-use std::collections::hash_map::Entry;
-use std::collections::{HashMap, VecDeque};
+use rustc_hash::FxHashMap;
 
-use super::{Post, Worker};
-use crate::Result;
-use crate::memory::Import;
-use crate::verbs::{self, Sink};
+use crate::PeerId;
+use crate::memory::KeyId;
 
-/// A call waits for its turn for the engine's timeout divided by this, before it holds a doorbell.
-const WAITS_PER_TIMEOUT: u32 = 50;
+/// Keys whose atomics have all completed are forgotten when there are this many.
+const REMEMBERED: usize = 1024;
 
-/// A key's owner and grant, which stay the same however often it is unpacked.
-pub(crate) type KeyId = (u64, u64);
+/// An atomic: the WR with this number on the link's primary lane.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Mark {
+    pub link: PeerId,
+    pub number: u64,
+}
 
-/// The keys through which atomics are in flight.
+/// Tells whether an atomic has yet to complete. Those of a failed link never will, and are not.
+pub(super) trait Pending {
+    fn is_pending(&self, atomic: Mark) -> bool;
+}
+
+/// A held doorbell: `first` and all WRs behind it wait for `after`, an atomic through `key`.
+struct Hold {
+    key: KeyId,
+    first: Mark,
+    after: Mark,
+}
+
 #[derive(Default)]
-pub(crate) struct AtomicsInFlight {
-    keys: HashMap<KeyId, Turns>,
-    /// How many of those keys the CPU could use for atomics too.
-    mapped: usize,
+pub(super) struct AtomicOrder {
+    /// The latest atomic through each key, by whether the CPU could use that key for atomics too.
+    latest: [FxHashMap<KeyId, Mark>; 2],
+    /// The size at which to forget keys next.
+    sweep_at: usize,
+    holds: Vec<Hold>,
+    /// The atomics that a call has waited for in vain. Later calls through the key need not.
+    stalled: Vec<(KeyId, Mark)>,
 }
 
-/// One key's atomics, in the order of their calls.
-struct Turns {
-    running: Run,
-    /// Each of these holds the doorbell of its link.
-    waiting: VecDeque<Run>,
-    is_mapped: bool,
-    /// A call has waited in vain for the running atomics, so later calls need not.
-    is_stalled: bool,
-}
-
-/// Consecutive atomics on one link.
-#[derive(Clone, Copy)]
-struct Run {
-    link: usize,
-    count: u32,
-}
-
-impl AtomicsInFlight {
-    /// Whether a CPU's atomic, through any key, is sure to overtake none.
+impl AtomicOrder {
+    /// Whether an atomic by the CPU, through any key, is sure to overtake none.
     #[inline(always)]
-    pub fn leave_cpu_free(&self) -> bool {
-        self.mapped == 0
+    pub fn leaves_cpu_free(&self) -> bool {
+        self.latest[1].is_empty()
     }
 
-    pub fn has_any_through(&self, key: KeyId) -> bool {
-        self.keys.contains_key(&key)
+    /// The number of the latest atomic through `key`, if that was posted on `link`. The next one on
+    /// the same link needs no wait, and only has to update the number.
+    #[inline(always)]
+    pub fn latest_on(&mut self, key: KeyId, is_mapped: bool, link: PeerId) -> Option<&mut u64> {
+        let latest = self.latest[usize::from(is_mapped)].get_mut(&key)?;
+        (latest.link == link).then_some(&mut latest.number)
     }
 
-    /// Whether an atomic on `link` would have to wait for another link's.
-    fn must_wait(&self, key: KeyId, link: usize) -> bool {
-        self.keys.get(&key).is_some_and(|it| it.waiting.back().unwrap_or(&it.running).link != link)
+    /// The latest atomic through `key`, unless it has completed.
+    pub fn in_flight(&self, key: KeyId, links: &impl Pending) -> Option<Mark> {
+        let latest = self.latest.iter().filter_map(|keys| keys.get(&key).copied());
+        latest.into_iter().find(|&atomic| links.is_pending(atomic))
     }
 
-    fn add(&mut self, key: KeyId, link: usize, is_mapped: bool) {
-        let turns = self.keys.entry(key).or_insert_with(|| {
-            self.mapped += usize::from(is_mapped);
-            Turns {
-                running: Run { link, count: 0 },
-                waiting: VecDeque::new(),
-                is_mapped,
-                is_stalled: false,
-            }
-        });
-        match turns.waiting.back_mut().unwrap_or(&mut turns.running) {
-            last if last.link == link => last.count += 1,
-            _ => turns.waiting.push_back(Run { link, count: 1 }),
-        }
+    /// The atomic of another link that one through `key` on `link` would have to wait for.
+    pub fn blocker(&self, key: KeyId, link: PeerId, links: &impl Pending) -> Option<Mark> {
+        self.in_flight(key, links).filter(|atomic| atomic.link != link)
     }
 
-    /// Forgets the oldest atomic of `link`, and gives the link whose turn has thereby come.
-    fn remove(&mut self, key: KeyId, link: usize) -> Option<usize> {
-        let Entry::Occupied(mut entry) = self.keys.entry(key) else { return None };
-        let Turns { running, waiting, is_stalled, .. } = entry.get_mut();
-        if running.link != link {
-            // The link has failed before its turn.
-            let place = waiting.iter().position(|run| run.link == link)?;
-            waiting[place].count -= 1;
-            if waiting[place].count == 0 {
-                waiting.remove(place);
-            }
-            return None;
-        }
-        running.count -= 1;
-        *is_stalled = false;
-        if running.count > 0 {
-            return None;
-        }
-        let next = waiting.pop_front();
-        match next {
-            Some(next) => *running = next,
-            None => self.mapped -= usize::from(entry.remove().is_mapped),
-        }
-        next.map(|run| run.link)
-    }
-}
-
-impl Worker {
-    /// Waits until the CPU can use `key` for an atomic, on behalf of link `index`.
-    pub(crate) fn await_no_atomics(&mut self, index: usize, key: &Import) -> Result<()> {
-        self.await_clear(index, |worker| !worker.atomics.has_any_through(key.id()))
-    }
-
-    /// Waits until an atomic through `key` would be rung at once on link `index`.
-    pub(crate) fn await_turn(&mut self, index: usize, key: &Import) -> Result<()> {
-        self.await_clear(index, |worker| {
-            !worker.is_held(index) && !worker.atomics.must_wait(key.id(), index)
-        })
-    }
-
-    /// Waits until an atomic through `key` can be written on link `index`: for its turn if that
-    /// comes soon, and otherwise until the lane is free to hold its doorbell.
-    pub(crate) fn await_turn_or_hold(&mut self, index: usize, key: &Import) -> Result<()> {
-        let must_wait = |worker: &Self| worker.atomics.must_wait(key.id(), index);
-        if !must_wait(self) {
-            return Ok(());
-        }
-        self.ring(index);
-        self.progress();
-        if self.atomics.keys.get(&key.id()).is_some_and(|turns| !turns.is_stalled) {
-            let end = self.limit(self.engine.timeout() / WAITS_PER_TIMEOUT);
-            let came = self.block(Some(end), |worker| (!must_wait(worker)).then_some(()));
-            if let (None, Some(turns)) = (came, self.atomics.keys.get_mut(&key.id())) {
-                turns.is_stalled = self.deadline != Some(end);
-            }
-        }
-        self.await_clear(index, |worker| !(worker.is_held(index) && must_wait(worker)))
-    }
-
-    fn await_clear(&mut self, index: usize, is_clear: impl Fn(&Self) -> bool) -> Result<()> {
-        if is_clear(self) {
-            return Ok(());
-        }
-        self.wait_for_room(index, |worker| {
-            worker.links[index].is_open().map(|_| is_clear(worker).then_some(()))
-        })
-    }
-
-    fn is_held(&self, index: usize) -> bool {
-        self.links[index].lanes.first().is_some_and(|lane| lane.is_held())
-    }
-
-    /// As [`fetch`](Self::fetch), for an atomic through `key` on the first lane.
-    pub(crate) fn fetch_in_turn(
+    /// Notes an `atomic` through `key`. With a `blocker`, its link's doorbell is held.
+    pub fn record(
         &mut self,
-        index: usize,
-        key: &Import,
-        how: Post,
-        atomic: impl FnOnce(Sink<'static>) -> verbs::Request<Sink<'static>>,
-    ) -> Result<()> {
-        self.await_turn_or_hold(index, key)?;
-        self.admit(index, 0)?;
-        let must_wait = self.atomics.must_wait(key.id(), index);
-        if must_wait {
-            self.ring(index);
-            self.links[index].lanes[0].hold_doorbell();
+        (key, is_mapped): (KeyId, bool),
+        atomic: Mark,
+        blocker: Option<Mark>,
+        links: &impl Pending,
+    ) {
+        let count = |order: &Self| order.latest.iter().map(FxHashMap::len).sum::<usize>();
+        if count(self) >= self.sweep_at.max(REMEMBERED) {
+            self.latest.iter_mut().for_each(|keys| keys.retain(|_, it| links.is_pending(*it)));
+            self.sweep_at = 2 * count(self);
         }
-        if let Err(error) = self.post_fetch(index, how, 8, atomic) {
-            if must_wait {
-                self.links[index].lanes[0].release_doorbell();
-            }
-            return Err(error);
-        }
-        let link = &mut self.links[index];
-        link.atomics.push_back((link.lanes[0].posted, key.id()));
-        self.atomics.add(key.id(), index, key.direct_atomics.admits(0, 0));
-        Ok(())
+        // A key may be mapped one time that it is unpacked, and not the next.
+        self.latest[usize::from(!is_mapped)].remove(&key);
+        self.latest[usize::from(is_mapped)].insert(key, atomic);
+        self.holds.extend(blocker.map(|after| Hold { key, first: atomic, after }));
     }
 
-    /// Forgets the link's atomics up to request `number`, which have ended, and starts the next.
-    pub(super) fn retire_atomics(&mut self, index: usize, number: u64) {
-        while let Some(&(atomic, key)) = self.links[index].atomics.front()
-            && atomic <= number
-        {
-            self.links[index].atomics.pop_front();
-            if let Some(next) = self.atomics.remove(key, index)
-                && let Some(lane) = self.links[next].lanes.first_mut()
-            {
-                lane.release_doorbell();
-                self.ring(next);
+    /// Forgets the mapped keys whose atomics have completed, which may leave the CPU free again.
+    pub fn forget_mapped(&mut self, links: &impl Pending) {
+        self.latest[1].retain(|_, atomic| links.is_pending(*atomic));
+    }
+
+    pub fn is_stalled(&self, key: KeyId, links: &impl Pending) -> bool {
+        self.stalled.iter().any(|&(other, atomic)| other == key && links.is_pending(atomic))
+    }
+
+    pub fn note_stalled(&mut self, key: KeyId, atomic: Mark, links: &impl Pending) {
+        self.stalled.retain(|&(_, atomic)| links.is_pending(atomic));
+        self.stalled.push((key, atomic));
+    }
+
+    #[inline(always)]
+    pub fn has_holds(&self) -> bool {
+        !self.holds.is_empty()
+    }
+
+    /// Ends a hold whose turn has come, and gives the link whose doorbell to ring.
+    pub fn pop_released(&mut self, links: &impl Pending) -> Option<PeerId> {
+        let place = self.holds.iter().position(|hold| !links.is_pending(hold.after))?;
+        Some(self.holds.swap_remove(place).first.link)
+    }
+
+    /// Takes a failed link out of the line. Whoever waited for its held atomics waits for what they
+    /// waited for.
+    pub fn on_link_failed(&mut self, link: PeerId) {
+        let Some(place) = self.holds.iter().position(|hold| hold.first.link == link) else {
+            return;
+        };
+        let Hold { key, first, after } = self.holds.swap_remove(place);
+        let waiting = self.holds.iter_mut().filter(|hold| hold.key == key).map(|it| &mut it.after);
+        for atomic in waiting.chain(self.latest.iter_mut().filter_map(|keys| keys.get_mut(&key))) {
+            if atomic.link == link && atomic.number >= first.number {
+                *atomic = after;
             }
         }
-    }
-}
-
-impl Import {
-    pub(crate) fn id(&self) -> KeyId {
-        (self.owner, self.key.grant)
     }
 }
 
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
 
     use super::*;
 
-    const KEY: KeyId = (1, 2);
+    /// The atomics that have not completed, in the order of their calls.
+    #[derive(Default)]
+    struct Calls(Vec<Call>);
+
+    struct Call {
+        key: KeyId,
+        mark: Mark,
+        is_rung: bool,
+    }
+
+    impl Pending for Calls {
+        fn is_pending(&self, atomic: Mark) -> bool {
+            self.0.iter().any(|call| call.mark == atomic)
+        }
+    }
+
+    impl Calls {
+        fn of(&mut self, link: PeerId) -> impl Iterator<Item = &mut Call> {
+            self.0.iter_mut().filter(move |call| call.mark.link == link)
+        }
+    }
 
     proptest! {
-        /// Against a plain list of the atomics' links, each with whether it has been started.
+        #![proptest_config(ProptestConfig {
+            rng_seed: RngSeed::Fixed(1), cases: 2000, ..Default::default()
+        })]
+
         #[test]
-        fn only_the_oldest_link_runs(steps in prop::collection::vec((0..3u8, 0..3usize), 0..60)) {
-            let (mut atomics, mut list) = (AtomicsInFlight::default(), Vec::<(usize, bool)>::new());
-            for (step, link) in steps {
-                let mut started = Vec::new();
+        fn no_atomic_is_rung_early_and_the_oldest_is_never_held(
+            steps in prop::collection::vec((0..8u8, 0..4usize, 0..2u64), 0..60),
+        ) {
+            let (mut order, mut calls) = (AtomicOrder::default(), Calls::default());
+            let mut links = [0, 1, 2, 3].map(|index| PeerId::new(0, index));
+            for (number, (step, index, grant)) in (1..).zip(steps) {
+                let (link, key, is_mapped) = (links[index], (9, grant), grant == 1);
+                let is_held = calls.of(link).any(|call| !call.is_rung);
                 match step {
-                    0 if !list.is_empty() => started.extend(atomics.remove(KEY, list.remove(0).0)),
-                    1 => {
-                        let failed = list.extract_if(.., |&mut (other, _)| other == link);
-                        started.extend(failed.filter_map(|_| atomics.remove(KEY, link)));
+                    0 => {
+                        calls.0.retain(|call| call.mark.link != link);
+                        order.on_link_failed(link);
+                        links[index] = PeerId::new(number as u32, index);
+                    }
+                    1 | 2 => {
+                        let oldest = calls.0.iter().position(|call| call.mark.link == link);
+                        if let Some(oldest) = oldest.filter(|&place| calls.0[place].is_rung) {
+                            calls.0.remove(oldest);
+                        }
                     }
                     _ => {
-                        let last = list.last().copied();
-                        let must_wait = last.is_some_and(|(other, _)| other != link);
-                        prop_assert_eq!(atomics.must_wait(KEY, link), must_wait);
-                        atomics.add(KEY, link, true);
-                        list.push((link, !must_wait && last.is_none_or(|(_, runs)| runs)));
+                        let (mark, blocker) = (Mark { link, number }, order.blocker(key, link, &calls));
+                        if is_held && blocker.is_some() {
+                            continue;
+                        }
+                        match order.latest_on(key, is_mapped, link) {
+                            Some(latest) => *latest = number,
+                            None => order.record((key, is_mapped), mark, blocker, &calls),
+                        }
+                        calls.0.push(Call { key, mark, is_rung: !is_held && blocker.is_none() });
                     }
                 }
-                if let Some(&(oldest, runs)) = list.first() {
-                    prop_assert_eq!(started.last() == Some(&oldest), !runs);
-                    let Run { link, count } = atomics.keys[&KEY].running;
-                    list.iter_mut().take(count as usize).for_each(|atomic| atomic.1 = true);
-                    prop_assert!(list[..count as usize].iter().all(|&(other, _)| other == link));
+                while let Some(link) = order.pop_released(&calls) {
+                    calls.of(link).for_each(|call| call.is_rung = true);
                 }
-                prop_assert_eq!(atomics.leave_cpu_free(), list.is_empty());
+
+                prop_assert!(calls.0.first().is_none_or(|call| call.is_rung));
+                for (place, call) in calls.0.iter().enumerate().filter(|(_, call)| call.is_rung) {
+                    let is_passed = |it: &Call| it.key == call.key && it.mark.link != call.mark.link;
+                    prop_assert!(!calls.0[..place].iter().any(is_passed));
+                }
+                let uses = |grant| calls.0.iter().any(|call| call.key.1 == grant);
+                prop_assert_eq!(order.in_flight(key, &calls).is_some(), uses(grant));
+                order.forget_mapped(&calls);
+                prop_assert_eq!(order.leaves_cpu_free(), !uses(1));
             }
         }
+    }
+
+    #[test]
+    fn keys_that_come_and_go_take_bounded_memory() {
+        let (mut order, mut calls, link) =
+            (AtomicOrder::default(), Calls::default(), PeerId::new(0, 0));
+        calls.0.push(Call { key: (9, 0), mark: Mark { link, number: 0 }, is_rung: true });
+        for number in 0..10 * REMEMBERED as u64 {
+            order.record(((9, number), false), Mark { link, number }, None, &calls);
+            assert!(order.latest[0].len() <= REMEMBERED);
+        }
+        assert!(order.in_flight((9, 0), &calls).is_some());
     }
 }

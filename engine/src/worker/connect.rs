@@ -6,10 +6,10 @@ use std::time::Instant;
 
 use bellpull_providers::{error, world};
 
-use super::link::State;
-use super::{Worker, pairing};
+use super::Worker;
 use crate::control::{Channel, dial};
 use crate::session::Session;
+use crate::transport::{LinkIx, pairing};
 use crate::wire::Offer;
 use crate::{Incoming, PeerId, PeerOptions, Result};
 
@@ -20,6 +20,7 @@ enum Role {
 
 impl Worker {
     /// Connects to a [`Listener`](crate::Listener), at an address such as `server:7471`.
+    #[doc(alias = "ucp_ep_create")]
     pub fn connect(&mut self, address: impl ToSocketAddrs) -> Result<PeerId> {
         self.connect_with(address, &PeerOptions::default())
     }
@@ -31,7 +32,7 @@ impl Worker {
         options: &PeerOptions,
     ) -> Result<PeerId> {
         let lanes = self.count_lanes(options)?;
-        let deadline = self.patience();
+        let deadline = self.reply_deadline();
         let socket @ (_, address) = dial(address, deadline)?;
         let (plane, secret) = (&self.engine.shared.control, options.secret.clone());
         let channel = Channel::client(plane, socket, secret, &self.sleep.inbox)?;
@@ -137,7 +138,7 @@ impl Worker {
         let mut record = Vec::new();
         let peer = self.establish(self.count_lanes(options)?, options, |worker, index, ours| {
             record = ours.to_bytes();
-            worker.links[index].offer = Some(Box::new(ours.clone()));
+            worker.links[index].keep_offer(ours);
             Ok(())
         })?;
         Ok((peer, record))
@@ -146,9 +147,8 @@ impl Worker {
     /// Finishes a connection that [`offer`](Self::offer) started. The peer must do the same within
     /// the engine's timeout of the first operation.
     pub fn join(&mut self, peer: PeerId, record: &[u8]) -> Result<()> {
-        let (index, theirs) = (self.find(peer)?, Offer::from_bytes(record)?);
-        let link = &mut self.links[index];
-        let Some(ours) = link.offer.take().filter(|_| matches!(link.state, State::Offered)) else {
+        let (index, theirs) = (self.links.find(peer)?, Offer::from_bytes(record)?);
+        let Some(ours) = self.links[index].take_offer() else {
             return Err(error!(InvalidInput, "{peer:?} has been joined already"));
         };
         self.join_lanes(index, &ours, &theirs, self.engine.timeout())
@@ -160,30 +160,24 @@ impl Worker {
     /// The owner of some memory does its atomics through this, so that they are atomic against its
     /// peers' on any device.
     pub fn loopback(&mut self) -> Result<PeerId> {
-        if let Some(peer) = self.loopback.filter(|&peer| self.find(peer).is_ok()) {
+        if let Some(peer) = self.loopback.filter(|&peer| self.links.find(peer).is_ok()) {
             return Ok(peer);
         }
         let options = PeerOptions::default();
         let peer = self.establish(1, &options, |worker, index, ours| {
-            worker.join_lanes(index, ours, ours, worker.engine.timeout())
+            worker.join_lanes(index, ours, ours, worker.engine.timeout())?;
+            worker.links[index].is_loopback = true;
+            worker.links[index].set_name("the loopback peer".into());
+            Ok(())
         })?;
-        self.links[peer.index()].name = "the loopback peer".into();
         Ok(*self.loopback.insert(peer))
     }
 
-    pub(crate) fn is_loopback(&self, index: usize) -> bool {
-        self.loopback == Some(self.links[index].id)
-    }
-
     /// Gives a joined link its control connection.
-    fn attach(&mut self, index: usize, channel: &Arc<Channel>, role: Role) {
+    fn attach(&mut self, index: LinkIx, channel: &Arc<Channel>, role: Role) {
         let link = &mut self.links[index];
-        (link.name, link.channel) = (format!("peer {}", channel.address), Some(channel.clone()));
-        if matches!(role, Role::Server) {
-            link.state = State::Answered;
-            link.set_gates();
-        }
-        crate::log!(DEBUG, peer = %channel.address, lanes = link.lanes.len(), "connected");
-        channel.assign(&self.sleep.inbox, link.id);
+        link.attach(channel, matches!(role, Role::Client));
+        crate::log!(DEBUG, peer = %channel.address, lanes = link.rdma.lanes().len(), "connected");
+        channel.assign(&self.sleep.inbox, link.id());
     }
 }

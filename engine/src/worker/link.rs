@@ -1,233 +1,369 @@
-//! A worker's connection to one peer.
+//! All that a worker keeps for one peer.
 
-use std::collections::VecDeque;
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex};
+use std::fmt;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use bellpull_providers::error;
 
-use super::Statistics;
-use super::atomic_order::KeyId;
-use super::failure::Silence;
-use super::lane::Lane;
-use crate::control::{Channel, Inbox, Notice};
-use crate::memory::Holder;
-use crate::verbs::{Region, Registration};
+use super::aborter::QpAborter;
+use super::active::Activity;
+use crate::control::Channel;
+use crate::memory::Import;
+use crate::transport::{Connection, LinkIx, Rails, Statistics, Stopped, Watchdog};
 use crate::wire::{Offer, Protocol};
-use crate::{Error, Path, PeerId, Result, lock};
+use crate::{Error, ErrorKind, Path, PeerId, Result};
 
-/// The places in a mailbox. The peer writes how many wakes it has room for, and proofs read that
-/// word at the peer into the one that nobody looks at. The next is the source of this end's count.
-/// Fetched words follow, one for each place in the send queue.
-pub(crate) const WAKES_ALLOWED: usize = 0;
-pub(crate) const DISCARD: usize = 64;
-pub(crate) const WAKES_GRANTED: usize = 72;
-pub(crate) const FETCHED: usize = 128;
-
-/// What an operation touches comes first.
+/// A transport connection, with the control channel beside it and the state of the two together.
+///
+/// The fields that an operation touches come first.
 #[repr(C)]
-pub(crate) struct Link {
-    pub id: PeerId,
-    /// The peer's incarnation while mapped keys need no other check, and otherwise 0.
-    pub direct_for: u64,
-    /// Apart from the count of bytes: as one vector, the two would take far longer to update.
-    pub operations: u64,
-    /// As `direct_for`, for inline writes on the first lane.
-    pub posted_for: u64,
-    pub direct_bytes: u64,
-    /// Its place in the worker's list, while it has work that is not known to be complete.
-    pub active: Option<usize>,
-    /// It failed with such work.
-    pub lost: bool,
-    /// The first leads to the peer's first device, and carries atomics, signals and short
-    /// transfers. A link that has failed has none.
-    pub lanes: Vec<Lane>,
-    pub state: State,
-    pub incarnation: u64,
-    pub protocol: Protocol,
-    pub path: Path,
-    /// Until this request of the first lane is visible, nothing may take another way.
-    pub fence: u64,
-    /// The latest write on the first lane that the peer may place out of order.
-    pub relaxed: u64,
-    /// The lanes on which the present operation has posted, as bits.
-    pub touched: u16,
-    /// The bytes of bounce buffers that it holds.
-    pub bounced: usize,
-    pub max_request: usize,
-    /// The most bytes that a request carries itself.
-    pub inline: usize,
-    /// It is in the worker's list of those that need a proof.
-    pub unproven: bool,
-    /// The peer has said goodbye, and waits for this side's work to end.
-    pub departing: bool,
-    /// An event says that it has messages.
-    pub announced: bool,
-    pub silence: Option<Silence>,
-    pub wakes: WakeCounts,
-    /// With what it holds the peer's accumulate locks: a token, and a count below it.
-    pub lock_word: u64,
-    pub errors: u64,
-    /// The traffic of its lanes, once they are gone.
-    pub past: Statistics,
-    pub questions: u64,
-    pub name: String,
-    pub channel: Option<Arc<Channel>>,
-    pub mailbox: Option<Mailbox>,
-    pub switch: Option<Arc<Switch>>,
-    /// This end's record, until `join` brings the peer's.
-    pub offer: Option<Box<Offer>>,
-    /// Its atomics in flight, oldest first: the number of each request, and its key.
-    pub atomics: VecDeque<(u64, KeyId)>,
+pub struct Link {
+    id: PeerId,
+    gates: Gates,
+    operations: u64,
+    pub(super) activity: Activity,
+    /// Not next to `operations`, or the compiler merges the two increments into a slower vector add.
+    mapped_bytes: u64,
+    pub(super) rdma: Connection,
+    state: State,
+    path: Path,
+    /// It leads to this engine itself.
+    pub(super) is_loopback: bool,
+    incarnation: u64,
+    protocol: Protocol,
+    /// What it puts in the peer's accumulate locks: a token in the high half, and a count.
+    lock_word: u64,
+    errors: u64,
+    name: String,
+    pub(super) watchdog: Watchdog,
+    pub(super) aborter: Option<Arc<QpAborter>>,
+    control: Option<Control>,
 }
 
-pub(crate) enum State {
+/// The owner that a key must have if it is to be used with no other check of the link. A gate that
+/// is shut holds 0, which is no engine's incarnation.
+#[derive(Default)]
+#[repr(C)]
+struct Gates {
+    /// For copies through a mapping.
+    mapping: u64,
+    /// For WRs on the primary lane, by whether the operation could have used a mapping.
+    rdma: [u64; 2],
+}
+
+enum State {
     Vacant,
-    /// Its queue pairs wait for the peer's record.
-    Offered,
+    /// Its queue pairs wait for the peer's record. It keeps its own if the user will bring that.
+    Offered(Option<Box<Offer>>),
     /// They are connected, and the peer's may not be.
     Answered,
     Open,
-    Failed(Error),
+    Failed {
+        why: Error,
+        /// It had work in flight.
+        lost_work: bool,
+    },
 }
 
-#[derive(Default)]
-pub(crate) struct WakeCounts {
-    /// To the peer.
-    pub sent: u64,
-    /// From it.
-    pub allowed: u64,
-    pub received: u64,
-    /// The lane on which they arrive: the one on this end's first device.
-    pub lane: usize,
-    /// The request of the first lane that last told the peer how many are allowed.
-    pub told: u64,
-}
-
-/// A page that only this peer has a key to, registered on each device that has a lane.
-pub(crate) struct Mailbox {
-    pub region: Region,
-    pub registrations: Vec<Registration>,
+/// A link's control channel, and what the worker has last seen of it.
+struct Control {
+    channel: Arc<Channel>,
+    /// The peer has said goodbye, and waits for this side's work to end.
+    is_departing: bool,
+    /// An event that has not been taken says that there are messages.
+    has_announced: bool,
 }
 
 impl Link {
-    pub fn vacant() -> Self {
+    pub(super) fn vacant() -> Self {
         Self {
-            // No id has this index.
             id: PeerId::NONE,
-            direct_for: 0,
-            posted_for: 0,
+            gates: Gates::default(),
             operations: 0,
-            direct_bytes: 0,
-            active: None,
-            lost: false,
-            lanes: Vec::new(),
+            activity: Activity::default(),
+            mapped_bytes: 0,
+            rdma: Connection::default(),
             state: State::Vacant,
+            path: Path::Auto,
+            is_loopback: false,
             incarnation: 0,
             protocol: Protocol::default(),
-            path: Path::Auto,
-            fence: 0,
-            relaxed: 0,
-            touched: 0,
-            bounced: 0,
-            max_request: usize::MAX,
-            inline: 0,
-            unproven: false,
-            departing: false,
-            announced: false,
-            silence: None,
-            wakes: WakeCounts::default(),
             lock_word: 0,
             errors: 0,
-            past: Statistics::default(),
-            questions: 0,
             name: String::new(),
-            channel: None,
-            mailbox: None,
-            switch: None,
-            offer: None,
-            atomics: VecDeque::new(),
+            watchdog: Watchdog::default(),
+            aborter: None,
+            control: None,
         }
     }
 
-    pub fn is_vacant(&self) -> bool {
-        matches!(self.state, State::Vacant)
+    pub(super) fn offered(id: PeerId, path: Path) -> Self {
+        let name = format!("peer {}", id.index());
+        Self { id, path, name, state: State::Offered(None), ..Self::vacant() }
     }
 
-    pub fn failure(&self) -> Option<&Error> {
-        match &self.state {
-            State::Failed(error) => Some(error),
+    /// Keeps this end's record until [`take_offer`](Self::take_offer).
+    pub(super) fn keep_offer(&mut self, ours: &Offer) {
+        if let State::Offered(kept) = &mut self.state {
+            *kept = Some(Box::new(ours.clone()));
+        }
+    }
+
+    pub(super) fn take_offer(&mut self) -> Option<Box<Offer>> {
+        match &mut self.state {
+            State::Offered(kept) => kept.take(),
             _ => None,
         }
     }
 
-    /// Whether it can take a request now, or why it never will.
-    pub fn is_open(&self) -> Result<bool> {
+    /// Opens it, once its lanes are joined to those in `theirs`.
+    pub(super) fn open(&mut self, theirs: &Offer, protocol: Protocol) {
+        if let Some(path) = self.rdma.primary().and_then(|lane| lane.path()) {
+            self.name = format!("the peer at {}", path.remote);
+        }
+        self.incarnation = theirs.incarnation;
+        self.lock_word = u64::from(theirs.token) << 32;
+        self.protocol = protocol;
+        self.set_state(State::Open);
+    }
+
+    /// Gives an open link its control channel. Unless the peer `is_connected` already, no work is
+    /// posted until the channel says that it is.
+    pub(super) fn attach(&mut self, channel: &Arc<Channel>, is_connected: bool) {
+        self.name = format!("peer {}", channel.address);
+        let channel = channel.clone();
+        self.control = Some(Control { channel, is_departing: false, has_announced: false });
+        if !is_connected {
+            self.set_state(State::Answered);
+        }
+    }
+
+    /// Catches up with its control channel. Tells whether to announce that there are messages.
+    pub(super) fn read_channel(&mut self) -> bool {
+        let Some(control) = &mut self.control else { return false };
+        let is_open = control.channel.is_open();
+        control.is_departing = control.channel.is_departing();
+        let is_news = !control.has_announced && control.channel.has_message();
+        control.has_announced |= is_news;
+        if is_open && matches!(self.state, State::Answered) {
+            self.set_state(State::Open);
+        }
+        is_news
+    }
+
+    /// Lets later messages be announced, now that the user has taken the event for the earlier ones.
+    pub(super) fn on_message_event_taken(&mut self) {
+        if let Some(control) = &mut self.control {
+            control.has_announced = false;
+        }
+    }
+
+    /// Fails it for good, and destroys its queue pairs. `why` already names the peer.
+    pub(super) fn stop(&mut self, rails: &mut Rails, why: Error) -> Stopped {
+        let has_failed = why.kind() != ErrorKind::Closed;
+        self.errors += u64::from(has_failed);
+        self.set_state(State::Failed { why, lost_work: !self.rdma.is_settled() });
+        let stopped = self.rdma.stop(rails, has_failed);
+        // The peer's locks are broken once this is gone, so it had to outlive the queue pairs.
+        self.aborter = None;
+        stopped
+    }
+
+    pub(crate) fn set_path(&mut self, path: Path) {
+        self.path = path;
+        self.update_gates();
+    }
+
+    /// As [`Connection::try_fence`].
+    pub(super) fn try_fence(&mut self) -> bool {
+        let is_fenced = self.rdma.try_fence();
+        self.update_gates();
+        is_fenced
+    }
+
+    /// Lets work take other ways again, if all that came before its fence is placed.
+    #[inline(always)]
+    pub(super) fn lift_fence(&mut self) {
+        if self.rdma.lift_fence() {
+            self.update_gates();
+        }
+    }
+
+    fn set_state(&mut self, state: State) {
+        self.state = state;
+        self.update_gates();
+    }
+
+    fn update_gates(&mut self) {
+        let is_open = self.is_open();
+        let gate = |allowed: bool| if is_open && allowed { self.incarnation } else { 0 };
+        self.gates = Gates {
+            mapping: gate(self.path != Path::Rdma && !self.rdma.is_fenced()),
+            rdma: [gate(self.path != Path::P2p), gate(self.path == Path::Rdma)],
+        };
+    }
+
+    /// Whether it is open, `key` is its peer's, and a mapping may be used at once.
+    #[inline(always)]
+    pub(crate) fn admits_mapping(&self, key: &Import) -> bool {
+        self.gates.mapping == key.owner
+    }
+
+    /// Whether it is open, `key` is its peer's, and RDMA is the way for an operation that
+    /// `could_map` the key.
+    #[inline(always)]
+    pub(crate) fn admits_rdma(&self, key: &Import, could_map: bool) -> bool {
+        self.gates.rdma[usize::from(could_map)] == key.owner
+    }
+
+    /// Tells the control thread whether a peer that says goodbye should wait for this side's work.
+    #[inline(always)]
+    pub(super) fn set_busy(&self, is_busy: bool) {
+        if let Some(control) = &self.control {
+            control.channel.busy.store(is_busy, Ordering::Relaxed);
+        }
+    }
+
+    #[inline(always)]
+    pub(crate) fn id(&self) -> PeerId {
+        self.id
+    }
+
+    #[inline(always)]
+    pub(super) fn ix(&self) -> LinkIx {
+        LinkIx(self.id.index() as u32)
+    }
+
+    /// The name by which errors call the peer.
+    pub(crate) fn name(&self) -> &str {
+        &self.name
+    }
+
+    pub(crate) fn set_name(&mut self, name: String) {
+        self.name = name;
+    }
+
+    #[inline(always)]
+    pub(crate) fn rdma(&self) -> &Connection {
+        &self.rdma
+    }
+
+    #[inline(always)]
+    pub(crate) fn path(&self) -> Path {
+        self.path
+    }
+
+    /// That of the peer's engine.
+    #[inline(always)]
+    pub(crate) fn incarnation(&self) -> u64 {
+        self.incarnation
+    }
+
+    pub(crate) fn protocol(&self) -> Protocol {
+        self.protocol
+    }
+
+    #[inline(always)]
+    pub(crate) fn is_loopback(&self) -> bool {
+        self.is_loopback
+    }
+
+    pub(crate) fn channel(&self) -> Option<&Arc<Channel>> {
+        self.control.as_ref().map(|control| &control.channel)
+    }
+
+    #[inline(always)]
+    pub(super) fn is_departing(&self) -> bool {
+        self.control.as_ref().is_some_and(|control| control.is_departing)
+    }
+
+    pub(super) fn is_vacant(&self) -> bool {
+        matches!(self.state, State::Vacant)
+    }
+
+    pub(super) fn is_offered(&self) -> bool {
+        matches!(self.state, State::Offered(_))
+    }
+
+    #[inline(always)]
+    pub(crate) fn is_open(&self) -> bool {
+        matches!(self.state, State::Open)
+    }
+
+    pub(crate) fn failure(&self) -> Option<&Error> {
         match &self.state {
-            State::Open => Ok(true),
-            State::Answered => Ok(false),
-            State::Failed(error) if error.kind() == crate::ErrorKind::Closed => Err(error.clone()),
-            State::Failed(error) => Err(error.clone().with_kind(crate::ErrorKind::PeerFailed)),
-            State::Offered | State::Vacant => {
-                Err(error!(InvalidInput, "the peer is not connected; give `join` its record"))
+            State::Failed { why, .. } => Some(why),
+            _ => None,
+        }
+    }
+
+    /// Its failure, if it had work in flight then.
+    #[inline(always)]
+    pub(super) fn loss(&self) -> Option<&Error> {
+        match &self.state {
+            State::Failed { why, lost_work: true } => Some(why),
+            _ => None,
+        }
+    }
+
+    /// Whether it takes work now, or else why it never will.
+    #[inline(always)]
+    pub(crate) fn is_ready(&self) -> Result<bool> {
+        if self.is_open() { Ok(true) } else { self.why_not_ready().map_or(Ok(false), Err) }
+    }
+
+    #[cold]
+    fn why_not_ready(&self) -> Option<Error> {
+        match &self.state {
+            State::Open | State::Answered => None,
+            State::Failed { why, .. } if why.kind() == ErrorKind::Closed => Some(why.clone()),
+            State::Failed { why, .. } => Some(why.clone().with_kind(ErrorKind::PeerFailed)),
+            State::Offered(_) | State::Vacant => {
+                Some(error!(InvalidInput, "the peer is not connected; give `join` its record"))
             }
         }
     }
 
-    /// Whether all of the caller's work is complete.
-    pub fn is_settled(&self) -> bool {
-        self.lanes.iter().all(|lane| lane.visible >= lane.last_work())
-    }
-
-    /// Whether a fence still holds back whatever does not go down the first lane.
-    pub fn is_fenced(&self) -> bool {
-        self.lanes.first().is_some_and(|lane| lane.visible < self.fence)
-    }
-
-    /// Opens or closes the fast paths, after a change to anything that they leave unchecked.
-    pub fn set_gates(&mut self) {
-        let open = matches!(self.state, State::Open);
-        let gate = |wanted: bool| if open && wanted { self.incarnation } else { 0 };
-        self.direct_for = gate(self.path != Path::Rdma && !self.is_fenced());
-        self.posted_for = gate(self.path != Path::P2p && self.leads_from_first_device());
-    }
-
-    /// Whether the first lane is on the device to which the engine's buffers belong. It is not if
-    /// the peer lists its NICs in another order.
-    pub fn leads_from_first_device(&self) -> bool {
-        self.lanes.first().is_some_and(|lane| lane.rail == 0)
-    }
-
-    /// A word of its mailbox.
-    pub fn mail(&self, offset: usize) -> u64 {
-        let word = self.mailbox.as_ref().and_then(|mailbox| mailbox.region.word(offset).ok());
-        word.map_or(0, |word| word.load())
-    }
-
-    pub fn set_active(&mut self, place: Option<usize>) {
-        (self.active, self.silence) = (place, None);
-        if let Some(channel) = &self.channel {
-            channel.busy.store(place.is_some(), Ordering::Relaxed);
+    /// What a flush comes to, once that is known.
+    #[inline]
+    pub(crate) fn flush_result(&self) -> Option<Result<()>> {
+        match self.loss() {
+            Some(error) => Some(Err(error.clone().uncertain())),
+            None => self.rdma.is_settled().then_some(Ok(())),
         }
     }
+
+    /// The lock word for a new hold. Its count lets the target tell many holds from one long one.
+    #[inline(always)]
+    pub(crate) fn next_lock_word(&mut self) -> u64 {
+        let count = (self.lock_word as u32).wrapping_add(1);
+        self.lock_word = self.lock_word & !u64::from(u32::MAX) | u64::from(count);
+        self.lock_word
+    }
+
+    #[inline(always)]
+    pub(crate) fn count_operation(&mut self) {
+        self.operations += 1;
+    }
+
+    #[inline(always)]
+    pub(crate) fn count_mapped_bytes(&mut self, bytes: usize) {
+        self.mapped_bytes += bytes as u64;
+    }
+
+    pub(super) fn count_error(&mut self) {
+        self.errors += 1;
+    }
+
+    pub(super) fn statistics(&self, rails: &Rails) -> Statistics {
+        let Self { operations, mapped_bytes: p2p_bytes, errors, .. } = *self;
+        Statistics { operations, p2p_bytes, errors, ..self.rdma.statistics(rails) }
+    }
 }
 
-type Breaker = Box<dyn Fn() -> Result<()> + Send + Sync>;
-
-/// Lets the engine's thread cut off a peer that sits on a lock, though its worker is elsewhere.
-pub(crate) struct Switch {
-    /// One for each queue pair. The worker holds the lock while it destroys them.
-    pub breakers: Mutex<Vec<Breaker>>,
-    pub thrown: AtomicBool,
-    pub inbox: Arc<Inbox>,
-    pub peer: PeerId,
-}
-
-impl Holder for Switch {
-    fn cut_off(&self) -> bool {
-        self.thrown.store(true, Ordering::Release);
-        let broken = lock(&self.breakers).iter().try_for_each(|breaker| breaker());
-        self.inbox.tell(Notice::Channel(self.peer));
-        broken.inspect_err(|error| crate::log!(ERROR, %error, "cannot cut a peer off")).is_ok()
+impl fmt::Debug for Link {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.name)
     }
 }

@@ -1,46 +1,65 @@
-//! Workers: one thread's queues, and its connections to peers.
+//! Workers: one thread's loop over its CQs, and its links to peers.
+//!
+//! [`Worker`] is the loop. Its state lies in parts that each guard their own:
+//!
+//! | Part | What it holds |
+//! |---|---|
+//! | [`Links`] | a [`Link`] for each peer: its transport connection and its control channel |
+//! | [`ActiveLinks`] | which links have work in flight, and which of those need a flush |
+//! | [`Slots`] | the results of operations, for requests and counters |
+//! | [`AtomicOrder`] | which link last posted an atomic through each key |
+//! | [`Events`] | what [`Worker::next_event`] will report |
+//!
+//! The operations in `peer` reach it through a [`LinkMut`], and through a [`Posting`] if they may
+//! have to wait. Event loops reach it through the calls in `poll`.
 
+mod aborter;
+mod active;
 mod atomic_order;
-mod bounce;
 mod close;
 mod connect;
 mod establish;
+mod events;
 mod failure;
 #[cfg(all(test, loom))]
 mod interleavings;
-mod lane;
 mod link;
-mod pairing;
-mod post;
+mod link_mut;
+mod links;
+mod outcome;
+mod poll;
+mod posting;
 mod progress;
-mod rail;
+mod request;
 mod sleep;
 mod slots;
-mod statistics;
 mod wait;
 mod wake;
 
-use std::collections::VecDeque;
 use std::fmt;
 use std::time::{Duration, Instant};
 
 use bellpull_providers::error;
 
-pub(crate) use lane::Guard;
+pub use events::Event;
 pub(crate) use link::Link;
-pub(crate) use post::Post;
-pub(crate) use rail::Rail;
-pub use slots::{Counter, Request};
-pub(crate) use slots::{Ended, SlotId};
-pub use statistics::Statistics;
-pub(crate) use wait::late;
+pub use link_mut::LinkMut;
+pub use outcome::{BufferError, Outcome};
+pub use posting::Posting;
+pub use request::{Counter, Request};
+pub(crate) use slots::{Ended, Handle};
 
-use self::atomic_order::AtomicsInFlight;
-use self::failure::Casualty;
+use self::active::ActiveLinks;
+use self::atomic_order::AtomicOrder;
+use self::events::Events;
+use self::failure::Failures;
+use self::links::Links;
+use self::progress::Ticker;
 use self::slots::Slots;
 use self::wait::Sleep;
 use self::wake::Wakes;
-use crate::{Engine, Error, Peer, PeerId, Result, WorkerOptions};
+use crate::transport::{Rails, Statistics};
+use crate::{Engine, PeerId, Result, WorkerOptions};
 
 /// One thread's means of reaching peers.
 ///
@@ -49,51 +68,29 @@ use crate::{Engine, Error, Peer, PeerId, Result, WorkerOptions};
 ///
 /// Dropping it cuts its peers off, with whatever is in flight. To end in good order,
 /// [`close`](Self::close) each one first.
+#[doc(alias = "ucp_worker_h")]
 pub struct Worker {
-    /// By [`PeerId::index`].
-    pub(crate) links: Vec<Link>,
-    /// One for each of the engine's devices.
-    pub(crate) rails: Vec<Rail>,
-    pub(crate) slots: Slots,
-    pub(crate) atomics: AtomicsInFlight,
-    /// Where accumulates combine elements.
-    pub(crate) scratch: Vec<u64>,
-    /// The links with work that is not known to be complete.
-    active: Vec<usize>,
-    /// The links whose work somebody waits for, and for which no proof is on its way.
-    unproven: Vec<usize>,
-    vacant: Vec<usize>,
-    /// Links that have failed, and whose operations have yet to be told.
-    casualties: Vec<Casualty>,
-    events: VecDeque<Event>,
-    /// The first failure that lost work since the last flush.
-    lost: Option<Error>,
+    links: Links,
+    rails: Rails,
+    active: ActiveLinks,
+    slots: Slots,
+    atomics: AtomicOrder,
+    events: Events,
+    failures: Failures,
     wakes: Wakes,
     sleep: Sleep,
-    /// When next to look for silent peers and missed signals, if there can be any.
-    next_tick: Option<Instant>,
-    /// The caller's, within [`within`](Self::within).
-    pub(crate) deadline: Option<Instant>,
+    ticker: Ticker,
+    /// The caller's deadline, inside [`within`](Self::within).
+    deadline: Option<Instant>,
+    /// Where accumulates combine elements.
+    scratch: Vec<u64>,
     loopback: Option<PeerId>,
-    max_peers: usize,
-    pub(crate) engine: Engine,
-}
-
-/// Something that [`Worker::next_event`] reports. Its subject may have been dealt with since.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Event {
-    /// The request that was [started with this id](crate::Op::start_as) has ended.
-    Ended(u64),
-    /// The peer has messages to [receive](Peer::receive_message). Take them all: this comes again only for
-    /// later ones.
-    Message(PeerId),
-    /// The peer has failed or left. [`Peer::failure`] says why, and [`Worker::close`] frees it.
-    Disconnected(PeerId),
+    engine: Engine,
 }
 
 impl Engine {
     /// Creates a worker.
+    #[doc(alias = "ucp_worker_create")]
     pub fn worker(&self) -> Result<Worker> {
         self.worker_with(&WorkerOptions::default())
     }
@@ -103,27 +100,21 @@ impl Engine {
         if options.max_peers == 0 || options.max_outstanding < 2 {
             return Err(error!(InvalidInput, "a worker needs room for 1 peer and 2 requests"));
         }
-        let rails = (self.shared.domains.iter().enumerate())
-            .map(|(index, domain)| Rail::new(domain, options, index == 0))
-            .collect::<Result<Vec<_>>>()?;
+        let rails = Rails::new(&self.shared.domains, options)?;
         Ok(Worker {
-            links: Vec::new(),
-            sleep: Sleep::new(&self.shared, &rails, options.spin)?,
+            links: Links::new(options.max_peers as usize),
+            sleep: Sleep::new(&self.shared.inboxes, &rails, options.spin)?,
+            wakes: Wakes::new(&rails),
             rails,
+            active: ActiveLinks::default(),
             slots: Slots::default(),
-            atomics: AtomicsInFlight::default(),
-            scratch: Vec::new(),
-            active: Vec::new(),
-            unproven: Vec::new(),
-            vacant: Vec::new(),
-            casualties: Vec::new(),
-            events: VecDeque::new(),
-            lost: None,
-            wakes: Wakes::default(),
-            next_tick: None,
+            atomics: AtomicOrder::default(),
+            events: Events::default(),
+            failures: Failures::default(),
+            ticker: Ticker::new(),
             deadline: None,
+            scratch: Vec::new(),
             loopback: None,
-            max_peers: options.max_peers as usize,
             engine: self.clone(),
         })
     }
@@ -135,19 +126,18 @@ impl Worker {
         &self.engine
     }
 
-    /// Borrows one of its peers, to operate on it.
-    #[inline(always)]
-    pub fn peer(&mut self, id: PeerId) -> Result<Peer<'_>> {
-        self.find(id).map(|index| Peer::new(self, index))
-    }
-
     /// Its peers, including those that have failed and are not yet closed.
     pub fn peers(&self) -> impl Iterator<Item = PeerId> {
-        self.links.iter().filter(|link| !link.is_vacant()).map(|link| link.id)
+        self.links.iter().map(Link::id)
     }
 
-    pub(crate) fn peer_count(&self) -> usize {
-        self.links.len() - self.vacant.len()
+    /// Its counts for each of the engine's devices, in order.
+    pub fn statistics(&self) -> Vec<Statistics> {
+        let mut devices: Vec<_> = self.rails.iter().map(|rail| rail.past()).collect();
+        for lane in self.links.iter().flat_map(|link| link.rdma.lanes()) {
+            devices[lane.rail().device()].add(lane.statistics(&self.rails));
+        }
+        devices
     }
 
     /// Runs `calls` with a deadline, after which each one that would wait fails instead.
@@ -157,15 +147,6 @@ impl Worker {
     /// [`TimedOut`](crate::ErrorKind::TimedOut) may leave its operation in flight, and one that
     /// gives up with [`QueueFull`](crate::ErrorKind::QueueFull) has posted nothing.
     pub fn within<T>(&mut self, timeout: Duration, calls: impl FnOnce(&mut Self) -> T) -> T {
-        let deadline = wait::deadline_after(timeout);
-        self.until(Some(self.deadline.map_or(deadline, |outer| outer.min(deadline))), calls)
-    }
-
-    pub(crate) fn until<T>(
-        &mut self,
-        deadline: Option<Instant>,
-        calls: impl FnOnce(&mut Self) -> T,
-    ) -> T {
         /// Puts the outer deadline back, even if `calls` panics.
         struct Scope<'a>(&'a mut Worker, Option<Instant>);
         impl Drop for Scope<'_> {
@@ -173,68 +154,38 @@ impl Worker {
                 self.0.deadline = self.1;
             }
         }
-        let outer = std::mem::replace(&mut self.deadline, deadline);
+        let outer = self.deadline.replace(self.deadline_in(timeout));
         calls(Scope(self, outer).0)
     }
 
     /// Takes the next event, driving the worker for up to `timeout` until there is one.
     pub fn next_event(&mut self, timeout: Duration) -> Option<Event> {
-        self.block(Some(self.limit(timeout)), Self::pop_event)
+        self.drive_for(timeout, Self::poll_event)
     }
 
-    pub(crate) fn pop_event(&mut self) -> Option<Event> {
-        let event = self.events.pop_front()?;
-        if let Event::Message(id) = event
-            && let Ok(index) = self.find(id)
-        {
-            self.links[index].announced = false;
-        }
-        Some(event)
-    }
-
-    /// Queues an event. If nobody takes them, those that have lost their subject are shed.
     fn announce(&mut self, event: Event) {
-        if self.events.len() > 4 * (self.links.len() + self.slots.len()) + 64 {
-            let mut ids = self.slots.ids();
-            let mut events = std::mem::take(&mut self.events);
-            events.retain(|&event| match event {
-                Event::Ended(id) => ids.remove(&id),
-                Event::Message(peer) | Event::Disconnected(peer) => self.find(peer).is_ok(),
-            });
-            self.events = events;
+        if self.events.is_overgrown(self.links.len() + self.slots.len()) {
+            let requests = self.slots.request_ids();
+            self.events.shed(requests, |peer| self.links.find(peer).is_ok());
         }
-        self.events.push_back(event);
-    }
-
-    #[inline(always)]
-    pub(crate) fn find(&self, id: PeerId) -> Result<usize> {
-        #[cold]
-        fn unknown(id: PeerId) -> Error {
-            error!(NotFound, "{id:?} was closed, or belongs to another worker")
-        }
-        match self.links.get(id.index()) {
-            Some(link) if link.id == id => Ok(id.index()),
-            _ => Err(unknown(id)),
-        }
+        self.events.push(event);
     }
 }
 
 impl Drop for Worker {
     fn drop(&mut self) {
         if self.engine.shared.is_inherited() {
-            return std::mem::forget((
-                std::mem::take(&mut self.links),
-                std::mem::take(&mut self.rails),
-            ));
+            let links = std::mem::replace(&mut self.links, Links::new(0));
+            return std::mem::forget((links, std::mem::take(&mut self.rails)));
         }
-        for index in 0..self.links.len() {
-            self.fail(index, error!(Closed, "its worker was dropped"));
+        for link in self.links.indices() {
+            self.fail(link, error!(Closed, "its worker was dropped"));
         }
     }
 }
 
 impl fmt::Debug for Worker {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Worker").field("peers", &self.peer_count()).finish_non_exhaustive()
+        f.debug_struct("Worker").field("peers", &self.links.len()).finish_non_exhaustive()
     }
 }

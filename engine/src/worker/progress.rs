@@ -1,47 +1,86 @@
-//! Driving a worker: completions, news from other threads, and failures.
+//! Driving a worker: flushes, completions, news from other threads, and periodic checks.
 
 use std::time::{Duration, Instant};
 
 use bellpull_providers::world;
 
-use super::lane::Tag;
-use super::link::State;
-use super::{Event, SlotId, Worker};
+use super::atomic_order::{Mark, Pending};
+use super::{Event, Links, Worker};
 use crate::Error;
 use crate::control::departed;
-use crate::verbs::{Completion, Operation};
+use crate::transport::{Completed, LaneIx, LinkIx, RailIx, SlotId};
+use crate::verbs::Completion;
 
 /// The most completions that one call takes from each device.
 const BUDGET: usize = 256;
 /// How often peers with work in flight are checked for silence.
 const TICK: Duration = Duration::from_millis(50);
+/// Reading the clock costs as much as a completion does, so a worker that keeps finding work reads
+/// it on only one call in this many.
+const BUSY_CALLS_PER_CLOCK: u8 = 16;
+
+/// When to look for silent peers and missed signals, while there can be any.
+pub(super) struct Ticker {
+    /// It may lie in the past, which spares the first operation after a pause a look at the clock.
+    pub due: Instant,
+    busy_calls: u8,
+}
+
+impl Ticker {
+    pub fn new() -> Self {
+        Self { due: world::now(), busy_calls: 0 }
+    }
+
+    #[inline(always)]
+    fn should_read_clock(&mut self, is_busy: bool) -> bool {
+        self.busy_calls = self.busy_calls.wrapping_add(1);
+        !is_busy || self.busy_calls.is_multiple_of(BUSY_CALLS_PER_CLOCK)
+    }
+}
 
 impl Worker {
     /// Does what can be done without waiting, and tells whether there was anything.
-    #[inline]
+    #[doc(alias = "ucp_worker_progress")]
     pub fn progress(&mut self) -> bool {
-        if !self.unproven.is_empty() {
-            self.prove_all();
-        }
-        let mut busy = false;
-        for rail in 0..self.rails.len() {
+        let has_flushed = !self.active.to_flush().is_empty() && self.post_flushes();
+        let mut is_busy = false;
+        for rail in self.rails.indices() {
             if self.poll(rail) {
                 self.rails[rail].cq.free_dropped_memory();
-                busy = true;
+                is_busy = true;
             }
         }
         if self.sleep.inbox.has_mail() {
             self.read_mail();
-            busy = true;
+            is_busy = true;
         }
-        if let Some(due) = self.next_tick {
-            busy |= self.tick_if_due(due);
+        if self.needs_ticks() && self.ticker.should_read_clock(is_busy || has_flushed) {
+            is_busy |= self.tick_if_due();
         }
-        busy
+        is_busy
     }
 
-    #[inline]
-    fn poll(&mut self, rail: usize) -> bool {
+    /// Posts the flushes that are queued, and tells whether it could post any. Those that find no
+    /// credit stay queued.
+    #[inline(never)]
+    fn post_flushes(&mut self) -> bool {
+        let queued = self.active.to_flush().len();
+        for place in (0..queued).rev() {
+            let index = self.active.to_flush()[place];
+            let link = &mut self.links[index];
+            let posted = link.rdma.post_flushes(&mut self.rails);
+            if !matches!(posted, Ok(false)) {
+                self.active.dequeue_flush(link, place);
+            }
+            if let Err(error) = posted {
+                self.fail(index, error);
+            }
+        }
+        self.active.to_flush().len() < queued
+    }
+
+    #[inline(always)]
+    fn poll(&mut self, rail: RailIx) -> bool {
         for taken in 0..BUDGET {
             match self.rails[rail].cq.poll() {
                 Ok(Some(completion)) => self.complete(rail, completion),
@@ -56,133 +95,12 @@ impl Worker {
         true
     }
 
-    fn complete(&mut self, rail: usize, completion: Completion) {
-        let Some((index, number)) = self.rails[rail].route(completion.queue_pair) else { return };
-        let is_receive =
-            matches!(completion.operation, Operation::Receive | Operation::ReceiveWrite);
-        let tag = Tag::unpack(completion.id);
-        let Some(link) = self.links.get_mut(index) else { return };
-        if let Some(buffer) = completion.buffer {
-            link.bounced -= if tag.bounced { buffer.capacity() } else { 0 };
-            if let Some(slot) = tag.slot {
-                self.slots[slot].buffer = Some(buffer);
-            }
-        } else if let (Some(slot), Some(lane)) = (tag.slot, link.lanes.get(number)) {
-            self.slots[slot].value = link.mail(Self::fetched(lane.widen(tag.number), lane.depth));
-        }
-        let Some(lane) = link.lanes.get_mut(number).filter(|lane| lane.qp == completion.queue_pair)
-        else {
-            return;
-        };
-        if !completion.status.is_success() {
-            return self.note_failure(index, rail, completion.queue_pair);
-        }
-        if is_receive {
-            return self.note_wake(index);
-        }
-
-        let acked = lane.widen(tag.number);
-        self.rails[rail].credits += (acked - lane.acked) as i32;
-        lane.acked = acked;
-        let fetched = matches!(
-            completion.operation,
-            Operation::Read | Operation::FetchAdd | Operation::CompareSwap
-        );
-        if fetched || lane.acks_prove {
-            lane.visible = acked;
-            if number == 0 {
-                self.retire_atomics(index, acked);
-            }
-            self.note_visible(index, number);
-        }
-    }
-
-    fn note_visible(&mut self, index: usize, number: usize) {
-        loop {
-            let lane = &mut self.links[index].lanes[number];
-            let Some(&(_, slot)) = lane.waiters.front().filter(|(at, _)| *at <= lane.visible)
-            else {
-                break;
-            };
-            lane.waiters.pop_front();
-            self.end_part(slot, None);
-        }
-        let link = &mut self.links[index];
-        if link.fence != 0 && !link.is_fenced() {
-            link.fence = 0;
-            link.set_gates();
-        }
-        if link.lanes.iter().all(|lane| lane.is_idle()) {
-            self.deactivate(index);
-            if self.links[index].departing {
-                self.links[index].channel.iter().for_each(|channel| channel.close(departed()));
-            }
-        }
-    }
-
-    pub(crate) fn end_part(&mut self, slot: SlotId, error: Option<&Error>) {
-        if let Some(id) = self.slots.end_part(slot, error) {
-            self.announce(Event::Ended(id));
-        }
-    }
-
-    pub(super) fn deactivate(&mut self, index: usize) {
-        let link = &mut self.links[index];
-        let Some(place) = link.active else { return };
-        link.set_active(None);
-        link.lanes.iter_mut().for_each(|lane| lane.limit = 0);
-        self.active.swap_remove(place);
-        if let Some(&moved) = self.active.get(place) {
-            self.links[moved].active = Some(place);
-        }
-    }
-
-    #[cold]
-    fn read_mail(&mut self) {
-        let mail = self.sleep.inbox.collect();
-        for (rail, event) in mail.devices {
-            self.note_event(rail, event);
-        }
-        for peer in mail.peers {
-            if let Ok(index) = self.find(peer) {
-                self.read_channel(index);
-            }
-        }
-        self.allow_wakes();
-    }
-
-    fn read_channel(&mut self, index: usize) {
-        if let Some(why) = self.cut_off(index) {
-            return self.fail(index, why);
-        }
-        let link = &mut self.links[index];
-        let Some(channel) = link.channel.clone() else { return };
-        // Read first, since all that the peer said came before its end.
-        let closed = channel.closed();
-        if matches!(link.state, State::Answered) && channel.is_open() {
-            link.state = State::Open;
-            link.set_gates();
-        }
-        link.departing = channel.is_departing();
-        if channel.has_message() && !std::mem::replace(&mut link.announced, true) {
-            let id = link.id;
-            self.announce(Event::Message(id));
-        }
-        if let Some(why) = closed {
-            self.fail_after_polling(index, why);
-        } else if self.links[index].departing {
-            match self.links[index].active {
-                Some(_) => self.want(index),
-                None => self.fail(index, departed()),
-            }
-        }
-    }
-
     /// Takes all that the devices have, errors or not.
+    #[cold]
     pub(super) fn poll_all(&mut self) {
-        for rail in 0..self.rails.len() {
-            // Destroying a queue pair can add a ring's worth of errors to the flushed requests.
-            for _ in 0..2 * self.rails[rail].depth {
+        for rail in self.rails.indices() {
+            // Destroying a queue pair can add a ring's worth of errors to the flushed WRs.
+            for _ in 0..2 * self.rails[rail].depth() {
                 match self.rails[rail].cq.poll() {
                     Ok(Some(completion)) => self.complete(rail, completion),
                     Ok(None) => break,
@@ -193,33 +111,127 @@ impl Worker {
         }
     }
 
-    pub(super) fn start_ticking(&mut self) {
-        if self.next_tick.is_none() {
-            self.next_tick = Some(world::now() + TICK);
+    #[inline(always)]
+    fn complete(&mut self, index: RailIx, completion: Completion) {
+        let (rail, qp) = (&mut self.rails[index], completion.queue_pair);
+        let Some((link, lane)) = rail.route(qp) else { return };
+        match self.links[link].rdma.complete(rail, lane, completion, &mut self.slots) {
+            Completed::Nothing => {}
+            Completed::Placed => self.on_placed(link, lane),
+            Completed::Wake { grant_due } => self.on_wake(link, grant_due),
+            Completed::Failed => self.on_failed_wr(link, index, qp),
         }
     }
 
-    #[inline(never)]
-    fn tick_if_due(&mut self, due: Instant) -> bool {
-        if self.active.is_empty() && self.wakes.recheck_at().is_none() {
-            // Leaving it set spares the next operation a look at the clock.
-            return false;
-        }
-        let now = world::now();
-        if now < due {
-            return false;
-        }
-        let timeout = self.engine.shared.timeout;
-        for place in (0..self.active.len()).rev() {
-            if let Some(&index) = self.active.get(place) {
-                self.check_silence(index, now);
+    /// Tells whoever waited for a lane's WRs that are now placed.
+    #[inline(always)]
+    fn on_placed(&mut self, index: LinkIx, lane: LaneIx) {
+        let mut link = &mut self.links[index];
+        while let Some(slot) = link.rdma[lane].pop_placed() {
+            if let Some(id) = self.slots.end_part(slot, None) {
+                self.announce(Event::Ended(id));
+                link = &mut self.links[index];
             }
         }
-        // For those that had found no room.
-        self.allow_wakes();
-        let rechecked = self.recheck_words(now);
-        let next = now + TICK.min(timeout / 4);
-        self.next_tick = Some(self.wakes.recheck_at().map_or(next, |recheck| recheck.min(next)));
-        rechecked
+        link.lift_fence();
+        if link.rdma.is_idle() {
+            if link.is_departing()
+                && let Some(channel) = link.channel()
+            {
+                channel.close(departed());
+            }
+            self.active.deactivate(&mut self.links, index);
+        }
+        if self.atomics.has_holds() {
+            self.ring_held_atomics();
+        }
+    }
+
+    pub(super) fn fail_part(&mut self, slot: SlotId, error: &Error) {
+        if let Some(id) = self.slots.end_part(slot, Some(error)) {
+            self.announce(Event::Ended(id));
+        }
+    }
+
+    /// Rings the held doorbells whose turn has come.
+    #[cold]
+    pub(super) fn ring_held_atomics(&mut self) {
+        while let Some(peer) = self.atomics.pop_released(&self.links) {
+            if let Ok(index) = self.links.find(peer)
+                && let Some(lane) = self.links[index].rdma.primary_mut()
+            {
+                lane.window_mut().release_doorbell();
+                self.links[index].rdma.ring(&mut self.rails);
+            }
+        }
+    }
+
+    #[cold]
+    fn read_mail(&mut self) {
+        let mail = self.sleep.inbox.collect();
+        for (device, event) in mail.devices {
+            self.on_device_event(RailIx(device as u8), event);
+        }
+        for peer in mail.peers {
+            if let Ok(link) = self.links.find(peer) {
+                self.read_channel(link);
+            }
+        }
+        self.grant_wake_credits();
+    }
+
+    fn read_channel(&mut self, index: LinkIx) {
+        if let Some(why) = self.cut_off(index) {
+            return self.fail(index, why);
+        }
+        let link = &mut self.links[index];
+        // This is read first, since all that the peer said came before the channel's end.
+        let Some(closed) = link.channel().map(|channel| channel.closed()) else { return };
+        if link.read_channel() {
+            let id = link.id();
+            self.announce(Event::Message(id));
+        }
+        let link = &mut self.links[index];
+        match closed {
+            Some(why) => self.fail_after_polling(index, why),
+            None if !link.is_departing() => {}
+            None if link.activity.is_active() => self.active.request_flush(link),
+            None => self.fail(index, departed()),
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn needs_ticks(&self) -> bool {
+        !self.active.is_empty() || self.wakes.recheck_at().is_some()
+    }
+
+    #[inline(never)]
+    fn tick_if_due(&mut self) -> bool {
+        let now = world::now();
+        now >= self.ticker.due && self.tick(now)
+    }
+
+    /// Tells whether it had the sleepers look at their words.
+    #[cold]
+    fn tick(&mut self, now: Instant) -> bool {
+        // A link that fails leaves the list, and may take others with it.
+        for place in (0..self.active.as_slice().len()).rev() {
+            if let Some(&link) = self.active.as_slice().get(place) {
+                self.check_silence(link, now);
+            }
+        }
+        // For the grants that had found no room.
+        self.grant_wake_credits();
+        let has_rechecked = self.recheck_words(now);
+        let next = now + TICK.min(self.engine.timeout() / 4);
+        self.ticker.due = self.wakes.recheck_at().map_or(next, |recheck| recheck.min(next));
+        has_rechecked
+    }
+}
+
+impl Pending for Links {
+    fn is_pending(&self, atomic: Mark) -> bool {
+        let lane = self.get(atomic.link).and_then(|link| link.rdma.primary());
+        lane.is_some_and(|lane| lane.window().placed() < atomic.number)
     }
 }

@@ -1,20 +1,24 @@
 //! Where operations report their ends.
 //!
-//! A slot counts the parts that are still in flight. A request is a slot for one operation, and a
-//! counter one for many. A slot is free again when its parts have ended and its handle is gone.
+//! A slot counts its *parts*: the lanes on which it waits for a WR to be placed. A request is a slot
+//! for one operation, and a counter is a slot for many.
+//!
+//! Each slot has exactly one [`Handle`], which moves from the free list to whoever opens the slot,
+//! and back. So starting an operation and waiting for it touch no reference count. Only a handle
+//! that is dropped has more to do: it leaves word for the worker, which then makes a new one.
 
 use std::collections::HashSet;
 use std::fmt;
-use std::marker::PhantomData;
-use std::sync::Arc;
+use std::ops::{Index, IndexMut};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex};
 
 use bellpull_providers::error;
 
+use crate::os::Process;
+use crate::transport::{Results, SlotId};
 use crate::verbs::Buffer;
-use crate::{Error, Outcome, Result};
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct SlotId(pub(crate) u32);
+use crate::{Error, Result, lock};
 
 /// How an operation ended: the word that it fetched, and the buffer that it held.
 #[derive(Debug)]
@@ -37,76 +41,140 @@ impl From<Result<()>> for Ended {
     }
 }
 
-/// An operation in flight, from [`Op::start`](crate::Op::start). Give it to
-/// [`Worker::wait`](crate::Worker::wait) for its result.
-///
-/// Dropping it abandons the result and cancels nothing. Its buffer returns to its pool once the
-/// device is done with it.
-#[must_use = "use `post` for an operation whose end is of no interest"]
-pub struct Request<T: Outcome> {
-    pub(crate) handle: Handle,
-    pub(crate) output: PhantomData<fn() -> T>,
-}
-
-/// Counts the [operations that name it](crate::Op::count) as they complete. It belongs to the
-/// worker that [made](crate::Worker::counter) it.
-///
-/// ```
-/// # use bellpull::{Access, Engine, EngineOptions};
-/// # let engine = Engine::open(&EngineOptions::default())?;
-/// # let memory = engine.allocate(4096)?;
-/// # let grant = memory.grant(.., Access::READ | Access::WRITE)?;
-/// # let mut worker = engine.worker()?;
-/// # let id = worker.loopback()?;
-/// # let key = worker.peer(id)?.unpack(&grant.pack())?;
-/// let counter = worker.counter();
-/// for word in 0..3 {
-///     worker.peer(id)?.put(&key, 8 * word, 7u64).count(&counter)?;
-/// }
-/// worker.wait_for_count(&counter, 3)?;
-/// assert_eq!(memory.load(16)?, 7);
-/// # Ok::<(), bellpull::Error>(())
-/// ```
-#[derive(Debug)]
-pub struct Counter(pub(crate) Handle);
-
-/// A claim on a slot, which the slot can tell is gone.
-#[derive(Debug)]
+/// The ownership of one slot.
 pub(crate) struct Handle {
     slot: SlotId,
-    claim: Arc<()>,
+    dropped: Arc<Dropped>,
+}
+
+/// The slots of one worker whose handles were dropped, on any thread.
+struct Dropped {
+    /// Whether `slots` has any. It is written under that lock, and read without it.
+    any: AtomicBool,
+    slots: Mutex<Vec<SlotId>>,
+    process: Process,
+}
+
+impl Handle {
+    #[inline(always)]
+    pub fn slot(&self) -> SlotId {
+        self.slot
+    }
+}
+
+impl Drop for Handle {
+    // If the call took the handle's address, a request could not stay in registers.
+    #[inline(always)]
+    fn drop(&mut self) {
+        self.dropped.push(self.slot);
+    }
+}
+
+impl Dropped {
+    #[cold]
+    #[inline(never)]
+    fn push(&self, slot: SlotId) {
+        // A forked child may have copied the lock while another thread held it.
+        if self.process.is_current() {
+            let mut slots = lock(&self.slots);
+            slots.push(slot);
+            self.any.store(true, Ordering::Relaxed);
+        }
+    }
+
+    fn pop(&self) -> Option<SlotId> {
+        let mut slots = self.process.is_current().then(|| lock(&self.slots))?;
+        let slot = slots.pop();
+        self.any.store(!slots.is_empty(), Ordering::Relaxed);
+        slot
+    }
 }
 
 #[derive(Default)]
+#[repr(C, align(64))]
 pub(crate) struct Slot {
-    claim: Arc<()>,
-    in_use: bool,
-    /// The worker itself has a claim.
-    held: bool,
     parts: u32,
-    /// A counter that its end adds to.
-    pub counter: Option<SlotId>,
-    /// The caller's name for it in events.
-    pub id: Option<u64>,
-    /// Where in the fetched word the value starts.
-    pub shift: u8,
+    /// The counter that its end adds to.
+    counter: Option<SlotId>,
+    /// Where in the fetched word the value starts, in bits.
+    shift: u8,
+    is_counter: bool,
+    /// Its end is an event with `id`.
+    has_id: bool,
+    id: u64,
     /// The fetched word, or a counter's count.
-    pub value: u64,
-    pub buffer: Option<Buffer>,
-    pub error: Option<Error>,
-}
-
-#[derive(Default)]
-pub(crate) struct Slots {
-    all: Vec<Slot>,
-    free: Vec<SlotId>,
+    value: u64,
+    buffer: Option<Buffer>,
+    error: Option<Error>,
+    /// Its handle, while it has parts and nobody wants its result.
+    abandoned: Option<Handle>,
 }
 
 impl Slot {
+    #[inline(always)]
+    pub fn has_ended(&self) -> bool {
+        self.parts == 0
+    }
+
+    #[inline(always)]
+    pub fn add_parts(&mut self, parts: u32) {
+        self.parts += parts;
+    }
+
+    #[inline(always)]
+    pub fn set_shift(&mut self, bits: usize) {
+        self.shift = bits as u8;
+    }
+
+    /// Makes its end an event.
+    #[inline(always)]
+    pub fn set_id(&mut self, id: u64) {
+        (self.has_id, self.id) = (true, id);
+    }
+
     /// Adds what its operation had at once to what completions bring.
+    #[inline(always)]
     pub fn absorb(&mut self, value: u64, buffer: Option<Buffer>) {
         self.value |= value;
-        self.buffer = self.buffer.take().or(buffer);
+        if buffer.is_some() {
+            self.buffer = buffer;
+        }
+    }
+
+    pub fn take_buffer(&mut self) -> Option<Buffer> {
+        self.buffer.take()
+    }
+
+    /// Keeps the first error only.
+    #[cold]
+    pub fn fail(&mut self, error: &Error) {
+        self.error.get_or_insert_with(|| error.clone());
+    }
+
+    /// Counts an operation that was complete as soon as it was issued.
+    #[inline(always)]
+    pub fn count_one(&mut self) {
+        self.value += 1;
+    }
+
+    /// A counter's count, or the error of its first operation to fail.
+    #[inline]
+    pub fn count(&self) -> Result<u64> {
+        self.error.clone().map_or(Ok(self.value), Err)
+    }
+}
+
+pub(crate) struct Slots {
+    all: Vec<Slot>,
+    free: Vec<Handle>,
+    dropped: Arc<Dropped>,
+}
+
+impl Default for Slots {
+    fn default() -> Self {
+        let dropped =
+            Dropped { any: false.into(), slots: Mutex::default(), process: Process::current() };
+        Self { all: Vec::new(), free: Vec::new(), dropped: Arc::new(dropped) }
     }
 }
 
@@ -115,147 +183,256 @@ impl Slots {
         self.all.len()
     }
 
-    /// A slot that the worker holds, with one part: the issuing of its operation.
-    pub fn open(&mut self) -> SlotId {
-        if self.free.is_empty() {
-            self.replenish();
+    /// A blank slot, with no parts.
+    #[inline(always)]
+    pub fn open(&mut self) -> Handle {
+        match self.free.pop() {
+            Some(handle) => handle,
+            None => self.replenish(),
         }
-        let id = self.free.pop().unwrap_or(SlotId(0));
-        let slot = &mut self[id];
-        (slot.in_use, slot.held, slot.parts) = (true, true, 1);
-        id
     }
 
-    /// Growing when a sweep finds little keeps sweeps to a constant cost for each operation.
+    pub fn open_counter(&mut self) -> Handle {
+        let handle = self.open();
+        self[handle.slot].is_counter = true;
+        handle
+    }
+
     #[cold]
-    fn replenish(&mut self) {
-        self.sweep();
-        if self.free.len() <= self.all.len() / 4 {
+    #[inline(never)]
+    fn replenish(&mut self) -> Handle {
+        self.reclaim();
+        self.free.pop().unwrap_or_else(|| {
             let (old, new) = (self.all.len(), 2 * self.all.len() + 16);
             self.all.resize_with(new, Slot::default);
-            self.free.extend((old as u32..new as u32).rev().map(SlotId));
+            // With room for every handle in both lists, only this function allocates.
+            self.free.reserve_exact(new);
+            if self.dropped.process.is_current() {
+                lock(&self.dropped.slots).reserve_exact(new);
+            }
+            let handle = |slot| Handle { slot: SlotId(slot as u32), dropped: self.dropped.clone() };
+            self.free.extend((old + 1..new).rev().map(handle));
+            handle(old)
+        })
+    }
+
+    /// The slot of a handle that a user brings.
+    #[inline(always)]
+    pub fn find(&self, handle: &Handle) -> Result<SlotId> {
+        #[cold]
+        fn foreign() -> Error {
+            error!(InvalidInput, "the request or counter belongs to another worker")
         }
+        if Arc::ptr_eq(&handle.dropped, &self.dropped) { Ok(handle.slot) } else { Err(foreign()) }
     }
 
-    pub fn add_part(&mut self, id: SlotId) {
-        self[id].parts += 1;
-    }
-
-    /// Ends one part. If that was the last, returns the caller's id for an event.
+    /// Ends one part, with `error` if it failed. If that ends a request that has an id, returns it.
+    #[inline(always)]
     pub fn end_part(&mut self, id: SlotId, error: Option<&Error>) -> Option<u64> {
         let slot = &mut self[id];
-        if slot.error.is_none() {
-            slot.error = error.cloned();
+        match error {
+            Some(error) => slot.fail(error),
+            None => slot.value += u64::from(slot.is_counter),
         }
         slot.parts -= 1;
-        if slot.parts > 0 {
+        // A request that somebody will wait for, or a counter, has nothing more to do.
+        let is_plain = slot.abandoned.is_none() && slot.buffer.is_none() && !slot.has_id;
+        if slot.parts > 0 || is_plain { None } else { self.conclude(id) }
+    }
+
+    #[inline(never)]
+    fn conclude(&mut self, id: SlotId) -> Option<u64> {
+        if let Some(handle) = self[id].abandoned.take() {
+            self.release(handle);
             return None;
         }
-        let event = slot.id.filter(|_| Arc::strong_count(&slot.claim) > 1);
-        if let Some(counter) = slot.counter.take() {
-            let error = slot.error.take();
-            self[counter].value += u64::from(error.is_none());
-            self.end_part(counter, error.as_ref());
-        }
-        self.free_if_unwanted(id);
-        event
+        // If the request was dropped, its buffer goes back to its pool now, and there is no event.
+        self.reclaim();
+        Some(self[id].id).filter(|_| self[id].has_id)
     }
 
-    pub fn has_ended(&self, id: SlotId) -> bool {
-        self[id].parts == 0
+    /// Gives up a slot, whose end then adds to `counter`.
+    pub fn count_in(&mut self, handle: Handle, counter: SlotId) {
+        self[counter].parts += 1;
+        self[handle.slot].counter = Some(counter);
+        self.abandon(handle);
     }
 
-    /// Passes the worker's claim to a handle.
-    pub fn hand_over(&mut self, slot: SlotId) -> Handle {
-        self[slot].held = false;
-        Handle { slot, claim: self[slot].claim.clone() }
+    /// Keeps the end of a slot from being an event, since its owner is about to wait for it.
+    #[inline(always)]
+    pub fn silence(&mut self, handle: &Handle) {
+        self[handle.slot].has_id = false;
     }
 
-    pub fn find(&self, handle: &Handle) -> Result<SlotId> {
-        match self.all.get(handle.slot.0 as usize) {
-            Some(slot) if Arc::ptr_eq(&slot.claim, &handle.claim) => Ok(handle.slot),
-            _ => Err(error!(InvalidInput, "the request or counter belongs to another worker")),
-        }
-    }
-
-    /// Passes a handle's claim back to the worker.
-    pub fn take_back(&mut self, handle: Handle) -> Result<SlotId> {
-        self.find(&handle).inspect(|&id| self[id].held = true)
-    }
-
-    /// Takes the result from a slot that the worker holds and whose parts have ended.
-    pub fn close(&mut self, id: SlotId) -> Ended {
-        let slot = &mut self[id];
+    /// Takes the result of a slot that has ended, and frees the slot.
+    #[inline(always)]
+    pub fn close(&mut self, handle: Handle) -> Ended {
+        let slot = &mut self[handle.slot];
         let result = slot.error.take().map_or(Ok(slot.value >> slot.shift), Err);
         let ended = Ended { result, buffer: slot.buffer.take() };
-        self.abandon(id);
+        (slot.value, slot.shift, slot.has_id) = (0, 0, false);
+        self.free.push(handle);
         ended
     }
 
-    /// Gives up the worker's claim.
-    pub fn abandon(&mut self, id: SlotId) {
-        self[id].held = false;
-        self.free_if_unwanted(id);
-    }
-
-    /// Frees the slots, and so the buffers, of requests that were dropped after they had ended.
-    pub fn sweep(&mut self) {
-        (0..self.all.len() as u32).for_each(|index| self.free_if_unwanted(SlotId(index)));
-    }
-
-    /// The callers' ids of the requests that still have a slot.
-    pub fn ids(&self) -> HashSet<u64> {
-        self.all.iter().filter_map(|slot| slot.id).collect()
-    }
-
-    fn free_if_unwanted(&mut self, id: SlotId) {
-        let slot = &mut self[id];
-        if slot.in_use && !slot.held && slot.parts == 0 && Arc::strong_count(&slot.claim) == 1 {
-            (slot.in_use, slot.id, slot.shift, slot.value) = (false, None, 0, 0);
-            (slot.buffer, slot.error) = (None, None);
-            self.free.push(id);
+    /// Gives up a slot. It is freed once it has ended.
+    pub fn abandon(&mut self, handle: Handle) {
+        let slot = &mut self[handle.slot];
+        if slot.has_ended() {
+            self.release(handle);
+        } else {
+            (slot.has_id, slot.abandoned) = (false, Some(handle));
         }
+    }
+
+    fn release(&mut self, handle: Handle) {
+        let slot = &mut self[handle.slot];
+        slot.is_counter = false;
+        let counter = slot.counter.take();
+        let Ended { result, .. } = self.close(handle);
+        if let Some(counter) = counter {
+            self.end_part(counter, result.err().as_ref());
+        }
+    }
+
+    /// Abandons the slots whose handles were dropped, and so frees the buffers of those that ended.
+    #[inline]
+    pub fn reclaim(&mut self) {
+        while self.dropped.any.load(Ordering::Relaxed)
+            && let Some(slot) = self.dropped.pop()
+        {
+            self.abandon(Handle { slot, dropped: self.dropped.clone() });
+        }
+    }
+
+    /// The ids of the requests that their users still hold.
+    pub fn request_ids(&mut self) -> HashSet<u64> {
+        self.reclaim();
+        self.all.iter().filter(|slot| slot.has_id).map(|slot| slot.id).collect()
     }
 }
 
-impl std::ops::Index<SlotId> for Slots {
+impl Results for Slots {
+    #[inline(always)]
+    fn set_buffer(&mut self, slot: SlotId, buffer: Buffer) {
+        self[slot].buffer = Some(buffer);
+    }
+
+    #[inline(always)]
+    fn set_word(&mut self, slot: SlotId, word: u64) {
+        self[slot].value = word;
+    }
+}
+
+impl Index<SlotId> for Slots {
     type Output = Slot;
 
+    #[inline(always)]
     fn index(&self, id: SlotId) -> &Slot {
         &self.all[id.0 as usize]
     }
 }
 
-impl std::ops::IndexMut<SlotId> for Slots {
+impl IndexMut<SlotId> for Slots {
+    #[inline(always)]
     fn index_mut(&mut self, id: SlotId) -> &mut Slot {
         &mut self.all[id.0 as usize]
     }
 }
 
-impl<T: Outcome> fmt::Debug for Request<T> {
+impl fmt::Debug for Handle {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Request({})", self.handle.slot.0)
+        self.slot.fmt(f)
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
     use super::*;
 
     #[test]
     fn dropped_handles_give_their_slots_back_whenever_they_go() {
         let mut slots = Slots::default();
         let kept = slots.open();
-        let kept = slots.hand_over(kept);
+        slots[kept.slot()].add_parts(1);
         for round in 0..10_000 {
-            let id = slots.open();
-            let handle = slots.hand_over(id);
+            let handle = slots.open();
+            let id = handle.slot();
+            slots[id].add_parts(1);
             let late = (round % 2 == 0).then_some(handle);
             slots.end_part(id, None);
             drop(late);
         }
         assert_eq!(slots.len(), 16);
-        assert!(!slots.has_ended(slots.find(&kept).unwrap()));
+        assert!(!slots[slots.find(&kept).unwrap()].has_ended());
         assert!(Slots::default().find(&kept).is_err());
+    }
+
+    /// What becomes of an operation's handle before its parts end.
+    #[derive(Clone, Copy, Debug, PartialEq)]
+    enum Fate {
+        Kept,
+        Dropped,
+        Counted,
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
+
+        /// Operations have a part on each of some lanes, and the parts end in any order.
+        #[test]
+        fn each_operation_ends_once_and_leaves_its_slot_blank(
+            (fates, parts) in prop::collection::vec(
+                (prop::sample::select(&[Fate::Kept, Fate::Dropped, Fate::Counted][..]), 1..4usize),
+                1..30,
+            )
+            .prop_flat_map(|operations| {
+                let parts = operations.iter().enumerate().flat_map(|(id, it)| vec![id; it.1]);
+                let fates = Vec::from_iter(operations.iter().map(|it| it.0));
+                (Just(fates), Just(Vec::from_iter(parts)).prop_shuffle())
+            }),
+            failing in 0..100usize,
+        ) {
+            let (mut slots, error) = (Slots::default(), error!(PeerFailed, "planted"));
+            let (counter, mut kept, mut ids) = (slots.open_counter(), Vec::new(), Vec::new());
+            for (id, &fate) in fates.iter().enumerate() {
+                let handle = slots.open();
+                let slot = &mut slots[handle.slot()];
+                slot.add_parts(parts.iter().filter(|&&part| part == id).count() as u32);
+                slot.absorb(id as u64, None);
+                slot.set_id(id as u64);
+                ids.push(handle.slot());
+                match fate {
+                    Fate::Kept => kept.push((id, handle)),
+                    Fate::Dropped => drop(handle),
+                    Fate::Counted => slots.count_in(handle, counter.slot()),
+                }
+            }
+
+            let mut events = Vec::new();
+            for (place, &id) in parts.iter().enumerate() {
+                let event = slots.end_part(ids[id], (place == failing).then_some(&error));
+                let is_due = fates[id] == Fate::Kept && !parts[place + 1..].contains(&id);
+                prop_assert_eq!(event, is_due.then_some(id as u64));
+                events.extend(event);
+            }
+
+            let failed = parts.get(failing).copied();
+            let counted = fates.iter().filter(|&&fate| fate == Fate::Counted).count() as u64;
+            let is_spoilt = failed.is_some_and(|id| fates[id] == Fate::Counted);
+            prop_assert_eq!(slots[counter.slot()].count().ok(), (!is_spoilt).then_some(counted));
+            for (id, handle) in kept {
+                let result = slots.close(handle).result.ok();
+                prop_assert_eq!(result, (failed != Some(id)).then_some(id as u64));
+            }
+            drop(counter);
+            slots.reclaim();
+            prop_assert_eq!(slots.free.len(), slots.len());
+            let is_blank = |it: &Slot| (it.parts, it.value) == (0, 0) && !it.is_counter && !it.has_id;
+            prop_assert!(slots.all.iter().all(|it| is_blank(it) && it.error.is_none()));
+        }
     }
 }

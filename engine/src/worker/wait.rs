@@ -11,11 +11,12 @@ use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags};
 use nix::sys::timerfd::{ClockId, Expiration, TimerFd, TimerFlags, TimerSetTimeFlags};
 
 use super::sleep::{self, Sleeper};
-use super::{Counter, Ended, Rail, Request, SlotId, Worker};
+use super::{Counter, Ended, Handle, Outcome, Request, Worker};
 use crate::control::{Inbox, Inboxes};
-use crate::engine::{FOR_EVER, Shared};
-use crate::verbs::{AtomicWord, CompletionQueue};
-use crate::{Error, Memory, Outcome, Result};
+use crate::engine::FOR_EVER;
+use crate::transport::Rails;
+use crate::verbs::CompletionQueue;
+use crate::{Error, Memory, PeerId, Result};
 
 pub(super) struct Sleep {
     pub inbox: Arc<Inbox>,
@@ -29,8 +30,8 @@ pub(super) struct Sleep {
 }
 
 impl Sleep {
-    pub fn new(shared: &Shared, rails: &[Rail], spin: Duration) -> Result<Self> {
-        let inbox = shared.inboxes.create()?;
+    pub fn new(inboxes: &Inboxes, rails: &Rails, spin: Duration) -> Result<Self> {
+        let inbox = inboxes.create()?;
         let create = || {
             let epoll = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?;
             let flags = TimerFlags::TFD_CLOEXEC | TimerFlags::TFD_NONBLOCK;
@@ -46,14 +47,14 @@ impl Sleep {
         Ok(Self { inbox, epoll, timer, timer_set_for: None, spin, on_word: false })
     }
 
-    /// Wakes for the completions of a queue that replaces one which is [ignored](Self::ignore).
-    pub fn heed(&self, cq: &CompletionQueue) -> Result<()> {
+    /// Wakes for the completions of a CQ that replaces a broken one.
+    pub fn watch_cq(&self, cq: &CompletionQueue) -> Result<()> {
         let added = self.epoll.add(cq, EpollEvent::new(EpollFlags::EPOLLIN, 0));
         added.map_err(|cause| Error::os("watch a completion queue", cause))
     }
 
-    pub fn ignore(&self, cq: &CompletionQueue) {
-        // This fails only for one that is ignored already.
+    pub fn unwatch_cq(&self, cq: &CompletionQueue) {
+        // This fails only for a CQ that is not watched.
         self.epoll.delete(cq).ok();
     }
 
@@ -75,82 +76,65 @@ pub(super) fn deadline_after(timeout: Duration) -> Instant {
 impl Worker {
     /// Waits until every operation so far, to every peer, is complete. It reports the first peer
     /// that has failed with operations in flight since the last flush.
+    #[doc(alias = "ucp_worker_flush_nbx")]
     pub fn flush(&mut self) -> Result<()> {
         if !self.active.is_empty() {
-            self.block(self.deadline, |worker| worker.is_flushed().then_some(()))
-                .ok_or_else(late)?;
+            self.block(self.deadline, Self::poll_flush).ok_or_else(timed_out)?;
         }
+        // Stores to a mapping are complete once the CPU no longer holds them back.
         fence(Ordering::SeqCst);
-        self.lost.take().map_or(Ok(()), Err)
-    }
-
-    /// Whether a flush would return at once. If not, it has been set going.
-    pub(crate) fn is_flushed(&mut self) -> bool {
-        self.want_everything();
-        self.active.iter().all(|&index| self.links[index].is_settled())
+        self.failures.take_unreported().map_or(Ok(()), Err)
     }
 
     /// Waits for a request, and gives its result. At a deadline the request is abandoned, as if
     /// dropped: to keep it, [`test`](Self::test) it instead.
+    #[inline]
     pub fn wait<T: Outcome>(&mut self, request: Request<T>) -> Result<T, T::Error> {
-        T::conclude(match self.slots.take_back(request.handle) {
-            Ok(slot) => self.finish(slot),
+        T::conclude(match self.slots.find(&request.handle) {
+            Ok(slot) if self.slots[slot].has_ended() => self.slots.close(request.handle),
+            Ok(_) => self.finish(request.handle, self.deadline),
             Err(error) => Result::<()>::Err(error).into(),
         })
     }
 
     /// Makes progress, and tells whether [`wait`](Self::wait) would return at once, if only
     /// with an error.
+    #[doc(alias = "ucp_request_check_status")]
+    #[inline]
     pub fn test<T: Outcome>(&mut self, request: &Request<T>) -> bool {
         self.progress();
-        self.slots.find(&request.handle).map_or(true, |slot| self.slots.has_ended(slot))
+        self.poll_request(request).is_some()
     }
 
-    /// Waits for a slot that the worker holds, and frees it.
-    pub(crate) fn finish(&mut self, slot: SlotId) -> Ended {
-        if self.block(self.deadline, |worker| worker.slots.has_ended(slot).then_some(())).is_some()
-        {
-            return self.slots.close(slot);
+    /// Waits for a slot's result, and frees the slot.
+    #[inline(never)]
+    pub(super) fn finish(&mut self, handle: Handle, deadline: Option<Instant>) -> Ended {
+        let slot = handle.slot();
+        self.slots.silence(&handle);
+        if self.block(deadline, |worker| worker.slots[slot].has_ended().then_some(())).is_some() {
+            return self.slots.close(handle);
         }
-        self.slots.abandon(slot);
-        Result::<()>::Err(late()).into()
+        self.slots.abandon(handle);
+        Result::<()>::Err(timed_out()).into()
     }
 
     /// Makes a counter that stands at 0.
     pub fn counter(&mut self) -> Counter {
-        let slot = self.slots.open();
-        let counter = Counter(self.slots.hand_over(slot));
-        self.slots.end_part(slot, None);
-        counter
+        Counter(self.slots.open_counter())
     }
 
     /// Makes progress, and gives the number of the counter's operations that are complete. Once one
     /// has failed, it gives that error.
+    #[inline]
     pub fn count(&mut self, counter: &Counter) -> Result<u64> {
         self.progress();
-        let slot = &self.slots[self.slots.find(&counter.0)?];
-        slot.error.clone().map_or(Ok(slot.value), Err)
+        self.slots[self.slots.find(&counter.0)?].count()
     }
 
     /// Waits until the counter has reached `count`.
     pub fn wait_for_count(&mut self, counter: &Counter, count: u64) -> Result<()> {
-        let slot = self.slots.find(&counter.0)?;
-        self.block(self.deadline, |worker| worker.reached(slot, count)).ok_or_else(late)?
-    }
-
-    pub(crate) fn reached(&self, counter: SlotId, count: u64) -> Option<Result<()>> {
-        let slot = &self.slots[counter];
-        match &slot.error {
-            Some(error) => Some(Err(error.clone())),
-            None if slot.value >= count => Some(Ok(())),
-            None => self.slots.has_ended(counter).then(|| {
-                Err(error!(
-                    InvalidInput,
-                    "the counter stands at {}, with nothing in flight to bring it to {count}",
-                    slot.value
-                ))
-            }),
-        }
+        self.block(self.deadline, |worker| worker.poll_count(counter, count))
+            .ok_or_else(timed_out)?
     }
 
     /// Waits for up to `timeout` until the aligned 64-bit word at `offset` satisfies `condition`,
@@ -168,22 +152,22 @@ impl Worker {
         self.wait_for_word(None, memory, offset, timeout, condition)
     }
 
-    /// As [`wait_until`](Self::wait_until). It also ends if the link `from` fails.
-    pub(crate) fn wait_for_word(
+    /// As [`wait_until`](Self::wait_until). It also ends if the peer `from` fails.
+    pub(super) fn wait_for_word(
         &mut self,
-        from: Option<usize>,
+        from: Option<PeerId>,
         memory: &Memory,
         offset: usize,
         timeout: Duration,
         mut condition: impl FnMut(u64) -> bool,
     ) -> Result<u64> {
         let word = memory.region().word(offset)?;
-        let mut look = |worker: &mut Self| worker.look_at(word, from, &mut condition);
+        let mut look = |worker: &mut Self| worker.poll_word(word, from, &mut condition);
         if let Some(found) = look(self) {
             return found;
         }
         self.sleep.on_word = true;
-        let found = self.block(Some(self.limit(timeout)), look);
+        let found = self.drive_for(timeout, look);
         self.sleep.on_word = false;
         found.unwrap_or_else(|| {
             Err(error!(
@@ -194,45 +178,39 @@ impl Worker {
         })
     }
 
-    pub(crate) fn look_at(
-        &self,
-        word: AtomicWord<'_>,
-        from: Option<usize>,
-        mut condition: impl FnMut(u64) -> bool,
-    ) -> Option<Result<u64>> {
-        let value = word.load();
-        if condition(value) {
-            return Some(Ok(value));
-        }
-        self.links[from?].is_open().err().map(Err)
-    }
-
     /// Makes its file descriptor unreadable until there is more to do, for an event loop.
     ///
     /// Arm it after starting operations. Then look at all that you wait for (requests, counters,
     /// events and signalled words), and only then sleep. A wake-up may find nothing.
+    #[doc(alias = "ucp_worker_arm")]
     pub fn arm(&mut self) {
         sleep::prepare_to_sleep_on_word(self);
     }
 
-    pub(crate) fn prepare_to_sleep(&mut self) {
-        sleep::prepare_to_sleep(self);
-    }
-
     /// The time `timeout` from now, or the caller's deadline if that is sooner.
-    pub(crate) fn limit(&self, timeout: Duration) -> Instant {
+    pub(super) fn deadline_in(&self, timeout: Duration) -> Instant {
         let own = deadline_after(timeout);
         self.deadline.map_or(own, |deadline| deadline.min(own))
     }
 
     /// The deadline for one answer from a peer.
-    pub(crate) fn patience(&self) -> Instant {
+    pub(super) fn reply_deadline(&self) -> Instant {
         self.deadline.unwrap_or_else(|| deadline_after(self.engine.shared.timeout))
     }
 
+    /// Drives the worker until `look` finds something, for up to `timeout`.
+    pub(crate) fn drive_for<T>(
+        &mut self,
+        timeout: Duration,
+        look: impl FnMut(&mut Self) -> Option<T>,
+    ) -> Option<T> {
+        self.block(Some(self.deadline_in(timeout)), look)
+    }
+
     /// Drives the worker until `look` finds something, or `deadline` passes. With no deadline, it
-    /// must be waiting on requests in flight, which end when their peer falls silent.
-    pub(crate) fn block<T>(
+    /// must be waiting on WRs in flight, which end when their peer falls silent.
+    #[inline]
+    pub(super) fn block<T>(
         &mut self,
         deadline: Option<Instant>,
         look: impl FnMut(&mut Self) -> Option<T>,
@@ -259,7 +237,7 @@ impl Sleeper for Worker {
     }
 
     fn is_stirring(&mut self) -> bool {
-        !self.active.is_empty() && self.rails.iter_mut().any(|rail| rail.cq.is_stirring())
+        !self.active.is_empty() && self.rails.iter_mut().any(|rail| rail.cq.moved_packets())
     }
 
     #[inline]
@@ -268,10 +246,10 @@ impl Sleeper for Worker {
     }
 
     fn arm_devices(&mut self) {
-        self.allow_wakes();
-        self.slots.sweep();
-        for rail in 0..self.rails.len() {
-            if !self.rails[rail].broken
+        self.grant_wake_credits();
+        self.slots.reclaim();
+        for rail in self.rails.indices() {
+            if !self.rails[rail].is_broken()
                 && let Err(error) = self.rails[rail].cq.arm()
             {
                 self.fail_device(rail, &error);
@@ -280,8 +258,7 @@ impl Sleeper for Worker {
     }
 
     fn arm_timer(&mut self) {
-        let ticking = !self.active.is_empty() || self.wakes.recheck_at().is_some();
-        self.sleep.set_timer(self.next_tick.filter(|_| ticking));
+        self.sleep.set_timer(self.needs_ticks().then_some(self.ticker.due));
     }
 
     fn sleep(&mut self, timeout: Option<Duration>) {
@@ -291,7 +268,8 @@ impl Sleeper for Worker {
     }
 }
 
-pub(crate) fn late() -> Error {
+#[cold]
+pub(super) fn timed_out() -> Error {
     error!(TimedOut, "operations were still in flight at the deadline").uncertain()
 }
 

@@ -1,11 +1,9 @@
-//! Waking a target that sleeps until a word changes.
+//! When a worker grants its peers credits for wakes, which `transport::wake` describes.
 //!
-//! A wake is a write with immediate behind the signal. It uses up a receive, and a target that is
-//! not polling posts none, so the origin sends one only when the target has *allowed* it, by
-//! writing a count into the origin's mailbox. Targets allow wakes only while a thread of their
-//! engine sleeps on a word. Signals to one that spins therefore cost nothing extra.
+//! It grants them only while a thread of its engine sleeps on a word. Signals to a target that spins
+//! therefore cost nothing extra.
 //!
-//! A signal that left before the count arrived comes with no wake. So after allowing any, the
+//! A signal that left before the credits arrived comes with no wake. So after granting any, the
 //! target also looks at its words again at doubling intervals, until the timeout has passed and no
 //! such signal can still be on its way.
 
@@ -13,56 +11,56 @@ use std::time::{Duration, Instant};
 
 use bellpull_providers::world;
 
-use super::link::{State, WAKES_ALLOWED, WAKES_GRANTED};
-use super::{Post, Worker};
-use crate::{PeerId, Result, verbs};
+use super::Worker;
+use crate::transport::{LinkIx, Rails};
+use crate::verbs::DeviceKind;
+use crate::{PeerId, Result};
 
-/// The most wakes that a peer is allowed at once. With two, it has one while the other returns.
-pub(super) const CREDITS: u32 = 2;
 const FIRST_RECHECK: Duration = Duration::from_micros(100);
 
-#[derive(Default)]
 pub(super) struct Wakes {
-    /// The peers that could be allowed more.
-    pub owed: Vec<PeerId>,
-    /// When to look again, and the interval that led there.
+    /// The peers that lack credits.
+    credits_due: Vec<PeerId>,
+    /// When to look at the words again, and the interval that led there.
     recheck: Option<(Instant, Duration)>,
+    devices_batch: bool,
 }
 
 impl Wakes {
+    pub fn new(rails: &Rails) -> Self {
+        let devices_batch =
+            rails.iter().any(|rail| rail.cq.device().kind() == DeviceKind::Embedded);
+        Self { credits_due: Vec::new(), recheck: None, devices_batch }
+    }
+
+    /// Whether a device holds its packets until the next poll, in the hope of a fuller batch. A
+    /// signal should not wait for that.
+    #[inline(always)]
+    pub fn devices_batch(&self) -> bool {
+        self.devices_batch
+    }
+
+    #[inline(always)]
     pub fn recheck_at(&self) -> Option<Instant> {
         self.recheck.map(|(at, _)| at)
+    }
+
+    pub fn add_peer(&mut self, peer: PeerId) {
+        self.credits_due.push(peer);
+    }
+
+    pub fn remove_peer(&mut self, peer: PeerId) {
+        self.credits_due.retain(|&other| other != peer);
     }
 }
 
 impl Worker {
-    /// Whether the peer has allowed a wake that has not been sent.
-    pub(crate) fn may_wake(&self, index: usize) -> bool {
-        let link = &self.links[index];
-        link.mail(WAKES_ALLOWED) > link.wakes.sent
-    }
-
-    /// Sends a wake behind all that the first lane has, if one is allowed.
-    pub(crate) fn wake(&mut self, index: usize) -> Result<()> {
-        if self.may_wake(index) {
-            self.admit(index, 0)?;
-            let link = &mut self.links[index];
-            link.wakes.sent += 1;
-            let wake = verbs::Request::write_with_immediate((), link.lanes[0].mailbox, 0).fenced();
-            self.submit(index, Post { chore: true, awaited: true, ..Post::default() }, wake)?;
-            // A software device would otherwise hold it back, in the hope of a fuller batch.
-            self.progress();
-        }
-        Ok(())
-    }
-
-    pub(super) fn note_wake(&mut self, index: usize) {
-        let link = &mut self.links[index];
-        if link.wakes.allowed - link.wakes.received == u64::from(CREDITS) {
-            self.wakes.owed.push(link.id);
+    #[cold]
+    pub(super) fn on_wake(&mut self, link: LinkIx, grant_due: bool) {
+        if grant_due {
+            self.wakes.add_peer(self.links[link].id());
             self.sleep.inbox.remind();
         }
-        link.wakes.received += 1;
         self.wake_sleepers();
     }
 
@@ -71,52 +69,34 @@ impl Worker {
         self.engine.shared.inboxes.wake_sleepers(&self.sleep.inbox);
     }
 
-    /// Allows the wakes that are owed, if anybody sleeps on a word.
-    pub(super) fn allow_wakes(&mut self) {
-        if self.wakes.owed.is_empty() || !self.engine.shared.inboxes.has_sleepers(&self.sleep.inbox)
+    /// Grants the credits that are due, if anybody sleeps on a word.
+    pub(super) fn grant_wake_credits(&mut self) {
+        if self.wakes.credits_due.is_empty()
+            || !self.engine.shared.inboxes.has_sleepers(&self.sleep.inbox)
         {
             return;
         }
-        let mut owed = std::mem::take(&mut self.wakes.owed);
-        owed.retain(|&peer| {
-            self.find(peer).is_ok_and(|index| matches!(self.allow(index), Ok(false)))
+        let mut due = std::mem::take(&mut self.wakes.credits_due);
+        due.retain(|&peer| {
+            self.links.find(peer).is_ok_and(|link| matches!(self.grant_to(link), Ok(false)))
         });
-        self.wakes.owed = owed;
+        self.wakes.credits_due = due;
     }
 
     /// Tells whether it could be done now.
-    fn allow(&mut self, index: usize) -> Result<bool> {
+    fn grant_to(&mut self, index: LinkIx) -> Result<bool> {
         let link = &mut self.links[index];
-        if matches!(link.state, State::Offered) || !link.is_open()? {
+        if link.is_offered() || !link.is_ready()? {
             return Ok(false);
         }
-        let (lane, inbound) = (&link.lanes[0], &link.lanes[link.wakes.lane]);
-        // The new count must not be overwritten by the last one. So a flush read goes between the
-        // two writes, and a fence holds the second until that has completed.
-        let is_flushed = lane.acks_prove || lane.proof > link.wakes.told || link.wakes.told == 0;
-        if !lane.has_room() || self.rails[lane.rail].credits <= 0 || !is_flushed {
-            self.want_everything();
+        if !link.rdma.grant_wakes(&mut self.rails)? {
+            self.active.request_flush_of_all(&mut self.links);
             return Ok(false);
         }
-        while link.wakes.allowed - link.wakes.received < u64::from(CREDITS) {
-            self.rails[inbound.rail].cq.qp(inbound.qp)?.post_receive(0, ())?;
-            link.wakes.allowed += 1;
-        }
-        // An earlier request may yet read this count, which is as true as the one it was meant for.
-        let Some(mailbox) = &link.mailbox else { return Ok(false) };
-        mailbox.region.word(WAKES_GRANTED)?.store(link.wakes.allowed.to_le());
-        let (own, to) = (&mailbox.registrations[lane.rail], lane.mailbox.at(WAKES_ALLOWED as u64));
-        let address = own.remote().at(WAKES_GRANTED as u64).address;
-        // SAFETY: this is one word of the mailbox, a region that lends no references. The link
-        // keeps it until its queue pairs are destroyed, and for ever if that fails.
-        let count = unsafe { verbs::Source::from_raw(address, 8, own.local_key()) };
-        let how = Post { chore: true, awaited: true, ..Post::default() };
-        link.wakes.told = lane.posted + 1;
-        self.submit(index, how, verbs::Request::write(count, to).fenced())?;
-        self.want(index);
-
-        let first = world::now() + FIRST_RECHECK;
-        (self.wakes.recheck, self.next_tick) = (Some((first, FIRST_RECHECK)), Some(first));
+        self.active.activate(link);
+        self.active.request_flush(link);
+        self.ticker.due = world::now() + FIRST_RECHECK;
+        self.wakes.recheck = Some((self.ticker.due, FIRST_RECHECK));
         Ok(true)
     }
 
@@ -125,10 +105,9 @@ impl Worker {
         let Some((_, interval)) = self.wakes.recheck.filter(|&(at, _)| at <= now) else {
             return false;
         };
-        let shared = &self.engine.shared;
-        shared.inboxes.wake_sleepers(&self.sleep.inbox);
+        self.wake_sleepers();
         self.wakes.recheck =
-            (interval < shared.timeout).then(|| (now + 2 * interval, 2 * interval));
+            (interval < self.engine.timeout()).then(|| (now + 2 * interval, 2 * interval));
         true
     }
 }

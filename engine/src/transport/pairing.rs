@@ -10,7 +10,7 @@ use crate::wire::{MAX_LANES, Offer, PAIRING_BY_SUBNET, Protocol};
 
 /// How many queue pairs a server with so many `devices` makes for a client. Each of the client's
 /// should find a partner in its plane, and those that are left over are destroyed.
-pub(super) fn lanes_to_offer(client: &Offer, devices: usize) -> usize {
+pub(crate) fn lanes_to_offer(client: &Offer, devices: usize) -> usize {
     let asked = client.lanes.len();
     if asked == 1 || client.protocols.features & PAIRING_BY_SUBNET == 0 {
         return asked;

@@ -4,8 +4,8 @@ use std::fmt;
 
 use bellpull_providers::error;
 
+use super::Ended;
 use crate::verbs::Buffer;
-use crate::worker::Ended;
 use crate::{Error, Result, Scalar};
 
 /// What an operation yields: `()`, a [`Scalar`] or a [`Buffer`]. This trait is sealed.
@@ -76,6 +76,7 @@ impl<T: Scalar> Outcome for T {
 impl Outcome for Buffer {
     type Error = BufferError;
 
+    #[inline]
     fn conclude(Ended { result, buffer }: Ended) -> Result<Self, BufferError> {
         match result {
             Ok(_) => buffer.ok_or_else(|| {
@@ -85,6 +86,7 @@ impl Outcome for Buffer {
         }
     }
 
+    #[inline]
     fn refusal(error: Error, buffer: Option<Buffer>) -> BufferError {
         BufferError { error, buffer }
     }

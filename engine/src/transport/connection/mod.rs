@@ -1,0 +1,402 @@
+//! The lanes to one peer, and the order of work among them.
+
+mod setup;
+
+use std::ops::{Index, IndexMut};
+
+pub(crate) use setup::{Stopped, count_lanes};
+
+use super::lane::WrId;
+use super::mailbox::{self, Mailbox};
+use super::wake::WakeCredits;
+use super::{Lane, LaneIx, LaneSet, Rail, Rails, Sender, SlotId, Statistics, Wr};
+use crate::verbs::{Buffer, Completion, Operation, PostError, Request};
+use crate::{Error, Result};
+
+/// Transfers of this many bytes are striped.
+const STRIPED: usize = 256 << 10;
+/// The most bytes of bounce buffers that one connection holds.
+const MAX_BOUNCED: usize = 2 << 20;
+
+/// The queue pairs to one peer. It has none before it is set up, and none after it is stopped.
+#[derive(Default)]
+pub(crate) struct Connection {
+    lanes: Vec<Lane>,
+    /// The most bytes in one WR, and the most that a WQE carries inline.
+    max_request: usize,
+    inline: usize,
+    /// The lane on this end's first device. It is the primary unless the peer lists its NICs in
+    /// another order.
+    home: LaneIx,
+    /// Until this WR of the primary lane is placed, no work may take another way. 0 if none.
+    fence: u64,
+    /// The latest write on the primary lane that the peer may place out of order.
+    last_relaxed: u64,
+    /// The bytes of bounce buffers that it holds.
+    bounced: usize,
+    wakes: WakeCredits,
+    mailbox: Option<Mailbox>,
+    /// The traffic of its lanes, once they are gone.
+    past: Statistics,
+}
+
+/// Whether a lane takes a WR now.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Room {
+    Free,
+    /// A CQE is on its way that will free places in the send queue.
+    QueueFull,
+    /// The rail has no credits. Unsignaled WRs keep theirs until their lanes are flushed.
+    NoCredit,
+}
+
+/// Where completions leave what they bring.
+pub(crate) trait Results {
+    fn set_buffer(&mut self, slot: SlotId, buffer: Buffer);
+    fn set_word(&mut self, slot: SlotId, word: u64);
+}
+
+/// What a completion means to a connection's owner.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Completed {
+    Nothing,
+    /// More of the lane's WRs are placed.
+    Placed,
+    /// The peer has sent a wake. With `grant_due`, it had not lacked a credit before.
+    Wake {
+        grant_due: bool,
+    },
+    /// The lane's queue pair has failed.
+    Failed,
+}
+
+impl Connection {
+    pub fn lanes(&self) -> &[Lane] {
+        &self.lanes
+    }
+
+    #[inline(always)]
+    pub fn primary(&self) -> Option<&Lane> {
+        self.lanes.first()
+    }
+
+    #[inline(always)]
+    pub fn primary_mut(&mut self) -> Option<&mut Lane> {
+        self.lanes.first_mut()
+    }
+
+    /// The only lane that can post the engine's `Buffer`s in place.
+    pub fn home(&self) -> LaneIx {
+        self.home
+    }
+
+    #[inline(always)]
+    pub fn max_request(&self) -> usize {
+        self.max_request
+    }
+
+    #[inline(always)]
+    pub fn max_inline(&self) -> usize {
+        self.inline
+    }
+
+    /// Over how many lanes to spread `len` bytes.
+    #[inline(always)]
+    pub fn stripes(&self, len: usize) -> usize {
+        if len >= STRIPED { self.lanes.len().max(1) } else { 1 }
+    }
+
+    /// The size of the WRs into which to split `len` bytes.
+    ///
+    /// Each CQE shows that the peer is alive, so no WR is huge. A long transfer still fits in a
+    /// send queue, so that starting one need not wait.
+    #[inline(always)]
+    pub fn request_size(&self, len: usize, stripes: usize) -> usize {
+        if len < STRIPED {
+            return self.max_request;
+        }
+        let size = (len / 64).clamp(1 << 20, 16 << 20).min(len.div_ceil(stripes));
+        size.next_multiple_of(4096).min(self.max_request)
+    }
+
+    #[inline(always)]
+    pub fn room(&self, rails: &Rails, lane: LaneIx) -> Room {
+        let lane = &self[lane];
+        if !lane.window.has_room() {
+            Room::QueueFull
+        } else if rails[lane.rail].has_credit(lane.window.outstanding()) {
+            Room::Free
+        } else {
+            Room::NoCredit
+        }
+    }
+
+    #[inline(always)]
+    pub fn sender<'a>(&'a mut self, rails: &'a mut Rails, lane: LaneIx) -> Result<Sender<'a>> {
+        let lane = self.lanes.get_mut(usize::from(lane.0));
+        lane.and_then(|lane| lane.sender(rails)).ok_or_else(|| PostError::Failed.into())
+    }
+
+    /// A bounce buffer for the first of `len` bytes on a lane, if one can be had now. Report it to
+    /// [`on_bounce_posted`](Self::on_bounce_posted) once a WR owns it.
+    #[inline]
+    pub fn try_bounce(
+        &self,
+        rails: &mut Rails,
+        lane: LaneIx,
+        len: usize,
+    ) -> Result<Option<Buffer>> {
+        if self.bounced >= MAX_BOUNCED {
+            return Ok(None);
+        }
+        rails[self[lane].rail].bounce.take(len.min(self.max_request), self.bounced == 0)
+    }
+
+    #[inline(always)]
+    pub fn on_bounce_posted(&mut self, capacity: usize) {
+        self.bounced += capacity;
+    }
+
+    /// Notes that the peer may place the latest WR of `lane` out of order.
+    pub fn on_relaxed_write(&mut self, lane: LaneIx) {
+        if lane == LaneIx::PRIMARY {
+            self.last_relaxed = self[lane].window.posted();
+        }
+    }
+
+    /// Rings the doorbells that were deferred, and are not held.
+    #[inline]
+    pub fn ring(&mut self, rails: &mut Rails) {
+        for lane in &mut self.lanes {
+            if lane.window.take_doorbell()
+                && let Some(mut sender) = lane.sender(rails)
+            {
+                sender.ring();
+            }
+        }
+    }
+
+    /// Has `slot` wait until the caller's work on `lanes` is placed. Returns how many times the slot
+    /// will be reported, and whether that takes a flush.
+    #[inline]
+    pub fn add_waiter(&mut self, lanes: LaneSet, slot: SlotId) -> (u32, bool) {
+        let (mut parts, mut needs_flush) = (0, false);
+        for (index, lane) in (0..).zip(&mut self.lanes) {
+            if lanes.contains(LaneIx(index)) && !lane.window.is_settled() {
+                parts += 1;
+                needs_flush |= lane.add_waiter(lane.window.last_work(), slot);
+            }
+        }
+        (parts, needs_flush)
+    }
+
+    /// Notes that somebody waits for all WRs so far. Tells whether that takes a flush.
+    #[inline]
+    pub fn want_all(&mut self) -> bool {
+        let mut needs_flush = false;
+        for Lane { window, .. } in &mut self.lanes {
+            window.want(window.posted());
+            needs_flush |= window.needs_flush();
+        }
+        needs_flush
+    }
+
+    /// Posts a flush on each lane that needs one. Tells whether there were credits for all.
+    #[inline]
+    pub fn post_flushes(&mut self, rails: &mut Rails) -> Result<bool> {
+        for lane in &mut self.lanes {
+            let has_credit = rails[lane.rail].has_credit_for_flush();
+            let (needs_flush, mailbox) = (lane.window.needs_flush(), lane.remote_mailbox);
+            let must_ring = lane.window.take_doorbell();
+            if !needs_flush && !must_ring {
+                continue;
+            }
+            let mut sender = lane.sender(rails).ok_or(PostError::Failed)?;
+            if !needs_flush || !has_credit {
+                if must_ring {
+                    sender.ring();
+                }
+                if needs_flush {
+                    self.ring(rails);
+                    return Ok(false);
+                }
+            } else if sender.lane().window.ack_implies_placed() {
+                // Any CQE will do, and an empty write costs the peer less than a read.
+                let wr = Wr { awaited: true, internal: true, ..Wr::default() };
+                sender.post(wr, sender.plan(wr), Request::write((), mailbox))?;
+            } else {
+                sender.post_flush_read(false)?;
+            }
+        }
+        Ok(true)
+    }
+
+    /// Makes the work so far take effect before any later work, if the devices can do that by
+    /// themselves. They cannot after striped or relaxed writes: the caller must then flush.
+    pub fn try_fence(&mut self) -> bool {
+        let Some((primary, others)) = self.lanes.split_first_mut() else { return true };
+        let window = &mut primary.window;
+        if window.placed() < self.last_relaxed || !others.iter().all(|lane| lane.window.is_idle()) {
+            return false;
+        }
+        if !window.is_settled() {
+            self.fence = window.last_work();
+            window.fence_reads();
+            window.fence_writes();
+        }
+        true
+    }
+
+    /// Whether a fence still holds back whatever does not go down the primary lane.
+    #[inline(always)]
+    pub fn is_fenced(&self) -> bool {
+        self.fence != 0
+    }
+
+    /// Ends a fence whose work is all placed. Tells whether there was one.
+    #[inline(always)]
+    pub fn lift_fence(&mut self) -> bool {
+        let has_passed =
+            self.is_fenced() && self.primary().is_none_or(|it| it.window.placed() >= self.fence);
+        if has_passed {
+            self.fence = 0;
+        }
+        has_passed
+    }
+
+    /// Whether all of the caller's work is placed.
+    #[inline]
+    pub fn is_settled(&self) -> bool {
+        self.lanes.iter().all(|lane| lane.window.is_settled())
+    }
+
+    /// Whether the engine's own WRs are placed too.
+    #[inline(always)]
+    pub fn is_idle(&self) -> bool {
+        self.lanes.iter().all(|lane| lane.window.is_idle())
+    }
+
+    /// Takes a completion that `rail` has routed to `lane`. Those of a stopped connection still hand
+    /// back their buffers.
+    #[inline(always)]
+    pub fn complete(
+        &mut self,
+        rail: &mut Rail,
+        lane: LaneIx,
+        completion: Completion,
+        results: &mut impl Results,
+    ) -> Completed {
+        let Completion { id, queue_pair, operation, status, buffer, .. } = completion;
+        let id = WrId::unpack(id);
+        let lane = self.lanes.get_mut(usize::from(lane.0)).filter(|lane| lane.qp == queue_pair);
+        if let Some(buffer) = buffer {
+            if id.bounced {
+                self.bounced -= buffer.capacity();
+            }
+            if let Some(slot) = id.slot {
+                results.set_buffer(slot, buffer);
+            }
+        } else if let (Some(slot), Some(lane), Some(mailbox)) = (id.slot, &lane, &self.mailbox) {
+            results.set_word(slot, mailbox.load(lane.mailbox.fetched_word(id.number)));
+        }
+        let Some(lane) = lane else { return Completed::Nothing };
+        if !status.is_success() {
+            return Completed::Failed;
+        }
+        let fetched = match operation {
+            Operation::Read | Operation::FetchAdd | Operation::CompareSwap => true,
+            Operation::Receive | Operation::ReceiveWrite => {
+                return Completed::Wake { grant_due: self.wakes.on_receive() };
+            }
+            _ => false,
+        };
+        rail.credits += lane.window.on_completion(id.number, fetched) as i32;
+        if fetched || lane.window.ack_implies_placed() {
+            Completed::Placed
+        } else {
+            Completed::Nothing
+        }
+    }
+
+    /// Whether the peer has granted a credit for a wake that has not been sent.
+    #[inline(always)]
+    pub fn may_wake(&self) -> bool {
+        let granted = self.mailbox.as_ref().map_or(0, |it| it.load(mailbox::CREDITS_IN));
+        self.wakes.may_send(granted)
+    }
+
+    /// Posts a wake behind all that the primary lane has. The lane must have room.
+    pub fn post_wake(&mut self, rails: &mut Rails) -> Result<()> {
+        self.wakes.on_send();
+        let mut sender = self.sender(rails, LaneIx::PRIMARY)?;
+        let wake = Request::write_with_immediate((), sender.lane().remote_mailbox, 0).fenced();
+        let wr = Wr { awaited: true, internal: true, ..Wr::default() };
+        Ok(sender.post(wr, sender.plan(wr), wake)?)
+    }
+
+    /// Posts receives for the wakes that the peer lacks credits for, and writes it the new total.
+    /// Tells whether that could be done now. If not, a flush will make it possible.
+    pub fn grant_wakes(&mut self, rails: &mut Rails) -> Result<bool> {
+        let (Some(primary), Some(mailbox)) = (self.lanes.first(), &self.mailbox) else {
+            return Err(Error::from(PostError::Failed));
+        };
+        // The last total must not land after the new one. So a flush read goes between the two
+        // writes, and a fence holds the second until that read has completed.
+        let (window, last) = (&primary.window, self.wakes.last_grant);
+        let is_ordered = last == 0 || window.ack_implies_placed() || window.flushes(last);
+        if !is_ordered || !window.has_room() || rails[primary.rail].credits <= 0 {
+            return Ok(false);
+        }
+        let home = &self.lanes[usize::from(self.home.0)];
+        while self.wakes.due() > 0 {
+            rails[home.rail].cq.qp(home.qp)?.post_receive(0, ())?;
+            self.wakes.on_receive_posted();
+        }
+        // An earlier WR may yet read this total, which is as true as the one that it was meant for.
+        mailbox.store(mailbox::CREDITS_OUT, self.wakes.granted().to_le())?;
+        // SAFETY: the connection keeps the mailbox until its queue pairs are destroyed, and for
+        // ever if that fails.
+        let total = unsafe { primary.mailbox.source(mailbox::CREDITS_OUT) };
+        let to = primary.remote_mailbox.at(mailbox::CREDITS_IN as u64);
+        self.wakes.last_grant = window.posted() + 1;
+        let mut sender = self.sender(rails, LaneIx::PRIMARY)?;
+        let wr = Wr { awaited: true, internal: true, ..Wr::default() };
+        sender.post(wr, sender.plan(wr), Request::write(total, to).fenced())?;
+        Ok(true)
+    }
+
+    /// The total of acknowledged WRs.
+    pub fn acked(&self) -> u64 {
+        self.lanes.iter().map(|lane| lane.window.acked()).sum()
+    }
+
+    /// The lane whose next CQE may take longest, and how many timeouts that is.
+    pub fn slowest(&self) -> Option<(&Lane, u32)> {
+        let waiting =
+            self.lanes.iter().filter_map(|lane| Some((lane, lane.window.timeouts_for_next_cqe()?)));
+        waiting.max_by_key(|&(_, timeouts)| timeouts)
+    }
+
+    /// The WRs, bytes and retransmissions of all its lanes, past and present.
+    pub fn statistics(&self, rails: &Rails) -> Statistics {
+        let mut counts = self.past;
+        self.lanes.iter().for_each(|lane| counts.add(lane.statistics(rails)));
+        counts
+    }
+}
+
+impl Index<LaneIx> for Connection {
+    type Output = Lane;
+
+    #[inline(always)]
+    fn index(&self, lane: LaneIx) -> &Lane {
+        &self.lanes[usize::from(lane.0)]
+    }
+}
+
+impl IndexMut<LaneIx> for Connection {
+    #[inline(always)]
+    fn index_mut(&mut self, lane: LaneIx) -> &mut Lane {
+        &mut self.lanes[usize::from(lane.0)]
+    }
+}

@@ -1,0 +1,178 @@
+//! Making a connection's queue pairs, connecting them to a peer's, and destroying them.
+
+use std::time::Duration;
+
+use bellpull_providers::{error, world};
+
+use super::{Connection, STRIPED};
+use crate::transport::mailbox::Mailbox;
+use crate::transport::window::BYTES_PER_CQE;
+use crate::transport::{
+    Lane, LaneIx, LinkIx, RailIx, Rails, SlotId, Statistics, pairing, retries, wake,
+};
+use crate::verbs::{ProtectionDomain, QpOptions};
+use crate::wire::{LaneOffer, MAX_LANES, Offer, Protocol};
+use crate::{PeerOptions, Result};
+
+/// Checks `options`, and gives the number of lanes that they ask for on so many `devices`.
+pub(crate) fn count_lanes(options: &PeerOptions, devices: usize) -> Result<usize> {
+    let lanes = (options.queue_pairs as usize * devices).max(options.udp_source_ports.len());
+    if options.queue_pairs == 0 || lanes > MAX_LANES {
+        return Err(error!(InvalidInput, "{lanes} queue pairs to one peer; use 1 to {MAX_LANES}"));
+    }
+    if !(4..=4096).contains(&options.depth) {
+        return Err(error!(InvalidInput, "a depth of {}; use 4 to 4096", options.depth));
+    }
+    if let Some(most @ ..8) = options.max_request {
+        return Err(error!(InvalidInput, "a max_request of {most} bytes; use at least 8"));
+    }
+    Ok(lanes)
+}
+
+impl Connection {
+    /// Creates `count` queue pairs, on each device in turn, whose retries outlast `timeout`. Returns
+    /// what the peer must know of them. If it fails, [stop](Self::stop) the connection.
+    pub fn create_lanes(
+        &mut self,
+        link: LinkIx,
+        (rails, domains): (&mut Rails, &[ProtectionDomain]),
+        count: usize,
+        options: &PeerOptions,
+        timeout: Duration,
+    ) -> Result<Vec<LaneOffer>> {
+        let used = &domains[..count.min(domains.len())];
+        let mailbox = self.mailbox.insert(Mailbox::new(used, options.depth)?);
+        let limits = domains.iter().map(|domain| domain.device().capabilities().max_inline);
+        self.inline = limits.fold(options.inline, u32::min) as usize;
+        self.max_request = options.max_request.map_or(usize::MAX, |most| most as usize);
+        self.lanes.reserve_exact(count);
+
+        let mut offers = Vec::new();
+        for number in 0..count {
+            let index = RailIx((number % domains.len()) as u8);
+            let (rail, domain) = (&mut rails[index], &domains[index.device()]);
+            let device = domain.device();
+            let mut qp = QpOptions::default();
+            qp.limits.send_depth = options.depth;
+            qp.limits.receive_depth = if number == 0 { wake::CREDITS } else { 0 };
+            qp.limits.inline = self.inline as u32;
+            qp.path_settings = device.fill_path_settings(&options.path_settings);
+            retries::outlast(&mut qp.path_settings, timeout, device.kind());
+            if let Some(&port) = options.udp_source_ports.iter().cycle().nth(number) {
+                qp.path_settings.udp_source_port = Some(port);
+            }
+            let id = rail.cq.create_qp(domain, &qp)?;
+            self.lanes.push(Lane::new(id, index, options.depth, mailbox.key(index.device())));
+            rail.set_route(id, Some((link, LaneIx(number as u8))));
+
+            let qp = rail.cq.qp(id)?;
+            self.max_request = self.max_request.min(qp.max_message() as usize);
+            offers.push(LaneOffer {
+                device: index.0,
+                places_before_ack: device.capabilities().places_before_ack,
+                mailbox: mailbox.remote(index.device()),
+                endpoint: qp.endpoint().clone(),
+            });
+        }
+        Ok(offers)
+    }
+
+    /// A function that any thread may call, to put all of the queue pairs in the error state.
+    pub fn aborter(
+        &self,
+        rails: &mut Rails,
+    ) -> Result<impl Fn() -> Result<()> + Send + Sync + use<>> {
+        let of_lane = |lane: &Lane| rails[lane.rail].cq.qp(lane.qp).map(|qp| qp.abort_handle());
+        let aborters = self.lanes.iter().map(of_lane).collect::<Result<Box<[_]>>>()?;
+        Ok(move || aborters.iter().try_for_each(|qp| qp.abort()))
+    }
+
+    /// The record that a server sends in place of `ours`, having seen the client's. It differs only
+    /// for a client of the first release, which pairs lanes by position.
+    pub fn answer(&self, rails: &mut Rails, ours: &Offer, theirs: &Offer) -> Result<Offer> {
+        let mut answer = ours.clone();
+        for ((lane, ours), theirs) in self.lanes.iter().zip(&mut answer.lanes).zip(&theirs.lanes) {
+            ours.endpoint = rails[lane.rail].cq.qp(lane.qp)?.endpoint_for(&theirs.endpoint).clone();
+        }
+        Ok(answer)
+    }
+
+    /// Connects each lane to its partner in `theirs`, and destroys those that have none. The search
+    /// for the peer's MAC addresses goes on for up to `timeout`.
+    pub fn join(
+        &mut self,
+        link: LinkIx,
+        rails: &mut Rails,
+        (ours, theirs): (&Offer, &Offer),
+        protocol: Protocol,
+        timeout: Duration,
+    ) -> Result<()> {
+        let pairs = pairing::pair(ours, theirs, protocol);
+        let kept = Vec::from_iter(pairs.iter().map(|&(ours, _)| ours));
+        self.keep_lanes(link, rails, &kept)?;
+        self.home = LaneIx(kept.iter().position(|&number| number == 0).unwrap_or(0) as u8);
+
+        let unstriped = if self.lanes.len() > 1 { STRIPED - 1 } else { BYTES_PER_CQE };
+        let deadline = world::now() + timeout;
+        for (lane, &(_, partner)) in self.lanes.iter_mut().zip(&pairs) {
+            let (offer, cq) = (&theirs.lanes[partner], &mut rails[lane.rail].cq);
+            let time_left = deadline.saturating_duration_since(world::now());
+            lane.path = Some(cq.qp(lane.qp)?.connect_within(&offer.endpoint, time_left)?);
+            (lane.remote_device, lane.remote_mailbox) = (offer.device, offer.mailbox);
+            lane.longest_routine = unstriped.min(self.max_request);
+            lane.window.open(offer.places_before_ack, cq.device().capabilities().strong_order);
+        }
+        Ok(())
+    }
+
+    /// Leaves it with the lanes that have the indices `kept`, in that order.
+    fn keep_lanes(&mut self, link: LinkIx, rails: &mut Rails, kept: &[usize]) -> Result<()> {
+        let order = Vec::from_iter(kept.iter().map(|&number| self.lanes[number].qp));
+        for number in (0..self.lanes.len()).rev().filter(|number| !kept.contains(number)) {
+            let Lane { rail, qp, .. } = self.lanes[number];
+            rails[rail].cq.destroy_qp(qp)?;
+            rails[rail].set_route(qp, None);
+            self.lanes.remove(number);
+        }
+        self.lanes.sort_by_key(|lane| order.iter().position(|&qp| qp == lane.qp));
+        for (number, lane) in (0..).zip(&self.lanes) {
+            rails[lane.rail].set_route(lane.qp, Some((link, LaneIx(number))));
+        }
+        Ok(())
+    }
+
+    /// Destroys the queue pairs. Their last completions are then in the CQs, and once those are
+    /// polled, [`Stopped::finish`] names the slots that will never hear from them.
+    pub fn stop(&mut self, rails: &mut Rails, has_failed: bool) -> Stopped {
+        let lanes = std::mem::take(&mut self.lanes);
+        for lane in &lanes {
+            let counts = lane.statistics(rails);
+            self.past.add(counts);
+            let rail = &mut rails[lane.rail];
+            rail.past.add(Statistics { errors: has_failed.into(), ..counts });
+            match rail.cq.destroy_qp(lane.qp) {
+                Ok(()) => rail.credits += lane.window.outstanding() as i32,
+                Err(error) => {
+                    crate::log!(ERROR, %error, "leaking a queue pair and its mailbox");
+                    rail.cq.qp(lane.qp).and_then(|mut qp| qp.abort()).ok();
+                    std::mem::forget(self.mailbox.take());
+                }
+            }
+        }
+        (self.mailbox, self.fence) = (None, 0);
+        Stopped(lanes)
+    }
+}
+
+/// The lanes of a connection whose queue pairs are destroyed.
+#[must_use = "its waiters must be told"]
+pub(crate) struct Stopped(Vec<Lane>);
+
+impl Stopped {
+    /// Stops routing the lanes' completions, and gives the slots that still wait for them.
+    pub fn finish(self, rails: &mut Rails) -> impl Iterator<Item = SlotId> + use<> {
+        // A later completion must not reach a slot that has another use by then.
+        self.0.iter().for_each(|lane| rails[lane.rail].set_route(lane.qp, None));
+        self.0.into_iter().flat_map(|lane| lane.waiters).map(|(_, slot)| slot)
+    }
+}

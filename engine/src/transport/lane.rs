@@ -1,0 +1,273 @@
+//! One queue pair of a connection, and the one function that posts on it.
+
+use std::collections::VecDeque;
+
+use super::mailbox::{self, MailboxKey};
+use super::window::SendWindow;
+use super::{Flags, Guard, RailIx, Rails, SlotId, Statistics, Wr};
+use crate::verbs::{self, Payload, QpId, QueuePair, Refused, Remote, Request, Sink};
+
+/// The fields that a routine post touches come first.
+#[repr(C)]
+pub(crate) struct Lane {
+    pub(super) qp: QpId,
+    pub(super) rail: RailIx,
+    /// Which of a key's entries is good on this lane: the index of the peer's device.
+    pub(super) remote_device: u8,
+    /// The longest transfer that is neither split nor striped, and needs no longer timeout.
+    pub(super) longest_routine: usize,
+    /// This end's mailbox, where fetched words land.
+    pub(super) mailbox: MailboxKey,
+    pub(super) window: SendWindow,
+    /// The slots that wait for a WR to be placed, in the order of those WRs' numbers.
+    pub(super) waiters: VecDeque<(u64, SlotId)>,
+    /// The peer's mailbox, which flush reads and wakes are aimed at.
+    pub(super) remote_mailbox: Remote,
+    pub(super) path: Option<verbs::Connection>,
+}
+
+impl Lane {
+    pub(super) fn new(qp: QpId, rail: RailIx, depth: u32, mailbox: MailboxKey) -> Self {
+        Self {
+            qp,
+            rail,
+            remote_device: 0,
+            longest_routine: 0,
+            mailbox,
+            window: SendWindow::new(depth),
+            waiters: VecDeque::new(),
+            remote_mailbox: Remote::default(),
+            path: None,
+        }
+    }
+
+    /// Looks up its queue pair, for one post or for many.
+    #[inline(always)]
+    pub fn sender<'a>(&'a mut self, rails: &'a mut Rails) -> Option<Sender<'a>> {
+        let rail = rails.get_mut(self.rail)?;
+        Some(Sender { qp: rail.cq.qp(self.qp).ok()?, credits: &mut rail.credits, lane: self })
+    }
+
+    /// Has `slot` wait until WR `number` is placed. Tells whether that takes a flush.
+    #[inline(always)]
+    pub fn add_waiter(&mut self, number: u64, slot: SlotId) -> bool {
+        self.waiters.push_back((number, slot));
+        let needs_flush = !self.window.flushes(number);
+        if needs_flush {
+            self.window.want(number);
+        }
+        needs_flush
+    }
+
+    /// Takes the next slot whose WR is placed.
+    #[inline(always)]
+    pub fn pop_placed(&mut self) -> Option<SlotId> {
+        let &(_, slot) = self.waiters.front().filter(|(at, _)| *at <= self.window.placed())?;
+        self.waiters.pop_front();
+        Some(slot)
+    }
+
+    #[inline(always)]
+    pub fn window(&self) -> &SendWindow {
+        &self.window
+    }
+
+    #[inline(always)]
+    pub fn window_mut(&mut self) -> &mut SendWindow {
+        &mut self.window
+    }
+
+    pub fn qp(&self) -> QpId {
+        self.qp
+    }
+
+    #[inline(always)]
+    pub fn rail(&self) -> RailIx {
+        self.rail
+    }
+
+    #[inline(always)]
+    pub fn remote_device(&self) -> usize {
+        self.remote_device.into()
+    }
+
+    /// The addresses and MTU of its queue pair, once that is connected.
+    pub fn path(&self) -> Option<verbs::Connection> {
+        self.path
+    }
+
+    pub fn statistics(&self, rails: &Rails) -> Statistics {
+        Statistics {
+            operations: self.window.posted(),
+            rdma_bytes: self.window.bytes(),
+            retransmissions: rails[self.rail].cq.retransmissions(self.qp),
+            ..Statistics::default()
+        }
+    }
+}
+
+/// A lane that is ready to post: with its queue pair, and the credits of its rail.
+///
+/// Ask for a WR's [`Flags`] with [`routine`](Self::routine) or [`plan`](Self::plan), and give them
+/// to [`post`](Self::post).
+pub(crate) struct Sender<'a> {
+    qp: QueuePair<'a>,
+    lane: &'a mut Lane,
+    credits: &'a mut i32,
+}
+
+impl Sender<'_> {
+    /// The flags for `wr`, if it and `followers` short WRs after it can be posted with no more ado.
+    #[inline(always)]
+    pub fn routine(&self, wr: Wr, followers: u8) -> Option<Flags> {
+        self.lane.window.routine(wr, followers.into()).filter(|_| *self.credits > followers.into())
+    }
+
+    /// Whether `len` bytes make one WR, which may be routine.
+    #[inline(always)]
+    pub fn takes_whole(&self, len: usize) -> bool {
+        len.wrapping_sub(1) < self.lane.longest_routine
+    }
+
+    /// The most bytes that a WQE carries inline.
+    #[inline(always)]
+    pub fn max_inline(&self) -> usize {
+        self.qp.limits().inline as usize
+    }
+
+    /// The flags for any `wr` that the connection has [room](super::Connection::room) for.
+    #[inline(always)]
+    pub fn plan(&self, wr: Wr) -> Flags {
+        self.lane.window.plan(wr)
+    }
+
+    /// Writes the WQE and, unless it is deferred, rings the doorbell.
+    #[inline(always)]
+    pub fn post<P: Payload>(
+        &mut self,
+        wr: Wr,
+        flags: Flags,
+        request: Request<P>,
+    ) -> Result<(), Refused> {
+        let mut request = request.signaled(flags.signaled);
+        if flags.signaled {
+            let number = (self.lane.window.posted() + 1) as u32;
+            request = request.id(WrId { number, slot: wr.slot, bounced: wr.bounced }.pack());
+        }
+        let request = match flags.guard {
+            Guard::None => request,
+            Guard::StrongOrder => request.strongly_ordered(),
+            Guard::Fence | Guard::FlushFirst => request.fenced(),
+        };
+        if flags.deferred { self.qp.post_deferred(request) } else { self.qp.post(request) }?;
+        self.lane.window.on_post(wr, flags);
+        *self.credits -= 1;
+        Ok(())
+    }
+
+    /// As [`post`](Self::post), for a read or an atomic of `len` bytes, at most 8. They land in the
+    /// mailbox, from where the completion takes them to the WR's slot.
+    #[inline(always)]
+    pub fn fetch_word(
+        &mut self,
+        wr: Wr,
+        flags: Flags,
+        len: usize,
+        request: impl FnOnce(Sink<'static>) -> Request<Sink<'static>>,
+    ) -> Result<(), Refused> {
+        let key = self.lane.mailbox;
+        let offset = match wr.slot {
+            Some(_) => key.fetched_word((self.lane.window.posted() + 1) as u32),
+            None => mailbox::FLUSH_SINK,
+        };
+        // SAFETY: the lane's connection keeps the mailbox until the queue pair is destroyed, and
+        // for ever if that fails.
+        self.post(wr, flags, request(unsafe { key.sink(offset, len) }))
+    }
+
+    /// Posts a read of the peer's mailbox, which forces the lane's earlier writes into place.
+    #[inline(always)]
+    pub fn post_flush_read(&mut self, deferred: bool) -> Result<(), Refused> {
+        let wr = Wr { fetches: true, internal: true, deferred, ..Wr::default() };
+        let from = self.lane.remote_mailbox;
+        self.fetch_word(wr, self.plan(wr), 8, |sink| Request::read(sink, from))
+    }
+
+    /// Posts a routine write that may not be placed before the writes ahead of it. A flush read may go
+    /// first, so the caller must know that two WRs are routine.
+    #[inline(always)]
+    pub fn post_ordered<P: Payload>(&mut self, wr: Wr, request: Request<P>) -> Result<(), Refused> {
+        let guard = self.lane.window.write_guard();
+        if guard == Guard::FlushFirst {
+            let flush = Wr { fetches: true, internal: true, deferred: true, ..Wr::default() };
+            let from = self.lane.remote_mailbox;
+            self.fetch_word(flush, Flags::routine(flush), 8, |sink| Request::read(sink, from))?;
+        }
+        self.post(wr, Flags::routine(wr).guarded(guard), request)
+    }
+
+    /// Rings for the WRs that were deferred.
+    #[inline]
+    pub(super) fn ring(&mut self) {
+        self.qp.ring_deferred();
+    }
+
+    /// Fails the queue pair, for a caller that cannot finish what it has begun to post.
+    #[cold]
+    pub fn abort(&mut self) {
+        self.qp.abort().ok();
+    }
+
+    #[inline(always)]
+    pub fn lane(&self) -> &Lane {
+        self.lane
+    }
+}
+
+/// The `wr_id` of a signaled WR: what its completion must do. Any other WR has 0, which says to do
+/// nothing.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct WrId {
+    /// The low bits of its number.
+    pub number: u32,
+    /// Where its buffer goes, or else the word that it fetched.
+    pub slot: Option<SlotId>,
+    /// Its buffer is a bounce buffer.
+    pub bounced: bool,
+}
+
+impl WrId {
+    #[inline(always)]
+    fn pack(self) -> u64 {
+        let slot = self.slot.map_or(0, |slot| u64::from(slot.0) + 1);
+        u64::from(self.number) | u64::from(self.bounced) << 32 | slot << 33
+    }
+
+    #[inline(always)]
+    pub fn unpack(id: u64) -> Self {
+        let slot = ((id >> 33) as u32).checked_sub(1).map(SlotId);
+        Self { number: id as u32, slot, bounced: id >> 32 & 1 != 0 }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
+
+        #[test]
+        fn a_wr_id_comes_back_as_it_went(
+            number: u32,
+            slot in prop::option::of(prop_oneof![0..4u32, (1 << 31) - 4..(1u32 << 31) - 1]),
+            bounced: bool,
+        ) {
+            let id = WrId { number, slot: slot.map(SlotId), bounced };
+            prop_assert_eq!(WrId::unpack(id.pack()), id);
+        }
+    }
+}

@@ -1,0 +1,168 @@
+//! A worker's share of one device: a completion queue (CQ), and the room in it.
+
+use std::ops::{Index, IndexMut};
+
+use super::bounce::Bounce;
+use super::{LaneIx, LinkIx, RailIx, Statistics, wake};
+use crate::verbs::{CompletionQueue, CqOptions, Device, ProtectionDomain, QpId};
+use crate::{ErrorKind, Result, WorkerOptions};
+
+/// The least overdraft, for a worker with few peers and many lanes to each.
+const OVERDRAFT: u32 = 64;
+
+pub(crate) struct Rail {
+    pub cq: CompletionQueue,
+    /// How many more WRs may be posted. Each takes a credit, signaled or not, because every WR gets
+    /// a CQE if its queue pair fails.
+    pub(super) credits: i32,
+    /// How far below 0 a flush, or the one WR of an idle lane, may take the credits. So peers that
+    /// sit on all of them slow the others down, but cannot stop them.
+    overdraft: i32,
+    /// The credits when nothing is outstanding.
+    budget: i32,
+    depth: u32,
+    /// The CQ cannot be trusted, and has no lanes.
+    is_broken: bool,
+    /// The lane of each queue pair, by [`QpId::index`].
+    routes: Vec<Option<(LinkIx, LaneIx)>>,
+    pub(super) bounce: Bounce,
+    /// The traffic of lanes that are gone.
+    pub(super) past: Statistics,
+}
+
+impl Rail {
+    fn new(domain: &ProtectionDomain, options: &WorkerOptions, index: RailIx) -> Result<Self> {
+        let overdraft = options.max_peers.saturating_add(OVERDRAFT);
+        let wakes = if index == RailIx::FIRST { wake::CREDITS } else { 0 };
+        let receives = options.max_peers.saturating_mul(wakes);
+        let depth = options.max_outstanding.saturating_add(overdraft).saturating_add(receives);
+        // No device has a CQ so deep that the counts would not fit an `i32`.
+        let (cq, budget) = (create_cq(domain.device(), depth)?, options.max_outstanding as i32);
+        Ok(Self {
+            cq,
+            credits: budget,
+            overdraft: overdraft as i32,
+            budget,
+            depth,
+            is_broken: false,
+            routes: Vec::new(),
+            bounce: Bounce::new(domain),
+            past: Statistics::default(),
+        })
+    }
+
+    /// Whether a WR may be posted on a lane that has `outstanding` ones.
+    #[inline(always)]
+    pub(super) fn has_credit(&self, outstanding: u64) -> bool {
+        self.credits > 0 || outstanding == 0 && self.credits > 1 - self.overdraft
+    }
+
+    #[inline(always)]
+    pub(super) fn has_credit_for_flush(&self) -> bool {
+        self.credits > -self.overdraft
+    }
+
+    /// The entries of its CQ.
+    pub fn depth(&self) -> usize {
+        self.depth as usize
+    }
+
+    pub fn is_broken(&self) -> bool {
+        self.is_broken
+    }
+
+    /// Gives up its CQ. Tells whether that is news.
+    pub fn mark_broken(&mut self) -> bool {
+        !std::mem::replace(&mut self.is_broken, true)
+    }
+
+    /// Replaces a broken CQ with a new one, if `watch` accepts that.
+    pub fn recreate_cq(
+        &mut self,
+        watch: impl FnOnce(&CompletionQueue) -> Result<()>,
+    ) -> Result<()> {
+        if self.is_broken {
+            let cq = create_cq(self.cq.device(), self.depth)?;
+            watch(&cq)?;
+            (self.cq, self.credits, self.is_broken) = (cq, self.budget, false);
+        }
+        Ok(())
+    }
+
+    /// The lane to which a queue pair's completions go.
+    #[inline(always)]
+    pub fn route(&self, qp: QpId) -> Option<(LinkIx, LaneIx)> {
+        *self.routes.get(qp.index())?
+    }
+
+    pub(super) fn set_route(&mut self, qp: QpId, route: Option<(LinkIx, LaneIx)>) {
+        self.routes.resize(self.routes.len().max(qp.index() + 1), None);
+        self.routes[qp.index()] = route;
+    }
+
+    /// The counts of its lanes that are gone.
+    pub fn past(&self) -> Statistics {
+        self.past
+    }
+}
+
+fn create_cq(device: &Device, depth: u32) -> Result<CompletionQueue> {
+    let mut options = CqOptions::with_depth(depth);
+    options.oversubscribe = true;
+    device.create_cq(&options).map_err(|error| match error.kind() {
+        // The device allows no CQ so deep. Any other error names its own remedy.
+        ErrorKind::InvalidInput => {
+            error.remedy("its depth follows the worker's max_outstanding and max_peers")
+        }
+        _ => error,
+    })
+}
+
+/// A worker's rails: one for each of the engine's devices.
+#[derive(Default)]
+pub(crate) struct Rails(Box<[Rail]>);
+
+impl Rails {
+    pub fn new(domains: &[ProtectionDomain], options: &WorkerOptions) -> Result<Self> {
+        let rail = |(index, domain)| Rail::new(domain, options, RailIx(index));
+        (0..).zip(domains).map(rail).collect::<Result<_>>().map(Self)
+    }
+
+    pub fn len(&self) -> usize {
+        self.0.len()
+    }
+
+    #[inline(always)]
+    pub fn indices(&self) -> impl Iterator<Item = RailIx> + use<> {
+        (0..self.0.len() as u8).map(RailIx)
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = &Rail> {
+        self.0.iter()
+    }
+
+    pub fn iter_mut(&mut self) -> impl Iterator<Item = &mut Rail> {
+        self.0.iter_mut()
+    }
+
+    #[inline(always)]
+    pub(super) fn get_mut(&mut self, index: RailIx) -> Option<&mut Rail> {
+        self.0.get_mut(index.device())
+    }
+}
+
+impl Index<RailIx> for Rails {
+    type Output = Rail;
+
+    #[inline(always)]
+    fn index(&self, index: RailIx) -> &Rail {
+        &self.0[index.device()]
+    }
+}
+
+impl IndexMut<RailIx> for Rails {
+    #[inline(always)]
+    fn index_mut(&mut self, index: RailIx) -> &mut Rail {
+        &mut self.0[index.device()]
+    }
+}

@@ -1,0 +1,318 @@
+//! A worker, borrowed for the sake of one of its links.
+
+use std::fmt;
+use std::ops::{Deref, DerefMut};
+use std::ptr::NonNull;
+use std::sync::atomic::{Ordering, fence};
+use std::time::{Duration, Instant};
+
+use bellpull_providers::error;
+
+use super::slots::Slots;
+use super::wait::timed_out;
+use super::{Counter, Ended, Event, Handle, Link, Worker};
+use crate::memory::Import;
+use crate::transport::{LaneIx, LaneSet, LinkIx, Rails, Room, Sender, SlotId, Statistics};
+use crate::verbs::CompletionQueue;
+use crate::{Memory, PeerId, Result};
+
+/// What a [`Peer`](crate::Peer) holds. It derefs to the link.
+pub struct LinkMut<'a> {
+    pub(super) worker: &'a mut Worker,
+    /// One of the worker's links, found once.
+    link: NonNull<Link>,
+}
+
+// SAFETY: the pointer is only a shorter way to part of the worker, which is borrowed.
+unsafe impl Send for LinkMut<'_> {}
+
+impl Worker {
+    #[inline(always)]
+    pub(crate) fn link_mut(&mut self, id: PeerId) -> Result<LinkMut<'_>> {
+        self.links.find(id).map(|link| LinkMut::new(self, link))
+    }
+}
+
+impl<'a> LinkMut<'a> {
+    #[inline(always)]
+    pub(super) fn new(worker: &'a mut Worker, link: LinkIx) -> Self {
+        Self { link: worker.links.pointer(link), worker }
+    }
+
+    #[inline(always)]
+    pub(crate) fn reborrow(&mut self) -> LinkMut<'_> {
+        LinkMut { worker: self.worker, link: self.link }
+    }
+
+    /// The link, and the parts of the worker that it is used with.
+    #[inline(always)]
+    pub(super) fn parts(&mut self) -> Parts<'_> {
+        let Worker { rails, active, slots, atomics, .. } = self.worker;
+        // SAFETY: the link lives as long as the worker, which is borrowed for as long as the
+        // result. The table is the only other way to the link, and is not among the parts.
+        Parts { link: unsafe { self.link.as_mut() }, rails, active, slots, atomics }
+    }
+
+    #[inline(always)]
+    pub(crate) fn worker(&mut self) -> &mut Worker {
+        self.worker
+    }
+
+    pub(crate) fn engine(&self) -> &crate::Engine {
+        &self.worker.engine
+    }
+
+    #[inline(always)]
+    pub(crate) fn slots(&mut self) -> &mut Slots {
+        &mut self.worker.slots
+    }
+
+    #[inline(always)]
+    pub(crate) fn find_counter(&self, counter: &Counter) -> Result<SlotId> {
+        self.worker.slots.find(&counter.0)
+    }
+
+    /// The primary lane, for routine WRs. Follow those with [`on_posted`](Self::on_posted).
+    #[inline(always)]
+    pub(crate) fn sender(&mut self) -> Option<Sender<'_>> {
+        let Parts { link, rails, .. } = self.parts();
+        link.rdma.primary_mut()?.sender(rails)
+    }
+
+    /// As [`sender`](Self::sender), for an atomic through `key` that can overtake no other. Once it
+    /// is posted, store its number in the second result.
+    #[inline(always)]
+    pub(crate) fn atomic_sender(&mut self, key: &Import) -> Option<(Sender<'_>, &mut u64)> {
+        let Parts { link, rails, atomics, .. } = self.parts();
+        let latest = atomics.latest_on(key.id(), key.has_cpu_atomics, link.id())?;
+        Some((link.rdma.primary_mut()?.sender(rails)?, latest))
+    }
+
+    /// Whether the CPU may do an atomic through `key` at once.
+    #[inline(always)]
+    pub(crate) fn admits_cpu_atomics(&self, key: &Import) -> bool {
+        self.admits_mapping(key) && self.worker.atomics.leaves_cpu_free()
+    }
+
+    #[inline(always)]
+    pub(crate) fn on_posted(&mut self) {
+        let Parts { link, active, .. } = self.parts();
+        active.activate(link);
+    }
+
+    /// Has `slot` wait for the latest WR of the primary lane.
+    #[inline(always)]
+    pub(crate) fn track_latest(&mut self, slot: SlotId) {
+        let Parts { link, active, slots, .. } = self.parts();
+        let Some(lane) = link.rdma.primary_mut() else { return };
+        slots[slot].add_parts(1);
+        if lane.add_waiter(lane.window().posted(), slot) {
+            active.queue_flush(link);
+        }
+    }
+
+    /// Has `slot` wait for the caller's work on `lanes`.
+    #[inline]
+    pub(super) fn track(&mut self, lanes: LaneSet, slot: SlotId) {
+        let Parts { link, active, slots, .. } = self.parts();
+        if let Some(error) = link.loss().filter(|_| !lanes.is_empty()) {
+            slots[slot].fail(&error.clone().uncertain());
+        }
+        let (parts, needs_flush) = link.rdma.add_waiter(lanes, slot);
+        slots[slot].add_parts(parts);
+        if needs_flush {
+            active.queue_flush(link);
+        }
+    }
+
+    /// Makes the end of `slot` an event with `id`, even if it has come already.
+    #[inline]
+    pub(crate) fn announce_end(&mut self, slot: SlotId, id: u64) {
+        self.worker.slots[slot].set_id(id);
+        if self.worker.slots[slot].has_ended() {
+            self.worker.announce(Event::Ended(id));
+        }
+    }
+
+    /// Rings the doorbells that were deferred.
+    #[inline]
+    pub(crate) fn ring(&mut self) {
+        let Parts { link, rails, .. } = self.parts();
+        link.rdma.ring(rails);
+    }
+
+    /// The caller's deadline, or the time `timeout` from now if that is sooner.
+    #[inline]
+    pub(crate) fn deadline(&self, timeout: Option<Duration>) -> Option<Instant> {
+        timeout.map(|timeout| self.worker.deadline_in(timeout)).or(self.worker.deadline)
+    }
+
+    /// The deadline for one answer from the peer's engine.
+    pub(crate) fn reply_deadline(&self) -> Instant {
+        self.worker.reply_deadline()
+    }
+
+    /// Drives the worker until `look` finds something in the link, or `deadline` passes.
+    #[inline]
+    pub(crate) fn drive<T>(
+        &mut self,
+        deadline: Option<Instant>,
+        mut look: impl FnMut(&mut LinkMut<'_>) -> Option<T>,
+    ) -> Option<T> {
+        self.ring();
+        let link = self.link;
+        self.worker.block(deadline, |worker| look(&mut LinkMut { worker, link }))
+    }
+
+    /// Drives the worker until `look` finds the room that it needs.
+    #[cold]
+    pub(crate) fn wait_for_room<T>(
+        &mut self,
+        deadline: Option<Instant>,
+        mut look: impl FnMut(&mut LinkMut<'_>) -> Result<Option<T>>,
+    ) -> Result<T> {
+        self.drive(deadline, |link| look(link).transpose()).unwrap_or_else(|| {
+            Err(error!(QueueFull, "{}: the queue was still full at the deadline", self.name()))
+        })
+    }
+
+    /// Waits until `lane` takes a WR.
+    #[cold]
+    pub(super) fn wait_for_place(&mut self, lane: LaneIx, deadline: Option<Instant>) -> Result<()> {
+        let look = |link: &mut LinkMut<'_>| {
+            if !link.is_ready()? {
+                return Ok(None);
+            }
+            let room = link.rdma.room(&link.worker.rails, lane);
+            if room == Room::NoCredit {
+                link.worker.active.request_flush_of_all(&mut link.worker.links);
+            }
+            Ok((room == Room::Free).then_some(()))
+        };
+        look(self)?.map_or_else(|| self.wait_for_room(deadline, look), Ok)
+    }
+
+    /// Waits for a slot's result, and frees the slot.
+    #[inline]
+    pub(crate) fn finish(&mut self, handle: Handle, deadline: Option<Instant>) -> Ended {
+        self.ring();
+        self.worker.finish(handle, deadline)
+    }
+
+    /// Asks for a flush of all WRs so far, which the next progress posts.
+    #[inline]
+    pub(crate) fn request_flush(&mut self) {
+        let Parts { link, active, .. } = self.parts();
+        active.request_flush(link);
+    }
+
+    /// Waits until every operation so far is complete.
+    #[inline(always)]
+    pub(crate) fn flush(&mut self, deadline: impl FnOnce(&Self) -> Option<Instant>) -> Result<()> {
+        if self.activity.is_active() || self.loss().is_some() {
+            self.settle(deadline(self))?;
+        }
+        // Stores to a mapping are complete once the CPU no longer holds them back.
+        fence(Ordering::SeqCst);
+        Ok(())
+    }
+
+    #[inline(never)]
+    fn settle(&mut self, deadline: Option<Instant>) -> Result<()> {
+        self.request_flush();
+        self.drive(deadline, |link| link.flush_result()).ok_or_else(timed_out)?
+    }
+
+    /// A slot that ends when every operation so far is complete.
+    #[inline]
+    pub(crate) fn start_flush(&mut self) -> Handle {
+        fence(Ordering::SeqCst);
+        let handle = self.worker.slots.open();
+        self.track(LaneSet::ALL, handle.slot());
+        handle
+    }
+
+    /// Makes every operation so far take effect before any later one.
+    pub(crate) fn fence(&mut self, deadline: Option<Instant>) -> Result<()> {
+        fence(Ordering::SeqCst);
+        self.is_ready()?;
+        if self.try_fence() { Ok(()) } else { self.settle(deadline) }
+    }
+
+    /// Does what follows a signal: sends a wake if the target sleeps, and makes sure that the WRs
+    /// leave unless they are `batched`. An error fails the link.
+    #[inline(always)]
+    pub(crate) fn after_signal(&mut self, batched: bool) {
+        if self.rdma.may_wake() {
+            self.send_wake();
+        }
+        if !batched && self.worker.wakes.devices_batch() && self.activity.is_active() {
+            self.worker.progress();
+        }
+    }
+
+    #[inline(never)]
+    fn send_wake(&mut self) {
+        let sent = self.wait_for_place(LaneIx::PRIMARY, None).and_then(|()| {
+            let Parts { link, rails, active, .. } = self.parts();
+            link.rdma.post_wake(rails).map(|()| active.activate(link))
+        });
+        if let Err(error) = sent {
+            self.worker.fail(self.ix(), error);
+        }
+        // A software device would hold the wake back, in the hope of a fuller batch.
+        self.worker.progress();
+    }
+
+    /// As [`Worker::wait_until`]. It also ends if the link fails.
+    pub(crate) fn wait_for_word(
+        &mut self,
+        memory: &Memory,
+        offset: usize,
+        timeout: Duration,
+        condition: impl FnMut(u64) -> bool,
+    ) -> Result<u64> {
+        self.ring();
+        self.worker.wait_for_word(Some(self.id()), memory, offset, timeout, condition)
+    }
+
+    pub(crate) fn statistics(&self) -> Statistics {
+        Link::statistics(self, &self.worker.rails)
+    }
+
+    /// The CQ of each lane.
+    pub(crate) fn cqs(&self) -> impl Iterator<Item = &CompletionQueue> {
+        self.rdma.lanes().iter().map(|lane| &self.worker.rails[lane.rail()].cq)
+    }
+}
+
+pub(super) struct Parts<'a> {
+    pub link: &'a mut Link,
+    pub rails: &'a mut Rails,
+    pub active: &'a mut super::ActiveLinks,
+    pub slots: &'a mut Slots,
+    pub atomics: &'a mut super::AtomicOrder,
+}
+
+impl Deref for LinkMut<'_> {
+    type Target = Link;
+
+    #[inline(always)]
+    fn deref(&self) -> &Link {
+        // SAFETY: the link lives as long as the worker, which is borrowed for as long as the result.
+        unsafe { self.link.as_ref() }
+    }
+}
+
+impl DerefMut for LinkMut<'_> {
+    #[inline(always)]
+    fn deref_mut(&mut self) -> &mut Link {
+        self.parts().link
+    }
+}
+
+impl fmt::Debug for LinkMut<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        Link::fmt(self, f)
+    }
+}

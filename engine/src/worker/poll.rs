@@ -1,0 +1,82 @@
+//! Each of a worker's waits, as a look that never blocks.
+//!
+//! The blocking calls repeat these, and so does an adapter for an event loop, such as the `tokio`
+//! module: it looks, [prepares to sleep](Worker::prepare_to_sleep), looks again, and sleeps on the
+//! worker's descriptor. Each look gives `None` until its wait is over. Those for a peer's control
+//! channel are calls of [`Peer`](crate::Peer).
+
+use bellpull_providers::error;
+
+use super::{Counter, Event, Worker, sleep};
+use crate::verbs::AtomicWord;
+use crate::{PeerId, Result};
+
+impl Worker {
+    /// As [`arm`](Self::arm), for a caller that waits for no signalled word.
+    pub(crate) fn prepare_to_sleep(&mut self) {
+        sleep::prepare_to_sleep(self);
+    }
+
+    /// How many peers it has.
+    pub(crate) fn peer_count(&self) -> usize {
+        self.links.len()
+    }
+
+    pub(crate) fn poll_event(&mut self) -> Option<Event> {
+        let event = self.events.pop()?;
+        if let Event::Message(peer) = event
+            && let Ok(link) = self.links.find(peer)
+        {
+            self.links[link].on_message_event_taken();
+        }
+        Some(event)
+    }
+
+    /// Sets a flush of every peer going. Once it is done, [`flush`](Self::flush) returns at once.
+    pub(crate) fn poll_flush(&mut self) -> Option<()> {
+        self.active.request_flush_of_all(&mut self.links);
+        self.active.as_slice().iter().all(|&link| self.links[link].rdma.is_settled()).then_some(())
+    }
+
+    /// Once a request has ended, [`wait`](Self::wait) returns at once.
+    #[inline]
+    pub(crate) fn poll_request<T: crate::Outcome>(
+        &self,
+        request: &crate::Request<T>,
+    ) -> Option<Result<()>> {
+        match self.slots.find(&request.handle) {
+            Ok(slot) => self.slots[slot].has_ended().then_some(Ok(())),
+            Err(error) => Some(Err(error)),
+        }
+    }
+
+    #[inline]
+    pub(crate) fn poll_count(&self, counter: &Counter, count: u64) -> Option<Result<()>> {
+        let look = || {
+            let slot = &self.slots[self.slots.find(&counter.0)?];
+            match slot.count()? {
+                reached if reached >= count => Ok(Some(())),
+                reached if slot.has_ended() => Err(error!(
+                    InvalidInput,
+                    "the counter stands at {reached}, with nothing in flight to bring it to {count}"
+                )),
+                _ => Ok(None),
+            }
+        };
+        look().transpose()
+    }
+
+    /// If the signal is to come `from` one peer, that peer's failure ends the wait too.
+    pub(crate) fn poll_word(
+        &self,
+        word: AtomicWord<'_>,
+        from: Option<PeerId>,
+        mut condition: impl FnMut(u64) -> bool,
+    ) -> Option<Result<u64>> {
+        let value = word.load();
+        if condition(value) {
+            return Some(Ok(value));
+        }
+        self.links.find(from?).and_then(|link| self.links[link].is_ready()).err().map(Err)
+    }
+}

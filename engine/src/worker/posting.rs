@@ -1,0 +1,445 @@
+//! An operation that is not routine, while it posts its WRs.
+//!
+//! It may have to wait for room, for a fence or for its turn among atomics, and may post many WRs on
+//! several lanes. They go through the same [`Sender::post`](crate::transport::Sender::post) as
+//! routine ones do.
+
+use std::sync::atomic::{Ordering, fence};
+use std::time::{Duration, Instant};
+
+use super::atomic_order::Mark;
+use super::link_mut::Parts;
+use super::wait::deadline_after;
+use super::{Ended, Handle, LinkMut};
+use crate::memory::Import;
+use crate::transport::{Flags, Guard, LaneIx, LaneSet, Room, Sender, SlotId, Wr};
+use crate::verbs::{Buffer, Payload, Refused, Request, Sink};
+use crate::{Error, ErrorKind, Result};
+
+/// An atomic waits for its turn for the engine's timeout divided by this, before it holds a doorbell.
+const WAITS_PER_TIMEOUT: u32 = 50;
+
+/// One operation's way to its link, with the record of what it has done so far.
+#[derive(Debug)]
+pub struct Posting<'a> {
+    pub(crate) link: LinkMut<'a>,
+    /// Where its result goes, if anybody will wait for it.
+    slot: Option<SlotId>,
+    /// Doorbells wait for the end of a batch.
+    batched: bool,
+    deadline: Option<Instant>,
+    /// The lanes on which it has posted WRs that may take effect.
+    lanes_used: LaneSet,
+    /// It has copied through a mapping.
+    has_copied: bool,
+}
+
+impl<'a> Posting<'a> {
+    /// Runs an operation, and has `slot` wait for all that it posts. The result is what `issue` had
+    /// by the time it returned.
+    #[inline(always)]
+    pub(crate) fn run(
+        link: LinkMut<'a>,
+        batched: bool,
+        deadline: Option<Instant>,
+        slot: Option<SlotId>,
+        issue: impl FnOnce(&mut Self) -> Ended,
+    ) -> Ended {
+        let lanes_used = LaneSet::default();
+        let mut op = Self { link, slot, batched, deadline, lanes_used, has_copied: false };
+        let Ended { result, buffer } = issue(&mut op);
+        if let Some(slot) = slot {
+            op.link.track(op.lanes_used, slot);
+            if op.has_copied {
+                // Stores to a mapping are complete once the CPU no longer holds them back.
+                fence(Ordering::SeqCst);
+            }
+        }
+        let result = result.inspect(|_| op.link.count_operation()).map_err(|error| op.fail(error));
+        Ended { result, buffer }
+    }
+
+    /// Says in an operation's error whether any of it may have been applied.
+    #[cold]
+    fn fail(&mut self, error: Error) -> Error {
+        self.link.count_error();
+        match (self.has_copied || self.has_posted(), error.kind()) {
+            (false, _) => error,
+            (true, ErrorKind::QueueFull) => error.with_kind(ErrorKind::TimedOut).uncertain(),
+            (true, _) => error.uncertain(),
+        }
+    }
+
+    #[inline(always)]
+    pub(crate) fn slot(&self) -> Option<SlotId> {
+        self.slot
+    }
+
+    #[inline(always)]
+    pub(crate) fn is_batched(&self) -> bool {
+        self.batched
+    }
+
+    /// A WR of this operation, with nothing but its doorbell settled.
+    #[inline(always)]
+    pub(crate) fn wr(&self) -> Wr {
+        Wr { deferred: self.batched, ..Wr::default() }
+    }
+
+    #[inline(always)]
+    pub(crate) fn has_posted(&self) -> bool {
+        !self.lanes_used.is_empty()
+    }
+
+    /// Declares that its WRs so far have all completed, and that none changed anything.
+    pub(crate) fn forget_posts(&mut self) {
+        self.lanes_used = LaneSet::default();
+    }
+
+    /// Counts a copy through a mapping.
+    #[inline(always)]
+    pub(crate) fn on_copy(&mut self, bytes: usize) {
+        self.has_copied |= bytes > 0;
+        self.link.count_mapped_bytes(bytes);
+    }
+
+    /// Offers pieces to `post`, which tells whether it could post each as a routine WR on the primary
+    /// lane. Returns the first that it could not, or simply the next unless the gates `admit` any.
+    #[inline(always)]
+    pub(crate) fn post_while_routine<T>(
+        &mut self,
+        admit: bool,
+        pieces: &mut impl Iterator<Item = T>,
+        mut post: impl FnMut(&mut Sender<'_>, &T) -> bool,
+    ) -> Option<T> {
+        let Some(mut sender) = (if admit { self.link.sender() } else { None }) else {
+            return pieces.next();
+        };
+        let before = sender.lane().window().posted();
+        let rest = pieces.find(|piece| !post(&mut sender, piece));
+        if sender.lane().window().posted() != before {
+            self.lanes_used.insert(LaneIx::PRIMARY);
+            self.link.on_posted();
+        }
+        rest
+    }
+
+    /// Posts a WR that owns nothing, once there is room.
+    #[inline(always)]
+    pub(crate) fn post<P: Payload>(
+        &mut self,
+        lane: LaneIx,
+        wr: Wr,
+        request: Request<P>,
+    ) -> Result<()> {
+        self.admit(lane, wr)?;
+        self.send(lane, wr, |sender, flags| sender.post(wr, flags, request)).map_err(|(it, _)| it)
+    }
+
+    /// Posts a WR that holds `buffer`, once there is room. A failure hands the buffer back.
+    #[inline(always)]
+    pub(crate) fn post_buffer(
+        &mut self,
+        lane: LaneIx,
+        wr: Wr,
+        buffer: Buffer,
+        request: impl FnOnce(Buffer) -> Request<Buffer>,
+    ) -> Result<(), (Error, Option<Buffer>)> {
+        let (wr, capacity) =
+            (Wr { holds_buffer: true, bytes: buffer.len(), ..wr }, buffer.capacity());
+        if let Err(error) = self.admit(lane, wr) {
+            return Err((error, Some(buffer)));
+        }
+        self.send(lane, wr, |sender, flags| sender.post(wr, flags, request(buffer)))?;
+        if wr.bounced {
+            self.link.rdma.on_bounce_posted(capacity);
+        }
+        Ok(())
+    }
+
+    /// Posts a read or an atomic of `len` bytes, at most 8, once there is room. They go to `wr.slot`.
+    #[inline(always)]
+    pub(crate) fn fetch_word(
+        &mut self,
+        lane: LaneIx,
+        wr: Wr,
+        len: usize,
+        request: impl FnOnce(Sink<'static>) -> Request<Sink<'static>>,
+    ) -> Result<()> {
+        let wr = Wr { fetches: true, ..wr };
+        self.admit(lane, wr)?;
+        let post = |sender: &mut Sender<'_>, flags| sender.fetch_word(wr, flags, len, request);
+        self.send(lane, wr, post).map_err(|(error, _)| error)
+    }
+
+    /// Posts a flush read once there is room, and makes the next WR wait for it.
+    #[inline(never)]
+    pub(crate) fn flush_and_fence(&mut self, lane: LaneIx) -> Result<()> {
+        self.wait_for_place(lane)?;
+        let wr = Wr { internal: true, ..Wr::default() };
+        self.send(lane, wr, |sender, _| sender.post_flush_read(true))
+            .map_err(|(error, _)| error)?;
+        self.wait_for_place(lane)?;
+        self.link.rdma[lane].window_mut().fence_reads();
+        Ok(())
+    }
+
+    /// Keeps the primary lane's later writes behind its work so far.
+    pub(crate) fn fence_writes(&mut self) {
+        if let Some(lane) = self.link.rdma.primary_mut() {
+            lane.window_mut().fence_writes();
+        }
+    }
+
+    /// Notes that the peer may place the latest WR of `lane` out of order.
+    pub(crate) fn on_relaxed_write(&mut self, lane: LaneIx) {
+        self.link.rdma.on_relaxed_write(lane);
+    }
+
+    /// Waits until `lane` takes `wr`, and first posts the flush read that a write may need.
+    #[inline(always)]
+    fn admit(&mut self, lane: LaneIx, wr: Wr) -> Result<()> {
+        self.wait_for_place(lane)?;
+        if self.link.rdma[lane].window().guard(wr) == Guard::FlushFirst {
+            self.flush_and_fence(lane)?;
+        }
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn wait_for_place(&mut self, lane: LaneIx) -> Result<()> {
+        let Parts { link, rails, .. } = self.link.parts();
+        if link.is_open() && link.rdma.room(rails, lane) == Room::Free {
+            return Ok(());
+        }
+        self.link.wait_for_place(lane, self.deadline)
+    }
+
+    /// Has `post` post `wr` on a lane that has room for it.
+    #[inline(always)]
+    fn send(
+        &mut self,
+        lane: LaneIx,
+        wr: Wr,
+        post: impl FnOnce(&mut Sender<'_>, Flags) -> Result<(), Refused>,
+    ) -> Result<(), (Error, Option<Buffer>)> {
+        let Parts { link, rails, active, .. } = self.link.parts();
+        let mut sender = link.rdma.sender(rails, lane).map_err(|error| (error, None))?;
+        let flags = sender.plan(wr);
+        if let Err(Refused { error, buffer, .. }) = post(&mut sender, flags) {
+            return Err((Error::from(error).about(link.name()), buffer));
+        }
+        active.activate(link);
+        if !wr.internal {
+            self.lanes_used.insert(lane);
+        }
+        Ok(())
+    }
+
+    /// A bounce buffer for the first of `len` bytes on a lane, if one can be had now.
+    #[inline]
+    pub(crate) fn try_bounce(&mut self, lane: LaneIx, len: usize) -> Result<Option<Buffer>> {
+        try_bounce(&mut self.link, lane, len)
+    }
+
+    /// As [`try_bounce`](Self::try_bounce), and waits for one.
+    #[inline]
+    pub(crate) fn bounce(&mut self, lane: LaneIx, len: usize) -> Result<Buffer> {
+        match self.try_bounce(lane, len)? {
+            Some(buffer) => Ok(buffer),
+            None => self.wait_for_room(|link| try_bounce(link, lane, len)),
+        }
+    }
+
+    /// Waits out a fence, for work that will not go behind it on the primary lane.
+    #[inline(always)]
+    pub(crate) fn pass_fence(&mut self) -> Result<()> {
+        if !self.link.rdma.is_fenced() {
+            return Ok(());
+        }
+        self.link.request_flush();
+        self.wait_while(|link| link.rdma.is_fenced())
+    }
+
+    /// Posts an atomic on the primary lane, in its turn among those through `key`.
+    #[inline(always)]
+    pub(crate) fn post_atomic(
+        &mut self,
+        key: &Import,
+        wr: Wr,
+        atomic: impl FnOnce(Sink<'static>) -> Request<Sink<'static>>,
+    ) -> Result<()> {
+        self.await_turn_or_hold(key)?;
+        self.wait_for_place(LaneIx::PRIMARY)?;
+        let blocker = blocker(&self.link, key);
+        if blocker.is_some() {
+            self.link.ring();
+            self.link.rdma[LaneIx::PRIMARY].window_mut().hold_doorbell();
+        }
+        let posted = self.fetch_word(LaneIx::PRIMARY, wr, 8, atomic);
+        let link = self.link.id();
+        let window = self.link.rdma[LaneIx::PRIMARY].window_mut();
+        if posted.is_ok() {
+            let (atomic, worker) = (Mark { link, number: window.posted() }, &mut *self.link.worker);
+            worker.atomics.record((key.id(), key.has_cpu_atomics), atomic, blocker, &worker.links);
+        } else if blocker.is_some() {
+            window.release_doorbell();
+        }
+        posted
+    }
+
+    /// Whether a device has an atomic through `key` that the CPU's would overtake.
+    pub(crate) fn has_atomics_in_flight(&mut self, key: &Import) -> bool {
+        let worker = &mut *self.link.worker;
+        worker.atomics.forget_mapped(&worker.links);
+        has_atomics_in_flight(&self.link, key)
+    }
+
+    /// Waits until the CPU can use `key` for an atomic.
+    pub(crate) fn await_no_atomics(&mut self, key: &Import) -> Result<()> {
+        if !self.has_atomics_in_flight(key) {
+            return Ok(());
+        }
+        self.wait_while(|link| has_atomics_in_flight(link, key))
+    }
+
+    /// Waits until an atomic through `key` would be rung at once.
+    pub(crate) fn await_turn(&mut self, key: &Import) -> Result<()> {
+        self.wait_while(|link| is_held(link) || blocker(link, key).is_some())
+    }
+
+    /// Waits until an atomic through `key` can be written: for its turn if that comes soon, and
+    /// otherwise until the lane is free to hold its doorbell.
+    pub(crate) fn await_turn_or_hold(&mut self, key: &Import) -> Result<()> {
+        if blocker(&self.link, key).is_none() {
+            return Ok(());
+        }
+        self.link.ring();
+        self.link.worker.progress();
+        if !self.link.worker.atomics.is_stalled(key.id(), &self.link.worker.links) {
+            let end = self.deadline_in(self.link.engine().timeout() / WAITS_PER_TIMEOUT);
+            self.link.drive(Some(end), |link| blocker(link, key).is_none().then_some(()));
+            if let Some(atomic) = blocker(&self.link, key).filter(|_| self.deadline != Some(end)) {
+                let worker = &mut *self.link.worker;
+                worker.atomics.note_stalled(key.id(), atomic, &worker.links);
+            }
+        }
+        self.wait_while(|link| is_held(link) && blocker(link, key).is_some())
+    }
+
+    /// Drives the worker for as long as `is_blocked`. A failure of the link ends the wait.
+    pub(crate) fn wait_while(&mut self, is_blocked: impl Fn(&LinkMut<'_>) -> bool) -> Result<()> {
+        if !is_blocked(&self.link) {
+            return Ok(());
+        }
+        self.wait_for_room(|link| link.is_ready().map(|_| (!is_blocked(link)).then_some(())))
+    }
+
+    /// Drives the worker until `look` finds the room that it needs.
+    pub(crate) fn wait_for_room<T>(
+        &mut self,
+        look: impl FnMut(&mut LinkMut<'_>) -> Result<Option<T>>,
+    ) -> Result<T> {
+        self.link.wait_for_room(self.deadline, look)
+    }
+
+    /// Runs one step of a longer operation, which reports to a slot of its own.
+    #[inline]
+    pub(crate) fn step(
+        &mut self,
+        issue: impl FnOnce(&mut Self, SlotId) -> Result<()>,
+    ) -> Result<Handle> {
+        let handle = self.link.slots().open();
+        let earlier = std::mem::take(&mut self.lanes_used);
+        let issued = issue(self, handle.slot());
+        self.link.track(self.lanes_used, handle.slot());
+        self.lanes_used = self.lanes_used.union(earlier);
+        match issued {
+            Ok(()) => Ok(handle),
+            Err(error) => {
+                self.link.slots().abandon(handle);
+                Err(error)
+            }
+        }
+    }
+
+    /// Waits for the result of a [`step`](Self::step).
+    #[inline]
+    pub(crate) fn finish(&mut self, step: Handle) -> Ended {
+        self.link.finish(step, self.deadline)
+    }
+
+    /// Runs `posts` with one doorbell at the end, and wherever one of them has to wait.
+    #[inline(always)]
+    pub(crate) fn batch<T>(&mut self, posts: impl FnOnce(&mut Self) -> T) -> T {
+        let was_batched = std::mem::replace(&mut self.batched, true);
+        let result = posts(self);
+        self.batched = was_batched;
+        if !was_batched {
+            self.link.ring();
+        }
+        result
+    }
+
+    /// Runs `steps` with no deadline but the peer's silence.
+    pub(crate) fn without_deadline<T>(&mut self, steps: impl FnOnce(&mut Self) -> T) -> T {
+        let deadline = self.deadline.take();
+        let result = steps(self);
+        self.deadline = deadline;
+        result
+    }
+
+    pub(crate) fn flush(&mut self) -> Result<()> {
+        self.link.flush(|_| self.deadline)
+    }
+
+    pub(crate) fn fence(&mut self) -> Result<()> {
+        self.link.fence(self.deadline)
+    }
+
+    pub(crate) fn has_deadline(&self) -> bool {
+        self.deadline.is_some()
+    }
+
+    /// The time `timeout` from now, or the operation's deadline if that is sooner.
+    pub(crate) fn deadline_in(&self, timeout: Duration) -> Instant {
+        let own = deadline_after(timeout);
+        self.deadline.map_or(own, |deadline| deadline.min(own))
+    }
+
+    /// The deadline for winning a contended word: the operation's, or else the engine's timeout.
+    pub(crate) fn contention_deadline(&self) -> Instant {
+        self.deadline.unwrap_or_else(|| deadline_after(self.link.engine().timeout()))
+    }
+
+    /// Lends `work` the worker's scratch space, of `words` words.
+    pub(crate) fn with_scratch<T>(
+        &mut self,
+        words: usize,
+        work: impl FnOnce(&mut Self, &mut [u64]) -> T,
+    ) -> T {
+        let mut scratch = std::mem::take(&mut self.link.worker.scratch);
+        scratch.resize(words, 0);
+        let result = work(self, &mut scratch);
+        self.link.worker.scratch = scratch;
+        result
+    }
+}
+
+#[inline]
+fn try_bounce(link: &mut LinkMut<'_>, lane: LaneIx, len: usize) -> Result<Option<Buffer>> {
+    let Parts { link, rails, .. } = link.parts();
+    if link.is_ready()? { link.rdma.try_bounce(rails, lane, len) } else { Ok(None) }
+}
+
+fn blocker(link: &LinkMut<'_>, key: &Import) -> Option<Mark> {
+    link.worker.atomics.blocker(key.id(), link.id(), &link.worker.links)
+}
+
+fn has_atomics_in_flight(link: &LinkMut<'_>, key: &Import) -> bool {
+    link.worker.atomics.in_flight(key.id(), &link.worker.links).is_some()
+}
+
+fn is_held(link: &LinkMut<'_>) -> bool {
+    link.rdma.primary().is_some_and(|lane| lane.window().is_held())
+}
