@@ -10,7 +10,7 @@ use bellpull_base::{error, record, text};
 
 use crate::control::{ControlPlane, ControlThread, Directory, Inboxes, Notice, Reactor, Watched};
 use crate::holders::LockHolders;
-use crate::memory::Imports;
+use crate::import::Imports;
 use crate::share::{LeaseClient, LeaseServer};
 use crate::verbs::{self, Atomicity, BufferPool, Device, DeviceOptions, ProtectionDomain};
 use crate::wire::MAX_DEVICES;
@@ -156,6 +156,10 @@ impl Shared {
         Ok(())
     }
 
+    pub fn require_atomics(&self) -> Result<()> {
+        require_atomics(self.domains[0].device())
+    }
+
     /// The atomicity of the first device, which serves all atomics on this engine's memory.
     pub fn atomicity(&self) -> Atomicity {
         self.domains[0].device().capabilities().atomics
@@ -172,6 +176,16 @@ impl fmt::Debug for Engine {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_tuple("Engine").field(&self.devices().collect::<Vec<_>>()).finish()
     }
+}
+
+/// Fails if the device cannot do atomics.
+pub(crate) fn require_atomics(device: &Device) -> Result<()> {
+    if device.capabilities().atomics == Atomicity::Unsupported {
+        let device = device.name();
+        return Err(error!(Unsupported, "{device} has no atomics, so nothing can accumulate")
+            .remedy("the NIC, or a PCIe bridge above it, lacks them; signal with `Signal::set`"));
+    }
+    Ok(())
 }
 
 /// Passes a device's events to the workers.

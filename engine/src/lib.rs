@@ -49,6 +49,7 @@ mod engine;
 #[doc(hidden)]
 pub mod fuzzing;
 mod holders;
+mod import;
 mod listener;
 mod location;
 mod memory;

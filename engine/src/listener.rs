@@ -113,7 +113,7 @@ impl Drop for Listener {
 impl Drop for Incoming {
     fn drop(&mut self) {
         if !self.accepted && !self.engine.shared.is_inherited() {
-            self.client.channel.turn_away(error!(Unreachable, "the server turned it away"));
+            self.client.channel.refuse(error!(Unreachable, "the server turned it away"));
         }
     }
 }

@@ -8,9 +8,10 @@ use std::sync::{Arc, OnceLock};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
+use bellpull_base::os::Notifier;
 use nix::poll::{PollFd, PollFlags, ppoll};
 
-use crate::control::{Bell, Notice};
+use crate::control::Notice;
 use crate::verbs::{Device, DeviceEvent, DeviceKind};
 use crate::{
     Engine, Error, ErrorKind, Event, Listener, PeerId, PeerOptions, Result, Worker, WorkerOptions,
@@ -32,11 +33,11 @@ pub struct Server {
 
 struct State {
     stopping: AtomicBool,
-    bell: Bell,
+    stop_notifier: Notifier,
     clients: AtomicUsize,
     failure: OnceLock<Error>,
-    /// Rung once there is a failure.
-    alarm: Bell,
+    /// Notified once there is a failure.
+    alarm: Notifier,
 }
 
 /// How often an idle server looks for a removal that the kernel does not announce.
@@ -72,10 +73,10 @@ impl Listener {
         let (worker, peers) = (engine.worker_with(worker)?, peers.clone());
         let state = Arc::new(State {
             stopping: false.into(),
-            bell: Bell::new()?,
+            stop_notifier: Notifier::new()?,
             clients: 0.into(),
             failure: OnceLock::new(),
-            alarm: Bell::new()?,
+            alarm: Notifier::new()?,
         });
         let shared = state.clone();
         let serve = move || run(self, worker, &peers, &shared, handle);
@@ -150,7 +151,7 @@ fn run(
             }
             state.report(failure, "the server refuses clients that need this device");
         }
-        let fds = [listener.as_fd(), worker.as_fd(), state.bell.as_fd()];
+        let fds = [listener.as_fd(), worker.as_fd(), state.stop_notifier.as_fd()];
         // Whatever ends the sleep, the loop looks again.
         ppoll(&mut fds.map(|fd| PollFd::new(fd, PollFlags::POLLIN)), longest_sleep, None).ok();
     }
@@ -176,7 +177,7 @@ impl State {
     fn report(&self, error: Error, consequence: &str) {
         crate::log!(ERROR, %error, "{consequence}");
         self.failure.get_or_init(|| error);
-        self.alarm.ring();
+        self.alarm.notify();
     }
 }
 
@@ -202,7 +203,7 @@ impl Drop for Server {
             return std::mem::forget(thread);
         }
         self.state.stopping.store(true, Ordering::Release);
-        self.state.bell.ring();
+        self.state.stop_notifier.notify();
         if thread.is_some_and(|thread| thread.join().is_err()) {
             crate::log!(ERROR, "the server's thread had panicked");
         }

@@ -79,7 +79,7 @@ impl Acceptor {
     pub fn close(&self) {
         let pending = lock(&self.backlog.pending).take();
         for client in pending.into_iter().flatten() {
-            client.channel.turn_away(not_listening());
+            client.channel.refuse(not_listening());
         }
         // Unlike a close, a shutdown frees the port at once, even if another thread or a forked
         // child still has the socket.
@@ -151,7 +151,7 @@ impl Backlog {
         if handshakes.len() >= MAX_HANDSHAKES
             && let Some(oldest) = handshakes.pop_front().and_then(|oldest| oldest.upgrade())
         {
-            oldest.turn_away(error!(Exhausted, "{MAX_HANDSHAKES} later handshakes have begun"));
+            oldest.refuse(error!(Exhausted, "{MAX_HANDSHAKES} later handshakes have begun"));
         }
         handshakes.push_back(Arc::downgrade(channel));
     }

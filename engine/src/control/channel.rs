@@ -161,16 +161,12 @@ impl Channel {
         lock(&self.state).session.closed().cloned()
     }
 
-    pub fn say_goodbye(&self, _: &crate::engine::Shared) {
+    pub fn say_goodbye(&self) {
         self.with_session(Session::say_goodbye);
     }
 
-    pub fn refuse(&self, _: &crate::engine::Shared, why: Error) {
-        self.turn_away(why);
-    }
-
     /// Tells the peer why, and closes.
-    pub fn turn_away(&self, why: Error) {
+    pub fn refuse(&self, why: Error) {
         self.with_session(|session| session.refuse(why));
     }
 
@@ -268,7 +264,7 @@ impl Channel {
         state.owner = Owner::None;
         drop(state);
         if let Err(why) = backlog.admit(self, &record.unwrap_or_default()) {
-            self.turn_away(why);
+            self.refuse(why);
         }
     }
 

@@ -39,7 +39,7 @@ pub(crate) struct Inbox {
     waiting: AtomicBool,
     mail: Mutex<Mail>,
     /// A sleeping worker waits on this descriptor.
-    pub bell: Notifier,
+    pub notifier: Notifier,
 }
 
 impl Inbox {
@@ -62,7 +62,7 @@ impl Inbox {
     /// Ends the worker's sleep, or else its next one.
     pub fn wake(&self) {
         self.waiting.store(true, Ordering::Release);
-        self.bell.notify();
+        self.notifier.notify();
     }
 
     /// Makes the worker's next poll collect its mail, with no system call. The worker calls this on
@@ -126,7 +126,7 @@ impl Inboxes {
         let inbox = Arc::new(Inbox {
             waiting: false.into(),
             mail: Mutex::default(),
-            bell: Notifier::new()?,
+            notifier: Notifier::new()?,
         });
         lock(&self.0).all.add(&inbox);
         Ok(inbox)

@@ -11,7 +11,6 @@
 //! | [`Inbox`] | how this thread gets a worker's attention |
 
 mod acceptor;
-mod bell;
 mod channel;
 mod dial;
 mod directory;
@@ -25,15 +24,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 pub(crate) use acceptor::{Acceptor, PendingClient};
-pub(crate) use bell::Bell;
 pub(crate) use channel::Channel;
 pub(crate) use dial::dial;
 pub(crate) use directory::Directory;
 pub(crate) use inbox::{Inbox, Inboxes, Notice};
 pub(crate) use reactor::{ControlThread, Reactor, Watched};
 pub(crate) use spare::SpareDescriptor;
-
-pub(crate) use crate::session::departed;
 
 /// What all the channels of an engine have in common.
 pub(crate) struct ControlPlane {

@@ -8,12 +8,12 @@ use bellpull_base::clock::Stopwatch;
 use bellpull_base::{error, record};
 
 use super::Store;
+use crate::Result;
 use crate::location::Listing;
 use crate::share::{Lease, Loan};
 use crate::transport::register_strict_or_relaxed;
 use crate::verbs::{Access, Atomicity, Registration};
 use crate::wire::Key;
-use crate::{Engine, Result};
 
 /// A range of memory that peers with its key may use. The device itself enforces the range and
 /// the rights.
@@ -32,7 +32,7 @@ impl Grant {
     pub(super) fn new(store: &Arc<Store>, range: Range<usize>, access: Access) -> Result<Self> {
         let shared = &store.engine.shared;
         if access.contains(Access::ATOMIC) {
-            store.engine.require_atomics()?;
+            shared.require_atomics()?;
         }
         let mut registrations = Vec::new();
         for (index, domain) in shared.domains.iter().enumerate() {
@@ -130,11 +130,5 @@ impl Drop for Grant {
 impl fmt::Debug for Grant {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "Grant({} bytes, {:?})", self.key.len, self.key.access)
-    }
-}
-
-impl Engine {
-    pub(crate) fn require_atomics(&self) -> Result<()> {
-        crate::peer::require_atomics(self.shared.domains[0].device())
     }
 }

@@ -26,7 +26,7 @@ pub(super) struct Lock {
 
 impl Lock {
     pub fn new(engine: &Engine, shared: bool) -> Result<Arc<Self>> {
-        engine.require_atomics()?;
+        engine.shared.require_atomics()?;
         let lock = Arc::new(match shared {
             true => Segment::allocate(8, false)
                 .map(|(region, at)| Self { region, backing: Some(at) })?,

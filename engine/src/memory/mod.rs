@@ -3,7 +3,6 @@
 mod grant;
 mod lock;
 mod remote;
-mod subscriptions;
 mod view;
 
 use std::fmt;
@@ -14,14 +13,11 @@ use bellpull_base::error;
 use bellpull_providers::select;
 
 pub use grant::Grant;
-use lock::Lock;
 pub use remote::RemoteKey;
-pub(crate) use remote::{Import, Imports, KeyId};
-pub(crate) use subscriptions::Subscriptions;
 pub use view::View;
 
-pub(crate) use crate::holders::Holder;
-pub(crate) use crate::location::Location;
+use self::lock::Lock;
+use crate::location::Location;
 use crate::share::{Backing, Segment};
 use crate::verbs::{Access, DmaBuf, ProtectionDomain, Region, Registration};
 use crate::{Engine, Result};

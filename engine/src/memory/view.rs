@@ -6,8 +6,7 @@ use std::sync::atomic::{Ordering, fence};
 use bellpull_base::error;
 use bellpull_base::racy::{self, Word};
 
-use super::Import;
-use crate::share::{Attachment, MappedKey};
+use crate::import::Import;
 use crate::verbs::Access;
 use crate::{RemoteKey, Result, Span};
 
@@ -17,16 +16,6 @@ use crate::{RemoteKey, Result, Span};
 /// Its accesses are not ordered with a worker's operations that are still in flight.
 #[derive(Clone, Copy)]
 pub struct View<'a>(pub(crate) &'a Import);
-
-impl MappedKey for Import {
-    fn attachment(&self) -> Option<&Attachment> {
-        self.attachment.as_ref().ok()
-    }
-
-    fn mark_revoked(&self) {
-        self.revoke();
-    }
-}
 
 impl RemoteKey {
     /// The key's memory, if this process has mapped it. It is `None` for a peer on another host,

@@ -6,7 +6,7 @@ use super::atomic::{self, Change, Native};
 use super::layout::Runs;
 use super::op::Issue;
 use super::{Layout, Op, OpKind, Peer};
-use crate::memory::Import;
+use crate::import::Import;
 use crate::verbs::Access;
 use crate::worker::{Ended, Handle, LinkMut, Posting};
 use crate::{Reduce, RemoteKey, Result, Scalar};

@@ -9,9 +9,10 @@ use bellpull_providers::{error, world};
 
 use super::op::Issue;
 use super::{Op, OpKind, Peer, path};
-use crate::memory::Import;
+use crate::engine::require_atomics;
+use crate::import::Import;
 use crate::transport::{Sender, SlotId, Wr};
-use crate::verbs::{Access, Atomicity, Buffer, Device, Remote, Request, Sink};
+use crate::verbs::{Access, Buffer, Remote, Request, Sink};
 use crate::worker::{Ended, LinkMut, Posting};
 use crate::{Path, Reduce, RemoteKey, Result, Scalar, View};
 
@@ -294,15 +295,6 @@ pub(super) fn check_contention(link: &LinkMut<'_>, deadline: Instant) -> Result<
             TimedOut,
             "{name}: other peers kept winning the same word until the deadline"
         ));
-    }
-    Ok(())
-}
-
-pub(crate) fn require_atomics(device: &Device) -> Result<()> {
-    if device.capabilities().atomics == Atomicity::Unsupported {
-        let device = device.name();
-        return Err(error!(Unsupported, "{device} has no atomics, so nothing can accumulate")
-            .remedy("the NIC, or a PCIe bridge above it, lacks them; signal with `Signal::set`"));
     }
     Ok(())
 }

@@ -10,7 +10,7 @@ use super::op::Issue;
 use super::overlap::{self, Direction};
 use super::path::{self, Route};
 use super::{Destination, Layout, Op, OpKind, Peer};
-use crate::memory::Import;
+use crate::import::Import;
 use crate::transport::{LaneIx, Sender, SlotId, Wr};
 use crate::verbs::{Access, Buffer, Request};
 use crate::worker::{Ended, Handle, LinkMut, Posting};

@@ -12,7 +12,7 @@ use super::data::Side;
 use super::layout::{Run, Runs};
 use super::path::Route;
 use super::{get, put};
-use crate::memory::Import;
+use crate::import::Import;
 use crate::share::Mapping;
 use crate::verbs::{Access, Remote};
 use crate::worker::{LinkMut, Posting};

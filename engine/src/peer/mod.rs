@@ -19,7 +19,6 @@ mod talk;
 use std::fmt;
 use std::time::Duration;
 
-pub(crate) use atomic::require_atomics;
 pub use data::{Data, Destination};
 pub use layout::Layout;
 pub use op::{Op, OpKind};

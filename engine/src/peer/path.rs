@@ -6,7 +6,7 @@ use bellpull_providers::error;
 
 use super::Peer;
 use super::data::Local;
-use crate::memory::Import;
+use crate::import::Import;
 use crate::transport::{LaneIx, RailIx};
 use crate::verbs::{Access, Remote};
 use crate::worker::{Link, Posting};

@@ -8,7 +8,7 @@ use super::op::Issue;
 use super::overlap::{self, Direction};
 use super::path::{self, Route};
 use super::{Data, Layout, Op, OpKind, Peer};
-use crate::memory::Import;
+use crate::import::Import;
 use crate::transport::{LaneIx, Sender, Wr};
 use crate::verbs::{Access, Buffer, Remote, Request};
 use crate::worker::{Ended, LinkMut, Posting};

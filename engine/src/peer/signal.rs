@@ -7,7 +7,7 @@ use super::data::Side;
 use super::op::Issue;
 use super::put::{self, Put};
 use super::{Data, Op, OpKind, Peer, path};
-use crate::memory::Import;
+use crate::import::Import;
 use crate::transport::{Guard, LaneIx, Sender, Wr};
 use crate::verbs::{Access, Buffer, Refused, Request};
 use crate::worker::{Ended, LinkMut, Posting};

@@ -4,11 +4,11 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use bellpull_providers::{error, world};
+use bellpull_base::{clock, error};
 
 use super::{Peer, path};
 use crate::control::{Channel, Directory};
-use crate::memory::Import;
+use crate::import::Import;
 pub(crate) use crate::session::Answer;
 use crate::session::{Query, QuestionId, Session};
 use crate::share::Attachment;
@@ -28,7 +28,8 @@ impl Peer<'_> {
         self.end_unpack(import, answer)
     }
 
-    /// Also gives the question whether the key stands, if there is anyone to ask.
+    /// The part of [`unpack`](Self::unpack) before the round trip. If the link has a control
+    /// connection, it also gives the question whether the key stands.
     pub(crate) fn begin_unpack(
         &mut self,
         packed: &[u8],
@@ -36,7 +37,8 @@ impl Peer<'_> {
         let key = Key::from_bytes(packed)?;
         path::check_owner(&self.link, key.owner)?;
         let grant = key.grant;
-        // Entered before the question, so that a revocation just behind the answer finds it.
+        // The key is entered in the table before the question is sent, so that a revocation that
+        // comes just behind the answer finds it.
         let import = match self.link.engine().shared.imports.find(key.owner, grant) {
             Some(import) => import,
             None => self.import(key)?,
@@ -45,6 +47,7 @@ impl Peer<'_> {
         Ok((import, self.link.channel().is_some().then_some(question)))
     }
 
+    /// The part of [`unpack`](Self::unpack) after the round trip.
     pub(crate) fn end_unpack(
         &self,
         import: Arc<Import>,
@@ -69,6 +72,7 @@ impl Peer<'_> {
         Ok(RemoteKey::new(engine, import))
     }
 
+    /// Maps the key's memory if it can, and enters the key in the engine's table.
     fn import(&self, key: Key) -> Result<Arc<Import>> {
         let shared = &self.link.engine().shared;
         let attachment = if shared.path == Path::Rdma {
@@ -76,7 +80,7 @@ impl Peer<'_> {
         } else if !key.shared {
             Err(error!(Unsupported, "its owner does not share the memory"))
         } else {
-            let timeout = self.link.reply_deadline().saturating_duration_since(world::now());
+            let timeout = clock::until(self.link.reply_deadline());
             Attachment::request(&shared.lease_client, &key, timeout).inspect_err(
                 |why| crate::log!(INFO, peer = %self, %why, "cannot map shared memory"),
             )

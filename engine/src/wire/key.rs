@@ -43,7 +43,7 @@ pub(crate) struct Key {
 
 impl Key {
     /// Whether writes through the key may be placed out of order with others on one queue pair.
-    pub fn is_loose(&self) -> bool {
+    pub fn is_relaxed(&self) -> bool {
         self.device_memory || self.access.contains(Access::RELAXED_ORDERING)
     }
 

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use crate::control::{Inbox, Notice};
-use crate::memory::Holder;
+use crate::holders::Holder;
 use crate::{PeerId, Result};
 
 /// Lets the engine's thread fail the queue pairs of a peer that sits on an accumulate lock, while

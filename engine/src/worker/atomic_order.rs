@@ -15,7 +15,7 @@
 use rustc_hash::FxHashMap;
 
 use crate::PeerId;
-use crate::memory::KeyId;
+use crate::import::KeyId;
 
 /// Keys whose atomics have all completed are forgotten when there are this many.
 const REMEMBERED: usize = 1024;

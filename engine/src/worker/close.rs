@@ -27,7 +27,7 @@ impl Worker {
     /// and the worker is woken when that comes true.
     pub(crate) fn say_goodbye(&mut self, peer: PeerId) -> Option<impl Fn() -> bool + use<>> {
         let (channel, shared) = (self.links.get(peer)?.channel()?.clone(), &self.engine.shared);
-        channel.say_goodbye(shared);
+        channel.say_goodbye();
         let (end, inbox) = (world::now() + LINGER, Arc::downgrade(&self.sleep.inbox));
         shared
             .reactor

@@ -4,7 +4,7 @@ use std::net::ToSocketAddrs;
 use std::sync::Arc;
 use std::time::Instant;
 
-use bellpull_providers::{error, world};
+use bellpull_base::{clock, error};
 
 use super::Worker;
 use crate::control::{Channel, dial};
@@ -13,14 +13,9 @@ use crate::transport::{LinkIx, pairing};
 use crate::wire::Offer;
 use crate::{Incoming, PeerId, PeerOptions, Result};
 
-enum Role {
-    Client,
-    Server,
-}
-
 impl Worker {
     /// Connects to a [`Listener`](crate::Listener), at an address such as `server:7471`.
-    #[doc(alias = "ucp_ep_create")]
+    #[doc(alias("ucp_ep_create", "rdma_connect"))]
     pub fn connect(&mut self, address: impl ToSocketAddrs) -> Result<PeerId> {
         self.connect_with(address, &PeerOptions::default())
     }
@@ -54,14 +49,9 @@ impl Worker {
             channel.with_session(|session| session.offer(ours.to_bytes()))?;
             let record = worker.await_step(channel, deadline, Session::take_record)?;
             let theirs = Offer::from_bytes(&record)?;
-            worker.join_lanes(
-                index,
-                ours,
-                &theirs,
-                deadline.saturating_duration_since(world::now()),
-            )?;
+            worker.join_lanes(index, ours, &theirs, clock::until(deadline))?;
             channel.confirm(theirs.incarnation)?;
-            worker.attach(index, channel, Role::Client);
+            worker.attach(index, channel, true);
             // Keys from an earlier connection may have been revoked since, and using such a key
             // would end this connection. So wait until the server has answered for each of them.
             worker.block(Some(deadline), |_| {
@@ -88,6 +78,7 @@ impl Worker {
     }
 
     /// Accepts a client, without waiting for anything from it.
+    #[doc(alias = "rdma_accept")]
     pub fn accept(&mut self, incoming: Incoming) -> Result<PeerId> {
         self.accept_with(incoming, &PeerOptions::default())
     }
@@ -104,15 +95,16 @@ impl Worker {
             let lanes = pairing::lanes_to_offer(&client.offer, self.rails.len());
             self.establish(lanes, options, |worker, index, ours| {
                 let ours = &worker.answer(index, ours, &client.offer)?;
-                // Other clients wait meanwhile, each with a timeout of its own.
+                // The search for the client's MAC address gets only half the timeout, since other
+                // clients wait meanwhile, each with a timeout of its own.
                 worker.join_lanes(index, ours, &client.offer, worker.engine.timeout() / 2)?;
                 channel.accept(client.offer.incarnation, ours.to_bytes())?;
-                worker.attach(index, channel, Role::Server);
+                worker.attach(index, channel, false);
                 Ok(())
             })
         });
         accepted
-            .inspect_err(|error| channel.turn_away(error.clone()))
+            .inspect_err(|error| channel.refuse(error.clone()))
             .map_err(|error| error.about(channel.address))
     }
 
@@ -133,6 +125,7 @@ impl Worker {
     /// assert!(here.peer(ours)?.failure().is_none());
     /// # Ok::<(), bellpull::Error>(())
     /// ```
+    #[doc(alias = "ucp_worker_get_address")]
     pub fn offer(&mut self, options: &PeerOptions) -> Result<(PeerId, Vec<u8>)> {
         options.check_secret(None)?;
         let mut record = Vec::new();
@@ -173,10 +166,11 @@ impl Worker {
         Ok(*self.loopback.insert(peer))
     }
 
-    /// Gives a joined link its control connection.
-    fn attach(&mut self, index: LinkIx, channel: &Arc<Channel>, role: Role) {
+    /// Gives a joined link its control connection. A client's session `is_open` by now, and a
+    /// server's opens when the client confirms.
+    fn attach(&mut self, index: LinkIx, channel: &Arc<Channel>, is_open: bool) {
         let link = &mut self.links[index];
-        link.attach(channel, matches!(role, Role::Client));
+        link.attach(channel, is_open);
         crate::log!(DEBUG, peer = %channel.address, lanes = link.rdma.lanes().len(), "connected");
         channel.assign(&self.sleep.inbox, link.id());
     }

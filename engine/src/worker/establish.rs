@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::Worker;
 use super::aborter::QpAborter;
-use crate::memory::Holder;
+use crate::holders::Holder;
 use crate::transport::{self, LinkIx};
 use crate::wire::{Offer, Protocols};
 use crate::{PeerId, PeerOptions, Result};

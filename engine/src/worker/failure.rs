@@ -179,7 +179,7 @@ impl Worker {
         let is_orderly = why.kind() == ErrorKind::Closed;
         match link.channel() {
             Some(channel) if is_orderly => channel.close(why.clone()),
-            Some(channel) => channel.refuse(&self.engine.shared, why.clone()),
+            Some(channel) => channel.refuse(why.clone()),
             None => {}
         }
         let why = why.about(link.name());

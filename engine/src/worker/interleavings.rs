@@ -64,7 +64,7 @@ impl TestWorker {
     }
 
     fn is_readable(&self) -> bool {
-        self.inbox.bell.is_readable() || lock(&self.cq).has_event
+        self.inbox.notifier.is_readable() || lock(&self.cq).has_event
     }
 }
 
@@ -187,6 +187,6 @@ fn a_worker_that_owes_wakes_learns_of_a_sleeper() {
         let sleeper = thread::spawn(move || sleep::prepare_to_sleep_on_word(&mut sleeper));
         let allows_wakes = inboxes.has_sleepers(&debtor.inbox);
         sleeper.join().unwrap();
-        assert!(allows_wakes || debtor.inbox.has_mail() && debtor.inbox.bell.is_readable());
+        assert!(allows_wakes || debtor.inbox.has_mail() && debtor.inbox.notifier.is_readable());
     });
 }

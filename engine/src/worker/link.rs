@@ -9,7 +9,7 @@ use bellpull_providers::error;
 use super::aborter::QpAborter;
 use super::active::Activity;
 use crate::control::Channel;
-use crate::memory::Import;
+use crate::import::Import;
 use crate::transport::{Connection, LinkIx, Rails, Statistics, Stopped, Watchdog};
 use crate::wire::{Offer, Protocol};
 use crate::{Error, ErrorKind, Path, PeerId, Result};

@@ -11,7 +11,7 @@ use bellpull_providers::error;
 use super::slots::Slots;
 use super::wait::timed_out;
 use super::{Counter, Ended, Event, Handle, Link, Worker};
-use crate::memory::Import;
+use crate::import::Import;
 use crate::transport::{LaneIx, LaneSet, LinkIx, Rails, Room, Sender, SlotId, Statistics};
 use crate::verbs::CompletionQueue;
 use crate::{Memory, PeerId, Result};

@@ -11,7 +11,7 @@ use super::atomic_order::Mark;
 use super::link_mut::Parts;
 use super::wait::deadline_after;
 use super::{Ended, Handle, LinkMut};
-use crate::memory::Import;
+use crate::import::Import;
 use crate::transport::{Flags, Guard, LaneIx, LaneSet, Room, Sender, SlotId, Wr};
 use crate::verbs::{Buffer, Payload, Refused, Request, Sink};
 use crate::{Error, ErrorKind, Result};

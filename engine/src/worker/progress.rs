@@ -7,7 +7,7 @@ use bellpull_providers::world;
 use super::atomic_order::{Mark, Pending};
 use super::{Event, Links, Worker};
 use crate::Error;
-use crate::control::departed;
+use crate::session::departed;
 use crate::transport::{Completed, LaneIx, LinkIx, RailIx, SlotId};
 use crate::verbs::Completion;
 

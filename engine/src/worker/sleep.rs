@@ -6,7 +6,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use bellpull_providers::world;
+use bellpull_base::clock;
 
 use crate::control::{Inbox, Inboxes};
 
@@ -49,11 +49,11 @@ pub(super) trait Sleeper: Sized {
 pub(super) fn prepare_to_sleep(worker: &mut impl Sleeper) {
     // The poll comes after the notifier is cleared and the devices are armed. The poll finds
     // whatever happened before that, and whatever happens later makes the descriptor readable.
-    worker.inbox().bell.clear();
+    worker.inbox().notifier.clear();
     worker.arm_devices();
     if worker.poll_once() {
         // The poll may have left more to do, or taken this worker off the list of sleepers.
-        worker.inbox().bell.notify();
+        worker.inbox().notifier.notify();
     }
     worker.arm_timer();
 }
@@ -81,7 +81,7 @@ pub(super) fn block<W: Sleeper, T>(
             idle_since = None;
             continue;
         }
-        let now = world::now();
+        let now = clock::now();
         if deadline.is_some_and(|deadline| now >= deadline) {
             return look(worker);
         }
@@ -99,7 +99,7 @@ pub(super) fn block<W: Sleeper, T>(
             }
             worker.sleep(deadline.map(|deadline| deadline - now));
         } else if idle >= YIELD_AFTER {
-            world::yield_now();
+            clock::yield_now();
         }
     }
 }

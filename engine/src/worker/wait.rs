@@ -37,7 +37,7 @@ impl Sleep {
             let flags = TimerFlags::TFD_CLOEXEC | TimerFlags::TFD_NONBLOCK;
             let timer = TimerFd::new(ClockId::CLOCK_MONOTONIC, flags)?;
             let queues = rails.iter().map(|rail| rail.cq.as_fd());
-            for fd in queues.chain([inbox.bell.as_fd(), timer.as_fd()]) {
+            for fd in queues.chain([inbox.notifier.as_fd(), timer.as_fd()]) {
                 epoll.add(fd, EpollEvent::new(EpollFlags::EPOLLIN, 0))?;
             }
             nix::Result::Ok((epoll, timer))
