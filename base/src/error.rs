@@ -59,17 +59,53 @@ pub enum ErrorKind {
 }
 
 impl Error {
-    /// Internal: for Bellpull's other crates.
-    #[doc(hidden)]
+    /// Whether the operation may have been applied at the target, wholly or in part, or may yet
+    /// be. If not, it was refused before anything was posted, and is safe to repeat.
+    pub fn may_have_applied(&self) -> bool {
+        self.0.uncertain
+    }
+
+    /// The kind of failure.
+    pub fn kind(&self) -> ErrorKind {
+        self.0.kind
+    }
+
+    /// The errno of the system call that failed, if one did.
+    pub fn raw_os_error(&self) -> Option<i32> {
+        self.0.errno
+    }
+}
+
+/// How Bellpull's crates make errors. `bellpull` does not re-export it, so that users only read them.
+#[doc(hidden)]
+pub trait ErrorExt {
+    /// An error of `kind`. [`error!`](crate::error!) is usually shorter.
+    fn new(kind: ErrorKind, message: impl Into<String>) -> Self;
+
+    /// A system call failed in the attempt to `action`. The errno gives the kind.
+    fn os(action: impl fmt::Display, cause: impl Into<io::Error>) -> Self;
+
+    /// Adds what the reader can do about the error.
+    fn remedy(self, remedy: impl fmt::Display) -> Self;
+
+    /// Starts the text with what the error concerns, such as a device's name.
+    fn about(self, subject: impl fmt::Display) -> Self;
+
+    /// Replaces the kind that the errno suggested.
+    fn with_kind(self, kind: ErrorKind) -> Self;
+
+    /// Marks the failed operation as one that [may have applied](Error::may_have_applied).
+    fn uncertain(self) -> Self;
+}
+
+impl ErrorExt for Error {
     #[cold]
-    pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
+    fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
         Self(Box::new(Details { kind, message: message.into(), errno: None, uncertain: false }))
     }
 
-    /// Internal: a system call failed in the attempt to `action`.
-    #[doc(hidden)]
     #[cold]
-    pub fn os(action: impl fmt::Display, cause: impl Into<io::Error>) -> Self {
+    fn os(action: impl fmt::Display, cause: impl Into<io::Error>) -> Self {
         let cause = cause.into();
         let errno = cause.raw_os_error();
         let limit = errno.and_then(crate::limits::name);
@@ -95,50 +131,26 @@ impl Error {
         }
     }
 
-    /// Internal: adds what the reader can do about it.
-    #[doc(hidden)]
-    pub fn remedy(mut self, remedy: impl fmt::Display) -> Self {
+    fn remedy(mut self, remedy: impl fmt::Display) -> Self {
         self.0.message = format!("{}; {remedy}", self.0.message);
         self
     }
 
-    /// Internal: says what the error concerns.
-    #[doc(hidden)]
-    pub fn about(mut self, subject: impl fmt::Display) -> Self {
+    fn about(mut self, subject: impl fmt::Display) -> Self {
         self.0.message = format!("{subject}: {}", self.0.message);
         self
     }
 
-    /// Internal: replaces the kind that the errno suggested.
-    #[doc(hidden)]
-    pub fn with_kind(mut self, kind: ErrorKind) -> Self {
+    fn with_kind(mut self, kind: ErrorKind) -> Self {
         self.0.kind = kind;
         self
     }
 
-    /// Internal: marks the failed operation as one that may have changed the target.
-    #[doc(hidden)]
-    pub fn uncertain(mut self) -> Self {
+    fn uncertain(mut self) -> Self {
         if !std::mem::replace(&mut self.0.uncertain, true) {
             self.0.message.push_str(" (outcome unknown)");
         }
         self
-    }
-
-    /// Whether the operation may have been applied at the target, wholly or in part, or may yet
-    /// be. If not, it was refused before anything was posted, and is safe to repeat.
-    pub fn may_have_applied(&self) -> bool {
-        self.0.uncertain
-    }
-
-    /// The kind of failure.
-    pub fn kind(&self) -> ErrorKind {
-        self.0.kind
-    }
-
-    /// The errno of the system call that failed, if one did.
-    pub fn raw_os_error(&self) -> Option<i32> {
-        self.0.errno
     }
 }
 
@@ -179,6 +191,6 @@ impl From<Error> for io::Error {
 #[macro_export]
 macro_rules! error {
     ($kind:ident, $($format:tt)+) => {
-        $crate::Error::new($crate::ErrorKind::$kind, format!($($format)+))
+        <$crate::Error as $crate::ErrorExt>::new($crate::ErrorKind::$kind, format!($($format)+))
     };
 }

@@ -14,7 +14,7 @@ pub mod simulation;
 pub mod text;
 mod unwind;
 
-pub use error::{Error, ErrorKind, Result};
+pub use error::{Error, ErrorExt, ErrorKind, Result};
 /// For the expansion of [`log!`].
 #[doc(hidden)]
 pub use tracing;

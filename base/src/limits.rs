@@ -5,7 +5,7 @@ use std::sync::LazyLock;
 
 use nix::sys::resource::{Resource, getrlimit};
 
-use crate::{Error, Result};
+use crate::{Error, ErrorExt, Result};
 
 /// Linux's default for `vm.max_map_count`.
 const DEFAULT_MAX_MAP_COUNT: usize = 65_530;

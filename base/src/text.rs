@@ -3,7 +3,7 @@
 use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
-use crate::{Result, error};
+use crate::{ErrorExt, Result, error};
 
 /// Parses an environment variable. One that is unset or blank is `None`.
 pub fn variable<T>(name: &str, parse: impl FnOnce(&str) -> Result<T>) -> Result<Option<T>> {

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bellpull_base::os::Process;
-use bellpull_base::{error, record, text};
+use bellpull_base::{ErrorExt, error, record, text};
 
 use crate::control::{ControlPlane, ControlThread, Directory, Inboxes, Notice, Reactor, Watched};
 use crate::holders::LockHolders;

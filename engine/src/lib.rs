@@ -42,6 +42,8 @@
 //! - `models`: virtual NICs, such as `mlx5-model`, that run the real drivers on any machine.
 //! - `tokio`: the module of that name.
 
+#![cfg_attr(not(test), warn(clippy::disallowed_methods))]
+
 mod control;
 pub mod decode;
 mod engine;
@@ -74,12 +76,9 @@ mod weak_map;
 mod wire;
 mod worker;
 
-use bellpull_providers::log;
-use bellpull_providers::os::lock;
-pub use bellpull_providers::{Error, ErrorKind, Result};
-/// Internal: for the command and the bindings.
-#[doc(hidden)]
-pub use bellpull_providers::{os, text};
+use bellpull_base::log;
+use bellpull_base::os::lock;
+pub use bellpull_base::{Error, ErrorKind, Result};
 pub use engine::Engine;
 pub use listener::{Incoming, Listener};
 pub use memory::{Accumulation, DmaBufMemory, Grant, Memory, MemoryOptions, RemoteKey, Span, View};

@@ -4,7 +4,7 @@ use std::fmt;
 use std::str::FromStr;
 use std::time::Duration;
 
-use bellpull_providers::error;
+use bellpull_base::{ErrorExt, error};
 
 use crate::verbs::{DeviceOptions, PathSettings};
 use crate::{Error, Result};

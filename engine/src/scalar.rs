@@ -1,6 +1,6 @@
 //! The numbers that transfers and atomics carry, and the ways to combine two of them.
 
-use bellpull_providers::{error, racy};
+use bellpull_base::{error, racy};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use crate::Result;

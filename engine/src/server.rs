@@ -8,6 +8,7 @@ use std::sync::{Arc, OnceLock};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
+use bellpull_base::ErrorExt;
 use bellpull_base::os::Notifier;
 use nix::poll::{PollFd, PollFlags, ppoll};
 
@@ -80,7 +81,7 @@ impl Listener {
         });
         let shared = state.clone();
         let serve = move || run(self, worker, &peers, &shared, handle);
-        let thread = crate::os::spawn("bellpull-server", serve)
+        let thread = bellpull_base::os::spawn("bellpull-server", serve)
             .map_err(|cause| Error::os("start the server's thread", cause))?;
         Ok(Server { address, state, thread: Some(thread), engine })
     }

@@ -31,11 +31,12 @@ use std::net::ToSocketAddrs;
 use std::os::fd::{AsFd, OwnedFd};
 use std::time::Duration;
 
+use bellpull_base::os::Process;
+use bellpull_base::{ErrorExt, error};
+
 use ::tokio::io::Interest;
 use ::tokio::io::unix::AsyncFd;
-use bellpull_providers::error;
 
-use crate::os::Process;
 use crate::peer::{Answer, Question};
 use crate::{
     Counter, Engine, Error, Event, Incoming, Listener, Memory, Outcome, Peer, PeerId, PeerOptions,

@@ -34,13 +34,67 @@
 
 use bellpull_providers::Candidate;
 pub use bellpull_providers::{
-    AbortHandle, Access, AtomicWord, Atomicity, Batch, Buffer, BufferPool, Capabilities,
-    Completion, CompletionQueue, Connection, CqId, CqOptions, Device, DeviceEvent, DeviceInfo,
-    DeviceKind, DeviceOptions, DmaBuf, Endpoint, EndpointAddress, Failure, Fault, FrozenBuffer,
-    Gid, GidChoice, GidEntry, GidKind, IncomingPayload, LinkLayer, Mtu, Operation, OutgoingPayload,
-    PathSettings, Payload, Port, PortState, PostError, Progress, ProtectionDomain, QpId, QpOptions,
-    QueueLimits, QueuePair, Refused, Region, Registration, Remote, Request, Sink, Source, Status,
+    AbortHandle, AtomicWord, Batch, Buffer, BufferPool, Connection, CqId, DeviceKind,
+    DeviceOptions, DmaBuf, Endpoint, EndpointAddress, Failure, Fault, FrozenBuffer, GidChoice,
+    IncomingPayload, LinkLayer, Payload, PostError, Progress, QpId, Refused, Region, Remote,
 };
+
+// These have libibverbs' names as aliases. rustdoc drops the aliases of a type that comes from
+// another crate, so they must be written here. Those of its methods and fields survive.
+#[doc(alias = "ibv_access_flags")]
+pub use bellpull_providers::Access;
+#[doc(alias = "ibv_atomic_cap")]
+pub use bellpull_providers::Atomicity;
+#[doc(alias = "ibv_device_attr")]
+pub use bellpull_providers::Capabilities;
+#[doc(alias("ibv_wc", "CQE"))]
+pub use bellpull_providers::Completion;
+#[doc(alias("ibv_cq", "CQ", "ibv_comp_channel", "ibv_destroy_cq"))]
+pub use bellpull_providers::CompletionQueue;
+#[doc(alias = "ibv_cq_init_attr_ex")]
+pub use bellpull_providers::CqOptions;
+#[doc(alias("ibv_context", "HCA"))]
+pub use bellpull_providers::Device;
+#[doc(alias("ibv_async_event", "ibv_event_type"))]
+pub use bellpull_providers::DeviceEvent;
+#[doc(alias = "ibv_device")]
+pub use bellpull_providers::DeviceInfo;
+#[doc(alias = "ibv_gid")]
+pub use bellpull_providers::Gid;
+#[doc(alias = "ibv_gid_entry")]
+pub use bellpull_providers::GidEntry;
+#[doc(alias = "ibv_gid_type")]
+pub use bellpull_providers::GidKind;
+#[doc(alias = "ibv_mtu")]
+pub use bellpull_providers::Mtu;
+#[doc(alias("ibv_wc_opcode", "ibv_wr_opcode"))]
+pub use bellpull_providers::Operation;
+#[doc(alias("IBV_SEND_INLINE", "ibv_wr_set_inline_data", "ibv_wr_set_sge"))]
+pub use bellpull_providers::OutgoingPayload;
+#[doc(alias("ibv_qp_attr", "ibv_ah_attr"))]
+pub use bellpull_providers::PathSettings;
+#[doc(alias = "ibv_port_attr")]
+pub use bellpull_providers::Port;
+#[doc(alias = "ibv_port_state")]
+pub use bellpull_providers::PortState;
+#[doc(alias("ibv_pd", "PD"))]
+pub use bellpull_providers::ProtectionDomain;
+#[doc(alias = "ibv_qp_init_attr")]
+pub use bellpull_providers::QpOptions;
+#[doc(alias = "ibv_qp_cap")]
+pub use bellpull_providers::QueueLimits;
+#[doc(alias("ibv_qp", "QP"))]
+pub use bellpull_providers::QueuePair;
+#[doc(alias("ibv_mr", "MR", "MemoryRegion"))]
+pub use bellpull_providers::Registration;
+#[doc(alias("ibv_send_wr", "WR", "WQE"))]
+pub use bellpull_providers::Request;
+#[doc(alias("ibv_sge", "SGE", "sg_list"))]
+pub use bellpull_providers::Sink;
+#[doc(alias("ibv_sge", "SGE", "sg_list"))]
+pub use bellpull_providers::Source;
+#[doc(alias = "ibv_wc_status")]
+pub use bellpull_providers::Status;
 
 use crate::Result;
 

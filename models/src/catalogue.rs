@@ -1,5 +1,6 @@
 //! The models as devices that can be opened by name.
 
+use bellpull_base::ErrorExt;
 use bellpull_providers::{Candidate, Device, DeviceKind, DeviceOptions, Error, Result, open_model};
 
 use crate::{Model, ModelOptions, boot, made_up};

@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::{fs, io};
 
-use bellpull_base::os;
+use bellpull_base::{ErrorExt, os};
 use bellpull_hw_specs::uverbs::{
     Attr, ExQueryDeviceResp, IoctlHdr, ModifyQp, QueryDeviceResp, QueryPort, QueryPortResp, attr,
     cmd, link_layer, method, object,

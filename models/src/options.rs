@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use bellpull_base::text;
+use bellpull_base::{ErrorExt, text};
 use bellpull_providers::internal::DeviceOptionsExt;
 use bellpull_providers::{DeviceOptions, Error, ErrorKind, Fault, Result};
 

@@ -20,8 +20,6 @@ pub mod internal;
 mod listing;
 mod mlx5;
 mod mmio;
-#[doc(hidden)]
-pub mod os;
 mod pages;
 mod provider;
 mod rxe;
@@ -34,16 +32,7 @@ mod trace;
 mod uverbs;
 mod verbs;
 
-/// For the crates that do not yet import `bellpull_base`.
-#[doc(hidden)]
-pub mod world {
-    pub use bellpull_base::clock::{now, yield_now};
-    pub use bellpull_base::os::random;
-}
-
 pub use bellpull_base::{Error, ErrorKind, Result};
-#[doc(hidden)]
-pub use bellpull_base::{error, limits, log, racy, record, text};
 pub use discovery::DeviceInfo;
 #[doc(hidden)]
 pub use discovery::{Candidate, list_devices, open_device, open_model};

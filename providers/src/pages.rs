@@ -3,7 +3,7 @@
 use std::mem::ManuallyDrop;
 
 use bellpull_base::os::{Process, page_size};
-use bellpull_base::{error, log};
+use bellpull_base::{ErrorExt, error, log};
 use memmap2::{Advice, MmapOptions, MmapRaw};
 
 use crate::Result;

@@ -9,7 +9,7 @@ use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::time::Duration;
 
-use bellpull_base::clock;
+use bellpull_base::{ErrorExt, clock};
 use nix::poll::{PollFd, PollFlags};
 
 use crate::dispatch::{AnyCompletionRing, AnyWorkQueues};

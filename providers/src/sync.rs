@@ -14,7 +14,7 @@ mod real {
     pub(crate) use crossbeam_queue::ArrayQueue;
     use zerocopy::FromZeros;
 
-    pub(crate) use crate::os::lock;
+    pub(crate) use bellpull_base::os::lock;
 
     /// They cost no memory until they are used.
     pub(crate) fn zeroed_words(count: usize) -> Option<Box<[AtomicU64]>> {

@@ -4,7 +4,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 
 use nix::sys::eventfd::{EfdFlags, EventFd};
 
-use crate::{Error, Result};
+use crate::{Error, ErrorExt, Result};
 
 /// An eventfd that is readable from [`notify`](Self::notify) until [`clear`](Self::clear).
 /// Neither call blocks.

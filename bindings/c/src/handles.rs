@@ -9,8 +9,6 @@ use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, Once, PoisonError};
 
-use bellpull::os::Process;
-
 use crate::status::{BELLPULL_ERR_BAD_HANDLE, BELLPULL_ERR_INTERNAL, Failure, Result};
 
 type Objects = BTreeMap<u64, Arc<dyn Any + Send + Sync>>;
@@ -95,6 +93,7 @@ macro_rules! handle {
     };
 }
 
+use bellpull_base::os::Process;
 pub(crate) use handle;
 
 /// An object that one call uses at a time, and that closing takes away from those which wait.

@@ -8,8 +8,8 @@ use std::net::{SocketAddr, TcpListener, TcpStream, ToSocketAddrs};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::sync::{Arc, Mutex, Weak};
 
-use bellpull_base::error;
 use bellpull_base::os::Notifier;
+use bellpull_base::{ErrorExt, error};
 use nix::sys::socket;
 
 use super::{Channel, ControlPlane, Reactor, SpareDescriptor, Watched};

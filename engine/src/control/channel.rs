@@ -9,7 +9,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, OnceLock};
 
-use bellpull_base::error;
+use bellpull_base::{ErrorExt, error};
 
 use super::acceptor::Backlog;
 use super::{ControlPlane, Inbox, Notice, Reactor, Subscriber, Watched};

@@ -4,7 +4,7 @@ use std::net::{SocketAddr, TcpStream, ToSocketAddrs};
 use std::time::{Duration, Instant};
 
 use bellpull_base::clock::{self, Stopwatch};
-use bellpull_base::error;
+use bellpull_base::{ErrorExt, error};
 
 use crate::{Error, Result};
 

@@ -9,6 +9,7 @@ use std::sync::{Arc, Mutex};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
+use bellpull_base::ErrorExt;
 use bellpull_base::clock::Stopwatch;
 use bellpull_base::os::{self, Notifier, Process};
 use nix::errno::Errno;

@@ -3,6 +3,7 @@
 use std::io::{self, ErrorKind};
 use std::sync::Mutex;
 
+use bellpull_base::ErrorExt;
 use bellpull_base::os::Notifier;
 use nix::libc::{EMFILE, ENFILE};
 

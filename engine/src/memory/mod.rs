@@ -9,8 +9,8 @@ use std::fmt;
 use std::ops::{Range, RangeBounds};
 use std::sync::{Arc, OnceLock};
 
-use bellpull_base::error;
-use bellpull_providers::select;
+use bellpull_base::range::select;
+use bellpull_base::{ErrorExt, error};
 
 pub use grant::Grant;
 pub use remote::RemoteKey;

@@ -3,8 +3,8 @@
 use std::fmt;
 use std::sync::atomic::{Ordering, fence};
 
-use bellpull_base::error;
 use bellpull_base::racy::{self, Word};
+use bellpull_base::{ErrorExt, error};
 
 use crate::import::Import;
 use crate::verbs::Access;

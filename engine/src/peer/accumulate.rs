@@ -1,6 +1,6 @@
 //! Accumulates, and their method of pipelined atomics.
 
-use bellpull_providers::error;
+use bellpull_base::error;
 
 use super::atomic::{self, Change, Native};
 use super::layout::Runs;

@@ -5,7 +5,7 @@
 
 use std::time::Instant;
 
-use bellpull_providers::{error, world};
+use bellpull_base::{clock, error};
 
 use super::op::Issue;
 use super::{Op, OpKind, Peer, path};
@@ -289,7 +289,7 @@ pub(super) fn require_device_atomics(link: &LinkMut<'_>) -> Result<()> {
 }
 
 pub(super) fn check_contention(link: &LinkMut<'_>, deadline: Instant) -> Result<()> {
-    if world::now() >= deadline {
+    if clock::now() >= deadline {
         let name = link.name();
         return Err(error!(
             TimedOut,

@@ -1,6 +1,6 @@
 //! The local side of a put or a get.
 
-use bellpull_providers::error;
+use bellpull_base::error;
 use zerocopy::IntoBytes;
 
 use crate::transport::RailIx;

@@ -2,7 +2,7 @@
 
 use std::marker::PhantomData;
 
-use bellpull_providers::racy;
+use bellpull_base::racy;
 
 use super::data::{LocalMut, Side};
 use super::layout::Runs;

@@ -1,6 +1,6 @@
 //! Strided layouts, and walking two of them in step.
 
-use bellpull_providers::error;
+use bellpull_base::error;
 
 use crate::Result;
 

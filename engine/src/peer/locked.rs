@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use bellpull_providers::error;
-use bellpull_providers::racy::{self, Word};
+use bellpull_base::racy::{self, Word};
+use bellpull_base::{ErrorExt, error};
 use zerocopy::{FromBytes, IntoBytes};
 
 use super::accumulate::Accumulate;

@@ -6,7 +6,7 @@
 
 use std::ops::Range;
 
-use bellpull_providers::error;
+use bellpull_base::{ErrorExt, error};
 
 use super::data::{Local, Side};
 use super::layout::Runs;

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use bellpull_providers::error;
+use bellpull_base::{ErrorExt, error};
 
 use super::Peer;
 use super::data::Local;

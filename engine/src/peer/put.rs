@@ -1,6 +1,6 @@
 //! Puts.
 
-use bellpull_providers::racy;
+use bellpull_base::racy;
 
 use super::data::{Local, Side};
 use super::layout::Runs;

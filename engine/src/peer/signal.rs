@@ -2,6 +2,8 @@
 
 use std::sync::atomic::{Ordering, fence};
 
+use bellpull_base::ErrorExt;
+
 use super::atomic::{self, Native};
 use super::data::Side;
 use super::op::Issue;

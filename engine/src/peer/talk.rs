@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use bellpull_base::{clock, error};
+use bellpull_base::{ErrorExt, clock, error};
 
 use super::{Peer, path};
 use crate::control::{Channel, Directory};

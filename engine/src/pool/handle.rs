@@ -1,7 +1,7 @@
 //! A pool's handle, and an allocation's bytes. `docs/formats.md` defines them.
 
-use bellpull_base::error;
 use bellpull_base::record::{Format, Reader, Writer};
+use bellpull_base::{ErrorExt, error};
 
 use super::claims::{HOLDS, table_len};
 use super::heap::GRAIN;

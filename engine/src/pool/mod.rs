@@ -11,7 +11,7 @@ use std::os::fd::OwnedFd;
 use std::sync::{Arc, Mutex};
 
 use bellpull_base::os::Process;
-use bellpull_base::{error, record};
+use bellpull_base::{ErrorExt, error, record};
 
 use self::allocator::Allocator;
 use self::claims::Claims;

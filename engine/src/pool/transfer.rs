@@ -5,7 +5,7 @@ use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
 use bellpull_base::clock::Stopwatch;
-use bellpull_base::{error, record};
+use bellpull_base::{ErrorExt, error, record};
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, ppoll};
 

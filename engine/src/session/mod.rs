@@ -25,7 +25,7 @@ mod tests;
 use std::fmt;
 use std::time::Duration;
 
-use bellpull_base::error;
+use bellpull_base::{ErrorExt, error};
 
 pub use self::auth::Nonce;
 use self::handshake::Handshake;

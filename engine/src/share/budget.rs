@@ -7,7 +7,7 @@
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use bellpull_base::os::Process;
-use bellpull_base::{error, limits};
+use bellpull_base::{ErrorExt, error, limits};
 
 use super::huge;
 use crate::Result;

@@ -7,8 +7,8 @@
 use std::fs;
 use std::sync::LazyLock;
 
-use bellpull_base::error;
 use bellpull_base::os::page_size;
+use bellpull_base::{ErrorExt, error};
 use nix::errno::Errno;
 use nix::fcntl::{FallocateFlags, fallocate};
 use nix::libc;

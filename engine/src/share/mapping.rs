@@ -6,6 +6,7 @@ use std::num::NonZeroUsize;
 use std::os::fd::BorrowedFd;
 use std::ptr::NonNull;
 
+use bellpull_base::ErrorExt;
 use bellpull_base::os::Process;
 use nix::sys::memfd::{MFdFlags, memfd_create};
 use nix::sys::mman::{

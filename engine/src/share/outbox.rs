@@ -7,6 +7,7 @@ use std::collections::VecDeque;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 
+use bellpull_base::ErrorExt;
 use nix::errno::Errno;
 
 use super::wire::{Message, Reply};

@@ -10,8 +10,8 @@ use std::sync::{Arc, Condvar, Mutex, PoisonError, Weak};
 use std::time::Duration;
 
 use bellpull_base::clock::Stopwatch;
-use bellpull_base::error;
 use bellpull_base::os::Process;
+use bellpull_base::{ErrorExt, error};
 use nix::errno::Errno;
 use nix::sys::socket::{Shutdown, SockFlag, connect, setsockopt, shutdown, sockopt};
 use nix::sys::time::TimeVal;

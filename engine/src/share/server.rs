@@ -6,6 +6,7 @@ use std::os::unix::net::UnixListener;
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
+use bellpull_base::ErrorExt;
 use nix::sys::socket::{Backlog, SockFlag, bind, listen};
 
 use super::importer_connection::{ImporterConnection, refuse};

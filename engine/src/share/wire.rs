@@ -1,6 +1,7 @@
 //! What crosses the connection between an importer and an owner. `docs/formats.md` defines the
 //! bytes.
 
+use bellpull_base::ErrorExt;
 use bellpull_base::record::{Format, Reader, Writer};
 
 use crate::{Error, ErrorKind, Result};

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use bellpull_providers::record;
+use bellpull_base::record;
 
 use crate::wire::{Note, Step};
 use crate::{Event, Listener, PeerId, PeerOptions, Result, Server, Worker, WorkerOptions};

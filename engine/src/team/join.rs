@@ -1,9 +1,10 @@
 //! Finding the hub, and taking a seat there.
 
 use std::net::{IpAddr, SocketAddr};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use bellpull_providers::{error, text};
+use bellpull_base::clock::Stopwatch;
+use bellpull_base::{ErrorExt, error, text};
 use nix::errno::Errno;
 
 use super::hub::{Hub, SPARE_PEERS};
@@ -102,14 +103,14 @@ impl Newcomer<'_> {
     /// Tries each address at which the hub may be, until it is there.
     fn search(&mut self, timeout: Duration) -> Result<Seat> {
         let Place { venue, job, .. } = self.place;
-        let (deadline, ports) = (Instant::now() + timeout, venue.ports(job));
+        let (stopwatch, ports) = (Stopwatch::start(), venue.ports(job));
         let mut pause = Duration::from_millis(1);
         // Anything says more than that nobody listens.
         let mut clue = None;
         loop {
             let ips = venue.resolve().map_err(|error| clue = Some(error)).unwrap_or_default();
             let addresses = ports.iter().flat_map(|&port| ips.iter().map(move |&ip| (ip, port)));
-            for address in addresses.take_while(|_| Instant::now() < deadline) {
+            for address in addresses.take_while(|_| stopwatch.elapsed() < timeout) {
                 match self.sit(address.into())? {
                     Ok(seat) => return Ok(seat),
                     Err(error) if error.raw_os_error() == Some(Errno::ECONNREFUSED as i32) => {}
@@ -121,7 +122,7 @@ impl Newcomer<'_> {
                     Err(error) => clue = Some(error),
                 }
             }
-            let Some(left) = deadline.checked_duration_since(Instant::now()) else {
+            let Some(left) = timeout.checked_sub(stopwatch.elapsed()) else {
                 let error = error!(
                     TimedOut,
                     "rank 0 was not found in {timeout:?} at {venue}, on TCP ports {ports:?}"

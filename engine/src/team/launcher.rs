@@ -1,6 +1,6 @@
 //! A process's place in its job, from the variables that launchers set.
 
-use bellpull_providers::{error, text};
+use bellpull_base::{ErrorExt, error, text};
 
 use super::venue::Venue;
 use super::{MAX_SIZE, TeamOptions};

@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 use std::time::Duration;
 
-use bellpull_providers::error;
+use bellpull_base::{ErrorExt, error};
 
 use super::join::team_failed;
 use crate::wire::{Note, Step};

@@ -13,7 +13,7 @@ use std::fmt;
 use std::sync::OnceLock;
 use std::time::Duration;
 
-use bellpull_providers::error;
+use bellpull_base::{ErrorExt, error};
 
 use self::member::Member;
 use crate::wire::Step;

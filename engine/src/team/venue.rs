@@ -7,7 +7,7 @@ use std::fmt;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs, UdpSocket};
 use std::ops::Range;
 
-use bellpull_providers::{error, text};
+use bellpull_base::{ErrorExt, error, text};
 use nix::errno::Errno;
 use sha2::{Digest, Sha256};
 

@@ -2,6 +2,8 @@
 
 use std::ops::{Index, IndexMut};
 
+use bellpull_base::ErrorExt;
+
 use super::bounce::Bounce;
 use super::{LaneIx, LinkIx, RailIx, Statistics, wake};
 use crate::verbs::{CompletionQueue, CqOptions, Device, ProtectionDomain, QpId};

@@ -3,7 +3,7 @@
 //! Each end states its own in its connection record, where the secret vouches for them. The hello
 //! and the welcome repeat them only so that a mismatch shows before any queue pair is made.
 
-use bellpull_base::error;
+use bellpull_base::{ErrorExt, error};
 
 use crate::Result;
 

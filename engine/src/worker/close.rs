@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use bellpull_providers::{error, world};
+use bellpull_base::{clock, error};
 
 use super::{Event, Worker};
 use crate::{PeerId, Result};
@@ -28,12 +28,12 @@ impl Worker {
     pub(crate) fn say_goodbye(&mut self, peer: PeerId) -> Option<impl Fn() -> bool + use<>> {
         let (channel, shared) = (self.links.get(peer)?.channel()?.clone(), &self.engine.shared);
         channel.say_goodbye();
-        let (end, inbox) = (world::now() + LINGER, Arc::downgrade(&self.sleep.inbox));
+        let (end, inbox) = (clock::now() + LINGER, Arc::downgrade(&self.sleep.inbox));
         shared
             .reactor
             .after(LINGER, move |_| inbox.upgrade().iter().for_each(|inbox| inbox.wake()));
         // If both close at once, neither has anything in flight.
-        Some(move || channel.closed().is_some() || channel.is_departing() || world::now() >= end)
+        Some(move || channel.closed().is_some() || channel.is_departing() || clock::now() >= end)
     }
 
     /// Frees a peer at once. Its operations in flight fail, and hand back their buffers.

@@ -4,7 +4,7 @@ use std::net::ToSocketAddrs;
 use std::sync::Arc;
 use std::time::Instant;
 
-use bellpull_base::{clock, error};
+use bellpull_base::{ErrorExt, clock, error};
 
 use super::Worker;
 use crate::control::{Channel, dial};

@@ -6,7 +6,7 @@
 
 use std::time::Instant;
 
-use bellpull_providers::error;
+use bellpull_base::{ErrorExt, error};
 
 use super::{Event, Worker};
 use crate::transport::{LinkIx, RailIx, Stopped, Verdict};

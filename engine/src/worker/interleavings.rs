@@ -85,7 +85,7 @@ impl Sleeper for TestWorker {
         self.waits_for_word
     }
 
-    fn is_stirring(&mut self) -> bool {
+    fn moved_packets(&mut self) -> bool {
         false
     }
 

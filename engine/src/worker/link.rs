@@ -4,7 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use bellpull_providers::error;
+use bellpull_base::{ErrorExt, error};
 
 use super::aborter::QpAborter;
 use super::active::Activity;

@@ -6,7 +6,7 @@ use std::ptr::NonNull;
 use std::sync::atomic::{Ordering, fence};
 use std::time::{Duration, Instant};
 
-use bellpull_providers::error;
+use bellpull_base::{ErrorExt, error};
 
 use super::slots::Slots;
 use super::wait::timed_out;

@@ -5,7 +5,7 @@ use std::ops::{Index, IndexMut};
 use std::ptr::NonNull;
 use std::sync::atomic::{AtomicU32, Ordering};
 
-use bellpull_providers::error;
+use bellpull_base::{ErrorExt, error};
 
 use super::Link;
 use crate::transport::LinkIx;

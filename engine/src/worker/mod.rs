@@ -39,7 +39,7 @@ mod wake;
 use std::fmt;
 use std::time::{Duration, Instant};
 
-use bellpull_providers::error;
+use bellpull_base::error;
 
 pub use events::Event;
 pub(crate) use link::Link;

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use bellpull_providers::error;
+use bellpull_base::error;
 
 use super::Ended;
 use crate::verbs::Buffer;

@@ -5,7 +5,7 @@
 //! worker's descriptor. Each look gives `None` until its wait is over. Those for a peer's control
 //! channel are calls of [`Peer`](crate::Peer).
 
-use bellpull_providers::error;
+use bellpull_base::error;
 
 use super::{Counter, Event, Worker, sleep};
 use crate::verbs::AtomicWord;

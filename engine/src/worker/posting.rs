@@ -7,6 +7,8 @@
 use std::sync::atomic::{Ordering, fence};
 use std::time::{Duration, Instant};
 
+use bellpull_base::ErrorExt;
+
 use super::atomic_order::Mark;
 use super::link_mut::Parts;
 use super::wait::deadline_after;

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use bellpull_providers::world;
+use bellpull_base::clock;
 
 use super::atomic_order::{Mark, Pending};
 use super::{Event, Links, Worker};
@@ -28,7 +28,7 @@ pub(super) struct Ticker {
 
 impl Ticker {
     pub fn new() -> Self {
-        Self { due: world::now(), busy_calls: 0 }
+        Self { due: clock::now(), busy_calls: 0 }
     }
 
     #[inline(always)]
@@ -207,7 +207,7 @@ impl Worker {
 
     #[inline(never)]
     fn tick_if_due(&mut self) -> bool {
-        let now = world::now();
+        let now = clock::now();
         now >= self.ticker.due && self.tick(now)
     }
 

@@ -28,7 +28,7 @@ pub(super) trait Sleeper: Sized {
     fn waits_for_word(&self) -> bool;
 
     /// Whether it has work in flight on a busy device that its polls drive.
-    fn is_stirring(&mut self) -> bool;
+    fn moved_packets(&mut self) -> bool;
 
     /// Polls the devices and the inbox, and tells whether they had anything.
     fn poll_once(&mut self) -> bool;
@@ -86,7 +86,7 @@ pub(super) fn block<W: Sleeper, T>(
             return look(worker);
         }
         let idle = now - *idle_since.get_or_insert(now);
-        if busy || idle >= YIELD_AFTER.min(worker.spin()) && worker.is_stirring() {
+        if busy || idle >= YIELD_AFTER.min(worker.spin()) && worker.moved_packets() {
             idle_since = None;
         } else if idle >= worker.spin() {
             if worker.waits_for_word() {

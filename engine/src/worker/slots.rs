@@ -13,9 +13,9 @@ use std::ops::{Index, IndexMut};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 
-use bellpull_providers::error;
+use bellpull_base::error;
+use bellpull_base::os::Process;
 
-use crate::os::Process;
 use crate::transport::{Results, SlotId};
 use crate::verbs::Buffer;
 use crate::{Error, Result, lock};

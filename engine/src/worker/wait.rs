@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::{Ordering, fence};
 use std::time::{Duration, Instant};
 
-use bellpull_providers::{error, world};
+use bellpull_base::{ErrorExt, clock, error};
 use nix::poll::{PollFd, PollFlags, ppoll};
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags};
 use nix::sys::timerfd::{ClockId, Expiration, TimerFd, TimerFlags, TimerSetTimeFlags};
@@ -59,7 +59,7 @@ impl Sleep {
     }
 
     fn set_timer(&mut self, at: Option<Instant>) {
-        let left = at.map(|at| at.saturating_duration_since(world::now()));
+        let left = at.map(|at| at.saturating_duration_since(clock::now()));
         if at != self.timer_set_for || left.is_some_and(|left| left.is_zero()) {
             // A time of 0 stops it. Either way, it is no longer readable.
             let left = left.map_or(Duration::ZERO, |left| left.max(Duration::from_micros(1)));
@@ -70,7 +70,7 @@ impl Sleep {
 }
 
 pub(super) fn deadline_after(timeout: Duration) -> Instant {
-    world::now() + timeout.min(FOR_EVER)
+    clock::now() + timeout.min(FOR_EVER)
 }
 
 impl Worker {
@@ -236,7 +236,7 @@ impl Sleeper for Worker {
         self.sleep.on_word
     }
 
-    fn is_stirring(&mut self) -> bool {
+    fn moved_packets(&mut self) -> bool {
         !self.active.is_empty() && self.rails.iter_mut().any(|rail| rail.cq.moved_packets())
     }
 

@@ -9,7 +9,7 @@
 
 use std::time::{Duration, Instant};
 
-use bellpull_providers::world;
+use bellpull_base::clock;
 
 use super::Worker;
 use crate::transport::{LinkIx, Rails};
@@ -95,7 +95,7 @@ impl Worker {
         }
         self.active.activate(link);
         self.active.request_flush(link);
-        self.ticker.due = world::now() + FIRST_RECHECK;
+        self.ticker.due = clock::now() + FIRST_RECHECK;
         self.wakes.recheck = Some((self.ticker.due, FIRST_RECHECK));
         Ok(true)
     }

@@ -3,7 +3,7 @@
 use std::sync::{Arc, Mutex};
 
 use bellpull_base::os::lock;
-use bellpull_base::{error, log};
+use bellpull_base::{ErrorExt, error, log};
 use bellpull_hw_specs::bnxt::{
     self as abi, CHIP_NUM_MASK, CqBase, HEADER_SLOTS, SLOT, chip_num, uctx_mask, uctx_support,
     wqe_mode,

@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use bellpull_base::os::page_size;
 use bellpull_base::racy::Word;
-use bellpull_base::{clock, log};
+use bellpull_base::{ErrorExt, clock, log};
 use bellpull_hw_specs::bnxt::{PacingData, attr, method, object, page_type};
 use zerocopy::IntoBytes;
 

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use bellpull_base::os::page_size;
 use bellpull_base::racy::Word;
-use bellpull_base::{error, log};
+use bellpull_base::{ErrorExt, error, log};
 use bellpull_hw_specs::bnxt::{attr, method, object, toggle_mem};
 use zerocopy::IntoBytes;
 

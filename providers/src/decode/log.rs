@@ -9,7 +9,7 @@
 
 use std::collections::BTreeMap;
 
-use bellpull_base::error;
+use bellpull_base::{ErrorExt, error};
 
 use super::hex::Run;
 use super::reader::{Findings, Found};

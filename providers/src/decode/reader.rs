@@ -3,6 +3,8 @@
 use std::collections::VecDeque;
 use std::io::{self, BufReader, Read};
 
+use bellpull_base::ErrorExt;
+
 use super::hex::{Rows, Run};
 use super::log::Log;
 use super::series::Series;

@@ -1,5 +1,6 @@
 //! Reads hex as one entry after another, in a format that the user has named.
 
+use bellpull_base::ErrorExt;
 use bellpull_hw_specs::mlx5::SEND_WQE_BB;
 
 use super::Format;

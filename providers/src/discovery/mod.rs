@@ -8,7 +8,7 @@ use std::fmt;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use bellpull_base::{error, log, os};
+use bellpull_base::{ErrorExt, error, log, os};
 
 use self::drivers::Driver;
 use self::sysfs::Entry;
@@ -20,7 +20,6 @@ use crate::{Error, Result, soft, trace};
 /// A device that this host has, or that needs nothing from it.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
-#[doc(alias = "ibv_device")]
 pub struct DeviceInfo {
     /// The name that opens it.
     pub name: String,

@@ -5,7 +5,7 @@ use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use bellpull_base::error;
+use bellpull_base::{ErrorExt, error};
 use bellpull_hw_specs::uverbs::ABI_VERSION;
 
 use super::drivers::Driver;

@@ -8,6 +8,7 @@ use std::mem::offset_of;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 
+use bellpull_base::ErrorExt;
 use bellpull_base::racy::Word;
 use bellpull_hw_specs::mlx5::{
     self as abi, CQ_ARM_DB, CQ_CI_MASK, CQ_SET_CI, CQE_OPCODE_SHIFT, CQE_OWNER_MASK, Cqe64, ErrCqe,

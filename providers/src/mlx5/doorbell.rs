@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::{Relaxed, Release};
 use std::sync::atomic::{AtomicPtr, AtomicU32};
 
 use bellpull_base::os::page_size;
-use bellpull_base::{error, log};
+use bellpull_base::{ErrorExt, error, log};
 use bellpull_hw_specs::mlx5::{BF_OFFSET, CQ_DOORBELL, SEND_WQE_BB, attr, method, object};
 use zerocopy::IntoBytes;
 

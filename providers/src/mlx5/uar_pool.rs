@@ -5,8 +5,8 @@
 
 use std::sync::{Arc, Mutex, Weak};
 
-use bellpull_base::log;
 use bellpull_base::os::lock;
+use bellpull_base::{ErrorExt, log};
 use bellpull_hw_specs::mlx5::{SEND_WQE_BB, uar_type};
 
 use super::doorbell::Uar;

@@ -3,7 +3,7 @@
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 
-use bellpull_base::racy;
+use bellpull_base::{ErrorExt, racy};
 use bellpull_hw_specs::rxe as abi;
 use bellpull_hw_specs::uverbs::{ReqNotifyCq, Wc, cmd, wc_flag, wc_opcode, wc_status};
 use zerocopy::IntoBytes;

@@ -4,7 +4,7 @@ use std::net::IpAddr;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 
-use bellpull_base::error;
+use bellpull_base::{ErrorExt, error};
 use bellpull_hw_specs::roce::{DEFAULT_PKEY, MAX_MESSAGE};
 use bellpull_roce::{self as roce, Psn, Receiving, Rights, RnrTimer, Sending};
 

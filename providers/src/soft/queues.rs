@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use bellpull_base::error;
+use bellpull_base::{ErrorExt, error};
 use bellpull_roce::{GsoBatch, QpConfig, Rights};
 
 use super::completion_queue::Completions;

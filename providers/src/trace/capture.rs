@@ -5,6 +5,8 @@ use std::io::ErrorKind;
 use std::os::unix::fs::FileTypeExt;
 use std::path::{Path, PathBuf};
 
+use bellpull_base::ErrorExt;
+
 use crate::{Error, Result};
 
 /// Creates the first of `name.pcap`, `name-2.pcap` and so on that does not exist. Every device of

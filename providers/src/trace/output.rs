@@ -7,7 +7,7 @@ use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::SystemTime;
 
-use bellpull_base::{log, os, text};
+use bellpull_base::{ErrorExt, log, os, text};
 
 use crate::{Error, Result};
 

@@ -4,6 +4,7 @@ use std::fs::File;
 use std::io::{self, Read};
 use std::os::fd::{AsFd, BorrowedFd, FromRawFd};
 
+use bellpull_base::ErrorExt;
 use bellpull_hw_specs::uverbs::CompEventDesc;
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
 use zerocopy::{FromBytes, IntoBytes};

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU32};
 
+use bellpull_base::ErrorExt;
 use bellpull_base::os::Process;
 use bellpull_hw_specs::uverbs::{self as abi, atomic_cap, attr, cmd, method, object, qp_type};
 use zerocopy::{FromBytes, Immutable, IntoBytes};

@@ -5,7 +5,7 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use bellpull_base::{clock, log};
+use bellpull_base::{ErrorExt, clock, log};
 use bellpull_hw_specs::uverbs::{
     self as abi, access, attr, cmd, event, method, object, qp_mask, qp_state,
 };

@@ -5,6 +5,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Release};
 
+use bellpull_base::ErrorExt;
 use bellpull_base::os::Notifier;
 use bellpull_hw_specs::uverbs::{AsyncEventDesc, event};
 use nix::poll::{PollFd, PollFlags, poll};

@@ -7,6 +7,7 @@ use std::fmt::Display;
 use std::io;
 use std::sync::atomic::Ordering::Relaxed;
 
+use bellpull_base::ErrorExt;
 use bellpull_base::os::page_size;
 use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit};
 

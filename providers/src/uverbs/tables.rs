@@ -2,7 +2,7 @@
 
 use std::net::Ipv6Addr;
 
-use bellpull_base::{error, log, text};
+use bellpull_base::{ErrorExt, error, log, text};
 use bellpull_hw_specs::uverbs::{
     self as abi, attr, cmd, gid_type, link_layer, method, object, port_flag, port_state,
 };

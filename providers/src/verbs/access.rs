@@ -7,7 +7,6 @@ use std::ops::BitOr;
 ///
 /// The owner's queue pairs can always read and write it.
 #[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
-#[doc(alias = "ibv_access_flags")]
 pub struct Access(u32);
 
 impl Access {

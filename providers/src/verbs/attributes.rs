@@ -19,7 +19,6 @@ pub enum DeviceKind {
 /// What a device can do.
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
-#[doc(alias = "ibv_device_attr")]
 pub struct Capabilities {
     /// The number of ports, which are numbered from 1.
     pub ports: u8,
@@ -58,7 +57,6 @@ pub struct Capabilities {
 /// What a device's atomic operations are atomic against.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
-#[doc(alias = "ibv_atomic_cap")]
 pub enum Atomicity {
     /// The device has no atomics.
     #[default]
@@ -75,7 +73,6 @@ pub enum Atomicity {
 /// A port, at the time of asking.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
-#[doc(alias = "ibv_port_attr")]
 pub struct Port {
     /// Its number, from 1.
     pub number: u8,
@@ -99,7 +96,6 @@ pub struct Port {
 /// The logical state of a port.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
-#[doc(alias = "ibv_port_state")]
 pub enum PortState {
     /// No link.
     #[doc(alias = "IBV_PORT_DOWN")]
@@ -126,7 +122,6 @@ pub enum LinkLayer {
 
 /// The most payload in one packet. Both ends of a connection must use the same.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
-#[doc(alias = "ibv_mtu")]
 pub struct Mtu(u8);
 
 impl Mtu {

@@ -5,8 +5,8 @@ use std::mem::ManuallyDrop;
 use std::ops::{Deref, DerefMut, RangeBounds};
 use std::sync::Arc;
 
-use bellpull_base::error;
 use bellpull_base::range::select;
+use bellpull_base::{ErrorExt, error};
 use crossbeam_queue::ArrayQueue;
 
 use super::keepalive::UsedBy;

@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use bellpull_base::ErrorExt;
 use bellpull_hw_specs::uverbs::wc_status;
 
 use super::{Buffer, Connection, QpId};
@@ -10,7 +11,6 @@ use crate::{Error, ErrorKind};
 /// A work completion: the end of one request.
 #[derive(Debug)]
 #[non_exhaustive]
-#[doc(alias("ibv_wc", "CQE"))]
 pub struct Completion {
     /// The wr_id that the request was given.
     #[doc(alias = "wr_id")]
@@ -36,7 +36,6 @@ pub struct Completion {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 #[repr(u8)]
-#[doc(alias("ibv_wc_opcode", "ibv_wr_opcode"))]
 pub enum Operation {
     /// An RDMA write.
     #[doc(alias = "IBV_WC_RDMA_WRITE")]
@@ -69,7 +68,6 @@ pub enum Operation {
 /// has failed for good.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
-#[doc(alias = "ibv_wc_status")]
 pub enum Status {
     /// It was done. For a write or a send, the far device has acknowledged it.
     #[doc(alias = "IBV_WC_SUCCESS")]

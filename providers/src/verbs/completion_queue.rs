@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use bellpull_base::os::Process;
-use bellpull_base::{clock, error, log};
+use bellpull_base::{ErrorExt, clock, error, log};
 
 use super::queue_pair::{Qp, State};
 use super::{
@@ -28,7 +28,6 @@ pub struct CqId(pub(crate) u64);
 /// The queue and its queue pairs belong to one thread at a time and move together, so posting and
 /// polling take no lock. Dropping the queue destroys the queue pairs, with whatever they have in
 /// flight.
-#[doc(alias("ibv_cq", "CQ", "ibv_comp_channel", "ibv_destroy_cq"))]
 pub struct CompletionQueue {
     ring: ManuallyDrop<AnyCompletionRing>,
     /// The queue pairs, indexed by [`QpId::index`].
@@ -140,11 +139,6 @@ impl CompletionQueue {
         qp.filter(|qp| qp.id == id).ok_or_else(|| no_such_qp(id))?.dump(&mut dump);
         self.ring.dump(&mut dump);
         Ok(dump.0)
-    }
-
-    #[doc(hidden)]
-    pub fn is_stirring(&mut self) -> bool {
-        self.moved_packets()
     }
 
     #[cfg(fuzzing)]

@@ -6,7 +6,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Release};
 use std::{fmt, io};
 
-use bellpull_base::{error, record};
+use bellpull_base::{ErrorExt, error, record};
 
 use super::gid_table::GidTable;
 use super::{
@@ -19,7 +19,6 @@ use crate::{Error, Result};
 
 /// An open RDMA device. Clones share it, and it closes when they and all its objects are gone.
 #[derive(Clone)]
-#[doc(alias("ibv_context", "HCA"))]
 pub struct Device(Arc<Inner>);
 
 struct Inner {
@@ -177,12 +176,6 @@ impl Device {
 
     pub(super) fn provider(&self) -> &dyn Provider {
         &*self.0.opened.provider
-    }
-
-    /// Internal: the settings from its options and the environment.
-    #[doc(hidden)]
-    pub fn path_defaults(&self) -> &PathSettings {
-        &self.0.path
     }
 
     pub(super) fn host(&self) -> u64 {

@@ -4,6 +4,8 @@ use std::fs::File;
 use std::io::{Seek, SeekFrom};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
+use bellpull_base::ErrorExt;
+
 use crate::{Error, Result};
 
 /// Memory that the CPU may be unable to reach, such as a GPU's, exported as a dma-buf. It can be

@@ -18,7 +18,6 @@ use crate::provider::{Handle, Memory};
 /// A protection domain (PD): a set of queue pairs and MRs that may be used together. A peer can use
 /// an rkey only through a queue pair of the MR's own domain. Clones are the same domain.
 #[derive(Clone, Debug)]
-#[doc(alias("ibv_pd", "PD"))]
 pub struct ProtectionDomain(pub(super) Arc<Domain>);
 
 #[derive(Debug)]

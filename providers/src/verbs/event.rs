@@ -5,7 +5,6 @@ use super::{CqId, QpId, Status};
 /// Something that happened to a device. The object that it names may be gone by now.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
-#[doc(alias("ibv_async_event", "ibv_event_type"))]
 pub enum DeviceEvent {
     /// The port with this number can carry traffic.
     #[doc(alias = "IBV_EVENT_PORT_ACTIVE")]

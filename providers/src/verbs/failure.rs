@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use bellpull_base::log;
+use bellpull_base::{ErrorExt, log};
 
 use super::queue_pair::Qp;
 use super::wr_table::WrTable;

@@ -4,7 +4,7 @@ use std::fmt;
 use std::num::NonZeroU32;
 use std::str::FromStr;
 
-use bellpull_base::{error, text};
+use bellpull_base::{ErrorExt, error, text};
 
 use crate::{Error, Result};
 

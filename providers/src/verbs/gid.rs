@@ -5,7 +5,6 @@ use std::net::{IpAddr, Ipv6Addr};
 
 /// A port's 128-bit address. In RoCE v2 it is an IPv6 address, or an IPv4 address mapped into one.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
-#[doc(alias = "ibv_gid")]
 pub struct Gid([u8; 16]);
 
 impl Gid {
@@ -68,7 +67,6 @@ impl fmt::Debug for Gid {
 /// A filled entry of a port's GID table.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
-#[doc(alias = "ibv_gid_entry")]
 pub struct GidEntry {
     /// Its place in the table, which can change when addresses do.
     pub index: u16,
@@ -93,7 +91,6 @@ impl GidEntry {
 /// The protocol that a GID is for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
-#[doc(alias = "ibv_gid_type")]
 pub enum GidKind {
     /// InfiniBand.
     InfiniBand,

@@ -4,7 +4,7 @@
 //! with no GUID. On RoCE, containers that share a NIC all see one table, which holds the addresses
 //! of every network namespace.
 
-use bellpull_base::{error, log};
+use bellpull_base::{ErrorExt, error, log};
 
 use super::interfaces::{self, Interfaces};
 use super::{Device, DeviceKind, GidChoice, GidEntry, GidKind, LinkLayer, Port};

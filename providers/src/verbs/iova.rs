@@ -8,7 +8,7 @@
 
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use bellpull_base::{error, os, record};
+use bellpull_base::{ErrorExt, error, os, record};
 
 use crate::Result;
 

@@ -35,8 +35,6 @@ mod wr_table;
 
 pub use access::Access;
 pub use attributes::{Atomicity, Capabilities, DeviceKind, LinkLayer, Mtu, Port, PortState};
-#[doc(hidden)]
-pub use bellpull_base::range::select;
 pub use buffer::{Buffer, BufferPool, FrozenBuffer};
 pub use completion::{Completion, Failure, Operation, Status};
 pub use completion_queue::{CompletionQueue, CqId};

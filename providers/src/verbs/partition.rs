@@ -3,7 +3,7 @@
 //! The low 15 bits of a partition key (P_Key) name the partition, and bit 15 marks a full member.
 //! Two ports can talk if they use one partition, and at least one of them is a full member.
 
-use bellpull_base::error;
+use bellpull_base::{ErrorExt, error};
 use bellpull_hw_specs::roce::pkeys_match;
 
 use super::{Device, Endpoint, LinkLayer, PathSettings, Port};

@@ -12,14 +12,12 @@ use crate::hint::out_of_line;
 /// [`FrozenBuffer`](super::FrozenBuffer::source).
 #[derive(Clone, Copy, Debug)]
 #[repr(transparent)]
-#[doc(alias("ibv_sge", "SGE", "sg_list"))]
 pub struct Source<'a>(pub(super) Sge<'a>);
 
 /// Registered memory that a request fills. It is borrowed only for the post: the queue keeps the
 /// memory alive from then on. Get one from a [`Registration`](super::Registration::sink).
 #[derive(Clone, Copy, Debug)]
 #[repr(transparent)]
-#[doc(alias("ibv_sge", "SGE", "sg_list"))]
 pub struct Sink<'a>(pub(super) Sge<'a>);
 
 impl Source<'static> {
@@ -147,7 +145,6 @@ pub trait Payload: Sealed {}
 /// | [`Buffer`] | keeps it, and hands it back in the completion |
 /// | [`Source`], a slice or array of them | leaves it for the device to read later |
 /// | `()` | sends no bytes |
-#[doc(alias("IBV_SEND_INLINE", "ibv_wr_set_inline_data", "ibv_wr_set_sge"))]
 pub trait OutgoingPayload: Payload {}
 
 /// A place for the bytes of a read, a receive or an atomic: a [`Buffer`], a [`Sink`], a slice or

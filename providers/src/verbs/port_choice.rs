@@ -2,7 +2,7 @@
 
 use std::cmp::Reverse;
 
-use bellpull_base::error;
+use bellpull_base::{ErrorExt, error};
 
 use super::gid_table::{GidTable, LocalGid};
 use super::partition::Partitions;

@@ -9,6 +9,8 @@
 use std::fmt;
 use std::mem::ManuallyDrop;
 
+use bellpull_base::ErrorExt;
+
 use super::queue_pair::{Qp, State};
 use super::wr_table::{WrSummary, WrTable};
 use super::{Buffer, Data, IncomingPayload, Operation, Payload, QueuePair, Request, Sge};

@@ -8,7 +8,6 @@ use crate::Result;
 /// How to create a completion queue.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
-#[doc(alias = "ibv_cq_init_attr_ex")]
 pub struct CqOptions {
     /// How many completions it holds: 1024 by default. Each queue pair reserves its send and
     /// receive depths from this, so that the queue cannot overrun.
@@ -34,7 +33,6 @@ impl Default for CqOptions {
 /// How to create a reliable-connection queue pair.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
-#[doc(alias = "ibv_qp_init_attr")]
 pub struct QpOptions {
     /// The sizes of its queues and requests.
     pub limits: QueueLimits,
@@ -63,7 +61,6 @@ impl Default for QpOptions {
 /// a program that fits on one fits on all.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
-#[doc(alias = "ibv_qp_cap")]
 pub struct QueueLimits {
     /// The most outstanding sends, writes, reads and atomics: 128 by default.
     #[doc(alias = "max_send_wr")]

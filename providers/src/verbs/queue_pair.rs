@@ -6,7 +6,7 @@ use std::fmt;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::Duration;
 
-use bellpull_base::{error, log, record};
+use bellpull_base::{ErrorExt, error, log, record};
 
 pub use self::abort::AbortHandle;
 use super::endpoint::Extension;
@@ -90,7 +90,6 @@ impl fmt::Display for Connection {
 }
 
 /// A queue pair, borrowed from the completion queue that owns it.
-#[doc(alias("ibv_qp", "QP"))]
 pub struct QueuePair<'a>(pub(super) &'a mut Qp);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -259,11 +258,6 @@ impl QueuePair<'_> {
         &self.0.endpoint
     }
 
-    #[doc(hidden)]
-    pub fn answer(&mut self, remote: &Endpoint) -> &Endpoint {
-        self.endpoint_for(remote)
-    }
-
     /// Connects it to the peer's endpoint and makes it ready to send. The peer must do the same
     /// before the first request runs out of retries. On RoCE this can block for up to five
     /// seconds, while the kernel looks for the peer's MAC address.
@@ -371,12 +365,6 @@ impl QueuePair<'_> {
     /// A handle with which another thread can [`abort`](Self::abort) the queue pair.
     pub fn abort_handle(&self) -> AbortHandle {
         self.0.abort_handle.clone()
-    }
-
-    #[doc(hidden)]
-    pub fn breaker(&self) -> impl Fn() -> Result<()> + Send + Sync + use<> {
-        let handle = self.abort_handle();
-        move || handle.abort()
     }
 
     /// The first failed request that was polled, if any.

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use bellpull_base::range::select;
-use bellpull_base::{error, log};
+use bellpull_base::{ErrorExt, error, log};
 
 use super::keepalive::UsedBy;
 use super::{Access, ProtectionDomain, Region, Remote, Sge, Sink, Source};
@@ -19,7 +19,6 @@ use crate::{Error, ErrorKind, Result};
 /// registration had remote rights: then they may fail with a local protection error.
 #[derive(Debug)]
 #[must_use = "dropping a registration revokes it"]
-#[doc(alias("ibv_mr", "MR", "MemoryRegion"))]
 pub struct Registration {
     address: u64,
     len: usize,

@@ -28,7 +28,6 @@ impl Remote {
 /// the compiler folds it away. By default it has id 0 and is signaled.
 #[derive(Debug)]
 #[must_use = "a request does nothing until it is posted"]
-#[doc(alias("ibv_send_wr", "WR", "WQE"))]
 pub struct Request<P> {
     pub(super) wqe: Wqe,
     pub(super) id: u64,

@@ -16,7 +16,6 @@ use crate::Result;
 /// such as `BELLPULL_TRAFFIC_CLASS`.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
-#[doc(alias("ibv_qp_attr", "ibv_ah_attr"))]
 pub struct PathSettings {
     /// The device's port. By default, an active one that meets the other settings: one with a
     /// routable GID if there is one, and then the fastest.
@@ -135,9 +134,8 @@ impl PathSettings {
         Ok(())
     }
 
-    /// Internal: these settings, with those of `fallback` where they are `None`.
-    #[doc(hidden)]
-    pub fn or(&self, fallback: &Self) -> Self {
+    /// These settings, with those of `fallback` where they are `None`.
+    pub(crate) fn or(&self, fallback: &Self) -> Self {
         Self {
             device_port: self.device_port.or(fallback.device_port),
             gid: self.gid.clone().or_else(|| fallback.gid.clone()),

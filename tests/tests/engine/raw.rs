@@ -1,7 +1,7 @@
 //! Connection records read and written by hand, to put something other than a worker at one end.
 
 use bellpull::verbs::Endpoint;
-use bellpull_providers::record::{Format, Reader, Writer};
+use bellpull_base::record::{Format, Reader, Writer};
 use bellpull_tests::Outcome;
 
 const FORMAT: Format = Format { kind: 3, version: 1, name: "connection record" };

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use bellpull::verbs::{self, CqOptions, DeviceOptions, QpOptions, Region, Request, Status};
 use bellpull::{Access, ErrorKind};
-use bellpull_providers::record::{Format, HEADER, Reader, Writer};
+use bellpull_base::record::{Format, HEADER, Reader, Writer};
 use bellpull_tests::{Outcome, PATIENCE, assert_same, cases};
 
 use crate::Cases;

@@ -9,10 +9,10 @@ use bellpull::verbs::{
     CqOptions, Device, DeviceOptions, Fault, QpOptions, Remote, Request, Status,
 };
 use bellpull::{Engine, ErrorKind};
+use bellpull_base::racy;
 use bellpull_hw_specs::mlx5::{CQE_OPCODE_SHIFT, Cqe64, cqe_opcode};
 use bellpull_hw_specs::uverbs::{Attr, IoctlHdr, attr, cmd};
 use bellpull_models::{Model, ModelOptions, boot};
-use bellpull_providers::racy;
 use bellpull_providers::seam::{Kernel, Observer, Protection};
 use bellpull_tests::{Outcome, PATIENCE, cases};
 use memmap2::MmapRaw;

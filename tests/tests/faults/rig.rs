@@ -7,8 +7,9 @@ use std::time::{Duration, Instant};
 
 use bellpull::{
     Access, Engine, EngineOptions, Error, ErrorKind, Event, Grant, Memory, MemoryOptions, Path,
-    Peer, PeerId, RemoteKey, Server, Worker, text,
+    Peer, PeerId, RemoteKey, Server, Worker,
 };
+use bellpull_base::text;
 use bellpull_tests::{Outcome, PATIENCE, Stopwatch, is_emulated};
 use nix::poll::{PollFd, PollFlags, poll};
 

@@ -8,7 +8,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use bellpull::{Access, ErrorKind, PeerOptions, Pool};
-use bellpull_providers::record::{Format, Reader};
+use bellpull_base::record::{Format, Reader};
 use bellpull_tests::{Outcome, PATIENCE, cases};
 use nix::sys::signal::{SigHandler, Signal, kill, signal};
 use nix::sys::socket::{

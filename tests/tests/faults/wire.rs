@@ -4,7 +4,7 @@ use std::io::{self, Read, Write};
 use std::net::{SocketAddr, TcpStream};
 
 use bellpull::{PeerOptions, Worker};
-use bellpull_providers::record::{self, Format, HEADER, Writer};
+use bellpull_base::record::{self, Format, HEADER, Writer};
 use bellpull_tests::{Outcome, PATIENCE};
 
 pub const HELLO: u8 = 1;

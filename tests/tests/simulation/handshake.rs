@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use bellpull::session::{Event, Query, QuestionId, Session};
 use bellpull::{Error, ErrorKind, PeerId, Result, Secret};
+use bellpull_base::ErrorExt;
 use bellpull_base::simulation::{Simulation, Weather};
 use fastrand::Rng;
 

@@ -12,7 +12,7 @@
 
 use std::sync::atomic::{Ordering, fence};
 
-use bellpull_base::error;
+use bellpull_base::{ErrorExt, error};
 use nix::fcntl::{FallocateFlags, fallocate};
 
 use super::locks::{self, ByteLocks};

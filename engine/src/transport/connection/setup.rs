@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use bellpull_providers::{error, world};
+use bellpull_base::{clock, error};
 
 use super::{Connection, STRIPED};
 use crate::transport::mailbox::Mailbox;
@@ -113,10 +113,10 @@ impl Connection {
         self.home = LaneIx(kept.iter().position(|&number| number == 0).unwrap_or(0) as u8);
 
         let unstriped = if self.lanes.len() > 1 { STRIPED - 1 } else { BYTES_PER_CQE };
-        let deadline = world::now() + timeout;
+        let deadline = clock::now() + timeout;
         for (lane, &(_, partner)) in self.lanes.iter_mut().zip(&pairs) {
             let (offer, cq) = (&theirs.lanes[partner], &mut rails[lane.rail].cq);
-            let time_left = deadline.saturating_duration_since(world::now());
+            let time_left = deadline.saturating_duration_since(clock::now());
             lane.path = Some(cq.qp(lane.qp)?.connect_within(&offer.endpoint, time_left)?);
             (lane.remote_device, lane.remote_mailbox) = (offer.device, offer.mailbox);
             lane.longest_routine = unstriped.min(self.max_request);

@@ -12,7 +12,7 @@ mod first_release;
 
 use std::cmp::Reverse;
 
-use bellpull_base::error;
+use bellpull_base::{ErrorExt, error};
 
 use super::endpoint::Extension;
 use super::{Endpoint, EndpointAddress, Gid, LinkLayer, Mtu};
