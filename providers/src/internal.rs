@@ -65,6 +65,9 @@ pub trait PathSettingsExt {
     /// The name of each setting, with a line of help for it.
     fn help() -> impl Iterator<Item = (&'static str, &'static str)>;
 
+    /// These settings, with those of `fallback` where they are `None`.
+    fn with_fallback(&self, fallback: &PathSettings) -> PathSettings;
+
     /// These settings, with the environment's where they are `None`.
     fn or_environment(&self) -> Result<PathSettings>;
 }
@@ -72,6 +75,10 @@ pub trait PathSettingsExt {
 impl PathSettingsExt for PathSettings {
     fn help() -> impl Iterator<Item = (&'static str, &'static str)> {
         Self::names()
+    }
+
+    fn with_fallback(&self, fallback: &Self) -> Self {
+        self.or(fallback)
     }
 
     fn or_environment(&self) -> Result<Self> {

@@ -96,7 +96,7 @@ pub fn path(input: &mut Input<'_>) {
         let (before, mut alone) = (settings.clone(), PathSettings::default());
         let is_set = understood(settings.set(&name, &value)).is_some();
         assert_eq!(alone.set(&name, &value).is_ok(), is_set);
-        assert_eq!(settings, alone.or(&before));
+        assert_eq!(settings, alone.with_fallback(&before));
         assert_eq!(alone != PathSettings::default(), is_set);
     }
 }
