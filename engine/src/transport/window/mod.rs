@@ -408,3 +408,6 @@ impl SendWindow {
         if self.long_wr > self.acked { self.long_wr_timeouts } else { 1 }
     }
 }
+
+#[cfg(test)]
+mod tests;
