@@ -112,6 +112,7 @@ impl Span<'_> {
 /// What a [`Memory`] or [`DmaBufMemory`] shares with its clones and its grants.
 pub(crate) struct Store {
     bytes: Bytes,
+    len: usize,
     location: Location,
     /// Where the memory lies in a memfd, if peers may map it.
     pub backing: Option<Backing>,
@@ -172,7 +173,7 @@ impl Engine {
     #[doc(alias = "ibv_reg_dmabuf_mr")]
     pub fn register_dma_buf(&self, dma_buf: DmaBuf) -> Result<DmaBufMemory> {
         let store = Store::new(self, Bytes::Device(dma_buf), None, None);
-        store.span(..)?;
+        store.span(.., None)?;
         Ok(DmaBufMemory(store))
     }
 }
@@ -232,9 +233,9 @@ impl Memory {
     }
 
     /// A range of it, to put from or get into.
-    #[inline]
+    #[inline(always)]
     pub fn span(&self, range: impl RangeBounds<usize>) -> Result<Span<'_>> {
-        self.store.span(range)
+        self.store.span(range, Some(&self.region))
     }
 
     /// Makes a key to a range of it, which gives `access` to any peer of this engine that has it.
@@ -258,7 +259,7 @@ impl DmaBufMemory {
 
     /// A range of it, to put from or get into.
     pub fn span(&self, range: impl RangeBounds<usize>) -> Result<Span<'_>> {
-        self.0.span(range)
+        self.0.span(range, None)
     }
 
     /// As [`Memory::grant`]. The right to write needs the right to read, since only a read of the
@@ -279,12 +280,13 @@ impl Store {
         backing: Option<Backing>,
         lock: Option<Arc<Lock>>,
     ) -> Arc<Self> {
-        let location = match &bytes {
-            Bytes::Host(region) => Location::of_address(region.as_ptr().addr()),
-            Bytes::Device(dma_buf) => Location::of_dma_buf(dma_buf),
+        let (len, location) = match &bytes {
+            Bytes::Host(region) => (region.len(), Location::of_address(region.as_ptr().addr())),
+            Bytes::Device(dma_buf) => (dma_buf.len(), Location::of_dma_buf(dma_buf)),
         };
         Arc::new(Self {
             bytes,
+            len,
             location,
             backing,
             lock,
@@ -294,10 +296,7 @@ impl Store {
     }
 
     fn len(&self) -> usize {
-        match &self.bytes {
-            Bytes::Host(region) => region.len(),
-            Bytes::Device(dma_buf) => dma_buf.len(),
-        }
+        self.len
     }
 
     pub fn region(&self) -> Option<&Region> {
@@ -307,19 +306,24 @@ impl Store {
         }
     }
 
-    #[inline]
-    fn span(&self, range: impl RangeBounds<usize>) -> Result<Span<'_>> {
-        let range = select(range, self.len())?;
+    /// `region` is that of the memory, if the CPU can reach it.
+    #[inline(always)]
+    fn span<'a>(
+        &'a self,
+        range: impl RangeBounds<usize>,
+        region: Option<&'a Region>,
+    ) -> Result<Span<'a>> {
+        let range = select(range, self.len)?;
         let registrations = match self.local.get() {
             Some(registrations) => registrations,
             None => self.register_locally()?,
         };
         Ok(Span {
             registrations,
-            region: self.region(),
+            region,
             base: &self.location,
             start: range.start,
-            len: range.len(),
+            len: range.end - range.start,
         })
     }
 

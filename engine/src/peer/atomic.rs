@@ -11,7 +11,7 @@ use super::op::Issue;
 use super::{Op, OpKind, Peer, path};
 use crate::engine::require_atomics;
 use crate::import::Import;
-use crate::transport::{Sender, SlotId, Wr};
+use crate::transport::{Flags, Sender, SlotId, Wr};
 use crate::verbs::{Access, Buffer, Remote, Request, Sink};
 use crate::worker::{Ended, LinkMut, Posting};
 use crate::{Path, Reduce, RemoteKey, Result, Scalar, View};
@@ -110,8 +110,10 @@ impl Native {
         wr: Wr,
     ) -> bool {
         let wr = Wr { bytes: 8, fetches: true, ..wr };
-        let Some(flags) = sender.routine(wr, 0) else { return false };
-        let is_posted = sender.fetch_word(wr, flags, 8, |sink| self.request(sink, word)).is_ok();
+        let is_posted = sender.is_routine(wr, 0)
+            && sender
+                .fetch_word(wr, Flags::routine(wr), 8, |sink| self.request(sink, word))
+                .is_ok();
         if is_posted {
             *latest = sender.lane().window().posted();
         }

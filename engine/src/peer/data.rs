@@ -40,7 +40,9 @@ pub trait Destination: LocalMut {
 }
 
 /// Bytes that the CPU may use as they are, or a span.
+// With a tag of its own, the compiler knows which it is wherever the type of the data says.
 #[derive(Clone, Copy, Debug)]
+#[repr(u8)]
 pub enum Side<'a, B> {
     Bytes(B),
     Span(Span<'a>),

@@ -11,7 +11,7 @@ use super::overlap::{self, Direction};
 use super::path::{self, Route};
 use super::{Destination, Layout, Op, OpKind, Peer};
 use crate::import::Import;
-use crate::transport::{LaneIx, Sender, SlotId, Wr};
+use crate::transport::{Flags, LaneIx, Sender, SlotId, Wr};
 use crate::verbs::{Access, Buffer, Request};
 use crate::worker::{Ended, Handle, LinkMut, Posting};
 use crate::{RemoteKey, Result, Scalar, Span, View};
@@ -94,13 +94,18 @@ impl<D: Destination> Issue for Get<'_, D> {
         {
             return Ok(None);
         }
-        let lent = into.lend(|buffer| {
-            let wr = Wr { bytes: buffer.len(), fetches: true, holds_buffer: true, ..wr };
-            let Some(flags) = sender.routine(wr, 0).filter(|_| sender.takes_whole(wr.bytes)) else {
-                return Some(buffer);
-            };
-            sender.post(wr, flags, Request::read(buffer, key.first.at(offset as u64))).err()?.buffer
-        });
+        // The queue pair refuses a buffer of another device's, which the general case then places.
+        let lent = into.lend(
+            #[inline(always)]
+            |buffer| {
+                let wr = Wr { bytes: buffer.len(), fetches: true, holds_buffer: true, ..wr };
+                if !sender.takes_whole(wr.bytes) || !sender.is_routine(wr, 0) {
+                    return Some(buffer);
+                }
+                let request = Request::read(buffer, key.first.at(offset as u64));
+                sender.post(wr, Flags::routine(wr), request).err()?.buffer
+            },
+        );
         lent.map(|()| None).map_err(|into| Self { key, offset, into })
     }
 
@@ -146,8 +151,10 @@ impl<T: Scalar> Issue for Value<'_, T> {
             self.key.first.at(self.offset as u64),
         );
         if let Some(mut sender) = sender(link, self.key, self.offset, wr.bytes)
-            && let Some(flags) = sender.routine(wr, 0)
-            && sender.fetch_word(wr, flags, wr.bytes, |sink| Request::read(sink, from)).is_ok()
+            && sender.is_routine(wr, 0)
+            && sender
+                .fetch_word(wr, Flags::routine(wr), wr.bytes, |sink| Request::read(sink, from))
+                .is_ok()
         {
             return Ok(None);
         }
@@ -271,13 +278,14 @@ fn read_routine(
     deferred: bool,
 ) -> bool {
     let wr = Wr { bytes: span.len, fetches: true, deferred, ..Wr::default() };
-    let Some(flags) = sender.routine(wr, 0) else { return false };
-    let from = key.first.at(offset as u64);
-    sender.takes_whole(span.len)
-        && !overlap::is_possible(key, offset, span)
-        && span
-            .sink(sender.lane().rail())
-            .is_ok_and(|sink| sender.post(wr, flags, Request::read(sink, from)).is_ok())
+    if !sender.is_routine(wr, 0)
+        || !sender.takes_whole(span.len)
+        || overlap::is_possible(key, offset, span)
+    {
+        return false;
+    }
+    let Ok(sink) = span.sink(sender.lane().rail()) else { return false };
+    sender.post(wr, Flags::routine(wr), Request::read(sink, key.first.at(offset as u64))).is_ok()
 }
 
 fn get(op: &mut Posting<'_>, key: &Import, offset: usize, side: Side<'_, &mut [u8]>) -> Result<()> {
@@ -295,7 +303,7 @@ fn get_buffer(op: &mut Posting<'_>, key: &Import, offset: usize, mut buffer: Buf
         if !is_one_wr || path::mapping(op, key, true)?.is_some() {
             return Ok(None);
         }
-        let lane = path::home_lane(op)?;
+        let Some(lane) = path::home_lane(&op.link) else { return Ok(None) };
         path::remote_addr(&op.link, key, lane, offset).map(|(from, _)| Some((lane, from)))
     };
     let result = match find_source() {
@@ -348,8 +356,8 @@ pub(super) fn read_each<'d>(
     let mut read_all = || loop {
         let is_admitted = op.link.admits_rdma(key, route == Route::Best && key.is_mapped);
         let Some((offset, side)) =
-            op.post_while_routine(is_admitted, &mut pieces, |sender, (offset, side)| {
-                side.span().is_some_and(|span| read_routine(sender, key, *offset, span, deferred))
+            op.post_while_routine(is_admitted, &mut pieces, #[inline(always)] |sender, (offset, side)| {
+                matches!(*side, Side::Span(span) if read_routine(sender, key, *offset, span, deferred))
             })
         else {
             return window.as_mut().map_or(Ok(()), |window| window.land_all(op));

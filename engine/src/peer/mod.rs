@@ -113,7 +113,8 @@ impl Peer<'_> {
     ///
     /// The call does not wait: the device holds the next request back, for up to a round trip.
     /// Work that was striped, or sent to memory with relaxed ordering, is flushed instead. A later
-    /// operation of those kinds, or through a mapping, waits for a flush in its own call.
+    /// operation of those kinds, or through a mapping, waits for a flush in its own call. If the peer
+    /// lists its NICs in another order, a [`Buffer`](crate::Buffer) in flight is flushed too.
     #[doc(alias = "ucp_worker_fence")]
     pub fn fence(&mut self) -> Result<()> {
         self.link.fence(self.link.deadline(None))
@@ -122,8 +123,7 @@ impl Peer<'_> {
     /// As [`Worker::wait`], without giving up the borrow.
     #[inline]
     pub fn wait<T: Outcome>(&mut self, request: Request<T>) -> Result<T, T::Error> {
-        self.link.ring();
-        self.link.worker().wait(request)
+        self.link.wait(request)
     }
 
     /// As [`Worker::wait_until`], for a signal from this peer: if the peer fails, so does the wait.

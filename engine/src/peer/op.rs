@@ -55,8 +55,8 @@ pub trait Issue: Sized {
     }
 
     /// Posts it as routine WRs on the primary lane, if the gates and the lane allow that. `wr` says
-    /// who waits for it. Gives back its buffer if that was copied, or else itself if it was not
-    /// posted.
+    /// who waits for it. If it had a buffer and copied that, it returns the buffer. If it posts
+    /// nothing, it returns the whole operation as the error.
     #[inline(always)]
     fn post_routine(self, _link: &mut LinkMut<'_>, _wr: Wr) -> Result<Option<Buffer>, Self> {
         Err(self)
@@ -96,12 +96,10 @@ impl<'a, K: OpKind> Op<'a, K> {
         if let Some(result) = kind.through_mapping(&mut peer.link) {
             return Self::accepted(Ended { result, buffer: kind.into_buffer() });
         }
-        match post_routine(&mut peer, kind, None, None) {
-            Ok(_) => Ok(()),
-            Err(kind) => {
-                Self::accepted(out_of_line(peer, move |peer| issue(peer, kind, timeout, None)))
-            }
+        if let Err(kind) = post_routine(&mut peer, kind, Waiter::None) {
+            out_of_line(peer, move |peer| Self::accepted(issue(peer, kind, timeout, None)))?;
         }
+        Ok(())
     }
 
     /// Runs it, and waits until it is complete.
@@ -126,33 +124,32 @@ impl<'a, K: OpKind> Op<'a, K> {
             let result = result.inspect(|_| peer.link.slots()[counter].count_one());
             return Self::accepted(Ended { result, buffer: kind.into_buffer() });
         }
-        match post_routine(&mut peer, kind, Some(counter), None) {
-            Ok(_) => Ok(()),
-            Err(kind) => Self::accepted(out_of_line(peer, move |peer| {
-                issue_and_count(peer, kind, timeout, counter)
-            })),
+        if let Err(kind) = post_routine(&mut peer, kind, Waiter::Counter(counter)) {
+            out_of_line(peer, move |peer| {
+                Self::accepted(issue_and_count(peer, kind, timeout, counter))
+            })?;
         }
+        Ok(())
     }
 
     /// Starts it, and gives a handle to its result.
     #[inline(always)]
     pub fn start(self) -> Result<Request<K::Output>, Failure<K>> {
         let Self { mut peer, mut kind, timeout } = self;
-        let handle = peer.link.slots().open();
-        let slot = handle.slot();
-        let ended = match complete_through_mapping(&mut peer, &mut kind) {
-            Some(result) => Ended { result, buffer: kind.into_buffer() },
-            None => match post_routine(&mut peer, kind, Some(slot), Some(slot)) {
-                Ok(None) => return Ok(Request::new(handle)),
-                Ok(buffer) => Ended { result: Ok(0), buffer },
-                Err(kind) => {
-                    out_of_line(peer.reborrow(), move |peer| issue(peer, kind, timeout, Some(slot)))
-                }
-            },
-        };
-        keep(&mut peer.link, handle, ended)
-            .map(Request::new)
-            .map_err(|(error, buffer)| K::Output::refusal(error, buffer))
+        if let Some(result) = complete_through_mapping(&mut peer, &mut kind) {
+            let handle = peer.link.slots().open();
+            return Self::started(&mut peer, handle, Ended { result, buffer: kind.into_buffer() });
+        }
+        let handle = peer.link.slots().open_with_part();
+        match post_routine(&mut peer, kind, Waiter::Request(handle.slot())) {
+            Ok(None) => Ok(Request::new(handle)),
+            Ok(buffer) => Self::started(&mut peer, handle, Ended { result: Ok(0), buffer }),
+            Err(kind) => out_of_line(peer, move |mut peer| {
+                peer.link.slots()[handle.slot()].drop_first_part();
+                let ended = issue(peer.reborrow(), kind, timeout, Some(handle.slot()));
+                Self::started(&mut peer, handle, ended)
+            }),
+        }
     }
 
     /// As [`start`](Self::start), and its end is also an [`Event::Ended`](crate::Event::Ended)
@@ -163,6 +160,16 @@ impl<'a, K: OpKind> Op<'a, K> {
         let request = Op { peer: peer.reborrow(), kind, timeout }.start()?;
         peer.link.announce_end(request.slot(), id);
         Ok(request)
+    }
+
+    #[inline(always)]
+    fn started(
+        peer: &mut Peer<'_>,
+        handle: Handle,
+        ended: Ended,
+    ) -> Result<Request<K::Output>, Failure<K>> {
+        let kept = keep(&mut peer.link, handle, ended);
+        kept.map(Request::new).map_err(|(error, buffer)| K::Output::refusal(error, buffer))
     }
 
     #[inline(always)]
@@ -181,25 +188,40 @@ fn complete_through_mapping<K: Issue>(peer: &mut Peer<'_>, kind: &mut K) -> Opti
     Some(result)
 }
 
-/// As [`Issue::post_routine`], with the worker's bookkeeping. The slot `waiter` hears of the
-/// operation's end, and the slot `result` gets its value or its buffer.
+/// Who hears of a routine operation's end.
+#[derive(Clone, Copy)]
+enum Waiter {
+    None,
+    Counter(SlotId),
+    /// Its slot has a part already, and also gets the operation's value or buffer.
+    Request(SlotId),
+}
+
+/// As [`Issue::post_routine`], with the worker's bookkeeping.
 #[inline(always)]
 fn post_routine<K: Issue>(
     peer: &mut Peer<'_>,
     kind: K,
-    waiter: Option<SlotId>,
-    result: Option<SlotId>,
+    waiter: Waiter,
 ) -> Result<Option<Buffer>, K> {
-    let wr =
-        Wr { awaited: waiter.is_some(), deferred: peer.batched, slot: result, ..Wr::default() };
+    let (awaited, slot) = match waiter {
+        Waiter::None => (false, None),
+        Waiter::Counter(_) => (true, None),
+        Waiter::Request(slot) => (true, Some(slot)),
+    };
+    let wr = Wr { awaited, slot, deferred: peer.batched, ..Wr::default() };
     let copied = kind.post_routine(&mut peer.link, wr)?;
+    if let Waiter::Counter(slot) | Waiter::Request(slot) = waiter {
+        peer.link.track_latest(slot);
+    }
+    if let Waiter::Counter(counter) = waiter {
+        peer.link.slots()[counter].add_parts(1);
+    }
     peer.link.count_operation();
     peer.link.on_posted();
-    if let Some(waiter) = waiter {
-        peer.link.track_latest(waiter);
-    }
     if K::SIGNALS {
-        peer.link.after_signal(peer.batched);
+        // Room was kept for the wake. Should the queue pair refuse it, the next poll tells why.
+        peer.link.after_signal(peer.batched).ok();
     }
     Ok(copied)
 }
@@ -207,10 +229,10 @@ fn post_routine<K: Issue>(
 /// Calls `general` out of line. The closure has its own copy of the operation, so that the inlined
 /// paths never need theirs in memory.
 #[inline(always)]
-fn out_of_line<'a>(peer: Peer<'a>, general: impl FnOnce(Peer<'a>) -> Ended) -> Ended {
+fn out_of_line<'a, T>(peer: Peer<'a>, general: impl FnOnce(Peer<'a>) -> T) -> T {
     #[cold]
     #[inline(never)]
-    fn call(general: impl FnOnce() -> Ended) -> Ended {
+    fn call<T>(general: impl FnOnce() -> T) -> T {
         general()
     }
     call(move || general(peer))
@@ -228,12 +250,15 @@ fn issue(
 }
 
 fn post_and_wait(mut peer: Peer<'_>, kind: impl Issue, timeout: Option<Duration>) -> Ended {
-    let (deadline, handle) = (peer.link.deadline(timeout), peer.link.slots().open());
-    let slot = Some(handle.slot());
-    let ended = match post_routine(&mut peer, kind, slot, slot) {
+    let (deadline, handle) = (peer.link.deadline(timeout), peer.link.slots().open_with_part());
+    let slot = handle.slot();
+    let ended = match post_routine(&mut peer, kind, Waiter::Request(slot)) {
         Ok(buffer) => Ended { result: Ok(0), buffer },
         Err(kind) => {
-            Posting::run(peer.link.reborrow(), peer.batched, deadline, slot, |op| kind.issue(op))
+            peer.link.slots()[slot].drop_first_part();
+            Posting::run(peer.link.reborrow(), peer.batched, deadline, Some(slot), |op| {
+                kind.issue(op)
+            })
         }
     };
     match keep(&mut peer.link, handle, ended) {

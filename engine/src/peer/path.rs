@@ -134,12 +134,9 @@ pub(super) fn stripes(op: &mut Posting<'_>, len: usize) -> Result<usize> {
     }
 }
 
-/// The lane that can post one of the engine's `Buffer`s in place.
-pub(super) fn home_lane(op: &mut Posting<'_>) -> Result<LaneIx> {
-    match op.link.rdma().home() {
-        LaneIx::PRIMARY => Ok(LaneIx::PRIMARY),
-        lane => op.pass_fence().map(|()| lane),
-    }
+/// The lane that can post one of the engine's `Buffer`s in place, unless that would pass a fence.
+pub(super) fn home_lane(link: &Link) -> Option<LaneIx> {
+    Some(link.rdma().home()).filter(|&lane| lane == LaneIx::PRIMARY || !link.rdma().is_fenced())
 }
 
 /// The address and rkey of the key's byte at `offset` on a lane, and that lane's rail.

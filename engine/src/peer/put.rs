@@ -9,7 +9,7 @@ use super::overlap::{self, Direction};
 use super::path::{self, Route};
 use super::{Data, Layout, Op, OpKind, Peer};
 use crate::import::Import;
-use crate::transport::{LaneIx, Sender, Wr};
+use crate::transport::{Flags, LaneIx, RailIx, Sender, Wr};
 use crate::verbs::{Access, Buffer, Remote, Request};
 use crate::worker::{Ended, LinkMut, Posting};
 use crate::{RemoteKey, Result, View};
@@ -133,17 +133,19 @@ impl<D: Data> Put<'_, D> {
         if write_routine(sender, key, offset, side, Wr { slot: None, ..wr }, followers) {
             return Ok(data.into_buffer().ok());
         }
-        let lent = data.lend(|buffer| {
-            let wr = Wr { bytes: buffer.len(), holds_buffer: true, ..wr };
-            let is_whole = sender.takes_whole(wr.bytes) && wr.bytes > sender.max_inline();
-            let Some(flags) = sender.routine(wr, followers).filter(|_| is_whole) else {
-                return Some(buffer);
-            };
-            sender
-                .post(wr, flags, Request::write(buffer, key.first.at(offset as u64)))
-                .err()?
-                .buffer
-        });
+        // The queue pair refuses a buffer of another device's, which the general case then places.
+        let lent = data.lend(
+            #[inline(always)]
+            |buffer| {
+                let wr = Wr { bytes: buffer.len(), holds_buffer: true, ..wr };
+                let is_whole = sender.takes_whole(wr.bytes) && wr.bytes > sender.max_inline();
+                if !is_whole || !sender.is_routine(wr, followers) {
+                    return Some(buffer);
+                }
+                let request = Request::write(buffer, key.first.at(offset as u64));
+                sender.post(wr, Flags::routine(wr), request).err()?.buffer
+            },
+        );
         lent.map(|()| None).map_err(|data| Self { key, offset, data })
     }
 
@@ -170,7 +172,10 @@ fn write_routine(
     followers: u8,
 ) -> bool {
     let (wr, to) = (Wr { bytes: side.len(), ..wr }, key.first.at(offset as u64));
-    let Some(flags) = sender.routine(wr, followers) else { return false };
+    if !sender.is_routine(wr, followers) {
+        return false;
+    }
+    let flags = Flags::routine(wr);
     match side {
         // The queue pair refuses a slice that is too long to go inline.
         Side::Bytes(bytes) => {
@@ -178,11 +183,11 @@ fn write_routine(
                 && sender.post(wr, flags, Request::write(bytes, to)).is_ok()
         }
         Side::Span(span) => {
-            sender.takes_whole(span.len)
-                && !overlap::is_possible(key, offset, span)
-                && span
-                    .source(sender.lane().rail())
-                    .is_ok_and(|source| sender.post(wr, flags, Request::write(source, to)).is_ok())
+            if !sender.takes_whole(span.len) || overlap::is_possible(key, offset, span) {
+                return false;
+            }
+            let Ok(source) = span.source(sender.lane().rail()) else { return false };
+            sender.post(wr, flags, Request::write(source, to)).is_ok()
         }
     }
 }
@@ -215,10 +220,8 @@ fn put_buffer(
         let is_mapped = path::mapping(op, key, true)?.is_some();
         let rdma = op.link.rdma();
         let is_one_wr = (rdma.max_inline() + 1..=rdma.max_request()).contains(&buffer.len());
-        if is_mapped || !is_one_wr || !striped && rdma.home() != LaneIx::PRIMARY {
-            return Ok(None);
-        }
-        let lane = path::home_lane(op)?;
+        let lane = path::home_lane(&op.link).filter(|&lane| striped || lane == LaneIx::PRIMARY);
+        let Some(lane) = lane.filter(|_| is_one_wr && !is_mapped) else { return Ok(None) };
         target(op, key, lane, offset).map(|(to, _)| Some((lane, to)))
     };
     let result = match find_target() {
@@ -293,7 +296,7 @@ fn target(
     key: &Import,
     lane: LaneIx,
     offset: usize,
-) -> Result<(Remote, crate::transport::RailIx)> {
+) -> Result<(Remote, RailIx)> {
     if key.is_relaxed {
         op.pass_fence()?;
     }
@@ -328,22 +331,26 @@ pub(super) fn write_each<'d>(
     mut pieces: impl Iterator<Item = (usize, Side<'d, &'d [u8]>)>,
     route: Route,
 ) -> Result<()> {
-    op.batch(|op| {
-        let wr = Wr { deferred: true, ..Wr::default() };
-        loop {
-            let could_map = route == Route::Best && key.is_mapped;
-            let is_admitted = !key.is_relaxed && op.link.admits_rdma(key, could_map);
-            let Some((offset, side)) =
-                op.post_while_routine(is_admitted, &mut pieces, |sender, (offset, side)| {
-                    write_routine(sender, key, *offset, *side, wr, 0)
-                })
-            else {
-                return Ok(());
-            };
-            let view = path::mapping(op, key, route == Route::Best && side.is_reachable())?;
-            write(op, key, view, offset, side, wr, true)?;
-        }
-    })
+    op.batch(
+        #[inline(always)]
+        |op| {
+            let wr = Wr { deferred: true, ..Wr::default() };
+            loop {
+                let could_map = route == Route::Best && key.is_mapped;
+                let is_admitted = !key.is_relaxed && op.link.admits_rdma(key, could_map);
+                let Some((offset, side)) = op.post_while_routine(
+                    is_admitted,
+                    &mut pieces,
+                    #[inline(always)]
+                    |sender, (offset, side)| write_routine(sender, key, *offset, *side, wr, 0),
+                ) else {
+                    return Ok(());
+                };
+                let view = path::mapping(op, key, route == Route::Best && side.is_reachable())?;
+                write(op, key, view, offset, side, wr, true)?;
+            }
+        },
+    )
 }
 
 struct Strided<'a, D> {

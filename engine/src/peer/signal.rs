@@ -130,11 +130,10 @@ impl<'a> Signal<'a> {
         if op.link.is_loopback() {
             // Nobody else would drive this worker to pass a wake on.
             op.without_deadline(Posting::flush)?;
-            op.link.worker().wake_sleepers();
-        } else {
-            op.link.after_signal(op.is_batched());
+            op.link.wake_sleepers();
+            return Ok(());
         }
-        Ok(())
+        op.link.after_signal(op.is_batched())
     }
 }
 
@@ -211,8 +210,8 @@ impl<D: Data> Issue for PutWithSignal<'_, D> {
             return Err(self);
         }
         let (signal, key) = (self.signal, &*self.signal.key.import);
-        // Once the data are posted, nothing may keep the signal from following. A queue pair that has
-        // taken an atomic through this key takes another.
+        // Once the data are posted, nothing may keep the signal from following. There is a sender for
+        // atomics only where the device has them.
         let (mut sender, latest) = match signal.adds {
             true => match link.atomic_sender(key) {
                 Some((sender, latest)) => (sender, Some(latest)),
@@ -226,9 +225,9 @@ impl<D: Data> Issue for PutWithSignal<'_, D> {
         if !signal.adds && sender.lane().window().needs_own_cqe(wr) {
             return Err(self);
         }
-        // The followers are the signal, and the flush read that it may need.
+        // The followers are the signal, and the flush read and the wake that it may need.
         let data = Wr { awaited: false, ..wr };
-        let copied = self.put.post_on(&mut sender, data, 2).map_err(|put| Self { put, signal })?;
+        let copied = self.put.post_on(&mut sender, data, 3).map_err(|put| Self { put, signal })?;
         let is_posted = match latest {
             Some(latest) => {
                 let word = key.first.at(signal.offset as u64);

@@ -1,8 +1,7 @@
 //! One queue pair of a connection, and the one function that posts on it.
 
-use std::collections::VecDeque;
-
 use super::mailbox::{self, MailboxKey};
+use super::waiters::Waiters;
 use super::window::SendWindow;
 use super::{Flags, Guard, RailIx, Rails, SlotId, Statistics, Wr};
 use crate::verbs::{self, Payload, QpId, QueuePair, Refused, Remote, Request, Sink};
@@ -15,12 +14,11 @@ pub(crate) struct Lane {
     /// Which of a key's entries is good on this lane: the index of the peer's device.
     pub(super) remote_device: u8,
     /// The longest transfer that is neither split nor striped, and needs no longer timeout.
-    pub(super) longest_routine: usize,
+    pub(super) longest_routine: u32,
     /// This end's mailbox, where fetched words land.
     pub(super) mailbox: MailboxKey,
     pub(super) window: SendWindow,
-    /// The slots that wait for a WR to be placed, in the order of those WRs' numbers.
-    pub(super) waiters: VecDeque<(u64, SlotId)>,
+    pub(super) waiters: Waiters,
     /// The peer's mailbox, which flush reads and wakes are aimed at.
     pub(super) remote_mailbox: Remote,
     pub(super) path: Option<verbs::Connection>,
@@ -35,7 +33,7 @@ impl Lane {
             longest_routine: 0,
             mailbox,
             window: SendWindow::new(depth),
-            waiters: VecDeque::new(),
+            waiters: Waiters::default(),
             remote_mailbox: Remote::default(),
             path: None,
         }
@@ -48,23 +46,33 @@ impl Lane {
         Some(Sender { qp: rail.cq.qp(self.qp).ok()?, credits: &mut rail.credits, lane: self })
     }
 
+    /// Rings for the WRs that were deferred, unless the doorbell is held.
+    #[inline(always)]
+    pub(super) fn ring(&mut self, rails: &mut Rails) {
+        if self.window.take_doorbell()
+            && let Some(mut sender) = self.sender(rails)
+        {
+            sender.qp.ring_deferred();
+        }
+    }
+
+    /// Has `slot` wait until the latest WR is placed. Tells whether that may take a flush.
+    #[inline(always)]
+    pub fn await_latest(&mut self, slot: SlotId) -> bool {
+        let may_need_flush = self.window.want_latest();
+        self.waiters.push(self.window.posted(), slot);
+        may_need_flush
+    }
+
     /// Has `slot` wait until WR `number` is placed. Tells whether that takes a flush.
     #[inline(always)]
     pub fn add_waiter(&mut self, number: u64, slot: SlotId) -> bool {
-        self.waiters.push_back((number, slot));
+        self.waiters.push(number, slot);
         let needs_flush = !self.window.flushes(number);
         if needs_flush {
             self.window.want(number);
         }
         needs_flush
-    }
-
-    /// Takes the next slot whose WR is placed.
-    #[inline(always)]
-    pub fn pop_placed(&mut self) -> Option<SlotId> {
-        let &(_, slot) = self.waiters.front().filter(|(at, _)| *at <= self.window.placed())?;
-        self.waiters.pop_front();
-        Some(slot)
     }
 
     #[inline(always)]
@@ -108,8 +116,8 @@ impl Lane {
 
 /// A lane that is ready to post: with its queue pair, and the credits of its rail.
 ///
-/// Ask for a WR's [`Flags`] with [`routine`](Self::routine) or [`plan`](Self::plan), and give them
-/// to [`post`](Self::post).
+/// A WR that [is routine](Self::is_routine) is posted with [`Flags::routine`], and any other with the
+/// flags that [`plan`](Self::plan) gives.
 pub(crate) struct Sender<'a> {
     qp: QueuePair<'a>,
     lane: &'a mut Lane,
@@ -117,16 +125,16 @@ pub(crate) struct Sender<'a> {
 }
 
 impl Sender<'_> {
-    /// The flags for `wr`, if it and `followers` short WRs after it can be posted with no more ado.
+    /// Whether `wr`, and `followers` short WRs after it, need no wait and no special flags.
     #[inline(always)]
-    pub fn routine(&self, wr: Wr, followers: u8) -> Option<Flags> {
-        self.lane.window.routine(wr, followers.into()).filter(|_| *self.credits > followers.into())
+    pub fn is_routine(&self, wr: Wr, followers: u8) -> bool {
+        self.lane.window.is_routine(wr, followers.into()) && *self.credits > followers.into()
     }
 
     /// Whether `len` bytes make one WR, which may be routine.
     #[inline(always)]
     pub fn takes_whole(&self, len: usize) -> bool {
-        len.wrapping_sub(1) < self.lane.longest_routine
+        len.wrapping_sub(1) < self.lane.longest_routine as usize
     }
 
     /// The most bytes that a WQE carries inline.
@@ -190,6 +198,9 @@ impl Sender<'_> {
     pub fn post_flush_read(&mut self, deferred: bool) -> Result<(), Refused> {
         let wr = Wr { fetches: true, internal: true, deferred, ..Wr::default() };
         let from = self.lane.remote_mailbox;
+        if self.lane.window.is_routine(wr, 0) {
+            return self.fetch_word(wr, Flags::routine(wr), 8, |sink| Request::read(sink, from));
+        }
         self.fetch_word(wr, self.plan(wr), 8, |sink| Request::read(sink, from))
     }
 
@@ -203,13 +214,18 @@ impl Sender<'_> {
             let from = self.lane.remote_mailbox;
             self.fetch_word(flush, Flags::routine(flush), 8, |sink| Request::read(sink, from))?;
         }
-        self.post(wr, Flags::routine(wr).guarded(guard), request)
+        self.post(wr, Flags::routine(wr).guarded(guard), request)?;
+        if !wr.deferred {
+            self.lane.window.on_rung();
+        }
+        Ok(())
     }
 
-    /// Rings for the WRs that were deferred.
-    #[inline]
-    pub(super) fn ring(&mut self) {
-        self.qp.ring_deferred();
+    /// The flush for a peer whose ACK implies placement. It costs that peer less than a read.
+    #[inline(never)]
+    pub(super) fn post_empty_write(mut self) -> Result<(), Refused> {
+        let wr = Wr { awaited: true, internal: true, ..Wr::default() };
+        self.post(wr, self.plan(wr), Request::write((), self.lane.remote_mailbox))
     }
 
     /// Fails the queue pair, for a caller that cannot finish what it has begun to post.

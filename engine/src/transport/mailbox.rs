@@ -2,6 +2,8 @@
 //!
 //! Its first word is the only one that the peer names, so that offset is part of the protocol.
 
+use bellpull_base::racy::Word;
+
 use crate::verbs::{Access, ProtectionDomain, Region, Registration, Remote, Sink, Source};
 use crate::{ErrorKind, Result};
 
@@ -38,7 +40,12 @@ impl Mailbox {
     /// How this end's `device` names it.
     pub fn key(&self, device: usize) -> MailboxKey {
         let mr = &self.registrations[device];
-        MailboxKey { address: mr.remote().address, lkey: mr.local_key(), mask: self.mask }
+        MailboxKey {
+            host: self.region.as_ptr().expose_provenance(),
+            address: mr.remote().address,
+            lkey: mr.local_key(),
+            mask: self.mask,
+        }
     }
 
     /// How the peer names it, on a lane to this end's `device`.
@@ -46,22 +53,19 @@ impl Mailbox {
         self.registrations[device].remote()
     }
 
-    #[inline(always)]
-    pub fn load(&self, offset: usize) -> u64 {
-        self.region.word(offset).map_or(0, |word| word.load())
-    }
-
     pub fn store(&self, offset: usize, value: u64) -> Result<()> {
         self.region.word(offset).map(|word| word.store(value))
     }
 }
 
-/// A mailbox's address and lkey on one device. Each lane has a copy, to save a post three loads.
+/// Where a mailbox is, for one device and for the CPU. Each lane has a copy, which spares each post
+/// and completion several loads and checks.
 #[derive(Clone, Copy)]
 pub(super) struct MailboxKey {
     address: u64,
     lkey: u32,
     mask: u32,
+    host: usize,
 }
 
 impl MailboxKey {
@@ -69,6 +73,17 @@ impl MailboxKey {
     #[inline(always)]
     pub fn fetched_word(self, number: u32) -> usize {
         FETCHED + 8 * (number & self.mask) as usize
+    }
+
+    /// What the word at `offset` holds.
+    ///
+    /// # Safety
+    ///
+    /// The mailbox must be alive, and `offset` must be one that this module names or gives.
+    #[inline(always)]
+    pub unsafe fn load(self, offset: usize) -> u64 {
+        // SAFETY: the word is aligned and lies in the region, which the caller keeps mapped.
+        unsafe { u64::load(std::ptr::with_exposed_provenance(self.host + offset)) }
     }
 
     /// Up to 8 bytes of the word at `offset`.

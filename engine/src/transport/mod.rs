@@ -19,6 +19,7 @@ pub(crate) mod pairing;
 mod rail;
 mod retries;
 mod statistics;
+mod waiters;
 mod wake;
 mod watchdog;
 mod window;

@@ -6,7 +6,7 @@ use bellpull_base::ErrorExt;
 
 use super::bounce::Bounce;
 use super::{LaneIx, LinkIx, RailIx, Statistics, wake};
-use crate::verbs::{CompletionQueue, CqOptions, Device, ProtectionDomain, QpId};
+use crate::verbs::{CompletionQueue, CqOptions, Device, DeviceKind, ProtectionDomain, QpId};
 use crate::{ErrorKind, Result, WorkerOptions};
 
 /// The least overdraft, for a worker with few peers and many lanes to each.
@@ -22,6 +22,8 @@ pub(crate) struct Rail {
     overdraft: i32,
     /// The credits when nothing is outstanding.
     budget: i32,
+    /// With this many credits its CQ needs no poll. For a CQ that always does, no count is equal.
+    quiet_at: i32,
     depth: u32,
     /// The CQ cannot be trusted, and has no lanes.
     is_broken: bool,
@@ -40,7 +42,10 @@ impl Rail {
         let depth = options.max_outstanding.saturating_add(overdraft).saturating_add(receives);
         // No device has a CQ so deep that the counts would not fit an `i32`.
         let (cq, budget) = (create_cq(domain.device(), depth)?, options.max_outstanding as i32);
+        // A poll also takes wakes, and drives a device that is embedded in this process.
+        let is_always_polled = wakes > 0 || domain.device().kind() == DeviceKind::Embedded;
         Ok(Self {
+            quiet_at: if is_always_polled { i32::MIN } else { budget },
             cq,
             credits: budget,
             overdraft: overdraft as i32,
@@ -62,6 +67,12 @@ impl Rail {
     #[inline(always)]
     pub(super) fn has_credit_for_flush(&self) -> bool {
         self.credits > -self.overdraft
+    }
+
+    /// Whether a poll can find anything, or do any work.
+    #[inline(always)]
+    pub fn needs_poll(&self) -> bool {
+        self.credits != self.quiet_at
     }
 
     /// The entries of its CQ.

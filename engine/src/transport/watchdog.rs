@@ -43,12 +43,6 @@ impl Watchdog {
         let limit = timeout.saturating_mul(timeouts);
         if silence >= limit { Verdict::Dead(limit) } else { Verdict::Alive }
     }
-
-    /// Forgets the silence so far, when a connection has nothing left in flight.
-    #[inline(always)]
-    pub fn reset(&mut self) {
-        self.0 = None;
-    }
 }
 
 #[cfg(test)]

@@ -4,32 +4,29 @@ use super::{Link, Links};
 use crate::transport::LinkIx;
 
 /// A link's own part of [`ActiveLinks`].
+#[derive(Default)]
 pub(super) struct Activity {
-    /// Its place in the list of active links, or [`IDLE`].
-    place: u32,
+    is_active: bool,
+    is_listed: bool,
     /// It is in the list of those that need a flush.
     awaits_flush: bool,
 }
 
-const IDLE: u32 = u32::MAX;
-
 impl Activity {
+    /// Whether the link has WRs that are not known to be placed.
     #[inline(always)]
     pub fn is_active(&self) -> bool {
-        self.place != IDLE
-    }
-}
-
-impl Default for Activity {
-    fn default() -> Self {
-        Self { place: IDLE, awaits_flush: false }
+        self.is_active
     }
 }
 
 #[derive(Default)]
 pub(super) struct ActiveLinks {
-    /// The links with WRs that are not known to be placed.
-    active: Vec<LinkIx>,
+    /// How many links are active.
+    count: usize,
+    /// The active links, and some that have become idle since the list was last walked. A link that
+    /// does one operation at a time thus need not enter and leave it for each.
+    listed: Vec<LinkIx>,
     /// The links with WRs that somebody waits for, and that no posted WR will flush. Their flushes
     /// are posted at the next progress, by when one may cover a whole batch.
     to_flush: Vec<LinkIx>,
@@ -38,44 +35,59 @@ pub(super) struct ActiveLinks {
 impl ActiveLinks {
     /// Makes room for so many links, so that posting never allocates here.
     pub fn reserve(&mut self, links: usize) {
-        for list in [&mut self.active, &mut self.to_flush] {
+        for list in [&mut self.listed, &mut self.to_flush] {
             list.reserve(links.saturating_sub(list.len()));
         }
     }
 
     #[inline(always)]
     pub fn is_empty(&self) -> bool {
-        self.active.is_empty()
+        self.count == 0
     }
 
+    /// The active links, and perhaps some idle ones. Only [`prune`](Self::prune) shortens it.
     #[inline(always)]
-    pub fn as_slice(&self) -> &[LinkIx] {
-        &self.active
+    pub fn listed(&self) -> &[LinkIx] {
+        &self.listed
+    }
+
+    /// Leaves only the active links listed.
+    pub fn prune(&mut self, links: &mut Links) {
+        if self.listed.len() > self.count {
+            self.listed.retain(|&link| {
+                let activity = &mut links[link].activity;
+                activity.is_listed = activity.is_active;
+                activity.is_listed
+            });
+        }
     }
 
     /// Call this after each post.
     #[inline(always)]
     pub fn activate(&mut self, link: &mut Link) {
-        if !link.activity.is_active() {
-            link.activity.place = self.active.len() as u32;
+        if !link.activity.is_active {
+            link.activity.is_active = true;
+            self.count += 1;
             link.set_busy(true);
-            self.active.push(link.ix());
+            if !link.activity.is_listed {
+                self.list(link);
+            }
         }
     }
 
-    /// Moves the last link of [`as_slice`](Self::as_slice) into the place of this one.
-    #[inline]
-    pub fn deactivate(&mut self, links: &mut Links, index: LinkIx) {
-        let link = &mut links[index];
-        let place = std::mem::replace(&mut link.activity.place, IDLE);
-        if place == IDLE {
-            return;
-        }
-        link.set_busy(false);
-        link.watchdog.reset();
-        self.active.swap_remove(place as usize);
-        if let Some(&moved) = self.active.get(place as usize) {
-            links[moved].activity.place = place;
+    #[cold]
+    #[inline(never)]
+    fn list(&mut self, link: &mut Link) {
+        link.activity.is_listed = true;
+        self.listed.push(link.ix());
+    }
+
+    #[inline(always)]
+    pub fn deactivate(&mut self, link: &mut Link) {
+        if link.activity.is_active {
+            link.activity.is_active = false;
+            self.count -= 1;
+            link.set_busy(false);
         }
     }
 
@@ -96,8 +108,9 @@ impl ActiveLinks {
     }
 
     pub fn request_flush_of_all(&mut self, links: &mut Links) {
-        for place in 0..self.active.len() {
-            self.request_flush(&mut links[self.active[place]]);
+        self.prune(links);
+        for place in 0..self.listed.len() {
+            self.request_flush(&mut links[self.listed[place]]);
         }
     }
 
@@ -116,7 +129,8 @@ impl ActiveLinks {
 
     /// Forgets a link that is about to be removed.
     pub fn forget(&mut self, links: &mut Links, index: LinkIx) {
-        self.deactivate(links, index);
+        self.deactivate(&mut links[index]);
+        self.prune(links);
         if let Some(place) = self.to_flush.iter().position(|&other| other == index) {
             self.dequeue_flush(&mut links[index], place);
         }
@@ -151,11 +165,15 @@ mod tests {
                 let link = LinkIx(number);
                 match step {
                     0 => (lists.activate(&mut links[link]), active.insert(number)),
-                    1 => (lists.deactivate(&mut links, link), active.remove(&number)),
+                    1 => (lists.deactivate(&mut links[link]), active.remove(&number)),
                     2 => (lists.queue_flush(&mut links[link]), to_flush.insert(number)),
                     _ => (lists.forget(&mut links, link), active.remove(&number) | to_flush.remove(&number)),
                 };
-                prop_assert_eq!(sorted(lists.as_slice()), Vec::from_iter(active.iter().copied()));
+                prop_assert_eq!(lists.is_empty(), active.is_empty());
+                if step > 1 {
+                    lists.prune(&mut links);
+                    prop_assert_eq!(sorted(lists.listed()), Vec::from_iter(active.iter().copied()));
+                }
                 prop_assert_eq!(sorted(lists.to_flush()), Vec::from_iter(to_flush.iter().copied()));
                 prop_assert_eq!(links[link].activity.is_active(), active.contains(&number));
             }

@@ -5,6 +5,9 @@
 //! atomic has completed. So the worker remembers, for each key, which WR that is. It never has to
 //! forget one when it completes, since the WR's lane can tell whether it is still pending.
 //!
+//! Most links are their worker's only one to their peer, and need not even do that for keys that are
+//! not mapped. When a second link opens, it takes the first one's latest atomic to be through any key.
+//!
 //! One stalled link should not block the caller of another, though. So after a short wait the atomic
 //! is written to its queue, and the doorbell is *held* until its turn. That is the last resort, since
 //! only a worker that is driven can ring it later.
@@ -27,7 +30,7 @@ pub(crate) struct Mark {
     pub number: u64,
 }
 
-/// Tells whether an atomic has yet to complete. Those of a failed link never will, and are not.
+/// Tells whether an atomic has yet to complete. An atomic on a failed link counts as completed.
 pub(super) trait Pending {
     fn is_pending(&self, atomic: Mark) -> bool;
 }
@@ -45,6 +48,8 @@ pub(super) struct AtomicOrder {
     latest: [FxHashMap<KeyId, Mark>; 2],
     /// The size at which to forget keys next.
     sweep_at: usize,
+    /// For some owners, an atomic that stands for all whose keys were not recorded.
+    unrecorded: Vec<(u64, Mark)>,
     holds: Vec<Hold>,
     /// The atomics that a call has waited for in vain. Later calls through the key need not.
     stalled: Vec<(KeyId, Mark)>,
@@ -67,8 +72,13 @@ impl AtomicOrder {
 
     /// The latest atomic through `key`, unless it has completed.
     pub fn in_flight(&self, key: KeyId, links: &impl Pending) -> Option<Mark> {
-        let latest = self.latest.iter().filter_map(|keys| keys.get(&key).copied());
-        latest.into_iter().find(|&atomic| links.is_pending(atomic))
+        let recorded = self.latest.iter().filter_map(|keys| keys.get(&key).copied());
+        let unrecorded = self.unrecorded.iter().filter(|it| it.0 == key.0).map(|it| it.1);
+        let pending = recorded.chain(unrecorded).filter(|&atomic| links.is_pending(atomic));
+        // On one link the higher number is later. A link that opened since has the later atomics.
+        pending.reduce(
+            |first, it| if it.link == first.link && it.number > first.number { it } else { first },
+        )
     }
 
     /// The atomic of another link that one through `key` on `link` would have to wait for.
@@ -93,6 +103,12 @@ impl AtomicOrder {
         self.latest[usize::from(!is_mapped)].remove(&key);
         self.latest[usize::from(is_mapped)].insert(key, atomic);
         self.holds.extend(blocker.map(|after| Hold { key, first: atomic, after }));
+    }
+
+    /// Notes the `latest` of some atomics through unknown keys of `owner`'s.
+    pub fn record_for_all_keys(&mut self, owner: u64, latest: Mark, links: &impl Pending) {
+        self.unrecorded.push((owner, latest));
+        self.unrecorded.retain(|&(_, atomic)| links.is_pending(atomic));
     }
 
     /// Forgets the mapped keys whose atomics have completed, which may leave the CPU free again.
@@ -218,6 +234,26 @@ mod tests {
                 prop_assert_eq!(order.leaves_cpu_free(), !uses(1));
             }
         }
+    }
+
+    #[test]
+    fn a_second_link_waits_for_the_atomics_that_the_first_did_not_record() {
+        let [first, second, third] = [0, 1, 2].map(|index| PeerId::new(0, index));
+        let (key, mark) = ((9, 1), |link, number| Mark { link, number });
+        let marks = [mark(first, 5), mark(first, 9), mark(second, 1)];
+        let mut calls = Calls(marks.map(|mark| Call { key, mark, is_rung: true }).into());
+        let mut order = AtomicOrder::default();
+        order.record((key, false), marks[0], None, &calls);
+        order.record_for_all_keys(9, marks[1], &calls);
+
+        for (key, blocker) in [(key, Some(marks[1])), ((9, 2), Some(marks[1])), ((8, 1), None)] {
+            assert_eq!(order.blocker(key, second, &calls), blocker);
+            assert_eq!(order.blocker(key, first, &calls), None);
+        }
+        order.record((key, false), marks[2], Some(marks[1]), &calls);
+        assert_eq!(order.blocker(key, third, &calls), Some(marks[2]));
+        calls.0.drain(..2);
+        assert_eq!(order.pop_released(&calls), Some(second));
     }
 
     #[test]

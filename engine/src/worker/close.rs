@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use bellpull_base::{clock, error};
 
-use super::{Event, Worker};
+use super::Worker;
 use crate::{PeerId, Result};
 
 /// The longest that a close waits for the peer's own operations to end.
@@ -41,7 +41,7 @@ impl Worker {
         let link = self.links.find(peer)?;
         // The caller knows of this loss, so the next flush need not report it.
         self.end(link, error!(Closed, "the connection was closed at this end"), false);
-        self.events.retract(Event::Disconnected(peer));
+        self.events.retract_disconnected(peer);
         self.wakes.remove_peer(peer);
         self.active.forget(&mut self.links, link);
         self.links.remove(link);

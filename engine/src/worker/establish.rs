@@ -5,8 +5,10 @@ use std::time::Duration;
 
 use super::Worker;
 use super::aborter::QpAborter;
+use super::atomic_order::Mark;
+use crate::engine::require_atomics;
 use crate::holders::Holder;
-use crate::transport::{self, LinkIx};
+use crate::transport::{self, Lane, LinkIx};
 use crate::wire::{Offer, Protocols};
 use crate::{PeerId, PeerOptions, Result};
 
@@ -75,7 +77,29 @@ impl Worker {
         let protocol = ours.protocols.meet(theirs.protocols)?;
         link.rdma.join(index, &mut self.rails, (ours, theirs), protocol, timeout)?;
         link.open(theirs, protocol);
+        self.order_atomics(index);
         self.sleep.inbox.remind();
         Ok(())
+    }
+
+    /// Decides whether a link that has just opened must record the keys of its atomics. If it must,
+    /// so must the link that was the only one to the same engine until now.
+    fn order_atomics(&mut self, index: LinkIx) {
+        let owner = self.links[index].incarnation();
+        let mut is_sole = true;
+        for other in self.links.indices().filter(|&other| other != index) {
+            let other = &mut self.links[other];
+            if other.incarnation() == owner && other.failure().is_none() {
+                is_sole = false;
+                if let Some(number) = other.sole_atomic.take() {
+                    let latest = Mark { link: other.id(), number };
+                    self.atomics.record_for_all_keys(owner, latest, &self.links);
+                }
+            }
+        }
+        let link = &mut self.links[index];
+        let has_atomics =
+            |lane: &Lane| require_atomics(self.rails[lane.rail()].cq.device()).is_ok();
+        link.sole_atomic = (is_sole && link.rdma.primary().is_some_and(has_atomics)).then_some(0);
     }
 }

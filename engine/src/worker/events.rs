@@ -1,7 +1,10 @@
 //! The events that wait for a worker's user.
 
-use std::collections::{HashSet, VecDeque};
+use std::collections::VecDeque;
 
+use rustc_hash::FxHashSet;
+
+use super::{Links, Slots};
 use crate::PeerId;
 
 /// Something that [`Worker::next_event`](crate::Worker::next_event) reports. Its subject may have
@@ -19,36 +22,63 @@ pub enum Event {
     Disconnected(PeerId),
 }
 
-/// A queue that stays in proportion to the worker's peers and requests, even if nobody reads it.
+/// A queue that stays in proportion to the worker's peers and requests, even if nobody reads it:
+/// when it grows, it sheds the events whose subjects have gone.
 #[derive(Default)]
-pub(super) struct Events(VecDeque<Event>);
+pub(super) struct Events {
+    queue: VecDeque<Event>,
+    /// How many of them are [`Event::Ended`].
+    ended: usize,
+    /// Scratch space for shedding.
+    ids: FxHashSet<u64>,
+}
 
 impl Events {
-    pub fn push(&mut self, event: Event) {
-        self.0.push_back(event);
+    /// Adds an event about one of `links`.
+    pub fn push(&mut self, event: Event, links: &Links) {
+        if is_overgrown(self.queue.len() - self.ended, links.len()) {
+            self.queue.retain(|&event| match event {
+                Event::Ended(_) => true,
+                Event::Message(peer) | Event::Disconnected(peer) => links.get(peer).is_some(),
+            });
+        }
+        self.queue.push_back(event);
+    }
+
+    /// Adds the end of the request with `id`, which has one of `slots`.
+    #[inline(never)]
+    pub fn push_ended(&mut self, id: u64, slots: &mut Slots) {
+        if is_overgrown(self.ended, slots.len()) {
+            self.ids.clear();
+            self.ids.reserve(slots.len());
+            self.ids.extend(slots.request_ids());
+            self.queue.retain(|&event| match event {
+                Event::Ended(id) if !self.ids.remove(&id) => {
+                    self.ended -= 1;
+                    false
+                }
+                _ => true,
+            });
+        }
+        self.queue.push_back(Event::Ended(id));
+        self.ended += 1;
     }
 
     pub fn pop(&mut self) -> Option<Event> {
-        self.0.pop_front()
+        let event = self.queue.pop_front()?;
+        self.ended -= usize::from(matches!(event, Event::Ended(_)));
+        Some(event)
     }
 
-    pub fn retract(&mut self, event: Event) {
-        self.0.retain(|&other| other != event);
+    /// Takes back the news that a peer has gone, since the user has closed it.
+    pub fn retract_disconnected(&mut self, peer: PeerId) {
+        self.queue.retain(|&event| event != Event::Disconnected(peer));
     }
+}
 
-    /// Whether most events must have lost their subject, of which the worker has `subjects`.
-    pub fn is_overgrown(&self, subjects: usize) -> bool {
-        self.0.len() > 4 * subjects + 64
-    }
-
-    /// Keeps the events of peers that still exist, and one event for each id in `requests`.
-    #[cold]
-    pub fn shed(&mut self, mut requests: HashSet<u64>, exists: impl Fn(PeerId) -> bool) {
-        self.0.retain(|&event| match event {
-            Event::Ended(id) => requests.remove(&id),
-            Event::Message(peer) | Event::Disconnected(peer) => exists(peer),
-        });
-    }
+/// Whether most of so many `events` must have lost their subject.
+fn is_overgrown(events: usize, subjects: usize) -> bool {
+    events > 4 * subjects + 64
 }
 
 #[cfg(test)]
@@ -56,15 +86,19 @@ mod tests {
     use super::*;
 
     #[test]
-    fn shedding_keeps_what_still_has_a_subject_in_order() {
-        let (mut events, [kept, gone]) = (Events::default(), [1, 2].map(|it| PeerId::new(it, 0)));
-        events.push(Event::Message(gone));
-        events.push(Event::Disconnected(kept));
-        (0..100).for_each(|id| events.push(Event::Ended(id % 50)));
-        assert!(events.is_overgrown(2));
-
-        events.shed([7].into(), |peer| peer == kept);
-        let left = Vec::from_iter(std::iter::from_fn(|| events.pop()));
-        assert_eq!(left, [Event::Disconnected(kept), Event::Ended(7)]);
+    fn unread_events_are_shed_unless_they_still_have_a_subject() {
+        let (mut events, mut slots, mut links) =
+            (Events::default(), Slots::default(), Links::new(1));
+        let (request, link) = (slots.open(), links.insert(crate::Path::Auto).unwrap());
+        slots[request.slot()].set_id(7);
+        let kept = [Event::Disconnected(links[link].id()), Event::Ended(7)];
+        events.push(kept[0], &links);
+        events.push_ended(7, &mut slots);
+        for number in 8..10_000 {
+            events.push(Event::Message(PeerId::new(number, 1)), &links);
+            events.push_ended(number.into(), &mut slots);
+            assert!(events.queue.len() < 200);
+        }
+        assert_eq!([events.pop(), events.pop()], kept.map(Some));
     }
 }

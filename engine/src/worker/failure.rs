@@ -189,7 +189,7 @@ impl Worker {
         let (id, lanes) = (link.id(), link.stop(&mut self.rails, why.clone()));
         let must_report = report && link.loss().is_some();
         self.failures.stopped.push(FailedLink { id, lanes, why: why.uncertain(), must_report });
-        self.active.deactivate(&mut self.links, index);
+        self.active.deactivate(link);
         self.atomics.on_link_failed(id);
         self.ring_held_atomics();
     }
@@ -207,7 +207,7 @@ impl Worker {
             if must_report {
                 self.failures.unreported.get_or_insert(why);
             }
-            self.announce(Event::Disconnected(id));
+            self.events.push(Event::Disconnected(id), &self.links);
         }
     }
 }

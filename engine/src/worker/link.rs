@@ -26,6 +26,9 @@ pub struct Link {
     /// Not next to `operations`, or the compiler merges the two increments into a slower vector add.
     mapped_bytes: u64,
     pub(super) rdma: Connection,
+    /// While it is the worker's only link to its peer's engine, and has atomics: the number of its
+    /// latest routine one. No other link's can overtake those, so their keys are not recorded.
+    pub(super) sole_atomic: Option<u64>,
     state: State,
     path: Path,
     /// It leads to this engine itself.
@@ -41,14 +44,14 @@ pub struct Link {
     control: Option<Control>,
 }
 
-/// The owner that a key must have if it is to be used with no other check of the link. A gate that
-/// is shut holds 0, which is no engine's incarnation.
+/// Each gate holds the peer's incarnation while its way is open, and otherwise 0, which is no engine's.
+/// So comparing a key's owner with a gate checks the key, the link's state and the path at once.
 #[derive(Default)]
 #[repr(C)]
 struct Gates {
     /// For copies through a mapping.
     mapping: u64,
-    /// For WRs on the primary lane, by whether the operation could have used a mapping.
+    /// For WRs on the primary lane. The second is for operations that could use a mapping instead.
     rdma: [u64; 2],
 }
 
@@ -84,6 +87,7 @@ impl Link {
             activity: Activity::default(),
             mapped_bytes: 0,
             rdma: Connection::default(),
+            sole_atomic: None,
             state: State::Vacant,
             path: Path::Auto,
             is_loopback: false,
@@ -187,6 +191,19 @@ impl Link {
     pub(super) fn lift_fence(&mut self) {
         if self.rdma.lift_fence() {
             self.update_gates();
+        }
+    }
+
+    /// Ends what waited for all of its WRs to be placed: a fence, or a peer that has said goodbye.
+    #[inline(always)]
+    pub(super) fn on_idle(&mut self) {
+        #[cold]
+        fn hang_up(channel: &Channel) {
+            channel.close(crate::session::departed());
+        }
+        self.lift_fence();
+        if let Some(Control { channel, is_departing: true, .. }) = &self.control {
+            hang_up(channel);
         }
     }
 

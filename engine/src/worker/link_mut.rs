@@ -10,7 +10,7 @@ use bellpull_base::{ErrorExt, error};
 
 use super::slots::Slots;
 use super::wait::timed_out;
-use super::{Counter, Ended, Event, Handle, Link, Worker};
+use super::{Counter, Ended, Handle, Link, Outcome, Request, Worker};
 use crate::import::Import;
 use crate::transport::{LaneIx, LaneSet, LinkIx, Rails, Room, Sender, SlotId, Statistics};
 use crate::verbs::CompletionQueue;
@@ -53,9 +53,16 @@ impl<'a> LinkMut<'a> {
         Parts { link: unsafe { self.link.as_mut() }, rails, active, slots, atomics }
     }
 
+    /// As [`Worker::wait`].
     #[inline(always)]
-    pub(crate) fn worker(&mut self) -> &mut Worker {
-        self.worker
+    pub(crate) fn wait<T: Outcome>(&mut self, request: Request<T>) -> Result<T, T::Error> {
+        self.ring();
+        self.worker.wait(request)
+    }
+
+    /// Has the engine's other workers look at the words on which they sleep.
+    pub(crate) fn wake_sleepers(&self) {
+        self.worker.wake_sleepers();
     }
 
     pub(crate) fn engine(&self) -> &crate::Engine {
@@ -84,7 +91,11 @@ impl<'a> LinkMut<'a> {
     #[inline(always)]
     pub(crate) fn atomic_sender(&mut self, key: &Import) -> Option<(Sender<'_>, &mut u64)> {
         let Parts { link, rails, atomics, .. } = self.parts();
-        let latest = atomics.latest_on(key.id(), key.has_cpu_atomics, link.id())?;
+        let id = link.id();
+        let latest = match &mut link.sole_atomic {
+            Some(latest) if !key.has_cpu_atomics => latest,
+            _ => atomics.latest_on(key.id(), key.has_cpu_atomics, id)?,
+        };
         Some((link.rdma.primary_mut()?.sender(rails)?, latest))
     }
 
@@ -100,19 +111,18 @@ impl<'a> LinkMut<'a> {
         active.activate(link);
     }
 
-    /// Has `slot` wait for the latest WR of the primary lane.
+    /// Has one part of `slot` wait for the latest WR of the primary lane.
     #[inline(always)]
     pub(crate) fn track_latest(&mut self, slot: SlotId) {
-        let Parts { link, active, slots, .. } = self.parts();
+        let Parts { link, active, .. } = self.parts();
         let Some(lane) = link.rdma.primary_mut() else { return };
-        slots[slot].add_parts(1);
-        if lane.add_waiter(lane.window().posted(), slot) {
+        if lane.await_latest(slot) {
             active.queue_flush(link);
         }
     }
 
     /// Has `slot` wait for the caller's work on `lanes`.
-    #[inline]
+    #[inline(always)]
     pub(super) fn track(&mut self, lanes: LaneSet, slot: SlotId) {
         let Parts { link, active, slots, .. } = self.parts();
         if let Some(error) = link.loss().filter(|_| !lanes.is_empty()) {
@@ -130,7 +140,7 @@ impl<'a> LinkMut<'a> {
     pub(crate) fn announce_end(&mut self, slot: SlotId, id: u64) {
         self.worker.slots[slot].set_id(id);
         if self.worker.slots[slot].has_ended() {
-            self.worker.announce(Event::Ended(id));
+            self.worker.events.push_ended(id, &mut self.worker.slots);
         }
     }
 
@@ -224,7 +234,7 @@ impl<'a> LinkMut<'a> {
     }
 
     /// A slot that ends when every operation so far is complete.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn start_flush(&mut self) -> Handle {
         fence(Ordering::SeqCst);
         let handle = self.worker.slots.open();
@@ -240,28 +250,28 @@ impl<'a> LinkMut<'a> {
     }
 
     /// Does what follows a signal: sends a wake if the target sleeps, and makes sure that the WRs
-    /// leave unless they are `batched`. An error fails the link.
+    /// leave unless they are `batched`. With room for one WR, it neither waits nor fails.
     #[inline(always)]
-    pub(crate) fn after_signal(&mut self, batched: bool) {
+    pub(crate) fn after_signal(&mut self, batched: bool) -> Result<()> {
         if self.rdma.may_wake() {
-            self.send_wake();
+            return self.send_wake();
         }
-        if !batched && self.worker.wakes.devices_batch() && self.activity.is_active() {
+        if self.worker.wakes.devices_batch() && !batched && self.activity.is_active() {
             self.worker.progress();
         }
+        Ok(())
     }
 
+    #[cold]
     #[inline(never)]
-    fn send_wake(&mut self) {
-        let sent = self.wait_for_place(LaneIx::PRIMARY, None).and_then(|()| {
-            let Parts { link, rails, active, .. } = self.parts();
-            link.rdma.post_wake(rails).map(|()| active.activate(link))
-        });
-        if let Err(error) = sent {
-            self.worker.fail(self.ix(), error);
-        }
+    fn send_wake(&mut self) -> Result<()> {
+        self.wait_for_place(LaneIx::PRIMARY, None)?;
+        let Parts { link, rails, active, .. } = self.parts();
+        link.rdma.post_wake(rails)?;
+        active.activate(link);
         // A software device would hold the wake back, in the hope of a fuller batch.
         self.worker.progress();
+        Ok(())
     }
 
     /// As [`Worker::wait_until`]. It also ends if the link fails.

@@ -162,14 +162,6 @@ impl Worker {
     pub fn next_event(&mut self, timeout: Duration) -> Option<Event> {
         self.drive_for(timeout, Self::poll_event)
     }
-
-    fn announce(&mut self, event: Event) {
-        if self.events.is_overgrown(self.links.len() + self.slots.len()) {
-            let requests = self.slots.request_ids();
-            self.events.shed(requests, |peer| self.links.find(peer).is_ok());
-        }
-        self.events.push(event);
-    }
 }
 
 impl Drop for Worker {

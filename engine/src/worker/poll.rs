@@ -35,7 +35,7 @@ impl Worker {
     /// Sets a flush of every peer going. Once it is done, [`flush`](Self::flush) returns at once.
     pub(crate) fn poll_flush(&mut self) -> Option<()> {
         self.active.request_flush_of_all(&mut self.links);
-        self.active.as_slice().iter().all(|&link| self.links[link].rdma.is_settled()).then_some(())
+        self.active.listed().iter().all(|&link| self.links[link].rdma.is_settled()).then_some(())
     }
 
     /// Once a request has ended, [`wait`](Self::wait) returns at once.

@@ -106,7 +106,7 @@ impl<'a> Posting<'a> {
     }
 
     /// Offers pieces to `post`, which tells whether it could post each as a routine WR on the primary
-    /// lane. Returns the first that it could not, or simply the next unless the gates `admit` any.
+    /// lane. Returns the first piece that is not posted. Without `admit`, it posts none.
     #[inline(always)]
     pub(crate) fn post_while_routine<T>(
         &mut self,
@@ -118,7 +118,12 @@ impl<'a> Posting<'a> {
             return pieces.next();
         };
         let before = sender.lane().window().posted();
-        let rest = pieces.find(|piece| !post(&mut sender, piece));
+        let rest = loop {
+            match pieces.next() {
+                Some(piece) if post(&mut sender, &piece) => {}
+                rest => break rest,
+            }
+        };
         if sender.lane().window().posted() != before {
             self.lanes_used.insert(LaneIx::PRIMARY);
             self.link.on_posted();

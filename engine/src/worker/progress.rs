@@ -5,36 +5,84 @@ use std::time::{Duration, Instant};
 use bellpull_base::clock;
 
 use super::atomic_order::{Mark, Pending};
-use super::{Event, Links, Worker};
+use super::{Event, Events, Links, Slots, Worker};
 use crate::Error;
 use crate::session::departed;
-use crate::transport::{Completed, LaneIx, LinkIx, RailIx, SlotId};
-use crate::verbs::Completion;
+use crate::transport::{Completed, LinkIx, RailIx, Results, SlotId};
+use crate::verbs::{Buffer, Completion};
 
 /// The most completions that one call takes from each device.
 const BUDGET: usize = 256;
 /// How often peers with work in flight are checked for silence.
 const TICK: Duration = Duration::from_millis(50);
-/// Reading the clock costs as much as a completion does, so a worker that keeps finding work reads
-/// it on only one call in this many.
+/// Reading the clock costs as much as a completion does. So a worker that keeps finding work, in
+/// calls that follow each other closely, reads it on only one call in this many.
 const BUSY_CALLS_PER_CLOCK: u8 = 16;
+/// Calls follow each other closely if two readings of the clock are no further apart than this.
+const CLOSELY: Duration = Duration::from_millis(1);
 
 /// When to look for silent peers and missed signals, while there can be any.
 pub(super) struct Ticker {
     /// It may lie in the past, which spares the first operation after a pause a look at the clock.
-    pub due: Instant,
-    busy_calls: u8,
+    due: Instant,
+    last_reading: Instant,
+    /// How many more busy calls may skip the clock.
+    skips: u8,
 }
 
 impl Ticker {
     pub fn new() -> Self {
-        Self { due: clock::now(), busy_calls: 0 }
+        let now = clock::now();
+        Self { due: now, last_reading: now, skips: 0 }
+    }
+
+    pub fn due(&self) -> Instant {
+        self.due
+    }
+
+    pub fn set_due(&mut self, due: Instant) {
+        (self.due, self.skips) = (due, 0);
     }
 
     #[inline(always)]
-    fn should_read_clock(&mut self, is_busy: bool) -> bool {
-        self.busy_calls = self.busy_calls.wrapping_add(1);
-        !is_busy || self.busy_calls.is_multiple_of(BUSY_CALLS_PER_CLOCK)
+    fn skips_clock(&mut self, is_busy: bool) -> bool {
+        let skips = is_busy && self.skips > 0;
+        if skips {
+            self.skips -= 1;
+        }
+        skips
+    }
+
+    /// Takes a reading of the clock, and tells whether a tick is due.
+    fn is_due(&mut self, now: Instant) -> bool {
+        let is_close = now < std::mem::replace(&mut self.last_reading, now) + CLOSELY;
+        self.skips = if is_close { BUSY_CALLS_PER_CLOCK - 1 } else { 0 };
+        now >= self.due
+    }
+}
+
+/// Where completions go: to the slots, and to the events of those that have ids.
+struct Delivery<'a> {
+    slots: &'a mut Slots,
+    events: &'a mut Events,
+}
+
+impl Results for Delivery<'_> {
+    #[inline(always)]
+    fn set_buffer(&mut self, slot: SlotId, buffer: Buffer) {
+        self.slots[slot].absorb(0, Some(buffer));
+    }
+
+    #[inline(always)]
+    fn set_word(&mut self, slot: SlotId, word: u64) {
+        self.slots[slot].absorb(word, None);
+    }
+
+    #[inline(always)]
+    fn on_placed(&mut self, slot: SlotId) {
+        if let Some(id) = self.slots.end_part(slot, None) {
+            self.events.push_ended(id, self.slots);
+        }
     }
 }
 
@@ -43,18 +91,15 @@ impl Worker {
     #[doc(alias = "ucp_worker_progress")]
     pub fn progress(&mut self) -> bool {
         let has_flushed = !self.active.to_flush().is_empty() && self.post_flushes();
-        let mut is_busy = false;
-        for rail in self.rails.indices() {
-            if self.poll(rail) {
-                self.rails[rail].cq.free_dropped_memory();
-                is_busy = true;
-            }
+        let mut is_busy = self.poll(RailIx::FIRST);
+        if self.rails.len() > 1 {
+            is_busy |= self.poll_other_rails();
         }
         if self.sleep.inbox.has_mail() {
             self.read_mail();
             is_busy = true;
         }
-        if self.needs_ticks() && self.ticker.should_read_clock(is_busy || has_flushed) {
+        if self.needs_ticks() && !self.ticker.skips_clock(is_busy || has_flushed) {
             is_busy |= self.tick_if_due();
         }
         is_busy
@@ -79,19 +124,30 @@ impl Worker {
         self.active.to_flush().len() < queued
     }
 
+    #[inline(never)]
+    fn poll_other_rails(&mut self) -> bool {
+        let mut is_busy = false;
+        for rail in self.rails.indices().skip(1) {
+            is_busy |= self.rails[rail].needs_poll() && self.poll(rail);
+        }
+        is_busy
+    }
+
+    /// Takes up to [`BUDGET`] completions from one rail, and tells whether there were any.
     #[inline(always)]
     fn poll(&mut self, rail: RailIx) -> bool {
-        for taken in 0..BUDGET {
-            match self.rails[rail].cq.poll() {
-                Ok(Some(completion)) => self.complete(rail, completion),
-                Ok(None) => return taken > 0,
-                Err(error) => return self.fail_device(rail, &error) || taken > 0,
-            }
-            // Another look costs a software device a system call, and there is nothing to find.
-            if self.active.is_empty() {
-                break;
-            }
+        if !self.take_completion(rail) {
+            return false;
         }
+        // With no work in flight, another look would find nothing, and may cost a system call.
+        let mut left = BUDGET - 1;
+        while !self.active.is_empty() && left > 0 && self.take_completion(rail) {
+            left -= 1;
+        }
+        if self.atomics.has_holds() {
+            self.ring_held_atomics();
+        }
+        self.rails[rail].cq.free_dropped_memory();
         true
     }
 
@@ -104,52 +160,46 @@ impl Worker {
                 match self.rails[rail].cq.poll() {
                     Ok(Some(completion)) => self.complete(rail, completion),
                     Ok(None) => break,
-                    Err(error) => drop(self.fail_device(rail, &error)),
+                    Err(error) => _ = self.fail_device(rail, &error),
                 }
             }
             self.rails[rail].cq.free_dropped_memory();
         }
+        self.ring_held_atomics();
+    }
+
+    /// Tells whether there was one, or an error that is news.
+    #[inline(never)]
+    fn take_completion(&mut self, rail: RailIx) -> bool {
+        match self.rails[rail].cq.poll() {
+            Ok(Some(completion)) => self.complete(rail, completion),
+            Ok(None) => return false,
+            Err(error) => return self.fail_device(rail, &error),
+        }
+        true
     }
 
     #[inline(always)]
-    fn complete(&mut self, index: RailIx, completion: Completion) {
-        let (rail, qp) = (&mut self.rails[index], completion.queue_pair);
-        let Some((link, lane)) = rail.route(qp) else { return };
-        match self.links[link].rdma.complete(rail, lane, completion, &mut self.slots) {
+    fn complete(&mut self, rail_index: RailIx, completion: Completion) {
+        let Self { links, rails, active, slots, events, .. } = self;
+        let (rail, qp) = (&mut rails[rail_index], completion.queue_pair);
+        let Some((index, lane)) = rail.route(qp) else { return };
+        let link = &mut links[index];
+        match link.rdma.complete(rail, lane, completion, &mut Delivery { slots, events }) {
             Completed::Nothing => {}
-            Completed::Placed => self.on_placed(link, lane),
-            Completed::Wake { grant_due } => self.on_wake(link, grant_due),
-            Completed::Failed => self.on_failed_wr(link, index, qp),
-        }
-    }
-
-    /// Tells whoever waited for a lane's WRs that are now placed.
-    #[inline(always)]
-    fn on_placed(&mut self, index: LinkIx, lane: LaneIx) {
-        let mut link = &mut self.links[index];
-        while let Some(slot) = link.rdma[lane].pop_placed() {
-            if let Some(id) = self.slots.end_part(slot, None) {
-                self.announce(Event::Ended(id));
-                link = &mut self.links[index];
+            Completed::Placed { is_idle: false } => link.lift_fence(),
+            Completed::Placed { is_idle: true } => {
+                active.deactivate(link);
+                link.on_idle();
             }
-        }
-        link.lift_fence();
-        if link.rdma.is_idle() {
-            if link.is_departing()
-                && let Some(channel) = link.channel()
-            {
-                channel.close(departed());
-            }
-            self.active.deactivate(&mut self.links, index);
-        }
-        if self.atomics.has_holds() {
-            self.ring_held_atomics();
+            Completed::Wake { grant_due } => self.on_wake(index, grant_due),
+            Completed::Failed => self.on_failed_wr(index, rail_index, qp),
         }
     }
 
     pub(super) fn fail_part(&mut self, slot: SlotId, error: &Error) {
         if let Some(id) = self.slots.end_part(slot, Some(error)) {
-            self.announce(Event::Ended(id));
+            self.events.push_ended(id, &mut self.slots);
         }
     }
 
@@ -189,7 +239,7 @@ impl Worker {
         let Some(closed) = link.channel().map(|channel| channel.closed()) else { return };
         if link.read_channel() {
             let id = link.id();
-            self.announce(Event::Message(id));
+            self.events.push(Event::Message(id), &self.links);
         }
         let link = &mut self.links[index];
         match closed {
@@ -208,15 +258,17 @@ impl Worker {
     #[inline(never)]
     fn tick_if_due(&mut self) -> bool {
         let now = clock::now();
-        now >= self.ticker.due && self.tick(now)
+        self.ticker.is_due(now) && self.tick(now)
     }
 
     /// Tells whether it had the sleepers look at their words.
     #[cold]
     fn tick(&mut self, now: Instant) -> bool {
-        // A link that fails leaves the list, and may take others with it.
-        for place in (0..self.active.as_slice().len()).rev() {
-            if let Some(&link) = self.active.as_slice().get(place) {
+        self.active.prune(&mut self.links);
+        for place in 0..self.active.listed().len() {
+            // A link that fails may take others with it, or poll their last completions.
+            let link = self.active.listed()[place];
+            if self.links[link].activity.is_active() {
                 self.check_silence(link, now);
             }
         }

@@ -7,7 +7,6 @@
 //! and back. So starting an operation and waiting for it touch no reference count. Only a handle
 //! that is dropped has more to do: it leaves word for the worker, which then makes a new one.
 
-use std::collections::HashSet;
 use std::fmt;
 use std::ops::{Index, IndexMut};
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -16,7 +15,7 @@ use std::sync::{Arc, Mutex};
 use bellpull_base::error;
 use bellpull_base::os::Process;
 
-use crate::transport::{Results, SlotId};
+use crate::transport::SlotId;
 use crate::verbs::Buffer;
 use crate::{Error, Result, lock};
 
@@ -121,6 +120,12 @@ impl Slot {
         self.parts += parts;
     }
 
+    /// Takes back the part that it was [opened with](Slots::open_with_part), which no WR has used.
+    #[inline(always)]
+    pub fn drop_first_part(&mut self) {
+        self.parts = 0;
+    }
+
     #[inline(always)]
     pub fn set_shift(&mut self, bits: usize) {
         self.shift = bits as u8;
@@ -143,6 +148,11 @@ impl Slot {
 
     pub fn take_buffer(&mut self) -> Option<Buffer> {
         self.buffer.take()
+    }
+
+    #[cold]
+    fn take_error(&mut self) -> Result<u64> {
+        self.error.take().map_or(Ok(0), Err)
     }
 
     /// Keeps the first error only.
@@ -186,6 +196,15 @@ impl Slots {
     /// A blank slot, with no parts.
     #[inline(always)]
     pub fn open(&mut self) -> Handle {
+        let handle = self.open_with_part();
+        self[handle.slot].drop_first_part();
+        handle
+    }
+
+    /// A blank slot with one part. Free slots are kept so, and a routine operation thus starts
+    /// without touching its slot.
+    #[inline(always)]
+    pub fn open_with_part(&mut self) -> Handle {
         match self.free.pop() {
             Some(handle) => handle,
             None => self.replenish(),
@@ -204,7 +223,7 @@ impl Slots {
         self.reclaim();
         self.free.pop().unwrap_or_else(|| {
             let (old, new) = (self.all.len(), 2 * self.all.len() + 16);
-            self.all.resize_with(new, Slot::default);
+            self.all.resize_with(new, || Slot { parts: 1, ..Slot::default() });
             // With room for every handle in both lists, only this function allocates.
             self.free.reserve_exact(new);
             if self.dropped.process.is_current() {
@@ -235,9 +254,12 @@ impl Slots {
             None => slot.value += u64::from(slot.is_counter),
         }
         slot.parts -= 1;
-        // A request that somebody will wait for, or a counter, has nothing more to do.
-        let is_plain = slot.abandoned.is_none() && slot.buffer.is_none() && !slot.has_id;
-        if slot.parts > 0 || is_plain { None } else { self.conclude(id) }
+        if slot.parts > 0 {
+            return None;
+        }
+        // Most slots now only wait for their owner to come and read them.
+        let has_more_to_do = slot.has_id || slot.abandoned.is_some() || slot.buffer.is_some();
+        if has_more_to_do { self.conclude(id) } else { None }
     }
 
     #[inline(never)]
@@ -268,9 +290,12 @@ impl Slots {
     #[inline(always)]
     pub fn close(&mut self, handle: Handle) -> Ended {
         let slot = &mut self[handle.slot];
-        let result = slot.error.take().map_or(Ok(slot.value >> slot.shift), Err);
+        let result = match slot.error.is_none() {
+            true => Ok(slot.value >> slot.shift),
+            false => slot.take_error(),
+        };
         let ended = Ended { result, buffer: slot.buffer.take() };
-        (slot.value, slot.shift, slot.has_id) = (0, 0, false);
+        (slot.parts, slot.value, slot.shift, slot.has_id) = (1, 0, 0, false);
         self.free.push(handle);
         ended
     }
@@ -306,21 +331,9 @@ impl Slots {
     }
 
     /// The ids of the requests that their users still hold.
-    pub fn request_ids(&mut self) -> HashSet<u64> {
+    pub fn request_ids(&mut self) -> impl Iterator<Item = u64> {
         self.reclaim();
-        self.all.iter().filter(|slot| slot.has_id).map(|slot| slot.id).collect()
-    }
-}
-
-impl Results for Slots {
-    #[inline(always)]
-    fn set_buffer(&mut self, slot: SlotId, buffer: Buffer) {
-        self[slot].buffer = Some(buffer);
-    }
-
-    #[inline(always)]
-    fn set_word(&mut self, slot: SlotId, word: u64) {
-        self[slot].value = word;
+        self.all.iter().filter(|slot| slot.has_id).map(|slot| slot.id)
     }
 }
 
@@ -431,7 +444,7 @@ mod tests {
             drop(counter);
             slots.reclaim();
             prop_assert_eq!(slots.free.len(), slots.len());
-            let is_blank = |it: &Slot| (it.parts, it.value) == (0, 0) && !it.is_counter && !it.has_id;
+            let is_blank = |it: &Slot| (it.parts, it.value) == (1, 0) && !it.is_counter && !it.has_id;
             prop_assert!(slots.all.iter().all(|it| is_blank(it) && it.error.is_none()));
         }
     }

@@ -88,7 +88,7 @@ impl Worker {
 
     /// Waits for a request, and gives its result. At a deadline the request is abandoned, as if
     /// dropped: to keep it, [`test`](Self::test) it instead.
-    #[inline]
+    #[inline(always)]
     pub fn wait<T: Outcome>(&mut self, request: Request<T>) -> Result<T, T::Error> {
         T::conclude(match self.slots.find(&request.handle) {
             Ok(slot) if self.slots[slot].has_ended() => self.slots.close(request.handle),
@@ -100,7 +100,7 @@ impl Worker {
     /// Makes progress, and tells whether [`wait`](Self::wait) would return at once, if only
     /// with an error.
     #[doc(alias = "ucp_request_check_status")]
-    #[inline]
+    #[inline(always)]
     pub fn test<T: Outcome>(&mut self, request: &Request<T>) -> bool {
         self.progress();
         self.poll_request(request).is_some()
@@ -258,7 +258,7 @@ impl Sleeper for Worker {
     }
 
     fn arm_timer(&mut self) {
-        self.sleep.set_timer(self.needs_ticks().then_some(self.ticker.due));
+        self.sleep.set_timer(self.needs_ticks().then_some(self.ticker.due()));
     }
 
     fn sleep(&mut self, timeout: Option<Duration>) {

@@ -65,7 +65,7 @@ impl Worker {
     }
 
     /// Has the engine's other workers look at the words on which they sleep.
-    pub(crate) fn wake_sleepers(&self) {
+    pub(super) fn wake_sleepers(&self) {
         self.engine.shared.inboxes.wake_sleepers(&self.sleep.inbox);
     }
 
@@ -95,8 +95,9 @@ impl Worker {
         }
         self.active.activate(link);
         self.active.request_flush(link);
-        self.ticker.due = clock::now() + FIRST_RECHECK;
-        self.wakes.recheck = Some((self.ticker.due, FIRST_RECHECK));
+        let first = clock::now() + FIRST_RECHECK;
+        self.wakes.recheck = Some((first, FIRST_RECHECK));
+        self.ticker.set_due(first);
         Ok(true)
     }
 

@@ -147,7 +147,7 @@ impl SendQueue {
         // SAFETY: the block starts with the control segment.
         unsafe { self.write_control(first, &wqe, position, len) };
         let blocks = len.div_ceil(SEND_WQE_BB);
-        self.counter += blocks as u64;
+        self.counter = start + blocks as u64;
         Written { start, first, blocks }
     }
 

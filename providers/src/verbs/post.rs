@@ -102,7 +102,7 @@ impl QueuePair<'_> {
             Ok(len) => len,
             Err(error) => return Err(Refused { error, buffer: into.into_buffer() }),
         };
-        note_borrows(&qp.receive, into.data());
+        note_borrows(&qp.receive, qp.receive.head(), into.data());
         // SAFETY: the queue has room, and the SGEs are within its limit. The memory outlives the
         // WR, for the reasons given in `submit`.
         let position = unsafe { qp.queues.post_receive(into.data(), len) };
@@ -169,7 +169,7 @@ impl Qp {
             Err(error) => return Err(Refused { error, buffer: payload.into_buffer() }),
         };
         let data = payload.data();
-        note_borrows(&self.send, data);
+        note_borrows(&self.send, number, data);
         let queues = &mut self.queues;
         // SAFETY: `admit` checked that the queue has room, and that the data is within its limits.
         // The memory outlives the WR: a `Buffer` moves into the `WrTable`, `note_borrows` defers
@@ -266,10 +266,10 @@ unsafe fn write<const RING: bool>(queues: &mut AnyWorkQueues, wqe: Wqe, data: Da
 
 /// Keeps the memory that the next WR borrows from being freed before that WR has retired.
 #[inline(always)]
-fn note_borrows(table: &WrTable, data: Data<'_>) {
+fn note_borrows(table: &WrTable, number: u64, data: Data<'_>) {
     data.for_each_sge(|sge| {
         if let Some(used_by) = sge.used_by {
-            table.note_borrow(used_by);
+            table.note_borrow(number, used_by);
         }
     });
 }

@@ -24,6 +24,8 @@ pub(super) struct WrTable {
     /// `tail + room`, so that a post checks the state and the space with one comparison.
     limit: u64,
     mask: u32,
+    /// The low bits of one more than the number of the latest reported WR.
+    after_reported: u16,
     slots: Box<[Slot]>,
     /// How far the queue has come, for threads that drop memory which its WRs borrowed.
     pub progress: Arc<QueueProgress>,
@@ -64,6 +66,19 @@ impl WrSummary {
         self.0 & 1 << 8 != 0
     }
 
+    /// For a reported WR: the table's `after_reported` when it was posted, in the top 16 bits.
+    #[inline(always)]
+    fn previous(self) -> u16 {
+        (self.0 >> 48) as u16
+    }
+
+    #[inline(always)]
+    fn set_previous(&mut self, previous: u16) {
+        const TOP: usize = if cfg!(target_endian = "little") { 3 } else { 0 };
+        let quarters: &mut [u16; 4] = zerocopy::transmute_mut!(&mut self.0);
+        quarters[TOP] = previous;
+    }
+
     #[inline(always)]
     fn len(self) -> u32 {
         (self.0 >> 16) as u32
@@ -98,7 +113,16 @@ impl WrTable {
         let summary = WrSummary::new(Operation::Receive, 0, false);
         let unused = |_| Slot { number: u64::MAX, id: 0, buffer: ManuallyDrop::new(None), summary };
         let slots = (0..positions).map(unused).collect();
-        Self { head: 0, tail: 0, room: 0, limit: 0, mask: positions - 1, slots, progress }
+        Self {
+            head: 0,
+            tail: 0,
+            room: 0,
+            limit: 0,
+            mask: positions - 1,
+            after_reported: 0,
+            slots,
+            progress,
+        }
     }
 
     /// Lets up to `depth` WRs be outstanding.
@@ -143,11 +167,12 @@ impl WrTable {
         self.slots[(position & self.mask) as usize].number > 0
     }
 
-    /// Records that the next WR borrows the memory that `used_by` belongs to.
+    /// Records that the next WR, which has this `number`, borrows the memory that `used_by` belongs to.
     #[inline(always)]
-    pub fn note_borrow(&self, used_by: &UsedBy) {
-        used_by.note(self.progress.bit);
-        self.progress.borrow_until(self.head + 1);
+    pub fn note_borrow(&self, number: u64, used_by: &UsedBy) {
+        let progress = &*self.progress;
+        used_by.note(progress.bit);
+        progress.borrow_until(number + 1);
     }
 
     /// Records the WR that the provider wrote at `position`. `number` must be [`head`](Self::head):
@@ -163,8 +188,15 @@ impl WrTable {
     ) {
         debug_assert_eq!(number, self.head);
         self.head = number + 1;
+        let previous = self.after_reported;
+        if summary.is_reported() {
+            self.after_reported = (number + 1) as u16;
+        }
         let slot = self.slot(position);
         (slot.number, slot.id, slot.summary) = (number, id, summary);
+        if summary.is_reported() {
+            slot.summary.set_previous(previous);
+        }
         if buffer.is_some() {
             slot.buffer = ManuallyDrop::new(buffer);
         }
@@ -187,16 +219,25 @@ impl WrTable {
     }
 
     /// Whether a WR is outstanding at `position`, and no outstanding WR before it is reported.
-    ///
-    /// A count kept by each post would spare this walk, but would cost the posts more.
     #[cold]
     #[inline(never)]
     fn follows_only_unreported(&self, position: u32) -> bool {
-        let (slots, tail) = (&*self.slots, self.tail);
-        let (before, from) = slots.split_at((position & self.mask) as usize);
-        if !(tail..self.head).contains(&from[0].number) {
+        let Slot { number, summary, .. } = self.slots[(position & self.mask) as usize];
+        if !(self.tail..self.head).contains(&number) {
             return false;
         }
+        // A reported WR knows the reported WR before it, by 16 bits of its number. Unless those fit
+        // an outstanding WR, that one has retired.
+        let distance = summary.previous().wrapping_sub(self.tail as u16).wrapping_sub(1);
+        summary.is_reported() && u64::from(distance) >= number - self.tail
+            || self.walks_clear(position)
+    }
+
+    /// As [`follows_only_unreported`](Self::follows_only_unreported), by looking at each earlier WR.
+    #[inline(never)]
+    fn walks_clear(&self, position: u32) -> bool {
+        let (slots, tail) = (&*self.slots, self.tail);
+        let (before, from) = slots.split_at((position & self.mask) as usize);
         // A WR can take several positions. The slots that it skips are stale, left from earlier
         // laps of the ring, and their numbers are out of this range.
         let earlier = tail..from[0].number;

@@ -54,15 +54,20 @@ pub(crate) enum Room {
 pub(crate) trait Results {
     fn set_buffer(&mut self, slot: SlotId, buffer: Buffer);
     fn set_word(&mut self, slot: SlotId, word: u64);
+    /// A WR that `slot` waited for is placed.
+    fn on_placed(&mut self, slot: SlotId);
 }
 
 /// What a completion means to a connection's owner.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Completed {
     Nothing,
-    /// More of the lane's WRs are placed.
-    Placed,
-    /// The peer has sent a wake. With `grant_due`, it had not lacked a credit before.
+    /// More WRs are placed. With `is_idle`, all of the connection's are.
+    Placed {
+        is_idle: bool,
+    },
+    /// The peer has sent a wake. With `grant_due`, it had all its credits until then, so the owner
+    /// has yet to list it among the peers that need more.
     Wake {
         grant_due: bool,
     },
@@ -167,22 +172,16 @@ impl Connection {
     /// Rings the doorbells that were deferred, and are not held.
     #[inline]
     pub fn ring(&mut self, rails: &mut Rails) {
-        for lane in &mut self.lanes {
-            if lane.window.take_doorbell()
-                && let Some(mut sender) = lane.sender(rails)
-            {
-                sender.ring();
-            }
-        }
+        self.lanes.iter_mut().for_each(|lane| lane.ring(rails));
     }
 
     /// Has `slot` wait until the caller's work on `lanes` is placed. Returns how many times the slot
     /// will be reported, and whether that takes a flush.
-    #[inline]
+    #[inline(always)]
     pub fn add_waiter(&mut self, lanes: LaneSet, slot: SlotId) -> (u32, bool) {
         let (mut parts, mut needs_flush) = (0, false);
-        for (index, lane) in (0..).zip(&mut self.lanes) {
-            if lanes.contains(LaneIx(index)) && !lane.window.is_settled() {
+        for (index, lane) in self.lanes.iter_mut().enumerate() {
+            if lanes.contains(LaneIx(index as u8)) && !lane.window.is_settled() {
                 parts += 1;
                 needs_flush |= lane.add_waiter(lane.window.last_work(), slot);
             }
@@ -191,42 +190,33 @@ impl Connection {
     }
 
     /// Notes that somebody waits for all WRs so far. Tells whether that takes a flush.
-    #[inline]
+    #[inline(always)]
     pub fn want_all(&mut self) -> bool {
         let mut needs_flush = false;
         for Lane { window, .. } in &mut self.lanes {
-            window.want(window.posted());
-            needs_flush |= window.needs_flush();
+            needs_flush |= window.want_latest() && window.needs_flush();
         }
         needs_flush
     }
 
     /// Posts a flush on each lane that needs one. Tells whether there were credits for all.
-    #[inline]
+    #[inline(always)]
     pub fn post_flushes(&mut self, rails: &mut Rails) -> Result<bool> {
         for lane in &mut self.lanes {
-            let has_credit = rails[lane.rail].has_credit_for_flush();
-            let (needs_flush, mailbox) = (lane.window.needs_flush(), lane.remote_mailbox);
-            let must_ring = lane.window.take_doorbell();
-            if !needs_flush && !must_ring {
+            if !lane.window.needs_flush() {
+                lane.ring(rails);
                 continue;
             }
-            let mut sender = lane.sender(rails).ok_or(PostError::Failed)?;
-            if !needs_flush || !has_credit {
-                if must_ring {
-                    sender.ring();
-                }
-                if needs_flush {
-                    self.ring(rails);
-                    return Ok(false);
-                }
-            } else if sender.lane().window.ack_implies_placed() {
-                // Any CQE will do, and an empty write costs the peer less than a read.
-                let wr = Wr { awaited: true, internal: true, ..Wr::default() };
-                sender.post(wr, sender.plan(wr), Request::write((), mailbox))?;
-            } else {
-                sender.post_flush_read(false)?;
+            if !rails[lane.rail].has_credit_for_flush() {
+                self.ring(rails);
+                return Ok(false);
             }
+            // Its doorbell rings for any deferred WRs too.
+            let Some(mut sender) = lane.sender(rails) else { return Err(PostError::Failed.into()) };
+            match sender.lane().window.ack_implies_placed() {
+                true => sender.post_empty_write(),
+                false => sender.post_flush_read(false),
+            }?;
         }
         Ok(true)
     }
@@ -270,12 +260,6 @@ impl Connection {
         self.lanes.iter().all(|lane| lane.window.is_settled())
     }
 
-    /// Whether the engine's own WRs are placed too.
-    #[inline(always)]
-    pub fn is_idle(&self) -> bool {
-        self.lanes.iter().all(|lane| lane.window.is_idle())
-    }
-
     /// Takes a completion that `rail` has routed to `lane`. Those of a stopped connection still hand
     /// back their buffers.
     #[inline(always)]
@@ -287,8 +271,7 @@ impl Connection {
         results: &mut impl Results,
     ) -> Completed {
         let Completion { id, queue_pair, operation, status, buffer, .. } = completion;
-        let id = WrId::unpack(id);
-        let lane = self.lanes.get_mut(usize::from(lane.0)).filter(|lane| lane.qp == queue_pair);
+        let (id, holds_buffer) = (WrId::unpack(id), buffer.is_some());
         if let Some(buffer) = buffer {
             if id.bounced {
                 self.bounced -= buffer.capacity();
@@ -296,33 +279,49 @@ impl Connection {
             if let Some(slot) = id.slot {
                 results.set_buffer(slot, buffer);
             }
-        } else if let (Some(slot), Some(lane), Some(mailbox)) = (id.slot, &lane, &self.mailbox) {
-            results.set_word(slot, mailbox.load(lane.mailbox.fetched_word(id.number)));
         }
-        let Some(lane) = lane else { return Completed::Nothing };
+        let is_only_lane = self.lanes.len() == 1;
+        let lane = match self.lanes.get_mut(usize::from(lane.0)) {
+            Some(lane) if lane.qp == queue_pair => lane,
+            _ => return Completed::Nothing,
+        };
         if !status.is_success() {
             return Completed::Failed;
         }
-        let fetched = match operation {
-            Operation::Read | Operation::FetchAdd | Operation::CompareSwap => true,
-            Operation::Receive | Operation::ReceiveWrite => {
-                return Completed::Wake { grant_due: self.wakes.on_receive() };
-            }
-            _ => false,
-        };
+        let fetched =
+            matches!(operation, Operation::Read | Operation::FetchAdd | Operation::CompareSwap);
+        if !fetched && matches!(operation, Operation::Receive | Operation::ReceiveWrite) {
+            return Completed::Wake { grant_due: self.wakes.on_receive() };
+        }
         rail.credits += lane.window.on_completion(id.number, fetched) as i32;
-        if fetched || lane.window.ack_implies_placed() {
-            Completed::Placed
-        } else {
-            Completed::Nothing
+        if !fetched && !lane.window.ack_implies_placed() {
+            return Completed::Nothing;
+        }
+        if let (Some(slot), false) = (id.slot, holds_buffer) {
+            // SAFETY: a connection that has lanes has its mailbox.
+            results
+                .set_word(slot, unsafe { lane.mailbox.load(lane.mailbox.fetched_word(id.number)) });
+        }
+        lane.waiters.take_until(
+            lane.window.placed(),
+            #[inline(always)]
+            |slot| results.on_placed(slot),
+        );
+        if !lane.window.is_idle() {
+            return Completed::Placed { is_idle: false };
+        }
+        lane.window.on_idle();
+        Completed::Placed {
+            is_idle: is_only_lane || self.lanes.iter().all(|lane| lane.window.is_idle()),
         }
     }
 
     /// Whether the peer has granted a credit for a wake that has not been sent.
     #[inline(always)]
     pub fn may_wake(&self) -> bool {
-        let granted = self.mailbox.as_ref().map_or(0, |it| it.load(mailbox::CREDITS_IN));
-        self.wakes.may_send(granted)
+        // SAFETY: a connection that has lanes has its mailbox.
+        let granted = |lane: &Lane| unsafe { lane.mailbox.load(mailbox::CREDITS_IN) };
+        self.primary().is_some_and(|lane| self.wakes.may_send(granted(lane)))
     }
 
     /// Posts a wake behind all that the primary lane has. The lane must have room.
@@ -352,7 +351,8 @@ impl Connection {
             rails[home.rail].cq.qp(home.qp)?.post_receive(0, ())?;
             self.wakes.on_receive_posted();
         }
-        // An earlier WR may yet read this total, which is as true as the one that it was meant for.
+        // An earlier WR may still read this word. It would then send the new total early, which
+        // does no harm, since the receives are posted.
         mailbox.store(mailbox::CREDITS_OUT, self.wakes.granted().to_le())?;
         // SAFETY: the connection keeps the mailbox until its queue pairs are destroyed, and for
         // ever if that fails.

@@ -119,7 +119,7 @@ impl Connection {
             let time_left = deadline.saturating_duration_since(clock::now());
             lane.path = Some(cq.qp(lane.qp)?.connect_within(&offer.endpoint, time_left)?);
             (lane.remote_device, lane.remote_mailbox) = (offer.device, offer.mailbox);
-            lane.longest_routine = unstriped.min(self.max_request);
+            lane.longest_routine = unstriped.min(self.max_request) as u32;
             lane.window.open(offer.places_before_ack, cq.device().capabilities().strong_order);
         }
         Ok(())
@@ -173,6 +173,6 @@ impl Stopped {
     pub fn finish(self, rails: &mut Rails) -> impl Iterator<Item = SlotId> + use<> {
         // A later completion must not reach a slot that has another use by then.
         self.0.iter().for_each(|lane| rails[lane.rail].set_route(lane.qp, None));
-        self.0.into_iter().flat_map(|lane| lane.waiters).map(|(_, slot)| slot)
+        self.0.into_iter().flat_map(|lane| lane.waiters.into_slots())
     }
 }

@@ -20,6 +20,10 @@ pub(super) const BYTES_PER_CQE: usize = 1 << 20;
 /// A queue full of writes this short stays far below [`BYTES_PER_CQE`], so they skip that check.
 const SHORT: usize = 64;
 
+/// The most WRs that an operation needs to be routine after its first. One that is refused for lack
+/// of them takes the CQE that is nearly due, so that the next operation is routine again.
+const MAX_FOLLOWERS: u64 = 3;
+
 /// What the transport must know about a WR, besides the verbs request itself.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Wr {
@@ -70,9 +74,9 @@ pub(crate) struct Flags {
 }
 
 impl Flags {
-    /// For a WR that the window has found to be routine.
+    /// For a WR that [is routine](SendWindow::is_routine). They are constants once this is inlined.
     #[inline(always)]
-    pub(super) fn routine(wr: Wr) -> Self {
+    pub fn routine(wr: Wr) -> Self {
         let signaled = wr.fetches || wr.holds_buffer;
         Self { signaled, deferred: wr.deferred, guard: Guard::None, is_routine: true }
     }
@@ -159,15 +163,13 @@ impl SendWindow {
         self.update_routine();
     }
 
-    /// The flags for `wr` if it is routine, and so are the `followers` short WRs after it.
-    ///
-    /// `wr` must move at most [`BYTES_PER_CQE`]. The flags are constants once this is inlined.
+    /// Whether `wr` is routine, and so are the `followers` short WRs after it. `wr` must move at most
+    /// [`BYTES_PER_CQE`].
     #[inline(always)]
-    pub fn routine(&self, wr: Wr, followers: u64) -> Option<Flags> {
-        let flags = Flags::routine(wr);
-        let wants_cqe = || self.needs_own_cqe(wr) || wr.bytes > SHORT && self.is_cqe_due(wr.bytes);
-        let fits = self.posted + followers < self.routine_until;
-        (fits && (flags.signaled || !wants_cqe())).then_some(flags)
+    pub fn is_routine(&self, wr: Wr, followers: u64) -> bool {
+        let lacks_cqe = || self.needs_own_cqe(wr) || self.is_cqe_due(wr.bytes) && wr.bytes > SHORT;
+        self.posted + followers < self.routine_until
+            && (Flags::routine(wr).signaled || !lacks_cqe())
     }
 
     /// Whether somebody waits for `wr`, and a CQE of its own would spare them a flush.
@@ -182,7 +184,7 @@ impl SendWindow {
         let signaled = wr.fetches
             || wr.holds_buffer
             || self.needs_own_cqe(wr)
-            || self.posted >= self.last_unsignaled()
+            || self.posted + MAX_FOLLOWERS.min(u64::from(self.depth / 8)) >= self.last_unsignaled()
             || self.is_cqe_due(wr.bytes);
         let deferred = wr.deferred || self.is_held();
         Flags { signaled, deferred, guard: self.guard(wr), is_routine: false }
@@ -202,13 +204,14 @@ impl SendWindow {
         } else if flags.signaled {
             self.signaled = number;
         }
-        if flags.deferred {
-            self.unrung = true;
+        // Only an internal WR rings in the middle of a batch, so a caller's routine WR that is not
+        // deferred has no flag to clear.
+        if flags.deferred || wr.internal || !flags.is_routine {
+            self.unrung = flags.deferred;
         }
         if flags.is_routine {
             return;
         }
-        self.unrung = flags.deferred;
         // A send queue starts its WRs in order, so a guard on this one serves for all later ones.
         self.fence_next = false;
         if wr.is_callers_write() {
@@ -233,6 +236,21 @@ impl SendWindow {
             self.placed = self.acked;
         }
         retired
+    }
+
+    /// Starts afresh once every WR is placed, so that the next half of a queue is routine.
+    #[inline(always)]
+    pub fn on_idle(&mut self) {
+        debug_assert!(self.is_idle());
+        self.fence_next = false;
+        self.cqe_due_at = self.bytes + BYTES_PER_CQE as u64;
+        self.routine_until = self.posted + u64::from(self.depth / 2) - 1;
+    }
+
+    /// Notes that the latest WR rang the doorbell for those that were deferred before it.
+    #[inline(always)]
+    pub fn on_rung(&mut self) {
+        self.unrung = false;
     }
 
     /// What `wr` needs in order to keep its place, if it is the next. A read or an atomic never
@@ -297,6 +315,13 @@ impl SendWindow {
     #[inline(always)]
     pub fn want(&mut self, number: u64) {
         self.wanted = self.wanted.max(number);
+    }
+
+    /// As [`want`](Self::want), for the latest WR. Tells whether that is not its own flush.
+    #[inline(always)]
+    pub fn want_latest(&mut self) -> bool {
+        self.wanted = self.posted;
+        self.fetched != self.posted
     }
 
     /// Whether a WR is wanted, and no CQE that is on its way will show it to be placed.

@@ -56,10 +56,10 @@ impl Model {
 
     /// Posts as a caller does: routinely if it can, and otherwise if there is room.
     fn offer(&mut self, wr: Wr) {
-        if let Some(flags) = self.window.routine(wr, 0).filter(|_| wr.bytes <= BYTES_PER_CQE) {
+        if self.window.is_routine(wr, 0) && wr.bytes <= BYTES_PER_CQE {
             assert!(self.window.has_room());
             assert_eq!(self.window.guard(wr), Guard::None);
-            return self.post(wr, flags);
+            return self.post(wr, Flags::routine(wr));
         }
         if self.window.has_room() && self.window.guard(wr) == Guard::FlushFirst {
             self.post(FLUSH, self.window.plan(FLUSH));
@@ -81,6 +81,9 @@ impl Model {
         assert_eq!(self.window.on_completion(self.acked as u32, fetched) as usize, ahead + 1);
         if fetched || self.places_in_order {
             self.placed = self.acked;
+        }
+        if self.placed == self.wrs.len() {
+            self.window.on_idle();
         }
         true
     }
@@ -170,21 +173,20 @@ fn opened(depth: u32) -> SendWindow {
 fn all_but_one_write_in_half_a_queue_is_routine() {
     let (mut window, wr, mut others) = (opened(128), Wr { bytes: 8, ..Wr::default() }, Vec::new());
     for number in 1..=127 {
-        let flags = window.routine(wr, 0).unwrap_or_else(|| {
-            others.push((number, window.plan(wr).signaled));
-            window.plan(wr)
-        });
+        let is_routine = window.is_routine(wr, 0);
+        let flags = if is_routine { Flags::routine(wr) } else { window.plan(wr) };
+        others.extend((!is_routine).then_some((number, flags.signaled)));
         window.on_post(wr, flags);
     }
     assert_eq!(others, [(64, true)]);
-    assert!(!window.has_room() && window.routine(wr, 0).is_none());
+    assert!(!window.has_room() && !window.is_routine(wr, 0));
 }
 
 #[test]
 fn a_held_doorbell_is_not_rung_and_its_wrs_are_not_waited_for() {
     let (mut window, atomic) = (opened(8), Wr { fetches: true, bytes: 8, ..Wr::default() });
     window.hold_doorbell();
-    assert_eq!(window.routine(atomic, 0), None);
+    assert!(!window.is_routine(atomic, 0));
     let flags = window.plan(atomic);
     window.on_post(atomic, flags);
     assert!(flags.deferred && !window.take_doorbell());

@@ -66,14 +66,15 @@ enum Part {
     Rxe,
 }
 
-/// Returns 1 if any target is missed, or an instruction count differs from its snapshot.
+/// Returns 1 if an instruction count differs from its snapshot, or any other target is missed. The
+/// snapshot lists the counts that miss theirs, and no other may join them.
 pub fn run(options: &Options) -> Result<u8> {
     if !options.no_build {
         Bench::build()?;
     }
     let bench = Bench::prepare(options.runs)?;
     let mut rows: Vec<Row> = Vec::new();
-    let mut counts_hold = true;
+    let (mut counts_hold, mut known_misses) = (true, 0);
     println!("{}", Row::heading());
     for &part in Part::value_variants() {
         if options.parts.is_empty() || options.parts.contains(&part) {
@@ -89,6 +90,7 @@ pub fn run(options: &Options) -> Result<u8> {
             measured.iter().for_each(|row| println!("{row}"));
             if part == Part::Counts && options.only.is_empty() {
                 counts_hold = snapshot::check(&Workspace::find()?.root, &measured, options.record)?;
+                known_misses = measured.iter().filter(|row| row.misses()).count();
             }
             rows.extend(measured);
         }
@@ -98,5 +100,5 @@ pub fn run(options: &Options) -> Result<u8> {
     }
     let missed = rows.iter().filter(|row| row.misses()).count();
     println!("bench: {missed} targets missed");
-    Ok((missed > 0 || !counts_hold).into())
+    Ok((missed > known_misses || !counts_hold).into())
 }

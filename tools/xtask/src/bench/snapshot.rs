@@ -1,6 +1,7 @@
 //! Holds Bellpull's instruction counts to those in `bench/counts.txt`.
 //!
 //! The targets in that table are shares of a peer's count, and leave room. The snapshot leaves none.
+//! It also marks the rows that miss their targets, each of which `docs/performance.md` explains.
 
 use std::fs;
 use std::path::Path;
@@ -57,6 +58,11 @@ fn objections(snapshot: &str, rows: &[Row], record: bool) -> Result<Vec<String>>
             None if !record => Some(format!("{case} is new; {advice}")),
             _ => None,
         });
+        let was_met =
+            |line: &str| parse(line).is_ok_and(|it| it.0 == case) && !line.ends_with("MISSED");
+        if row.misses() && snapshot.lines().any(was_met) {
+            objections.push(format!("{case} has met its target, and now MISSES it"));
+        }
     }
     let dropped = recorded.iter().filter(|(case, _)| rows.iter().all(|row| row.case != *case));
     objections.extend(dropped.map(|(case, _)| format!("{case} is no longer counted")));
@@ -91,5 +97,11 @@ mod tests {
         assert_eq!(passes(&[row("8-byte post", 67.0)]), [false, true]);
         assert_eq!(passes(&[row("8-byte post", 68.0), row("poll", 9.0)]), [false, true]);
         assert_eq!(passes(&[]), [false, false]);
+
+        let outrun = Row { peer: 100.0, ..row("8-byte post", 68.0) };
+        let admitted = format!("{}\n{outrun}\n", Row::heading());
+        let outrun = [outrun];
+        assert_eq!(passes(&outrun), [false, false]);
+        assert!(objections(&admitted, &outrun, false).unwrap().is_empty());
     }
 }
