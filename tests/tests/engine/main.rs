@@ -22,6 +22,7 @@ mod revocation;
 mod rig;
 mod rights;
 mod signals;
+mod steady_state;
 mod striping;
 mod transfers;
 
@@ -83,6 +84,9 @@ const ONE_PATH: Cases = cases![
     locks::a_no_op_undoes_no_put,
     locks::killed_holder,
     locks::stopped_holder,
+    steady_state::transfers,
+    steady_state::atomics,
+    steady_state::over_a_long_run,
     footprint::no_allocation,
     footprint::unwanted_results_take_no_memory,
     event_loops::descriptor,
