@@ -11,7 +11,7 @@ use super::op::Issue;
 use super::{Op, OpKind, Peer, path};
 use crate::engine::require_atomics;
 use crate::import::Import;
-use crate::transport::{Flags, Sender, SlotId, Wr};
+use crate::transport::{Sender, SlotId, Wr};
 use crate::verbs::{Access, Buffer, Remote, Request, Sink};
 use crate::worker::{Ended, LinkMut, Posting};
 use crate::{Path, Reduce, RemoteKey, Result, Scalar, View};
@@ -110,10 +110,8 @@ impl Native {
         wr: Wr,
     ) -> bool {
         let wr = Wr { bytes: 8, fetches: true, ..wr };
-        let is_posted = sender.is_routine(wr, 0)
-            && sender
-                .fetch_word(wr, Flags::routine(wr), 8, |sink| self.request(sink, word))
-                .is_ok();
+        let is_posted = sender.takes(wr, 0)
+            && sender.fetch_word(wr, 8, |sink| self.request(sink, word)).is_ok();
         if is_posted {
             *latest = sender.lane().window().posted();
         }
@@ -193,6 +191,8 @@ impl<T: Scalar> OpKind for Atomic<'_, T> {
 }
 
 impl<T: Scalar> Issue for Atomic<'_, T> {
+    const FETCHES: bool = true;
+
     #[inline(always)]
     fn through_mapping(&mut self, link: &mut LinkMut<'_>) -> Option<Result<u64>> {
         let Self { key, offset, change } = *self;

@@ -11,7 +11,7 @@ use super::overlap::{self, Direction};
 use super::path::{self, Route};
 use super::{Destination, Layout, Op, OpKind, Peer};
 use crate::import::Import;
-use crate::transport::{Flags, LaneIx, Sender, SlotId, Wr};
+use crate::transport::{LaneIx, Sender, SlotId, Wr};
 use crate::verbs::{Access, Buffer, Request};
 use crate::worker::{Ended, Handle, LinkMut, Posting};
 use crate::{RemoteKey, Result, Scalar, Span, View};
@@ -76,6 +76,8 @@ impl<D: Destination> OpKind for Get<'_, D> {
 }
 
 impl<D: Destination> Issue for Get<'_, D> {
+    const FETCHES: bool = true;
+
     #[inline(always)]
     fn through_mapping(&mut self, link: &mut LinkMut<'_>) -> Option<Result<u64>> {
         let Side::Bytes(bytes) = self.into.side_mut() else { return None };
@@ -90,7 +92,7 @@ impl<D: Destination> Issue for Get<'_, D> {
         };
         let Self { key, offset, into } = self;
         if let Side::Span(span) = into.side()
-            && read_routine(&mut sender, key, offset, span, wr.deferred)
+            && read_routine(&mut sender, key, offset, span, wr)
         {
             return Ok(None);
         }
@@ -99,11 +101,11 @@ impl<D: Destination> Issue for Get<'_, D> {
             #[inline(always)]
             |buffer| {
                 let wr = Wr { bytes: buffer.len(), fetches: true, holds_buffer: true, ..wr };
-                if !sender.takes_whole(wr.bytes) || !sender.is_routine(wr, 0) {
+                if !sender.takes_whole(wr.bytes) || !sender.takes(wr, 0) {
                     return Some(buffer);
                 }
                 let request = Request::read(buffer, key.first.at(offset as u64));
-                sender.post(wr, Flags::routine(wr), request).err()?.buffer
+                sender.post(wr, request).err()?.buffer
             },
         );
         lent.map(|()| None).map_err(|into| Self { key, offset, into })
@@ -135,6 +137,8 @@ impl<T: Scalar> OpKind for Value<'_, T> {
 }
 
 impl<T: Scalar> Issue for Value<'_, T> {
+    const FETCHES: bool = true;
+
     #[inline(always)]
     fn through_mapping(&mut self, link: &mut LinkMut<'_>) -> Option<Result<u64>> {
         let mut value = T::default();
@@ -151,10 +155,8 @@ impl<T: Scalar> Issue for Value<'_, T> {
             self.key.first.at(self.offset as u64),
         );
         if let Some(mut sender) = sender(link, self.key, self.offset, wr.bytes)
-            && sender.is_routine(wr, 0)
-            && sender
-                .fetch_word(wr, Flags::routine(wr), wr.bytes, |sink| Request::read(sink, from))
-                .is_ok()
+            && sender.takes(wr, 0)
+            && sender.fetch_word(wr, wr.bytes, |sink| Request::read(sink, from)).is_ok()
         {
             return Ok(None);
         }
@@ -275,17 +277,17 @@ fn read_routine(
     key: &Import,
     offset: usize,
     span: Span<'_>,
-    deferred: bool,
+    wr: Wr,
 ) -> bool {
-    let wr = Wr { bytes: span.len, fetches: true, deferred, ..Wr::default() };
-    if !sender.is_routine(wr, 0)
+    let wr = Wr { bytes: span.len, fetches: true, slot: None, ..wr };
+    if !sender.takes(wr, 0)
         || !sender.takes_whole(span.len)
         || overlap::is_possible(key, offset, span)
     {
         return false;
     }
     let Ok(sink) = span.sink(sender.lane().rail()) else { return false };
-    sender.post(wr, Flags::routine(wr), Request::read(sink, key.first.at(offset as u64))).is_ok()
+    sender.post(wr, Request::read(sink, key.first.at(offset as u64))).is_ok()
 }
 
 fn get(op: &mut Posting<'_>, key: &Import, offset: usize, side: Side<'_, &mut [u8]>) -> Result<()> {
@@ -352,12 +354,12 @@ pub(super) fn read_each<'d>(
     mut pieces: impl Iterator<Item = (usize, Side<'d, &'d mut [u8]>)>,
     route: Route,
 ) -> Result<()> {
-    let (mut window, deferred) = (None::<Window<'d>>, op.is_batched());
+    let (mut window, wr) = (None::<Window<'d>>, op.wr());
     let mut read_all = || loop {
         let is_admitted = op.link.admits_rdma(key, route == Route::Best && key.is_mapped);
         let Some((offset, side)) =
             op.post_while_routine(is_admitted, &mut pieces, #[inline(always)] |sender, (offset, side)| {
-                matches!(*side, Side::Span(span) if read_routine(sender, key, *offset, span, deferred))
+                matches!(*side, Side::Span(span) if read_routine(sender, key, *offset, span, wr))
             })
         else {
             return window.as_mut().map_or(Ok(()), |window| window.land_all(op));

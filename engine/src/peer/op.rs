@@ -1,12 +1,13 @@
 //! An operation, and the ways to run one.
 //!
-//! Each way tries the same three things in turn: a copy through a mapping, routine WRs on the
-//! primary lane, and the general case. The first two are inlined into the caller, and take a few
-//! comparisons to rule out. The third checks everything, explains a refusal, and may wait.
+//! Each way tries the same things in turn: a copy through a mapping, routine WRs on the primary lane,
+//! one WR there with other flags, and the general case. The first two are inlined into the caller,
+//! and take a few comparisons to rule out. The last checks everything, explains a refusal, and may
+//! split a transfer or wait. All WRs go through the same `Sender::post`.
 
 use std::fmt;
 use std::sync::atomic::{Ordering, fence};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use super::Peer;
 use crate::transport::{SlotId, Wr};
@@ -45,7 +46,9 @@ pub trait Issue: Sized {
     /// Whether [`through_mapping`](Self::through_mapping) ends with plain stores, which a CPU may
     /// hold back.
     const STORES: bool = false;
-    /// Whether [`post_routine`](Self::post_routine) ends with a signal.
+    /// Whether [`post_routine`](Self::post_routine) ends with a read or an atomic, which needs no flush.
+    const FETCHES: bool = false;
+    /// Whether it ends with a signal.
     const SIGNALS: bool = false;
 
     /// Does it through a mapping, if the gates of the key and the link allow that.
@@ -97,7 +100,10 @@ impl<'a, K: OpKind> Op<'a, K> {
             return Self::accepted(Ended { result, buffer: kind.into_buffer() });
         }
         if let Err(kind) = post_routine(&mut peer, kind, Waiter::None) {
-            out_of_line(peer, move |peer| Self::accepted(issue(peer, kind, timeout, None)))?;
+            out_of_line(peer, move |mut peer| match post_planned(&mut peer, kind, Waiter::None) {
+                Ok(_) => Ok(()),
+                Err(kind) => Self::accepted(issue(peer, kind, timeout, None)),
+            })?;
         }
         Ok(())
     }
@@ -125,8 +131,11 @@ impl<'a, K: OpKind> Op<'a, K> {
             return Self::accepted(Ended { result, buffer: kind.into_buffer() });
         }
         if let Err(kind) = post_routine(&mut peer, kind, Waiter::Counter(counter)) {
-            out_of_line(peer, move |peer| {
-                Self::accepted(issue_and_count(peer, kind, timeout, counter))
+            out_of_line(peer, move |mut peer| {
+                match post_planned(&mut peer, kind, Waiter::Counter(counter)) {
+                    Ok(_) => Ok(()),
+                    Err(kind) => Self::accepted(issue_and_count(peer, kind, timeout, counter)),
+                }
             })?;
         }
         Ok(())
@@ -145,8 +154,8 @@ impl<'a, K: OpKind> Op<'a, K> {
             Ok(None) => Ok(Request::new(handle)),
             Ok(buffer) => Self::started(&mut peer, handle, Ended { result: Ok(0), buffer }),
             Err(kind) => out_of_line(peer, move |mut peer| {
-                peer.link.slots()[handle.slot()].drop_first_part();
-                let ended = issue(peer.reborrow(), kind, timeout, Some(handle.slot()));
+                let deadline = peer.link.deadline(timeout);
+                let ended = issue_to(&mut peer, kind, deadline, handle.slot());
                 Self::started(&mut peer, handle, ended)
             }),
         }
@@ -204,15 +213,36 @@ fn post_routine<K: Issue>(
     kind: K,
     waiter: Waiter,
 ) -> Result<Option<Buffer>, K> {
-    let (awaited, slot) = match waiter {
-        Waiter::None => (false, None),
-        Waiter::Counter(_) => (true, None),
-        Waiter::Request(slot) => (true, Some(slot)),
+    post_at_once(peer, kind, waiter, false)
+}
+
+/// As [`post_routine`], for a WR that only needs other flags: because a CQE is due, say, or because it
+/// follows a fence.
+#[inline(always)]
+fn post_planned<K: Issue>(
+    peer: &mut Peer<'_>,
+    kind: K,
+    waiter: Waiter,
+) -> Result<Option<Buffer>, K> {
+    if K::SIGNALS { Err(kind) } else { post_at_once(peer, kind, waiter, true) }
+}
+
+#[inline(always)]
+fn post_at_once<K: Issue>(
+    peer: &mut Peer<'_>,
+    kind: K,
+    waiter: Waiter,
+    is_planned: bool,
+) -> Result<Option<Buffer>, K> {
+    let wr = Wr { is_planned, deferred: peer.batched, ..Wr::default() };
+    let wr = match waiter {
+        Waiter::None => wr,
+        Waiter::Counter(slot) => Wr { awaited: true, waiter: Some(slot), ..wr },
+        Waiter::Request(slot) => Wr { awaited: true, waiter: Some(slot), slot: Some(slot), ..wr },
     };
-    let wr = Wr { awaited, slot, deferred: peer.batched, ..Wr::default() };
     let copied = kind.post_routine(&mut peer.link, wr)?;
-    if let Waiter::Counter(slot) | Waiter::Request(slot) = waiter {
-        peer.link.track_latest(slot);
+    if wr.awaited && !K::FETCHES {
+        peer.link.queue_flush();
     }
     if let Waiter::Counter(counter) = waiter {
         peer.link.slots()[counter].add_parts(1);
@@ -249,10 +279,15 @@ fn issue(
     Posting::run(peer.link, peer.batched, deadline, slot, |op| kind.issue(op))
 }
 
-fn post_and_wait(mut peer: Peer<'_>, kind: impl Issue, timeout: Option<Duration>) -> Ended {
-    let (deadline, handle) = (peer.link.deadline(timeout), peer.link.slots().open_with_part());
-    let slot = handle.slot();
-    let ended = match post_routine(&mut peer, kind, Waiter::Request(slot)) {
+/// Posts any operation, for a request whose `slot` has one part.
+#[inline(always)]
+fn issue_to(
+    peer: &mut Peer<'_>,
+    kind: impl Issue,
+    deadline: Option<Instant>,
+    slot: SlotId,
+) -> Ended {
+    match post_planned(peer, kind, Waiter::Request(slot)) {
         Ok(buffer) => Ended { result: Ok(0), buffer },
         Err(kind) => {
             peer.link.slots()[slot].drop_first_part();
@@ -260,6 +295,14 @@ fn post_and_wait(mut peer: Peer<'_>, kind: impl Issue, timeout: Option<Duration>
                 kind.issue(op)
             })
         }
+    }
+}
+
+fn post_and_wait(mut peer: Peer<'_>, kind: impl Issue, timeout: Option<Duration>) -> Ended {
+    let (deadline, handle) = (peer.link.deadline(timeout), peer.link.slots().open_with_part());
+    let ended = match post_routine(&mut peer, kind, Waiter::Request(handle.slot())) {
+        Ok(buffer) => Ended { result: Ok(0), buffer },
+        Err(kind) => issue_to(&mut peer, kind, deadline, handle.slot()),
     };
     match keep(&mut peer.link, handle, ended) {
         Ok(handle) => peer.link.finish(handle, deadline),

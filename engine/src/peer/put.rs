@@ -9,7 +9,7 @@ use super::overlap::{self, Direction};
 use super::path::{self, Route};
 use super::{Data, Layout, Op, OpKind, Peer};
 use crate::import::Import;
-use crate::transport::{Flags, LaneIx, RailIx, Sender, Wr};
+use crate::transport::{LaneIx, RailIx, Sender, Wr};
 use crate::verbs::{Access, Buffer, Remote, Request};
 use crate::worker::{Ended, LinkMut, Posting};
 use crate::{RemoteKey, Result, View};
@@ -139,11 +139,11 @@ impl<D: Data> Put<'_, D> {
             |buffer| {
                 let wr = Wr { bytes: buffer.len(), holds_buffer: true, ..wr };
                 let is_whole = sender.takes_whole(wr.bytes) && wr.bytes > sender.max_inline();
-                if !is_whole || !sender.is_routine(wr, followers) {
+                if !is_whole || !sender.takes(wr, followers) {
                     return Some(buffer);
                 }
                 let request = Request::write(buffer, key.first.at(offset as u64));
-                sender.post(wr, Flags::routine(wr), request).err()?.buffer
+                sender.post(wr, request).err()?.buffer
             },
         );
         lent.map(|()| None).map_err(|data| Self { key, offset, data })
@@ -172,22 +172,21 @@ fn write_routine(
     followers: u8,
 ) -> bool {
     let (wr, to) = (Wr { bytes: side.len(), ..wr }, key.first.at(offset as u64));
-    if !sender.is_routine(wr, followers) {
+    if !sender.takes(wr, followers) {
         return false;
     }
-    let flags = Flags::routine(wr);
     match side {
         // The queue pair refuses a slice that is too long to go inline.
         Side::Bytes(bytes) => {
             ((1..=SHORT).contains(&bytes.len()) || sender.takes_whole(bytes.len()))
-                && sender.post(wr, flags, Request::write(bytes, to)).is_ok()
+                && sender.post(wr, Request::write(bytes, to)).is_ok()
         }
         Side::Span(span) => {
             if !sender.takes_whole(span.len) || overlap::is_possible(key, offset, span) {
                 return false;
             }
             let Ok(source) = span.source(sender.lane().rail()) else { return false };
-            sender.post(wr, flags, Request::write(source, to)).is_ok()
+            sender.post(wr, Request::write(source, to)).is_ok()
         }
     }
 }

@@ -226,7 +226,7 @@ impl<D: Data> Issue for PutWithSignal<'_, D> {
             return Err(self);
         }
         // The followers are the signal, and the flush read and the wake that it may need.
-        let data = Wr { awaited: false, ..wr };
+        let data = Wr { awaited: false, waiter: None, ..wr };
         let copied = self.put.post_on(&mut sender, data, 3).map_err(|put| Self { put, signal })?;
         let is_posted = match latest {
             Some(latest) => {

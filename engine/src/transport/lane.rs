@@ -2,8 +2,8 @@
 
 use super::mailbox::{self, MailboxKey};
 use super::waiters::Waiters;
-use super::window::SendWindow;
-use super::{Flags, Guard, RailIx, Rails, SlotId, Statistics, Wr};
+use super::window::{Flags, SendWindow};
+use super::{Guard, RailIx, Rails, SlotId, Statistics, Wr};
 use crate::verbs::{self, Payload, QpId, QueuePair, Refused, Remote, Request, Sink};
 
 /// The fields that a routine post touches come first.
@@ -54,14 +54,6 @@ impl Lane {
         {
             sender.qp.ring_deferred();
         }
-    }
-
-    /// Has `slot` wait until the latest WR is placed. Tells whether that may take a flush.
-    #[inline(always)]
-    pub fn await_latest(&mut self, slot: SlotId) -> bool {
-        let may_need_flush = self.window.want_latest();
-        self.waiters.push(self.window.posted(), slot);
-        may_need_flush
     }
 
     /// Has `slot` wait until WR `number` is placed. Tells whether that takes a flush.
@@ -116,8 +108,7 @@ impl Lane {
 
 /// A lane that is ready to post: with its queue pair, and the credits of its rail.
 ///
-/// A WR that [is routine](Self::is_routine) is posted with [`Flags::routine`], and any other with the
-/// flags that [`plan`](Self::plan) gives.
+/// Ask whether it [`takes`](Self::takes) a WR, and then [`post`](Self::post) it.
 pub(crate) struct Sender<'a> {
     qp: QueuePair<'a>,
     lane: &'a mut Lane,
@@ -125,10 +116,15 @@ pub(crate) struct Sender<'a> {
 }
 
 impl Sender<'_> {
-    /// Whether `wr`, and `followers` short WRs after it, need no wait and no special flags.
+    /// Whether `wr` can be posted with no wait, and then `followers` routine WRs.
     #[inline(always)]
-    pub fn is_routine(&self, wr: Wr, followers: u8) -> bool {
-        self.lane.window.is_routine(wr, followers.into()) && *self.credits > followers.into()
+    pub fn takes(&self, wr: Wr, followers: u8) -> bool {
+        let window = &self.lane.window;
+        let fits = match wr.is_planned {
+            true => followers == 0 && window.has_room() && window.guard(wr) != Guard::FlushFirst,
+            false => window.is_routine(wr, followers.into()),
+        };
+        fits && *self.credits > followers.into()
     }
 
     /// Whether `len` bytes make one WR, which may be routine.
@@ -143,15 +139,15 @@ impl Sender<'_> {
         self.qp.limits().inline as usize
     }
 
-    /// The flags for any `wr` that the connection has [room](super::Connection::room) for.
-    #[inline(always)]
-    pub fn plan(&self, wr: Wr) -> Flags {
-        self.lane.window.plan(wr)
-    }
-
     /// Writes the WQE and, unless it is deferred, rings the doorbell.
     #[inline(always)]
-    pub fn post<P: Payload>(
+    pub fn post<P: Payload>(&mut self, wr: Wr, request: Request<P>) -> Result<(), Refused> {
+        let flags = if wr.is_planned { self.lane.window.plan(wr) } else { Flags::routine(wr) };
+        self.post_with(wr, flags, request)
+    }
+
+    #[inline(always)]
+    fn post_with<P: Payload>(
         &mut self,
         wr: Wr,
         flags: Flags,
@@ -170,6 +166,12 @@ impl Sender<'_> {
         if flags.deferred { self.qp.post_deferred(request) } else { self.qp.post(request) }?;
         self.lane.window.on_post(wr, flags);
         *self.credits -= 1;
+        if let Some(waiter) = wr.waiter {
+            if !wr.fetches {
+                self.lane.window.want_latest();
+            }
+            self.lane.waiters.push(self.lane.window.posted(), waiter);
+        }
         Ok(())
     }
 
@@ -179,7 +181,6 @@ impl Sender<'_> {
     pub fn fetch_word(
         &mut self,
         wr: Wr,
-        flags: Flags,
         len: usize,
         request: impl FnOnce(Sink<'static>) -> Request<Sink<'static>>,
     ) -> Result<(), Refused> {
@@ -190,7 +191,7 @@ impl Sender<'_> {
         };
         // SAFETY: the lane's connection keeps the mailbox until the queue pair is destroyed, and
         // for ever if that fails.
-        self.post(wr, flags, request(unsafe { key.sink(offset, len) }))
+        self.post(wr, request(unsafe { key.sink(offset, len) }))
     }
 
     /// Posts a read of the peer's mailbox, which forces the lane's earlier writes into place.
@@ -199,9 +200,9 @@ impl Sender<'_> {
         let wr = Wr { fetches: true, internal: true, deferred, ..Wr::default() };
         let from = self.lane.remote_mailbox;
         if self.lane.window.is_routine(wr, 0) {
-            return self.fetch_word(wr, Flags::routine(wr), 8, |sink| Request::read(sink, from));
+            return self.fetch_word(wr, 8, |sink| Request::read(sink, from));
         }
-        self.fetch_word(wr, self.plan(wr), 8, |sink| Request::read(sink, from))
+        self.fetch_word(Wr { is_planned: true, ..wr }, 8, |sink| Request::read(sink, from))
     }
 
     /// Posts a routine write that may not be placed before the writes ahead of it. A flush read may go
@@ -212,9 +213,9 @@ impl Sender<'_> {
         if guard == Guard::FlushFirst {
             let flush = Wr { fetches: true, internal: true, deferred: true, ..Wr::default() };
             let from = self.lane.remote_mailbox;
-            self.fetch_word(flush, Flags::routine(flush), 8, |sink| Request::read(sink, from))?;
+            self.fetch_word(flush, 8, |sink| Request::read(sink, from))?;
         }
-        self.post(wr, Flags::routine(wr).guarded(guard), request)?;
+        self.post_with(wr, Flags::routine(wr).guarded(guard), request)?;
         if !wr.deferred {
             self.lane.window.on_rung();
         }
@@ -224,8 +225,7 @@ impl Sender<'_> {
     /// The flush for a peer whose ACK implies placement. It costs that peer less than a read.
     #[inline(never)]
     pub(super) fn post_empty_write(mut self) -> Result<(), Refused> {
-        let wr = Wr { awaited: true, internal: true, ..Wr::default() };
-        self.post(wr, self.plan(wr), Request::write((), self.lane.remote_mailbox))
+        self.post(Wr::internal_write(), Request::write((), self.lane.remote_mailbox))
     }
 
     /// Fails the queue pair, for a caller that cannot finish what it has begun to post.

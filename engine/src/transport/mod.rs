@@ -30,8 +30,8 @@ pub(crate) use mailbox::register_strict_or_relaxed;
 pub(crate) use rail::{Rail, Rails};
 pub use statistics::Statistics;
 pub(crate) use watchdog::{Verdict, Watchdog};
+pub(crate) use window::Guard;
 pub use window::Wr;
-pub(crate) use window::{Flags, Guard};
 
 use crate::wire::MAX_LANES;
 

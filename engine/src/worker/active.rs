@@ -8,8 +8,9 @@ use crate::transport::LinkIx;
 pub(super) struct Activity {
     is_active: bool,
     is_listed: bool,
-    /// It is in the list of those that need a flush.
+    /// It is in the chain of those that need a flush, and this link comes after it.
     awaits_flush: bool,
+    next_to_flush: Option<LinkIx>,
 }
 
 impl Activity {
@@ -27,17 +28,15 @@ pub(super) struct ActiveLinks {
     /// The active links, and some that have become idle since the list was last walked. A link that
     /// does one operation at a time thus need not enter and leave it for each.
     listed: Vec<LinkIx>,
-    /// The links with WRs that somebody waits for, and that no posted WR will flush. Their flushes
-    /// are posted at the next progress, by when one may cover a whole batch.
-    to_flush: Vec<LinkIx>,
+    /// The first in a chain of links whose WRs somebody waits for. Their flushes are posted at the next
+    /// progress, by when one may cover a whole batch.
+    to_flush: Option<LinkIx>,
 }
 
 impl ActiveLinks {
     /// Makes room for so many links, so that posting never allocates here.
     pub fn reserve(&mut self, links: usize) {
-        for list in [&mut self.listed, &mut self.to_flush] {
-            list.reserve(links.saturating_sub(list.len()));
-        }
+        self.listed.reserve(links.saturating_sub(self.listed.len()));
     }
 
     #[inline(always)]
@@ -95,7 +94,7 @@ impl ActiveLinks {
     pub fn queue_flush(&mut self, link: &mut Link) {
         if !link.activity.awaits_flush {
             link.activity.awaits_flush = true;
-            self.to_flush.push(link.ix());
+            link.activity.next_to_flush = self.to_flush.replace(link.ix());
         }
     }
 
@@ -114,25 +113,31 @@ impl ActiveLinks {
         }
     }
 
-    /// The links whose flushes are queued.
     #[inline(always)]
-    pub fn to_flush(&self) -> &[LinkIx] {
-        &self.to_flush
+    pub fn has_flushes_queued(&self) -> bool {
+        self.to_flush.is_some()
     }
 
-    /// Moves the last link of [`to_flush`](Self::to_flush) into the `place` of this one.
+    /// Empties the chain of queued flushes, and gives `visit` each link that was in it. A link for
+    /// which that returns `false` is queued again.
     #[inline(always)]
-    pub fn dequeue_flush(&mut self, link: &mut Link, place: usize) {
-        link.activity.awaits_flush = false;
-        self.to_flush.swap_remove(place);
+    pub fn drain_flushes(&mut self, links: &mut Links, mut visit: impl FnMut(&mut Link) -> bool) {
+        let mut next = self.to_flush.take();
+        while let Some(index) = next {
+            let link = &mut links[index];
+            (next, link.activity.awaits_flush) = (link.activity.next_to_flush, false);
+            if !visit(link) {
+                self.queue_flush(link);
+            }
+        }
     }
 
     /// Forgets a link that is about to be removed.
     pub fn forget(&mut self, links: &mut Links, index: LinkIx) {
         self.deactivate(&mut links[index]);
         self.prune(links);
-        if let Some(place) = self.to_flush.iter().position(|&other| other == index) {
-            self.dequeue_flush(&mut links[index], place);
+        if links[index].activity.awaits_flush {
+            self.drain_flushes(links, |link| link.ix() == index);
         }
     }
 }
@@ -174,7 +179,12 @@ mod tests {
                     lists.prune(&mut links);
                     prop_assert_eq!(sorted(lists.listed()), Vec::from_iter(active.iter().copied()));
                 }
-                prop_assert_eq!(sorted(lists.to_flush()), Vec::from_iter(to_flush.iter().copied()));
+                let mut queued = Vec::new();
+                lists.drain_flushes(&mut links, |link| {
+                    queued.push(link.ix());
+                    false
+                });
+                prop_assert_eq!(sorted(&queued), Vec::from_iter(to_flush.iter().copied()));
                 prop_assert_eq!(links[link].activity.is_active(), active.contains(&number));
             }
         }

@@ -111,14 +111,11 @@ impl<'a> LinkMut<'a> {
         active.activate(link);
     }
 
-    /// Has one part of `slot` wait for the latest WR of the primary lane.
+    /// Has the next progress flush the writes that somebody waits for.
     #[inline(always)]
-    pub(crate) fn track_latest(&mut self, slot: SlotId) {
+    pub(crate) fn queue_flush(&mut self) {
         let Parts { link, active, .. } = self.parts();
-        let Some(lane) = link.rdma.primary_mut() else { return };
-        if lane.await_latest(slot) {
-            active.queue_flush(link);
-        }
+        active.queue_flush(link);
     }
 
     /// Has `slot` wait for the caller's work on `lanes`.

@@ -14,7 +14,7 @@ use super::link_mut::Parts;
 use super::wait::deadline_after;
 use super::{Ended, Handle, LinkMut};
 use crate::import::Import;
-use crate::transport::{Flags, Guard, LaneIx, LaneSet, Room, Sender, SlotId, Wr};
+use crate::transport::{Guard, LaneIx, LaneSet, Room, Sender, SlotId, Wr};
 use crate::verbs::{Buffer, Payload, Refused, Request, Sink};
 use crate::{Error, ErrorKind, Result};
 
@@ -140,7 +140,7 @@ impl<'a> Posting<'a> {
         request: Request<P>,
     ) -> Result<()> {
         self.admit(lane, wr)?;
-        self.send(lane, wr, |sender, flags| sender.post(wr, flags, request)).map_err(|(it, _)| it)
+        self.send(lane, wr, |sender, wr| sender.post(wr, request)).map_err(|(it, _)| it)
     }
 
     /// Posts a WR that holds `buffer`, once there is room. A failure hands the buffer back.
@@ -157,7 +157,7 @@ impl<'a> Posting<'a> {
         if let Err(error) = self.admit(lane, wr) {
             return Err((error, Some(buffer)));
         }
-        self.send(lane, wr, |sender, flags| sender.post(wr, flags, request(buffer)))?;
+        self.send(lane, wr, |sender, wr| sender.post(wr, request(buffer)))?;
         if wr.bounced {
             self.link.rdma.on_bounce_posted(capacity);
         }
@@ -175,7 +175,7 @@ impl<'a> Posting<'a> {
     ) -> Result<()> {
         let wr = Wr { fetches: true, ..wr };
         self.admit(lane, wr)?;
-        let post = |sender: &mut Sender<'_>, flags| sender.fetch_word(wr, flags, len, request);
+        let post = |sender: &mut Sender<'_>, wr| sender.fetch_word(wr, len, request);
         self.send(lane, wr, post).map_err(|(error, _)| error)
     }
 
@@ -228,12 +228,12 @@ impl<'a> Posting<'a> {
         &mut self,
         lane: LaneIx,
         wr: Wr,
-        post: impl FnOnce(&mut Sender<'_>, Flags) -> Result<(), Refused>,
+        post: impl FnOnce(&mut Sender<'_>, Wr) -> Result<(), Refused>,
     ) -> Result<(), (Error, Option<Buffer>)> {
         let Parts { link, rails, active, .. } = self.link.parts();
         let mut sender = link.rdma.sender(rails, lane).map_err(|error| (error, None))?;
-        let flags = sender.plan(wr);
-        if let Err(Refused { error, buffer, .. }) = post(&mut sender, flags) {
+        if let Err(Refused { error, buffer, .. }) = post(&mut sender, Wr { is_planned: true, ..wr })
+        {
             return Err((Error::from(error).about(link.name()), buffer));
         }
         active.activate(link);

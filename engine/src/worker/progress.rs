@@ -90,7 +90,7 @@ impl Worker {
     /// Does what can be done without waiting, and tells whether there was anything.
     #[doc(alias = "ucp_worker_progress")]
     pub fn progress(&mut self) -> bool {
-        let has_flushed = !self.active.to_flush().is_empty() && self.post_flushes();
+        let has_flushed = self.active.has_flushes_queued() && self.post_flushes();
         let mut is_busy = self.poll(RailIx::FIRST);
         if self.rails.len() > 1 {
             is_busy |= self.poll_other_rails();
@@ -109,28 +109,42 @@ impl Worker {
     /// credit stay queued.
     #[inline(never)]
     fn post_flushes(&mut self) -> bool {
-        let queued = self.active.to_flush().len();
-        for place in (0..queued).rev() {
-            let index = self.active.to_flush()[place];
-            let link = &mut self.links[index];
-            let posted = link.rdma.post_flushes(&mut self.rails);
-            if !matches!(posted, Ok(false)) {
-                self.active.dequeue_flush(link, place);
-            }
-            if let Err(error) = posted {
-                self.fail(index, error);
-            }
+        let (mut has_posted, mut refused) = (false, None);
+        self.active.drain_flushes(
+            &mut self.links,
+            #[inline(always)]
+            |link| {
+                match link.rdma.post_flushes(&mut self.rails) {
+                    Ok(is_done) => {
+                        has_posted |= is_done;
+                        is_done
+                    }
+                    // Any other link that is refused stays queued, and fails at the next call.
+                    Err(error) => {
+                        refused = Some((link.ix(), error));
+                        false
+                    }
+                }
+            },
+        );
+        if let Some((link, error)) = refused {
+            self.fail(link, error);
         }
-        self.active.to_flush().len() < queued
+        has_posted
+    }
+
+    #[inline(always)]
+    fn poll_other_rails(&mut self) -> bool {
+        let mut is_busy = false;
+        for rail in (1..self.rails.len() as u8).map(RailIx) {
+            is_busy |= self.rails[rail].needs_poll() && self.poll_other(rail);
+        }
+        is_busy
     }
 
     #[inline(never)]
-    fn poll_other_rails(&mut self) -> bool {
-        let mut is_busy = false;
-        for rail in self.rails.indices().skip(1) {
-            is_busy |= self.rails[rail].needs_poll() && self.poll(rail);
-        }
-        is_busy
+    fn poll_other(&mut self, rail: RailIx) -> bool {
+        self.poll(rail)
     }
 
     /// Takes up to [`BUDGET`] completions from one rail, and tells whether there were any.

@@ -194,7 +194,8 @@ impl Connection {
     pub fn want_all(&mut self) -> bool {
         let mut needs_flush = false;
         for Lane { window, .. } in &mut self.lanes {
-            needs_flush |= window.want_latest() && window.needs_flush();
+            window.want_latest();
+            needs_flush |= window.needs_flush();
         }
         needs_flush
     }
@@ -329,8 +330,7 @@ impl Connection {
         self.wakes.on_send();
         let mut sender = self.sender(rails, LaneIx::PRIMARY)?;
         let wake = Request::write_with_immediate((), sender.lane().remote_mailbox, 0).fenced();
-        let wr = Wr { awaited: true, internal: true, ..Wr::default() };
-        Ok(sender.post(wr, sender.plan(wr), wake)?)
+        Ok(sender.post(Wr::internal_write(), wake)?)
     }
 
     /// Posts receives for the wakes that the peer lacks credits for, and writes it the new total.
@@ -360,8 +360,7 @@ impl Connection {
         let to = primary.remote_mailbox.at(mailbox::CREDITS_IN as u64);
         self.wakes.last_grant = window.posted() + 1;
         let mut sender = self.sender(rails, LaneIx::PRIMARY)?;
-        let wr = Wr { awaited: true, internal: true, ..Wr::default() };
-        sender.post(wr, sender.plan(wr), Request::write(total, to).fenced())?;
+        sender.post(Wr::internal_write(), Request::write(total, to).fenced())?;
         Ok(true)
     }
 

@@ -43,9 +43,18 @@ pub struct Wr {
     pub(crate) deferred: bool,
     /// Where its buffer goes, or else the word that it fetched.
     pub(crate) slot: Option<SlotId>,
+    /// The slot to tell once it is placed. An operation of several WRs adds its waiter at the end.
+    pub(crate) waiter: Option<SlotId>,
+    /// Its flags are worked out at run time, so it can be posted at once even if it is not routine.
+    pub(crate) is_planned: bool,
 }
 
 impl Wr {
+    /// A write of the engine's own. Where an ACK implies placement, its CQE flushes the lane.
+    pub(super) fn internal_write() -> Self {
+        Self { awaited: true, internal: true, is_planned: true, ..Self::default() }
+    }
+
     #[inline(always)]
     fn is_callers_write(self) -> bool {
         !self.fetches && !self.internal
@@ -317,11 +326,10 @@ impl SendWindow {
         self.wanted = self.wanted.max(number);
     }
 
-    /// As [`want`](Self::want), for the latest WR. Tells whether that is not its own flush.
+    /// As [`want`](Self::want), for the latest WR.
     #[inline(always)]
-    pub fn want_latest(&mut self) -> bool {
+    pub fn want_latest(&mut self) {
         self.wanted = self.posted;
-        self.fetched != self.posted
     }
 
     /// Whether a WR is wanted, and no CQE that is on its way will show it to be placed.

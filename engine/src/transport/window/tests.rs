@@ -14,6 +14,8 @@ const FLUSH: Wr = Wr {
     internal: true,
     deferred: false,
     slot: None,
+    waiter: None,
+    is_planned: true,
 };
 
 #[derive(Clone, Copy, Debug)]
