@@ -1,6 +1,6 @@
 //! Keeps what is rare out of the way of the inlined data path.
 
-/// QueueProgress the path that calls it as unlikely.
+/// Marks the path that calls it as unlikely.
 #[cold]
 #[inline(always)]
 pub(crate) fn cold() {}

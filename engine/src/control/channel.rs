@@ -23,7 +23,7 @@ pub(crate) struct Channel {
     stream: TcpStream,
     pub address: SocketAddr,
     /// Whether this side has operations in flight, for which a departing peer should wait.
-    pub busy: AtomicBool,
+    pub busy: Arc<AtomicBool>,
     plane: Arc<ControlPlane>,
     state: Mutex<State>,
     /// Set when the session opens.
@@ -86,7 +86,7 @@ impl Channel {
         let channel = Arc::new(Self {
             stream,
             address,
-            busy: AtomicBool::new(false),
+            busy: Arc::default(),
             plane: plane.clone(),
             state: Mutex::new(State { session, owner, peer: 0, is_blocked: false, is_shut: false }),
             subscriber: OnceLock::new(),

@@ -106,7 +106,7 @@ impl Peer<'_> {
     /// As [`flush`](Self::flush), without the wait. Its request does not wait for later operations.
     #[inline]
     pub fn start_flush(&mut self) -> Request<()> {
-        Request::new(self.link.start_flush())
+        Request::new(self.link.start_flush(self.batched))
     }
 
     /// Makes every operation so far take effect before any later one.

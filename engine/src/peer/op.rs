@@ -245,7 +245,7 @@ fn post_at_once<K: Issue>(
         peer.link.queue_flush();
     }
     if let Waiter::Counter(counter) = waiter {
-        peer.link.slots()[counter].add_parts(1);
+        peer.link.slots()[counter].count_later();
     }
     peer.link.count_operation();
     peer.link.on_posted();
@@ -290,7 +290,7 @@ fn issue_to(
     match post_planned(peer, kind, Waiter::Request(slot)) {
         Ok(buffer) => Ended { result: Ok(0), buffer },
         Err(kind) => {
-            peer.link.slots()[slot].drop_first_part();
+            peer.link.slots()[slot].set_parts(0);
             Posting::run(peer.link.reborrow(), peer.batched, deadline, Some(slot), |op| {
                 kind.issue(op)
             })

@@ -268,7 +268,6 @@ fn intersect(a: impl Iterator<Item = Range<u64>>, b: impl Iterator<Item = Range<
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;
-    use proptest::test_runner::RngSeed;
 
     use super::*;
 
@@ -280,8 +279,6 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
-
         #[test]
         fn lists_intersect_if_any_byte_is_in_both(a in sorted_ranges(), b in sorted_ranges()) {
             let expected = a.iter().cloned().flatten().any(|byte| b.iter().any(|it| it.contains(&byte)));

@@ -83,13 +83,10 @@ pub(super) fn check_pieces(
     right: Access,
     pieces: &[(usize, impl Local)],
 ) -> Result<()> {
-    let ranges = || pieces.iter().map(|(offset, data)| (*offset, data.side().len()));
-    // Only the first piece needs the whole check, unless another is out of bounds.
-    let outside = ranges().find(|&(offset, len)| !key.covers(offset, len));
-    ranges()
-        .take(1)
-        .chain(outside)
-        .try_for_each(|(offset, len)| check(link, key, right, offset, len))
+    // The whole check gives the same for all pieces, unless one is out of bounds.
+    let outside = pieces.iter().find(|(offset, data)| !key.covers(*offset, data.side().len()));
+    let Some((offset, data)) = outside.or(pieces.first()) else { return Ok(()) };
+    check(link, key, right, *offset, data.side().len())
 }
 
 #[inline]

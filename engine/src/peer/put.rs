@@ -130,6 +130,9 @@ impl<D: Data> Put<'_, D> {
             }
             side => side,
         };
+        if side.span().is_some_and(|span| overlap::is_possible(key, offset, span)) {
+            return Err(Self { key, offset, data });
+        }
         if write_routine(sender, key, offset, side, Wr { slot: None, ..wr }, followers) {
             return Ok(data.into_buffer().ok());
         }
@@ -161,7 +164,7 @@ impl<D: Data> Put<'_, D> {
 }
 
 /// Posts one piece as a routine write, inline or from a span, and tells whether it could. The gates
-/// must have admitted it.
+/// must have admitted it, and its two sides may not overlap.
 #[inline(always)]
 fn write_routine(
     sender: &mut Sender<'_>,
@@ -182,7 +185,7 @@ fn write_routine(
                 && sender.post(wr, Request::write(bytes, to)).is_ok()
         }
         Side::Span(span) => {
-            if !sender.takes_whole(span.len) || overlap::is_possible(key, offset, span) {
+            if !sender.takes_whole(span.len) {
                 return false;
             }
             let Ok(source) = span.source(sender.lane().rail()) else { return false };
@@ -327,7 +330,7 @@ fn follow_relaxed_write(
 pub(super) fn write_each<'d>(
     op: &mut Posting<'_>,
     key: &Import,
-    mut pieces: impl Iterator<Item = (usize, Side<'d, &'d [u8]>)>,
+    mut pieces: impl Iterator<Item = impl Piece<'d>>,
     route: Route,
 ) -> Result<()> {
     op.batch(
@@ -337,19 +340,43 @@ pub(super) fn write_each<'d>(
             loop {
                 let could_map = route == Route::Best && key.is_mapped;
                 let is_admitted = !key.is_relaxed && op.link.admits_rdma(key, could_map);
-                let Some((offset, side)) = op.post_while_routine(
+                let Some(piece) = op.post_while_routine(
                     is_admitted,
                     &mut pieces,
                     #[inline(always)]
-                    |sender, (offset, side)| write_routine(sender, key, *offset, *side, wr, 0),
+                    |sender, piece| {
+                        let (offset, side) = piece.open();
+                        write_routine(sender, key, offset, side, wr, 0)
+                    },
                 ) else {
                     return Ok(());
                 };
+                let (offset, side) = piece.open();
                 let view = path::mapping(op, key, route == Route::Best && side.is_reachable())?;
                 write(op, key, view, offset, side, wr, true)?;
             }
         },
     )
+}
+
+/// Some data, and their offset in a key's range.
+pub(super) trait Piece<'d> {
+    fn open(&self) -> (usize, Side<'d, &'d [u8]>);
+}
+
+impl<'d> Piece<'d> for (usize, Side<'d, &'d [u8]>) {
+    #[inline(always)]
+    fn open(&self) -> Self {
+        *self
+    }
+}
+
+/// A caller's piece stays where it is, so that the loop loads only the fields that it uses.
+impl<'d, D: Data> Piece<'d> for &'d (usize, D) {
+    #[inline(always)]
+    fn open(&self) -> (usize, Side<'d, &'d [u8]>) {
+        (self.0, self.1.side())
+    }
 }
 
 struct Strided<'a, D> {
@@ -406,10 +433,9 @@ impl<D: Data> Issue for Vectored<'_, D> {
         let Self { key, pieces } = self;
         path::check_pieces(&op.link, key, Access::WRITE, pieces)
             .and_then(|()| {
-                let sides = pieces.iter().map(|(offset, data)| (*offset, data.side()));
                 Direction::Put { striped: true }
                     .transfer_if_pieces_overlap(op, key, pieces)
-                    .unwrap_or_else(|| write_each(op, key, sides, Route::Best))
+                    .unwrap_or_else(|| write_each(op, key, pieces.iter(), Route::Best))
             })
             .into()
     }

@@ -3,9 +3,13 @@
 use super::mailbox::{self, MailboxKey};
 use super::waiters::Waiters;
 use super::window::{Flags, SendWindow};
+use super::wr_id::WrId;
 use super::{Guard, RailIx, Rails, SlotId, Statistics, Wr};
 use crate::verbs::{self, Payload, QpId, QueuePair, Refused, Remote, Request, Sink};
 
+/// A lane that belongs to a [`Connection`](super::Connection) has a live queue pair on its rail:
+/// `setup.rs` takes a lane out whenever it destroys one.
+///
 /// The fields that a routine post touches come first.
 #[repr(C)]
 pub(crate) struct Lane {
@@ -32,33 +36,61 @@ impl Lane {
             remote_device: 0,
             longest_routine: 0,
             mailbox,
-            window: SendWindow::new(depth),
+            window: SendWindow::new(depth as u16),
             waiters: Waiters::default(),
             remote_mailbox: Remote::default(),
             path: None,
         }
     }
 
-    /// Looks up its queue pair, for one post or for many.
+    /// Finds its queue pair, for one post or for many.
     #[inline(always)]
-    pub fn sender<'a>(&'a mut self, rails: &'a mut Rails) -> Option<Sender<'a>> {
-        let rail = rails.get_mut(self.rail)?;
-        Some(Sender { qp: rail.cq.qp(self.qp).ok()?, credits: &mut rail.credits, lane: self })
+    pub(super) fn sender<'a>(&'a mut self, rails: &'a mut Rails) -> Sender<'a> {
+        // SAFETY: only a connection calls this, for one of its lanes, and a worker has one set of
+        // rails. So the rail exists, and its CQ has the queue pair.
+        unsafe {
+            let rail = rails.get_unchecked_mut(self.rail);
+            Sender { qp: rail.cq.qp_unchecked(self.qp), credits: &mut rail.credits, lane: self }
+        }
     }
 
     /// Rings for the WRs that were deferred, unless the doorbell is held.
     #[inline(always)]
     pub(super) fn ring(&mut self, rails: &mut Rails) {
-        if self.window.take_doorbell()
-            && let Some(mut sender) = self.sender(rails)
-        {
-            sender.qp.ring_deferred();
+        if self.window.take_doorbell() {
+            self.sender(rails).qp.ring_deferred();
         }
+    }
+
+    /// Posts a flush, if the rail has a credit for one. Tells whether it had. The doorbell rings for
+    /// any deferred WRs too.
+    #[inline(always)]
+    pub(super) fn post_flush(&mut self, rails: &mut Rails) -> Result<bool, Refused> {
+        let mut sender = self.sender(rails);
+        if sender.lane.window.ack_implies_placed() || !sender.takes(Wr::FLUSH_READ, 0) {
+            return self.post_planned_flush(rails);
+        }
+        sender.post_flush_read(Wr::FLUSH_READ).map(|()| true)
+    }
+
+    #[inline(never)]
+    fn post_planned_flush(&mut self, rails: &mut Rails) -> Result<bool, Refused> {
+        if !rails[self.rail].has_credit_for_flush() {
+            return Ok(false);
+        }
+        let mut sender = self.sender(rails);
+        let to = sender.lane.remote_mailbox;
+        match sender.lane.window.ack_implies_placed() {
+            // An empty write costs such a peer less than a read.
+            true => sender.post(Wr::internal_write(), Request::write((), to))?,
+            false => sender.post_flush_read(Wr { is_planned: true, ..Wr::FLUSH_READ })?,
+        }
+        Ok(true)
     }
 
     /// Has `slot` wait until WR `number` is placed. Tells whether that takes a flush.
     #[inline(always)]
-    pub fn add_waiter(&mut self, number: u64, slot: SlotId) -> bool {
+    pub(super) fn add_waiter(&mut self, number: u64, slot: SlotId) -> bool {
         self.waiters.push(number, slot);
         let needs_flush = !self.window.flushes(number);
         if needs_flush {
@@ -155,8 +187,7 @@ impl Sender<'_> {
     ) -> Result<(), Refused> {
         let mut request = request.signaled(flags.signaled);
         if flags.signaled {
-            let number = (self.lane.window.posted() + 1) as u32;
-            request = request.id(WrId { number, slot: wr.slot, bounced: wr.bounced }.pack());
+            request = request.id(WrId::new(self.lane.window.posted() + 1, wr).0);
         }
         let request = match flags.guard {
             Guard::None => request,
@@ -186,23 +217,20 @@ impl Sender<'_> {
     ) -> Result<(), Refused> {
         let key = self.lane.mailbox;
         let offset = match wr.slot {
-            Some(_) => key.fetched_word((self.lane.window.posted() + 1) as u32),
+            Some(_) => key.fetched_word((self.lane.window.posted() + 1) as u16),
             None => mailbox::FLUSH_SINK,
         };
         // SAFETY: the lane's connection keeps the mailbox until the queue pair is destroyed, and
         // for ever if that fails.
-        self.post(wr, request(unsafe { key.sink(offset, len) }))
+        let sink = unsafe { key.sink(offset, len) };
+        self.post(Wr { fetches_word: true, ..wr }, request(sink))
     }
 
     /// Posts a read of the peer's mailbox, which forces the lane's earlier writes into place.
     #[inline(always)]
-    pub fn post_flush_read(&mut self, deferred: bool) -> Result<(), Refused> {
-        let wr = Wr { fetches: true, internal: true, deferred, ..Wr::default() };
+    pub fn post_flush_read(&mut self, wr: Wr) -> Result<(), Refused> {
         let from = self.lane.remote_mailbox;
-        if self.lane.window.is_routine(wr, 0) {
-            return self.fetch_word(wr, 8, |sink| Request::read(sink, from));
-        }
-        self.fetch_word(Wr { is_planned: true, ..wr }, 8, |sink| Request::read(sink, from))
+        self.fetch_word(wr, 8, |sink| Request::read(sink, from))
     }
 
     /// Posts a routine write that may not be placed before the writes ahead of it. A flush read may go
@@ -211,21 +239,13 @@ impl Sender<'_> {
     pub fn post_ordered<P: Payload>(&mut self, wr: Wr, request: Request<P>) -> Result<(), Refused> {
         let guard = self.lane.window.write_guard();
         if guard == Guard::FlushFirst {
-            let flush = Wr { fetches: true, internal: true, deferred: true, ..Wr::default() };
-            let from = self.lane.remote_mailbox;
-            self.fetch_word(flush, 8, |sink| Request::read(sink, from))?;
+            self.post_flush_read(Wr { deferred: true, ..Wr::FLUSH_READ })?;
         }
         self.post_with(wr, Flags::routine(wr).guarded(guard), request)?;
         if !wr.deferred {
             self.lane.window.on_rung();
         }
         Ok(())
-    }
-
-    /// The flush for a peer whose ACK implies placement. It costs that peer less than a read.
-    #[inline(never)]
-    pub(super) fn post_empty_write(mut self) -> Result<(), Refused> {
-        self.post(Wr::internal_write(), Request::write((), self.lane.remote_mailbox))
     }
 
     /// Fails the queue pair, for a caller that cannot finish what it has begun to post.
@@ -240,50 +260,3 @@ impl Sender<'_> {
     }
 }
 
-/// The `wr_id` of a signaled WR: what its completion must do. Any other WR has 0, which says to do
-/// nothing.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct WrId {
-    /// The low bits of its number.
-    pub number: u32,
-    /// Where its buffer goes, or else the word that it fetched.
-    pub slot: Option<SlotId>,
-    /// Its buffer is a bounce buffer.
-    pub bounced: bool,
-}
-
-impl WrId {
-    #[inline(always)]
-    fn pack(self) -> u64 {
-        let slot = self.slot.map_or(0, |slot| u64::from(slot.0) + 1);
-        u64::from(self.number) | u64::from(self.bounced) << 32 | slot << 33
-    }
-
-    #[inline(always)]
-    pub fn unpack(id: u64) -> Self {
-        let slot = ((id >> 33) as u32).checked_sub(1).map(SlotId);
-        Self { number: id as u32, slot, bounced: id >> 32 & 1 != 0 }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use proptest::prelude::*;
-    use proptest::test_runner::RngSeed;
-
-    use super::*;
-
-    proptest! {
-        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
-
-        #[test]
-        fn a_wr_id_comes_back_as_it_went(
-            number: u32,
-            slot in prop::option::of(prop_oneof![0..4u32, (1 << 31) - 4..(1u32 << 31) - 1]),
-            bounced: bool,
-        ) {
-            let id = WrId { number, slot: slot.map(SlotId), bounced };
-            prop_assert_eq!(WrId::unpack(id.pack()), id);
-        }
-    }
-}

@@ -71,8 +71,8 @@ pub(super) struct MailboxKey {
 impl MailboxKey {
     /// The offset of the word that WR `number` fetches. No two outstanding WRs have the same.
     #[inline(always)]
-    pub fn fetched_word(self, number: u32) -> usize {
-        FETCHED + 8 * (number & self.mask) as usize
+    pub fn fetched_word(self, number: u16) -> usize {
+        FETCHED + 8 * (u32::from(number) & self.mask) as usize
     }
 
     /// What the word at `offset` holds.

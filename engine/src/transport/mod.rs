@@ -23,6 +23,7 @@ mod waiters;
 mod wake;
 mod watchdog;
 mod window;
+mod wr_id;
 
 pub(crate) use connection::{Completed, Connection, Results, Room, Stopped, count_lanes};
 pub(crate) use lane::{Lane, Sender};

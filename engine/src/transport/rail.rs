@@ -12,6 +12,8 @@ use crate::{ErrorKind, Result, WorkerOptions};
 /// The least overdraft, for a worker with few peers and many lanes to each.
 const OVERDRAFT: u32 = 64;
 
+const NO_ROUTE: (LinkIx, LaneIx) = (LinkIx(u32::MAX), LaneIx::PRIMARY);
+
 pub(crate) struct Rail {
     pub cq: CompletionQueue,
     /// How many more WRs may be posted. Each takes a credit, signaled or not, because every WR gets
@@ -27,8 +29,8 @@ pub(crate) struct Rail {
     depth: u32,
     /// The CQ cannot be trusted, and has no lanes.
     is_broken: bool,
-    /// The lane of each queue pair, by [`QpId::index`].
-    routes: Vec<Option<(LinkIx, LaneIx)>>,
+    /// The lane of each queue pair, by [`QpId::index`], or else [`NO_ROUTE`].
+    routes: Vec<(LinkIx, LaneIx)>,
     pub(super) bounce: Bounce,
     /// The traffic of lanes that are gone.
     pub(super) past: Statistics,
@@ -95,6 +97,7 @@ impl Rail {
         watch: impl FnOnce(&CompletionQueue) -> Result<()>,
     ) -> Result<()> {
         if self.is_broken {
+            assert!(self.routes.iter().all(|&route| route == NO_ROUTE), "a lane would lose its CQ");
             let cq = create_cq(self.cq.device(), self.depth)?;
             watch(&cq)?;
             (self.cq, self.credits, self.is_broken) = (cq, self.budget, false);
@@ -105,12 +108,12 @@ impl Rail {
     /// The lane to which a queue pair's completions go.
     #[inline(always)]
     pub fn route(&self, qp: QpId) -> Option<(LinkIx, LaneIx)> {
-        *self.routes.get(qp.index())?
+        self.routes.get(qp.index()).copied().filter(|route| route.0 != NO_ROUTE.0)
     }
 
     pub(super) fn set_route(&mut self, qp: QpId, route: Option<(LinkIx, LaneIx)>) {
-        self.routes.resize(self.routes.len().max(qp.index() + 1), None);
-        self.routes[qp.index()] = route;
+        self.routes.resize(self.routes.len().max(qp.index() + 1), NO_ROUTE);
+        self.routes[qp.index()] = route.unwrap_or(NO_ROUTE);
     }
 
     /// The counts of its lanes that are gone.
@@ -158,9 +161,13 @@ impl Rails {
         self.0.iter_mut()
     }
 
+    /// # Safety
+    ///
+    /// There must be such a rail.
     #[inline(always)]
-    pub(super) fn get_mut(&mut self, index: RailIx) -> Option<&mut Rail> {
-        self.0.get_mut(index.device())
+    pub(super) unsafe fn get_unchecked_mut(&mut self, index: RailIx) -> &mut Rail {
+        // SAFETY: the caller's promise.
+        unsafe { self.0.get_unchecked_mut(index.device()) }
     }
 }
 

@@ -31,7 +31,6 @@ pub(crate) fn outlast(settings: &mut PathSettings, timeout: Duration, device: De
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;
-    use proptest::test_runner::RngSeed;
 
     use super::*;
 
@@ -50,8 +49,6 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
-
         /// From half a millisecond to five hours.
         #[test]
         fn the_retries_outlast_the_timeout_and_the_first_comes_within_it(

@@ -8,7 +8,8 @@ use super::SlotId;
 /// of a `VecDeque`, in half the instructions.
 #[derive(Default)]
 pub(super) struct Waiters {
-    list: Vec<(u64, SlotId)>,
+    /// The low half of each WR's number, and the slot.
+    list: Vec<(u32, SlotId)>,
     /// Those before this index have been taken.
     next: usize,
 }
@@ -17,6 +18,7 @@ impl Waiters {
     /// `number` must be at least that of the last push.
     #[inline(always)]
     pub fn push(&mut self, number: u64, slot: SlotId) {
+        let number = number as u32;
         if self.list.len() == self.list.capacity() {
             return self.make_room_and_push(number, slot);
         }
@@ -25,7 +27,7 @@ impl Waiters {
 
     #[cold]
     #[inline(never)]
-    fn make_room_and_push(&mut self, number: u64, slot: SlotId) {
+    fn make_room_and_push(&mut self, number: u32, slot: SlotId) {
         // Moving the rest to the front pays only if that frees half of the list.
         if self.next >= self.list.len() / 2 {
             self.list.drain(..std::mem::take(&mut self.next));
@@ -36,11 +38,13 @@ impl Waiters {
     /// Gives `visit` each slot that waits for no WR after `placed`, and forgets it.
     #[inline(always)]
     pub fn take_until(&mut self, placed: u64, mut visit: impl FnMut(SlotId)) {
-        while let Some(&(number, slot)) = self.list.get(self.next) {
-            if number > placed {
+        let mut next = self.next;
+        while let Some(&(number, slot)) = self.list.get(next) {
+            if number.wrapping_sub(placed as u32).cast_signed() > 0 {
+                self.next = next;
                 return;
             }
-            self.next += 1;
+            next += 1;
             visit(slot);
         }
         self.list.clear();
@@ -57,19 +61,17 @@ mod tests {
     use std::collections::VecDeque;
 
     use proptest::prelude::*;
-    use proptest::test_runner::RngSeed;
 
     use super::*;
 
     proptest! {
-        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
-
         #[test]
         fn agrees_with_a_plain_queue_in_bounded_memory(
             steps in prop::collection::vec((any::<bool>(), 0..3u64), 0..300),
         ) {
             let (mut waiters, mut plain) = (Waiters::default(), VecDeque::new());
-            let (mut posted, mut placed, mut longest) = (0, 0, 0);
+            let start = u64::from(u32::MAX) - 50;
+            let (mut posted, mut placed, mut longest) = (start, start, 0);
             for (slot, (pushes, step)) in (0..).map(SlotId).zip(steps) {
                 if pushes {
                     posted += step;

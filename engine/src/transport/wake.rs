@@ -54,13 +54,10 @@ impl WakeCredits {
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;
-    use proptest::test_runner::RngSeed;
 
     use super::*;
 
     proptest! {
-        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
-
         /// The origin may read a total that is out of date.
         #[test]
         fn every_wake_finds_a_receive_and_every_used_credit_is_due_again(

@@ -1,23 +1,42 @@
 //! Which links have work in flight, so that a worker's loop never visits an idle one.
 
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
 use super::{Link, Links};
 use crate::transport::LinkIx;
 
 /// A link's own part of [`ActiveLinks`].
 #[derive(Default)]
 pub(super) struct Activity {
-    is_active: bool,
-    is_listed: bool,
+    state: State,
     /// It is in the chain of those that need a flush, and this link comes after it.
     awaits_flush: bool,
     next_to_flush: Option<LinkIx>,
+    /// A copy of "is active" for the control thread, which makes a peer that says goodbye wait.
+    is_busy: Arc<AtomicBool>,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+enum State {
+    #[default]
+    Unlisted,
+    /// It is idle, and still listed.
+    Listed,
+    Active,
 }
 
 impl Activity {
     /// Whether the link has WRs that are not known to be placed.
     #[inline(always)]
     pub fn is_active(&self) -> bool {
-        self.is_active
+        self.state == State::Active
+    }
+
+    /// From now on, shows in `is_busy` whether it is active.
+    pub fn show_in(&mut self, is_busy: Arc<AtomicBool>) {
+        is_busy.store(self.is_active(), Ordering::Relaxed);
+        self.is_busy = is_busy;
     }
 }
 
@@ -55,8 +74,10 @@ impl ActiveLinks {
         if self.listed.len() > self.count {
             self.listed.retain(|&link| {
                 let activity = &mut links[link].activity;
-                activity.is_listed = activity.is_active;
-                activity.is_listed
+                if activity.state == State::Listed {
+                    activity.state = State::Unlisted;
+                }
+                activity.is_active()
             });
         }
     }
@@ -64,29 +85,28 @@ impl ActiveLinks {
     /// Call this after each post.
     #[inline(always)]
     pub fn activate(&mut self, link: &mut Link) {
-        if !link.activity.is_active {
-            link.activity.is_active = true;
-            self.count += 1;
-            link.set_busy(true);
-            if !link.activity.is_listed {
-                self.list(link);
-            }
+        match link.activity.state {
+            State::Active => return,
+            State::Listed => {}
+            State::Unlisted => self.list(link),
         }
+        link.activity.state = State::Active;
+        link.activity.is_busy.store(true, Ordering::Relaxed);
+        self.count += 1;
     }
 
     #[cold]
     #[inline(never)]
-    fn list(&mut self, link: &mut Link) {
-        link.activity.is_listed = true;
+    fn list(&mut self, link: &Link) {
         self.listed.push(link.ix());
     }
 
     #[inline(always)]
     pub fn deactivate(&mut self, link: &mut Link) {
-        if link.activity.is_active {
-            link.activity.is_active = false;
+        if link.activity.is_active() {
+            link.activity.state = State::Listed;
+            link.activity.is_busy.store(false, Ordering::Relaxed);
             self.count -= 1;
-            link.set_busy(false);
         }
     }
 
@@ -147,7 +167,6 @@ mod tests {
     use std::collections::BTreeSet;
 
     use proptest::prelude::*;
-    use proptest::test_runner::RngSeed;
 
     use super::*;
     use crate::Path;
@@ -159,8 +178,6 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
-
         #[test]
         fn the_lists_agree_with_plain_sets(steps in prop::collection::vec((0..4u8, 0..5u32), 0..80)) {
             let (mut links, mut lists) = (Links::new(5), ActiveLinks::default());

@@ -155,7 +155,6 @@ impl AtomicOrder {
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;
-    use proptest::test_runner::RngSeed;
 
     use super::*;
 
@@ -183,7 +182,7 @@ mod tests {
 
     proptest! {
         #![proptest_config(ProptestConfig {
-            rng_seed: RngSeed::Fixed(1), cases: 2000, ..Default::default()
+            cases: 2000, ..Default::default()
         })]
 
         #[test]

@@ -2,7 +2,6 @@
 
 use std::fmt;
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 
 use bellpull_base::{ErrorExt, error};
 
@@ -136,6 +135,7 @@ impl Link {
     /// posted until the channel says that it is.
     pub(super) fn attach(&mut self, channel: &Arc<Channel>, is_connected: bool) {
         self.name = format!("peer {}", channel.address);
+        self.activity.show_in(channel.busy.clone());
         let channel = channel.clone();
         self.control = Some(Control { channel, is_departing: false, has_announced: false });
         if !is_connected {
@@ -232,14 +232,6 @@ impl Link {
     #[inline(always)]
     pub(crate) fn admits_rdma(&self, key: &Import, could_map: bool) -> bool {
         self.gates.rdma[usize::from(could_map)] == key.owner
-    }
-
-    /// Tells the control thread whether a peer that says goodbye should wait for this side's work.
-    #[inline(always)]
-    pub(super) fn set_busy(&self, is_busy: bool) {
-        if let Some(control) = &self.control {
-            control.channel.busy.store(is_busy, Ordering::Relaxed);
-        }
     }
 
     #[inline(always)]

@@ -83,7 +83,7 @@ impl<'a> LinkMut<'a> {
     #[inline(always)]
     pub(crate) fn sender(&mut self) -> Option<Sender<'_>> {
         let Parts { link, rails, .. } = self.parts();
-        link.rdma.primary_mut()?.sender(rails)
+        link.rdma.sender(rails, LaneIx::PRIMARY)
     }
 
     /// As [`sender`](Self::sender), for an atomic through `key` that can overtake no other. Once it
@@ -96,7 +96,7 @@ impl<'a> LinkMut<'a> {
             Some(latest) if !key.has_cpu_atomics => latest,
             _ => atomics.latest_on(key.id(), key.has_cpu_atomics, id)?,
         };
-        Some((link.rdma.primary_mut()?.sender(rails)?, latest))
+        Some((link.rdma.sender(rails, LaneIx::PRIMARY)?, latest))
     }
 
     /// Whether the CPU may do an atomic through `key` at once.
@@ -230,10 +230,28 @@ impl<'a> LinkMut<'a> {
         self.drive(deadline, |link| link.flush_result()).ok_or_else(timed_out)?
     }
 
-    /// A slot that ends when every operation so far is complete.
+    /// A slot that ends when every operation so far is complete. The flushes are posted at once,
+    /// unless that would ring the doorbell of a batch.
     #[inline(always)]
-    pub(crate) fn start_flush(&mut self) -> Handle {
+    pub(crate) fn start_flush(&mut self, batched: bool) -> Handle {
         fence(Ordering::SeqCst);
+        if batched || !self.is_open() {
+            return self.queue_flush_with_slot();
+        }
+        let Parts { link, rails, active, slots, .. } = self.parts();
+        let handle = slots.open_with_part();
+        let (parts, needs_flush) = link.rdma.flush_for(handle.slot(), rails);
+        if parts != 1 {
+            slots[handle.slot()].set_parts(parts);
+        }
+        if needs_flush {
+            active.queue_flush(link);
+        }
+        handle
+    }
+
+    #[cold]
+    fn queue_flush_with_slot(&mut self) -> Handle {
         let handle = self.worker.slots.open();
         self.track(LaneSet::ALL, handle.slot());
         handle

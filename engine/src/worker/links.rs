@@ -66,6 +66,12 @@ impl Links {
     }
 
     #[inline(always)]
+    pub fn get_mut(&mut self, link: LinkIx) -> Option<&mut Link> {
+        // SAFETY: as in `get`, and the borrow is exclusive.
+        Some(unsafe { self.all.get_mut(link.0 as usize)?.as_mut() })
+    }
+
+    #[inline(always)]
     pub fn find(&self, id: PeerId) -> Result<LinkIx> {
         #[cold]
         fn unknown(id: PeerId) -> Error {

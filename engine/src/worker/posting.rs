@@ -15,7 +15,7 @@ use super::wait::deadline_after;
 use super::{Ended, Handle, LinkMut};
 use crate::import::Import;
 use crate::transport::{Guard, LaneIx, LaneSet, Room, Sender, SlotId, Wr};
-use crate::verbs::{Buffer, Payload, Refused, Request, Sink};
+use crate::verbs::{Buffer, Payload, PostError, Refused, Request, Sink};
 use crate::{Error, ErrorKind, Result};
 
 /// An atomic waits for its turn for the engine's timeout divided by this, before it holds a doorbell.
@@ -183,9 +183,8 @@ impl<'a> Posting<'a> {
     #[inline(never)]
     pub(crate) fn flush_and_fence(&mut self, lane: LaneIx) -> Result<()> {
         self.wait_for_place(lane)?;
-        let wr = Wr { internal: true, ..Wr::default() };
-        self.send(lane, wr, |sender, _| sender.post_flush_read(true))
-            .map_err(|(error, _)| error)?;
+        let wr = Wr { deferred: true, ..Wr::FLUSH_READ };
+        self.send(lane, wr, |sender, wr| sender.post_flush_read(wr)).map_err(|(error, _)| error)?;
         self.wait_for_place(lane)?;
         self.link.rdma[lane].window_mut().fence_reads();
         Ok(())
@@ -231,7 +230,7 @@ impl<'a> Posting<'a> {
         post: impl FnOnce(&mut Sender<'_>, Wr) -> Result<(), Refused>,
     ) -> Result<(), (Error, Option<Buffer>)> {
         let Parts { link, rails, active, .. } = self.link.parts();
-        let mut sender = link.rdma.sender(rails, lane).map_err(|error| (error, None))?;
+        let mut sender = link.rdma.sender(rails, lane).ok_or_else(|| (PostError::Failed.into(), None))?;
         if let Err(Refused { error, buffer, .. }) = post(&mut sender, Wr { is_planned: true, ..wr })
         {
             return Err((Error::from(error).about(link.name()), buffer));

@@ -150,13 +150,16 @@ impl Worker {
     /// Takes up to [`BUDGET`] completions from one rail, and tells whether there were any.
     #[inline(always)]
     fn poll(&mut self, rail: RailIx) -> bool {
-        if !self.take_completion(rail) {
-            return false;
-        }
-        // With no work in flight, another look would find nothing, and may cost a system call.
-        let mut left = BUDGET - 1;
-        while !self.active.is_empty() && left > 0 && self.take_completion(rail) {
+        let mut left = BUDGET;
+        while self.take_completion(rail) {
             left -= 1;
+            // With no work in flight, another look would find nothing, and may cost a system call.
+            if self.active.is_empty() || left == 0 {
+                break;
+            }
+        }
+        if left == BUDGET {
+            return false;
         }
         if self.atomics.has_holds() {
             self.ring_held_atomics();
@@ -183,7 +186,7 @@ impl Worker {
     }
 
     /// Tells whether there was one, or an error that is news.
-    #[inline(never)]
+    #[inline(always)]
     fn take_completion(&mut self, rail: RailIx) -> bool {
         match self.rails[rail].cq.poll() {
             Ok(Some(completion)) => self.complete(rail, completion),
@@ -198,7 +201,7 @@ impl Worker {
         let Self { links, rails, active, slots, events, .. } = self;
         let (rail, qp) = (&mut rails[rail_index], completion.queue_pair);
         let Some((index, lane)) = rail.route(qp) else { return };
-        let link = &mut links[index];
+        let Some(link) = links.get_mut(index) else { return };
         match link.rdma.complete(rail, lane, completion, &mut Delivery { slots, events }) {
             Completed::Nothing => {}
             Completed::Placed { is_idle: false } => link.lift_fence(),

@@ -5,12 +5,13 @@
 //!
 //! Each slot has exactly one [`Handle`], which moves from the free list to whoever opens the slot,
 //! and back. So starting an operation and waiting for it touch no reference count. Only a handle
-//! that is dropped has more to do: it leaves word for the worker, which then makes a new one.
+//! that is dropped has more to do: it finds its way back through a locked list.
 
 use std::fmt;
+use std::mem::ManuallyDrop;
 use std::ops::{Index, IndexMut};
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, Weak};
 
 use bellpull_base::error;
 use bellpull_base::os::Process;
@@ -40,52 +41,63 @@ impl From<Result<()>> for Ended {
     }
 }
 
-/// The ownership of one slot.
-pub(crate) struct Handle {
+/// The ownership of one slot. It is one word, so that a request stays in a register.
+pub(crate) struct Handle(ManuallyDrop<Box<Ticket>>);
+
+struct Ticket {
     slot: SlotId,
-    dropped: Arc<Dropped>,
+    /// Where it goes if its handle is dropped. This also tells whose slot it is.
+    dropped: Weak<Dropped>,
 }
 
-/// The slots of one worker whose handles were dropped, on any thread.
+/// The tickets of one worker whose handles were dropped, on any thread.
 struct Dropped {
-    /// Whether `slots` has any. It is written under that lock, and read without it.
+    /// Whether `tickets` has any. It is written under that lock, and read without it.
     any: AtomicBool,
-    slots: Mutex<Vec<SlotId>>,
+    #[allow(clippy::vec_box, reason = "each box becomes a handle again, with no allocation")]
+    tickets: Mutex<Vec<Box<Ticket>>>,
     process: Process,
 }
 
 impl Handle {
+    fn new(ticket: Box<Ticket>) -> Self {
+        Self(ManuallyDrop::new(ticket))
+    }
+
     #[inline(always)]
     pub fn slot(&self) -> SlotId {
-        self.slot
+        self.0.slot
     }
 }
 
 impl Drop for Handle {
-    // If the call took the handle's address, a request could not stay in registers.
+    // If the call took the handle's address, a request could not stay in a register.
     #[inline(always)]
     fn drop(&mut self) {
-        self.dropped.push(self.slot);
+        // SAFETY: the field is not used again.
+        unsafe { ManuallyDrop::take(&mut self.0) }.give_back();
+    }
+}
+
+impl Ticket {
+    #[cold]
+    #[inline(never)]
+    fn give_back(self: Box<Self>) {
+        // A forked child may have copied the lock while another thread held it.
+        if let Some(dropped) = self.dropped.upgrade().filter(|it| it.process.is_current()) {
+            let mut tickets = lock(&dropped.tickets);
+            tickets.push(self);
+            dropped.any.store(true, Ordering::Relaxed);
+        }
     }
 }
 
 impl Dropped {
-    #[cold]
-    #[inline(never)]
-    fn push(&self, slot: SlotId) {
-        // A forked child may have copied the lock while another thread held it.
-        if self.process.is_current() {
-            let mut slots = lock(&self.slots);
-            slots.push(slot);
-            self.any.store(true, Ordering::Relaxed);
-        }
-    }
-
-    fn pop(&self) -> Option<SlotId> {
-        let mut slots = self.process.is_current().then(|| lock(&self.slots))?;
-        let slot = slots.pop();
-        self.any.store(!slots.is_empty(), Ordering::Relaxed);
-        slot
+    fn pop(&self) -> Option<Handle> {
+        let mut tickets = self.process.is_current().then(|| lock(&self.tickets))?;
+        let ticket = tickets.pop();
+        self.any.store(!tickets.is_empty(), Ordering::Relaxed);
+        ticket.map(Handle::new)
     }
 }
 
@@ -97,11 +109,12 @@ pub(crate) struct Slot {
     counter: Option<SlotId>,
     /// Where in the fetched word the value starts, in bits.
     shift: u8,
-    is_counter: bool,
     /// Its end is an event with `id`.
     has_id: bool,
+    /// It may have an id or a buffer, or be abandoned. Other slots end with no more to do.
+    has_extras: bool,
     id: u64,
-    /// The fetched word, or a counter's count.
+    /// The fetched word, or how many operations a counter has been given, complete or not.
     value: u64,
     buffer: Option<Buffer>,
     error: Option<Error>,
@@ -120,10 +133,10 @@ impl Slot {
         self.parts += parts;
     }
 
-    /// Takes back the part that it was [opened with](Slots::open_with_part), which no WR has used.
+    /// Replaces the one part that it was [opened with](Slots::open_with_part).
     #[inline(always)]
-    pub fn drop_first_part(&mut self) {
-        self.parts = 0;
+    pub fn set_parts(&mut self, parts: u32) {
+        self.parts = parts;
     }
 
     #[inline(always)]
@@ -134,7 +147,7 @@ impl Slot {
     /// Makes its end an event.
     #[inline(always)]
     pub fn set_id(&mut self, id: u64) {
-        (self.has_id, self.id) = (true, id);
+        (self.has_id, self.has_extras, self.id) = (true, true, id);
     }
 
     /// Adds what its operation had at once to what completions bring.
@@ -142,7 +155,7 @@ impl Slot {
     pub fn absorb(&mut self, value: u64, buffer: Option<Buffer>) {
         self.value |= value;
         if buffer.is_some() {
-            self.buffer = buffer;
+            (self.has_extras, self.buffer) = (true, buffer);
         }
     }
 
@@ -167,10 +180,17 @@ impl Slot {
         self.value += 1;
     }
 
+    /// Gives a counter an operation, which it counts when that one part ends.
+    #[inline(always)]
+    pub fn count_later(&mut self) {
+        self.value += 1;
+        self.parts += 1;
+    }
+
     /// A counter's count, or the error of its first operation to fail.
     #[inline]
     pub fn count(&self) -> Result<u64> {
-        self.error.clone().map_or(Ok(self.value), Err)
+        self.error.clone().map_or(Ok(self.value - u64::from(self.parts)), Err)
     }
 }
 
@@ -178,13 +198,15 @@ pub(crate) struct Slots {
     all: Vec<Slot>,
     free: Vec<Handle>,
     dropped: Arc<Dropped>,
+    /// What its tickets hold, to compare with.
+    identity: Weak<Dropped>,
 }
 
 impl Default for Slots {
     fn default() -> Self {
-        let dropped =
-            Dropped { any: false.into(), slots: Mutex::default(), process: Process::current() };
-        Self { all: Vec::new(), free: Vec::new(), dropped: Arc::new(dropped) }
+        let (any, tickets) = Default::default();
+        let dropped = Arc::new(Dropped { any, tickets, process: Process::current() });
+        Self { all: Vec::new(), free: Vec::new(), identity: Arc::downgrade(&dropped), dropped }
     }
 }
 
@@ -197,7 +219,7 @@ impl Slots {
     #[inline(always)]
     pub fn open(&mut self) -> Handle {
         let handle = self.open_with_part();
-        self[handle.slot].drop_first_part();
+        self[handle.slot()].set_parts(0);
         handle
     }
 
@@ -211,12 +233,6 @@ impl Slots {
         }
     }
 
-    pub fn open_counter(&mut self) -> Handle {
-        let handle = self.open();
-        self[handle.slot].is_counter = true;
-        handle
-    }
-
     #[cold]
     #[inline(never)]
     fn replenish(&mut self) -> Handle {
@@ -227,9 +243,10 @@ impl Slots {
             // With room for every handle in both lists, only this function allocates.
             self.free.reserve_exact(new);
             if self.dropped.process.is_current() {
-                lock(&self.dropped.slots).reserve_exact(new);
+                lock(&self.dropped.tickets).reserve_exact(new);
             }
-            let handle = |slot| Handle { slot: SlotId(slot as u32), dropped: self.dropped.clone() };
+            let ticket = |slot| Ticket { slot: SlotId(slot as u32), dropped: self.identity.clone() };
+            let handle = |slot| Handle::new(Box::new(ticket(slot)));
             self.free.extend((old + 1..new).rev().map(handle));
             handle(old)
         })
@@ -242,24 +259,18 @@ impl Slots {
         fn foreign() -> Error {
             error!(InvalidInput, "the request or counter belongs to another worker")
         }
-        if Arc::ptr_eq(&handle.dropped, &self.dropped) { Ok(handle.slot) } else { Err(foreign()) }
+        if handle.0.dropped.ptr_eq(&self.identity) { Ok(handle.slot()) } else { Err(foreign()) }
     }
 
     /// Ends one part, with `error` if it failed. If that ends a request that has an id, returns it.
     #[inline(always)]
     pub fn end_part(&mut self, id: SlotId, error: Option<&Error>) -> Option<u64> {
         let slot = &mut self[id];
-        match error {
-            Some(error) => slot.fail(error),
-            None => slot.value += u64::from(slot.is_counter),
+        if let Some(error) = error {
+            slot.fail(error);
         }
         slot.parts -= 1;
-        if slot.parts > 0 {
-            return None;
-        }
-        // Most slots now only wait for their owner to come and read them.
-        let has_more_to_do = slot.has_id || slot.abandoned.is_some() || slot.buffer.is_some();
-        if has_more_to_do { self.conclude(id) } else { None }
+        if slot.has_extras && slot.has_ended() { self.conclude(id) } else { None }
     }
 
     #[inline(never)]
@@ -275,45 +286,44 @@ impl Slots {
 
     /// Gives up a slot, whose end then adds to `counter`.
     pub fn count_in(&mut self, handle: Handle, counter: SlotId) {
-        self[counter].parts += 1;
-        self[handle.slot].counter = Some(counter);
+        self[counter].count_later();
+        self[handle.slot()].counter = Some(counter);
         self.abandon(handle);
     }
 
     /// Keeps the end of a slot from being an event, since its owner is about to wait for it.
     #[inline(always)]
     pub fn silence(&mut self, handle: &Handle) {
-        self[handle.slot].has_id = false;
+        self[handle.slot()].has_id = false;
     }
 
     /// Takes the result of a slot that has ended, and frees the slot.
     #[inline(always)]
     pub fn close(&mut self, handle: Handle) -> Ended {
-        let slot = &mut self[handle.slot];
+        let slot = &mut self[handle.slot()];
         let result = match slot.error.is_none() {
             true => Ok(slot.value >> slot.shift),
             false => slot.take_error(),
         };
         let ended = Ended { result, buffer: slot.buffer.take() };
-        (slot.parts, slot.value, slot.shift, slot.has_id) = (1, 0, 0, false);
+        (slot.parts, slot.value) = (1, 0);
+        (slot.shift, slot.has_id, slot.has_extras) = (0, false, false);
         self.free.push(handle);
         ended
     }
 
     /// Gives up a slot. It is freed once it has ended.
     pub fn abandon(&mut self, handle: Handle) {
-        let slot = &mut self[handle.slot];
+        let slot = &mut self[handle.slot()];
         if slot.has_ended() {
             self.release(handle);
         } else {
-            (slot.has_id, slot.abandoned) = (false, Some(handle));
+            (slot.has_id, slot.has_extras, slot.abandoned) = (false, true, Some(handle));
         }
     }
 
     fn release(&mut self, handle: Handle) {
-        let slot = &mut self[handle.slot];
-        slot.is_counter = false;
-        let counter = slot.counter.take();
+        let counter = self[handle.slot()].counter.take();
         let Ended { result, .. } = self.close(handle);
         if let Some(counter) = counter {
             self.end_part(counter, result.err().as_ref());
@@ -324,9 +334,9 @@ impl Slots {
     #[inline]
     pub fn reclaim(&mut self) {
         while self.dropped.any.load(Ordering::Relaxed)
-            && let Some(slot) = self.dropped.pop()
+            && let Some(handle) = self.dropped.pop()
         {
-            self.abandon(Handle { slot, dropped: self.dropped.clone() });
+            self.abandon(handle);
         }
     }
 
@@ -342,27 +352,32 @@ impl Index<SlotId> for Slots {
 
     #[inline(always)]
     fn index(&self, id: SlotId) -> &Slot {
-        &self.all[id.0 as usize]
+        self.all.get(id.0 as usize).unwrap_or_else(|| no_such_slot())
     }
 }
 
 impl IndexMut<SlotId> for Slots {
     #[inline(always)]
     fn index_mut(&mut self, id: SlotId) -> &mut Slot {
-        &mut self.all[id.0 as usize]
+        self.all.get_mut(id.0 as usize).unwrap_or_else(|| no_such_slot())
     }
+}
+
+/// Unlike the usual panic for an index, this keeps no values in registers for its message.
+#[cold]
+fn no_such_slot() -> ! {
+    unreachable!("only `Slots` makes a `SlotId`")
 }
 
 impl fmt::Debug for Handle {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.slot.fmt(f)
+        self.slot().fmt(f)
     }
 }
 
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;
-    use proptest::test_runner::RngSeed;
 
     use super::*;
 
@@ -393,8 +408,6 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
-
         /// Operations have a part on each of some lanes, and the parts end in any order.
         #[test]
         fn each_operation_ends_once_and_leaves_its_slot_blank(
@@ -410,7 +423,7 @@ mod tests {
             failing in 0..100usize,
         ) {
             let (mut slots, error) = (Slots::default(), error!(PeerFailed, "planted"));
-            let (counter, mut kept, mut ids) = (slots.open_counter(), Vec::new(), Vec::new());
+            let (counter, mut kept, mut ids) = (slots.open(), Vec::new(), Vec::new());
             for (id, &fate) in fates.iter().enumerate() {
                 let handle = slots.open();
                 let slot = &mut slots[handle.slot()];
@@ -444,7 +457,7 @@ mod tests {
             drop(counter);
             slots.reclaim();
             prop_assert_eq!(slots.free.len(), slots.len());
-            let is_blank = |it: &Slot| (it.parts, it.value) == (1, 0) && !it.is_counter && !it.has_id;
+            let is_blank = |it: &Slot| (it.parts, it.value) == (1, 0) && !it.has_extras && !it.has_id;
             prop_assert!(slots.all.iter().all(|it| is_blank(it) && it.error.is_none()));
         }
     }

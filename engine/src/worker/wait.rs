@@ -120,7 +120,7 @@ impl Worker {
 
     /// Makes a counter that stands at 0.
     pub fn counter(&mut self) -> Counter {
-        Counter(self.slots.open_counter())
+        Counter(self.slots.open())
     }
 
     /// Makes progress, and gives the number of the counter's operations that are complete. Once one

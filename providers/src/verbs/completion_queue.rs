@@ -124,6 +124,18 @@ impl CompletionQueue {
         }
     }
 
+    /// As [`qp`](Self::qp), without the checks, which take ten instructions.
+    ///
+    /// # Safety
+    ///
+    /// `id` must name a queue pair that this queue created, and has not destroyed.
+    #[inline(always)]
+    pub unsafe fn qp_unchecked(&mut self, id: QpId) -> QueuePair<'_> {
+        debug_assert!(self.qp(id).is_ok());
+        // SAFETY: by the caller's promise, the queue pair is at its index.
+        QueuePair(unsafe { self.qps.get_unchecked_mut(id.index()).as_mut().unwrap_unchecked() })
+    }
+
     /// How many packets one of its queue pairs has sent again, if the device tells.
     pub fn retransmissions(&self, id: QpId) -> Option<u64> {
         let qp = self.qps.get(id.index())?.as_ref().filter(|qp| qp.id == id)?;
@@ -240,7 +252,15 @@ impl CompletionQueue {
     /// [`poll`](Self::poll) should call it now and then.
     #[inline]
     pub fn free_dropped_memory(&self) {
-        self.domains.iter().for_each(|domain| domain.0.deferred_free.sweep_after_polling());
+        #[inline(never)]
+        fn sweep(domains: &[ProtectionDomain]) {
+            domains.iter().for_each(|domain| domain.0.deferred_free.sweep_after_polling());
+        }
+        // Nearly every queue has one domain, and then needs no loop.
+        match &self.domains[..] {
+            [only] => only.0.deferred_free.sweep_after_polling(),
+            domains => sweep(domains),
+        }
     }
 
     /// Takes the next completion, sleeping for up to `timeout` until there is one.

@@ -6,11 +6,11 @@ use std::ops::{Index, IndexMut};
 
 pub(crate) use setup::{Stopped, count_lanes};
 
-use super::lane::WrId;
 use super::mailbox::{self, Mailbox};
 use super::wake::WakeCredits;
+use super::wr_id::WrId;
 use super::{Lane, LaneIx, LaneSet, Rail, Rails, Sender, SlotId, Statistics, Wr};
-use crate::verbs::{Buffer, Completion, Operation, PostError, Request};
+use crate::verbs::{Buffer, Completion, PostError, Request};
 use crate::{Error, Result};
 
 /// Transfers of this many bytes are striped.
@@ -137,9 +137,8 @@ impl Connection {
     }
 
     #[inline(always)]
-    pub fn sender<'a>(&'a mut self, rails: &'a mut Rails, lane: LaneIx) -> Result<Sender<'a>> {
-        let lane = self.lanes.get_mut(usize::from(lane.0));
-        lane.and_then(|lane| lane.sender(rails)).ok_or_else(|| PostError::Failed.into())
+    pub fn sender<'a>(&'a mut self, rails: &'a mut Rails, lane: LaneIx) -> Option<Sender<'a>> {
+        Some(self.lanes.get_mut(usize::from(lane.0))?.sender(rails))
     }
 
     /// A bounce buffer for the first of `len` bytes on a lane, if one can be had now. Report it to
@@ -206,20 +205,26 @@ impl Connection {
         for lane in &mut self.lanes {
             if !lane.window.needs_flush() {
                 lane.ring(rails);
-                continue;
-            }
-            if !rails[lane.rail].has_credit_for_flush() {
+            } else if !lane.post_flush(rails)? {
                 self.ring(rails);
                 return Ok(false);
             }
-            // Its doorbell rings for any deferred WRs too.
-            let Some(mut sender) = lane.sender(rails) else { return Err(PostError::Failed.into()) };
-            match sender.lane().window.ack_implies_placed() {
-                true => sender.post_empty_write(),
-                false => sender.post_flush_read(false),
-            }?;
         }
         Ok(true)
+    }
+
+    /// As [`add_waiter`](Self::add_waiter) on every lane, and posts the flushes that this takes. Its
+    /// second result tells whether any of them could not be posted.
+    #[inline(always)]
+    pub fn flush_for(&mut self, slot: SlotId, rails: &mut Rails) -> (u32, bool) {
+        let (mut parts, mut needs_flush) = (0, false);
+        for lane in self.lanes.iter_mut().filter(|lane| !lane.window.is_settled()) {
+            parts += 1;
+            if lane.add_waiter(lane.window.last_work(), slot) {
+                needs_flush |= !matches!(lane.post_flush(rails), Ok(true));
+            }
+        }
+        (parts, needs_flush)
     }
 
     /// Makes the work so far take effect before any later work, if the devices can do that by
@@ -271,17 +276,16 @@ impl Connection {
         completion: Completion,
         results: &mut impl Results,
     ) -> Completed {
-        let Completion { id, queue_pair, operation, status, buffer, .. } = completion;
-        let (id, holds_buffer) = (WrId::unpack(id), buffer.is_some());
+        let Completion { id, queue_pair, status, buffer, .. } = completion;
+        let id = WrId(id);
         if let Some(buffer) = buffer {
-            if id.bounced {
+            if id.is_bounced() {
                 self.bounced -= buffer.capacity();
             }
-            if let Some(slot) = id.slot {
+            if let Some(slot) = id.slot_for_buffer() {
                 results.set_buffer(slot, buffer);
             }
         }
-        let is_only_lane = self.lanes.len() == 1;
         let lane = match self.lanes.get_mut(usize::from(lane.0)) {
             Some(lane) if lane.qp == queue_pair => lane,
             _ => return Completed::Nothing,
@@ -289,19 +293,17 @@ impl Connection {
         if !status.is_success() {
             return Completed::Failed;
         }
-        let fetched =
-            matches!(operation, Operation::Read | Operation::FetchAdd | Operation::CompareSwap);
-        if !fetched && matches!(operation, Operation::Receive | Operation::ReceiveWrite) {
+        if !id.fetches() && id.is_wake() {
             return Completed::Wake { grant_due: self.wakes.on_receive() };
         }
-        rail.credits += lane.window.on_completion(id.number, fetched) as i32;
-        if !fetched && !lane.window.ack_implies_placed() {
+        rail.credits += i32::from(lane.window.on_completion(id.number(), id.fetches()));
+        if !id.fetches() && !lane.window.ack_implies_placed() {
             return Completed::Nothing;
         }
-        if let (Some(slot), false) = (id.slot, holds_buffer) {
+        if let Some(slot) = id.slot_for_word() {
             // SAFETY: a connection that has lanes has its mailbox.
-            results
-                .set_word(slot, unsafe { lane.mailbox.load(lane.mailbox.fetched_word(id.number)) });
+            let word = unsafe { lane.mailbox.load(lane.mailbox.fetched_word(id.number())) };
+            results.set_word(slot, word);
         }
         lane.waiters.take_until(
             lane.window.placed(),
@@ -313,7 +315,7 @@ impl Connection {
         }
         lane.window.on_idle();
         Completed::Placed {
-            is_idle: is_only_lane || self.lanes.iter().all(|lane| lane.window.is_idle()),
+            is_idle: self.lanes.len() == 1 || self.lanes.iter().all(|lane| lane.window.is_idle()),
         }
     }
 
@@ -328,7 +330,7 @@ impl Connection {
     /// Posts a wake behind all that the primary lane has. The lane must have room.
     pub fn post_wake(&mut self, rails: &mut Rails) -> Result<()> {
         self.wakes.on_send();
-        let mut sender = self.sender(rails, LaneIx::PRIMARY)?;
+        let mut sender = self.sender(rails, LaneIx::PRIMARY).ok_or(PostError::Failed)?;
         let wake = Request::write_with_immediate((), sender.lane().remote_mailbox, 0).fenced();
         Ok(sender.post(Wr::internal_write(), wake)?)
     }
@@ -348,7 +350,7 @@ impl Connection {
         }
         let home = &self.lanes[usize::from(self.home.0)];
         while self.wakes.due() > 0 {
-            rails[home.rail].cq.qp(home.qp)?.post_receive(0, ())?;
+            rails[home.rail].cq.qp(home.qp)?.post_receive(WrId::WAKE.0, ())?;
             self.wakes.on_receive_posted();
         }
         // An earlier WR may still read this word. It would then send the new total early, which
@@ -359,7 +361,7 @@ impl Connection {
         let total = unsafe { primary.mailbox.source(mailbox::CREDITS_OUT) };
         let to = primary.remote_mailbox.at(mailbox::CREDITS_IN as u64);
         self.wakes.last_grant = window.posted() + 1;
-        let mut sender = self.sender(rails, LaneIx::PRIMARY)?;
+        let mut sender = self.sender(rails, LaneIx::PRIMARY).ok_or(PostError::Failed)?;
         sender.post(Wr::internal_write(), Request::write(total, to).fenced())?;
         Ok(true)
     }

@@ -31,6 +31,8 @@ pub struct Wr {
     pub(crate) bytes: usize,
     /// It is a read or an atomic, so its completion flushes the WRs before it.
     pub(crate) fetches: bool,
+    /// What it fetches is one word, which lands in the mailbox.
+    pub(crate) fetches_word: bool,
     /// Somebody will wait for it. Where an ACK implies placement, its own CQE then saves a flush.
     pub(crate) awaited: bool,
     /// It owns a buffer, which only a CQE gives back.
@@ -50,6 +52,21 @@ pub struct Wr {
 }
 
 impl Wr {
+    /// A routine read of the peer's mailbox.
+    pub(crate) const FLUSH_READ: Self = Self {
+        bytes: 0,
+        fetches: true,
+        fetches_word: true,
+        awaited: false,
+        holds_buffer: false,
+        bounced: false,
+        internal: true,
+        deferred: false,
+        slot: None,
+        waiter: None,
+        is_planned: false,
+    };
+
     /// A write of the engine's own. Where an ACK implies placement, its CQE flushes the lane.
     pub(super) fn internal_write() -> Self {
         Self { awaited: true, internal: true, is_planned: true, ..Self::default() }
@@ -124,7 +141,9 @@ pub(crate) struct SendWindow {
     /// What keeps a write behind earlier writes on this path. `None` means that the peer's device
     /// places each write before it acknowledges it, so that any CQE is as good as a flush.
     write_guard: Guard,
-    depth: u32,
+    depth: u16,
+    /// The most unsignaled WRs in a row: one less than half of the queue.
+    unsignaled_run: u16,
     /// The caller's next write must not be placed before this WR.
     write_after: u64,
     /// The latest run of internal WRs: those after `start`, up to `end`.
@@ -139,7 +158,7 @@ pub(crate) struct SendWindow {
 
 impl SendWindow {
     /// A window for a send queue of `depth` WRs, at least 4. No WR is routine until it is opened.
-    pub fn new(depth: u32) -> Self {
+    pub fn new(depth: u16) -> Self {
         Self {
             posted: 0,
             routine_until: 0,
@@ -154,6 +173,7 @@ impl SendWindow {
             fence_next: false,
             write_guard: Guard::FlushFirst,
             depth,
+            unsignaled_run: depth / 2 - 1,
             write_after: 0,
             internal: 0..0,
             held: None,
@@ -238,8 +258,8 @@ impl SendWindow {
 
     /// Takes the CQE of the WR whose number ends in `low_bits`. Returns how many WRs that retires.
     #[inline(always)]
-    pub fn on_completion(&mut self, low_bits: u32, fetched: bool) -> u32 {
-        let retired = low_bits.wrapping_sub(self.acked as u32);
+    pub fn on_completion(&mut self, low_bits: u16, fetched: bool) -> u16 {
+        let retired = low_bits.wrapping_sub(self.acked as u16);
         self.acked += u64::from(retired);
         if fetched || self.ack_implies_placed() {
             self.placed = self.acked;
@@ -253,7 +273,7 @@ impl SendWindow {
         debug_assert!(self.is_idle());
         self.fence_next = false;
         self.cqe_due_at = self.bytes + BYTES_PER_CQE as u64;
-        self.routine_until = self.posted + u64::from(self.depth / 2) - 1;
+        self.routine_until = self.posted + u64::from(self.unsignaled_run);
     }
 
     /// Notes that the latest WR rang the doorbell for those that were deferred before it.
@@ -424,7 +444,7 @@ impl SendWindow {
     /// Each half of the queue ends with a signaled WR, so that places come free before they run out.
     #[inline(always)]
     fn last_unsignaled(&self) -> u64 {
-        self.last_signaled() + u64::from(self.depth / 2) - 1
+        self.last_signaled() + u64::from(self.unsignaled_run)
     }
 
     #[inline(always)]

@@ -1,22 +1,10 @@
 //! A window against a plain list of its WRs, on a device that reorders whatever it may.
 
 use proptest::prelude::*;
-use proptest::test_runner::RngSeed;
 
 use super::*;
 
-const FLUSH: Wr = Wr {
-    bytes: 0,
-    fetches: true,
-    awaited: false,
-    holds_buffer: false,
-    bounced: false,
-    internal: true,
-    deferred: false,
-    slot: None,
-    waiter: None,
-    is_planned: true,
-};
+const FLUSH: Wr = Wr::FLUSH_READ;
 
 #[derive(Clone, Copy, Debug)]
 enum Step {
@@ -80,7 +68,7 @@ impl Model {
         };
         self.acked += ahead + 1;
         let fetched = self.wrs[self.acked - 1].0.fetches;
-        assert_eq!(self.window.on_completion(self.acked as u32, fetched) as usize, ahead + 1);
+        assert_eq!(self.window.on_completion(self.acked as u16, fetched) as usize, ahead + 1);
         if fetched || self.places_in_order {
             self.placed = self.acked;
         }
@@ -111,11 +99,11 @@ impl Model {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), cases: 1000, ..Default::default() })]
+    #![proptest_config(ProptestConfig { cases: 1000, ..Default::default() })]
 
     #[test]
     fn the_queue_never_overflows_or_jams_and_fences_hold(
-        depth in 4..24u32,
+        depth in 4..24u16,
         places_in_order in prop::bool::weighted(0.2),
         has_strong_order: bool,
         steps in steps(),
@@ -165,7 +153,7 @@ proptest! {
     }
 }
 
-fn opened(depth: u32) -> SendWindow {
+fn opened(depth: u16) -> SendWindow {
     let mut window = SendWindow::new(depth);
     window.open(false, true);
     window
@@ -200,10 +188,10 @@ fn a_held_doorbell_is_not_rung_and_its_wrs_are_not_waited_for() {
 }
 
 #[test]
-fn a_cqe_names_its_wr_across_the_wrap_of_32_bits() {
+fn a_cqe_names_its_wr_across_the_wrap_of_16_bits() {
     let mut window = opened(8);
-    let start = u64::from(u32::MAX) - 1;
+    let start = u64::from(u16::MAX) - 1;
     (window.posted, window.acked) = (start + 4, start);
-    assert_eq!(window.on_completion((start + 3) as u32, true), 3);
+    assert_eq!(window.on_completion((start + 3) as u16, true), 3);
     assert_eq!((window.placed(), window.outstanding()), (start + 3, 1));
 }
