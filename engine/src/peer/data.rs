@@ -77,6 +77,8 @@ pub trait Local: Sized {
     const UNIT: usize = 1;
     /// Whether it is one number, held by value.
     const IS_VALUE: bool = false;
+    /// Whether it is borrowed bytes, which the device cannot read in place.
+    const IS_SLICE: bool = false;
 
     fn side(&self) -> Side<'_, &[u8]>;
 
@@ -100,6 +102,7 @@ macro_rules! copied {
     ($([$($generics:tt)*] $type:ty;)*) => {$(
         impl<T: Scalar, $($generics)*> Local for &$type {
             const UNIT: usize = size_of::<T>();
+            const IS_SLICE: bool = true;
 
             #[inline(always)]
             fn side(&self) -> Side<'_, &[u8]> {
@@ -154,6 +157,8 @@ impl<T: Scalar> Data for T {
 }
 
 impl Local for &str {
+    const IS_SLICE: bool = true;
+
     #[inline(always)]
     fn side(&self) -> Side<'_, &[u8]> {
         Side::Bytes(str::as_bytes(self))

@@ -87,6 +87,14 @@ impl<D: Data> Issue for Put<'_, D> {
         if !self.is_admitted(link) {
             return Err(self);
         }
+        // Bouncing is too much code to inline into every caller, so it waits for the second attempt.
+        if let (Side::Bytes(bytes), true) = (self.data.side(), D::IS_SLICE && wr.is_planned)
+            && bytes.len() > link.rdma().max_inline()
+        {
+            let is_posted =
+                link.try_bounced_write(wr, bytes, self.key.first.at(self.offset as u64));
+            return if is_posted { Ok(None) } else { Err(self) };
+        }
         let Some(mut sender) = link.sender() else { return Err(self) };
         self.post_on(&mut sender, wr, 0)
     }

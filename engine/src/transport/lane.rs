@@ -259,4 +259,3 @@ impl Sender<'_> {
         self.lane
     }
 }
-

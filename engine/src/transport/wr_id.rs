@@ -20,10 +20,13 @@ impl WrId {
     pub fn new(number: u64, wr: Wr) -> Self {
         let flag = |is_set: bool, flag: u64| if is_set { flag } else { 0 };
         let slot = wr.slot.map_or(0, |slot| {
-            let target = flag(wr.fetches_word, WORD_TO_SLOT) | flag(wr.holds_buffer, BUFFER_TO_SLOT);
+            let target =
+                flag(wr.fetches_word, WORD_TO_SLOT) | flag(wr.holds_buffer, BUFFER_TO_SLOT);
             u64::from(slot.0) << 32 | target
         });
-        Self(u64::from(number as u16) | flag(wr.fetches, FETCHES) | flag(wr.bounced, BOUNCED) | slot)
+        Self(
+            u64::from(number as u16) | flag(wr.fetches, FETCHES) | flag(wr.bounced, BOUNCED) | slot,
+        )
     }
 
     #[inline(always)]

@@ -12,8 +12,8 @@ use super::slots::Slots;
 use super::wait::timed_out;
 use super::{Counter, Ended, Handle, Link, Outcome, Request, Worker};
 use crate::import::Import;
-use crate::transport::{LaneIx, LaneSet, LinkIx, Rails, Room, Sender, SlotId, Statistics};
-use crate::verbs::CompletionQueue;
+use crate::transport::{LaneIx, LaneSet, LinkIx, Rails, Room, Sender, SlotId, Statistics, Wr};
+use crate::verbs::{CompletionQueue, Remote};
 use crate::{Memory, PeerId, Result};
 
 /// What a [`Peer`](crate::Peer) holds. It derefs to the link.
@@ -84,6 +84,13 @@ impl<'a> LinkMut<'a> {
     pub(crate) fn sender(&mut self) -> Option<Sender<'_>> {
         let Parts { link, rails, .. } = self.parts();
         link.rdma.sender(rails, LaneIx::PRIMARY)
+    }
+
+    /// As [`Connection::try_bounced_write`](crate::transport::Connection::try_bounced_write).
+    #[inline(always)]
+    pub(crate) fn try_bounced_write(&mut self, wr: Wr, bytes: &[u8], to: Remote) -> bool {
+        let Parts { link, rails, .. } = self.parts();
+        link.rdma.try_bounced_write(rails, wr, bytes, to)
     }
 
     /// As [`sender`](Self::sender), for an atomic through `key` that can overtake no other. Once it

@@ -230,7 +230,8 @@ impl<'a> Posting<'a> {
         post: impl FnOnce(&mut Sender<'_>, Wr) -> Result<(), Refused>,
     ) -> Result<(), (Error, Option<Buffer>)> {
         let Parts { link, rails, active, .. } = self.link.parts();
-        let mut sender = link.rdma.sender(rails, lane).ok_or_else(|| (PostError::Failed.into(), None))?;
+        let mut sender =
+            link.rdma.sender(rails, lane).ok_or_else(|| (PostError::Failed.into(), None))?;
         if let Err(Refused { error, buffer, .. }) = post(&mut sender, Wr { is_planned: true, ..wr })
         {
             return Err((Error::from(error).about(link.name()), buffer));

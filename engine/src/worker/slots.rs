@@ -245,7 +245,8 @@ impl Slots {
             if self.dropped.process.is_current() {
                 lock(&self.dropped.tickets).reserve_exact(new);
             }
-            let ticket = |slot| Ticket { slot: SlotId(slot as u32), dropped: self.identity.clone() };
+            let ticket =
+                |slot| Ticket { slot: SlotId(slot as u32), dropped: self.identity.clone() };
             let handle = |slot| Handle::new(Box::new(ticket(slot)));
             self.free.extend((old + 1..new).rev().map(handle));
             handle(old)

@@ -95,11 +95,13 @@ pub struct Buffer(ManuallyDrop<Box<Chunk>>);
 
 impl Buffer {
     /// The greatest length that it can have.
+    #[inline]
     pub fn capacity(&self) -> usize {
         self.0.capacity as usize
     }
 
     /// Sets how many bytes the slice has, and so how many a request uses. No byte changes.
+    #[inline]
     pub fn set_len(&mut self, len: usize) -> Result<()> {
         self.0.len = select(..len, self.capacity())?.end as u32;
         Ok(())

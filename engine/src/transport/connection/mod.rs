@@ -10,7 +10,7 @@ use super::mailbox::{self, Mailbox};
 use super::wake::WakeCredits;
 use super::wr_id::WrId;
 use super::{Lane, LaneIx, LaneSet, Rail, Rails, Sender, SlotId, Statistics, Wr};
-use crate::verbs::{Buffer, Completion, PostError, Request};
+use crate::verbs::{Buffer, Completion, PostError, Remote, Request};
 use crate::{Error, Result};
 
 /// Transfers of this many bytes are striped.
@@ -161,6 +161,33 @@ impl Connection {
         self.bounced += capacity;
     }
 
+    /// Copies `bytes` to a bounce buffer, and posts that as one routine write on the primary lane.
+    /// Tells whether it could.
+    #[inline(always)]
+    pub fn try_bounced_write(
+        &mut self,
+        rails: &mut Rails,
+        wr: Wr,
+        bytes: &[u8],
+        to: Remote,
+    ) -> bool {
+        let (len, is_planned) = (bytes.len(), false);
+        let wr = Wr { bytes: len, holds_buffer: true, bounced: true, slot: None, is_planned, ..wr };
+        let fits = |sender: Sender<'_>| sender.takes_whole(len) && sender.takes(wr, 0);
+        if !self.sender(rails, LaneIx::PRIMARY).is_some_and(fits) {
+            return false;
+        }
+        let buffer = self.try_bounce(rails, LaneIx::PRIMARY, len).ok().flatten();
+        let Some(mut buffer) = buffer.filter(|buffer| buffer.len() == len) else { return false };
+        buffer.copy_from_slice(bytes);
+        let (capacity, mut sender) = (buffer.capacity(), self.lanes[0].sender(rails));
+        let is_posted = sender.post(wr, Request::write(buffer, to)).is_ok();
+        if is_posted {
+            self.on_bounce_posted(capacity);
+        }
+        is_posted
+    }
+
     /// Notes that the peer may place the latest WR of `lane` out of order.
     pub fn on_relaxed_write(&mut self, lane: LaneIx) {
         if lane == LaneIx::PRIMARY {
@@ -282,8 +309,10 @@ impl Connection {
             if id.is_bounced() {
                 self.bounced -= buffer.capacity();
             }
-            if let Some(slot) = id.slot_for_buffer() {
-                results.set_buffer(slot, buffer);
+            match id.slot_for_buffer() {
+                Some(slot) => results.set_buffer(slot, buffer),
+                None if id.is_bounced() => rail.bounce.keep(buffer),
+                None => {}
             }
         }
         let lane = match self.lanes.get_mut(usize::from(lane.0)) {
