@@ -71,15 +71,17 @@ macro_rules! dispatch_inline {
 }
 
 impl AnyWorkQueues {
-    /// Whether `ring_send` may be called now. An mlx5 doorbell carries the first bytes of a WQE
-    /// that the NIC has not yet been told of, so there must be such a WQE. The other doorbells only
-    /// carry the producer index, and repeating one is harmless.
+    /// Whether a WQE may have been written since the last doorbell, so that `ring_send` may be
+    /// called. bnxt does not keep track: its doorbell only carries the producer index, and
+    /// repeating one is harmless.
     #[inline]
     pub fn may_ring_send(&self) -> bool {
         match self {
             Self::Mlx5(queues) => queues.has_unrung_sends(),
             Self::Traced(queues) => queues.inner().may_ring_send(),
-            Self::Bnxt(_) | Self::Rxe(_) | Self::Soft(_) => true,
+            Self::Rxe(queues) => queues.has_unrung_sends(),
+            Self::Soft(queues) => queues.has_unrung_sends(),
+            Self::Bnxt(_) => true,
         }
     }
 }

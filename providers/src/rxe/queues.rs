@@ -69,6 +69,10 @@ impl Queues {
         let queues = AnyWorkQueues::Rxe(queues);
         Ok(NewQp { handle, number, queues, send_positions, receive_positions })
     }
+
+    pub fn has_unrung_sends(&self) -> bool {
+        self.send.has_unpublished()
+    }
 }
 
 impl WorkQueues for Queues {

@@ -66,6 +66,11 @@ impl Ring {
         self.store(PRODUCER);
     }
 
+    /// As the producer, whether an entry was written since the last [`publish`](Self::publish).
+    pub fn has_unpublished(&self) -> bool {
+        self.load(PRODUCER) != self.index
+    }
+
     /// As the consumer, acquires the next entry if there is one.
     #[inline(always)]
     pub fn is_ready(&self) -> bool {

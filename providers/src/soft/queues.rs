@@ -75,6 +75,10 @@ impl Queues {
         Ok(NewQp { handle, number, queues, send_positions, receive_positions })
     }
 
+    pub fn has_unrung_sends(&self) -> bool {
+        self.rung_at != self.send_head
+    }
+
     /// Returns whether the device had heard every earlier ring.
     #[inline]
     fn ring(&self) -> bool {

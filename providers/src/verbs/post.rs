@@ -60,7 +60,7 @@ impl QueuePair<'_> {
     #[doc(alias = "ibv_post_send")]
     #[inline(always)]
     pub fn post<P: Payload>(&mut self, request: Request<P>) -> Result<(), Refused> {
-        self.0.submit::<P, true>(request, self.0.limits.inline)
+        self.0.submit::<P, true>(request, self.0.limits.inline, false)
     }
 
     /// Posts a request, and leaves the doorbell to [`ring_deferred`](Self::ring_deferred) or to the
@@ -68,18 +68,17 @@ impl QueuePair<'_> {
     /// from separate calls.
     ///
     /// The request is outstanding at once, and takes its place in the queue. But the device need
-    /// not start it before the doorbell, so ring before you wait for its completion.
+    /// not start it before the doorbell, so ring before you wait for its completion. A post that
+    /// is refused with [`QueueFull`](PostError::QueueFull) rings, so that polling makes room.
     #[inline(always)]
     pub fn post_deferred<P: Payload>(&mut self, request: Request<P>) -> Result<(), Refused> {
-        self.0.submit::<P, false>(request, self.0.limits.inline)
+        self.0.submit::<P, false>(request, self.0.limits.inline, false)
     }
 
     /// Rings the doorbell for the requests that were [deferred](Self::post_deferred) since the last
     /// doorbell. If there are none, the call is harmless.
     pub fn ring_deferred(&mut self) {
-        if self.0.send.outstanding() > 0 && self.0.queues.may_ring_send() {
-            self.0.queues.ring_send();
-        }
+        self.0.ring_deferred();
     }
 
     /// Starts a batch, whose requests share one doorbell.
@@ -126,7 +125,7 @@ impl Batch<'_> {
     /// Adds a request. If it is refused, the earlier ones still stand.
     #[inline(always)]
     pub fn post<P: Payload>(&mut self, request: Request<P>) -> Result<(), Refused> {
-        self.qp.submit::<P, false>(request, self.inline)?;
+        self.qp.submit::<P, false>(request, self.inline, self.written)?;
         self.written = true;
         Ok(())
     }
@@ -155,18 +154,25 @@ impl Drop for Batch<'_> {
 }
 
 impl Qp {
-    /// Posts one WR to the send queue, and rings the doorbell if `RING`.
+    /// Posts one WR to the send queue, and rings the doorbell if `RING`. `batch_will_ring` is
+    /// whether the caller is a [`Batch`] that already owes a doorbell.
     #[inline(always)]
     fn submit<P: Payload, const RING: bool>(
         &mut self,
         Request { mut wqe, id, payload }: Request<P>,
         inline: u32,
+        batch_will_ring: bool,
     ) -> Result<(), Refused> {
         let (reported, number) = (wqe.signaled || payload.owned_in().is_some(), self.send.head());
         (wqe.signaled, wqe.number) = (reported, number as u32);
         let fills_the_queue = match self.admit(&mut wqe, &payload, inline) {
             Ok(fills) => fills,
-            Err(error) => return Err(Refused { error, buffer: payload.into_buffer() }),
+            Err(error) => {
+                if error == PostError::QueueFull && !batch_will_ring {
+                    self.ring_full_queue();
+                }
+                return Err(Refused { error, buffer: payload.into_buffer() });
+            }
         };
         let data = payload.data();
         note_borrows(&self.send, number, data);
@@ -242,6 +248,23 @@ impl Qp {
         };
         refuse_if(len > self.max_message.into(), PostError::TooLong)?;
         Ok(len as u32)
+    }
+
+    #[inline(always)]
+    pub fn ring_deferred(&mut self) {
+        if self.send.outstanding() > 0 && self.queues.may_ring_send() {
+            self.queues.ring_send();
+        }
+    }
+
+    /// Rings for the deferred WRs of a full queue, which would otherwise never complete and make
+    /// room. A caller that keeps retrying causes one doorbell at most.
+    #[cold]
+    #[inline(never)]
+    fn ring_full_queue(&mut self) {
+        if std::mem::replace(&mut self.head_when_full, self.send.head()) != self.send.head() {
+            self.ring_deferred();
+        }
     }
 
     /// Why a `WrTable` refused a post. `needed` is the first state in which its queue takes posts.

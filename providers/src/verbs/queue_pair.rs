@@ -115,6 +115,8 @@ pub(super) struct Qp {
     /// Whether the device is known to have stopped the queue pair: it was moved to the error state,
     /// or destroyed.
     pub stopped: bool,
+    /// The send queue's head when it last refused a post for being full.
+    pub head_when_full: u64,
     pub domain: ProtectionDomain,
     pub connection: Option<Connection>,
     pub failure: Option<Failure>,
@@ -174,6 +176,7 @@ impl Qp {
             queues: new.queues,
             handle: new.handle,
             stopped: false,
+            head_when_full: 0,
             domain: domain.clone(),
             connection: None,
             failure: None,

@@ -82,6 +82,7 @@ const ERRORS: Cases = cases![
 /// These are about one device.
 const LOCAL: Cases = cases![
     posting::unsignaled_requests_cannot_jam,
+    posting::deferred_requests_cannot_jam,
     posting::frozen_buffer,
     posting::smallest_queues,
     transfers::an_empty_read_is_posted_with_no_key,

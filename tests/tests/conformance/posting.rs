@@ -136,6 +136,25 @@ pub fn deferred_requests_leave_with_the_next_doorbell(rig: &Rig) -> Outcome {
     Ok(())
 }
 
+/// Whichever kind of post finds the queue full of deferred requests, polling then makes room.
+pub fn deferred_requests_cannot_jam(rig: &Rig) -> Outcome {
+    const DEPTH: u64 = 4;
+    let (mut a, b) = rig.pair_with(|qp| qp.limits.send_depth = DEPTH as u32)?;
+    let target = b.memory(&[0; 8], Access::WRITE)?;
+    let write = |id| Request::write(&[1; 8], target.remote()).id(id);
+    for kind in ["deferred", "plain", "batch"] {
+        (0..DEPTH).try_for_each(|id| a.qp().post_deferred(write(id)))?;
+        let posted = match kind {
+            "deferred" => a.qp().post_deferred(write(DEPTH)),
+            "plain" => a.qp().post(write(DEPTH)),
+            _ => a.qp().batch().post(write(DEPTH)),
+        };
+        assert_eq!(posted.unwrap_err().error, PostError::QueueFull, "{kind}");
+        (0..DEPTH).for_each(|id| drop(a.expect(id, Operation::Write, 8)));
+    }
+    Ok(())
+}
+
 pub fn batch(rig: &Rig) -> Outcome {
     const DEPTH: u64 = 13;
     let (mut a, b) = rig.pair_with(|qp| qp.limits.send_depth = DEPTH as u32)?;
