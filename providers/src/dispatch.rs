@@ -84,6 +84,15 @@ impl AnyWorkQueues {
             Self::Bnxt(_) => true,
         }
     }
+
+    /// Whether a WQE needs a doorbell in order to be flushed. bnxt's are flushed in software.
+    pub fn flushes_only_rung_sends(&self) -> bool {
+        match self {
+            Self::Traced(queues) => queues.inner().flushes_only_rung_sends(),
+            Self::Mlx5(_) | Self::Rxe(_) | Self::Soft(_) => true,
+            Self::Bnxt(_) => false,
+        }
+    }
 }
 
 impl WorkQueues for AnyWorkQueues {

@@ -18,6 +18,11 @@ impl Qp {
         if !self.stopped {
             self.domain.device().control().fail_qp(self.handle)?;
             self.stopped = true;
+            // The device flushes only the WQEs that it has been told of. This comes after the
+            // change of state, so that a deferred WR is flushed and never executed.
+            if self.queues.flushes_only_rung_sends() {
+                self.ring_deferred();
+            }
         }
         self.close();
         Ok(())

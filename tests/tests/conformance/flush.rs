@@ -96,6 +96,30 @@ pub fn abort_from_another_thread(rig: &Rig) -> Outcome {
     Ok(())
 }
 
+/// A request whose doorbell has not rung comes back flushed, whoever aborts.
+pub fn abort_with_deferred_requests(rig: &Rig) -> Outcome {
+    for by_handle in [false, true] {
+        let (mut a, b) = rig.pair()?;
+        let (pool, target) = (a.domain.create_buffers(3, 8)?, b.memory(&[0; 8], Access::WRITE)?);
+        for id in 0..3 {
+            let mut buffer = pool.take().unwrap();
+            buffer.fill(1);
+            a.qp().post_deferred(Request::write(buffer, target.remote()).id(id))?;
+        }
+        if by_handle {
+            a.qp().abort_handle().abort()?;
+            a.qp().ring_deferred();
+        } else {
+            a.qp().abort()?;
+        }
+        let (sends, _) = by_queue(&mut a, 3);
+        assert_eq!(outcomes(&sends), flushed(0..3));
+        assert!(sends.iter().all(|done| done.buffer.is_some()));
+        assert_eq!(target.bytes(), [0; 8], "a deferred request was executed");
+    }
+    Ok(())
+}
+
 pub fn abort_before_connecting(rig: &Rig) -> Outcome {
     let mut a = rig.near.end(|_| {})?;
     (0..3).try_for_each(|id| a.qp().post_receive(id, ()))?;

@@ -89,6 +89,7 @@ const LOCAL: Cases = cases![
     laps::sixteen_bit_counters,
     flush::abort,
     flush::abort_from_another_thread,
+    flush::abort_with_deferred_requests,
     flush::abort_before_connecting,
     flush::destroying_ends_every_request,
     flush::destroying_spares_the_neighbours,

@@ -27,6 +27,10 @@ impl AbortHandle {
     /// Moves the queue pair to the error state, unless it has been destroyed. The device stops
     /// serving the peer, and the owner polls the outstanding requests as
     /// [`Flushed`](crate::Status::Flushed).
+    ///
+    /// The exception is a [deferred](super::QueuePair::post_deferred) request, since only the owner
+    /// can ring the doorbell. It may stay outstanding until the owner rings, aborts, or polls
+    /// another of the queue pair's requests as failed.
     pub fn abort(&self) -> Result<()> {
         match &*lock(&self.target) {
             Some((device, handle)) => device.control().fail_qp(*handle),
