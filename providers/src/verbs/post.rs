@@ -43,6 +43,8 @@ pub enum PostError {
     AtomicSize,
     /// The device has no atomics.
     NoAtomics,
+    /// The request is [strongly ordered](Request::strongly_ordered), and the device cannot do that.
+    NoStrongOrder,
 }
 
 /// A refused post. `?` turns it into an [`Error`].
@@ -204,6 +206,9 @@ impl Qp {
     /// queue is full, and the caller does not retry it.
     #[inline(always)]
     fn admit(&self, wqe: &mut Wqe, payload: &impl Payload, inline: u32) -> Result<bool, PostError> {
+        if wqe.strongly_ordered {
+            refuse_if(!self.strong_order, PostError::NoStrongOrder)?;
+        }
         wqe.len = self.measure(payload, inline, self.limits.send_segments)?;
         if matches!(wqe.operation, Operation::FetchAdd | Operation::CompareSwap) {
             refuse_if(!self.atomics, PostError::NoAtomics)?;
@@ -323,6 +328,9 @@ impl fmt::Display for PostError {
             Self::Misaligned => "an atomic's remote address must be a multiple of 8",
             Self::AtomicSize => "an atomic's result needs one segment of exactly 8 bytes",
             Self::NoAtomics => "the device has no atomic operations",
+            Self::NoStrongOrder => {
+                "the device has no strong ordering; post a read, and then fence the write"
+            }
         })
     }
 }
@@ -336,7 +344,7 @@ impl From<PostError> for Error {
             PostError::QueueFull => ErrorKind::QueueFull,
             PostError::Failed => ErrorKind::PeerFailed,
             PostError::Misaligned => ErrorKind::Misaligned,
-            PostError::NoAtomics => ErrorKind::Unsupported,
+            PostError::NoAtomics | PostError::NoStrongOrder => ErrorKind::Unsupported,
             _ => ErrorKind::InvalidInput,
         };
         Self::new(kind, error.to_string())

@@ -153,8 +153,8 @@ impl<P> Request<P> {
     /// to an MR that has [`RELAXED_ORDERING`](super::Access::RELAXED_ORDERING). To wait for earlier
     /// reads and atomics, use [`fenced`](Self::fenced) alone.
     ///
-    /// It needs a device with [`strong_order`](super::Capabilities::strong_order). On any other the
-    /// request is only [fenced](Self::fenced), so post a read before it.
+    /// It needs a device with [`strong_order`](super::Capabilities::strong_order). Any other refuses
+    /// the post with [`NoStrongOrder`](super::PostError::NoStrongOrder).
     #[inline(always)]
     pub fn strongly_ordered(mut self) -> Self {
         self.wqe.strongly_ordered = true;

@@ -94,6 +94,7 @@ const LOCAL: Cases = cases![
     flush::destroying_ends_every_request,
     flush::destroying_spares_the_neighbours,
     refusals::bad_requests,
+    refusals::strong_order_needs_the_capability,
     refusals::full_queues,
     refusals::bad_options,
     refusals::bad_connections,

@@ -64,6 +64,22 @@ pub fn bad_requests(rig: &Rig) -> Outcome {
     Ok(())
 }
 
+pub fn strong_order_needs_the_capability(rig: &Rig) -> Outcome {
+    let (mut a, b) = rig.pair()?;
+    let target = b.memory(&[0; 8], Access::WRITE)?;
+    let buffer = a.domain.create_buffers(1, 8)?.take().unwrap();
+    let posted = a.qp().post(Request::write(buffer, target.remote()).strongly_ordered());
+    if a.device.capabilities().strong_order {
+        posted?;
+        a.expect(0, Operation::Write, 8);
+    } else {
+        assert!(refused(posted, PostError::NoStrongOrder).is_some());
+        assert_eq!(a.qp().send_room(), a.qp().limits().send_depth);
+        fails::<()>(Err(PostError::NoStrongOrder.into()), ErrorKind::Unsupported, "post a read");
+    }
+    Ok(())
+}
+
 /// The depth is the one asked for, whatever the device rounds it to.
 pub fn full_queues(rig: &Rig) -> Outcome {
     let (mut a, mut b) =
