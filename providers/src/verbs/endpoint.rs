@@ -1,5 +1,7 @@
 //! What one end of a connection must tell the other.
 
+use std::sync::{Arc, OnceLock};
+
 use bellpull_base::record::{Format, Reader, Writer};
 
 use super::{Gid, LinkLayer, Mtu, route};
@@ -51,7 +53,32 @@ pub(super) struct Extension {
     /// The InfiniBand partition keys that the queue pair may use, in the order of the port's table.
     pub partition_keys: Vec<u16>,
     pub route_mtus: Vec<RouteMtu>,
+    pub hides_host: HidesHost,
 }
+
+/// Whether a new queue pair's endpoint leaves out its host and its empty GIDs, as a peer of the
+/// first release on the same NIC needs. See [`route::answer`].
+///
+/// Both ends must work out the path from the same endpoint. So the endpoint's clones share one
+/// decision, which is made by whichever comes first: packing one of them, or connecting the queue
+/// pair. `None` means that the endpoint is final as it stands.
+#[derive(Clone, Debug, Default)]
+pub(super) struct HidesHost(Option<Arc<OnceLock<bool>>>);
+
+impl HidesHost {
+    pub fn undecided() -> Self {
+        Self(Some(Arc::default()))
+    }
+}
+
+/// It is no part of an endpoint's value: an unpacked endpoint equals the one that was packed.
+impl PartialEq for HidesHost {
+    fn eq(&self, _: &Self) -> bool {
+        true
+    }
+}
+
+impl Eq for HidesHost {}
 
 /// The MTU from the address `source` to the peers within a prefix.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -105,6 +132,24 @@ impl Endpoint {
 
     /// Packs it into bytes that every later release can read.
     pub fn to_bytes(&self) -> Vec<u8> {
+        self.finalized(false).pack()
+    }
+
+    /// The endpoint as its peer gets it. `hide_host` counts only if that is
+    /// [undecided](HidesHost).
+    pub(super) fn finalized(&self, hide_host: bool) -> Self {
+        let mut endpoint = self.clone();
+        if let Some(extension) = &mut endpoint.extension
+            && let Some(decision) = extension.hides_host.0.take()
+            && *decision.get_or_init(|| hide_host)
+        {
+            endpoint.host = 0;
+            extension.empty_addresses.clear();
+        }
+        endpoint
+    }
+
+    fn pack(&self) -> Vec<u8> {
         let addresses: Vec<_> = self.packed_addresses().collect();
         let flags = if self.needs_global_route { NEEDS_GLOBAL_ROUTE } else { 0 }
             | if self.extension.is_some() { EXTENDED } else { 0 };
@@ -162,6 +207,7 @@ impl Endpoint {
                     let (prefix, prefix_len, mtu) = take_prefix(record)?;
                     Ok(RouteMtu { source, prefix, prefix_len, mtu })
                 })?,
+                hides_host: HidesHost::default(),
             });
         }
         Ok(Self {
@@ -232,6 +278,7 @@ mod tests {
         endpoint.link_layer = LinkLayer::InfiniBand;
         let (source, prefix) = (gid("::2"), gid("300::"));
         endpoint.extension = Some(Extension {
+            hides_host: HidesHost::default(),
             empty_addresses: vec![EndpointAddress { gid: gid("fe80::"), ..endpoint.addresses[0] }],
             partition_keys: vec![0x7FFF, 0x8012],
             route_mtus: vec![RouteMtu { source, prefix, prefix_len: 8, mtu: Mtu::MIN }],

@@ -9,7 +9,7 @@ use std::time::Duration;
 use bellpull_base::{ErrorExt, error, log, record};
 
 pub use self::abort::AbortHandle;
-use super::endpoint::Extension;
+use super::endpoint::{Extension, HidesHost};
 use super::partition::Partitions;
 use super::port_choice;
 use super::route::{self, Fit};
@@ -158,6 +158,7 @@ impl Qp {
             empty_addresses: sources.empty_addresses(),
             partition_keys: partitions.keys(),
             route_mtus: sources.route_mtus(),
+            hides_host: HidesHost::undecided(),
         };
         let host = route::host_to_offer(device.host(), port.link_layer, &extension);
         let addresses = sources.addresses();
@@ -250,19 +251,6 @@ impl QueuePair<'_> {
         &self.0.endpoint
     }
 
-    /// The endpoint to send back to a peer whose own, `remote`, has already arrived. It becomes the
-    /// queue pair's [`endpoint`](Self::endpoint), so the peer must not have been sent that.
-    ///
-    /// It differs only for a peer of Bellpull's first release that shares this NIC from another
-    /// container. Such a peer may otherwise find no address to connect to.
-    pub fn endpoint_for(&mut self, remote: &Endpoint) -> &Endpoint {
-        // A connection's path was worked out from the endpoint, which must then stay as it is.
-        if self.0.state == State::Created {
-            route::answer(&mut self.0.endpoint, remote);
-        }
-        &self.0.endpoint
-    }
-
     /// Connects it to the peer's endpoint and makes it ready to send. The peer must do the same
     /// before the first request runs out of retries. On RoCE this can block for up to five
     /// seconds, while the kernel looks for the peer's MAC address.
@@ -277,11 +265,12 @@ impl QueuePair<'_> {
     /// address. The kernel's first look-up takes up to a second, however short `timeout` is.
     pub fn connect_within(&mut self, remote: &Endpoint, timeout: Duration) -> Result<Connection> {
         let qp = &mut *self.0;
-        let (local, settings) = (&qp.endpoint, &qp.settings);
         if qp.state != State::Created {
-            let number = local.number;
+            let number = qp.endpoint.number;
             return Err(error!(InvalidInput, "queue pair {number:#x} is used; create another"));
         }
+        qp.endpoint = route::answer(&qp.endpoint, remote);
+        let (local, settings) = (&qp.endpoint, &qp.settings);
         let route = route::choose(local, remote)?;
         let connection = Connection {
             local: route.local.gid,

@@ -114,7 +114,7 @@ pub fn udp_source_port(rig: &Rig) -> Outcome {
     Ok(())
 }
 
-pub fn endpoints_rank_and_answer_each_other(rig: &Rig) -> Outcome {
+pub fn endpoints_rank_each_other(rig: &Rig) -> Outcome {
     let (mut a, mut b) = (rig.near.end(|_| {})?, rig.far.end(|_| {})?);
     let (ours, theirs) = (a.qp().endpoint().clone(), b.qp().endpoint().clone());
     assert!(ours.affinity(&theirs).is_some());
@@ -122,8 +122,6 @@ pub fn endpoints_rank_and_answer_each_other(rig: &Rig) -> Outcome {
     let mut unreachable = theirs.clone();
     unreachable.addresses.clear();
     assert_eq!(ours.affinity(&unreachable), None);
-    // Only a peer of the first release is ever sent anything else.
-    assert_eq!(b.qp().endpoint_for(&ours), &theirs);
     Ok(())
 }
 

@@ -111,7 +111,7 @@ const LOCAL: Cases = cases![
     memory::dma_buf,
     memory::dropped_in_flight,
     memory::a_polling_loop_frees_what_was_dropped,
-    addresses::endpoints_rank_and_answer_each_other,
+    addresses::endpoints_rank_each_other,
     addresses::path_settings_come_from_the_queue_pair_and_then_the_device,
     addresses::ipv4,
     addresses::ipv6,
@@ -163,8 +163,11 @@ const ROCE_PORTS: Cases = cases![
 ];
 
 /// These need a model that can be on InfiniBand.
-const INFINIBAND_PORTS: Cases =
-    cases![ports::empty_gids_are_not_used, ports::partition_has_a_full_member];
+const INFINIBAND_PORTS: Cases = cases![
+    ports::empty_gids_are_not_used,
+    ports::partition_has_a_full_member,
+    ports::first_release_in_another_container
+];
 
 /// These change the guest's interfaces and routes, and need its wire clean.
 const NEIGHBOURS: Cases = cases![

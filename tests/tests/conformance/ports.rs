@@ -1,8 +1,9 @@
 //! Ports as real hosts have them: GID tables with entries that cannot be used, partitions, and
 //! peers that are slow to answer ARP.
 
-use bellpull::verbs::{self, CqOptions, Device, DeviceOptions, Gid, QpOptions};
+use bellpull::verbs::{self, CqOptions, Device, DeviceOptions, Endpoint, Gid, QpOptions};
 use bellpull::{Error, ErrorKind};
+use bellpull_base::record::{Format, Reader, Writer};
 use bellpull_tests::Outcome;
 
 use crate::addresses::exchange;
@@ -53,6 +54,40 @@ pub fn empty_gids_are_not_used(rig: &Rig) -> Outcome {
     }
     let error = why_no_queue_pair(&open(rig, "infiniband", &[("gid", "1")])?)?;
     assert_error(&error, ErrorKind::NotFound, "no usable GID at index 1");
+    Ok(())
+}
+
+/// The first release finds a path to another container on its port only if that container's record
+/// hides its host. The record can, unless it was packed before the queue pair connected.
+pub fn first_release_in_another_container(rig: &Rig) -> Outcome {
+    const FORMAT: Format = Format { kind: 1, version: 1, name: "queue pair endpoint" };
+    let host_in = |record: &[u8]| -> Outcome<u64> {
+        Ok(u64::from_le_bytes(Reader::new(FORMAT, record)?.take()?))
+    };
+    let device = open(rig, "infiniband", &[])?;
+    let end = || End::new(device.clone(), &QpOptions::default());
+    let (mut early, mut late, mut old) = (end()?, end()?, end()?);
+    let sent_early = early.qp().endpoint().to_bytes();
+    let host = host_in(&sent_early)?;
+    assert_ne!(host, 0);
+
+    // What that release packs: another host, no extension, and the port's GID.
+    let Endpoint { number, psn, lid, addresses, .. } = old.qp().endpoint().clone();
+    let mut record = Writer::new(FORMAT, 1);
+    record.put((!host).to_le_bytes()).put(number.to_le_bytes()).put(psn.to_le_bytes());
+    let (infiniband, read_depth, flags, address_count, mtu_256) = (1, 1, 0, 1, 1);
+    record.put(lid.to_le_bytes()).put([infiniband, read_depth, flags, address_count]);
+    record.put(addresses[0].gid.octets()).put([128, mtu_256]);
+    let old = Endpoint::from_bytes(&record.finish())?;
+
+    assert_error(&early.qp().connect(&old).unwrap_err(), ErrorKind::Unreachable, "upgrade it");
+    assert_eq!(early.qp().endpoint().to_bytes(), sent_early);
+
+    let cloned_before = late.qp().endpoint().clone();
+    let connection = late.qp().connect(&old)?;
+    assert_eq!([connection.local, connection.remote], [addresses[0].gid; 2]);
+    assert_eq!(host_in(&cloned_before.to_bytes())?, 0);
+    assert_eq!(cloned_before.to_bytes(), late.qp().endpoint().to_bytes());
     Ok(())
 }
 

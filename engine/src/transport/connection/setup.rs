@@ -87,14 +87,10 @@ impl Connection {
         Ok(move || aborters.iter().try_for_each(|qp| qp.abort()))
     }
 
-    /// The record that a server sends in place of `ours`, having seen the client's. It differs only
-    /// for a client of the first release, which pairs lanes by position.
-    pub fn answer(&self, rails: &mut Rails, ours: &Offer, theirs: &Offer) -> Result<Offer> {
-        let mut answer = ours.clone();
-        for ((lane, ours), theirs) in self.lanes.iter().zip(&mut answer.lanes).zip(&theirs.lanes) {
-            ours.endpoint = rails[lane.rail].cq.qp(lane.qp)?.endpoint_for(&theirs.endpoint).clone();
-        }
-        Ok(answer)
+    /// The record that a server sends, which is `ours`. Pack it only after [`join`](Self::join): an
+    /// endpoint that is packed after connecting also suits a client of the first release.
+    pub fn answer(&self, _: &mut Rails, ours: &Offer, _: &Offer) -> Result<Offer> {
+        Ok(ours.clone())
     }
 
     /// Connects each lane to its partner in `theirs`, and destroys those that have none. The search

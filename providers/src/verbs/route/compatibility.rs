@@ -3,7 +3,7 @@
 use proptest::prelude::*;
 use proptest::sample::{select, subsequence};
 
-use super::super::endpoint::RouteMtu;
+use super::super::endpoint::{HidesHost, RouteMtu};
 use super::first_release::{self, Address, ETHERNET, End, INFINIBAND};
 use super::tests::{POOL, end};
 use super::*;
@@ -69,7 +69,8 @@ impl Peer {
     fn answering(&self, client: &Self) -> Self {
         let mut server = self.clone();
         if let Self::New(endpoint) = &mut server {
-            answer(endpoint, &Endpoint::from_bytes(&client.record()).unwrap());
+            endpoint.extension.as_mut().unwrap().hides_host = HidesHost::undecided();
+            *endpoint = answer(endpoint, &Endpoint::from_bytes(&client.record()).unwrap());
         }
         server
     }

@@ -106,33 +106,32 @@ pub(super) fn host_to_offer(host: u64, link_layer: LinkLayer, extension: &Extens
     if is_needless { 0 } else { host }
 }
 
-/// Changes `local`, which the peer has not seen yet, so that a peer of the first release on the
-/// same NIC makes a good choice.
+/// The final form of `local`, for a connection to `remote`. Unless it has been packed already, it
+/// hides its host from a peer of the first release on the same NIC.
 ///
 /// That release lists the NIC's whole GID table. It takes another container for another host, and
 /// then discards the GIDs that both ends list. It discards none if our host is unknown. But an
 /// endpoint cannot always hide its host, as the same release relies on it to avoid empty GIDs
 /// between hosts, and other containers' GIDs within one.
-pub(super) fn answer(local: &mut Endpoint, remote: &Endpoint) {
+pub(super) fn answer(local: &Endpoint, remote: &Endpoint) -> Endpoint {
+    local.finalized(remote.is_of_first_release() && shares_nic(local, remote))
+}
+
+/// Whether `remote`, which is of the first release, lists the GID table of `local`'s NIC.
+fn shares_nic(local: &Endpoint, remote: &Endpoint) -> bool {
     let lists_ours = local.addresses.iter().all(|ours| lists(&remote.addresses, ours));
-    if !remote.is_of_first_release() || !lists_ours {
-        return;
-    }
     // The release gives a prefix of 128 bits to an address that its own namespace lacks.
     let is_foreign_there = |ours: &EndpointAddress| {
         let as_foreign = |it: &EndpointAddress| (it.gid, it.prefix_len) == (ours.gid, 128);
         ours.prefix_len < 128 && remote.addresses.iter().any(as_foreign)
     };
-    let shares_nic = match local.link_layer {
-        LinkLayer::InfiniBand => true,
-        LinkLayer::Ethernet => {
-            local.host != remote.host && local.addresses.iter().any(is_foreign_there)
+    lists_ours
+        && match local.link_layer {
+            LinkLayer::InfiniBand => true,
+            LinkLayer::Ethernet => {
+                local.host != remote.host && local.addresses.iter().any(is_foreign_there)
+            }
         }
-    };
-    if shares_nic {
-        local.host = 0;
-        local.extension.iter_mut().for_each(|extension| extension.empty_addresses.clear());
-    }
 }
 
 fn lists(addresses: &[EndpointAddress], address: &EndpointAddress) -> bool {
