@@ -52,6 +52,9 @@ mod engine;
 pub mod fuzzing;
 mod holders;
 mod import;
+#[cfg(feature = "_internal")]
+#[doc(hidden)]
+pub mod internal;
 mod listener;
 mod location;
 mod memory;

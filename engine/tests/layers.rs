@@ -26,7 +26,7 @@ const LAYERS: &[&[&str]] = &[
     &["peer"],
     &["server", "tokio"],
     &["team"],
-    &["fuzzing"],
+    &["fuzzing", "internal"],
 ];
 
 fn layer(module: &str) -> Option<usize> {

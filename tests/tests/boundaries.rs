@@ -31,3 +31,11 @@ fn only_the_modules_that_re_export_the_providers_name_them() {
 fn the_providers_hide_items_only_at_their_root() {
     assert_eq!(files_with("providers/src", "doc(hidden)"), [Path::new("lib.rs")]);
 }
+
+/// Any user can call a hidden method. The engine's root hides whole modules, each behind a `cfg`,
+/// and the members of `Outcome` seal that trait.
+#[test]
+fn the_engine_hides_no_method() {
+    let hiding = files_with("engine/src", "doc(hidden)");
+    assert_eq!(hiding, ["lib.rs", "worker/outcome.rs"].map(Path::new));
+}

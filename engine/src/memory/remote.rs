@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use crate::Engine;
 use crate::import::Import;
-use crate::verbs::{Access, Remote};
+use crate::verbs::Access;
 
 /// The right to use a range of a peer's memory, which is addressed by offset from 0.
 ///
@@ -36,12 +36,6 @@ impl RemoteKey {
     /// What it allows.
     pub fn access(&self) -> Access {
         self.import.key.access
-    }
-
-    /// Internal: its first byte as the owner's first device names it.
-    #[doc(hidden)]
-    pub fn remote(&self) -> Remote {
-        self.import.first
     }
 
     /// Whether this process has heard that the owner revoked it. It hears over any of the engine's

@@ -69,9 +69,9 @@ impl Peer<'_> {
         self.link.rdma().lanes().iter().filter_map(|lane| lane.path()).collect()
     }
 
-    /// Internal: this end's device for each of the [`connections`](Self::connections).
-    #[doc(hidden)]
-    pub fn devices(&self) -> impl Iterator<Item = &crate::verbs::Device> {
+    /// This end's device for each of the [`connections`](Self::connections).
+    #[cfg(feature = "_internal")]
+    pub(crate) fn lane_devices(&self) -> impl Iterator<Item = &crate::verbs::Device> {
         self.link.cqs().map(|cq| cq.device())
     }
 

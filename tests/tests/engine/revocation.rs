@@ -3,6 +3,7 @@
 use std::fs::File;
 
 use bellpull::ErrorKind::{PermissionDenied, Revoked};
+use bellpull::internal::RemoteKeyExt;
 use bellpull::verbs::{DeviceKind, DmaBuf};
 use bellpull::{Engine, Grant, Memory, MemoryOptions, Pool};
 use bellpull_tests::Outcome;

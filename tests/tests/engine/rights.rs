@@ -1,5 +1,6 @@
 //! A peer that posts raw verbs, and so makes none of the engine's checks.
 
+use bellpull::internal::RemoteKeyExt;
 use bellpull::verbs::{CqOptions, QpOptions, Region, Remote, Request, Status};
 use bellpull::{Access, Grant, PeerOptions};
 use bellpull_tests::{Outcome, PATIENCE, assert_same, pattern};

@@ -3,6 +3,7 @@
 use std::net::SocketAddr;
 use std::time::Duration;
 
+use bellpull::internal::RemoteKeyExt;
 use bellpull::verbs::{self, CqOptions, DeviceOptions, QpOptions, Region, Request, Status};
 use bellpull::{Access, ErrorKind};
 use bellpull_base::record::{Format, HEADER, Reader, Writer};

@@ -1,6 +1,7 @@
 //! A connection to `bellpull serve`.
 
 use anyhow::{Context, Result, bail, ensure};
+use bellpull::internal::PeerExt;
 use bellpull::{
     Engine, ErrorKind, Path, Peer, PeerId, PeerOptions, RemoteKey, Secret, Worker, WorkerOptions,
 };
