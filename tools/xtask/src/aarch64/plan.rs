@@ -72,6 +72,11 @@ pub const SKIPS: &[Skip] = &[
         reason: "QEMU ignores MADV_DONTFORK",
     },
     Skip {
+        suite: "base",
+        test: "a_child_of_a_raw_clone_is_not_its_parent",
+        reason: "QEMU ignores MADV_WIPEONFORK",
+    },
+    Skip {
         suite: "tests/sharing",
         test: "huge_pages_are_huge_and_survive_a_hole",
         reason: "QEMU ignores MADV_COLLAPSE",
