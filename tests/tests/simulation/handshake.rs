@@ -21,6 +21,8 @@ const KEY_NAME: &str = "memory";
 const LATENCY: Duration = Duration::from_micros(50);
 /// Linux's least retransmission timeout. It doubles at each further loss.
 const RTO: Duration = Duration::from_millis(200);
+/// A segment is not lost again once its retransmission timeout has grown to this.
+const MAX_RTO: Duration = Duration::from_secs(10);
 
 /// What goes wrong in one handshake, besides the weather.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -123,10 +125,14 @@ impl Handshake<'_> {
         let (start, timeout) = (self.world.age(), self.settings.timeout);
         // A server waits once for the offer and once for the confirmation, and accepts in between.
         let server_limit = 2 * timeout.max(Duration::from_secs(1)) + 2 * timeout + RTO;
+        // Then each end's look-up takes one round trip, or silence ends the session.
+        let longest_delay = LATENCY + self.weather.straggle + 2 * MAX_RTO;
+        let limit = server_limit + 2 * longest_delay + timeout.max(Duration::from_secs(1));
         while self.ends.iter().any(|end| end.key.is_none() && end.session.closed().is_none()) {
             self.world.idle();
             let elapsed = self.world.age() - start;
             let [client, server] = self.ends.each_mut().map(|end| &mut end.session);
+            assert!(elapsed < limit, "the handshake hangs: {client:?}, {server:?}");
             assert!(elapsed < server_limit || server.is_open() || server.closed().is_some());
             if elapsed >= timeout && !client.is_open() {
                 client.close(Error::new(ErrorKind::TimedOut, "the client's deadline has passed"));
@@ -233,7 +239,7 @@ impl Handshake<'_> {
         }
         let mut delay = LATENCY + self.weather.straggle.mul_f64(self.random.f64());
         let mut timeout = RTO;
-        while self.random.f64() < self.weather.loss && timeout < Duration::from_secs(10) {
+        while self.random.f64() < self.weather.loss && timeout < MAX_RTO {
             delay += timeout;
             timeout *= 2;
         }
