@@ -2,7 +2,8 @@
 //!
 //! The peer is a real session that usually knows the secret, so an input that does no harm gets
 //! past the HMAC, and the attacker can start from any step. It alters, drops, repeats and invents
-//! frames, and splits the stream anywhere.
+//! frames, and splits the stream anywhere. The application under test may be slow to offer and to
+//! confirm, so that frames, ticks and the end of the stream also arrive while those calls are due.
 
 use std::collections::VecDeque;
 use std::time::Duration;
@@ -29,11 +30,15 @@ pub enum Side {
     Server,
 }
 
-/// A session, and an application that does at once whatever the session needs.
+/// A session, and its application.
 struct End {
     side: Side,
     session: Session,
     record: Vec<u8>,
+    /// The application takes its turn in the handshake only at a [`Call::Proceed`].
+    is_slow: bool,
+    /// The event of the handshake that the application has yet to act on.
+    due: Option<Event>,
     /// The record that the session took from its peer.
     accepted: Option<Vec<u8>>,
     events: Vec<Event>,
@@ -51,6 +56,8 @@ enum Call<'a> {
     Revoke,
     Goodbye,
     Tick(usize),
+    /// Offers or confirms, if that is due.
+    Proceed,
 }
 
 struct Attack {
@@ -70,9 +77,10 @@ pub fn run(side: Side, bytes: &[u8]) {
     let secret = input.pick(&[Some("secret"), None]);
     let peer_secret = if input.one_in(8) { input.pick(&[Some("other"), None]) } else { secret };
     let peer_side = if side == Side::Client { Side::Server } else { Side::Client };
+    let is_slow = input.one_in(2);
     let mut attack = Attack {
-        victim: End::new(side, secret, b"record"),
-        twin: End::new(side, secret, b"record"),
+        victim: End { is_slow, ..End::new(side, secret, b"record") },
+        twin: End { is_slow, ..End::new(side, secret, b"record") },
         peer: End::new(peer_side, peer_secret, input.bytes(16)),
         held: VecDeque::new(),
         seen: Vec::new(),
@@ -83,7 +91,9 @@ pub fn run(side: Side, bytes: &[u8]) {
         is_undisturbed &= attack.step(input);
         attack.exchange();
     }
-    while let Some(frame) = attack.held.pop_front() {
+    while attack.victim.due.is_some() || !attack.held.is_empty() {
+        attack.call_victim(Call::Proceed);
+        let frame = attack.held.pop_front().unwrap_or_default();
         attack.deliver(input, &frame);
         attack.exchange();
     }
@@ -104,7 +114,7 @@ pub fn run(side: Side, bytes: &[u8]) {
 impl Attack {
     /// Tells whether the step was one that cannot spoil a handshake.
     fn step(&mut self, input: &mut Input<'_>) -> bool {
-        let bytes = match input.below(12) {
+        let bytes = match input.below(14) {
             0..4 => {
                 let count = self.held.len().min(input.pick(&[1, 1, 3, 100]));
                 let frames = Vec::from_iter(self.held.drain(..count));
@@ -118,8 +128,7 @@ impl Attack {
             }
             6 => {
                 let call = Call::invent(input);
-                self.victim.call(call);
-                self.twin.call(call);
+                self.call_victim(call);
                 return call.is_harmless();
             }
             7 => self.held.pop_front().map(|frame| forge(input, &frame)).unwrap_or_default(),
@@ -135,6 +144,10 @@ impl Attack {
                 frame.truncate(input.below(frame.len() + 1));
                 [&frame, input.bytes(32)].concat()
             }
+            11 | 12 => {
+                self.call_victim(Call::Proceed);
+                return true;
+            }
             _ => {
                 self.victim.session.handle_eof();
                 self.twin.session.handle_eof();
@@ -144,6 +157,11 @@ impl Attack {
         };
         self.deliver(input, &bytes);
         false
+    }
+
+    fn call_victim(&mut self, call: Call<'_>) {
+        self.victim.call(call);
+        self.twin.call(call);
     }
 
     fn deliver(&mut self, input: &mut Input<'_>, bytes: &[u8]) {
@@ -186,6 +204,8 @@ impl End {
             side,
             session,
             record: record.to_vec(),
+            is_slow: false,
+            due: None,
             accepted: None,
             events: Vec::new(),
             waiting: 0,
@@ -193,28 +213,38 @@ impl End {
     }
 
     fn receive(&mut self, bytes: &[u8]) {
-        let session = &mut self.session;
-        session.handle_input(bytes);
-        while let Some(event) = session.poll_event() {
+        self.session.handle_input(bytes);
+        while let Some(event) = self.session.poll_event() {
+            let session = &mut self.session;
             let is_handshake = matches!(event, Event::Welcomed | Event::Offered);
             assert_eq!(is_handshake, !session.is_open(), "{event:?} came in {session:?}");
             assert!(session.closed().is_none(), "{event:?} came after the end");
-            match (&event, self.side) {
-                (Event::Welcomed, _) => session.offer(self.record.clone()).unwrap(),
-                (Event::Offered, side) => {
-                    assert!(self.accepted.replace(session.take_record().unwrap()).is_none());
-                    match side {
-                        Side::Client => session.confirm().unwrap(),
-                        Side::Server => session.offer(self.record.clone()).unwrap(),
-                    }
-                }
-                (Event::Opened, _) => assert!(self.accepted.is_some()),
-                (Event::Asked(question, _), _) => session.answer(*question, Some(b"key".to_vec())),
-                (Event::Message, _) => self.waiting += 1,
+            assert_eq!(self.due, None, "{event:?} came in the application's turn");
+            match &event {
+                Event::Welcomed | Event::Offered => self.due = Some(event.clone()),
+                Event::Opened => assert!(self.accepted.is_some()),
+                Event::Asked(question, _) => session.answer(*question, Some(b"key".to_vec())),
+                Event::Message => self.waiting += 1,
                 _ => {}
             }
             assert!(self.waiting <= WINDOW);
             self.events.push(event);
+            if !self.is_slow {
+                self.proceed();
+            }
+        }
+    }
+
+    /// Takes the application's turn in the handshake, even if the session has closed meanwhile.
+    fn proceed(&mut self) {
+        let Some(event) = self.due.take() else { return };
+        let session = &mut self.session;
+        if event == Event::Offered {
+            assert!(self.accepted.replace(session.take_record().unwrap()).is_none());
+        }
+        match (event, self.side) {
+            (Event::Offered, Side::Client) => session.confirm().unwrap(),
+            _ => session.offer(self.record.clone()).unwrap(),
         }
     }
 
@@ -236,7 +266,13 @@ impl End {
             Call::Recheck => session.recheck(1),
             Call::Revoke => session.announce_revocation(1),
             Call::Goodbye => session.say_goodbye(),
-            Call::Tick(count) => (0..count).for_each(|_| session.handle_tick(TIMEOUT)),
+            Call::Tick(count) => {
+                let awaits_application = self.due.is_some() && session.closed().is_none();
+                (0..count).for_each(|_| session.handle_tick(TIMEOUT));
+                let has_closed = session.closed().is_some();
+                assert!(!(awaits_application && has_closed), "the peer was blamed for our delay");
+            }
+            Call::Proceed => self.proceed(),
         }
     }
 
