@@ -99,10 +99,14 @@ impl Channel {
 
     /// Calls the session, and then writes its output. It never blocks. If the session has closed,
     /// it shuts the socket down and tells the worker.
+    ///
+    /// While the socket is full, the output is left to the reactor, which hears when it has room.
     pub fn with_session<T>(&self, call: impl FnOnce(&mut Session) -> T) -> T {
         let mut state = lock(&self.state);
         let result = call(&mut state.session);
-        self.flush(&mut state);
+        if !state.is_blocked || state.session.closed().is_some() {
+            self.flush(&mut state);
+        }
         result
     }
 
@@ -286,6 +290,7 @@ impl Owner {
 
 impl Watched for Channel {
     fn ready(self: Arc<Self>, _: &Reactor) -> bool {
+        self.flush(&mut lock(&self.state));
         self.read();
         while let Some(event) = self.with_session(Session::poll_event) {
             self.dispatch(event);
@@ -318,3 +323,6 @@ fn nonce() -> Result<Nonce> {
 
 // Each idle peer has a channel, so its size is part of what a peer costs.
 const _: () = assert!(size_of::<Channel>() <= 296);
+
+#[cfg(test)]
+mod tests;
