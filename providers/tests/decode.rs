@@ -4,7 +4,6 @@ use bellpull_providers::decode::{Entry, Format, find};
 use bellpull_providers::{ErrorKind, Status};
 use proptest::collection::vec;
 use proptest::prelude::*;
-use proptest::test_runner::RngSeed;
 
 const LIBMLX5: &str = include_str!("logs/libmlx5.txt");
 const KERNEL: &str = include_str!("logs/kernel.txt");
@@ -224,8 +223,6 @@ const FORMATS: [Format; 5] =
     [Format::Mlx5Cqe, Format::Mlx5Wqe, Format::Mlx5Receive, Format::BnxtCqe, Format::BnxtWqe];
 
 proptest! {
-    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
-
     #[test]
     fn any_bytes_are_explained_or_too_few(
         bytes in vec(prop_oneof![0..20u8, Just(0x80), any::<u8>()], 0..400),

@@ -5,7 +5,6 @@ use bellpull_hw_specs::uverbs::{Attr, cmd, method, object, qp_state};
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::sample::select;
-use proptest::test_runner::RngSeed;
 
 use crate::node::{Pages, options};
 use crate::queues::Rig;
@@ -31,7 +30,7 @@ fn assert_alive(mut rig: Rig) {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig { cases: 128, rng_seed: RngSeed::Fixed(1), ..Default::default() })]
+    #![proptest_config(ProptestConfig::with_cases(128))]
 
     #[test]
     fn methods(calls in vec(

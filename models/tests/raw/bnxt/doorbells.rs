@@ -165,7 +165,6 @@ fn a_congested_fifo_loses_doorbells_until_the_kernel_is_told() {
 proptest! {
     #![proptest_config(ProptestConfig {
         cases: 64,
-        rng_seed: proptest::test_runner::RngSeed::Fixed(1),
         failure_persistence: None,
         ..ProptestConfig::default()
     })]
