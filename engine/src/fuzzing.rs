@@ -4,7 +4,7 @@ use bellpull_base::error;
 
 use crate::pool::handle::{Handle, Ticket};
 use crate::share::wire::Message;
-use crate::team::launcher::Place;
+use crate::team::launcher::RankInfo;
 use crate::wire::{Frame, Key, Note, Offer};
 use crate::{Result, TeamOptions};
 
@@ -32,7 +32,7 @@ pub fn first_frame(stream: &[u8]) -> Result<Option<(Vec<u8>, usize)>> {
 pub fn place(
     variable: &dyn Fn(&str) -> Option<String>,
 ) -> Result<(usize, usize, Vec<String>, Option<u16>)> {
-    let Place { rank, size, venue, .. } =
-        Place::find(&TeamOptions::default(), &|name| Ok(variable(name)))?;
+    let RankInfo { rank, size, venue, .. } =
+        RankInfo::find(&TeamOptions::default(), &|name| Ok(variable(name)))?;
     Ok((rank, size, venue.hosts, venue.port))
 }

@@ -46,8 +46,9 @@ pub(crate) struct Import {
     pub subscriptions: Arc<Subscriptions>,
 }
 
-/// The bounds, the right, the path and revocation, checked by one comparison. It holds one more
-/// than the key's length if a fast path may be taken, and otherwise 0.
+/// A gate lets one comparison check an operation's bounds, its right, its path and the key's
+/// revocation. It holds one more than the key's length if the fast path may be taken, and otherwise
+/// 0, which admits nothing.
 pub(crate) struct Gate(AtomicUsize);
 
 impl Gate {
@@ -172,8 +173,7 @@ impl MappedKey for Import {
 /// An engine's unpacked keys.
 #[derive(Default)]
 pub(crate) struct Imports {
-    /// By owner and grant.
-    keys: Mutex<WeakMap<(u64, u64), Import>>,
+    keys: Mutex<WeakMap<KeyId, Import>>,
     /// By owner.
     subscriptions: Mutex<WeakMap<u64, Subscriptions>>,
 }
@@ -194,9 +194,9 @@ impl Imports {
 
     /// Enters `import`, unless another thread has just entered the same key: then that is used.
     pub fn enter(&self, import: Arc<Import>) -> Arc<Import> {
-        let (mut imports, name) = (lock(&self.keys), (import.owner, import.key.grant));
-        imports.get(&name).unwrap_or_else(|| {
-            imports.insert(name, Arc::downgrade(&import));
+        let (mut imports, id) = (lock(&self.keys), import.id());
+        imports.get(&id).unwrap_or_else(|| {
+            imports.insert(id, Arc::downgrade(&import));
             import
         })
     }

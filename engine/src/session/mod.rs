@@ -287,7 +287,9 @@ impl Session {
     }
 }
 
-/// The application's side. No call waits, and one that comes out of turn sends nothing.
+/// The application's side. No call waits, and one that comes out of turn sends nothing. The
+/// exception is [`say_goodbye`](Self::say_goodbye), which also works during the handshake: a server
+/// may close a peer that it has accepted, before the client has confirmed.
 impl Session {
     /// Whether a client has been [welcomed](Event::Welcomed), and has yet to offer its record.
     pub fn is_welcomed(&self) -> bool {
@@ -352,6 +354,9 @@ impl Session {
     }
 
     /// Sends a message, and tells whether it could: the session must be open, and have a credit.
+    ///
+    /// A session stays [open](Self::is_open) after it has closed, and then drops the message and
+    /// may still give `true`. So look at [`closed`](Self::closed) too.
     pub fn send_message(&mut self, message: &[u8]) -> Result<bool> {
         Self::check_message(message)?;
         let may_send = self.is_open() && self.messages.spend_credit();

@@ -8,7 +8,7 @@ use bellpull_base::{ErrorExt, error, text};
 use nix::errno::Errno;
 
 use super::hub::{Hub, SPARE_PEERS};
-use super::launcher::Place;
+use super::launcher::RankInfo;
 use super::member::Member;
 use super::{Team, TeamOptions};
 use crate::engine::FOR_EVER;
@@ -24,7 +24,7 @@ const LONGEST_PAUSE: Duration = Duration::from_millis(250);
 
 /// A process on its way into a team.
 struct Newcomer<'a> {
-    place: &'a Place,
+    info: &'a RankInfo,
     worker: Worker,
     listen: ListenOptions,
     /// For connections that carry no operations of this side's.
@@ -42,7 +42,7 @@ impl Team {
     /// Joins the team that `options`, or else the launcher, describe. It returns when every rank
     /// has joined.
     pub fn join(engine: &Engine, options: &TeamOptions) -> Result<Self> {
-        let place = Place::find(options, &|name| text::variable(name, |text| Ok(text.into())))?;
+        let info = RankInfo::find(options, &|name| text::variable(name, |text| Ok(text.into())))?;
         let timeout = match options.timeout {
             Some(timeout) => Some(timeout),
             None => text::variable("BELLPULL_TEAM_TIMEOUT", text::duration)?,
@@ -53,19 +53,19 @@ impl Team {
         }
 
         let own = options.peer.secret.as_ref().map_or(&[][..], |secret| &secret.0);
-        let secret = Some(Secret::new([b"team ", place.job.as_bytes(), b"\0", own].concat())?);
+        let secret = Some(Secret::new([b"team ", info.job.as_bytes(), b"\0", own].concat())?);
         let peer = PeerOptions { secret: secret.clone(), ..options.peer.clone() };
-        let max_peers = place.size as u32 + SPARE_PEERS;
+        let max_peers = info.size as u32 + SPARE_PEERS;
         let mut newcomer = Newcomer {
-            place: &place,
+            info: &info,
             worker: engine.worker_with(&WorkerOptions { max_peers, ..WorkerOptions::default() })?,
             listen: ListenOptions { secret, ..ListenOptions::default() },
             idle: PeerOptions { depth: 8, queue_pairs: 1, ..peer.clone() },
         };
         let mut hub_server = None;
-        if place.rank == 0 {
-            let listener = place.venue.listen(engine, &place.job, &newcomer.listen)?;
-            hub_server = Some(Hub::start(listener, place.size, &newcomer.idle)?);
+        if info.rank == 0 {
+            let listener = info.venue.listen(engine, &info.job, &newcomer.listen)?;
+            hub_server = Some(Hub::start(listener, info.size, &newcomer.idle)?);
         }
         let Seat { team, hub, hub_ip, server } = match &hub_server {
             Some(hub) => newcomer.sit_at_home(hub.local_addr())?,
@@ -74,13 +74,13 @@ impl Team {
 
         let mut member = Member {
             team,
-            rank: place.rank,
-            size: place.size,
+            rank: info.rank,
+            size: info.size,
             timeout,
             worker: newcomer.worker,
             hub,
             hub_ip,
-            peers: vec![None; place.size],
+            peers: vec![None; info.size],
             peer_options: peer,
             failure: None,
             _server: server,
@@ -102,7 +102,7 @@ impl Newcomer<'_> {
 
     /// Tries each address at which the hub may be, until it is there.
     fn search(&mut self, timeout: Duration) -> Result<Seat> {
-        let Place { venue, job, .. } = self.place;
+        let RankInfo { venue, job, .. } = self.info;
         let (stopwatch, ports) = (Stopwatch::start(), venue.ports(job));
         let mut pause = Duration::from_millis(1);
         // Anything says more than that nobody listens.
@@ -143,8 +143,8 @@ impl Newcomer<'_> {
             Ok(hub) => hub,
             Err(error) => return Ok(Err(error)),
         };
-        let (engine, &Place { rank, size, ref venue, .. }) =
-            (self.worker.engine().clone(), self.place);
+        let (engine, &RankInfo { rank, size, ref venue, .. }) =
+            (self.worker.engine().clone(), self.info);
         let max_peers = size as u32 + SPARE_PEERS;
         let worker = WorkerOptions { max_peers, max_outstanding: 1024, ..WorkerOptions::default() };
         let listener = engine.listen_with((venue.bind_for_peers(address.ip()), 0), &self.listen)?;

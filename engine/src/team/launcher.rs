@@ -1,4 +1,4 @@
-//! A process's place in its job, from the variables that launchers set.
+//! A process's rank and job, from the variables that launchers set.
 
 use bellpull_base::{ErrorExt, error, text};
 
@@ -10,7 +10,7 @@ use crate::Result;
 pub(super) type Variables<'a> = &'a dyn Fn(&str) -> Result<Option<String>>;
 
 #[derive(Debug, PartialEq, Eq)]
-pub(crate) struct Place {
+pub(crate) struct RankInfo {
     pub rank: usize,
     pub size: usize,
     pub venue: Venue,
@@ -62,7 +62,7 @@ const LAUNCHERS: [Launcher; 4] = [
     Launcher { mark: "MASTER_ADDR", ..TORCHRUN },
 ];
 
-impl Place {
+impl RankInfo {
     /// Takes each part from the options, or else Bellpull's variable, or else the launcher's.
     pub fn find(options: &TeamOptions, variables: Variables<'_>) -> Result<Self> {
         let is_set = |name| !matches!(variables(name), Ok(None));
@@ -189,7 +189,8 @@ mod tests {
             let value = pairs().rfind(|pair| pair.0 == name).map(|pair| pair.1.to_owned());
             Ok(value.filter(|value| !value.is_empty()))
         };
-        let Place { rank, size, venue, job } = Place::find(&TeamOptions::default(), &variables)?;
+        let RankInfo { rank, size, venue, job } =
+            RankInfo::find(&TeamOptions::default(), &variables)?;
         Ok(format!("{rank}/{size} at {venue} as {job}"))
     }
 
@@ -198,7 +199,7 @@ mod tests {
         let srun = "5/8 at gpu07 as 77/2";
         let mpirun = "3/4 at 10.0.0.1 or 10.1.0.1 or fd00::1 as 1022296065";
         let torch = "1/16 at head.example as none/29500";
-        for (settings, place) in [
+        for (settings, info) in [
             (&[SRUN][..], srun),
             (&[SRUN, MPIRUN], mpirun),
             (&[SRUN, MPIRUN, TORCH], torch),
@@ -210,7 +211,7 @@ mod tests {
             (&[SRUN, "BELLPULL_RENDEZVOUS=ib0:7000 BELLPULL_JOB=x"], "5/8 at ib0:7000 as x"),
             (&["BELLPULL_RANK=0 BELLPULL_SIZE=1"], "0/1 at 127.0.0.1 as "),
         ] {
-            assert_eq!(find(settings).unwrap(), place);
+            assert_eq!(find(settings).unwrap(), info);
         }
     }
 

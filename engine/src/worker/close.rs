@@ -23,8 +23,9 @@ impl Worker {
         self.abort(peer).and(flushed)
     }
 
-    /// Tells the peer that this end is closing. Gives the test of whether to wait for it no longer,
-    /// and the worker is woken when that comes true.
+    /// Tells the peer that this end is closing. Returns a function that tells whether the wait for
+    /// the peer is over: it has closed or said goodbye too, or [`LINGER`] has passed. Each of those
+    /// wakes the worker. Returns `None` if the peer has no control channel.
     pub(crate) fn say_goodbye(&mut self, peer: PeerId) -> Option<impl Fn() -> bool + use<>> {
         let (channel, shared) = (self.links.get(peer)?.channel()?.clone(), &self.engine.shared);
         channel.say_goodbye();

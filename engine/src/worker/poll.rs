@@ -1,9 +1,9 @@
-//! Each of a worker's waits, as a look that never blocks.
+//! A non-blocking poll for each of a worker's waits. Each gives `None` until its wait is over.
 //!
-//! The blocking calls repeat these, and so does an adapter for an event loop, such as the `tokio`
-//! module: it looks, [prepares to sleep](Worker::prepare_to_sleep), looks again, and sleeps on the
-//! worker's descriptor. Each look gives `None` until its wait is over. Those for a peer's control
-//! channel are calls of [`Peer`](crate::Peer).
+//! These calls are crate-level, not public. The blocking calls repeat them in a loop, and the
+//! `tokio` module builds its futures on them. To sleep without missing a wake-up, such a caller
+//! polls, calls [`prepare_to_sleep`](Worker::prepare_to_sleep), polls again, and then waits on the
+//! worker's descriptor. The polls of a peer's control channel are methods of [`Peer`](crate::Peer).
 
 use bellpull_base::error;
 
