@@ -145,11 +145,11 @@ impl<'a, K: OpKind> Op<'a, K> {
     #[inline(always)]
     pub fn start(self) -> Result<Request<K::Output>, Failure<K>> {
         let Self { mut peer, mut kind, timeout } = self;
+        let handle = peer.link.slots().open_with_part();
         if let Some(result) = complete_through_mapping(&mut peer, &mut kind) {
-            let handle = peer.link.slots().open();
+            peer.link.slots()[handle.slot()].set_parts(0);
             return Self::started(&mut peer, handle, Ended { result, buffer: kind.into_buffer() });
         }
-        let handle = peer.link.slots().open_with_part();
         match post_routine(&mut peer, kind, Waiter::Request(handle.slot())) {
             Ok(None) => Ok(Request::new(handle)),
             Ok(buffer) => Self::started(&mut peer, handle, Ended { result: Ok(0), buffer }),

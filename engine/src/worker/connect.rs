@@ -94,10 +94,10 @@ impl Worker {
         let accepted = checked.and_then(|()| self.count_lanes(options)).and_then(|_| {
             let lanes = pairing::lanes_to_offer(&client.offer, self.rails.len());
             self.establish(lanes, options, |worker, index, ours| {
-                let ours = &worker.answer(index, ours, &client.offer)?;
                 // The search for the client's MAC address gets only half the timeout, since other
                 // clients wait meanwhile, each with a timeout of its own.
                 worker.join_lanes(index, ours, &client.offer, worker.engine.timeout() / 2)?;
+                // An endpoint that is packed after connecting also suits a first-release client.
                 channel.accept(client.offer.incarnation, ours.to_bytes())?;
                 worker.attach(index, channel, false);
                 Ok(())

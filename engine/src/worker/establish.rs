@@ -56,11 +56,6 @@ impl Worker {
         Ok(Offer { incarnation: shared.incarnation, token, lanes, protocols: Protocols::OURS })
     }
 
-    /// The record that a server sends in place of `ours`, having seen the client's.
-    pub(super) fn answer(&mut self, link: LinkIx, ours: &Offer, theirs: &Offer) -> Result<Offer> {
-        self.links[link].rdma.answer(&mut self.rails, ours, theirs)
-    }
-
     /// Connects the link's lanes to those in `theirs`, and opens it. The search for the peer's MAC
     /// addresses goes on for up to `timeout`.
     pub(super) fn join_lanes(

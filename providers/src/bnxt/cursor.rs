@@ -115,13 +115,10 @@ impl Cursor {
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;
-    use proptest::test_runner::RngSeed;
 
     use super::*;
 
     proptest! {
-        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
-
         /// A step is `None`, and a new interval is `Some`.
         #[test]
         fn agrees_with_a_plain_count(

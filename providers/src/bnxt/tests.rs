@@ -5,7 +5,6 @@ use std::sync::Arc;
 
 use bellpull_hw_specs::bnxt::{MsnSearch, PsnSearchExt, RdmaHdr, RecvHdr, SLOT, Sge};
 use proptest::prelude::*;
-use proptest::test_runner::RngSeed;
 use zerocopy::{FromBytes, IntoBytes};
 
 use super::receive_queue::ReceiveQueue;
@@ -165,7 +164,7 @@ fn body() -> impl Strategy<Value = Body> {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig { cases: 96, rng_seed: RngSeed::Fixed(1), ..Default::default() })]
+    #![proptest_config(ProptestConfig { cases: 96, ..Default::default() })]
 
     /// Each step posts, and then has the NIC report that many requests with one CQE. The script is
     /// repeated until the NIC's count of requests has wrapped twice.

@@ -452,7 +452,6 @@ impl fmt::Debug for CompletionQueue {
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;
-    use proptest::test_runner::RngSeed;
 
     use super::super::{DeviceOptions, Progress, Request};
     use super::*;
@@ -472,8 +471,6 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
-
         /// The device writes `honest` correct CQEs, and then CQEs for any position.
         #[test]
         fn whatever_a_device_reports_each_buffer_returns_once_with_its_request(

@@ -24,8 +24,6 @@ pub(super) struct WrTable {
     /// `tail + room`, so that a post checks the state and the space with one comparison.
     limit: u64,
     mask: u32,
-    /// The low bits of one more than the number of the latest reported WR.
-    after_reported: u16,
     slots: Box<[Slot]>,
     /// How far the queue has come, for threads that drop memory which its WRs borrowed.
     pub progress: Arc<QueueProgress>,
@@ -64,19 +62,6 @@ impl WrSummary {
     #[inline(always)]
     pub fn is_reported(self) -> bool {
         self.0 & 1 << 8 != 0
-    }
-
-    /// For a reported WR: the table's `after_reported` when it was posted, in the top 16 bits.
-    #[inline(always)]
-    fn previous(self) -> u16 {
-        (self.0 >> 48) as u16
-    }
-
-    #[inline(always)]
-    fn set_previous(&mut self, previous: u16) {
-        const TOP: usize = if cfg!(target_endian = "little") { 3 } else { 0 };
-        let quarters: &mut [u16; 4] = zerocopy::transmute_mut!(&mut self.0);
-        quarters[TOP] = previous;
     }
 
     #[inline(always)]
@@ -119,7 +104,6 @@ impl WrTable {
             room: 0,
             limit: 0,
             mask: positions - 1,
-            after_reported: 0,
             slots,
             progress,
         }
@@ -188,15 +172,8 @@ impl WrTable {
     ) {
         debug_assert_eq!(number, self.head);
         self.head = number + 1;
-        let previous = self.after_reported;
-        if summary.is_reported() {
-            self.after_reported = (number + 1) as u16;
-        }
         let slot = self.slot(position);
         (slot.number, slot.id, slot.summary) = (number, id, summary);
-        if summary.is_reported() {
-            slot.summary.set_previous(previous);
-        }
         if buffer.is_some() {
             slot.buffer = ManuallyDrop::new(buffer);
         }
@@ -222,18 +199,21 @@ impl WrTable {
     #[cold]
     #[inline(never)]
     fn follows_only_unreported(&self, position: u32) -> bool {
-        let Slot { number, summary, .. } = self.slots[(position & self.mask) as usize];
-        if !(self.tail..self.head).contains(&number) {
+        let (slots, index) = (&*self.slots, (position & self.mask) as usize);
+        let earlier = slots[index].number.wrapping_sub(self.tail);
+        if earlier >= self.outstanding() {
             return false;
         }
-        // A reported WR knows the reported WR before it, by 16 bits of its number. Unless those fit
-        // an outstanding WR, that one has retired.
-        let distance = summary.previous().wrapping_sub(self.tail as u16).wrapping_sub(1);
-        summary.is_reported() && u64::from(distance) >= number - self.tail
-            || self.walks_clear(position)
+        // Usually the earlier WRs lie side by side in one slot each, so no slot needs a test.
+        match index.checked_sub(earlier as usize).map(|first| &slots[first..index]) {
+            Some(run @ [oldest, ..]) if oldest.number == self.tail => {
+                !WrSummary(run.iter().fold(0, |all, slot| all | slot.summary.0)).is_reported()
+            }
+            _ => self.walks_clear(position),
+        }
     }
 
-    /// As [`follows_only_unreported`](Self::follows_only_unreported), by looking at each earlier WR.
+    /// As [`follows_only_unreported`](Self::follows_only_unreported), wherever the WRs lie.
     #[inline(never)]
     fn walks_clear(&self, position: u32) -> bool {
         let (slots, tail) = (&*self.slots, self.tail);
@@ -286,6 +266,7 @@ mod tests {
         /// Requests take one to four positions, as mlx5's do, and the device names any position.
         #[test]
         fn agrees_with_a_plain_queue(
+            longest in prop::sample::select(&[1, 4][..]),
             steps in prop::collection::vec((0..3u8, 0..32u32, prop::bool::weighted(0.3)), 0..400),
         ) {
             const DEPTH: usize = 7;
@@ -300,7 +281,7 @@ mod tests {
                     let summary = WrSummary::new(Operation::Write, 0, reported);
                     table.push(table.head(), next, id, summary, None);
                     model.push_back((next % 32, id, reported));
-                    next = next.wrapping_add(1 + number % 4);
+                    next = next.wrapping_add(1 + number % longest);
                     continue;
                 }
                 let aimed = model.get(number as usize % 4).filter(|_| action == 1);

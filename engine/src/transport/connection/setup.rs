@@ -87,12 +87,6 @@ impl Connection {
         Ok(move || aborters.iter().try_for_each(|qp| qp.abort()))
     }
 
-    /// The record that a server sends, which is `ours`. Pack it only after [`join`](Self::join): an
-    /// endpoint that is packed after connecting also suits a client of the first release.
-    pub fn answer(&self, _: &mut Rails, ours: &Offer, _: &Offer) -> Result<Offer> {
-        Ok(ours.clone())
-    }
-
     /// Connects each lane to its partner in `theirs`, and destroys those that have none. The search
     /// for the peer's MAC addresses goes on for up to `timeout`.
     pub fn join(
