@@ -153,6 +153,7 @@ mod tests {
         assert_eq!((owner.load(), peer.load()), (1, 2));
 
         if std::env::var_os(LIMITED).is_none() {
+            let _alone = crate::share::CHILD_PROCESSES.write();
             let mut child = std::process::Command::new(std::env::current_exe().unwrap());
             let output = child.arg("blanking_detaches").env(LIMITED, "1").output().unwrap();
             assert!(String::from_utf8_lossy(&output.stdout).contains("1 passed"), "{output:?}");

@@ -36,3 +36,8 @@ pub(crate) use mapping::Mapping;
 pub(crate) use owner_connection::LeaseClient;
 pub(crate) use segment::{Backing, Segment};
 pub(crate) use server::LeaseServer;
+
+/// A child process has a copy of every descriptor until it execs, and keeps their file locks alive.
+/// So a test that starts one writes this lock, and a test that relies on a close reads it.
+#[cfg(test)]
+pub(crate) static CHILD_PROCESSES: std::sync::RwLock<()> = std::sync::RwLock::new(());

@@ -62,7 +62,7 @@ impl QueuePair<'_> {
     #[doc(alias = "ibv_post_send")]
     #[inline(always)]
     pub fn post<P: Payload>(&mut self, request: Request<P>) -> Result<(), Refused> {
-        self.0.submit::<P, true>(request, self.0.limits.inline, false)
+        self.0.submit::<P, true>(request, self.0.limits.inline, Qp::ring_deferred)
     }
 
     /// Posts a request, and leaves the doorbell to [`ring_deferred`](Self::ring_deferred) or to the
@@ -74,11 +74,12 @@ impl QueuePair<'_> {
     /// is refused with [`QueueFull`](PostError::QueueFull) rings, so that polling makes room.
     #[inline(always)]
     pub fn post_deferred<P: Payload>(&mut self, request: Request<P>) -> Result<(), Refused> {
-        self.0.submit::<P, false>(request, self.0.limits.inline, false)
+        self.0.submit::<P, false>(request, self.0.limits.inline, Qp::ring_deferred)
     }
 
     /// Rings the doorbell for the requests that were [deferred](Self::post_deferred) since the last
     /// doorbell. If there are none, the call is harmless.
+    #[inline]
     pub fn ring_deferred(&mut self) {
         self.0.ring_deferred();
     }
@@ -127,7 +128,12 @@ impl Batch<'_> {
     /// Adds a request. If it is refused, the earlier ones still stand.
     #[inline(always)]
     pub fn post<P: Payload>(&mut self, request: Request<P>) -> Result<(), Refused> {
-        self.qp.submit::<P, false>(request, self.inline, self.written)?;
+        let owe_doorbell = |qp: &mut Qp| {
+            if qp.may_have_deferred() {
+                self.written = true;
+            }
+        };
+        self.qp.submit::<P, false>(request, self.inline, owe_doorbell)?;
         self.written = true;
         Ok(())
     }
@@ -156,22 +162,24 @@ impl Drop for Batch<'_> {
 }
 
 impl Qp {
-    /// Posts one WR to the send queue, and rings the doorbell if `RING`. `batch_will_ring` is
-    /// whether the caller is a [`Batch`] that already owes a doorbell.
+    /// Posts one WR to the send queue, and rings the doorbell if `RING`.
+    ///
+    /// The deferred WRs of a full queue would never complete and make room. So it calls `ring` when
+    /// it finds the queue full: only once, however often the caller tries again.
     #[inline(always)]
     fn submit<P: Payload, const RING: bool>(
         &mut self,
         Request { mut wqe, id, payload }: Request<P>,
         inline: u32,
-        batch_will_ring: bool,
+        ring: impl FnOnce(&mut Self),
     ) -> Result<(), Refused> {
         let (reported, number) = (wqe.signaled || payload.owned_in().is_some(), self.send.head());
         (wqe.signaled, wqe.number) = (reported, number as u32);
         let fills_the_queue = match self.admit(&mut wqe, &payload, inline) {
             Ok(fills) => fills,
             Err(error) => {
-                if error == PostError::QueueFull && !batch_will_ring {
-                    self.ring_full_queue();
+                if error == PostError::QueueFull && self.is_newly_full() {
+                    ring(self);
                 }
                 return Err(Refused { error, buffer: payload.into_buffer() });
             }
@@ -255,21 +263,22 @@ impl Qp {
         Ok(len as u32)
     }
 
-    #[inline(always)]
+    #[inline(never)]
     pub fn ring_deferred(&mut self) {
-        if self.send.outstanding() > 0 && self.queues.may_ring_send() {
+        if self.may_have_deferred() {
             self.queues.ring_send();
         }
     }
 
-    /// Rings for the deferred WRs of a full queue, which would otherwise never complete and make
-    /// room. A caller that keeps retrying causes one doorbell at most.
+    #[inline(always)]
+    fn may_have_deferred(&self) -> bool {
+        self.send.outstanding() > 0 && self.queues.may_ring_send()
+    }
+
+    /// Whether a WR has been posted since the send queue last refused one for being full.
     #[cold]
-    #[inline(never)]
-    fn ring_full_queue(&mut self) {
-        if std::mem::replace(&mut self.head_when_full, self.send.head()) != self.send.head() {
-            self.ring_deferred();
-        }
+    fn is_newly_full(&mut self) -> bool {
+        std::mem::replace(&mut self.head_when_full, self.send.head()) != self.send.head()
     }
 
     /// Why a `WrTable` refused a post. `needed` is the first state in which its queue takes posts.

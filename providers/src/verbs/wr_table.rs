@@ -98,15 +98,7 @@ impl WrTable {
         let summary = WrSummary::new(Operation::Receive, 0, false);
         let unused = |_| Slot { number: u64::MAX, id: 0, buffer: ManuallyDrop::new(None), summary };
         let slots = (0..positions).map(unused).collect();
-        Self {
-            head: 0,
-            tail: 0,
-            room: 0,
-            limit: 0,
-            mask: positions - 1,
-            slots,
-            progress,
-        }
+        Self { head: 0, tail: 0, room: 0, limit: 0, mask: positions - 1, slots, progress }
     }
 
     /// Lets up to `depth` WRs be outstanding.

@@ -14,7 +14,7 @@ use proptest::sample::Index;
 
 use super::table::SEATS;
 use crate::pool::handle::Ticket;
-use crate::share::Segment;
+use crate::share::{CHILD_PROCESSES, Segment};
 use crate::{Allocation, ErrorKind, Pool, lock};
 
 /// A whole number of pages of any size.
@@ -182,6 +182,7 @@ proptest! {
     fn any_mix_of_importers_is_safe_and_leaks_nothing(
         steps in prop::collection::vec(step(), 0..120),
     ) {
+let _no_child = CHILD_PROCESSES.read();
         const RANGES: usize = 4;
         let pool = Pool::new(LEN).unwrap();
         let mut live: Vec<(Ticket, Allocation)> = Vec::new();
@@ -229,6 +230,7 @@ proptest! {
 
 #[test]
 fn offers_are_file_locks_only_while_a_released_importer_may_read_them() {
+    let _no_child = CHILD_PROCESSES.read();
     let pool = Pool::new(LEN).unwrap();
     let mut allocations = Vec::from_iter((0..100).map(|_| pool.allocate(64).unwrap()));
     let (imported, tickets) = (import(&pool), Vec::from_iter(allocations.iter().map(export)));
@@ -252,6 +254,7 @@ fn offers_are_file_locks_only_while_a_released_importer_may_read_them() {
 
 #[test]
 fn a_released_importer_of_a_reopened_memfd_keeps_what_it_holds() {
+    let _no_child = CHILD_PROCESSES.read();
     let pool = Pool::new(LEN).unwrap();
     let allocation = pool.allocate(LEN).unwrap();
     let (ticket, (_, fd)) = (export(&allocation), pool.export().unwrap());
@@ -266,6 +269,7 @@ fn a_released_importer_of_a_reopened_memfd_keeps_what_it_holds() {
 
 #[test]
 fn a_released_creator_is_heard_and_sees_our_holds() {
+    let _no_child = CHILD_PROCESSES.read();
     let (creator, pool) = Released::create();
     let ticket = |serial| Ticket { pool: 9, serial, offset: 0, len: 64 }.to_bytes();
     let refusal = |serial| pool.open(&ticket(serial)).unwrap_err().kind();
@@ -285,6 +289,7 @@ fn a_released_creator_is_heard_and_sees_our_holds() {
 
 #[test]
 fn importers_beyond_the_last_seat_use_file_locks() {
+    let _no_child = CHILD_PROCESSES.read();
     let pool = Pool::new(LEN).unwrap();
     let allocation = pool.allocate(LEN).unwrap();
     let (bytes, _seated) =
@@ -303,6 +308,7 @@ fn importers_beyond_the_last_seat_use_file_locks() {
 /// seeing that stamp, however its opening raced with the free.
 #[test]
 fn an_open_that_races_with_a_free_never_gets_a_reused_range() {
+    let _no_child = CHILD_PROCESSES.read();
     let pool = Pool::new(LEN).unwrap();
     let (imported, latest) = (import(&pool), Mutex::new(None));
     std::thread::scope(|scope| {
