@@ -44,15 +44,23 @@ pub struct Peer<'a> {
     batched: bool,
 }
 
+// SAFETY: its pointer to the link is only a shorter way to part of the worker, which is borrowed.
+unsafe impl Send for Peer<'_> {}
+
 impl Worker {
     /// Borrows one of its peers, to operate on it.
     #[inline(always)]
     pub fn peer(&mut self, id: PeerId) -> Result<Peer<'_>> {
-        self.link_mut(id).map(|link| Peer { link, batched: false })
+        self.link_mut(id).map(Peer::new)
     }
 }
 
-impl Peer<'_> {
+impl<'a> Peer<'a> {
+    #[inline(always)]
+    fn new(link: LinkMut<'a>) -> Self {
+        Self { link, batched: false }
+    }
+
     /// Its name in its worker.
     pub fn id(&self) -> PeerId {
         self.link.id()
@@ -79,11 +87,6 @@ impl Peer<'_> {
     pub fn dump(&self) -> String {
         let lanes = self.link.cqs().zip(self.link.rdma().lanes());
         lanes.filter_map(|(cq, lane)| cq.dump(lane.qp()).ok()).collect()
-    }
-
-    /// The counts for this peer.
-    pub fn statistics(&self) -> Statistics {
-        self.link.statistics()
     }
 
     /// Runs `operations` with one doorbell at the end, and wherever one of them has to wait.
@@ -152,6 +155,13 @@ impl Peer<'_> {
     #[inline(always)]
     fn reborrow(&mut self) -> Peer<'_> {
         Peer { link: self.link.reborrow(), batched: self.batched }
+    }
+}
+
+impl Peer<'_> {
+    /// The counts for this peer.
+    pub fn statistics(&self) -> Statistics {
+        self.link.statistics()
     }
 }
 

@@ -23,9 +23,6 @@ pub struct LinkMut<'a> {
     link: NonNull<Link>,
 }
 
-// SAFETY: the pointer is only a shorter way to part of the worker, which is borrowed.
-unsafe impl Send for LinkMut<'_> {}
-
 impl Worker {
     #[inline(always)]
     pub(crate) fn link_mut(&mut self, id: PeerId) -> Result<LinkMut<'_>> {

@@ -101,7 +101,7 @@ impl SendQueue {
     }
 
     /// Writes a WQE. The caller must pass the result to [`ring_now`](Self::ring_now) or
-    /// [`defer`](Self::defer).
+    /// [`defer`](Self::defer), which add it to the producer counter.
     ///
     /// # Safety
     ///
@@ -146,9 +146,7 @@ impl SendQueue {
         };
         // SAFETY: the block starts with the control segment.
         unsafe { self.write_control(first, &wqe, position, len) };
-        let blocks = len.div_ceil(SEND_WQE_BB);
-        self.counter = start + blocks as u64;
-        Written { start, first, blocks }
+        Written { start, first, blocks: len.div_ceil(SEND_WQE_BB) }
     }
 
     /// Where the next WQE will lie.
@@ -165,6 +163,7 @@ impl SendQueue {
     /// Leaves the WQE that was just written to a later doorbell.
     #[inline(always)]
     pub fn defer(&mut self, written: Written) {
+        self.counter += written.blocks as u64;
         if written.blocks > 1 {
             self.last_long = written.start..self.counter;
         }
@@ -202,6 +201,7 @@ impl SendQueue {
     #[inline(always)]
     pub fn ring_now(&mut self, written: Written, control_only: bool) {
         let Written { start, first, blocks } = written;
+        self.counter = start + blocks as u64;
         let (ring, mask, position) = (self.ring, self.mask, written.position());
         if control_only || start != self.rung || blocks > self.uar.blueflame_blocks() {
             // SAFETY: it was written in the ring.

@@ -62,7 +62,7 @@ impl QueuePair<'_> {
     #[doc(alias = "ibv_post_send")]
     #[inline(always)]
     pub fn post<P: Payload>(&mut self, request: Request<P>) -> Result<(), Refused> {
-        self.0.submit::<P, true>(request, self.0.limits.inline, Qp::ring_deferred)
+        self.post_and::<P, true>(request)
     }
 
     /// Posts a request, and leaves the doorbell to [`ring_deferred`](Self::ring_deferred) or to the
@@ -74,7 +74,21 @@ impl QueuePair<'_> {
     /// is refused with [`QueueFull`](PostError::QueueFull) rings, so that polling makes room.
     #[inline(always)]
     pub fn post_deferred<P: Payload>(&mut self, request: Request<P>) -> Result<(), Refused> {
-        self.0.submit::<P, false>(request, self.0.limits.inline, Qp::ring_deferred)
+        self.post_and::<P, false>(request)
+    }
+
+    #[inline(always)]
+    fn post_and<P: Payload, const RING: bool>(
+        &mut self,
+        request: Request<P>,
+    ) -> Result<(), Refused> {
+        let posted = self.0.submit::<P, RING>(request, self.0.limits.inline);
+        if let Err(Refused { error: PostError::QueueFull, .. }) = posted
+            && self.0.is_jammed()
+        {
+            self.0.ring_deferred();
+        }
+        posted
     }
 
     /// Rings the doorbell for the requests that were [deferred](Self::post_deferred) since the last
@@ -128,14 +142,15 @@ impl Batch<'_> {
     /// Adds a request. If it is refused, the earlier ones still stand.
     #[inline(always)]
     pub fn post<P: Payload>(&mut self, request: Request<P>) -> Result<(), Refused> {
-        let owe_doorbell = |qp: &mut Qp| {
-            if qp.may_have_deferred() {
+        let posted = self.qp.submit::<P, false>(request, self.inline);
+        match posted {
+            Ok(()) => self.written = true,
+            Err(Refused { error: PostError::QueueFull, .. }) if self.qp.is_jammed() => {
                 self.written = true;
             }
-        };
-        self.qp.submit::<P, false>(request, self.inline, owe_doorbell)?;
-        self.written = true;
-        Ok(())
+            Err(_) => {}
+        }
+        posted
     }
 
     /// Rings the doorbell, as dropping it would.
@@ -163,26 +178,17 @@ impl Drop for Batch<'_> {
 
 impl Qp {
     /// Posts one WR to the send queue, and rings the doorbell if `RING`.
-    ///
-    /// The deferred WRs of a full queue would never complete and make room. So it calls `ring` when
-    /// it finds the queue full: only once, however often the caller tries again.
     #[inline(always)]
     fn submit<P: Payload, const RING: bool>(
         &mut self,
         Request { mut wqe, id, payload }: Request<P>,
         inline: u32,
-        ring: impl FnOnce(&mut Self),
     ) -> Result<(), Refused> {
         let (reported, number) = (wqe.signaled || payload.owned_in().is_some(), self.send.head());
         (wqe.signaled, wqe.number) = (reported, number as u32);
         let fills_the_queue = match self.admit(&mut wqe, &payload, inline) {
             Ok(fills) => fills,
-            Err(error) => {
-                if error == PostError::QueueFull && self.is_newly_full() {
-                    ring(self);
-                }
-                return Err(Refused { error, buffer: payload.into_buffer() });
-            }
+            Err(error) => return Err(Refused { error, buffer: payload.into_buffer() }),
         };
         let data = payload.data();
         note_borrows(&self.send, number, data);
@@ -275,10 +281,12 @@ impl Qp {
         self.send.outstanding() > 0 && self.queues.may_ring_send()
     }
 
-    /// Whether a WR has been posted since the send queue last refused one for being full.
+    /// Whether a full send queue needs a doorbell, since deferred WRs would never complete and make
+    /// room. It says so only once, however often the caller tries again.
     #[cold]
-    fn is_newly_full(&mut self) -> bool {
-        std::mem::replace(&mut self.head_when_full, self.send.head()) != self.send.head()
+    fn is_jammed(&mut self) -> bool {
+        let head = self.send.head();
+        std::mem::replace(&mut self.head_when_full, head) != head && self.may_have_deferred()
     }
 
     /// Why a `WrTable` refused a post. `needed` is the first state in which its queue takes posts.

@@ -196,16 +196,21 @@ impl WrTable {
         if earlier >= self.outstanding() {
             return false;
         }
-        // Usually the earlier WRs lie side by side in one slot each, so no slot needs a test.
-        match index.checked_sub(earlier as usize).map(|first| &slots[first..index]) {
-            Some(run @ [oldest, ..]) if oldest.number == self.tail => {
-                !WrSummary(run.iter().fold(0, |all, slot| all | slot.summary.0)).is_reported()
-            }
-            _ => self.walks_clear(position),
+        let first = index.wrapping_sub(earlier as usize) & self.mask as usize;
+        if slots[first].number != self.tail {
+            return self.walks_clear(position);
+        }
+        // Each earlier WR has taken one position, so none of the slots between is stale.
+        let any_is_reported = |run: &[Slot]| {
+            WrSummary(run.iter().fold(0, |all, slot| all | slot.summary.0)).is_reported()
+        };
+        match first <= index {
+            true => !any_is_reported(&slots[first..index]),
+            false => !any_is_reported(&slots[first..]) && !any_is_reported(&slots[..index]),
         }
     }
 
-    /// As [`follows_only_unreported`](Self::follows_only_unreported), wherever the WRs lie.
+    /// As [`follows_only_unreported`](Self::follows_only_unreported), for WRs that take several positions.
     #[inline(never)]
     fn walks_clear(&self, position: u32) -> bool {
         let (slots, tail) = (&*self.slots, self.tail);

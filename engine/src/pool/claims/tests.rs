@@ -182,7 +182,7 @@ proptest! {
     fn any_mix_of_importers_is_safe_and_leaks_nothing(
         steps in prop::collection::vec(step(), 0..120),
     ) {
-let _no_child = CHILD_PROCESSES.read();
+        let _no_child = CHILD_PROCESSES.read();
         const RANGES: usize = 4;
         let pool = Pool::new(LEN).unwrap();
         let mut live: Vec<(Ticket, Allocation)> = Vec::new();
