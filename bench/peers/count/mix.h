@@ -5,7 +5,9 @@
 
 enum { MIX_ROUND = 64, MOST_STEPS = 4096 };
 
-enum operation { PUT_VALUE, PUT_SLICE, PUT_SPAN, PUT_WITH_SIGNAL, GET_VALUE, GET_SPAN, FETCH_ADD, COMPARE_SWAP };
+enum operation {
+    PUT_VALUE, PUT_SLICE, PUT_SPAN, PUT_WITH_SIGNAL, PUT_VECTORED, GET_VALUE, GET_SPAN, FETCH_ADD, COMPARE_SWAP
+};
 enum way { POST, START, COUNT };
 
 struct step {
@@ -44,6 +46,16 @@ INLINE ucs_status_ptr_t post(const struct step *step, ucp_request_param_t *how, 
         __attribute__((fallthrough));
     case PUT_SLICE:
         return ucp_put_nbx(ep, (char *)source.words + step->local, step->len, to, key->rkey, how);
+    case PUT_VECTORED: {
+        size_t size = step->len / 4;
+        const char *from = (char *)source.words + step->local;
+        ucp_request_param_t plain = {.op_attr_mask = UCP_OP_ATTR_FIELD_MEMH, .memh = source.handle};
+        for (size_t nth = 0; nth < 3; nth++)
+            forget(ucp_put_nbx(ep, from + nth * size, size, to + (3 - nth) * size, key->rkey, &plain));
+        how->op_attr_mask |= UCP_OP_ATTR_FIELD_MEMH;
+        how->memh = source.handle;
+        return ucp_put_nbx(ep, from + 3 * size, size, to, key->rkey, how);
+    }
     case GET_VALUE:
         how->op_attr_mask |= UCP_OP_ATTR_FIELD_MEMH;
         how->memh = sink.handle;

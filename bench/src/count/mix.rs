@@ -22,6 +22,7 @@ enum Operation {
     PutSlice,
     PutSpan,
     PutWithSignal,
+    PutVectored,
     GetValue,
     GetSpan,
     FetchAdd,
@@ -88,6 +89,15 @@ named! {
                 Operation::PutWithSignal => {
                     let signal = Signal::set(key, remote + 8, value);
                     run!(peer.put_with_signal(key, remote, value, signal), transfers);
+                }
+                Operation::PutVectored => {
+                    let size = len / 4;
+                    let piece = |nth: usize| {
+                        let span = source.span(local + nth * size..local + (nth + 1) * size);
+                        span.map(|span| (remote + (3 - nth) * size, span))
+                    };
+                    let pieces = [piece(0)?, piece(1)?, piece(2)?, piece(3)?];
+                    run!(peer.put_vectored(key, &pieces), transfers);
                 }
                 Operation::GetValue => run!(peer.get_value::<u64>(key, remote), fetches),
                 Operation::GetSpan => {
@@ -184,8 +194,17 @@ fn parse(line: &str) -> Option<Step> {
     let numbers: Vec<usize> =
         line.split(' ').map(|word| word.parse().ok()).collect::<Option<_>>()?;
     let [operation, way, peer, key, remote, local, len, value] = numbers[..] else { return None };
-    let operations =
-        [PutValue, PutSlice, PutSpan, PutWithSignal, GetValue, GetSpan, FetchAdd, CompareSwap];
+    let operations = [
+        PutValue,
+        PutSlice,
+        PutSpan,
+        PutWithSignal,
+        PutVectored,
+        GetValue,
+        GetSpan,
+        FetchAdd,
+        CompareSwap,
+    ];
     let operation = *operations.get(operation)?;
     let way = *[Way::Post, Way::Start, Way::Count].get(way)?;
     Some(Step { operation, way, peer, key, remote, local, len, value: value as u64 })

@@ -134,8 +134,8 @@ fn drain(peer: &mut Peer<'_>, started: &mut Started) -> bellpull::Result<()> {
     Ok(())
 }
 
-/// Counts the case `name` on a `link` that is in a `stream`, `idle`, or `new`. The last is the
-/// first round of a stream on a new worker, and the others follow a round that warms it up.
+/// Counts the case `name` on a `link` that is in a `stream` or `idle`, after a round that warms it
+/// up. Or else on a new worker: `new` is the first round of a stream, and `first` its first call.
 pub fn run(origin: &mut Origin, link: &str, name: &str) -> Result<()> {
     let case = CASES.iter().find(|case| case.name == name).context("there is no such case")?;
     let fitting = ROUND / case.wqes;
@@ -143,6 +143,7 @@ pub fn run(origin: &mut Origin, link: &str, name: &str) -> Result<()> {
         "stream" => (case.stream, fitting, 2),
         "idle" => (case.idle, fitting.min(IDLE_ROUND), 2),
         "new" => (case.stream, fitting, 1),
+        "first" => (case.stream, 1, 1),
         _ => bail!("a link cannot be {link}"),
     };
     let mut client = origin.client()?;

@@ -206,7 +206,10 @@ impl Default for Slots {
     fn default() -> Self {
         let (any, tickets) = Default::default();
         let dropped = Arc::new(Dropped { any, tickets, process: Process::current() });
-        Self { all: Vec::new(), free: Vec::new(), identity: Arc::downgrade(&dropped), dropped }
+        let identity = Arc::downgrade(&dropped);
+        let mut slots = Self { all: Vec::new(), free: Vec::new(), identity, dropped };
+        slots.grow();
+        slots
     }
 }
 
@@ -237,20 +240,24 @@ impl Slots {
     #[inline(never)]
     fn replenish(&mut self) -> Handle {
         self.reclaim();
-        self.free.pop().unwrap_or_else(|| {
-            let (old, new) = (self.all.len(), 2 * self.all.len() + 16);
-            self.all.resize_with(new, || Slot { parts: 1, ..Slot::default() });
-            // With room for every handle in both lists, only this function allocates.
-            self.free.reserve_exact(new);
-            if self.dropped.process.is_current() {
-                lock(&self.dropped.tickets).reserve_exact(new);
+        loop {
+            match self.free.pop() {
+                Some(handle) => return handle,
+                None => self.grow(),
             }
-            let ticket =
-                |slot| Ticket { slot: SlotId(slot as u32), dropped: self.identity.clone() };
-            let handle = |slot| Handle::new(Box::new(ticket(slot)));
-            self.free.extend((old + 1..new).rev().map(handle));
-            handle(old)
-        })
+        }
+    }
+
+    /// Doubles the slots. Both lists get room for every handle, so only this function allocates.
+    fn grow(&mut self) {
+        let (old, new) = (self.all.len(), 2 * self.all.len() + 16);
+        self.all.resize_with(new, || Slot { parts: 1, ..Slot::default() });
+        self.free.reserve_exact(new);
+        if self.dropped.process.is_current() {
+            lock(&self.dropped.tickets).reserve_exact(new);
+        }
+        let ticket = |slot| Ticket { slot: SlotId(slot as u32), dropped: self.identity.clone() };
+        self.free.extend((old..new).rev().map(|slot| Handle::new(Box::new(ticket(slot)))));
     }
 
     /// The slot of a handle that a user brings.

@@ -11,11 +11,21 @@ use anyhow::{Context, Result, ensure};
 use super::row::{CASE_WIDTH, Row};
 
 const FILE: &str = "bench/counts.txt";
+const MANUAL: &str = "docs/performance.md";
 
 /// The cases that the README quotes, and the label of each there.
-const HEADLINES: [(&str, &str); 2] = [
-    ("mlx5: 8-byte inline write, with doorbell", "inline write on mlx5"),
-    ("bnxt-p7: 8-byte inline write, with doorbell", "The same on bnxt"),
+const HEADLINES: [(&str, &str); 11] = [
+    ("mlx5: 8-byte inline write, with doorbell", "inline, of constant length"),
+    ("mlx5: the same, length known at run time", "length known at run time"),
+    ("mlx5: registered write", "from registered memory"),
+    ("bnxt-p7: registered write", "The same on bnxt"),
+    ("mlx5: poll one completion", "one completion"),
+    ("mlx5 engine: 8-byte put", "8-byte put"),
+    ("mlx5 engine: 16 KiB put from a Span", "16 KiB put"),
+    ("mlx5 engine: fetch-add", "fetch-add"),
+    ("mlx5 engine: whole life of a get_value", "8-byte get, from post to result"),
+    ("mlx5 engine: whole life of a put", "8-byte put, from post to result"),
+    ("mlx5 engine: random mix, with completions", "random mix of operations, from post to result"),
 ];
 
 /// Prints how `rows` differ from the snapshot, and tells whether they pass. With `record`, falls
@@ -37,6 +47,12 @@ pub fn check(root: &Path, rows: &[Row], record: bool) -> Result<bool> {
         let row = rows.iter().find(|row| row.case == case).context(case)?;
         let quote = format!("{label} | {:.0} |", row.ours);
         ensure!(readme.contains(&quote), "README.md must say {quote:?}, as {FILE} does");
+    }
+    let manual = fs::read_to_string(root.join(MANUAL))?;
+    for row in rows.iter().filter(|row| row.misses()) {
+        let case = row.case.split_once(": ").map_or(&*row.case, |(_, case)| case);
+        let case = case.split_once(", ").map_or(case, |(case, _)| case);
+        ensure!(manual.contains(&format!("| {case}")), "{MANUAL} must explain why {case:?} misses");
     }
     Ok(true)
 }

@@ -76,8 +76,11 @@ fn plans(setup: Setup) -> Vec<Plan> {
     }
     for (case, name, _) in &POSTS[..TRACKED] {
         for (suffix, way) in [("", "post"), ("_start", "start"), ("_count", "count")] {
-            let (name, case) = (format!("{name} by {way}, first use"), format!("{case}{suffix}"));
-            plan(name, format!("new_{case}"), (setup, format!("stream_{case}")), "warm", FIRST_USE);
+            let (name, case) = (format!("{name} by {way}"), format!("{case}{suffix}"));
+            for (link, when) in [("first", "first call"), ("new", "first 96")] {
+                let (name, warm) = (format!("{name}, {when}"), (setup, format!("stream_{case}")));
+                plan(name, format!("{link}_{case}"), warm, "warm", FIRST_USE);
+            }
         }
     }
     for (case, name) in WHOLE {

@@ -13,6 +13,8 @@ const SIZE: usize = 256 << 10;
 /// The steps between one flush of every peer and the next.
 const ROUND: usize = 64;
 const ROUNDS: usize = 8;
+/// A vectored put has this many equal pieces, which land in reverse order.
+const PIECES: usize = 4;
 
 #[derive(Clone, Copy, PartialEq)]
 enum Operation {
@@ -20,6 +22,7 @@ enum Operation {
     PutSlice,
     PutSpan,
     PutWithSignal,
+    PutVectored,
     GetValue,
     GetSpan,
     FetchAdd,
@@ -27,8 +30,17 @@ enum Operation {
 }
 use Operation::*;
 
-const OPERATIONS: [Operation; 8] =
-    [PutValue, PutSlice, PutSpan, PutWithSignal, GetValue, GetSpan, FetchAdd, CompareSwap];
+const OPERATIONS: [Operation; 9] = [
+    PutValue,
+    PutSlice,
+    PutSpan,
+    PutWithSignal,
+    PutVectored,
+    GetValue,
+    GetSpan,
+    FetchAdd,
+    CompareSwap,
+];
 
 #[derive(Clone, Copy, PartialEq)]
 enum Way {
@@ -71,6 +83,7 @@ pub fn draw() -> Vec<Step> {
         let len = match operation {
             PutSlice => size_up_to(1 << 10),
             PutSpan | GetSpan => size_up_to(16 << 10),
+            PutVectored => PIECES * size_up_to(4 << 10),
             PutWithSignal => 16,
             PutValue | GetValue | FetchAdd | CompareSwap => 8,
         };
@@ -104,6 +117,12 @@ pub fn checksum(steps: &[Step]) -> u64 {
         match step.operation {
             PutValue | PutWithSignal => remote.fill(step.value),
             PutSlice | PutSpan => remote.copy_from_slice(&pattern[words(step.local)]),
+            PutVectored => {
+                let (source, piece) = (&pattern[words(step.local)], step.len / PIECES / 8);
+                for (to, from) in remote.rchunks_mut(piece).zip(source.chunks(piece)) {
+                    to.copy_from_slice(from);
+                }
+            }
             GetSpan => sink[words(step.local)].copy_from_slice(remote),
             FetchAdd => remote[0] = remote[0].wrapping_add(step.value),
             CompareSwap if remote[0] == pattern[step.remote / 8] => remote[0] = step.value,
