@@ -1,9 +1,15 @@
 //! An operation, and the ways to run one.
 //!
-//! Each way tries the same things in turn: a copy through a mapping, routine WRs on the primary lane,
-//! one WR there with other flags, and the general case. The first two are inlined into the caller,
-//! and take a few comparisons to rule out. The last checks everything, explains a refusal, and may
-//! split a transfer or wait. All WRs go through the same `Sender::post`.
+//! Each way tries the same four things in turn:
+//!
+//! 1. A copy through a mapping.
+//! 2. *Routine* WRs on the primary lane: those whose flags are constants, since no CQE is due and no
+//!    fence is pending.
+//! 3. One *planned* WR there, whose flags are worked out at run time.
+//! 4. The general case. It checks everything, explains a refusal, and may split a transfer or wait.
+//!
+//! The first two take a few comparisons to rule out. They are inlined into the caller, though `wait`
+//! inlines only the first. All WRs go through the same `Sender::post`.
 
 use std::fmt;
 use std::sync::atomic::{Ordering, fence};
@@ -57,9 +63,9 @@ pub trait Issue: Sized {
         None
     }
 
-    /// Posts it as routine WRs on the primary lane, if the gates and the lane allow that. `wr` says
-    /// who waits for it. If it had a buffer and copied that, it returns the buffer. If it posts
-    /// nothing, it returns the whole operation as the error.
+    /// Posts it on the primary lane with no wait, if the gates and the lane allow that. `wr` says who
+    /// waits for it, and whether it must be routine or may be planned. If it had a buffer and copied
+    /// that, it returns the buffer. If it posts nothing, it returns the whole operation as the error.
     #[inline(always)]
     fn post_routine(self, _link: &mut LinkMut<'_>, _wr: Wr) -> Result<Option<Buffer>, Self> {
         Err(self)
@@ -217,7 +223,7 @@ fn post_routine<K: Issue>(
 }
 
 /// As [`post_routine`], for a WR that only needs other flags: because a CQE is due, say, or because it
-/// follows a fence.
+/// follows a fence. An operation with a signal takes several WRs, and is left to the general case.
 #[inline(always)]
 fn post_planned<K: Issue>(
     peer: &mut Peer<'_>,

@@ -87,7 +87,8 @@ impl<D: Data> Issue for Put<'_, D> {
         if !self.is_admitted(link) {
             return Err(self);
         }
-        // Bouncing is too much code to inline into every caller, so it waits for the second attempt.
+        // A slice that is too long to go inline is copied to a bounce buffer. That is too much code
+        // for every caller, so only the planned attempt has it, which is out of line.
         if let (Side::Bytes(bytes), true) = (self.data.side(), D::IS_SLICE && wr.is_planned)
             && bytes.len() > link.rdma().max_inline()
         {

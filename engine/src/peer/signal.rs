@@ -210,8 +210,8 @@ impl<D: Data> Issue for PutWithSignal<'_, D> {
             return Err(self);
         }
         let (signal, key) = (self.signal, &*self.signal.key.import);
-        // Once the data are posted, nothing may keep the signal from following. There is a sender for
-        // atomics only where the device has them.
+        // Once the data are posted the signal must follow, so all that could refuse it is checked
+        // first. `atomic_sender` gives nothing on a device that has no atomics.
         let (mut sender, latest) = match signal.adds {
             true => match link.atomic_sender(key) {
                 Some((sender, latest)) => (sender, Some(latest)),

@@ -16,12 +16,13 @@ pub(super) struct Bounce {
 
 struct Class {
     size: usize,
-    /// Those that have come back from writes. A pool is shared between threads, and costs several
-    /// atomic instructions each way.
+    /// The buffers that have come back from writes. They skip their pools, where each take and each
+    /// return costs several atomic instructions.
     spare: Vec<Buffer>,
     pools: Vec<BufferPool>,
     /// The pool that last had one.
     current: usize,
+    /// How many buffers it has made, how many its first pool has, and how many it may make.
     total: usize,
     first: usize,
     most: usize,
@@ -41,8 +42,9 @@ impl Bounce {
         Self { domain: domain.clone(), small: class(SMALL, 4, 8192), large: class(LARGE, 2, 512) }
     }
 
-    /// A buffer for the first of `len` bytes, or `None` until one comes back. A peer that is
-    /// `empty_handed` takes a small one rather than wait for other peers.
+    /// A buffer for as many of `len` bytes as fit in one, or `None` until one comes back. A peer that
+    /// is `empty_handed` holds none that could come back, so it takes a small one rather than wait
+    /// for other peers' large ones.
     #[inline]
     pub fn take(&mut self, len: usize, empty_handed: bool) -> Result<Option<Buffer>> {
         let spare = if len > SMALL { &mut self.large.spare } else { &mut self.small.spare };

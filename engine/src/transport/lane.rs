@@ -148,7 +148,8 @@ pub(crate) struct Sender<'a> {
 }
 
 impl Sender<'_> {
-    /// Whether `wr` can be posted with no wait, and then `followers` routine WRs.
+    /// Whether `wr` can be posted with no wait, and then `followers` routine WRs. Unless `wr` is
+    /// planned, it must be routine itself.
     #[inline(always)]
     pub fn takes(&self, wr: Wr, followers: u8) -> bool {
         let window = &self.lane.window;

@@ -4,6 +4,8 @@ use super::{SlotId, Wr};
 
 /// The low 16 bits of the WR's number, then the flags below, and its slot in the high half. An
 /// unsignaled WR has 0, which asks for nothing.
+///
+/// A send queue holds at most 4096 WRs, so 16 bits tell the outstanding ones apart.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct WrId(pub u64);
 

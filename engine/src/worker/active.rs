@@ -19,10 +19,12 @@ pub(super) struct Activity {
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 enum State {
+    /// It is idle, and not in [`ActiveLinks::listed`].
     #[default]
     Unlisted,
-    /// It is idle, and still listed.
+    /// It is idle, and stays in that list until the next prune.
     Listed,
+    /// It has WRs in flight, and is in that list.
     Active,
 }
 

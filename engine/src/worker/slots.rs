@@ -111,7 +111,7 @@ pub(crate) struct Slot {
     shift: u8,
     /// Its end is an event with `id`.
     has_id: bool,
-    /// It may have an id or a buffer, or be abandoned. Other slots end with no more to do.
+    /// Its end may call for more than a count: it has had an id or a buffer, or is abandoned.
     has_extras: bool,
     id: u64,
     /// The fetched word, or how many operations a counter has been given, complete or not.
@@ -187,7 +187,8 @@ impl Slot {
         self.parts += 1;
     }
 
-    /// A counter's count, or the error of its first operation to fail.
+    /// A counter's count, or the error of its first operation to fail. Each operation in flight is
+    /// one part, so those that are complete are the rest.
     #[inline]
     pub fn count(&self) -> Result<u64> {
         self.error.clone().map_or(Ok(self.value - u64::from(self.parts)), Err)
