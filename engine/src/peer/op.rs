@@ -133,7 +133,10 @@ impl<'a, K: OpKind> Op<'a, K> {
             Err(error) => return Err(K::Output::refusal(error, kind.into_buffer())),
         };
         if let Some(result) = complete_through_mapping(&mut peer, &mut kind) {
-            let result = result.inspect(|_| peer.link.slots()[counter].count_one());
+            match result {
+                Ok(_) => peer.link.slots()[counter].count_one(),
+                Err(_) => peer.link.recount_as_error(),
+            }
             return Self::accepted(Ended { result, buffer: kind.into_buffer() });
         }
         if let Err(kind) = post_routine(&mut peer, kind, Waiter::Counter(counter)) {
@@ -153,6 +156,9 @@ impl<'a, K: OpKind> Op<'a, K> {
         let Self { mut peer, mut kind, timeout } = self;
         let handle = peer.link.slots().open_with_part();
         if let Some(result) = complete_through_mapping(&mut peer, &mut kind) {
+            if result.is_err() {
+                peer.link.recount_as_error();
+            }
             peer.link.slots()[handle.slot()].set_parts(0);
             return Self::started(&mut peer, handle, Ended { result, buffer: kind.into_buffer() });
         }

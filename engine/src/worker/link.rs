@@ -365,6 +365,14 @@ impl Link {
         self.errors += 1;
     }
 
+    /// Moves the latest operation to the errors. One through a mapping is counted before its copy,
+    /// and fails after it if a revocation came in between.
+    #[cold]
+    pub(crate) fn recount_as_error(&mut self) {
+        self.operations -= 1;
+        self.errors += 1;
+    }
+
     pub(super) fn statistics(&self, rails: &Rails) -> Statistics {
         let Self { operations, mapped_bytes: p2p_bytes, errors, .. } = *self;
         Statistics { operations, p2p_bytes, errors, ..self.rdma.statistics(rails) }

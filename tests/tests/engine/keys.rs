@@ -172,6 +172,33 @@ pub fn revocation_fences_an_old_leader(setting: &Setting) -> Outcome {
 }
 
 /// The revocation meets each operation somewhere among its many pieces.
+/// Each copy is long, so that the revocation nearly always comes in the middle of one.
+pub fn revocation_in_mid_copy_counts_as_an_error(setting: &Setting) -> Outcome {
+    let data = vec![1u8; 1 << 20];
+    let (target, mut watcher) = setting.pair(data.len())?;
+    for round in 0..4 {
+        let mut origin = setting.origin(target.server.local_addr())?;
+        let (grant, counter) = (target.memory.grant(.., READ_WRITE)?, origin.worker.counter());
+        let (mut peer, _) = origin.peer()?;
+        let key = peer.unpack(&grant.pack())?;
+        target.memory.store(0, 0)?;
+        let (accepted, error) = thread::scope(|scope| {
+            let writing = scope.spawn(|| {
+                let mut put = || match round % 2 {
+                    0 => peer.put(&key, 0, &data).start().map(drop),
+                    _ => peer.put(&key, 0, &data).count(&counter),
+                };
+                (0u64..).find_map(|accepted| Some((accepted, put().err()?))).unwrap()
+            });
+            poll_until(&mut watcher.worker, |_| target.word(0) != 0);
+            grant.revoke().map(|()| writing.join().unwrap())
+        })?;
+        let counts = peer.statistics();
+        assert_eq!((error.kind(), counts.operations, counts.errors), (Revoked, accepted, 1));
+    }
+    Ok(())
+}
+
 pub fn revocation_in_mid_operation_is_uncertain(setting: &Setting) -> Outcome {
     const WORDS: usize = 1 << 15;
     let (target, mut watcher) = setting.pair(16 * WORDS)?;

@@ -120,6 +120,9 @@ const RDMA: Cases = cases![
     options::any_inline_limit,
 ];
 
+/// These are about mappings.
+const P2P: Cases = cases![keys::revocation_in_mid_copy_counts_as_an_error];
+
 /// Only a model takes a memfd for a dma-buf.
 const MODELS: Cases = cases![revocation::a_stale_key_reaches_no_later_dma_buf];
 
@@ -142,7 +145,7 @@ fn main() -> ExitCode {
     };
     for device in devices() {
         add(Setting::new(&device, Way::Rdma), &[TRANSFERS, ATOMICS, ONE_PATH, RDMA]);
-        add(Setting::new(&device, Way::P2p), &[TRANSFERS, ATOMICS, ONE_PATH]);
+        add(Setting::new(&device, Way::P2p), &[TRANSFERS, ATOMICS, ONE_PATH, P2P]);
         add(Setting::new(&device, Way::Mixed), &[TRANSFERS, ATOMICS]);
         let (rdma, model) = (Setting::new(&device, Way::Rdma), Model::named(&device));
         if model.is_some() {
