@@ -50,7 +50,8 @@ impl Lane {
         // rails. So the rail exists, and its CQ has the queue pair.
         unsafe {
             let rail = rails.get_unchecked_mut(self.rail);
-            Sender { qp: rail.cq.qp_unchecked(self.qp), credits: &mut rail.credits, lane: self }
+            let credits = &mut rail.credits.left;
+            Sender { qp: rail.cq.qp_unchecked(self.qp), credits, lane: self }
         }
     }
 
@@ -75,7 +76,7 @@ impl Lane {
 
     #[inline(never)]
     fn post_planned_flush(&mut self, rails: &mut Rails) -> Result<bool, Refused> {
-        if !rails[self.rail].has_credit_for_flush() {
+        if !rails[self.rail].credits.allow_flush() {
             return Ok(false);
         }
         let mut sender = self.sender(rails);

@@ -13,6 +13,7 @@
 
 mod bounce;
 mod connection;
+mod credits;
 mod lane;
 mod mailbox;
 pub(crate) mod pairing;

@@ -5,6 +5,7 @@ use std::ops::{Index, IndexMut};
 use bellpull_base::ErrorExt;
 
 use super::bounce::Bounce;
+use super::credits::Credits;
 use super::{LaneIx, LinkIx, RailIx, Statistics, wake};
 use crate::verbs::{CompletionQueue, CqOptions, Device, DeviceKind, ProtectionDomain, QpId};
 use crate::{ErrorKind, Result, WorkerOptions};
@@ -16,16 +17,7 @@ const NO_ROUTE: (LinkIx, LaneIx) = (LinkIx(u32::MAX), LaneIx::PRIMARY);
 
 pub(crate) struct Rail {
     pub cq: CompletionQueue,
-    /// How many more WRs may be posted. Each takes a credit, signaled or not, because every WR gets
-    /// a CQE if its queue pair fails.
-    pub(super) credits: i32,
-    /// How far below 0 a flush, or the one WR of an idle lane, may take the credits. So peers that
-    /// sit on all of them slow the others down, but cannot stop them.
-    overdraft: i32,
-    /// The credits when nothing is outstanding.
-    budget: i32,
-    /// With this many credits its CQ needs no poll. For a CQ that always does, no count is equal.
-    quiet_at: i32,
+    pub(super) credits: Credits,
     depth: u32,
     /// The CQ cannot be trusted, and has no lanes.
     is_broken: bool,
@@ -47,11 +39,8 @@ impl Rail {
         // A poll also takes wakes, and drives a device that is embedded in this process.
         let is_always_polled = wakes > 0 || domain.device().kind() == DeviceKind::Embedded;
         Ok(Self {
-            quiet_at: if is_always_polled { i32::MIN } else { budget },
             cq,
-            credits: budget,
-            overdraft: overdraft as i32,
-            budget,
+            credits: Credits::new(budget, overdraft as i32, is_always_polled),
             depth,
             is_broken: false,
             routes: Vec::new(),
@@ -60,21 +49,10 @@ impl Rail {
         })
     }
 
-    /// Whether a WR may be posted on a lane that has `outstanding` ones.
-    #[inline(always)]
-    pub(super) fn has_credit(&self, outstanding: u64) -> bool {
-        self.credits > 0 || outstanding == 0 && self.credits > 1 - self.overdraft
-    }
-
-    #[inline(always)]
-    pub(super) fn has_credit_for_flush(&self) -> bool {
-        self.credits > -self.overdraft
-    }
-
     /// Whether a poll can find anything, or do any work.
     #[inline(always)]
     pub fn needs_poll(&self) -> bool {
-        self.credits != self.quiet_at
+        self.credits.need_poll()
     }
 
     /// The entries of its CQ.
@@ -100,7 +78,8 @@ impl Rail {
             assert!(self.routes.iter().all(|&route| route == NO_ROUTE), "a lane would lose its CQ");
             let cq = create_cq(self.cq.device(), self.depth)?;
             watch(&cq)?;
-            (self.cq, self.credits, self.is_broken) = (cq, self.budget, false);
+            (self.cq, self.is_broken) = (cq, false);
+            self.credits.refill();
         }
         Ok(())
     }

@@ -129,7 +129,7 @@ impl Connection {
         let lane = &self[lane];
         if !lane.window.has_room() {
             Room::QueueFull
-        } else if rails[lane.rail].has_credit(lane.window.outstanding()) {
+        } else if rails[lane.rail].credits.allow_wr(lane.window.outstanding()) {
             Room::Free
         } else {
             Room::NoCredit
@@ -325,7 +325,7 @@ impl Connection {
         if !id.fetches() && id.is_wake() {
             return Completed::Wake { grant_due: self.wakes.on_receive() };
         }
-        rail.credits += i32::from(lane.window.on_completion(id.number(), id.fetches()));
+        rail.credits.left += i32::from(lane.window.on_completion(id.number(), id.fetches()));
         if !id.fetches() && !lane.window.ack_implies_placed() {
             return Completed::Nothing;
         }
@@ -374,7 +374,7 @@ impl Connection {
         // writes, and a fence holds the second until that read has completed.
         let (window, last) = (&primary.window, self.wakes.last_grant);
         let is_ordered = last == 0 || window.ack_implies_placed() || window.flushes(last);
-        if !is_ordered || !window.has_room() || rails[primary.rail].credits <= 0 {
+        if !is_ordered || !window.has_room() || rails[primary.rail].credits.left <= 0 {
             return Ok(false);
         }
         let home = &self.lanes[usize::from(self.home.0)];

@@ -1,0 +1,87 @@
+//! The room in a rail's CQ, as a count of the WRs that may still be posted.
+
+/// Each WR takes a credit, signaled or not, because every WR gets a CQE if its queue pair fails.
+pub(super) struct Credits {
+    /// How many more WRs may be posted.
+    pub left: i32,
+    /// How far below 0 a flush, or the one WR of an idle lane, may take them. So peers that sit on
+    /// all of them slow the others down, but cannot stop them.
+    overdraft: i32,
+    /// How many are left when nothing is outstanding.
+    budget: i32,
+    /// With this many left the CQ needs no poll. For a CQ that always does, no count is equal.
+    quiet_at: i32,
+}
+
+impl Credits {
+    pub fn new(budget: i32, overdraft: i32, is_always_polled: bool) -> Self {
+        let quiet_at = if is_always_polled { i32::MIN } else { budget };
+        Self { left: budget, overdraft, budget, quiet_at }
+    }
+
+    /// Whether a WR may be posted on a lane that has `outstanding` ones. It leaves a credit for the
+    /// flush that the WR may need.
+    #[inline(always)]
+    pub fn allow_wr(&self, outstanding: u64) -> bool {
+        self.left > 0 || outstanding == 0 && self.left > 1 - self.overdraft
+    }
+
+    #[inline(always)]
+    pub fn allow_flush(&self) -> bool {
+        self.left > -self.overdraft
+    }
+
+    #[inline(always)]
+    pub fn need_poll(&self) -> bool {
+        self.left != self.quiet_at
+    }
+
+    /// Takes all of them back, for a new CQ.
+    pub fn refill(&mut self) {
+        self.left = self.budget;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    /// Takes credits for as long as `allows`, and counts them.
+    fn take_while(credits: &mut Credits, allows: impl Fn(&Credits) -> bool) -> i32 {
+        let before = credits.left;
+        while allows(credits) {
+            credits.left -= 1;
+        }
+        before - credits.left
+    }
+
+    proptest! {
+        #[test]
+        fn busy_lanes_get_the_budget_idle_ones_the_overdraft_and_a_flush_the_last(
+            budget in 2..100, overdraft in 1..100, outstanding in 1..4096u64,
+        ) {
+            let mut credits = Credits::new(budget, overdraft, false);
+            prop_assert_eq!(take_while(&mut credits, |it| it.allow_wr(outstanding)), budget);
+            prop_assert_eq!(take_while(&mut credits, |it| it.allow_wr(0)), overdraft - 1);
+            prop_assert_eq!(take_while(&mut credits, Credits::allow_flush), 1);
+            credits.refill();
+            prop_assert_eq!(take_while(&mut credits, Credits::allow_flush), budget + overdraft);
+        }
+
+        #[test]
+        fn a_poll_is_skipped_only_with_nothing_outstanding(
+            budget in 2..100, overdraft in 1..100, is_always_polled: bool,
+        ) {
+            let mut credits = Credits::new(budget, overdraft, is_always_polled);
+            prop_assert_eq!(credits.need_poll(), is_always_polled);
+            while credits.allow_flush() {
+                credits.left -= 1;
+                prop_assert!(credits.need_poll());
+            }
+            credits.refill();
+            prop_assert_eq!(credits.need_poll(), is_always_polled);
+        }
+    }
+}
