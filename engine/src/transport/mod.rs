@@ -19,6 +19,8 @@ mod mailbox;
 pub(crate) mod pairing;
 mod rail;
 mod retries;
+#[cfg(test)]
+pub(crate) mod rig;
 mod statistics;
 mod waiters;
 mod wake;

@@ -384,3 +384,6 @@ impl fmt::Debug for Link {
         f.write_str(&self.name)
     }
 }
+
+#[cfg(test)]
+mod tests;

@@ -304,3 +304,47 @@ impl Pending for Links {
         lane.is_some_and(|lane| lane.window().placed() < atomic.number)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// How many busy calls in a row skip the clock.
+    fn busy_skips(ticker: &mut Ticker) -> usize {
+        (0..1000).take_while(|_| ticker.skips_clock(true)).count()
+    }
+
+    #[test]
+    fn a_tick_is_due_from_its_time_on() {
+        let mut ticker = Ticker::new();
+        let start = ticker.due();
+        assert!(ticker.is_due(start));
+        ticker.set_due(start + TICK);
+        let are_due = [TICK / 2, TICK, 2 * TICK].map(|after| ticker.is_due(start + after));
+        assert_eq!(are_due, [false, true, true]);
+    }
+
+    #[test]
+    fn only_busy_calls_that_follow_each_other_closely_skip_the_clock() {
+        let mut ticker = Ticker::new();
+        let start = ticker.due();
+        assert_eq!(busy_skips(&mut ticker), 0);
+        ticker.is_due(start + CLOSELY / 2);
+        assert!(!ticker.skips_clock(false), "an idle call reads it");
+        assert_eq!(busy_skips(&mut ticker), usize::from(BUSY_CALLS_PER_CLOCK) - 1);
+
+        ticker.is_due(start + CLOSELY);
+        ticker.is_due(start + 2 * CLOSELY);
+        assert_eq!(busy_skips(&mut ticker), 0, "after a pause");
+    }
+
+    #[test]
+    fn a_new_time_is_looked_at_by_the_next_call() {
+        let mut ticker = Ticker::new();
+        let start = ticker.due();
+        ticker.is_due(start);
+        assert!(ticker.skips_clock(true));
+        ticker.set_due(start + TICK);
+        assert_eq!(busy_skips(&mut ticker), 0);
+    }
+}

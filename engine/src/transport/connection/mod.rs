@@ -1,6 +1,8 @@
 //! The lanes to one peer, and the order of work among them.
 
 mod setup;
+#[cfg(test)]
+mod tests;
 
 use std::ops::{Index, IndexMut};
 
