@@ -3,11 +3,11 @@
 use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
-use bellpull::ErrorKind::{Closed, InvalidInput};
-use bellpull::Event;
+use bellpull::ErrorKind::{Closed, InvalidInput, QueueFull};
+use bellpull::{Event, Peer, RemoteKey, Request};
 use bellpull_tests::{Outcome, PATIENCE, assert_same, pattern};
 
-use crate::rig::{Setting, Stalled, poll_until, refused, rounds, uncertain};
+use crate::rig::{Setting, Stalled, poll_until, refused, rounds, uncertain, wrs_posted};
 
 /// A model acknowledges a write some time before it places it. So there, each way fails if it
 /// takes the acknowledgement for the end.
@@ -67,6 +67,85 @@ pub fn a_started_flush_ends_with_its_work(setting: &Setting) -> Outcome {
         } else {
             origin.worker.abort(origin.id)?;
             uncertain(origin.worker.wait(flushed), Closed);
+        }
+    }
+    Ok(())
+}
+
+/// Puts 1 to each word from the second on until the queue is full, and then starts many flushes.
+/// Gives the number of puts too.
+fn fill_and_flush(peer: &mut Peer<'_>, key: &RemoteKey) -> (usize, Vec<Request<()>>) {
+    let mut put = |word: usize| peer.put(key, 8 * word, 1u64).within(Duration::ZERO).post();
+    let (puts, error) = (0..).find_map(|puts| Some((puts, put(puts + 1).err()?))).unwrap();
+    assert_eq!(error.kind(), QueueFull, "{error}");
+    (puts, Vec::from_iter((0..100).map(|_| peer.start_flush())))
+}
+
+pub fn started_flushes_share_the_last_place_of_a_full_queue(setting: &Setting) -> Outcome {
+    for depth in [4, 9] {
+        let (mut stalled, mut origin) = Stalled::new(&setting.with(|s| s.peer.depth = depth), 128)?;
+        let (mut peer, key) = origin.peer()?;
+        let (puts, flushes) = fill_and_flush(&mut peer, key);
+        assert!(!flushes.iter().any(|flush| origin.worker.test(flush)));
+        assert_eq!(puts, depth as usize - 1);
+        assert!(wrs_posted(&origin.worker) <= depth.into());
+        stalled.resume()?;
+        for flush in flushes.into_iter().rev() {
+            origin.worker.wait(flush)?;
+            assert!((1..=puts).all(|index| stalled.target.word(index) == 1));
+        }
+    }
+    Ok(())
+}
+
+/// The second connection's atomic waits for the first's, and must not be rung by a flush.
+pub fn started_flushes_wait_behind_a_held_doorbell(setting: &Setting) -> Outcome {
+    let setting = setting.with(|s| s.peer.depth = 8);
+    let (mut stalled, mut origin) = Stalled::new(&setting, 128)?;
+    let address = stalled.target.server.local_addr();
+    let second = origin.worker.connect_with(address, &setting.peer)?;
+    origin.worker.peer(origin.id)?.fetch_add(&origin.key, 0, 1).post()?;
+    let (mut peer, key) = (origin.worker.peer(second)?, &origin.key);
+    let held = peer.fetch_add(key, 0, 2).within(Duration::ZERO).start()?;
+    let mut flushes = vec![peer.start_flush()];
+    peer.put(key, 120, 1u64).post()?;
+    flushes.push(peer.start_flush());
+    let (puts, later) = fill_and_flush(&mut peer, key);
+
+    assert!(!flushes.iter().chain(&later).any(|flush| origin.worker.test(flush)));
+    let mut witness = setting.origin(address)?;
+    let (mut peer, key) = witness.peer()?;
+    assert_eq!(peer.fetch_add(key, 0, 0).wait()?, 0, "the held atomic has not been rung");
+
+    stalled.resume()?;
+    flushes.into_iter().try_for_each(|flush| origin.worker.wait(flush))?;
+    assert_eq!([0, 15].map(|index| stalled.target.word(index)), [3, 1]);
+    later.into_iter().try_for_each(|flush| origin.worker.wait(flush))?;
+    assert!(puts > 0 && (1..=puts).all(|index| stalled.target.word(index) == 1));
+    assert_eq!(origin.worker.wait(held)?, 1);
+    Ok(())
+}
+
+/// Each put is followed by flushes, in a batch and out of one. The longer runs overfill the queue.
+pub fn each_started_flush_covers_the_puts_before_it(setting: &Setting) -> Outcome {
+    let (target, mut origin) = setting.with(|s| s.peer.depth = 8).pair(8 * 30)?;
+    for (value, (count, batched)) in (1u64..).zip([(2, true), (30, true), (30, false)]) {
+        let (mut peer, key) = origin.peer()?;
+        let mut flushes = Vec::new();
+        let mut post = |peer: &mut Peer<'_>| {
+            (0..count).try_for_each(|index| {
+                peer.put(key, 8 * index, value).post()?;
+                flushes.extend([(); 3].map(|()| (index, peer.start_flush())));
+                Outcome::Ok(())
+            })
+        };
+        if batched { peer.batch(post) } else { post(&mut peer) }?;
+        if count == 2 {
+            assert_eq!(wrs_posted(&origin.worker), 2, "a flush would have rung in the batch");
+        }
+        for (last, flush) in flushes {
+            origin.worker.wait(flush)?;
+            assert!((0..=last).all(|index| target.word(index) == value), "flush {last} of {count}");
         }
     }
     Ok(())

@@ -38,6 +38,7 @@ type Cases = &'static [Case<Setting>];
 /// These hold on any path, and need no atomics.
 const TRANSFERS: Cases = cases![
     transfers::every_source_and_size_arrives_whole,
+    transfers::slices_in_flight_together_arrive_whole,
     transfers::beyond_the_message_limit,
     transfers::typed_values,
     transfers::batches,
@@ -106,10 +107,15 @@ const RDMA: Cases = cases![
     ordering::across_paths_and_stripes,
     overtaking::a_mapped_atomic_follows_a_posted_one,
     overtaking::atomics_keep_their_order_over_any_connections,
+    overtaking::atomics_keep_their_order_when_a_second_connection_opens,
     overtaking::a_posted_atomic_needs_no_later_call,
     overtaking::a_locked_accumulate_keeps_its_deadline,
     overtaking::atomics_go_on_after_their_connection_ends,
     completion::a_started_flush_ends_with_its_work,
+    completion::started_flushes_share_the_last_place_of_a_full_queue,
+    completion::started_flushes_wait_behind_a_held_doorbell,
+    completion::each_started_flush_covers_the_puts_before_it,
+    signals::come_whole_with_their_wake_however_full_the_queue,
     deadlines::end_every_wait,
     deadlines::end_with_their_call_although_it_panics,
     deadlines::never_part_data_from_their_signal,
@@ -128,7 +134,8 @@ const MODELS: Cases = cases![revocation::a_stale_key_reaches_no_later_dma_buf];
 
 const RELAXED_ONLY: Cases = cases![ordering::a_nic_that_allows_only_relaxed_ordering];
 
-const CROSSED_PLANES: Cases = cases![striping::within_each_plane];
+const CROSSED_PLANES: Cases =
+    cases![striping::within_each_plane, ordering::a_fence_orders_buffers_on_another_plane];
 
 const WITHOUT_ATOMICS: Cases = cases![atomics::are_refused_at_set_up];
 

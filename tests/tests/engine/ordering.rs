@@ -64,6 +64,45 @@ pub fn across_paths_and_stripes(setting: &Setting) -> Outcome {
     apply_in_turn(&target, &mut origin, &keys, &[8, 8, 4096, LEN], rounds(40))
 }
 
+/// The peer lists its NICs in another order, so a buffer leaves on another queue pair than a value.
+pub fn a_fence_orders_buffers_on_another_plane(setting: &Setting) -> Outcome {
+    const LEN: usize = 16 << 10;
+    let (target, mut origin) = setting.pair(LEN)?;
+    let (pool, last) = (origin.worker.engine().create_buffers(3, LEN)?, LEN / 8 - 1);
+    let filled = |data: &[u8]| {
+        let mut buffer = pool.take().unwrap();
+        buffer.copy_from_slice(data);
+        buffer
+    };
+    let count = rounds(20) as u64;
+    for round in 1..=count {
+        let [first, second] = [0, 100].map(|seed| pattern(seed + round, LEN));
+        let (mut peer, key) = origin.peer()?;
+        peer.put(key, 0, filled(&first)).post()?;
+        peer.fence()?;
+        assert_same(&target.bytes(), &first, "a buffer that a fence has flushed");
+
+        let read = peer.get(key, 0, pool.take().unwrap()).start()?;
+        peer.fence()?;
+        peer.put(key, 8 * last, round).post()?;
+        assert_same(&peer.wait(read)?, &first, "a get before a fence");
+        peer.flush()?;
+        assert_eq!(target.word(last), round);
+
+        peer.batch(|peer| {
+            peer.put(key, 0, round).post()?;
+            peer.fence()?;
+            Outcome::Ok(peer.put(key, 0, filled(&second)).post()?)
+        })?;
+        peer.flush()?;
+        assert_same(&target.bytes(), &second, "a buffer after a fence");
+    }
+    let shares: Vec<_> = origin.worker.statistics().iter().map(|one| one.rdma_bytes).collect();
+    let len = LEN as u64;
+    assert_eq!(shares, [2 * len, len + 16].map(|bytes| count * bytes), "only the last is copied");
+    Ok(())
+}
+
 /// Posts a put, a get and a put on the same bytes, with fences between.
 fn apply_in_turn(
     target: &Target,

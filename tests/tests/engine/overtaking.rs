@@ -85,6 +85,36 @@ pub fn atomics_keep_their_order_over_two_connections(setting: &Setting) -> Outco
     Ok(())
 }
 
+/// A worker's only connection to an engine does not note the keys of its atomics.
+pub fn atomics_keep_their_order_when_a_second_connection_opens(setting: &Setting) -> Outcome {
+    let (mut stalled, mut origin) = Stalled::new(setting, 16)?;
+    let (address, other) =
+        (stalled.target.server.local_addr(), stalled.target.memory.grant(8.., ALL)?);
+    let (mut peer, key) = origin.peer()?;
+    let other = peer.unpack(&other.pack())?;
+    let mut requests = Vec::new();
+    for _ in 0..10 {
+        requests.push(peer.fetch_add(key, 0, 1).start()?);
+    }
+    peer.fetch_add(&other, 0, 1).post()?;
+
+    let second = origin.worker.connect(address)?;
+    for id in [second, second, origin.id] {
+        let mut peer = origin.worker.peer(id)?;
+        requests.push(peer.fetch_add(&origin.key, 0, 1).within(Duration::ZERO).start()?);
+    }
+    let mut witness = setting.origin(address)?;
+    let (mut peer, key) = witness.peer()?;
+    assert_eq!(peer.fetch_add(key, 0, 0).wait()?, 0, "none has gone ahead");
+
+    stalled.resume()?;
+    for (due, request) in (0..).zip(requests) {
+        assert_eq!(origin.worker.wait(request)?, due);
+    }
+    assert_eq!([0, 1].map(|index| stalled.target.word(index)), [13, 1]);
+    Ok(())
+}
+
 /// The worker is not driven after its last post, so that one must have been rung.
 pub fn a_posted_atomic_needs_no_later_call(setting: &Setting) -> Outcome {
     let (target, mut origin) = setting.pair(8)?;

@@ -212,6 +212,11 @@ pub fn kind_of(engine: &Engine) -> DeviceKind {
     engine.devices().next().expect("a device").kind()
 }
 
+/// How many WRs a worker has posted, its own flushes and wakes among them.
+pub fn wrs_posted(worker: &Worker) -> u64 {
+    worker.statistics().iter().map(|device| device.operations).sum()
+}
+
 /// A count of repetitions, cut down for the guest's emulated CPU.
 pub fn rounds(count: usize) -> usize {
     if is_emulated() { count.div_ceil(10) } else { count }

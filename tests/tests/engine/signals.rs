@@ -2,12 +2,13 @@
 
 use std::sync::mpsc;
 use std::thread;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
-use bellpull::Signal;
+use bellpull::ErrorKind::QueueFull;
+use bellpull::{Access, Signal};
 use bellpull_tests::{Outcome, PATIENCE, Task, assert_same, pattern};
 
-use crate::rig::{Setting, Target, poll_until, rounds};
+use crate::rig::{Setting, Target, poll_until, refused, rounds, wrs_posted};
 
 const LEN: usize = 4096;
 
@@ -52,6 +53,52 @@ pub fn through_a_worker_that_only_polls(setting: &Setting) -> Outcome {
         });
         Ok(())
     })
+}
+
+/// A sleeper also looks at its word now and then, which would hide a lost wake. So this watches for
+/// the WR with which the target renews the credit that a wake has used.
+pub fn come_whole_with_their_wake_however_full_the_queue(setting: &Setting) -> Outcome {
+    let (target, engine) = (setting.target(LEN)?, setting.open()?);
+    let home = engine.allocate(8)?.grant(.., Access::READ)?;
+    let mut value = 0;
+    for depth in [4, 7, 16] {
+        let options = setting.with(|s| s.peer.depth = depth).peer;
+        let (mut sleeper, mut origin) = (target.sleeper()?, engine.worker()?);
+        let ((here, theirs), (there, ours)) = (sleeper.offer(&options)?, origin.offer(&options)?);
+        sleeper.join(here, &ours)?;
+        origin.join(there, &theirs)?;
+        let back = sleeper.peer(here)?.unpack(&home.pack())?;
+        let mut peer = origin.peer(there)?;
+        let key = peer.unpack(&target.grant.pack())?;
+        sleeper.arm();
+
+        for (filled, len) in (0..depth).flat_map(|filled| [(filled, 8), (filled, 200)]) {
+            // A read leaves its queue empty. The sleeper's also puts its credits in place.
+            sleeper.peer(here)?.get_value::<u64>(&back, 0).wait()?;
+            peer.get_value::<u64>(&key, 0).wait()?;
+            let (before, wrs) = (target.bytes(), wrs_posted(&sleeper));
+            (0..filled).try_for_each(|_| peer.put(&key, LEN - 8, 0u64).post())?;
+
+            value += 1;
+            let (data, signal) = (pattern(value, len), Signal::set(&key, 0, value));
+            let what = format!("{len} bytes behind {filled} WRs of {depth}");
+            let posted = peer.put_with_signal(&key, 8, &data, signal).within(Duration::ZERO).post();
+            if posted.is_err() {
+                refused(posted, QueueFull);
+                assert!(filled > 0, "an empty queue refused {what}");
+                peer.get_value::<u64>(&key, 0).wait()?;
+                assert_same(&target.bytes(), &before, format_args!("refusing {what}"));
+                peer.put_with_signal(&key, 8, &data, signal).within(Duration::ZERO).post()?;
+            }
+            poll_until(&mut sleeper, |sleeper| {
+                sleeper.arm();
+                wrs_posted(sleeper) > wrs
+            });
+            assert_eq!(target.word(0), value, "{what}");
+            assert_same(&target.bytes()[8..][..len], &data, what);
+        }
+    }
+    Ok(())
 }
 
 /// Has `send` put data behind the first word and bring that to each round's number. A thread that

@@ -20,6 +20,41 @@ pub fn every_source_and_size_arrives_whole(setting: &Setting) -> Outcome {
     round_trips(setting, &sizes[..sizes.len() - usize::from(is_emulated())])
 }
 
+/// Many are in flight at once, around the inline limit and the size of a small bounce buffer. So a
+/// bounce buffer that is used again too soon, or is too short, shows in the bytes.
+pub fn slices_in_flight_together_arrive_whole(setting: &Setting) -> Outcome {
+    const STRIDE: usize = 2056;
+    let inline = setting.peer.inline as usize;
+    let sizes = [inline, inline + 1, 2047, 2048, 2049].repeat(6);
+    for depth in [8, 128] {
+        let (target, mut origin) =
+            setting.with(|s| s.peer.depth = depth).pair(STRIDE * sizes.len())?;
+        let (counter, mut expected) = (origin.worker.counter(), target.bytes());
+        for (way, name) in ["post", "start", "count"].into_iter().enumerate() {
+            let mut requests = Vec::new();
+            for (index, &len) in sizes.iter().enumerate() {
+                let (at, data) = (STRIDE * index + 3, pattern((100 * way + index) as u64, len));
+                expected[at..][..len].copy_from_slice(&data);
+                let (mut peer, key) = origin.peer()?;
+                match name {
+                    "post" => peer.put(key, at, &data).post()?,
+                    "start" => requests.push(peer.put(key, at, &data).start()?),
+                    _ => peer.put(key, at, &data).count(&counter)?,
+                }
+            }
+            let worker = &mut origin.worker;
+            match name {
+                "post" => worker.flush()?,
+                "start" => requests.into_iter().try_for_each(|request| worker.wait(request))?,
+                _ => worker.wait_for_count(&counter, sizes.len() as u64)?,
+            }
+            assert_same(&target.bytes(), &expected, format_args!("{name} at a depth of {depth}"));
+        }
+        assert_eq!(origin.worker.count(&counter)?, sizes.len() as u64);
+    }
+    Ok(())
+}
+
 pub fn beyond_the_message_limit(setting: &Setting) -> Outcome {
     round_trips(&setting.with(|s| s.peer.max_request = Some(8)), &[8, 9, 65, 300])?;
     let shallow = setting.with(|s| (s.peer.max_request, s.peer.depth) = (Some(1000), 4));
