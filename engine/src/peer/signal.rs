@@ -241,7 +241,7 @@ impl<D: Data> Issue for PutWithSignal<'_, D> {
             None => signal.write_routine(&mut sender, wr).is_ok(),
         };
         if !is_posted {
-            sender.abort();
+            sender.abort(wr.waiter);
         }
         Ok(copied)
     }

@@ -250,10 +250,14 @@ impl Sender<'_> {
         Ok(())
     }
 
-    /// Fails the queue pair, for a caller that cannot finish what it has begun to post.
+    /// Fails the queue pair, for a caller that has posted part of an operation and cannot post the
+    /// rest. The operation's `waiter` hears of the failure with all the others.
     #[cold]
-    pub fn abort(&mut self) {
+    pub fn abort(mut self, waiter: Option<SlotId>) {
         self.qp.abort().ok();
+        if let Some(waiter) = waiter {
+            self.lane.add_waiter(self.lane.window.posted(), waiter);
+        }
     }
 
     #[inline(always)]
