@@ -86,7 +86,7 @@ pub use engine::Engine;
 pub use listener::{Incoming, Listener};
 pub use memory::{Accumulation, DmaBufMemory, Grant, Memory, MemoryOptions, RemoteKey, Span, View};
 pub use options::{EngineOptions, ListenOptions, Path, PeerOptions, Secret, WorkerOptions};
-pub use peer::{Data, Destination, Layout, Op, OpKind, PathReport, Peer, Signal};
+pub use peer::{Data, Destination, Layout, Op, OpKind, Pages, PathReport, Peer, Signal};
 pub use peer_id::PeerId;
 pub use pool::{Allocation, Pool, PoolOptions};
 pub use scalar::{Reduce, Scalar};

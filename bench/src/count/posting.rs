@@ -3,7 +3,7 @@
 use std::hint::black_box;
 
 use anyhow::{Context, Result, bail, ensure};
-use bellpull::{Counter, Memory, Peer, RemoteKey, Request, Signal, Span};
+use bellpull::{Counter, Memory, Pages, Peer, RemoteKey, Request, Signal, Span};
 
 use crate::harness::{self, named};
 use crate::origin::{Client, Effect, Origin};
@@ -27,6 +27,9 @@ struct Work<'a> {
     sink: &'a Memory,
     pieces: &'a [(usize, Span<'a>)],
     counter: &'a Counter,
+    /// The index of each page, at both ends. They come in no order.
+    pages: &'a [u32],
+    huge_pages: &'a [u32],
 }
 
 /// The requests that a loop has started, and the values that they fetched.
@@ -83,7 +86,7 @@ macro_rules! cases {
     };
 }
 
-const CASES: [Case; 13] = cases! { |peer, work, started, i, value|
+const CASES: [Case; 16] = cases! { |peer, work, started, i, value|
     put(Write, 1, 1) => peer.put(work.key, 8 * i, value).post()?;
     put_start(Write, 1, 1) => started.puts.push(peer.put(work.key, 8 * i, value).start()?);
     put_count(Write, 1, 1) => peer.put(work.key, 8 * i, value).count(work.counter)?;
@@ -111,6 +114,18 @@ const CASES: [Case; 13] = cases! { |peer, work, started, i, value|
     };
     piece(Write, PIECES * LONG / 8, PIECES) => {
         peer.put_vectored(work.key, &work.pieces[PIECES * i..][..PIECES]).post()?
+    };
+    page(Write, KEY_SIZE / 8, ROUND) => {
+        let pages = Pages::new(work.pages, work.len, work.len);
+        peer.put_pages(work.key, 0, pages, work.source.span(..)?, pages).post()?
+    };
+    page_get(ReadIntoSink, KEY_SIZE / 8, ROUND) => {
+        let pages = Pages::new(work.pages, work.len, work.len);
+        peer.get_pages(work.key, 0, pages, work.sink.span(..)?, pages).post()?
+    };
+    page_huge(Write, KEY_SIZE / 8, ROUND) => {
+        let pages = Pages::new(work.huge_pages, 4 * work.len, 4 * work.len);
+        peer.put_pages(work.key, 0, pages, work.source.span(..)?, pages).post()?
     };
 };
 
@@ -153,7 +168,12 @@ pub fn run(origin: &mut Origin, link: &str, name: &str) -> Result<()> {
         round(origin, &mut client, case, counted, count)?;
         origin.verify(case.effect, count * case.words)?;
     }
-    harness::case_ends(if name == "piece" { count * PIECES } else { count });
+    harness::case_ends(match name {
+        "piece" => count * PIECES,
+        "page" | "page_get" => count * ROUND,
+        "page_huge" => count * ROUND / 4,
+        _ => count,
+    });
     Ok(client.worker.close(client.peer)?)
 }
 
@@ -168,7 +188,19 @@ fn round(
     let piece = |at| Ok((at, source.span(at..at + LONG)?));
     let pieces = (0..KEY_SIZE).step_by(LONG).map(piece).collect::<Result<Vec<_>>>()?;
     let counter = worker.counter();
-    let work = Work { count, len: LONG, key, source, sink, pieces: &pieces, counter: &counter };
+    let shuffled = |count: u32| Vec::from_iter((0..count).map(|index| index * 7 % count));
+    let (pages, huge_pages) = (&shuffled(ROUND as u32), &shuffled(ROUND as u32 / 4));
+    let work = Work {
+        count,
+        len: LONG,
+        key,
+        source,
+        sink,
+        pieces: &pieces,
+        counter: &counter,
+        pages,
+        huge_pages,
+    };
     let mut started = Started {
         puts: Vec::with_capacity(count),
         fetches: Vec::with_capacity(count),

@@ -4,7 +4,7 @@ use bellpull_base::error;
 use zerocopy::IntoBytes;
 
 use crate::transport::RailIx;
-use crate::verbs::{Buffer, Registration, Sink, Source};
+use crate::verbs::{Buffer, FrozenBuffer, Registration, Sink, Source};
 use crate::{Error, Outcome, Result, Scalar, Span};
 
 /// What a put sends.
@@ -14,6 +14,7 @@ use crate::{Error, Outcome, Result, Scalar, Span};
 /// | a [`Scalar`], or a slice, array or vector of them by reference, or a `&str` | copies it |
 /// | [`Span`] | leaves it for the device to read in place |
 /// | [`Buffer`] | keeps it while the device reads it, and yields it |
+/// | a [`FrozenBuffer`], by reference | has the device read it in place, as many puts may at once |
 ///
 /// A bare literal such as `1` is an `i32`, and puts 4 bytes: write `1u64` for a word.
 ///
@@ -85,6 +86,11 @@ pub trait Local: Sized {
     #[inline(always)]
     fn into_buffer(self) -> Result<Buffer, Self> {
         Err(self)
+    }
+
+    #[inline(always)]
+    fn frozen(&self) -> Option<&FrozenBuffer> {
+        None
     }
 
     /// If it is a buffer, gives it to `post`, which returns it unless a WR has taken it.
@@ -223,6 +229,22 @@ impl Destination for Buffer {
     type Output = Buffer;
 }
 
+impl Local for &FrozenBuffer {
+    #[inline(always)]
+    fn side(&self) -> Side<'_, &[u8]> {
+        Side::Bytes(self)
+    }
+
+    #[inline(always)]
+    fn frozen(&self) -> Option<&FrozenBuffer> {
+        Some(self)
+    }
+}
+
+impl Data for &FrozenBuffer {
+    type Output = ();
+}
+
 impl<'a> Span<'a> {
     /// `len` of its bytes from `at`, which the caller has checked.
     #[inline(always)]
@@ -244,7 +266,7 @@ impl<'a> Span<'a> {
     }
 
     #[inline(always)]
-    fn registration(self, rail: RailIx) -> Result<&'a Registration> {
+    pub(super) fn registration(self, rail: RailIx) -> Result<&'a Registration> {
         #[cold]
         fn foreign() -> Error {
             error!(InvalidInput, "the memory is another engine's")

@@ -11,6 +11,7 @@ mod layout;
 mod locked;
 mod op;
 mod overlap;
+mod paged;
 mod path;
 mod put;
 mod signal;
@@ -22,6 +23,7 @@ use std::time::Duration;
 pub use data::{Data, Destination};
 pub use layout::Layout;
 pub use op::{Op, OpKind};
+pub use paged::Pages;
 pub use path::PathReport;
 pub use signal::Signal;
 #[cfg(feature = "tokio")]

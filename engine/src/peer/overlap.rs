@@ -48,7 +48,13 @@ struct Overlap<'k> {
 /// process's, and then it cannot.
 #[inline(always)]
 pub(super) fn is_possible(key: &Import, offset: usize, span: Span<'_>) -> bool {
-    key.location.is_some_and(|base| base.at(offset).overlaps(span.len, span.location(), span.len))
+    extents_meet(key, offset, span.len, span)
+}
+
+/// As [`is_possible`], for `extent` bytes at `offset` and all of a span.
+#[inline(always)]
+pub(super) fn extents_meet(key: &Import, offset: usize, extent: usize, span: Span<'_>) -> bool {
+    key.location.is_some_and(|base| base.at(offset).overlaps(extent, span.location(), span.len))
 }
 
 /// Each of these takes a transfer that has been checked against its key. It does all of it if the

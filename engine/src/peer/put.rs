@@ -10,7 +10,7 @@ use super::path::{self, Route};
 use super::{Data, Layout, Op, OpKind, Peer};
 use crate::import::Import;
 use crate::transport::{LaneIx, RailIx, Sender, Wr};
-use crate::verbs::{Access, Buffer, Remote, Request};
+use crate::verbs::{Access, Buffer, FrozenBuffer, Remote, Request};
 use crate::worker::{Ended, LinkMut, Posting};
 use crate::{RemoteKey, Result, View};
 
@@ -146,6 +146,14 @@ impl<D: Data> Put<'_, D> {
             return Ok(data.into_buffer().ok());
         }
         // The queue pair refuses a buffer of another device's, which the general case then places.
+        if let Some(Ok(source)) = data.frozen().map(|frozen| frozen.source(..)) {
+            let (wr, to) =
+                (Wr { bytes: side.len(), slot: None, ..wr }, key.first.at(offset as u64));
+            let fits = sender.takes_whole(wr.bytes) && sender.takes(wr, followers);
+            if fits && sender.post(wr, Request::write(source, to)).is_ok() {
+                return Ok(None);
+            }
+        }
         let lent = data.lend(
             #[inline(always)]
             |buffer| {
@@ -167,7 +175,10 @@ impl<D: Data> Put<'_, D> {
         let Self { key, offset, data } = self;
         match data.into_buffer() {
             Ok(buffer) => put_buffer(op, key, offset, buffer, striped),
-            Err(data) => put(op, key, offset, data.side(), striped).into(),
+            Err(data) => match data.frozen() {
+                Some(frozen) => put_frozen(op, key, offset, frozen, striped).into(),
+                None => put(op, key, offset, data.side(), striped).into(),
+            },
         }
     }
 }
@@ -226,16 +237,7 @@ fn put_buffer(
     buffer: Buffer,
     striped: bool,
 ) -> Ended {
-    let mut find_target = || {
-        path::check(&op.link, key, Access::WRITE, offset, buffer.len())?;
-        let is_mapped = path::mapping(op, key, true)?.is_some();
-        let rdma = op.link.rdma();
-        let is_one_wr = (rdma.max_inline() + 1..=rdma.max_request()).contains(&buffer.len());
-        let lane = path::home_lane(&op.link).filter(|&lane| striped || lane == LaneIx::PRIMARY);
-        let Some(lane) = lane.filter(|_| is_one_wr && !is_mapped) else { return Ok(None) };
-        target(op, key, lane, offset).map(|(to, _)| Some((lane, to)))
-    };
-    let result = match find_target() {
+    let result = match target_in_place(op, key, offset, buffer.len(), striped) {
         Ok(Some((lane, to))) => {
             let wr = Wr { awaited: op.slot().is_some(), slot: op.slot(), ..op.wr() };
             return match op.post_buffer(lane, wr, buffer, |buffer| Request::write(buffer, to)) {
@@ -247,6 +249,40 @@ fn put_buffer(
         Err(error) => Err(error),
     };
     Ended { result: result.map(|()| 0), buffer: Some(buffer) }
+}
+
+/// As [`put_buffer`], for a buffer that the WR only borrows.
+fn put_frozen(
+    op: &mut Posting<'_>,
+    key: &Import,
+    offset: usize,
+    frozen: &FrozenBuffer,
+    striped: bool,
+) -> Result<()> {
+    let Some((lane, to)) = target_in_place(op, key, offset, frozen.len(), striped)? else {
+        return put(op, key, offset, Side::Bytes(frozen), striped);
+    };
+    let wr = Wr { bytes: frozen.len(), awaited: op.slot().is_some(), ..op.wr() };
+    op.post(lane, wr, Request::write(frozen.source(..)?, to))?;
+    follow_write(op, key, lane, to)
+}
+
+/// Checks a put from one of the engine's buffers. If one WR can carry the buffer in place, gives the
+/// lane and the remote address for that.
+fn target_in_place(
+    op: &mut Posting<'_>,
+    key: &Import,
+    offset: usize,
+    len: usize,
+    striped: bool,
+) -> Result<Option<(LaneIx, Remote)>> {
+    path::check(&op.link, key, Access::WRITE, offset, len)?;
+    let is_mapped = path::mapping(op, key, true)?.is_some();
+    let rdma = op.link.rdma();
+    let is_one_wr = (rdma.max_inline() + 1..=rdma.max_request()).contains(&len);
+    let lane = path::home_lane(&op.link).filter(|&lane| striped || lane == LaneIx::PRIMARY);
+    let Some(lane) = lane.filter(|_| is_one_wr && !is_mapped) else { return Ok(None) };
+    target(op, key, lane, offset).map(|(to, _)| Some((lane, to)))
 }
 
 /// Writes one piece that has been checked: through `view` if there is one, and otherwise by as many
@@ -326,12 +362,23 @@ fn follow_relaxed_write(
     lane: LaneIx,
     to: Remote,
 ) -> Result<()> {
-    if key.key.device_memory {
-        // A read of the host's memory does not flush writes to another PCIe device.
-        op.fetch_word(lane, op.wr(), 1, |sink| Request::read(sink, to))?;
-    }
+    flush_device_memory(op, key, lane, to)?;
     op.on_relaxed_write(lane);
     Ok(())
+}
+
+/// Follows a lane's writes to a dma-buf with a read of it, at `to`. A read of the host's memory would
+/// not flush writes to another PCIe device.
+pub(super) fn flush_device_memory(
+    op: &mut Posting<'_>,
+    key: &Import,
+    lane: LaneIx,
+    to: Remote,
+) -> Result<()> {
+    if !key.key.device_memory {
+        return Ok(());
+    }
+    op.fetch_word(lane, op.wr(), 1, |sink| Request::read(sink, to))
 }
 
 /// Writes pieces that have been checked and overlap nothing, with one doorbell.

@@ -208,6 +208,33 @@ impl Sender<'_> {
         Ok(())
     }
 
+    /// The most WRs of `bytes` each that [`post_plain`](Self::post_plain) takes now.
+    #[inline(always)]
+    pub fn plain_ahead(&self, bytes: usize) -> usize {
+        self.lane.window.plain_ahead(bytes).min((*self.credits - 1).max(0) as u64) as usize
+    }
+
+    /// Posts deferred, unsignaled WRs of `bytes` each until one is refused, and counts them all at once.
+    /// Returns how many it posted. A planned WR of the same kind must follow them.
+    #[inline(never)]
+    pub fn post_plain<P: Payload>(
+        &mut self,
+        bytes: usize,
+        requests: impl ExactSizeIterator<Item = Option<Request<P>>>,
+    ) -> usize {
+        let (mut count, qp) = (0, &mut self.qp);
+        debug_assert!(requests.len() as u64 <= self.lane.window.plain_ahead(bytes));
+        for request in requests {
+            match request.map(|request| qp.post_deferred(request.signaled(false))) {
+                Some(Ok(())) => count += 1,
+                _ => break,
+            }
+        }
+        self.lane.window.on_plain_posts(count as u64, bytes);
+        *self.credits -= count as i32;
+        count
+    }
+
     /// As [`post`](Self::post), for a read or an atomic of `len` bytes, at most 8. They land in the
     /// mailbox, from where the completion takes them to the WR's slot.
     #[inline(always)]

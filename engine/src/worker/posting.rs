@@ -143,6 +143,33 @@ impl<'a> Posting<'a> {
         self.send(lane, wr, |sender, wr| sender.post(wr, request)).map_err(|(it, _)| it)
     }
 
+    /// Posts a run of WRs like `wr`, for as many of the first pairs of indices as the lane takes with no
+    /// flag, and then for one more, once there is room. Returns how many that makes.
+    #[inline(always)]
+    pub(crate) fn post_run<P: Payload>(
+        &mut self,
+        lane: LaneIx,
+        wr: Wr,
+        theirs: &[u32],
+        ours: &[u32],
+        request: impl Fn(u32, u32) -> Option<Request<P>> + Copy,
+    ) -> Result<usize> {
+        self.admit(lane, wr)?;
+        let Parts { link, rails, active, .. } = self.link.parts();
+        let mut sender = link.rdma.sender(rails, lane).ok_or(PostError::Failed)?;
+        let most = sender.plain_ahead(wr.bytes).min(theirs.len() - 1);
+        let pairs = theirs[..most].iter().zip(&ours[..most]);
+        let plain =
+            sender.post_plain(wr.bytes, pairs.map(move |(&theirs, &ours)| request(theirs, ours)));
+        if plain > 0 {
+            active.activate(link);
+            self.lanes_used.insert(lane);
+        }
+        let last = request(theirs[plain], ours[plain]).ok_or(PostError::TooLong)?;
+        self.send(lane, wr, |sender, wr| sender.post(wr, last)).map_err(|(error, _)| error)?;
+        Ok(plain + 1)
+    }
+
     /// Posts a WR that holds `buffer`, once there is room. A failure hands the buffer back.
     #[inline(always)]
     pub(crate) fn post_buffer(

@@ -16,6 +16,7 @@ mod locks;
 mod options;
 mod ordering;
 mod overtaking;
+mod pages;
 mod raw;
 mod reference;
 mod revocation;
@@ -44,6 +45,9 @@ const TRANSFERS: Cases = cases![
     transfers::batches,
     layouts::strided,
     layouts::vectored,
+    pages::match_plain_copies,
+    pages::keep_behind_fences_and_ahead_of_signals,
+    pages::a_frozen_buffer_goes_to_many_peers,
     completion::means_visible,
     completion::counters,
     completion::events,
@@ -72,6 +76,8 @@ const ONE_PATH: Cases = cases![
     keys::bad_bytes,
     keys::bad_requests_post_nothing,
     keys::names,
+    pages::bad_ones_post_nothing,
+    pages::may_overlap_their_targets,
     keys::parts_and_handed_over_memory,
     keys::revocation_fences_an_old_leader,
     keys::revocation_in_mid_operation_is_uncertain,
@@ -104,6 +110,10 @@ const RDMA: Cases = cases![
     transfers::dma_buf,
     striping::over_queue_pairs_and_devices,
     striping::udp_source_ports,
+    pages::spread_evenly_over_devices,
+    pages::another_engines_span_is_refused,
+    pages::stop_at_a_deadline_and_outlive_their_memory,
+    pages::a_frozen_buffer_is_read_in_place,
     ordering::across_paths_and_stripes,
     overtaking::a_mapped_atomic_follows_a_posted_one,
     overtaking::atomics_keep_their_order_over_any_connections,
@@ -130,7 +140,10 @@ const RDMA: Cases = cases![
 const P2P: Cases = cases![keys::revocation_in_mid_copy_counts_as_an_error];
 
 /// Only a model takes a memfd for a dma-buf.
-const MODELS: Cases = cases![revocation::a_stale_key_reaches_no_later_dma_buf];
+const MODELS: Cases = cases![
+    revocation::a_stale_key_reaches_no_later_dma_buf,
+    pages::to_a_dma_buf_need_one_flushing_read
+];
 
 const RELAXED_ONLY: Cases = cases![ordering::a_nic_that_allows_only_relaxed_ordering];
 

@@ -3,7 +3,8 @@
 use std::time::Duration;
 
 use bellpull::{
-    Counter, Event, Layout, Op, OpKind, Peer, PeerId, Reduce, RemoteKey, Request, Signal, Worker,
+    Counter, Event, Layout, Op, OpKind, Pages, Peer, PeerId, Reduce, RemoteKey, Request, Signal,
+    Worker,
 };
 use bellpull_tests::{Outcome, PATIENCE, allocations_in};
 
@@ -198,6 +199,7 @@ pub fn transfers(setting: &Setting) -> Outcome {
     let pool = engine.create_buffers(1024, 1000)?;
     let buffer = || pool.take().expect("the buffers return to their pool");
     let (column, row) = (Layout::strided(4, 100, 200), Layout::contiguous(400));
+    let (pages, frozen) = (Pages::new(&[3, 0, 1], 200, 250), buffer().freeze());
     let (mut first, mut second) = ([0u8; 8], [0u8; 3000]);
     check! { rig, |peer, key|
         peer.put(key, 0, 1u64);
@@ -209,6 +211,8 @@ pub fn transfers(setting: &Setting) -> Outcome {
         peer.put(key, 0, short);
         peer.put(key, 0, long);
         peer.put(key, 0, buffer());
+        peer.put(key, 0, &frozen);
+        peer.put_pages(key, 0, pages, short, pages);
         peer.put_strided(key, 0, column, &bytes[..400], row);
         peer.put_strided(key, 0, row, short, column);
         peer.put_vectored(key, &[(0, &bytes[..8]), (4000, &bytes[..3000])]);
@@ -223,6 +227,7 @@ pub fn transfers(setting: &Setting) -> Outcome {
         peer.get(key, 0, short);
         peer.get(key, 0, long);
         peer.get(key, 0, buffer());
+        peer.get_pages(key, 0, pages, short, pages);
         peer.get_strided(key, 0, column, &mut bytes[..400], row);
         peer.get_strided(key, 0, row, short, column);
         peer.get_vectored(key, &mut [(0, &mut first[..]), (4000, &mut second[..])]);

@@ -107,6 +107,12 @@ impl Connection {
         self.inline
     }
 
+    /// As [`Sender::takes_whole`], which is the same on every lane.
+    #[inline(always)]
+    pub fn takes_whole(&self, len: usize) -> bool {
+        self.primary().is_some_and(|lane| (1..=lane.longest_routine as usize).contains(&len))
+    }
+
     /// Over how many lanes to spread `len` bytes.
     #[inline(always)]
     pub fn stripes(&self, len: usize) -> usize {

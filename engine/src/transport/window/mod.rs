@@ -207,6 +207,23 @@ impl SendWindow {
         wr.awaited && self.ack_implies_placed()
     }
 
+    /// How many WRs of `bytes` each, more than 0, may be posted with no flag at all. There is room for
+    /// a planned one after them.
+    #[inline(always)]
+    pub fn plain_ahead(&self, bytes: usize) -> u64 {
+        let before_cqe = self.cqe_due_at.saturating_sub(self.bytes + 1) / bytes as u64;
+        self.routine_until.saturating_sub(self.posted + 1).min(before_cqe)
+    }
+
+    /// Counts deferred WRs that [`plain_ahead`](Self::plain_ahead) allowed. Reads among them flush
+    /// nothing, since they have no CQE.
+    #[inline(always)]
+    pub fn on_plain_posts(&mut self, count: u64, bytes: usize) {
+        self.posted += count;
+        self.bytes += count * bytes as u64;
+        self.unrung |= count > 0;
+    }
+
     /// The flags for any `wr` that there is room for.
     #[inline(always)]
     pub fn plan(&self, wr: Wr) -> Flags {

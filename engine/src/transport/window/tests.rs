@@ -9,6 +9,8 @@ const FLUSH: Wr = Wr::FLUSH_READ;
 #[derive(Clone, Copy, Debug)]
 enum Step {
     Post(Wr),
+    /// Up to so many plain WRs, and then a planned one.
+    Run(Wr, u64),
     Fence,
     /// Somebody waits for all WRs so far.
     Flush,
@@ -23,7 +25,9 @@ fn steps() -> impl Strategy<Value = Vec<Step>> {
         (bytes, odds(0.2), odds(0.2), odds(0.1)).prop_map(|(bytes, fetches, awaited, holds)| {
             Step::Post(Wr { bytes, fetches, awaited, holds_buffer: holds, ..Wr::default() })
         });
-    let step = prop_oneof![12 => wr, 2 => Just(Step::Fence), 1 => Just(Step::Flush), 3 => Just(Step::Complete)];
+    let run = (prop::sample::select(&[8, 300_000][..]), odds(0.4), 0..30u64)
+        .prop_map(|(bytes, fetches, most)| Step::Run(Wr { bytes, fetches, ..Wr::default() }, most));
+    let step = prop_oneof![12 => wr, 2 => run, 2 => Just(Step::Fence), 1 => Just(Step::Flush), 3 => Just(Step::Complete)];
     prop::collection::vec(step, 0..120)
 }
 
@@ -119,6 +123,16 @@ proptest! {
                     if model.wrs[before..].last().is_some_and(|(wr, _)| wr.is_callers_write()) {
                         let mut fenced = (model.placed..model.fence).filter(|&it| !model.wrs[it].0.internal);
                         prop_assert_eq!(fenced.find(|&earlier| model.could_overtake(earlier)), None);
+                    }
+                }
+                Step::Run(wr, most) => {
+                    let count = model.window.plain_ahead(wr.bytes).min(most);
+                    if count > 0 {
+                        prop_assert_eq!(model.window.guard(wr), Guard::None);
+                        model.window.on_plain_posts(count, wr.bytes);
+                        model.wrs.extend((0..count).map(|_| (wr, Flags::routine(Wr::default()))));
+                        prop_assert!(model.window.has_room());
+                        model.post(wr, model.window.plan(wr));
                     }
                 }
                 Step::Fence => {

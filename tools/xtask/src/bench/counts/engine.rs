@@ -26,6 +26,14 @@ const TRACKED: usize = 3;
 const TRACKING: Target = Plus(60.0);
 const FIRST_USE: Target = AtMost(500.0);
 
+/// The pages of one paged transfer, and the case in which UCP moves 16 KiB by one call of its own.
+const PAGES: [(&str, &str, &str); 3] = [
+    ("page", "page of a paged put, 16 KiB", "put_span"),
+    ("page_huge", "page of a paged put, 64 KiB", "put_span"),
+    ("page_get", "page of a paged get, 16 KiB", "get_span"),
+];
+const PAGE_TARGET: Target = AtMost(60.0);
+
 /// The cases that include completions.
 const WHOLE: [(&str, &str); 6] = [
     ("life_put", "whole life of a put"),
@@ -82,6 +90,10 @@ fn plans(setup: Setup) -> Vec<Plan> {
                 plan(name, format!("{link}_{case}"), warm, "warm", FIRST_USE);
             }
         }
+    }
+    for (case, name, peer) in PAGES {
+        let peer = (Setup::Ucp, format!("stream_{peer}"));
+        plan(name.into(), format!("stream_{case}"), peer, "UCP", PAGE_TARGET);
     }
     for (case, name) in WHOLE {
         plan(name.into(), case.into(), (Setup::Ucp, case.into()), "UCP", WHOLE_TARGET);

@@ -1,0 +1,314 @@
+//! Paged transfers: many equal pages, each with an index at either end.
+//!
+//! The pages are checked once, and go out in *runs*: WRs on one lane that share a doorbell, and of
+//! which only the last can have a CQE. The lanes take turns, a run each.
+
+use std::ops::Range;
+
+use bellpull_base::error;
+
+use super::data::Side;
+use super::op::Issue;
+use super::overlap::{self, Direction};
+use super::path::{self, Route};
+use super::{Op, OpKind, Peer, get, put};
+use crate::import::Import;
+use crate::transport::{LaneIx, Wr};
+use crate::verbs::{Access, Payload, Registration, Remote, Request};
+use crate::wire::MAX_LANES;
+use crate::worker::{Ended, Posting};
+use crate::{RemoteKey, Result, Span};
+
+/// Some pages of a key's range or of a [`Span`], in the order in which they are transferred.
+///
+/// ```
+/// # use bellpull::{Access, Engine, EngineOptions};
+/// # let engine = Engine::open(&EngineOptions::default())?;
+/// # let theirs = engine.allocate(8 * 4096)?;
+/// # let grant = theirs.grant(.., Access::READ | Access::WRITE)?;
+/// # let mut worker = engine.worker()?;
+/// # let id = worker.loopback()?;
+/// # let key = worker.peer(id)?.unpack(&grant.pack())?;
+/// use bellpull::Pages;
+///
+/// let ours = engine.allocate(4 * 4096)?;
+/// ours.store(3 * 4096, 42)?;
+/// // Our pages 3 and 0 become their pages 1 and 6.
+/// let (remote, local) = (Pages::new(&[1, 6], 4096, 4096), Pages::new(&[3, 0], 4096, 4096));
+/// worker.peer(id)?.put_pages(&key, 0, remote, ours.span(..)?, local).wait()?;
+/// assert_eq!(theirs.load(4096)?, 42);
+/// # Ok::<(), bellpull::Error>(())
+/// ```
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Pages<'a> {
+    indices: &'a [u32],
+    len: usize,
+    stride: usize,
+}
+
+impl<'a> Pages<'a> {
+    /// For each of `indices`, the `len` bytes at `index * stride`. The stride must be at least `len`.
+    pub const fn new(indices: &'a [u32], len: usize, stride: usize) -> Self {
+        Self { indices, len, stride }
+    }
+
+    /// The bytes from the start of page 0 to the end of the furthest page.
+    #[inline(always)]
+    fn extent(self) -> Result<usize> {
+        let Self { indices, len, stride } = self;
+        if stride < len {
+            return Err(error!(
+                InvalidInput,
+                "pages of {len} bytes overlap at a stride of {stride}"
+            ));
+        }
+        if indices.is_empty() {
+            return Ok(0);
+        }
+        let last = indices.iter().fold(0, |last, &index| index.max(last));
+        (last as usize).checked_mul(stride).and_then(|start| start.checked_add(len)).ok_or_else(
+            || error!(OutOfBounds, "page {last} at a stride of {stride} is beyond any memory"),
+        )
+    }
+}
+
+impl Peer<'_> {
+    /// Writes each `local` page of `from` to the matching `remote` page, which counts from `offset`
+    /// in the key's range. The two must have equally many pages, of one length.
+    ///
+    /// It is one operation, with one completion. From 256 KiB in all, it is spread over every NIC.
+    /// To tell the target that the pages have landed, follow it with a [`signal`](Self::signal).
+    #[doc(alias = "scatter")]
+    pub fn put_pages<'a>(
+        &'a mut self,
+        key: &'a RemoteKey,
+        offset: usize,
+        remote: Pages<'a>,
+        from: Span<'a>,
+        local: Pages<'a>,
+    ) -> Op<'a, impl OpKind<Output = ()> + use<'a>> {
+        Op::new(self, Paged::<false> { key: &key.import, offset, remote, span: from, local })
+    }
+
+    /// As [`put_pages`](Self::put_pages), in the other direction.
+    #[doc(alias = "gather")]
+    pub fn get_pages<'a>(
+        &'a mut self,
+        key: &'a RemoteKey,
+        offset: usize,
+        remote: Pages<'a>,
+        into: Span<'a>,
+        local: Pages<'a>,
+    ) -> Op<'a, impl OpKind<Output = ()> + use<'a>> {
+        Op::new(self, Paged::<true> { key: &key.import, offset, remote, span: into, local })
+    }
+}
+
+#[derive(Clone, Copy)]
+struct Paged<'a, const GETS: bool> {
+    key: &'a Import,
+    offset: usize,
+    remote: Pages<'a>,
+    span: Span<'a>,
+    local: Pages<'a>,
+}
+
+impl<const GETS: bool> OpKind for Paged<'_, GETS> {
+    type Output = ();
+}
+
+impl<const GETS: bool> Issue for Paged<'_, GETS> {
+    #[inline(never)]
+    fn issue(self, op: &mut Posting<'_>) -> Ended {
+        self.transfer(op).into()
+    }
+}
+
+impl<'a, const GETS: bool> Paged<'a, GETS> {
+    const DIRECTION: Direction =
+        if GETS { Direction::Get } else { Direction::Put { striped: true } };
+
+    fn transfer(&self, op: &mut Posting<'_>) -> Result<()> {
+        let (key, span) = (self.key, self.span);
+        let extent = self.check(op)?;
+        if overlap::extents_meet(key, self.offset, extent, span) {
+            let pieces = Vec::from_iter(self.pieces());
+            if let Some(result) = Self::DIRECTION.transfer_if_pieces_overlap(op, key, &pieces) {
+                return result;
+            }
+        }
+        let is_mapped = path::mapping(op, key, span.region.is_some())?.is_some();
+        if is_mapped || !op.link.rdma().takes_whole(self.remote.len) {
+            return self.piece_by_piece(op);
+        }
+        match GETS {
+            true => self.post_runs(op, |mr, range, from| {
+                mr.sink(range).ok().map(|sink| Request::read(sink, from))
+            }),
+            false => self.post_runs(op, |mr, range, to| {
+                mr.source(range).ok().map(|source| Request::write(source, to))
+            }),
+        }
+    }
+
+    /// Gives the extent of the remote pages.
+    #[inline(always)]
+    fn check(&self, op: &Posting<'_>) -> Result<usize> {
+        let [theirs, ours] = [self.remote, self.local].map(|it| (it.indices.len(), it.len));
+        if theirs != ours {
+            let ((count, len), (local_count, local_len)) = (theirs, ours);
+            return Err(error!(
+                InvalidInput,
+                "there are {count} remote pages of {len} bytes, and {local_count} local ones of \
+                 {local_len}"
+            ));
+        }
+        let (extent, local_extent, len) =
+            (self.remote.extent()?, self.local.extent()?, self.span.len);
+        if local_extent > len {
+            return Err(error!(
+                OutOfBounds,
+                "the local pages reach byte {local_extent}, and the span has {len}"
+            ));
+        }
+        let right = if GETS { Access::READ } else { Access::WRITE };
+        path::check(&op.link, self.key, right, self.offset, extent).map(|()| extent)
+    }
+
+    /// Each page, as its offset in the key's range and its part of the span.
+    fn pieces(&self) -> impl Iterator<Item = (usize, Span<'a>)> {
+        let Self { offset, remote, span, local, .. } = *self;
+        remote.indices.iter().zip(local.indices).map(move |(&theirs, &ours)| {
+            (
+                offset + theirs as usize * remote.stride,
+                span.part(ours as usize * local.stride, local.len),
+            )
+        })
+    }
+
+    /// For pages that are copied through a mapping, or that do not make one WR each.
+    #[inline(never)]
+    fn piece_by_piece(&self, op: &mut Posting<'_>) -> Result<()> {
+        if GETS {
+            let pieces = self.pieces().map(|(offset, span)| (offset, Side::Span(span)));
+            return op.batch(|op| get::read_each(op, self.key, pieces, Route::Best));
+        }
+        let pieces = self.pieces().map(|(offset, span)| (offset, Side::Span(span)));
+        put::write_each(op, self.key, pieces, Route::Best)
+    }
+
+    /// `request` makes the WR for a range of an MR, and the remote address of that page.
+    #[inline(always)]
+    fn post_runs<P: Payload>(
+        &self,
+        op: &mut Posting<'_>,
+        request: impl Fn(&'a Registration, Range<usize>, Remote) -> Option<Request<P>>,
+    ) -> Result<()> {
+        let Self { key, offset, remote, span, local } = *self;
+        let (count, len) = (remote.indices.len(), remote.len);
+        let lanes = path::stripes(op, count.saturating_mul(len))?;
+        let is_relaxed = !GETS && key.is_relaxed;
+        if is_relaxed {
+            op.pass_fence()?;
+        }
+        let wr = Wr { bytes: len, fetches: GETS, ..op.wr() };
+        let (mut shares, mut turn) = (Shares::new(count, lanes), 0);
+        while let Some((stripe, share)) = shares.next_turn(&mut turn) {
+            let lane = LaneIx::stripe(stripe, lanes);
+            let (first, rail) = path::remote_addr(&op.link, key, lane, offset)?;
+            let mr = span.registration(rail)?;
+            let remote_page = |index: u32| first.at((index as usize * remote.stride) as u64);
+            let (theirs, ours) = (&remote.indices[share.clone()], &local.indices[share.clone()]);
+            let posted = op.post_run(lane, wr, theirs, ours, |theirs, ours| {
+                let start = span.start + ours as usize * local.stride;
+                request(mr, start..start + len, remote_page(theirs))
+            })?;
+            shares.advance(stripe, posted);
+            if is_relaxed {
+                op.on_relaxed_write(lane);
+                if posted == share.len() {
+                    put::flush_device_memory(op, key, lane, remote_page(theirs[posted - 1]))?;
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+/// The pages that each lane has yet to post. The lanes start with equal shares, give or take one.
+struct Shares {
+    count: usize,
+    lanes: usize,
+    /// The first page of each lane's that is not posted.
+    next: [usize; MAX_LANES],
+}
+
+impl Shares {
+    #[inline(always)]
+    fn new(count: usize, lanes: usize) -> Self {
+        let mut shares = Self { count, lanes, next: [0; MAX_LANES] };
+        (1..lanes).for_each(|lane| shares.next[lane] = shares.end(lane - 1));
+        shares
+    }
+
+    #[inline(always)]
+    fn end(&self, lane: usize) -> usize {
+        if lane + 1 == self.lanes {
+            self.count
+        } else {
+            (self.count * (lane + 1)).div_ceil(self.lanes)
+        }
+    }
+
+    /// The first lane from `turn` on that has pages left, and those pages. It moves `turn` past that.
+    #[inline(always)]
+    fn next_turn(&self, turn: &mut usize) -> Option<(usize, Range<usize>)> {
+        (0..self.lanes).find_map(|_| {
+            let lane = *turn;
+            *turn = if lane + 1 == self.lanes { 0 } else { lane + 1 };
+            Some((lane, self.next[lane]..self.end(lane))).filter(|(_, pages)| !pages.is_empty())
+        })
+    }
+
+    #[inline(always)]
+    fn advance(&mut self, lane: usize, pages: usize) {
+        self.next[lane] += pages;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #[test]
+        fn each_page_is_posted_once_and_the_lanes_share_them_evenly(
+            (count, lanes, run) in (0..70usize, 1..=MAX_LANES, 1..9usize),
+        ) {
+            let (mut shares, mut turn) = (Shares::new(count, lanes), 0);
+            let mut posted = vec![Vec::new(); lanes];
+            while let Some((lane, pages)) = shares.next_turn(&mut turn) {
+                shares.advance(lane, run.min(pages.len()));
+                posted[lane].extend(pages.take(run));
+                let least = posted.iter().map(Vec::len).min().unwrap();
+                prop_assert!(posted[lane].len() <= least + run, "a lane has had two turns");
+            }
+            prop_assert!(posted.iter().all(|pages| pages.len().abs_diff(count / lanes) <= 1));
+            prop_assert_eq!(posted.concat(), Vec::from_iter(0..count));
+        }
+
+        #[test]
+        fn the_extent_covers_every_page_or_is_an_error(
+            indices in prop::collection::vec(prop_oneof![0..9u32, u32::MAX - 1..], 0..5),
+            sizes in prop::array::uniform2(prop_oneof![0..9usize, any::<usize>()]),
+        ) {
+            let [len, stride] = sizes;
+            let end = |&index: &u32| u128::from(index) * stride as u128 + len as u128;
+            let expected = usize::try_from(indices.iter().map(end).max().unwrap_or(0)).ok();
+            let extent = Pages::new(&indices, len, stride).extent().ok();
+            prop_assert_eq!(extent, expected.filter(|_| stride >= len));
+        }
+    }
+}
