@@ -95,7 +95,7 @@ pub use team::{Symmetric, Team, TeamOptions};
 pub use transport::Statistics;
 #[doc(no_inline)]
 pub use verbs::{Access, Buffer, BufferPool};
-pub use worker::{BufferError, Counter, Event, Outcome, Request, Worker};
+pub use worker::{BufferError, Counter, Event, Interrupter, Outcome, Request, Worker};
 
 /// Text from a peer, made safe for a terminal or a log.
 fn escaped(text: &str) -> String {

@@ -10,14 +10,15 @@ use bellpull_base::clock::Stopwatch;
 use bellpull_base::error;
 use nix::poll::{PollFd, PollFlags, ppoll};
 
-use crate::control::{Acceptor, PendingClient};
+use crate::control::{Acceptor, Flag, PendingClient};
 use crate::engine::FOR_EVER;
 use crate::{Engine, ListenOptions, Result, Secret};
 
 /// A TCP socket on which peers connect.
 ///
 /// Its descriptor is readable while a client may be waiting. Dropping it refuses those that wait,
-/// and leaves accepted peers alone.
+/// and leaves accepted peers alone. To wait for clients beside a worker's other events, see
+/// [`Worker::watch_listener`](crate::Worker::watch_listener).
 #[must_use = "dropping a listener closes it"]
 #[doc(alias = "ucp_listener_h")]
 pub struct Listener {
@@ -66,6 +67,10 @@ impl Listener {
 
     pub(crate) fn secret(&self) -> Option<&Secret> {
         self.acceptor.backlog.secret()
+    }
+
+    pub(crate) fn add_watcher(&self, flag: &Arc<Flag>) {
+        self.acceptor.backlog.add_watcher(flag);
     }
 
     /// Takes the next client, sleeping for up to `timeout` until there is one.

@@ -57,7 +57,7 @@ impl Listener {
         self.serve_by(worker, peers, |worker, event| match event {
             Event::Disconnected(peer) => dismiss(worker, peer),
             Event::Message(peer) => discard_messages(worker, peer),
-            Event::Ended(_) => Ok(()),
+            _ => Ok(()),
         })
     }
 

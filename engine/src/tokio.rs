@@ -178,9 +178,15 @@ impl AsyncWorker {
         self.until(Worker::arm, |worker| worker.poll_word(word, from, &mut condition)).await
     }
 
-    /// As [`Worker::next_event`].
+    /// As [`Worker::next_event`]. Give it words, listeners and interrupters through
+    /// [`get_mut`](Self::get_mut).
     pub async fn next_event(&mut self) -> Result<Event> {
-        self.until(Worker::prepare_to_sleep, |worker| worker.poll_event().map(Ok)).await
+        if self.worker.has_watches() {
+            // A source that always has an event must not keep the thread from its other tasks.
+            ::tokio::task::coop::consume_budget().await;
+        }
+        let arm = if self.worker.watches_words() { Worker::arm } else { Worker::prepare_to_sleep };
+        self.until(arm, |worker| worker.poll_event().map(Ok)).await
     }
 
     /// As [`Peer::send_message`].

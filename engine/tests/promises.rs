@@ -19,6 +19,7 @@ each_is!(Send, Sync: Allocation, Error, BufferError, Buffer, BufferPool, PeerId,
 each_is!(Send, Sync: verbs::Device, verbs::ProtectionDomain, verbs::Region, verbs::Registration);
 each_is!(Send, Sync: verbs::FrozenBuffer, verbs::DmaBuf, verbs::Endpoint, verbs::Completion);
 each_is!(Send, Sync: View<'static>, Span<'static>);
+each_is!(Clone, Send, Sync: Interrupter);
 each_is!(Send: Peer<'static>);
 each_is!(Send: Worker, Incoming, Team, Symmetric, Request<Buffer>, verbs::CompletionQueue);
 

@@ -12,7 +12,8 @@ use bellpull_base::os::Notifier;
 use bellpull_base::{ErrorExt, error};
 use nix::sys::socket;
 
-use super::{Channel, ControlPlane, Reactor, SpareDescriptor, Watched};
+use super::flag::Watchers;
+use super::{Channel, ControlPlane, Flag, Reactor, SpareDescriptor, Watched};
 use crate::wire::{Frame, Offer};
 use crate::{Error, Result, Secret, lock};
 
@@ -39,6 +40,8 @@ pub(crate) struct Backlog {
     /// The clients that have made it. `None` once the acceptor is closed.
     pending: Mutex<Option<VecDeque<PendingClient>>>,
     notifier: Notifier,
+    /// The workers that want an event for a pending client. It is locked after `pending`.
+    watchers: Mutex<Watchers>,
 }
 
 /// A client that knows the secret, and has offered a well-formed connection record.
@@ -68,6 +71,7 @@ impl Acceptor {
             handshakes: Mutex::default(),
             pending: Mutex::new(Some(VecDeque::new())),
             notifier: Notifier::new()?,
+            watchers: Mutex::default(),
         });
         let spare = SpareDescriptor::new()?;
         let acceptor = Arc::new(Self { socket, address, spare, plane: plane.clone(), backlog });
@@ -78,6 +82,7 @@ impl Acceptor {
     /// Refuses the pending clients, and frees the port.
     pub fn close(&self) {
         let pending = lock(&self.backlog.pending).take();
+        lock(&self.backlog.watchers).set(false);
         for client in pending.into_iter().flatten() {
             client.channel.refuse(not_listening());
         }
@@ -125,7 +130,18 @@ impl Backlog {
         if pending.is_empty() {
             self.notifier.clear();
         }
+        // A worker that takes one client for each event needs another event for the next.
+        lock(&self.watchers).set(!pending.is_empty());
         client
+    }
+
+    /// Has `flag` raised whenever a client comes, or is left when another is taken.
+    pub fn add_watcher(&self, flag: &Arc<Flag>) {
+        let pending = lock(&self.pending);
+        lock(&self.watchers).add(flag);
+        if pending.as_ref().is_some_and(|pending| !pending.is_empty()) {
+            flag.raise();
+        }
     }
 
     /// Makes a client pending, now that it has offered `record`.
@@ -142,6 +158,7 @@ impl Backlog {
         let secret = self.secret.clone();
         pending.push_back(PendingClient { channel: channel.clone(), secret, offer });
         self.notifier.notify();
+        lock(&self.watchers).set(true);
         Ok(())
     }
 

@@ -26,8 +26,8 @@ impl Notifier {
         self.0.fetch_add(1, Release);
     }
 
-    pub fn clear(&self) {
-        self.0.swap(0, Acquire);
+    pub fn clear(&self) -> bool {
+        self.0.swap(0, Acquire) > 0
     }
 
     pub fn is_readable(&self) -> bool {

@@ -9,11 +9,13 @@
 //! | [`Acceptor`] | a listening socket, and the clients that wait to be accepted |
 //! | [`Directory`] | the engine's own keys, about which peers ask |
 //! | [`Inbox`] | how this thread gets a worker's attention |
+//! | [`Flag`] | how any thread gives a worker an event |
 
 mod acceptor;
 mod channel;
 mod dial;
 mod directory;
+mod flag;
 mod inbox;
 #[cfg(all(test, loom))]
 pub(crate) mod loom_sync;
@@ -27,6 +29,7 @@ pub(crate) use acceptor::{Acceptor, PendingClient};
 pub(crate) use channel::Channel;
 pub(crate) use dial::dial;
 pub(crate) use directory::Directory;
+pub(crate) use flag::Flag;
 pub(crate) use inbox::{Inbox, Inboxes, Notice};
 pub(crate) use reactor::{ControlThread, Reactor, Watched};
 pub(crate) use spare::SpareDescriptor;

@@ -20,6 +20,14 @@ pub enum Event {
     /// The peer has failed or left. [`Peer::failure`](crate::Peer::failure) says why, and
     /// [`Worker::close`](crate::Worker::close) frees it.
     Disconnected(PeerId),
+    /// The word that is [watched with this id](crate::Worker::watch_word) has changed.
+    Changed(u64),
+    /// The listener that is [watched with this id](crate::Worker::watch_listener) has a client.
+    /// Take it from [`Listener::next`](crate::Listener::next), with a timeout of 0. This comes again
+    /// if that leaves others waiting, and for each later one.
+    Incoming(u64),
+    /// The [interrupter with this id](crate::Worker::interrupter) has been used.
+    Interrupted(u64),
 }
 
 /// A queue that stays in proportion to the worker's peers and requests, even if nobody reads it:
@@ -38,8 +46,8 @@ impl Events {
     pub fn push(&mut self, event: Event, links: &Links) {
         if is_overgrown(self.queue.len() - self.ended, links.len()) {
             self.queue.retain(|&event| match event {
-                Event::Ended(_) => true,
                 Event::Message(peer) | Event::Disconnected(peer) => links.get(peer).is_some(),
+                _ => true,
             });
         }
         self.queue.push_back(event);
@@ -62,6 +70,10 @@ impl Events {
         }
         self.queue.push_back(Event::Ended(id));
         self.ended += 1;
+    }
+
+    pub fn len(&self) -> usize {
+        self.queue.len()
     }
 
     pub fn pop(&mut self) -> Option<Event> {

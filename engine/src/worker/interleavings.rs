@@ -13,7 +13,7 @@ use loom::thread;
 use super::sleep::{self, Sleeper};
 use crate::PeerId;
 use crate::control::loom_sync::{AtomicBool, Mutex, lock};
-use crate::control::{Inbox, Inboxes, Notice};
+use crate::control::{Flag, Inbox, Inboxes, Notice};
 
 /// A worker that sleeps as soon as it has nothing to do, with a completion queue for its device.
 struct TestWorker {
@@ -156,6 +156,45 @@ fn a_wake_shows_what_came_before_it() {
         });
         assert!(!worker.poll_once() || news.load(Relaxed));
         other.join().unwrap();
+    });
+}
+
+/// The second interrupt may merge into the first, and must still show what came before it.
+#[test]
+fn interrupts_are_never_slept_through() {
+    loom::model(|| {
+        let mut worker = TestWorker::new(&Arc::default());
+        let (flag, jobs) = (Flag::new(&worker.inbox), Arc::new(AtomicU32::new(0)));
+        let (raised, sent) = (flag.clone(), jobs.clone());
+        let interrupt = move || {
+            for count in [1, 2] {
+                sent.store(count, Relaxed);
+                raised.raise();
+            }
+        };
+        worker.wait_beside(interrupt, |_| flag.lower() && jobs.load(Relaxed) == 2);
+    });
+}
+
+/// One thread may find the flag up before the other, which raised it, has woken the worker.
+#[test]
+fn interrupts_from_two_threads_are_never_slept_through() {
+    let mut model = loom::model::Builder::new();
+    model.preemption_bound = Some(3);
+    model.check(|| {
+        let mut worker = TestWorker::new(&Arc::default());
+        let (flag, jobs) = (Flag::new(&worker.inbox), Arc::new(AtomicU32::new(0)));
+        let (raised, sent) = (flag.clone(), jobs.clone());
+        let interrupt = move || {
+            sent.fetch_add(1, Relaxed);
+            raised.raise();
+        };
+        let both = move || {
+            let other = thread::spawn(interrupt.clone());
+            interrupt();
+            other.join().unwrap();
+        };
+        worker.wait_beside(both, |_| flag.lower() && jobs.load(Relaxed) == 2);
     });
 }
 

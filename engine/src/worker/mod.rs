@@ -9,6 +9,7 @@
 //! | [`Slots`] | the results of operations, for requests and counters |
 //! | [`AtomicOrder`] | which link last posted an atomic through each key |
 //! | [`Events`] | what [`Worker::next_event`] will report |
+//! | [`Sources`] | the words, listeners and interrupters that it reports too |
 //!
 //! The operations in `peer` reach it through a [`LinkMut`], and through a [`Posting`] if they may
 //! have to wait. Event loops reach it through the calls in `poll`.
@@ -33,8 +34,10 @@ mod progress;
 mod request;
 mod sleep;
 mod slots;
+mod sources;
 mod wait;
 mod wake;
+mod watch;
 
 use std::fmt;
 use std::time::{Duration, Instant};
@@ -48,6 +51,7 @@ pub use outcome::{BufferError, Outcome};
 pub use posting::Posting;
 pub use request::{Counter, Request};
 pub(crate) use slots::{Ended, Handle};
+pub use watch::Interrupter;
 
 use self::active::ActiveLinks;
 use self::atomic_order::AtomicOrder;
@@ -56,6 +60,7 @@ use self::failure::Failures;
 use self::links::Links;
 use self::progress::Ticker;
 use self::slots::Slots;
+use self::sources::Sources;
 use self::wait::Sleep;
 use self::wake::Wakes;
 use crate::transport::{Rails, Statistics};
@@ -76,6 +81,8 @@ pub struct Worker {
     slots: Slots,
     atomics: AtomicOrder,
     events: Events,
+    /// `None` while the user watches nothing.
+    sources: Option<Box<Sources>>,
     failures: Failures,
     wakes: Wakes,
     sleep: Sleep,
@@ -110,6 +117,7 @@ impl Engine {
             slots: Slots::default(),
             atomics: AtomicOrder::default(),
             events: Events::default(),
+            sources: None,
             failures: Failures::default(),
             ticker: Ticker::new(),
             deadline: None,
@@ -156,11 +164,6 @@ impl Worker {
         }
         let outer = self.deadline.replace(self.deadline_in(timeout));
         calls(Scope(self, outer).0)
-    }
-
-    /// Takes the next event, driving the worker for up to `timeout` until there is one.
-    pub fn next_event(&mut self, timeout: Duration) -> Option<Event> {
-        self.drive_for(timeout, Self::poll_event)
     }
 }
 

@@ -7,6 +7,7 @@
 
 use bellpull_base::error;
 
+use super::sources::Found;
 use super::{Counter, Event, Worker, sleep};
 use crate::verbs::AtomicWord;
 use crate::{PeerId, Result};
@@ -23,11 +24,19 @@ impl Worker {
     }
 
     pub(crate) fn poll_event(&mut self) -> Option<Event> {
-        let event = self.events.pop()?;
+        let Found { event, begins_round } = match &mut self.sources {
+            Some(sources) => sources.poll(&mut self.events)?,
+            None => Found { event: self.events.pop()?, begins_round: false },
+        };
         if let Event::Message(peer) = event
             && let Ok(link) = self.links.find(peer)
         {
             self.links[link].on_message_event_taken();
+        }
+        if begins_round {
+            // A wait that finds an event at once does not drive the worker. So a source that always
+            // has one would keep completions and messages from ever reaching the queue.
+            self.progress();
         }
         Some(event)
     }

@@ -166,10 +166,7 @@ impl Worker {
         if let Some(found) = look(self) {
             return found;
         }
-        self.sleep.on_word = true;
-        let found = self.drive_for(timeout, look);
-        self.sleep.on_word = false;
-        found.unwrap_or_else(|| {
+        self.drive_for_words(timeout, look).unwrap_or_else(|| {
             Err(error!(
                 TimedOut,
                 "the word at offset {offset} was still {} at the deadline",
@@ -205,6 +202,18 @@ impl Worker {
         look: impl FnMut(&mut Self) -> Option<T>,
     ) -> Option<T> {
         self.block(Some(self.deadline_in(timeout)), look)
+    }
+
+    /// As [`drive_for`](Self::drive_for). A signal to any of the engine's workers ends its sleep.
+    pub(super) fn drive_for_words<T>(
+        &mut self,
+        timeout: Duration,
+        look: impl FnMut(&mut Self) -> Option<T>,
+    ) -> Option<T> {
+        self.sleep.on_word = true;
+        let found = self.drive_for(timeout, look);
+        self.sleep.on_word = false;
+        found
     }
 
     /// Drives the worker until `look` finds something, or `deadline` passes. With no deadline, it

@@ -48,12 +48,12 @@ pub fn descriptor(setting: &Setting) -> Outcome {
     Ok(())
 }
 
-fn is_readable(worker: &Worker, timeout: Duration) -> Outcome<bool> {
+pub fn is_readable(worker: &Worker, timeout: Duration) -> Outcome<bool> {
     let fds = &mut [PollFd::new(worker.as_fd(), PollFlags::POLLIN)];
     Ok(poll(fds, PollTimeout::try_from(timeout)?)? == 1)
 }
 
-fn block_on(case: impl Future<Output = Outcome>) -> Outcome {
+pub fn block_on(case: impl Future<Output = Outcome>) -> Outcome {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     runtime.block_on(async { timeout(PATIENCE, case).await? })
 }

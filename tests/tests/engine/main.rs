@@ -26,6 +26,7 @@ mod signals;
 mod steady_state;
 mod striping;
 mod transfers;
+mod watches;
 
 use std::process::ExitCode;
 
@@ -56,6 +57,7 @@ const TRANSFERS: Cases = cases![
     overtaking::signals_follow_their_data,
     overtaking::a_fence_holds_more_than_the_next_request,
     signals::wake_a_sleeper,
+    watches::a_signal_wakes_a_sleeper_with_its_id,
     footprint::puts_through_a_shallow_queue,
 ];
 
@@ -98,6 +100,11 @@ const ONE_PATH: Cases = cases![
     footprint::unwanted_results_take_no_memory,
     event_loops::descriptor,
     event_loops::tokio_tasks,
+    watches::changes_merge_and_end_with_their_watch,
+    watches::busy_sources_starve_no_other,
+    watches::each_source_makes_the_descriptor_readable,
+    watches::one_tokio_task_waits_for_all,
+    watches::a_signal_through_another_worker_wakes_a_task,
 ];
 
 /// These are about queue pairs.
@@ -130,6 +137,13 @@ const RDMA: Cases = cases![
     deadlines::end_with_their_call_although_it_panics,
     deadlines::never_part_data_from_their_signal,
     event_loops::cancelled_futures,
+    watches::an_interrupt_wakes_a_sleeper,
+    watches::no_interrupt_is_lost,
+    watches::interrupts_merge_and_outlast_other_waits,
+    watches::bad_watches_change_nothing,
+    watches::a_client_wakes_a_sleeper,
+    watches::each_waiting_client_has_an_event,
+    watches::a_busy_source_starves_no_other_task,
     footprint::idle_waiters_use_no_cpu,
     options::a_secret_that_nothing_would_check,
     options::huge_pages_for_memory_that_exists,

@@ -1,13 +1,15 @@
 //! A forked child drops what it inherited, while the parent's other threads are at work.
 
+use std::os::fd::AsFd;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::thread;
 use std::time::Instant;
 
 use bellpull::tokio::AsyncWorker;
 use bellpull::verbs::{Access, CqOptions, QpOptions, Region, Request, Status};
-use bellpull::{MemoryOptions, Pool};
+use bellpull::{Event, MemoryOptions, Pool};
 use bellpull_tests::{Outcome, PATIENCE, cases, is_emulated};
+use nix::poll::{PollFd, PollFlags, poll};
 use nix::sys::wait::{WaitStatus, waitpid};
 use nix::unistd::{ForkResult, alarm, fork};
 use tracing::Level;
@@ -16,16 +18,23 @@ use crate::Cases;
 use crate::queues::Queues;
 use crate::rig::{Setting, Visit};
 
-pub const ALONE: Cases =
-    cases![a_child_takes_no_lock_and_logs_nothing, a_child_leaves_the_runtime_to_its_parent];
+pub const ALONE: Cases = cases![
+    a_child_takes_no_lock_and_logs_nothing,
+    a_child_leaves_the_runtime_to_its_parent,
+    a_child_neither_wakes_nor_unwatches_for_its_parent
+];
 
 /// Drops the child's copy of `inherited`. A child that hangs dies of `SIGALRM`.
 fn drop_in_a_child<T>(inherited: &mut Option<T>) -> Outcome {
+    in_a_child(|| *inherited = None)
+}
+
+fn in_a_child(work: impl FnOnce()) -> Outcome {
     // SAFETY: the child takes no lock that another thread may hold, but the allocator's, which the
     // C library resets. That is what these cases check.
     let ForkResult::Parent { child } = (unsafe { fork() })? else {
         alarm::set(PATIENCE.as_secs() as u32);
-        *inherited = None;
+        work();
         // SAFETY: it has no preconditions, and keeps the child out of the harness.
         unsafe { libc::_exit(0) }
     };
@@ -117,7 +126,30 @@ fn a_child_leaves_the_runtime_to_its_parent(setting: &Setting) -> Outcome {
         let start = Instant::now();
         let event = tokio::time::timeout(PATIENCE, worker.next_event()).await??;
         assert!(start.elapsed() < PATIENCE, "only the timer woke the worker");
-        assert_eq!(event, bellpull::Event::Disconnected(visit.id));
+        assert_eq!(event, Event::Disconnected(visit.id));
         Ok(())
     })
+}
+
+/// The child shares the descriptor on which the worker sleeps.
+fn a_child_neither_wakes_nor_unwatches_for_its_parent(setting: &Setting) -> Outcome {
+    let mut worker = setting.worker()?;
+    let (listener, memory) = (worker.engine().listen("127.0.0.1:0")?, worker.engine().allocate(8)?);
+    worker.watch_listener(&listener, 0)?;
+    worker.watch_word(&memory, 0, 1)?;
+    let interrupter = worker.interrupter(2)?;
+    worker.arm();
+    let mut inherited = Some((worker, listener));
+    in_a_child(|| {
+        interrupter.interrupt();
+        inherited = None;
+    })?;
+
+    let (mut worker, _listener) = inherited.unwrap();
+    assert_eq!(poll(&mut [PollFd::new(worker.as_fd(), PollFlags::POLLIN)], 0_u8)?, 0);
+    interrupter.interrupt();
+    assert_eq!(worker.next_event(PATIENCE), Some(Event::Interrupted(2)));
+    memory.store(0, 1)?;
+    assert_eq!(worker.next_event(PATIENCE), Some(Event::Changed(1)));
+    Ok(())
 }
