@@ -153,6 +153,31 @@ impl AsyncWorker {
         self.until(Worker::prepare_to_sleep, |worker| worker.poll_request(request)).await
     }
 
+    /// As [`Worker::wait_for_quorum`]. Cancelling it leaves every request as it is.
+    ///
+    /// ```
+    /// # use bellpull::{Access, Engine, EngineOptions, tokio::AsyncWorker};
+    /// # tokio::runtime::Builder::new_current_thread().enable_io().build().unwrap().block_on(async {
+    /// # let engine = Engine::open(&EngineOptions::default())?;
+    /// # let grant = engine.allocate(16)?.grant(.., Access::READ)?;
+    /// # let mut worker = engine.worker()?;
+    /// # let id = worker.loopback()?;
+    /// # let key = worker.peer(id)?.unpack(&grant.pack())?;
+    /// # let mut worker = AsyncWorker::new(worker)?;
+    /// let first = worker.peer(id)?.get_value::<u64>(&key, 0).start()?;
+    /// let gets = [first, worker.peer(id)?.get_value(&key, 8).start()?];
+    /// worker.wait_for_quorum(&gets, 1).await?;
+    /// assert!(gets.iter().any(|get| matches!(worker.get_ref().status(get), Some(Ok(())))));
+    /// # Ok::<(), bellpull::Error>(()) }).unwrap();
+    /// ```
+    pub async fn wait_for_quorum<T: Outcome>(
+        &mut self,
+        requests: &[Request<T>],
+        needed: usize,
+    ) -> Result<()> {
+        self.until(Worker::prepare_to_sleep, |worker| worker.poll_quorum(requests, needed)).await
+    }
+
     /// As [`Worker::flush`].
     pub async fn flush(&mut self) -> Result<()> {
         self.until(Worker::prepare_to_sleep, |worker| worker.poll_flush().map(|()| worker.flush()))

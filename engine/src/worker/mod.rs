@@ -31,6 +31,7 @@ mod outcome;
 mod poll;
 mod posting;
 mod progress;
+mod quorum;
 mod request;
 mod sleep;
 mod slots;

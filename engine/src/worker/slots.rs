@@ -271,6 +271,11 @@ impl Slots {
         if handle.0.dropped.ptr_eq(&self.identity) { Ok(handle.slot()) } else { Err(foreign()) }
     }
 
+    /// How a slot has ended, or `None` if it has not.
+    pub fn status(&self, id: SlotId) -> Option<Result<(), &Error>> {
+        self[id].has_ended().then(|| self[id].error.as_ref().map_or(Ok(()), Err))
+    }
+
     /// Ends one part, with `error` if it failed. If that ends a request that has an id, returns it.
     #[inline(always)]
     pub fn end_part(&mut self, id: SlotId, error: Option<&Error>) -> Option<u64> {

@@ -17,6 +17,7 @@ mod options;
 mod ordering;
 mod overtaking;
 mod pages;
+mod quorums;
 mod raw;
 mod reference;
 mod revocation;
@@ -105,6 +106,8 @@ const ONE_PATH: Cases = cases![
     watches::each_source_makes_the_descriptor_readable,
     watches::one_tokio_task_waits_for_all,
     watches::a_signal_through_another_worker_wakes_a_task,
+    quorums::bad_input_loses_nothing,
+    quorums::need_no_allocation,
 ];
 
 /// These are about queue pairs.
@@ -144,6 +147,10 @@ const RDMA: Cases = cases![
     watches::a_client_wakes_a_sleeper,
     watches::each_waiting_client_has_an_event,
     watches::a_busy_source_starves_no_other_task,
+    quorums::two_of_three_pass_a_stalled_peer,
+    quorums::two_of_three_pass_a_failed_peer,
+    quorums::end_once_they_are_out_of_reach,
+    quorums::survive_a_cancelled_future,
     footprint::idle_waiters_use_no_cpu,
     options::a_secret_that_nothing_would_check,
     options::huge_pages_for_memory_that_exists,
