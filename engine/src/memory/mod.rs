@@ -120,7 +120,7 @@ pub(crate) struct Store {
     /// The MRs for local use, one for each device. They are made when first needed, since each MR
     /// counts against the locked-memory limit.
     local: OnceLock<Vec<Registration>>,
-    engine: Engine,
+    pub engine: Engine,
 }
 
 enum Bytes {

@@ -16,6 +16,8 @@ use crate::{Error, Outcome, Result, Scalar, Span};
 /// | [`Buffer`] | keeps it while the device reads it, and yields it |
 /// | a [`FrozenBuffer`], by reference | has the device read it in place, as many puts may at once |
 ///
+/// A strided or vectored put copies either kind of buffer.
+///
 /// A bare literal such as `1` is an `i32`, and puts 4 bytes: write `1u64` for a word.
 ///
 /// This trait is sealed.

@@ -9,7 +9,7 @@
 //! 4. The general case. It checks everything, explains a refusal, and may split a transfer or wait.
 //!
 //! The first two take a few comparisons to rule out. They are inlined into the caller, though `wait`
-//! inlines only the first. All WRs go through the same `Sender::post`.
+//! inlines only the first. All WRs go through a `Sender`.
 
 use std::fmt;
 use std::sync::atomic::{Ordering, fence};

@@ -202,10 +202,11 @@ impl<'a, const GETS: bool> Paged<'a, GETS> {
     fn post_runs<P: Payload>(
         &self,
         op: &mut Posting<'_>,
-        request: impl Fn(&'a Registration, Range<usize>, Remote) -> Option<Request<P>>,
+        request: impl Fn(&'a Registration, Range<usize>, Remote) -> Option<Request<P>> + Copy,
     ) -> Result<()> {
         let Self { key, offset, remote, span, local } = *self;
-        let (count, len) = (remote.indices.len(), remote.len);
+        // A page that makes one WR is short, and the cast lets the compiler know it.
+        let (count, len) = (remote.indices.len(), remote.len as u32 as usize);
         let lanes = path::stripes(op, count.saturating_mul(len))?;
         let is_relaxed = !GETS && key.is_relaxed;
         if is_relaxed {
@@ -217,18 +218,17 @@ impl<'a, const GETS: bool> Paged<'a, GETS> {
             let lane = LaneIx::stripe(stripe, lanes);
             let (first, rail) = path::remote_addr(&op.link, key, lane, offset)?;
             let mr = span.registration(rail)?;
-            let remote_page = |index: u32| first.at((index as usize * remote.stride) as u64);
-            let (theirs, ours) = (&remote.indices[share.clone()], &local.indices[share.clone()]);
-            let posted = op.post_run(lane, wr, theirs, ours, |theirs, ours| {
-                let start = span.start + ours as usize * local.stride;
+            let (remote_stride, local_stride, start) = (remote.stride, local.stride, span.start);
+            let remote_page = move |index: u32| first.at((index as usize * remote_stride) as u64);
+            let (theirs, ours) = (&remote.indices[share.clone()], &local.indices[share]);
+            let posted = op.post_run(lane, wr, theirs, ours, move |theirs, ours| {
+                let start = start + ours as usize * local_stride;
                 request(mr, start..start + len, remote_page(theirs))
             })?;
             shares.advance(stripe, posted);
             if is_relaxed {
-                op.on_relaxed_write(lane);
-                if posted == share.len() {
-                    put::flush_device_memory(op, key, lane, remote_page(theirs[posted - 1]))?;
-                }
+                // Any run may turn out to be the last, should the next one time out.
+                put::follow_relaxed_write(op, key, lane, remote_page(theirs[posted - 1]))?;
             }
         }
         Ok(())

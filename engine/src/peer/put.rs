@@ -147,8 +147,10 @@ impl<D: Data> Put<'_, D> {
         }
         // The queue pair refuses a buffer of another device's, which the general case then places.
         if let Some(Ok(source)) = data.frozen().map(|frozen| frozen.source(..)) {
-            let (wr, to) =
-                (Wr { bytes: side.len(), slot: None, ..wr }, key.first.at(offset as u64));
+            let (wr, to) = (
+                Wr { bytes: side.len(), holds_buffer: true, slot: None, ..wr },
+                key.first.at(offset as u64),
+            );
             let fits = sender.takes_whole(wr.bytes) && sender.takes(wr, followers);
             if fits && sender.post(wr, Request::write(source, to)).is_ok() {
                 return Ok(None);
@@ -262,7 +264,7 @@ fn put_frozen(
     let Some((lane, to)) = target_in_place(op, key, offset, frozen.len(), striped)? else {
         return put(op, key, offset, Side::Bytes(frozen), striped);
     };
-    let wr = Wr { bytes: frozen.len(), awaited: op.slot().is_some(), ..op.wr() };
+    let wr = Wr { bytes: frozen.len(), holds_buffer: true, ..op.wr() };
     op.post(lane, wr, Request::write(frozen.source(..)?, to))?;
     follow_write(op, key, lane, to)
 }
@@ -355,30 +357,20 @@ fn follow_write(op: &mut Posting<'_>, key: &Import, lane: LaneIx, to: Remote) ->
     if key.is_relaxed { follow_relaxed_write(op, key, lane, to) } else { Ok(()) }
 }
 
+/// Must come straight after the lane's latest write to a relaxed key, which went `to` there.
 #[inline(never)]
-fn follow_relaxed_write(
+pub(super) fn follow_relaxed_write(
     op: &mut Posting<'_>,
     key: &Import,
     lane: LaneIx,
     to: Remote,
 ) -> Result<()> {
-    flush_device_memory(op, key, lane, to)?;
+    if key.key.device_memory {
+        // A read of the host's memory does not flush writes to another PCIe device.
+        op.flush_by_reading(lane, to)?;
+    }
     op.on_relaxed_write(lane);
     Ok(())
-}
-
-/// Follows a lane's writes to a dma-buf with a read of it, at `to`. A read of the host's memory would
-/// not flush writes to another PCIe device.
-pub(super) fn flush_device_memory(
-    op: &mut Posting<'_>,
-    key: &Import,
-    lane: LaneIx,
-    to: Remote,
-) -> Result<()> {
-    if !key.key.device_memory {
-        return Ok(());
-    }
-    op.fetch_word(lane, op.wr(), 1, |sink| Request::read(sink, to))
 }
 
 /// Writes pieces that have been checked and overlap nothing, with one doorbell.

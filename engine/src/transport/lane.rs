@@ -1,4 +1,4 @@
-//! One queue pair of a connection, and the one function that posts on it.
+//! One queue pair of a connection, and the `Sender` that posts on it.
 
 use super::mailbox::{self, MailboxKey};
 use super::waiters::Waiters;

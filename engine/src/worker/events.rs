@@ -21,7 +21,7 @@ pub enum Event {
     /// [`Worker::close`](crate::Worker::close) frees it.
     Disconnected(PeerId),
     /// The word that is [watched with this id](crate::Worker::watch_word) has changed.
-    Changed(u64),
+    WordChanged(u64),
     /// The listener that is [watched with this id](crate::Worker::watch_listener) has a client.
     /// Take it from [`Listener::next`](crate::Listener::next), with a timeout of 0. This comes again
     /// if that leaves others waiting, and for each later one.

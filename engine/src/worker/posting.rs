@@ -1,7 +1,7 @@
 //! An operation that is not routine, while it posts its WRs.
 //!
 //! It may have to wait for room, for a fence or for its turn among atomics, and may post many WRs on
-//! several lanes. They go through the same [`Sender::post`](crate::transport::Sender::post) as
+//! several lanes. They go through the same [`Sender`] as
 //! routine ones do.
 
 use std::sync::atomic::{Ordering, fence};
@@ -15,7 +15,7 @@ use super::wait::deadline_after;
 use super::{Ended, Handle, LinkMut};
 use crate::import::Import;
 use crate::transport::{Guard, LaneIx, LaneSet, Room, Sender, SlotId, Wr};
-use crate::verbs::{Buffer, Payload, PostError, Refused, Request, Sink};
+use crate::verbs::{Buffer, Payload, PostError, Refused, Remote, Request, Sink};
 use crate::{Error, ErrorKind, Result};
 
 /// An atomic waits for its turn for the engine's timeout divided by this, before it holds a doorbell.
@@ -143,8 +143,9 @@ impl<'a> Posting<'a> {
         self.send(lane, wr, |sender, wr| sender.post(wr, request)).map_err(|(it, _)| it)
     }
 
-    /// Posts a run of WRs like `wr`, for as many of the first pairs of indices as the lane takes with no
-    /// flag, and then for one more, once there is room. Returns how many that makes.
+    /// Waits for room, posts unsignaled WRs while the window allows, and then one planned WR. Each is
+    /// like `wr`, and is made from a pair of indices. The lists must not be empty. Returns how many
+    /// WRs it posted.
     #[inline(always)]
     pub(crate) fn post_run<P: Payload>(
         &mut self,
@@ -204,6 +205,15 @@ impl<'a> Posting<'a> {
         self.admit(lane, wr)?;
         let post = |sender: &mut Sender<'_>, wr| sender.fetch_word(wr, len, request);
         self.send(lane, wr, post).map_err(|(error, _)| error)
+    }
+
+    /// Follows the write that was just posted with a read of one byte `from` there. This cannot wait or
+    /// time out: the read is the lane's flush, for which a place and a credit are always kept.
+    pub(crate) fn flush_by_reading(&mut self, lane: LaneIx, from: Remote) -> Result<()> {
+        let read = |sender: &mut Sender<'_>, wr| {
+            sender.fetch_word(wr, 1, |sink| Request::read(sink, from))
+        };
+        self.send(lane, Wr { fetches: true, ..self.wr() }, read).map_err(|(error, _)| error)
     }
 
     /// Posts a flush read once there is room, and makes the next WR wait for it.

@@ -32,14 +32,15 @@ impl Worker {
     /// # }
     /// let mut puts = Vec::new();
     /// for (id, key) in &replicas {
-    ///     puts.push(worker.peer(*id)?.put(key, 0, "an entry").start()?);
+    ///     // A replica that is known to have failed refuses the put, and is left out.
+    ///     puts.extend(worker.peer(*id)?.put(key, 0, "an entry").start().ok());
     /// }
     /// let committed = worker.wait_for_quorum(&puts, 2);
-    /// for (replica, put) in puts.iter().enumerate() {
+    /// for (nth, put) in puts.iter().enumerate() {
     ///     match worker.status(put) {
-    ///         Some(Ok(())) => println!("replica {replica} has it"),
-    ///         Some(Err(error)) => println!("replica {replica} has failed: {error}"),
-    ///         None => println!("replica {replica} is behind"),
+    ///         Some(Ok(())) => println!("the replica of put {nth} has it"),
+    ///         Some(Err(error)) => println!("the replica of put {nth} has failed: {error}"),
+    ///         None => println!("the replica of put {nth} is behind"),
     ///     }
     /// }
     /// committed?;
@@ -97,7 +98,8 @@ impl Worker {
         needed: usize,
     ) -> Option<Result<()>> {
         if let Some(index) = requests.iter().position(|it| self.slots.find(&it.handle).is_err()) {
-            return Some(Err(error!(InvalidInput, "request {index} belongs to another worker")));
+            let error = error!(InvalidInput, "request {index} belongs to another worker");
+            return Some(Err(error.uncertain()));
         }
         verdict(requests.iter().map(|request| self.slots.status(request.slot())), needed)
     }
@@ -110,7 +112,8 @@ fn verdict<'a>(
 ) -> Option<Result<()>> {
     let all = statuses.len();
     if needed > all {
-        return Some(Err(error!(InvalidInput, "cannot wait for {needed} of {all} requests")));
+        let error = error!(InvalidInput, "cannot wait for {needed} of {all} requests");
+        return Some(Err(if all > 0 { error.uncertain() } else { error }));
     }
     let (mut succeeded, mut failed, mut first_error) = (0, 0, None);
     for result in statuses.flatten() {

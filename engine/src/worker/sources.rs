@@ -28,7 +28,7 @@ impl Source {
                 let value = region.word(*offset).ok()?.load();
                 (value != *seen).then(|| {
                     *seen = value;
-                    Event::Changed(id)
+                    Event::WordChanged(id)
                 })
             }
             Self::Listener(flag) => flag.lower().then_some(Event::Incoming(id)),
@@ -198,7 +198,7 @@ mod tests {
                             continue;
                         };
                         let served = match event {
-                            Event::Changed(id) => Some(id),
+                            Event::WordChanged(id) => Some(id),
                             _ => {
                                 prop_assert_eq!(Some(event), queued.pop_front());
                                 prop_assert_eq!(begins_round, !is_in_turn);
@@ -235,6 +235,9 @@ mod tests {
             queue.push_ended(id, &mut slots);
             found.unwrap().event
         });
-        assert_eq!(events, [Event::Ended(0), Event::Ended(1), Event::Changed(9), Event::Ended(2)]);
+        assert_eq!(
+            events,
+            [Event::Ended(0), Event::Ended(1), Event::WordChanged(9), Event::Ended(2)]
+        );
     }
 }

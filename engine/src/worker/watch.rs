@@ -74,7 +74,7 @@ impl Worker {
         }
     }
 
-    /// Makes each change of the aligned 64-bit word at `offset` an [`Event::Changed`] with `id`,
+    /// Makes each change of the aligned 64-bit word at `offset` an [`Event::WordChanged`] with `id`,
     /// until [`unwatch`](Self::unwatch). It gives the word's present value, from which changes count.
     ///
     /// Changes that come before the event is taken merge into it, and one that is undone by then is
@@ -100,13 +100,17 @@ impl Worker {
     ///     worker.watch_word(&memory, 8 * client, client as u64)?;
     /// }
     /// peer.signal(Signal::set(&key, 16, 1)).post()?; // at client 2
-    /// assert_eq!(worker.next_event(Duration::from_secs(5)), Some(Event::Changed(2)));
+    /// assert_eq!(worker.next_event(Duration::from_secs(5)), Some(Event::WordChanged(2)));
     /// # Ok::<(), bellpull::Error>(())
     /// ```
     #[doc(alias = "shmem_wait_until_any")]
     pub fn watch_word(&mut self, memory: &Memory, offset: usize, id: u64) -> Result<u64> {
         // A forked child does not have the memory.
         self.engine.shared.require_own()?;
+        // A signal wakes only the workers of the engine that it comes through.
+        if !Arc::ptr_eq(&memory.store.engine.shared, &self.engine.shared) {
+            return Err(error!(InvalidInput, "the memory belongs to another engine"));
+        }
         let seen = memory.load(offset)?;
         self.watch(id, Source::Word { region: memory.region().clone(), offset, seen })?;
         Ok(seen)

@@ -163,7 +163,8 @@ const P2P: Cases = cases![keys::revocation_in_mid_copy_counts_as_an_error];
 /// Only a model takes a memfd for a dma-buf.
 const MODELS: Cases = cases![
     revocation::a_stale_key_reaches_no_later_dma_buf,
-    pages::to_a_dma_buf_need_one_flushing_read
+    pages::to_a_dma_buf_need_one_flushing_read,
+    pages::to_a_dma_buf_are_flushed_although_they_time_out
 ];
 
 const RELAXED_ONLY: Cases = cases![ordering::a_nic_that_allows_only_relaxed_ordering];

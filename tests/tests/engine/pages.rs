@@ -4,7 +4,7 @@ use std::fs::File;
 use std::os::unix::fs::FileExt;
 use std::time::Duration;
 
-use bellpull::ErrorKind::{InvalidInput, OutOfBounds, PermissionDenied, TimedOut};
+use bellpull::ErrorKind::{InvalidInput, OutOfBounds, PermissionDenied, QueueFull, TimedOut};
 use bellpull::verbs::DmaBuf;
 use bellpull::{Access, Pages, Signal};
 use bellpull_tests::{Outcome, assert_same, pattern};
@@ -217,6 +217,37 @@ pub fn to_a_dma_buf_need_one_flushing_read(setting: &Setting) -> Outcome {
     Ok(())
 }
 
+/// The queue fills at each kind of place, and a later flush must have no write left to cover, since it
+/// would read the host's memory.
+pub fn to_a_dma_buf_are_flushed_although_they_time_out(setting: &Setting) -> Outcome {
+    for (depth, is_paged) in (4..10).flat_map(|depth| [(depth, true), (depth, false)]) {
+        let (mut stalled, mut origin) = Stalled::new(&setting.with(|s| s.peer.depth = depth), 8)?;
+        let file = File::from(memfd_create(c"dma-buf", MFdFlags::MFD_CLOEXEC)?);
+        file.set_len(4096)?;
+        let theirs = stalled.target.engine.register_dma_buf(DmaBuf::new(file.into())?)?;
+        let (grant, local) =
+            (theirs.grant(.., READ_WRITE)?, origin.worker.engine().allocate(4096)?);
+        let (indices, span) = (Vec::from_iter(0..16), local.span(..)?);
+        let (mut peer, _) = origin.peer()?;
+        let (key, pages) = (peer.unpack(&grant.pack())?, Pages::new(&indices, 256, 256));
+        if is_paged {
+            uncertain(
+                peer.put_pages(&key, 0, pages, span, pages).within(Duration::ZERO).post(),
+                TimedOut,
+            );
+        } else {
+            let mut puts =
+                std::iter::repeat_with(|| peer.put(&key, 0, span).within(Duration::ZERO).post());
+            refused(puts.find(Result::is_err).expect("the queue fills"), QueueFull);
+        }
+        let posted = wrs_posted(&origin.worker);
+        stalled.resume()?;
+        origin.worker.flush()?;
+        assert_eq!(wrs_posted(&origin.worker), posted, "at a depth of {depth}");
+    }
+    Ok(())
+}
+
 pub fn a_frozen_buffer_goes_to_many_peers(setting: &Setting) -> Outcome {
     const LEN: usize = 300_000;
     let (first, mut origin) = setting.pair(LEN + 8)?;
@@ -255,8 +286,10 @@ pub fn a_frozen_buffer_is_read_in_place(setting: &Setting) -> Outcome {
     }
     assert_eq!(pool.available(), 0);
     stalled.resume()?;
-    peer.flush()?;
-    assert_eq!(pool.available(), 2);
+    poll_until(&mut origin.worker, |_| pool.available() == 2);
+    let (posted, fences) = (wrs_posted(&origin.worker), 1);
+    assert!(posted <= 2 + fences, "{posted} WRs: the buffers came back only with a flush");
+    origin.worker.flush()?;
     assert_same(&stalled.target.bytes(), &pattern(1, 2000), "the target");
     Ok(())
 }

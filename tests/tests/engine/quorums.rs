@@ -126,9 +126,9 @@ pub fn bad_input_loses_nothing(setting: &Setting) -> Outcome {
 
     worker.wait_for_quorum(&puts[..0], 0)?;
     refused(worker.wait_for_quorum(&puts[..0], 1), InvalidInput);
-    refused(worker.wait_for_quorum(&puts[..1], usize::MAX), InvalidInput);
+    uncertain(worker.wait_for_quorum(&puts[..1], usize::MAX), InvalidInput);
     worker.wait_for_quorum(&puts[..1], 1)?;
-    let error = refused(worker.wait_for_quorum(&puts, 1), InvalidInput);
+    let error = uncertain(worker.wait_for_quorum(&puts, 1), InvalidInput);
     assert!(error.to_string().contains("request 1"), "{error}");
     assert_eq!(statuses(&worker, &puts), [Some(Ok(())), Some(Err(InvalidInput))]);
 
@@ -170,7 +170,7 @@ pub fn survive_a_cancelled_future(setting: &Setting) -> Outcome {
         let mut worker = AsyncWorker::new(worker)?;
         worker.wait_for_quorum(&puts, 1).await?;
         timeout(BRIEF, worker.wait_for_quorum(&puts, 2)).await.unwrap_err();
-        refused(worker.wait_for_quorum(&puts, 3).await, InvalidInput);
+        uncertain(worker.wait_for_quorum(&puts, 3).await, InvalidInput);
         assert_eq!(statuses(worker.get_ref(), &puts), [None, Some(Ok(()))]);
 
         stalled.resume()?;

@@ -124,7 +124,7 @@ pub fn a_signal_wakes_a_sleeper_with_its_id(setting: &Setting) -> Outcome {
             let signal = Signal::set(key, 8 * word as usize, round);
             Ok(peer.put_with_signal(key, 96, &data, signal).post()?)
         })?;
-        assert_eq!((event, target.word(word as usize)), (Event::Changed(10 + word), round));
+        assert_eq!((event, target.word(word as usize)), (Event::WordChanged(10 + word), round));
         assert_same(&target.bytes()[96..], &data, "what the signal announced");
         assert_eq!(worker.next_event(NOW), None);
     }
@@ -139,7 +139,7 @@ pub fn changes_merge_and_end_with_their_watch(setting: &Setting) -> Outcome {
     assert_eq!(worker.next_event(NOW), None);
     let mut burst = || {
         (6..1000).try_for_each(|value| memory.store(0, value).map(|()| _ = worker.progress()))?;
-        assert_eq!([NOW; 2].map(|now| worker.next_event(now)), [Some(Event::Changed(1)), None]);
+        assert_eq!([NOW; 2].map(|now| worker.next_event(now)), [Some(Event::WordChanged(1)), None]);
         Ok(())
     };
     assert_eq!(allocations_in(&mut burst)?, 0);
@@ -151,7 +151,7 @@ pub fn changes_merge_and_end_with_their_watch(setting: &Setting) -> Outcome {
     worker.watch_word(&memory, 8, 1)?;
     memory.store(8, 1)?;
     drop(memory);
-    assert_eq!(worker.next_event(NOW), Some(Event::Changed(1)));
+    assert_eq!(worker.next_event(NOW), Some(Event::WordChanged(1)));
     Ok(())
 }
 
@@ -163,6 +163,7 @@ pub fn bad_watches_change_nothing(setting: &Setting) -> Outcome {
     refused(worker.watch_word(&memory, usize::MAX, 1), OutOfBounds);
     refused(worker.watch_word(&memory, 4, 1), Misaligned);
     refused(worker.watch_listener(&foreign, 1), InvalidInput);
+    refused(worker.watch_word(&setting.open()?.allocate(8)?, 0, 1), InvalidInput);
     refused(worker.unwatch(1), NotFound);
 
     worker.watch_word(&memory, 0, 1)?;
@@ -171,7 +172,7 @@ pub fn bad_watches_change_nothing(setting: &Setting) -> Outcome {
     refused(worker.watch_listener(&own, 1), InvalidInput);
     refused(worker.interrupter(1), InvalidInput);
     refused(worker.unwatch(2), NotFound);
-    assert_eq!(worker.next_event(NOW), Some(Event::Changed(1)));
+    assert_eq!(worker.next_event(NOW), Some(Event::WordChanged(1)));
     Ok(())
 }
 
@@ -240,7 +241,7 @@ pub fn busy_sources_starve_no_other(setting: &Setting) -> Outcome {
     let (mut peer, key) = origin.peer()?;
     let request = peer.put(key, 0, 7u64).start_as(4)?;
 
-    let mut due = vec![Event::Changed(0), Event::Interrupted(1), Event::Changed(2)];
+    let mut due = vec![Event::WordChanged(0), Event::Interrupted(1), Event::WordChanged(2)];
     due.extend([Event::Incoming(3), Event::Ended(4), Event::Message(id)]);
     let (began, mut value) = (Instant::now(), 0);
     while !due.is_empty() {
@@ -280,7 +281,7 @@ pub fn each_source_makes_the_descriptor_readable(setting: &Setting) -> Outcome {
     for round in 1..=rounds(10) as u64 {
         let (mut peer, key) = origin.peer()?;
         let event = after(&mut || Ok(peer.signal(Signal::set(key, 0, round)).post()?))?;
-        assert_eq!(event, Event::Changed(0));
+        assert_eq!(event, Event::WordChanged(0));
         let event = after(&mut || {
             interrupter.interrupt();
             Ok(())
@@ -314,7 +315,7 @@ pub fn one_tokio_task_waits_for_all(setting: &Setting) -> Outcome {
             let mut seen = BTreeSet::new();
             loop {
                 match worker.next_event().await? {
-                    Event::Changed(1) => {
+                    Event::WordChanged(1) => {
                         seen.insert(memory.load(0)?);
                         worker.send_message(client, b"seen").await?;
                     }
@@ -346,7 +347,7 @@ pub fn a_signal_through_another_worker_wakes_a_task(setting: &Setting) -> Outcom
         tokio::task::yield_now().await;
         let (mut peer, key) = origin.peer()?;
         peer.signal(Signal::set(key, 0, 1)).wait()?;
-        assert_eq!(sleeper.await??, Event::Changed(0));
+        assert_eq!(sleeper.await??, Event::WordChanged(0));
         Ok(())
     })
 }

@@ -150,6 +150,6 @@ fn a_child_neither_wakes_nor_unwatches_for_its_parent(setting: &Setting) -> Outc
     interrupter.interrupt();
     assert_eq!(worker.next_event(PATIENCE), Some(Event::Interrupted(2)));
     memory.store(0, 1)?;
-    assert_eq!(worker.next_event(PATIENCE), Some(Event::Changed(1)));
+    assert_eq!(worker.next_event(PATIENCE), Some(Event::WordChanged(1)));
     Ok(())
 }

@@ -35,7 +35,7 @@ pub struct Wr {
     pub(crate) fetches_word: bool,
     /// Somebody will wait for it. Where an ACK implies placement, its own CQE then saves a flush.
     pub(crate) awaited: bool,
-    /// It owns a buffer, which only a CQE gives back.
+    /// It owns or borrows a pool's buffer, which only a CQE gives back.
     pub(crate) holds_buffer: bool,
     /// That buffer is a bounce buffer.
     pub(crate) bounced: bool,
