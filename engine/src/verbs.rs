@@ -36,7 +36,7 @@ use bellpull_providers::Candidate;
 pub use bellpull_providers::{
     AbortHandle, AtomicWord, Batch, Buffer, BufferPool, Connection, CqId, DeviceKind,
     DeviceOptions, DmaBuf, Endpoint, EndpointAddress, Failure, Fault, FrozenBuffer, GidChoice,
-    IncomingPayload, LinkLayer, Payload, PostError, Progress, QpId, Refused, Region, Remote,
+    IncomingPayload, LinkLayer, Payload, PostError, Progress, QpId, Refused, Region, Remote, SrqId,
 };
 
 // These have libibverbs' names as aliases. rustdoc drops the aliases of a type that comes from
@@ -89,10 +89,14 @@ pub use bellpull_providers::QueuePair;
 pub use bellpull_providers::Registration;
 #[doc(alias("ibv_send_wr", "WR", "WQE"))]
 pub use bellpull_providers::Request;
+#[doc(alias("ibv_srq", "SRQ"))]
+pub use bellpull_providers::SharedReceiveQueue;
 #[doc(alias("ibv_sge", "SGE", "sg_list"))]
 pub use bellpull_providers::Sink;
 #[doc(alias("ibv_sge", "SGE", "sg_list"))]
 pub use bellpull_providers::Source;
+#[doc(alias = "ibv_srq_init_attr")]
+pub use bellpull_providers::SrqOptions;
 #[doc(alias = "ibv_wc_status")]
 pub use bellpull_providers::Status;
 

@@ -39,6 +39,19 @@ layouts! {
         sq_mi: Mminfo = 16,
     }
 
+    /// Comes back from `CREATE_SRQ`.
+    struct CreateSrqResp = "rxe_create_srq_resp", 24 {
+        mi: Mminfo,
+        srq_num: u32 = 16,
+        reserved: u32,
+    }
+
+    /// Goes with `MODIFY_SRQ`.
+    struct ModifySrqCmd = "rxe_modify_srq_cmd", 8 {
+        /// Where a resize reports the new ring.
+        mmap_info_addr: u64,
+    }
+
     /// A piece of local memory.
     struct Sge = "rxe_sge", 16 {
         addr: u64,

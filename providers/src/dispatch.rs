@@ -11,10 +11,11 @@ use std::time::Duration;
 use crate::dump::Dump;
 use crate::hint::{cold, out_of_line};
 use crate::provider::{
-    CompletionRing, Cqe, FastPoll, Handle, NewQp, Path, Queue, RingCursor, WorkQueues, Wqe,
+    CompletionRing, Cqe, FastPoll, Handle, NewQp, NewSrq, Path, Queue, RingCursor, SharedQueue,
+    WorkQueues, Wqe,
 };
 use crate::trace;
-use crate::verbs::{Data, QpId, QueueLimits, Status};
+use crate::verbs::{Data, QpId, QueueLimits, Sge, SrqId, Status};
 use crate::{Result, bnxt, mlx5, rxe, soft};
 
 // An explicit tag is one compare. A tag hidden in a niche takes several instructions to decode.
@@ -34,6 +35,15 @@ pub(crate) enum AnyCompletionRing {
     Rxe(rxe::Cq),
     Soft(soft::Cq),
     Traced(Box<trace::Cq>),
+}
+
+#[repr(u8)]
+pub(crate) enum AnySharedQueue {
+    Mlx5(mlx5::Srq),
+    Bnxt(bnxt::Srq),
+    Rxe(rxe::Srq),
+    Soft(soft::Srq),
+    Traced(Box<trace::Srq>),
 }
 
 macro_rules! dispatch {
@@ -141,6 +151,27 @@ impl WorkQueues for AnyWorkQueues {
     }
 }
 
+impl SharedQueue for AnySharedQueue {
+    #[inline(always)]
+    unsafe fn post(&mut self, position: u32, sge: Sge<'_>) {
+        // SAFETY: the caller's promise is passed on.
+        unsafe { dispatch_inline!(self, |queue| queue.post(position, sge)) }
+    }
+
+    #[inline]
+    fn release(&mut self, position: u32) {
+        dispatch!(self, queue => queue.release(position))
+    }
+
+    fn cursor(&self, position: u32) -> Option<RingCursor> {
+        dispatch!(self, queue => queue.cursor(position))
+    }
+
+    fn dump(&self, to: &mut Dump) {
+        dispatch!(self, queue => queue.dump(to))
+    }
+}
+
 impl AnyCompletionRing {
     fn is_nic(&self) -> bool {
         match self {
@@ -151,8 +182,22 @@ impl AnyCompletionRing {
 }
 
 impl CompletionRing for AnyCompletionRing {
-    fn create_qp(&mut self, pd: Handle, id: QpId, limits: &QueueLimits) -> Result<NewQp> {
-        dispatch!(self, ring => ring.create_qp(pd, id, limits))
+    fn create_qp(
+        &mut self,
+        pd: Handle,
+        id: QpId,
+        limits: &QueueLimits,
+        srq: Option<Handle>,
+    ) -> Result<NewQp> {
+        dispatch!(self, ring => ring.create_qp(pd, id, limits, srq))
+    }
+
+    fn create_srq(&mut self, pd: Handle, id: SrqId, depth: u32) -> Result<NewSrq> {
+        dispatch!(self, ring => ring.create_srq(pd, id, depth))
+    }
+
+    fn forget_srq(&mut self, id: SrqId) {
+        dispatch!(self, ring => ring.forget_srq(id))
     }
 
     fn forget_qp(&mut self, id: QpId) {

@@ -12,16 +12,16 @@ use std::time::Duration;
 use bellpull_base::{ErrorExt, clock};
 use nix::poll::{PollFd, PollFlags};
 
-use crate::dispatch::{AnyCompletionRing, AnyWorkQueues};
+use crate::dispatch::{AnyCompletionRing, AnySharedQueue, AnyWorkQueues};
 use crate::dump::Dump;
 use crate::format::Format;
 use crate::verbs::{
     Access, Capabilities, CqId, Data, DeviceEvent, Fault, Gid, GidEntry, Mtu, Operation, Port,
-    QpId, QueueLimits, Remote, Status,
+    QpId, QueueLimits, Remote, Sge, SrqId, Status,
 };
 use crate::{Error, Result};
 
-/// The kernel's or the device's handle for one of its objects: a PD, MR, CQ or QP.
+/// The kernel's or the device's handle for one of its objects: a PD, MR, CQ, SRQ or QP.
 pub(crate) type Handle = u32;
 
 /// What opening a device yields.
@@ -70,6 +70,13 @@ pub(crate) trait Control: Debug + Send + Sync {
     fn destroy_qp(&self, qp: Handle) -> Result<()>;
     fn destroy_cq(&self, cq: Handle) -> Result<()>;
 
+    /// Asks for one event, when a message leaves fewer than `limit` receives in the queue.
+    fn arm_srq(&self, srq: Handle, limit: u32) -> Result<()>;
+    /// Waits for a bounded time until a queue pair in ERR has written the CQE of the shared receive
+    /// that it was filling, on a device that does so only after the change of state.
+    fn await_last_wqe(&self, _qp: QpId) {}
+    fn destroy_srq(&self, srq: Handle) -> Result<()>;
+
     /// Readable while [`next_event`](Self::next_event) has something to return.
     fn event_fd(&self) -> BorrowedFd<'_>;
     /// Never blocks.
@@ -98,8 +105,21 @@ pub(crate) trait Provider: Debug + Send + Sync {
 pub(crate) trait CompletionRing: Send {
     /// Creates a queue pair in RESET whose WRs complete on this queue. Its async events will carry
     /// `id`, and its CQEs `id.index()`. The device may round `limits` up, which the caller never
-    /// learns.
-    fn create_qp(&mut self, pd: Handle, id: QpId, limits: &QueueLimits) -> Result<NewQp>;
+    /// learns. With an `srq`, the receive depth is 0.
+    fn create_qp(
+        &mut self,
+        pd: Handle,
+        id: QpId,
+        limits: &QueueLimits,
+        srq: Option<Handle>,
+    ) -> Result<NewQp>;
+
+    /// Creates a shared receive queue for `depth` receives of one SGE each, which will complete on
+    /// this queue. Its async events will carry `id`.
+    fn create_srq(&mut self, pd: Handle, id: SrqId, depth: u32) -> Result<NewSrq>;
+
+    /// Called once the shared receive queue is destroyed.
+    fn forget_srq(&mut self, _id: SrqId) {}
 
     /// Called once the queue pair is destroyed and its CQEs are drained. Its index may then be
     /// reused.
@@ -208,6 +228,32 @@ pub(crate) trait WorkQueues: Send {
     fn dump(&self, to: &mut Dump);
 }
 
+/// A shared receive queue, as its device sees it.
+///
+/// Here the caller chooses each WR's *position*, which the WR's [`Cqe`] will repeat. It uses those
+/// of [`NewSrq`] in rising order at first, and then in the order in which they were released. At
+/// least one is always unused.
+pub(crate) trait SharedQueue: Send {
+    /// Gives the device a receive.
+    ///
+    /// # Safety
+    ///
+    /// `position` must be the next in the order above. Counting this one, no more receives may be
+    /// outstanding than the queue's depth, and the memory must live until the receive ends.
+    unsafe fn post(&mut self, position: u32, sge: Sge<'_>);
+
+    /// The receive at `position` has completed.
+    fn release(&mut self, _position: u32) {}
+
+    /// Where a NIC's next entry will lie if it is given `position`, for the trace.
+    fn cursor(&self, _position: u32) -> Option<RingCursor> {
+        None
+    }
+
+    /// Describes the ring, and what the device has been told of it.
+    fn dump(&self, to: &mut Dump);
+}
+
 /// Memory to register.
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Memory<'a> {
@@ -244,6 +290,13 @@ pub(crate) struct NewQp {
     pub send_positions: u32,
     /// A power of two.
     pub receive_positions: u32,
+}
+
+pub(crate) struct NewSrq {
+    pub handle: Handle,
+    pub queue: AnySharedQueue,
+    /// More than the depth.
+    pub positions: u32,
 }
 
 /// All that RTR and RTS need, in the units of `struct ib_qp_attr`.

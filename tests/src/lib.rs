@@ -54,3 +54,7 @@ pub fn assert_same(found: &[u8], expected: &[u8], what: impl std::fmt::Display) 
 #[cfg(doctest)]
 #[doc = include_str!("../../README.md")]
 mod readme {}
+
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/shared-receives.md")]
+mod shared_receives {}

@@ -15,6 +15,9 @@ pub const CHIP_NUM_MASK: u32 = 0xffff;
 /// The bit of [`CqResp::comp_mask`] that says that the queue has a toggle page.
 pub const CQ_TOGGLE_PAGE_SUPPORT: u64 = 1;
 
+/// The bit of [`SrqResp::comp_mask`] that says that the queue has a toggle page.
+pub const SRQ_TOGGLE_PAGE_SUPPORT: u64 = 1;
+
 layouts! {
     /// Goes with `GET_CONTEXT`.
     struct UctxReq = "bnxt_re_uctx_req", 8 {
@@ -84,6 +87,19 @@ layouts! {
     struct QpResp = "bnxt_re_qp_resp", 8 {
         qpid: u32,
         rsvd: u32,
+    }
+
+    /// Goes with `CREATE_SRQ`.
+    struct SrqReq = "bnxt_re_srq_req", 16 {
+        srqva: u64,
+        srq_handle: u64,
+    }
+
+    /// Comes back from `CREATE_SRQ`.
+    struct SrqResp = "bnxt_re_srq_resp", 16 {
+        srqid: u32,
+        rsvd: u32,
+        comp_mask: u64 = 8,
     }
 }
 

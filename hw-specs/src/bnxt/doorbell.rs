@@ -33,6 +33,9 @@ constants! {
     mod db_type: u8 = "BNXT_RE_QUE_TYPE_" {
         SQ = 0x0,
         RQ = 0x1,
+        SRQ = 0x2,
+        /// Arms a shared receive queue. The index is its limit.
+        SRQ_ARM = 0x3,
         CQ = 0x4,
         /// Arms for a solicited or failed completion.
         CQ_ARMSE = 0x5,

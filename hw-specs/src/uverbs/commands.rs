@@ -345,6 +345,24 @@ layouts! {
         ah_handle: u32,
     }
 
+    /// The request of `CREATE_SRQ`.
+    struct CreateSrq = "ib_uverbs_create_srq", 32 {
+        response: u64,
+        user_handle: u64,
+        pd_handle: u32 = 16,
+        max_wr: u32,
+        max_sge: u32,
+        srq_limit: u32,
+    }
+
+    /// The response to `CREATE_SRQ`.
+    struct CreateSrqResp = "ib_uverbs_create_srq_resp", 16 {
+        srq_handle: u32,
+        max_wr: u32,
+        max_sge: u32,
+        srqn: u32,
+    }
+
     /// The request of `MODIFY_SRQ`.
     struct ModifySrq = "ib_uverbs_modify_srq", 16 {
         srq_handle: u32,
@@ -365,6 +383,13 @@ layouts! {
         max_wr: u32,
         max_sge: u32,
         srq_limit: u32,
+        reserved: u32,
+    }
+
+    /// The request of `DESTROY_SRQ`.
+    struct DestroySrq = "ib_uverbs_destroy_srq", 16 {
+        response: u64,
+        srq_handle: u32,
         reserved: u32,
     }
 

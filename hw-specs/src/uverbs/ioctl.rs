@@ -187,7 +187,9 @@ constants! {
         POST_SEND = 28,
         COMMAND_MASK = 0xff,
         FLAG_EXTENDED = 1 << 31,
+        CREATE_SRQ = 32,
         MODIFY_SRQ = 33,
         QUERY_SRQ = 34,
+        DESTROY_SRQ = 35,
     }
 }

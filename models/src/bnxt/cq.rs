@@ -27,6 +27,8 @@ pub(super) enum Completion {
     },
     Receive {
         id: u32,
+        /// Whether it came from a shared queue.
+        shared: bool,
         outcome: Result<Received, Status>,
     },
     Terminal {
@@ -59,12 +61,13 @@ impl Completion {
                 cqe.reserved16_1.set(0);
                 (transmute!(cqe), cqe_type::REQ, requester_status(status))
             }
-            Self::Receive { id, outcome } => {
+            Self::Receive { id, shared, outcome } => {
                 let mut cqe: CqResRc = transmute!(junk);
                 cqe.qp_handle.set(handle);
                 cqe.srq_or_rq_wr_id.set(cqe.srq_or_rq_wr_id.get() & !WR_ID_MASK | id);
                 cqe.flags.set(0);
                 let status = outcome.map_or_else(responder_status, |it| describe(&mut cqe, it));
+                cqe.flags.set(cqe.flags.get() | if shared { res_flag::SRQ } else { 0 });
                 (transmute!(cqe), cqe_type::RES_RC, status)
             }
             Self::Terminal { send_index, receive_index } => {
@@ -115,6 +118,7 @@ fn responder_status(failure: Status) -> u8 {
         Status::LocalProtection => res_status::LOCAL_PROTECTION_ERR,
         Status::RemoteAccess => res_status::LOCAL_ACCESS_ERROR,
         Status::RemoteInvalidRequest => res_status::REMOTE_INVALID_REQUEST_ERR,
+        Status::Flushed => res_status::WORK_REQUEST_FLUSHED_ERR,
         _ => res_status::LOCAL_QP_OPERATION_ERR,
     }
 }

@@ -7,6 +7,7 @@ use bellpull_hw_specs::bnxt::{
 
 use super::Refusal;
 use super::qp::Qp;
+use super::srq::Srqs;
 use crate::nic::{Armed, Nic};
 
 /// A store to the register.
@@ -23,7 +24,7 @@ impl Doorbell {
     }
 
     /// Passes it to the queue that it names.
-    pub(super) fn deliver(self, nic: &Nic<Qp>, needs_valid_bit: bool) {
+    pub(super) fn deliver(self, nic: &Nic<Qp>, srqs: &Srqs, needs_valid_bit: bool) {
         let xid = (self.word >> DB_XID_SHIFT) as u32 & DB_XID_MASK;
         let to_cq = |armed| nic.ring_cq(xid, |cq| cq.ring(self, armed));
         match (self.word >> DB_TYPE_SHIFT) as u8 {
@@ -32,6 +33,8 @@ impl Doorbell {
             }
             db_type::SQ => nic.ring_sq(xid, |qp| qp.ring_send(self)),
             db_type::RQ => nic.ring_rq(xid, |qp| qp.ring_receive(self)),
+            db_type::SRQ => srqs.ring(xid, |srq| srq.ring(self)),
+            db_type::SRQ_ARM => srqs.ring(xid, |srq| srq.ring_to_arm(self)),
             db_type::CQ => to_cq(Armed::No),
             db_type::CQ_ARMSE => to_cq(Armed::ForSolicited),
             db_type::CQ_ARMALL => to_cq(Armed::ForAny),

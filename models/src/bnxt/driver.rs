@@ -5,8 +5,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 use bellpull_hw_specs::bnxt::{
-    CQ_TOGGLE_PAGE_SUPPORT, CqBase, CqReq, CqResp, PdResp, QpReq, QpResp, SLOT, UctxReq, UctxResp,
-    uctx_mask, uctx_support, wqe_mode,
+    CQ_TOGGLE_PAGE_SUPPORT, CqBase, CqReq, CqResp, PdResp, QpReq, QpResp, SLOT,
+    SRQ_TOGGLE_PAGE_SUPPORT, SrqReq, SrqResp, UctxReq, UctxResp, uctx_mask, uctx_support, wqe_mode,
 };
 use bellpull_hw_specs::uverbs::{
     QpCap, QueryDeviceResp, QueryQpResp, access, atomic_cap, driver_id, mtu, qp_mask,
@@ -22,12 +22,13 @@ use super::qp::{self, Qp};
 use super::receive_queue::ReceiveQueue;
 use super::send_queue::SendQueue;
 use super::sizes::Terms;
+use super::srq::{self, MAX_SRQS, Srq, Srqs};
 use super::{Generation, MAX_QPS, STATIC_SGES};
 use crate::ModelOptions;
-use crate::nic::{Alarm, Nic};
+use crate::nic::{Alarm, Nic, SharedQueue};
 use crate::quota::{Allocation, Counted, ObjectQuotas, Quota};
 use crate::user::{Result, Span, ensure, page_size};
-use crate::uverbs::{Bundle, CqInit, Driver, Method, Port, Spec, Store, Udata};
+use crate::uverbs::{Bundle, CqInit, Driver, Method, Port, Spec, SrqInit, Store, Udata};
 
 const VENDOR: u32 = 0x14e4;
 const MAX_READS: u8 = 126;
@@ -57,6 +58,7 @@ pub(crate) struct Context {
     doorbell_page: Option<Allocation>,
     pub(super) grants: Grants,
     pub(super) fifo: Option<Fifo>,
+    pub(super) srqs: Srqs,
 }
 
 impl Bnxt {
@@ -124,6 +126,9 @@ impl Driver for Bnxt {
             max_pd: 1 << 16,
             max_qp_rd_atom: MAX_READS.into(),
             max_qp_init_rd_atom: MAX_READS.into(),
+            max_srq: MAX_SRQS,
+            max_srq_wr: max_wqes,
+            max_srq_sge: STATIC_SGES,
             atomic_cap: atomic_cap::GLOB,
             local_ca_ack_delay: 16,
             ..QueryDeviceResp::default()
@@ -177,7 +182,15 @@ impl Driver for Bnxt {
         });
         let dpi = self.contexts.fetch_add(1, Relaxed);
         let grants = Grants::default();
-        Ok(Context { node: node.clone(), terms, dpi, doorbell_page: None, grants, fifo })
+        Ok(Context {
+            node: node.clone(),
+            terms,
+            dpi,
+            doorbell_page: None,
+            grants,
+            fifo,
+            srqs: Srqs::default(),
+        })
     }
 
     /// `__bnxt_qplib_rcfw_send_message` makes EIO of every refusal by the firmware.
@@ -221,11 +234,43 @@ impl Driver for Bnxt {
         Ok((Cq::new(cq, Alarm::new(channel), self.seed), entries))
     }
 
-    fn create_qp(&self, context: &mut Context, cap: &mut QpCap, udata: Udata<'_>) -> Result<Qp> {
+    fn create_srq(
+        &self,
+        context: &mut Context,
+        init: SrqInit,
+        udata: Udata<'_>,
+    ) -> Result<Arc<dyn SharedQueue>> {
+        let SrqInit { pdn, max_wr, max_sge, events } = init;
+        let size = context.terms.shared_ring(max_wr, max_sge)?;
+        ensure(udata.input.len() >= size_of::<SrqReq>(), EFAULT)?;
+        let ring = pin_ring(udata, udata.request::<SrqReq>().srqva, size.pinned)?;
+        let srqid = context.srqs.free_id().ok_or(EIO)?;
+
+        let page = || Page { node: context.node.clone(), number: pages::SRQ_TOGGLES + srqid };
+        let toggle = self.generation.is_p7.then(page);
+        let comp_mask = flag(SRQ_TOGGLE_PAGE_SUPPORT, toggle.is_some());
+        udata.output.write(0, &SrqResp { srqid, rsvd: 0, comp_mask });
+        let srq = srq::Context { srqid, pdn, max_wr, max_sge, toggle, events };
+        Ok(context.srqs.add(Srq::new(srq, ReceiveQueue::new(size, ring))))
+    }
+
+    fn create_qp(
+        &self,
+        context: &mut Context,
+        cap: &mut QpCap,
+        has_srq: bool,
+        udata: Udata<'_>,
+    ) -> Result<Qp> {
         let (request, terms): (QpReq, _) = (udata.request(), context.terms);
         let [send, receive] = terms.rings(cap, request.sq_slots)?;
-        let sends = SendQueue::new(terms, send, pin_ring(udata, request.qpsva, send.pinned)?);
-        let receives = ReceiveQueue::new(receive, pin_ring(udata, request.qprva, receive.pinned)?);
+        let send_ring = pin_ring(udata, request.qpsva, send.pinned)?;
+        // With a shared queue, the kernel does not look at the receive ring's address.
+        let receive_ring = match has_srq {
+            true => send_ring.part(0, 0),
+            false => pin_ring(udata, request.qprva, receive.pinned)?,
+        };
+        let (sends, receives) =
+            (SendQueue::new(terms, send, send_ring), ReceiveQueue::new(receive, receive_ring));
         ensure(udata.output.len() >= size_of::<QpResp>(), EFAULT)?;
 
         if !terms.variable && cap.max_inline_data > 0 {
@@ -234,7 +279,7 @@ impl Driver for Bnxt {
         let cap = QpCap {
             max_send_wr: if terms.variable { request.sq_slots } else { send.depth },
             max_send_sge: if terms.variable { cap.max_send_sge } else { STATIC_SGES },
-            max_recv_wr: receive.depth,
+            max_recv_wr: if has_srq { 0 } else { receive.depth },
             ..*cap
         };
         let qp = qp::Context { handle: request.qp_handle, dpi: context.dpi, cap };
@@ -300,6 +345,10 @@ impl Driver for Bnxt {
                 "doorbell {word:#x} is lost: the FIFO is full, and it was not paced"
             );
         }
-        Doorbell { word, dpi: context.dpi }.deliver(nic, context.terms.generation.is_p7);
+        Doorbell { word, dpi: context.dpi }.deliver(
+            nic,
+            &context.srqs,
+            context.terms.generation.is_p7,
+        );
     }
 }

@@ -12,6 +12,7 @@ mod qp;
 mod receive_queue;
 mod send_queue;
 mod sizes;
+mod srq;
 mod table;
 mod wqe;
 

@@ -11,6 +11,8 @@ use nix::fcntl::{FallocateFlags, fallocate};
 use zerocopy::{Immutable, IntoBytes};
 
 use super::Bnxt;
+use super::qp::Qp;
+use crate::nic::Rings;
 use crate::user::{Result, ensure, page_size};
 use crate::uverbs::{Bundle, File, Method, Spec};
 
@@ -21,6 +23,8 @@ pub(super) const FIFO_REGISTERS: u32 = 4;
 pub(super) const PACING_DATA: u32 = 5;
 /// Completion queue `n` has its toggle `n` pages after this one.
 pub(super) const TOGGLES: u32 = 6;
+/// The same for shared receive queues, after those of all the completion queues.
+pub(super) const SRQ_TOGGLES: u32 = TOGGLES + (1 << Qp::CQN_BITS);
 
 pub(super) fn offset_of(page: u32) -> u64 {
     u64::from(page) * page_size()
@@ -151,15 +155,15 @@ fn alert(file: &mut File<Bnxt>, _: &mut Bundle<'_>) -> Result<()> {
 
 fn get_toggle(file: &mut File<Bnxt>, call: &mut Bundle<'_>) -> Result<()> {
     let dpi = file.driver()?.1.dpi;
-    let cqn = match call.constant::<u32>(attr::TOGGLE_MEM_TYPE)?.into() {
-        toggle_mem::CQ_TOGGLE_MEM => call.get(attr::TOGGLE_MEM_RES_ID)?,
-        // There is no shared receive queue to find.
-        toggle_mem::SRQ_TOGGLE_MEM => return Err(EINVAL),
+    let (kind, id) =
+        (call.constant::<u32>(attr::TOGGLE_MEM_TYPE)?, call.get(attr::TOGGLE_MEM_RES_ID)?);
+    let page = match kind.into() {
+        toggle_mem::CQ_TOGGLE_MEM => file.card.nic.query_cq(id, |cq| {
+            cq.context.toggle.as_ref().filter(|_| cq.context.dpi == dpi).map(|page| page.number)
+        }),
+        toggle_mem::SRQ_TOGGLE_MEM => file.driver()?.1.srqs.get(id).map(|srq| srq.toggle_page()),
         _ => return Err(EOPNOTSUPP),
     };
-    let page = file.card.nic.query_cq(cqn, |cq| {
-        cq.context.toggle.as_ref().filter(|_| cq.context.dpi == dpi).map(|page| page.number)
-    });
     let page = page.flatten().ok_or(EINVAL)?;
     call.created(attr::TOGGLE_MEM_HANDLE, grant(file, page, object::GET_TOGGLE_MEM)?);
     call.put(attr::TOGGLE_MEM_MMAP_PAGE, &offset_of(page));

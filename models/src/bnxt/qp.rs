@@ -38,6 +38,8 @@ pub(crate) struct Qp {
     qpn: u32,
     send: SendQueue,
     receive: ReceiveQueue,
+    /// Whether its receives come from a shared queue, so that `receive` stays empty.
+    shared: bool,
     unreported: Unreported,
     /// Whether it has failed. From then on the NIC looks at neither rings nor doorbells.
     stopped: bool,
@@ -45,7 +47,15 @@ pub(crate) struct Qp {
 
 impl Qp {
     pub(super) fn new(context: Context, send: SendQueue, receive: ReceiveQueue) -> Self {
-        Self { context, qpn: 0, send, receive, unreported: Unreported::default(), stopped: false }
+        Self {
+            context,
+            qpn: 0,
+            send,
+            receive,
+            shared: false,
+            unreported: Unreported::default(),
+            stopped: false,
+        }
     }
 
     pub(super) fn ring_send(&mut self, doorbell: Doorbell) -> Result<(), Refusal> {
@@ -75,6 +85,8 @@ impl Rings for Qp {
     const CQN_BITS: u32 = 20;
     const COHERENT_ATOMICS: bool = true;
     const REPORTS_FIRST_PACKET: bool = false;
+    /// `bnxt_re_handle_qp_async_event` raises it only where the firmware gives no reason.
+    const REPORTS_LAST_WQE_AFTER_FAULT: bool = false;
 
     type Cq = Cq;
 
@@ -84,6 +96,10 @@ impl Rings for Qp {
 
     fn assign(&mut self, qpn: u32) {
         self.qpn = qpn;
+    }
+
+    fn share(&mut self, _srqn: u32) {
+        self.shared = true;
     }
 
     fn fetch_send(&mut self, Start { position, .. }: Start, wqe: &mut SendWqe) -> bool {
@@ -153,10 +169,14 @@ impl Rings for Qp {
 
     fn complete_recv(&mut self, cq: &mut Cq, completion: RecvCompletion) -> Result<(), Overrun> {
         let RecvCompletion { tag, outcome } = completion;
-        if !self.reports(outcome.err().unwrap_or(Status::Success)) {
+        // No driver can flush the shared receive that was in hand, so the NIC is taken to.
+        if !self.reports(outcome.err().unwrap_or(Status::Success)) && !self.shared {
             return Ok(());
         }
-        cq.push(self.context.handle, Completion::Receive { id: tag as u32, outcome })
+        cq.push(
+            self.context.handle,
+            Completion::Receive { id: tag as u32, shared: self.shared, outcome },
+        )
     }
 
     fn is_busy(&self) -> bool {

@@ -36,13 +36,18 @@ impl ReceiveQueue {
         self.untaken != self.announced
     }
 
+    /// How many entries have been announced and not taken.
+    pub(super) fn waiting(&self) -> u32 {
+        self.laps.distance(self.untaken, self.announced)
+    }
+
     /// The index of the next entry to be taken.
     pub(super) fn consumer_index(&self) -> u16 {
         self.laps.index(self.untaken) as u16
     }
 
     pub(super) fn ring(&mut self, doorbell: Doorbell) -> Result<(), Refusal> {
-        let room = self.depth() - 1 - self.laps.distance(self.untaken, self.announced);
+        let room = self.depth() - 1 - self.waiting();
         self.announced = self.laps.accept(doorbell, self.announced, room)?;
         Ok(())
     }

@@ -63,6 +63,14 @@ impl Terms {
         Ok([self.send_ring(cap.max_send_wr, sq_slots), self.receive_ring(cap)])
     }
 
+    /// As `bnxt_re_create_srq`, whose entries are static whatever the mode.
+    pub(super) fn shared_ring(self, max_wr: u32, max_sge: u32) -> Result<Ring> {
+        let most = self.generation.max_wqes;
+        ensure(max_wr < most && max_sge <= STATIC_SGES, EINVAL)?;
+        let (depth, stride) = (self.depth(max_wr, 1, most), entry_size(STATIC_SGES));
+        Ok(Ring { depth, stride, pinned: depth as usize * stride })
+    }
+
     fn send_ring(self, max_send_wr: u32, sq_slots: u32) -> Ring {
         // The NIC is told a rounded count of slots, while the kernel pins by the one that it got.
         let (count, depth, stride) = if self.variable {

@@ -249,7 +249,12 @@ impl Driver for Mlx5 {
         Ok((Cq::new(cq, Alarm::new(channel), self.seed), entries - 1))
     }
 
-    fn create_srq(&self, init: SrqInit, udata: Udata<'_>) -> Result<Arc<dyn SharedQueue>> {
+    fn create_srq(
+        &self,
+        _: &mut Context,
+        init: SrqInit,
+        udata: Udata<'_>,
+    ) -> Result<Arc<dyn SharedQueue>> {
         let SrqInit { pdn, max_wr, max_sge, events } = init;
         ensure(max_wr < MAX_QP_SIZE && max_sge as usize <= MAX_RECV_WQE_SIZE / SEGMENT, EINVAL)?;
         let request: CreateSrq = udata.request();
@@ -267,7 +272,13 @@ impl Driver for Mlx5 {
         Ok(Arc::new(Srq::new(srq::Context { srqn, pdn, list, stride, max_sge, record, events })))
     }
 
-    fn create_qp(&self, context: &mut Context, cap: &mut QpCap, udata: Udata<'_>) -> Result<Qp> {
+    fn create_qp(
+        &self,
+        context: &mut Context,
+        cap: &mut QpCap,
+        _has_srq: bool,
+        udata: Udata<'_>,
+    ) -> Result<Qp> {
         ensure(udata.input.len() >= offset_of!(CreateQp, ece_options), EINVAL)?;
         ensure(cleared(udata.input, offset_of!(CreateQp, reserved)), EINVAL)?;
         let request: CreateQp = udata.request();

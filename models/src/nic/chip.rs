@@ -33,11 +33,21 @@ pub(super) struct Pair<R> {
     ordered: bool,
     overran: bool,
     halted: bool,
+    /// It has failed for a cause of its own, and not by a command.
+    faulted: bool,
 }
 
 impl<R> Pair<R> {
     pub(super) fn new(qpn: u32, parts: Parts<R>) -> Self {
-        Self { qpn, parts, unplaced: Vec::new(), ordered: false, overran: false, halted: false }
+        Self {
+            qpn,
+            parts,
+            unplaced: Vec::new(),
+            ordered: false,
+            overran: false,
+            halted: false,
+            faulted: false,
+        }
     }
 }
 
@@ -119,6 +129,7 @@ impl<R: Rings> Chip<R> {
         self.progressed.remove(&slot);
         self.notices.retain(|&notice| notice != Notice::Fail(qpn));
         (self.pairs[slot].overran, self.pairs[slot].halted) = (false, false);
+        self.pairs[slot].faulted = false;
         self.pairs[slot].parts.rings.reset();
     }
 
@@ -210,6 +221,7 @@ impl<R: Rings> Host for Chip<R> {
             (self.pairs[slot].parts.send_cqn, completion.status == Status::Success);
         self.complete(slot, cqn, succeeded, |rings, cq| rings.complete_send(cq, completion));
         self.progressed.insert(slot);
+        self.pairs[slot].faulted |= !succeeded && completion.status != Status::Flushed;
         if let Some(event) = R::event_for(completion.status) {
             self.pairs[slot].parts.events.raise(event);
         }
@@ -226,6 +238,7 @@ impl<R: Rings> Host for Chip<R> {
         self.place(slot);
         let (cqn, succeeded) = (self.pairs[slot].parts.recv_cqn, completion.outcome.is_ok());
         self.complete(slot, cqn, succeeded, |rings, cq| rings.complete_recv(cq, completion));
+        self.pairs[slot].faulted |= completion.outcome.is_err_and(|it| it != Status::Flushed);
     }
 
     fn check(&mut self, slot: usize, target: DmaTarget, len: u32) -> Result<(), Denied> {
@@ -282,7 +295,10 @@ impl<R: Rings> Host for Chip<R> {
         if what != Event::Established {
             self.failed.insert(slot);
         }
-        self.pairs[slot].parts.events.raise(match what {
+        let pair = &mut self.pairs[slot];
+        pair.faulted |= matches!(what, Event::InvalidRequest | Event::AccessViolation);
+        pair.parts.events.raise(match what {
+            Event::LastWqeReached if pair.faulted && !R::REPORTS_LAST_WQE_AFTER_FAULT => return,
             Event::Established if !R::REPORTS_FIRST_PACKET => return,
             Event::Established => event::COMM_EST,
             Event::InvalidRequest => event::QP_REQ_ERR,

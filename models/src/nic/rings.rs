@@ -47,6 +47,10 @@ pub(crate) trait Rings: Debug + Send + 'static {
     /// Whether a packet that arrives before RTS raises `COMM_EST`.
     const REPORTS_FIRST_PACKET: bool = true;
 
+    /// Whether a queue pair that fails for a cause of its own raises `QP_LAST_WQE_REACHED`, as one
+    /// that is moved to the error state does.
+    const REPORTS_LAST_WQE_AFTER_FAULT: bool = true;
+
     /// The vendor's completion queue.
     type Cq: Sabotage + Debug + Send;
 

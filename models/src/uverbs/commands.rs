@@ -6,7 +6,7 @@ use nix::errno::Errno::{EINVAL, ENOSPC, EOPNOTSUPP};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::events::Kind;
-use super::file::{COMP_VECTORS, NewCq, NewQp};
+use super::file::{COMP_VECTORS, NewCq, NewQp, NewSrq};
 use super::memory::Region;
 use super::transition::STANDARD_BITS;
 use super::{Bundle, Driver, File, cleared};
@@ -67,6 +67,16 @@ fn plain<D: Driver>(file: &mut File<D>, call: &mut Bundle<'_>, command: u32) -> 
             file.modify_qp(&it, call.udata())
         }),
         cmd::DESTROY_QP => whole(call, |it: DestroyQp, _| file.destroy_qp(it.qp_handle.into())),
+        cmd::CREATE_SRQ => whole(call, |it: CreateSrq, call| {
+            let CreateSrq { user_handle, max_wr, max_sge, .. } = it;
+            let new =
+                NewSrq { user_handle, pd: it.pd_handle.into(), max_wr, max_sge, event_fd: None };
+            let (srq_handle, QuerySrqResp { max_wr, max_sge, .. }) =
+                file.create_srq(new, call.udata())?;
+            // Only an XRC queue's number is reported here.
+            Ok(CreateSrqResp { srq_handle, max_wr, max_sge, srqn: 0 })
+        }),
+        cmd::DESTROY_SRQ => whole(call, |it: DestroySrq, _| file.destroy_srq(it.srq_handle.into())),
         cmd::MODIFY_SRQ => whole(call, |it: ModifySrq, _| file.modify_srq(it)),
         cmd::QUERY_SRQ => whole(call, |it: QuerySrq, _| file.query_srq(it.srq_handle.into())),
         _ => Err(unmodelled(command)),

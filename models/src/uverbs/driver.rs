@@ -5,7 +5,6 @@ use std::sync::Arc;
 
 use bellpull_hw_specs::uverbs::{QpCap, QueryDeviceResp, QueryQpResp};
 use bellpull_providers::seam::Protection;
-use nix::errno::Errno::EOPNOTSUPP;
 
 use super::{Bundle, File, Port, Spec, Udata};
 use crate::nic::{EventSink, Nic, Rings, SharedQueue};
@@ -56,16 +55,20 @@ pub(crate) trait Driver: Debug + Send + Sync + Sized + 'static {
         call: &Bundle<'_>,
     ) -> Result<(<Self::Rings as Rings>::Cq, u32)>;
 
-    fn create_srq(&self, _: SrqInit, _: Udata<'_>) -> Result<Arc<dyn SharedQueue>> {
-        crate::log!(WARN, "this model has no shared receive queues");
-        Err(EOPNOTSUPP)
-    }
+    fn create_srq(
+        &self,
+        context: &mut Self::Context,
+        init: SrqInit,
+        udata: Udata<'_>,
+    ) -> Result<Arc<dyn SharedQueue>>;
 
-    /// Returns the rings, and changes `cap` to what the caller is told.
+    /// Returns the rings, and changes `cap` to what the caller is told. `has_srq` is whether the
+    /// receives come from a shared queue.
     fn create_qp(
         &self,
         context: &mut Self::Context,
         cap: &mut QpCap,
+        has_srq: bool,
         udata: Udata<'_>,
     ) -> Result<Self::Rings>;
 

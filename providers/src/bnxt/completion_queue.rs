@@ -23,7 +23,6 @@ use bellpull_hw_specs::bnxt::{
 };
 use zerocopy::IntoBytes;
 
-use super::Queues;
 use super::context::Context;
 use super::cursor::Cursor;
 use super::doorbell::Doorbell;
@@ -32,15 +31,16 @@ use super::send_errors::SendErrors;
 use super::shape::doorbell_interval;
 use super::toggle::Toggle;
 use super::tracker::Tracker;
+use super::{Queues, Srq};
 use crate::Result;
 use crate::dump::Dump;
 use crate::mmio::barrier;
 use crate::pages::Pages;
 use crate::provider::{
-    CompletionRing, Control, Cqe, CqeKind, FastPoll, Handle, NewQp, Queue, RingCursor,
+    CompletionRing, Control, Cqe, CqeKind, FastPoll, Handle, NewQp, NewSrq, Queue, RingCursor,
 };
 use crate::uverbs::{Channel, Inbox};
-use crate::verbs::{CqId, QpId, QueueLimits, Status};
+use crate::verbs::{CqId, QpId, QueueLimits, SrqId, Status};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Overrun {
@@ -56,6 +56,8 @@ pub(crate) struct Cq {
     trackers: Vec<Option<Tracker>>,
     /// How many sends and receives each queue pair can have outstanding.
     capacities: HashMap<QpId, u32>,
+    /// The same for each shared receive queue.
+    shared_capacities: HashMap<SrqId, u32>,
     failed: Arc<Inbox>,
     doorbell: Doorbell,
     /// How many entries may be read before the NIC hears of it.
@@ -105,6 +107,7 @@ impl Cq {
             cursor: Cursor::new(memory.as_ptr().cast(), entries, response.phase),
             trackers: Vec::new(),
             capacities: HashMap::new(),
+            shared_capacities: HashMap::new(),
             failed: Arc::default(),
             doorbell: doorbell.named(response.cqid),
             interval: 1,
@@ -124,7 +127,8 @@ impl Cq {
 
     fn choose_interval(&mut self) {
         let (entries, qps) = (self.cursor.entries(), self.capacities.len() as u32);
-        let requests = || self.capacities.values().copied().map(u64::from).sum::<u64>();
+        let capacities = self.capacities.values().chain(self.shared_capacities.values());
+        let requests = || capacities.copied().map(u64::from).sum::<u64>();
         self.interval = doorbell_interval(entries, self.depth, qps);
         self.fits_exactly = self.depth + qps + 1 == entries && requests() <= self.depth.into();
         self.settle();
@@ -204,10 +208,12 @@ impl Cq {
 
     fn receive_entry(&mut self, entry: Entry) -> Option<Cqe> {
         let id = entry.qp(offset_of!(CqResRc, qp_handle));
-        self.tracker(id).filter(|tracker| !tracker.is_abandoned())?;
+        let flags = u16::from_le(entry.field(offset_of!(CqResRc, flags)));
+        // Software cannot flush a shared receive, as only this entry tells which the NIC had taken.
+        let is_shared = flags & res_flag::SRQ != 0;
+        self.tracker(id).filter(|tracker| is_shared || !tracker.is_abandoned())?;
         let position = entry.le32(offset_of!(CqResRc, srq_or_rq_wr_id)) & WR_ID_MASK;
         let kind = if entry.status() == res_status::OK {
-            let flags = u16::from_le(entry.field(offset_of!(CqResRc, flags)));
             let immediate = entry.le32(offset_of!(CqResRc, imm_data_or_inv_r_key));
             CqeKind::Received {
                 len: entry.le32(offset_of!(CqResRc, length)),
@@ -216,7 +222,11 @@ impl Cq {
             }
         } else {
             self.failed.put(id);
-            let (status, vendor_error) = (receive_status(entry.status())?, entry.status().into());
+            let (status, vendor_error) = match receive_status(entry.status()) {
+                Some(status) => (status, entry.status().into()),
+                None if is_shared => (Status::Flushed, 0),
+                None => return None,
+            };
             CqeKind::Failed { queue: Queue::Receive, status, vendor_error }
         };
         Some(Cqe { qp: id.tag(), position, kind })
@@ -234,11 +244,29 @@ impl Cq {
 }
 
 impl CompletionRing for Cq {
-    fn create_qp(&mut self, pd: Handle, id: QpId, limits: &QueueLimits) -> Result<NewQp> {
+    fn create_srq(&mut self, pd: Handle, id: SrqId, depth: u32) -> Result<NewSrq> {
+        let srq = Srq::create(&self.context, (pd, id), depth)?;
+        self.shared_capacities.insert(id, depth);
+        self.choose_interval();
+        Ok(srq)
+    }
+
+    fn forget_srq(&mut self, id: SrqId) {
+        self.shared_capacities.remove(&id);
+        self.choose_interval();
+    }
+
+    fn create_qp(
+        &mut self,
+        pd: Handle,
+        id: QpId,
+        limits: &QueueLimits,
+        srq: Option<Handle>,
+    ) -> Result<NewQp> {
         if self.overrun != Overrun::No {
             return Err(error!(DeviceFailed, "the completion queue has overrun; create another"));
         }
-        let (qp, tracker) = Queues::create(&self.context, (pd, self.handle, id), limits)?;
+        let (qp, tracker) = Queues::create(&self.context, (pd, self.handle, id), limits, srq)?;
         self.context.uverbs.watch(qp.handle, id, self.failed.clone(), self.send_errors.clone());
         let index = id.index();
         self.trackers.resize_with(self.trackers.len().max(index + 1), || None);

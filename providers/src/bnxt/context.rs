@@ -29,6 +29,10 @@ pub(crate) const VENDOR: Vendor = Vendor {
     max_retries: 7,
     is_full_with_eio: true,
     doorbell_page_comes_with_pd: true,
+    modify_srq_len: 0,
+    // The event is not sure to come. Like its send queue, a queue pair is taken to have stopped
+    // when the firmware has answered.
+    flushes_until_last_wqe: false,
 };
 
 /// The NIC reports a send queue's progress in 16 bits.
@@ -38,6 +42,8 @@ const MAX_QUEUE_DEPTH: u32 = 1 << 15;
 pub(super) struct Context {
     pub uverbs: Arc<uverbs::Context>,
     pub rules: Rules,
+    /// As the kernel advertises it.
+    pub max_srq_wr: u32,
     paced: bool,
     doorbell_page: Mutex<Option<Arc<DoorbellPage>>>,
 }
@@ -61,16 +67,25 @@ pub(crate) fn open(kernel: Arc<dyn Kernel>, options: &DeviceOptions) -> Result<O
     };
     log!(DEBUG, chip = format_args!("{:#x}", granted.chip_id0), ?rules, "opened bnxt_re");
 
+    let max_srq_wr = capabilities.max_srq_depth;
     let data_slots = (rules.longest_wqe() - HEADER_SLOTS) as u32;
     capabilities.max_segments = capabilities.max_segments.min(data_slots);
     capabilities.max_inline = capabilities.max_segments * SLOT as u32;
     capabilities.max_queue_depth = capabilities.max_queue_depth.min(MAX_QUEUE_DEPTH);
+    // `bnxt_re_create_srq` refuses the depth that it advertises.
+    capabilities.max_srq_depth = capabilities.max_srq_depth.saturating_sub(1).min(MAX_QUEUE_DEPTH);
     capabilities.max_cq_depth = rules.deepest_cq();
     // The kernel's command to the firmware has no field for it.
     capabilities.udp_source_port = false;
 
     let paced = has(uctx_mask::DBR_PACING_ENABLED);
-    let context = Context { uverbs: uverbs.clone(), rules, paced, doorbell_page: Mutex::new(None) };
+    let context = Context {
+        uverbs: uverbs.clone(),
+        rules,
+        max_srq_wr,
+        paced,
+        doorbell_page: Mutex::new(None),
+    };
     Ok(Opened { provider: Box::new(Arc::new(context)), control: uverbs, capabilities })
 }
 

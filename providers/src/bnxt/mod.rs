@@ -15,6 +15,7 @@ mod receive_queue;
 mod send_errors;
 mod send_queue;
 mod shape;
+mod srq;
 mod table;
 #[cfg(test)]
 mod tests;
@@ -24,3 +25,4 @@ mod tracker;
 pub(crate) use completion_queue::{Cq, receive_status, send_status};
 pub(crate) use context::{VENDOR, open};
 pub(crate) use queues::Queues;
+pub(crate) use srq::Srq;

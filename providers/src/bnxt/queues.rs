@@ -35,6 +35,7 @@ impl Queues {
         context: &Context,
         owners @ (_, _, id): (Handle, Handle, QpId),
         limits: &QueueLimits,
+        srq: Option<Handle>,
     ) -> Result<(NewQp, Tracker)> {
         let (send, receive) = (context.rules.send(limits)?, context.rules.receive(limits));
         let page = context.doorbell_page()?;
@@ -47,7 +48,7 @@ impl Queues {
 
         let request = abi::QpReq {
             qpsva: start.expose_provenance() as u64,
-            qprva: (start.addr() + receive_at) as u64,
+            qprva: if srq.is_some() { 0 } else { (start.addr() + receive_at) as u64 },
             qp_handle: id.to_bits(),
             sq_slots: if send.variable { send.size } else { 0 },
             ..Default::default()
@@ -58,7 +59,7 @@ impl Queues {
         unsafe {
             let (request, reply) = (request.as_bytes(), response.as_mut_bytes());
             let (handle, number) =
-                context.uverbs.create_qp(owners, limits, memory.len(), request, reply)?;
+                context.uverbs.create_qp(owners, limits, srq, memory.len(), request, reply)?;
             let tracker = Tracker::new(id, memory.clone(), send, limits.send_depth);
             let queues = Self {
                 send: SendQueue::new(start, start.add(stage_at), send),

@@ -47,7 +47,19 @@ impl ReceiveQueue {
     #[inline(always)]
     pub unsafe fn write(&mut self, data: Data<'_>) -> u32 {
         let place = self.next;
-        let entry = self.ring.wrapping_add(place as usize * self.shape.stride);
+        // SAFETY: the caller's promise is the same.
+        unsafe { self.write_as(place, data) };
+        place
+    }
+
+    /// Writes a WQE whose completion will repeat `position`.
+    ///
+    /// # Safety
+    ///
+    /// As for [`write`](Self::write).
+    #[inline(always)]
+    pub unsafe fn write_as(&mut self, position: u32, data: Data<'_>) {
+        let entry = self.ring.wrapping_add(self.next as usize * self.shape.stride);
         // SAFETY: the caller's promise, and every entry has room for one segment.
         unsafe {
             let list = entry.add(HEADER_SLOTS * SLOT);
@@ -59,7 +71,7 @@ impl ReceiveQueue {
             entry.cast::<RecvHdr>().write(RecvHdr {
                 wqe_type: wqe_type::RECV,
                 wqe_size: (HEADER_SLOTS + count.max(1)) as u8,
-                wr_id: [place.into(), 0.into()],
+                wr_id: [position.into(), 0.into()],
                 ..Default::default()
             });
         }
@@ -67,7 +79,6 @@ impl ReceiveQueue {
         if self.next == self.shape.entries {
             (self.next, self.epoch) = (0, self.epoch ^ DB_EPOCH as u32);
         }
-        place
     }
 
     pub fn dump(&self, memory: &Pages, to: &mut Dump) {

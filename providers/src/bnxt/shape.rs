@@ -90,6 +90,12 @@ impl Rules {
         ReceiveShape { entries, stride: slots * SLOT }
     }
 
+    /// As `bnxt_re_create_srq`, whose WQEs are static whatever the mode.
+    pub fn shared_receive(&self, depth: u32, max_srq_wr: u32) -> ReceiveShape {
+        let entries = self.round(depth + 1).min(max_srq_wr + 1);
+        ReceiveShape { entries, stride: STATIC_WQE_SLOTS * SLOT }
+    }
+
     /// A completion ring is twice as deep as asked, so that its doorbell can be rare, and that
     /// doorbell's index has 24 bits.
     pub fn deepest_cq(&self) -> u32 {

@@ -170,6 +170,7 @@ pub(crate) fn doorbell(bytes: [u8; 8]) -> String {
     let kind = match (word >> DB_TYPE_SHIFT) as u8 {
         db_type::SQ => "send",
         db_type::RQ => "receive",
+        db_type::SRQ => "shared receive",
         db_type::CQ => "completions read",
         db_type::CQ_ARMSE => "arm for solicited",
         db_type::CQ_ARMALL => "arm for all",

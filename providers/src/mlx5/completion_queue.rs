@@ -16,16 +16,18 @@ use bellpull_hw_specs::mlx5::{
 };
 use zerocopy::IntoBytes;
 
-use super::Queues;
 use super::context::Context;
 use super::doorbell::{RECORD, Uar, get_record, set_record};
+use super::{Queues, Srq};
 use crate::dump::Dump;
 use crate::format::Format;
 use crate::mmio::barrier;
 use crate::pages::Pages;
-use crate::provider::{CompletionRing, Cqe, CqeKind, FastPoll, Handle, NewQp, Queue, RingCursor};
+use crate::provider::{
+    CompletionRing, Cqe, CqeKind, FastPoll, Handle, NewQp, NewSrq, Queue, RingCursor,
+};
 use crate::uverbs::Channel;
-use crate::verbs::{CqId, QpId, QueueLimits, Status};
+use crate::verbs::{CqId, QpId, QueueLimits, SrqId, Status};
 use crate::{ErrorKind, Result};
 
 const ENTRY: usize = size_of::<Cqe64>();
@@ -147,8 +149,18 @@ impl Cq {
 }
 
 impl CompletionRing for Cq {
-    fn create_qp(&mut self, pd: Handle, id: QpId, limits: &QueueLimits) -> Result<NewQp> {
-        let qp = Queues::create(&self.context, &self.send_uar, (pd, self.handle, id), limits)?;
+    fn create_srq(&mut self, pd: Handle, id: SrqId, depth: u32) -> Result<NewSrq> {
+        Srq::create(&self.context, (pd, id), depth)
+    }
+
+    fn create_qp(
+        &mut self,
+        pd: Handle,
+        id: QpId,
+        limits: &QueueLimits,
+        srq: Option<Handle>,
+    ) -> Result<NewQp> {
+        let qp = Queues::create(&self.context, &self.send_uar, (pd, self.handle, id), limits, srq)?;
         if let Some(indices) = &mut self.indices {
             indices.insert(qp.number, id.tag());
         }

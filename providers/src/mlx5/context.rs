@@ -25,6 +25,8 @@ pub(crate) const VENDOR: Vendor = Vendor {
     max_retries: 7,
     is_full_with_eio: false,
     doorbell_page_comes_with_pd: false,
+    modify_srq_len: 0,
+    flushes_until_last_wqe: true,
 };
 
 /// The whole blocks that a control segment's count of segments can describe.
@@ -61,6 +63,9 @@ pub(crate) fn open(kernel: Arc<dyn Kernel>, options: &DeviceOptions) -> Result<O
     let mut capabilities = uverbs.capabilities();
     capabilities.udp_source_port = true;
     capabilities.strong_order = true;
+    // One WQE of a shared queue stays unused, and they are linked by 16-bit indices.
+    let most_shared = granted.max_srq_recv_wr.min(1 << 16).saturating_sub(1);
+    capabilities.max_srq_depth = capabilities.max_srq_depth.min(most_shared);
     capabilities.max_inline = room.saturating_sub(size_of::<abi::InlDataSeg>() as u32);
     capabilities.max_segments =
         (capabilities.max_segments).min(room.min(granted.max_rq_desc_sz.into()) / SEGMENT as u32);

@@ -8,8 +8,10 @@ mod doorbell;
 mod queues;
 mod receive_queue;
 mod send_queue;
+mod srq;
 mod uar_pool;
 
 pub(crate) use completion_queue::{Cq, status};
 pub(crate) use context::{VENDOR, open};
 pub(crate) use queues::Queues;
+pub(crate) use srq::Srq;

@@ -40,6 +40,7 @@ impl Queues {
         uar: &Arc<Uar>,
         owners @ (_, _, id): (Handle, Handle, QpId),
         limits: &QueueLimits,
+        srq: Option<Handle>,
     ) -> Result<NewQp> {
         // Every request may be the longest, so that a post need count only requests.
         let per_request = blocks_per_request(limits) as u32;
@@ -77,7 +78,7 @@ impl Queues {
         // destroyed. The rings and the record lie within it.
         unsafe {
             let (handle, number) =
-                context.uverbs.create_qp(owners, limits, memory.len(), request, response)?;
+                context.uverbs.create_qp(owners, limits, srq, memory.len(), request, response)?;
             let queues = Self {
                 send: SendQueue::new(start.add(shape.bytes()), blocks, record, number, uar.clone()),
                 receive: ReceiveQueue::new(start, shape, record),

@@ -1,5 +1,6 @@
 //! Reading rxe's completions.
 
+use std::collections::HashMap;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 
@@ -8,17 +9,19 @@ use bellpull_hw_specs::rxe as abi;
 use bellpull_hw_specs::uverbs::{ReqNotifyCq, Wc, cmd, wc_flag, wc_opcode, wc_status};
 use zerocopy::IntoBytes;
 
-use super::Queues;
 use super::queues::Tag;
 use super::ring::Ring;
+use super::{Queues, Srq};
 use crate::dump::Dump;
-use crate::provider::{CompletionRing, Control, Cqe, CqeKind, Handle, NewQp, Queue};
+use crate::provider::{CompletionRing, Control, Cqe, CqeKind, Handle, NewQp, NewSrq, Queue};
 use crate::uverbs::{self, Channel};
-use crate::verbs::{CqId, QpId, QueueLimits, Status};
+use crate::verbs::{CqId, QpId, QueueLimits, SrqId, Status};
 use crate::{Error, Result};
 
 pub(crate) struct Cq {
     ring: Ring,
+    /// From number to index, for the queue pairs that have a shared receive queue.
+    sharing: HashMap<u32, u32>,
     pub(super) handle: Handle,
     channel: Channel,
     uverbs: Arc<uverbs::Context>,
@@ -32,13 +35,29 @@ impl Cq {
             unsafe { uverbs.create_cq(id, depth, 0, None, &[], place.as_mut_bytes()) }?;
         let ring = Ring::map(uverbs, place.mi, depth, size_of::<Wc>())
             .inspect_err(|_| drop(uverbs.destroy_cq(handle)))?;
-        Ok(Self { ring, handle, channel, uverbs: uverbs.clone() })
+        Ok(Self { ring, sharing: HashMap::new(), handle, channel, uverbs: uverbs.clone() })
     }
 }
 
 impl CompletionRing for Cq {
-    fn create_qp(&mut self, pd: Handle, id: QpId, limits: &QueueLimits) -> Result<NewQp> {
-        Queues::create(&self.uverbs, (pd, self.handle, id), limits)
+    fn create_srq(&mut self, pd: Handle, id: SrqId, depth: u32) -> Result<NewSrq> {
+        Srq::create(&self.uverbs, (pd, id), depth)
+    }
+
+    fn create_qp(
+        &mut self,
+        pd: Handle,
+        id: QpId,
+        limits: &QueueLimits,
+        srq: Option<Handle>,
+    ) -> Result<NewQp> {
+        let qp = Queues::create(&self.uverbs, (pd, self.handle, id), limits, srq)?;
+        self.sharing.extend(srq.map(|_| (qp.number, id.tag())));
+        Ok(qp)
+    }
+
+    fn forget_qp(&mut self, id: QpId) {
+        self.sharing.retain(|_, index| *index != id.tag());
     }
 
     #[inline(never)]
@@ -52,6 +71,10 @@ impl CompletionRing for Cq {
         self.ring.recycle();
 
         let Tag { qp, queue, position } = Tag::unpack(wc.wr_id);
+        let qp = match qp {
+            Tag::SHARED => self.sharing.get(&wc.qp_num).copied().unwrap_or(u32::MAX),
+            index => index,
+        };
         let kind = match (wc.status, queue) {
             (wc_status::SUCCESS, Queue::Send) => CqeKind::Sent,
             (wc_status::SUCCESS, Queue::Receive) => CqeKind::Received {

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use bellpull_hw_specs::rxe::Sge;
+use bellpull_hw_specs::rxe::{ModifySrqCmd, Sge};
 use bellpull_hw_specs::uverbs::driver_id;
 
 use super::Cq;
@@ -23,6 +23,9 @@ pub(crate) const VENDOR: Vendor = Vendor {
     max_retries: 6,
     is_full_with_eio: false,
     doorbell_page_comes_with_pd: false,
+    modify_srq_len: size_of::<ModifySrqCmd>(),
+    // It raises the event, but never flushes a shared receive.
+    flushes_until_last_wqe: false,
 };
 
 #[derive(Debug)]

@@ -6,7 +6,9 @@ mod completion_queue;
 mod context;
 mod queues;
 mod ring;
+mod srq;
 
 pub(crate) use completion_queue::Cq;
 pub(crate) use context::{VENDOR, open};
 pub(crate) use queues::Queues;
+pub(crate) use srq::Srq;

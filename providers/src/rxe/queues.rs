@@ -26,6 +26,8 @@ pub(super) struct Tag {
 
 impl Tag {
     const RECEIVE: u64 = 1 << 63;
+    /// In place of the queue pair, which is not known when a shared receive is posted.
+    pub const SHARED: u32 = u32::MAX >> 1;
 
     fn pack(self) -> u64 {
         let queue = if self.queue == Queue::Receive { Self::RECEIVE } else { 0 };
@@ -40,7 +42,8 @@ impl Tag {
 
 pub(crate) struct Queues {
     send: Ring,
-    receive: Ring,
+    /// Absent with a shared receive queue.
+    receive: Option<Ring>,
     index: u32,
     handle: Handle,
     uverbs: Arc<uverbs::Context>,
@@ -51,20 +54,23 @@ impl Queues {
         uverbs: &Arc<uverbs::Context>,
         owners @ (_, _, id): (Handle, Handle, QpId),
         limits: &QueueLimits,
+        srq: Option<Handle>,
     ) -> Result<NewQp> {
         let mut places = abi::CreateQpResp::default();
         // SAFETY: the command gives the device no memory.
         let (handle, number) =
-            unsafe { uverbs.create_qp(owners, limits, 0, &[], places.as_mut_bytes()) }?;
+            unsafe { uverbs.create_qp(owners, limits, srq, 0, &[], places.as_mut_bytes()) }?;
         let list = |segments: u32| segments as usize * size_of::<Sge>();
         let send_len =
             size_of::<SendWqe>() + list(limits.send_segments).max(limits.inline as usize);
         let receive_len = size_of::<RecvWqe>() + list(limits.receive_segments);
         let rings = Ring::map(uverbs, places.sq_mi, limits.send_depth, send_len).and_then(|send| {
-            Ok((send, Ring::map(uverbs, places.rq_mi, limits.receive_depth, receive_len)?))
+            let map = || Ring::map(uverbs, places.rq_mi, limits.receive_depth, receive_len);
+            Ok((send, srq.is_none().then(map).transpose()?))
         });
         let (send, receive) = rings.inspect_err(|_| drop(uverbs.destroy_qp(handle)))?;
-        let (send_positions, receive_positions) = (send.entries(), receive.entries());
+        let (send_positions, receive_positions) =
+            (send.entries(), receive.as_ref().map_or(1, Ring::entries));
         let queues = Self { send, receive, index: id.tag(), handle, uverbs: uverbs.clone() };
         let queues = AnyWorkQueues::Rxe(queues);
         Ok(NewQp { handle, number, queues, send_positions, receive_positions })
@@ -123,14 +129,12 @@ impl WorkQueues for Queues {
 
     #[inline(never)]
     unsafe fn post_receive(&mut self, data: Data<'_>, len: u32) -> u32 {
-        let (position, entry) = self.receive.advance();
-        let wr_id = Tag { qp: self.index, queue: Queue::Receive, position }.pack();
+        // Without a ring the receive depth is 0, so nothing is posted.
+        let Some(ring) = &mut self.receive else { return 0 };
+        let (position, entry) = ring.advance();
         // SAFETY: the entry is free, aligned, and wide enough for the limits.
-        unsafe {
-            let dma = write_data(entry.add(size_of::<RecvWqe>()), data, len);
-            entry.cast::<RecvWqe>().write(RecvWqe { wr_id, dma, ..Default::default() });
-        }
-        self.receive.publish();
+        unsafe { write_receive(entry, self.index, position, data, len) };
+        ring.publish();
         position
     }
 
@@ -152,7 +156,27 @@ impl WorkQueues for Queues {
 
     fn dump(&self, to: &mut Dump) {
         self.send.dump("send", to);
-        self.receive.dump("receive", to);
+        self.receive.iter().for_each(|ring| ring.dump("receive", to));
+    }
+}
+
+/// Writes a receive WQE, whose completion will carry `qp` and `position`.
+///
+/// # Safety
+///
+/// `entry` must be aligned, with room for the header and the data.
+pub(super) unsafe fn write_receive(
+    entry: *mut u8,
+    qp: u32,
+    position: u32,
+    data: Data<'_>,
+    len: u32,
+) {
+    let wr_id = Tag { qp, queue: Queue::Receive, position }.pack();
+    // SAFETY: the caller's promise.
+    unsafe {
+        let dma = write_data(entry.add(size_of::<RecvWqe>()), data, len);
+        entry.cast::<RecvWqe>().write(RecvWqe { wr_id, dma, ..Default::default() });
     }
 }
 

@@ -7,13 +7,13 @@ use std::time::Duration;
 
 use bellpull_base::os::Notifier;
 
-use super::Queues;
 use super::context::Context;
+use super::{Queues, Srq};
 use crate::Result;
 use crate::dump::Dump;
-use crate::provider::{CompletionRing, Cqe, Handle, NewQp};
+use crate::provider::{CompletionRing, Cqe, Handle, NewQp, NewSrq};
 use crate::sync::{ArrayQueue, AtomicBool, AtomicU8, fence};
-use crate::verbs::{CqId, QpId, QueueLimits};
+use crate::verbs::{CqId, QpId, QueueLimits, SrqId};
 
 const UNARMED: u8 = 0;
 const ARMED_FOR_SOLICITED: u8 = 1;
@@ -94,8 +94,18 @@ impl Cq {
 }
 
 impl CompletionRing for Cq {
-    fn create_qp(&mut self, pd: Handle, id: QpId, limits: &QueueLimits) -> Result<NewQp> {
-        Queues::create(&self.context, &self.completions, (pd, id), limits)
+    fn create_srq(&mut self, _pd: Handle, id: SrqId, depth: u32) -> Result<NewSrq> {
+        Srq::create(&self.context, id, depth)
+    }
+
+    fn create_qp(
+        &mut self,
+        pd: Handle,
+        id: QpId,
+        limits: &QueueLimits,
+        srq: Option<Handle>,
+    ) -> Result<NewQp> {
+        Queues::create(&self.context, &self.completions, (pd, id), limits, srq)
     }
 
     #[inline(never)]

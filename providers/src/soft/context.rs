@@ -55,6 +55,7 @@ pub(crate) fn open(options: &DeviceOptions) -> Result<Device> {
         strong_order: false,
         max_queue_pairs: MAX_QUEUE_PAIRS,
         max_queue_depth: 1 << 15,
+        max_srq_depth: 1 << 15,
         max_cq_depth: 1 << 20,
         max_segments: roce::MAX_SGE as u32,
         max_inline: roce::MAX_INLINE as u32,
@@ -213,8 +214,12 @@ impl Control for Context {
     fn destroy_qp(&self, qp: Handle) -> Result<()> {
         self.destroy(|nic| {
             let qp = nic.host_mut().qps.try_remove(qp as usize).ok_or_else(gone)?;
-            self.events
-                .discard(|e| matches!(e, DeviceEvent::QueuePairFailed(id, _) if *id == qp.id));
+            self.events.discard(|event| match *event {
+                DeviceEvent::QueuePairFailed(id, _) | DeviceEvent::LastWqeReached(id) => {
+                    id == qp.id
+                }
+                _ => false,
+            });
             nic.destroy_qp(qp.number).map_err(|_| gone())
         })
     }
@@ -223,6 +228,19 @@ impl Control for Context {
         self.destroy(|nic| {
             let id = nic.host_mut().cqs.try_remove(cq as usize).ok_or_else(gone)?;
             self.events.discard(|event| *event == DeviceEvent::CompletionQueueFailed(id));
+            Ok(())
+        })
+    }
+
+    fn arm_srq(&self, srq: Handle, limit: u32) -> Result<()> {
+        self.lock()?.host_mut().srqs.get_mut(srq as usize).ok_or_else(gone)?.limit = limit;
+        Ok(())
+    }
+
+    fn destroy_srq(&self, srq: Handle) -> Result<()> {
+        self.destroy(|nic| {
+            let id = nic.host_mut().srqs.try_remove(srq as usize).ok_or_else(gone)?.id;
+            self.events.discard(|event| *event == DeviceEvent::SrqLimitReached(id));
             Ok(())
         })
     }

@@ -8,7 +8,7 @@ use bellpull_base::os::{Notifier, lock};
 use crate::Result;
 use crate::verbs::DeviceEvent;
 
-/// The unread events. An object fails only once, and its event is discarded when the object is
+/// The unread events. An object has at most one of each kind, and they are discarded when it is
 /// destroyed, so the queue is bounded even if nobody reads it.
 #[derive(Debug)]
 pub(super) struct Events {

@@ -12,6 +12,7 @@ use super::completion_queue::Completions;
 use super::doorbell::Doorbells;
 use super::events::Events;
 use super::queues::Rings;
+use super::srq::SharedReceives;
 use crate::provider::{Cqe, CqeKind, Handle, Queue};
 use crate::verbs::{CqId, DeviceEvent, QpId, Status};
 
@@ -20,6 +21,7 @@ use crate::verbs::{CqId, DeviceEvent, QpId, Status};
 pub(super) struct Host {
     pub qps: Slab<Qp>,
     pub cqs: Slab<CqId>,
+    pub srqs: Slab<SharedReceives>,
     pub domains: Slab<()>,
     pub mrs: MrTable,
     /// The numbers of the queue pairs whose completion queue has overrun, to be failed.
@@ -38,13 +40,15 @@ pub(super) struct Qp {
     pub rings: Arc<Rings>,
     /// The position of the next receive to take.
     pub receive_tail: u32,
+    /// The shared queue that it takes its receives from instead.
+    pub srq: Option<Handle>,
     pub completions: Arc<Completions>,
 }
 
 impl Host {
     pub fn new(doorbells: Arc<Doorbells>, events: Arc<Events>) -> Self {
-        let (qps, cqs, domains, mrs, doomed) = Default::default();
-        Self { qps, cqs, domains, mrs, doomed, doorbells, events }
+        let (qps, cqs, srqs, domains, mrs, doomed) = Default::default();
+        Self { qps, cqs, srqs, domains, mrs, doomed, doorbells, events }
     }
 
     /// The transport names only queue pairs that exist: both forget one under the same lock.
@@ -93,7 +97,7 @@ impl roce::Host for Host {
         let qp = &mut self.qps[qp as usize];
         let posted = qp.rings.receive.read(qp.receive_tail, wqe);
         qp.receive_tail = qp.receive_tail.wrapping_add(posted.into());
-        posted
+        posted || qp.srq.is_some_and(|srq| self.srqs[srq as usize].take(wqe, &self.events))
     }
 
     #[inline]
@@ -131,7 +135,10 @@ impl roce::Host for Host {
         let status = match event {
             roce::Event::AccessViolation => Status::RemoteAccess,
             roce::Event::InvalidRequest => Status::RemoteInvalidRequest,
-            roce::Event::Established | roce::Event::LastWqeReached => return,
+            roce::Event::Established => return,
+            roce::Event::LastWqeReached => {
+                return self.events.push(DeviceEvent::LastWqeReached(self.qp(qp).id));
+            }
         };
         let qp = self.qp(qp);
         qp.rings.receive.start_flushing();

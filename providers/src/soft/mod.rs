@@ -14,7 +14,9 @@ mod queues;
 mod receive_queue;
 mod ring;
 mod send_queue;
+mod srq;
 
 pub(crate) use completion_queue::Cq;
 pub(crate) use context::{NAME, open};
 pub(crate) use queues::Queues;
+pub(crate) use srq::Srq;

@@ -42,6 +42,7 @@ impl Queues {
         completions: &Arc<Completions>,
         (domain, id): (Handle, QpId),
         limits: &QueueLimits,
+        srq: Option<Handle>,
     ) -> Result<NewQp> {
         let (send, receive) = (SendQueue::new(limits)?, ReceiveQueue::new(limits)?);
         let (send_positions, receive_positions) = (send.0.entries(), receive.ring.entries());
@@ -53,8 +54,8 @@ impl Queues {
             return Err(error!(Exhausted, "all of its {MAX_QUEUE_PAIRS} queue pairs are in use")
                 .remedy("destroy some, or open the device again"));
         }
-        let config =
-            QpConfig { send_depth: limits.send_depth, recv_depth: Some(limits.receive_depth) };
+        let recv_depth = srq.is_none().then_some(limits.receive_depth);
+        let config = QpConfig { send_depth: limits.send_depth, recv_depth };
         let number = nic
             .create_qp(handle, config, 24)
             .map_err(|cause| Error::os("create a queue pair", cause))?;
@@ -65,6 +66,7 @@ impl Queues {
             rights: Rights::default(),
             rings: rings.clone(),
             receive_tail: 0,
+            srq,
             completions: completions.clone(),
         });
 

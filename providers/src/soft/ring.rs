@@ -57,6 +57,11 @@ impl Ring {
         (position != self.published.load(Acquire)).then(|| self.entry(position))
     }
 
+    /// As the device, how many entries are published from `position` on.
+    pub fn available(&self, position: u32) -> u32 {
+        self.published.load(Relaxed).wrapping_sub(position)
+    }
+
     /// `head` is the position that the owner writes next.
     pub fn dump(&self, name: &str, head: u32, to: &mut Dump) {
         let (entries, published) = (self.entries(), self.published.load(Relaxed));

@@ -14,7 +14,7 @@ use bellpull_base::racy;
 
 pub(crate) use capture::claim_capture;
 pub(crate) use output::Output;
-pub(crate) use queues::{Cq, Queues};
+pub(crate) use queues::{Cq, Queues, Srq};
 
 use crate::decode::{self, Format};
 use crate::provider::RingCursor;

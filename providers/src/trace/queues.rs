@@ -8,12 +8,13 @@ use std::time::Duration;
 
 use super::{Output, describe, doorbells};
 use crate::Result;
-use crate::dispatch::{AnyCompletionRing, AnyWorkQueues};
+use crate::dispatch::{AnyCompletionRing, AnySharedQueue, AnyWorkQueues};
 use crate::dump::Dump;
 use crate::provider::{
-    CompletionRing, Cqe, CqeKind, Handle, NewQp, Path, Queue, RingCursor, WorkQueues, Wqe,
+    CompletionRing, Cqe, CqeKind, Handle, NewQp, NewSrq, Path, Queue, RingCursor, SharedQueue,
+    WorkQueues, Wqe,
 };
-use crate::verbs::{CqId, Data, QpId, QueueLimits, Status};
+use crate::verbs::{CqId, Data, QpId, QueueLimits, Sge, SrqId, Status};
 
 pub(crate) struct Queues {
     inner: AnyWorkQueues,
@@ -102,6 +103,36 @@ impl WorkQueues for Queues {
     }
 }
 
+pub(crate) struct Srq {
+    inner: AnySharedQueue,
+    subject: String,
+    output: &'static Output,
+}
+
+impl SharedQueue for Srq {
+    #[inline(never)]
+    unsafe fn post(&mut self, position: u32, sge: Sge<'_>) {
+        let cursor = self.inner.cursor(position);
+        // SAFETY: the caller's promise is passed on.
+        unsafe { self.inner.post(position, sge) };
+        let entry = match cursor {
+            // SAFETY: the queue is `self.inner`.
+            Some(cursor) => unsafe { describe(&cursor) },
+            None => format!("wqe: Receive: len={:#x} position={position:#x}", sge.len),
+        };
+        let rung = doorbells(cursor.map(|cursor| cursor.format));
+        self.output.log(&self.subject, [entry].into_iter().chain(rung));
+    }
+
+    fn release(&mut self, position: u32) {
+        self.inner.release(position);
+    }
+
+    fn dump(&self, to: &mut Dump) {
+        self.inner.dump(to);
+    }
+}
+
 pub(crate) struct Cq {
     inner: AnyCompletionRing,
     device: String,
@@ -156,8 +187,14 @@ impl Cq {
 }
 
 impl CompletionRing for Cq {
-    fn create_qp(&mut self, pd: Handle, id: QpId, limits: &QueueLimits) -> Result<NewQp> {
-        let qp = self.watch(|inner| inner.create_qp(pd, id, limits))?;
+    fn create_qp(
+        &mut self,
+        pd: Handle,
+        id: QpId,
+        limits: &QueueLimits,
+        srq: Option<Handle>,
+    ) -> Result<NewQp> {
+        let qp = self.watch(|inner| inner.create_qp(pd, id, limits, srq))?;
         let index = id.index();
         self.numbers.resize(self.numbers.len().max(index + 1), 0);
         self.numbers[index] = qp.number;
@@ -166,6 +203,17 @@ impl CompletionRing for Cq {
         self.output.log(&subject, [created]);
         let queues = Queues { inner: qp.queues, subject, output: self.output };
         Ok(NewQp { queues: AnyWorkQueues::Traced(Box::new(queues)), ..qp })
+    }
+
+    fn create_srq(&mut self, pd: Handle, id: SrqId, depth: u32) -> Result<NewSrq> {
+        let srq = self.watch(|inner| inner.create_srq(pd, id, depth))?;
+        let subject = format!("{} srq={:#x}", self.device, srq.handle);
+        let queue = Srq { inner: srq.queue, subject, output: self.output };
+        Ok(NewSrq { queue: AnySharedQueue::Traced(Box::new(queue)), ..srq })
+    }
+
+    fn forget_srq(&mut self, id: SrqId) {
+        self.watch(|inner| inner.forget_srq(id));
     }
 
     fn forget_qp(&mut self, id: QpId) {

@@ -18,7 +18,7 @@ use super::{Call, Channel, FailedRequests, Inbox};
 use crate::pages::Pages;
 use crate::provider::Handle;
 use crate::seam::{Kernel, Observer, Protection};
-use crate::verbs::{Atomicity, Capabilities, CqId, QpId, QueueLimits};
+use crate::verbs::{Atomicity, Capabilities, CqId, QpId, QueueLimits, SrqId};
 use crate::{Error, Result};
 
 /// What the common commands need to know about a kernel driver.
@@ -35,6 +35,11 @@ pub(crate) struct Vendor {
     pub is_full_with_eio: bool,
     /// Whether a context's first protection domain also takes one of the card's doorbell pages.
     pub doorbell_page_comes_with_pd: bool,
+    /// The size of its part of `MODIFY_SRQ`. To set a limit, that is all zeroes.
+    pub modify_srq_len: usize,
+    /// Whether a queue pair that was moved to ERR may flush its shared receive at any time until
+    /// the last-WQE event, and is sure to raise that event.
+    pub flushes_until_last_wqe: bool,
 }
 
 #[derive(Debug)]
@@ -167,6 +172,7 @@ impl Context {
             },
             max_queue_pairs: device.max_qp,
             max_queue_depth: device.max_qp_wr.min(1 << 24),
+            max_srq_depth: if device.max_srq == 0 { 0 } else { device.max_srq_wr.min(1 << 24) },
             max_cq_depth: device.max_cqe.min(1 << 24),
             max_segments: device.max_sge.min(device.max_sge_rd),
             max_read_depth: read_depth.try_into().unwrap_or(u8::MAX),
@@ -272,6 +278,36 @@ impl Context {
         unsafe { self.call(call.vendor(request, response)) }
     }
 
+    /// Creates a shared receive queue for `max_wr` receives of one SGE each.
+    ///
+    /// # Safety
+    ///
+    /// The `pinned` bytes that `request` names must be kept until the queue is destroyed.
+    pub unsafe fn create_srq(
+        &self,
+        (pd_handle, id): (Handle, SrqId),
+        max_wr: u32,
+        pinned: usize,
+        request: &[u8],
+        response: &mut [u8],
+    ) -> Result<Handle> {
+        let core = abi::CreateSrq {
+            user_handle: id.0,
+            pd_handle,
+            max_wr,
+            max_sge: 1,
+            ..Default::default()
+        };
+        let mut reply = abi::CreateSrqResp::default();
+        let call = Call::command(cmd::CREATE_SRQ, core.as_bytes(), reply.as_mut_bytes());
+        // SAFETY: the caller's promise.
+        unsafe { self.call(call.vendor(request, response)) }.map_err(|cause| {
+            let action = format_args!("create a shared receive queue of {max_wr}");
+            self.creation_error(action, Resources::Srqs, pinned, cause)
+        })?;
+        Ok(reply.srq_handle)
+    }
+
     /// Creates an RC queue pair, and returns its handle and number.
     ///
     /// # Safety
@@ -281,6 +317,7 @@ impl Context {
         &self,
         (pd, cq, id): (Handle, Handle, QpId),
         limits: &QueueLimits,
+        srq: Option<Handle>,
         pinned: usize,
         request: &[u8],
         response: &mut [u8],
@@ -296,6 +333,8 @@ impl Context {
             max_recv_sge: limits.receive_segments,
             max_inline_data: limits.inline,
             qp_type: qp_type::RC,
+            srq_handle: srq.unwrap_or(0),
+            is_srq: srq.is_some().into(),
             ..Default::default()
         };
         let mut reply = abi::CreateQpResp::default();
@@ -305,6 +344,9 @@ impl Context {
             let action = format_args!("create a queue pair with {limits:?}");
             self.creation_error(action, Resources::Qps, pinned, cause)
         })?;
+        if srq.is_some() {
+            self.events.expect_last_wqe(reply.qp_handle, id);
+        }
         Ok((reply.qp_handle, reply.qpn))
     }
 }

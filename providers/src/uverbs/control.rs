@@ -7,14 +7,14 @@ use std::time::Duration;
 
 use bellpull_base::{ErrorExt, clock, log};
 use bellpull_hw_specs::uverbs::{
-    self as abi, access, attr, cmd, event, method, object, qp_mask, qp_state,
+    self as abi, access, attr, cmd, event, method, object, qp_mask, qp_state, srq_mask,
 };
 use zerocopy::IntoBytes;
 
 use super::shortage::Resources;
 use super::{Call, Context};
 use crate::provider::{Control, Handle, Memory, MrKeys, Path};
-use crate::verbs::{Access, CqId, DeviceEvent, Fault, GidEntry, Port, QpId, Status};
+use crate::verbs::{Access, CqId, DeviceEvent, Fault, GidEntry, Port, QpId, SrqId, Status};
 use crate::{Error, ErrorKind, Result};
 
 /// The kernel replaces it with the route's on RoCE.
@@ -180,6 +180,7 @@ impl Control for Context {
     fn destroy_qp(&self, qp_handle: Handle) -> Result<()> {
         // Before the handle can name another queue pair.
         self.watched.remove(qp_handle);
+        self.events.forget_qp(qp_handle);
         let request = abi::DestroyQp { qp_handle, ..Default::default() };
         self.destroy("destroy a queue pair", || {
             self.command::<abi::DestroyQpResp>(cmd::DESTROY_QP, &request)
@@ -190,6 +191,29 @@ impl Control for Context {
         let request = abi::DestroyCq { cq_handle, ..Default::default() };
         self.destroy("destroy a completion queue", || {
             self.command::<abi::DestroyCqResp>(cmd::DESTROY_CQ, &request)
+        })
+    }
+
+    fn arm_srq(&self, srq_handle: Handle, srq_limit: u32) -> Result<()> {
+        let core = abi::ModifySrq { srq_handle, attr_mask: srq_mask::LIMIT, max_wr: 0, srq_limit };
+        let request = vec![0; self.vendor.modify_srq_len];
+        let call = Call::command(cmd::MODIFY_SRQ, core.as_bytes(), &mut []);
+        // SAFETY: the command gives the device no memory.
+        unsafe { self.call(call.vendor(&request, &mut [])) }
+            .map(drop)
+            .map_err(|cause| Error::os("arm a shared receive queue", cause))
+    }
+
+    fn await_last_wqe(&self, qp: QpId) {
+        if self.vendor.flushes_until_last_wqe && !self.events.await_last_wqe(qp) {
+            log!(WARN, "no last-WQE event came: a receive may stay until its SRQ is destroyed");
+        }
+    }
+
+    fn destroy_srq(&self, srq_handle: Handle) -> Result<()> {
+        let request = abi::DestroySrq { srq_handle, ..Default::default() };
+        self.destroy("destroy a shared receive queue", || {
+            self.command::<abi::DestroySrqResp>(cmd::DESTROY_SRQ, &request)
         })
     }
 
@@ -215,6 +239,13 @@ impl Control for Context {
                 event::QP_FATAL => qp_failed(Status::Fatal),
                 event::QP_REQ_ERR => qp_failed(Status::RemoteInvalidRequest),
                 event::QP_ACCESS_ERR => qp_failed(Status::RemoteAccess),
+                event::QP_LAST_WQE_REACHED => {
+                    let id = QpId::from_bits(record.element);
+                    self.watched.failed(id);
+                    DeviceEvent::LastWqeReached(id)
+                }
+                event::SRQ_LIMIT_REACHED => DeviceEvent::SrqLimitReached(SrqId(record.element)),
+                event::SRQ_ERR => DeviceEvent::SrqFailed(SrqId(record.element)),
                 event::DEVICE_FATAL => DeviceEvent::DeviceFailed,
                 event::PORT_ACTIVE => DeviceEvent::PortUp(port),
                 event::PORT_ERR => DeviceEvent::PortDown(port),

@@ -1,28 +1,46 @@
 //! A context's asynchronous events, the last of which says that a removed device has let go.
 
+use std::collections::{HashMap, VecDeque};
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::Mutex;
+use std::time::Duration;
 
 use bellpull_base::ErrorExt;
-use bellpull_base::os::Notifier;
+use bellpull_base::clock::Stopwatch;
+use bellpull_base::os::{Notifier, lock};
 use bellpull_hw_specs::uverbs::{AsyncEventDesc, event};
 use nix::poll::{PollFd, PollFlags, poll};
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags};
 
 use super::Channel;
+use crate::provider::Handle;
+use crate::verbs::QpId;
 use crate::{Error, Result};
+
+/// How long a teardown waits for an event.
+const PATIENCE: Duration = Duration::from_secs(1);
 
 #[derive(Debug)]
 pub(super) struct Events {
     channel: Channel,
-    /// Whether `DEVICE_FATAL` has been read from the channel.
-    ended: AtomicBool,
-    /// Readable while `DEVICE_FATAL` is owed to the application, because a teardown read it first.
+    state: Mutex<State>,
+    /// Readable while [`State::owed`] holds an event.
     owed: Notifier,
     /// Readable when `channel` or `owed` is.
     either: Epoll,
+}
+
+#[derive(Debug, Default)]
+struct State {
+    /// Whether `DEVICE_FATAL` has been read from the channel.
+    ended: bool,
+    /// The events that are owed to the application, because a teardown read them first.
+    owed: VecDeque<AsyncEventDesc>,
+    /// The ids of the queue pairs that have a shared receive queue.
+    sharing: HashMap<Handle, u64>,
+    /// For each of those ids, whether its last-WQE event has been read from the channel.
+    last_wqe_reached: HashMap<u64, bool>,
 }
 
 impl Events {
@@ -36,18 +54,17 @@ impl Events {
             nix::Result::Ok(either)
         };
         let either = create().map_err(|cause| Error::os("watch for events", cause))?;
-        Ok(Self { channel, ended: false.into(), owed, either })
+        Ok(Self { channel, state: Mutex::default(), owed, either })
     }
 
     /// Never blocks.
     pub fn take(&self) -> io::Result<Option<AsyncEventDesc>> {
-        if self.ended.load(Acquire) && self.owed.clear() {
-            return Ok(Some(AsyncEventDesc {
-                event_type: event::DEVICE_FATAL,
-                ..Default::default()
-            }));
+        let mut state = lock(&self.state);
+        let Some(record) = state.owed.pop_front() else { return self.read(&mut state) };
+        if state.owed.is_empty() {
+            self.owed.clear();
         }
-        Ok(self.channel.take()?.inspect(|record| _ = self.note(record)))
+        Ok(Some(record))
     }
 
     /// Waits for up to a second for the end of a removal, and tells whether it came.
@@ -55,26 +72,81 @@ impl Events {
     /// `ib_uverbs_free_hw_resources` refuses commands first, and the NIC goes on writing until
     /// `DEVICE_FATAL` says that the objects are gone. The events before that one are discarded.
     pub fn await_end(&self) -> bool {
-        for _ in 0..100 {
-            while let Ok(Some(record)) = self.channel.take() {
-                if self.note(&record) {
-                    self.owed.notify();
-                }
-            }
-            if self.ended.load(Acquire) {
-                break;
-            }
-            // Whatever ends the sleep, the loop looks again.
-            let _ = poll(&mut [PollFd::new(self.channel.as_fd(), PollFlags::POLLIN)], 10_u8);
-        }
-        self.ended.load(Acquire)
+        self.wait_until(|state| {
+            state.owed.retain(|record| record.event_type == event::DEVICE_FATAL);
+            state.ended
+        })
     }
 
-    /// Tells whether the record is the last.
-    fn note(&self, record: &AsyncEventDesc) -> bool {
-        let is_last = record.event_type == event::DEVICE_FATAL;
-        self.ended.fetch_or(is_last, Release);
-        is_last
+    /// Notes a new queue pair that has a shared receive queue.
+    pub fn expect_last_wqe(&self, qp: Handle, id: QpId) {
+        let mut state = lock(&self.state);
+        state.sharing.insert(qp, id.to_bits());
+        state.last_wqe_reached.insert(id.to_bits(), false);
+    }
+
+    /// Waits for up to a second until such a queue pair has let go of its shared queue, and tells
+    /// whether it has. The application still gets every event.
+    pub fn await_last_wqe(&self, id: QpId) -> bool {
+        self.wait_until(|state| {
+            state.ended || state.last_wqe_reached.get(&id.to_bits()) != Some(&false)
+        })
+    }
+
+    /// Discards the unread events of a queue pair that is being destroyed, as the kernel does.
+    pub fn forget_qp(&self, qp: Handle) {
+        use event::{COMM_EST, QP_ACCESS_ERR, QP_FATAL, QP_LAST_WQE_REACHED, QP_REQ_ERR};
+        let mut state = lock(&self.state);
+        let Some(id) = state.sharing.remove(&qp) else { return };
+        state.last_wqe_reached.remove(&id);
+        let kinds = [COMM_EST, QP_ACCESS_ERR, QP_FATAL, QP_LAST_WQE_REACHED, QP_REQ_ERR];
+        state.owed.retain(|record| record.element != id || !kinds.contains(&record.event_type));
+        self.show_owed(&state);
+    }
+
+    /// Reads events on the application's behalf for up to a second, until `is_done`.
+    fn wait_until(&self, is_done: impl Fn(&mut State) -> bool) -> bool {
+        let look = || {
+            let mut state = lock(&self.state);
+            while let Ok(Some(record)) = self.read(&mut state) {
+                state.owed.push_back(record);
+            }
+            let done = is_done(&mut state);
+            self.show_owed(&state);
+            done
+        };
+        let start = Stopwatch::start();
+        while !look() {
+            if start.elapsed() >= PATIENCE {
+                return false;
+            }
+            // Another thread may take the event first. Whatever ends the sleep, the loop looks again.
+            let _ = poll(&mut [PollFd::new(self.channel.as_fd(), PollFlags::POLLIN)], 10_u8);
+        }
+        true
+    }
+
+    fn show_owed(&self, state: &State) {
+        if state.owed.is_empty() {
+            self.owed.clear();
+        } else {
+            self.owed.notify();
+        }
+    }
+
+    /// The channel's next event. rxe repeats the last-WQE event whenever a failed queue pair's
+    /// responder runs, and only the first is passed on.
+    fn read(&self, state: &mut State) -> io::Result<Option<AsyncEventDesc>> {
+        while let Some(record) = self.channel.take::<AsyncEventDesc>()? {
+            state.ended |= record.event_type == event::DEVICE_FATAL;
+            let is_repeat = record.event_type == event::QP_LAST_WQE_REACHED
+                && (state.last_wqe_reached.get_mut(&record.element))
+                    .is_some_and(|reached| std::mem::replace(reached, true));
+            if !is_repeat {
+                return Ok(Some(record));
+            }
+        }
+        Ok(None)
     }
 }
 
@@ -92,6 +164,35 @@ mod tests {
     use zerocopy::IntoBytes;
 
     use super::*;
+
+    #[test]
+    fn waiting_for_the_last_wqe_loses_no_event_and_repeats_none() {
+        let (reader, mut writer) = io::pipe().unwrap();
+        // SAFETY: the descriptor is open, and given away.
+        let events = Events::new(unsafe { Channel::adopt(reader.into_raw_fd() as u32) }.unwrap());
+        let (events, [a, b]) = (events.unwrap(), [1 << 32, 2 << 32]);
+        let mut raise = |event_type, element| {
+            let record = AsyncEventDesc { element, event_type, ..Default::default() };
+            writer.write_all(record.as_bytes()).unwrap();
+        };
+        let is_readable =
+            || poll(&mut [PollFd::new(events.as_fd(), PollFlags::POLLIN)], 0_u8) == Ok(1);
+        events.expect_last_wqe(7, QpId::from_bits(a));
+        events.expect_last_wqe(8, QpId::from_bits(b));
+
+        raise(event::SRQ_LIMIT_REACHED, a);
+        raise(event::QP_LAST_WQE_REACHED, b);
+        raise(event::QP_LAST_WQE_REACHED, b);
+        assert!(!events.await_last_wqe(QpId::from_bits(a)));
+        raise(event::QP_LAST_WQE_REACHED, a);
+        assert!(events.await_last_wqe(QpId::from_bits(a)));
+        events.forget_qp(7);
+        assert!(is_readable());
+        let rest = std::iter::from_fn(|| events.take().unwrap());
+        let rest = Vec::from_iter(rest.map(|record| (record.event_type, record.element)));
+        assert_eq!(rest, [(event::SRQ_LIMIT_REACHED, a), (event::QP_LAST_WQE_REACHED, b)]);
+        assert!(!is_readable());
+    }
 
     #[test]
     fn only_the_last_event_ends_a_removal_and_its_reader_still_gets_it() {

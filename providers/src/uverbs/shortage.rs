@@ -22,6 +22,7 @@ pub(super) enum Resources {
     Mrs,
     Cqs,
     Qps,
+    Srqs,
 }
 
 impl Context {
@@ -59,6 +60,7 @@ impl Context {
                 Resources::Pds => (self.attributes.max_pd, "protection domains"),
                 Resources::Mrs => (self.attributes.max_mr, "memory registrations"),
                 Resources::Cqs => (self.attributes.max_cq, "completion queues"),
+                Resources::Srqs => (self.attributes.max_srq, "shared receive queues"),
                 Resources::Qps => (self.attributes.max_qp, "queue pairs"),
             };
             format!(

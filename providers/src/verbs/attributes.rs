@@ -41,6 +41,9 @@ pub struct Capabilities {
     /// The deepest send or receive queue. Long requests may lower it for send queues.
     #[doc(alias = "max_qp_wr")]
     pub max_queue_depth: u32,
+    /// The deepest shared receive queue, or 0 if the device has none.
+    #[doc(alias = "max_srq_wr")]
+    pub max_srq_depth: u32,
     /// The deepest completion queue.
     #[doc(alias = "max_cqe")]
     pub max_cq_depth: u32,

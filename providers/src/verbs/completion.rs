@@ -32,6 +32,19 @@ pub struct Completion {
     pub buffer: Option<Buffer>,
 }
 
+impl Completion {
+    /// Fills in a successful receive, whose `len` is that of its memory, with what a CQE says of the
+    /// message. `written` tells a write with immediate from a send.
+    #[inline(always)]
+    pub(super) fn of_message(self, len: u32, immediate: Option<u32>, written: bool) -> Self {
+        let (operation, len) = match written {
+            true => (Operation::ReceiveWrite, len),
+            false => (Operation::Receive, len.min(self.len)),
+        };
+        Self { operation, len, immediate, ..self }
+    }
+}
+
 /// What a request does.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]

@@ -1,4 +1,4 @@
-//! Completion queues, which own their queue pairs.
+//! Completion queues, which own their queue pairs and shared receive queues.
 
 use std::collections::VecDeque;
 use std::fmt;
@@ -11,8 +11,10 @@ use bellpull_base::os::Process;
 use bellpull_base::{ErrorExt, clock, error, log};
 
 use super::queue_pair::{Qp, State};
+use super::srq::Srq;
 use super::{
-    Completion, CqOptions, Device, Operation, ProtectionDomain, QpId, QpOptions, QueuePair, Status,
+    Buffer, Completion, CqOptions, Device, ProtectionDomain, QpId, QpOptions, QueuePair,
+    SharedReceiveQueue, SrqId, SrqOptions, Status,
 };
 use crate::dispatch::AnyCompletionRing;
 use crate::dump::Dump;
@@ -27,7 +29,7 @@ pub struct CqId(pub(crate) u64);
 ///
 /// The queue and its queue pairs belong to one thread at a time and move together, so posting and
 /// polling take no lock. Dropping the queue destroys the queue pairs, with whatever they have in
-/// flight.
+/// flight. It owns its shared receive queues in the same way.
 pub struct CompletionQueue {
     ring: ManuallyDrop<AnyCompletionRing>,
     /// The queue pairs, indexed by [`QpId::index`].
@@ -44,6 +46,8 @@ pub struct CompletionQueue {
     /// The protection domains of its queue pairs, once each.
     domains: Vec<ProtectionDomain>,
     process: Process,
+    /// The shared receive queues, indexed by [`SrqId::index`].
+    srqs: Vec<Option<Box<Srq>>>,
 }
 
 impl CompletionQueue {
@@ -66,6 +70,7 @@ impl CompletionQueue {
             device: device.clone(),
             domains: Vec::new(),
             process: Process::current(),
+            srqs: Vec::new(),
         })
     }
 
@@ -83,26 +88,23 @@ impl CompletionQueue {
     /// when it is [connected](QueuePair::connect).
     #[doc(alias = "ibv_create_qp")]
     pub fn create_qp(&mut self, domain: &ProtectionDomain, options: &QpOptions) -> Result<QpId> {
-        if !domain.device().is(&self.device) {
+        self.check_domain(domain)?;
+        let limits = options.own_limits();
+        limits.check(self.device.capabilities())?;
+        let srq = options.srq.map(|id| self.srq(id)).transpose()?.map(|srq| &*srq.0);
+        if srq.is_some_and(|srq| srq.domain_id != domain.0.id) {
             return Err(error!(
                 InvalidInput,
-                "the protection domain and the completion queue come from different `Device`s"
+                "the queue pair and its shared receive queue are in different protection domains"
             ));
         }
+        let srq = srq.map(|srq| srq.handle);
         // When a queue pair fails, every request completes, signaled or not.
-        let needed = options.limits.send_depth.saturating_add(options.limits.receive_depth);
-        options.limits.check(self.device.capabilities())?;
-        if let Some(left) = self.unreserved.filter(|&left| left < needed) {
-            return Err(error!(
-                Exhausted,
-                "the queue pair needs room for {needed} completions, and {left} of the completion \
-                 queue's {} are left; make that deeper, or the queue pair shallower",
-                self.depth
-            ));
-        }
+        let needed = limits.send_depth.saturating_add(limits.receive_depth);
+        self.check_room("queue pair", needed)?;
         let index = self.qps.iter().position(Option::is_none).unwrap_or(self.qps.len());
         let id = QpId::new(index as u32);
-        let qp = Qp::create(&mut self.ring, domain, id, options)
+        let qp = Qp::create(&mut self.ring, domain, id, options, srq)
             .map_err(|error| error.about(self.device.name()))?;
         self.unreserved = self.unreserved.map(|left| left - needed);
         match self.qps.get_mut(index) {
@@ -113,6 +115,29 @@ impl CompletionQueue {
             self.domains.push(domain.clone());
         }
         Ok(id)
+    }
+
+    fn check_domain(&self, domain: &ProtectionDomain) -> Result<()> {
+        if !domain.device().is(&self.device) {
+            return Err(error!(
+                InvalidInput,
+                "the protection domain and the completion queue come from different `Device`s"
+            ));
+        }
+        Ok(())
+    }
+
+    /// Refuses a new queue, of the kind `what`, whose completions might not fit.
+    fn check_room(&self, what: &str, needed: u32) -> Result<()> {
+        match self.unreserved {
+            Some(left) if left < needed => Err(error!(
+                Exhausted,
+                "the {what} needs room for {needed} completions, and {left} of the completion \
+                 queue's {} are left; make that deeper, or the {what} shallower",
+                self.depth
+            )),
+            _ => Ok(()),
+        }
     }
 
     /// Borrows one of its queue pairs, to connect it or to post.
@@ -148,7 +173,11 @@ impl CompletionQueue {
     pub fn dump(&self, id: QpId) -> Result<String> {
         let qp = self.qps.get(id.index()).and_then(Option::as_ref);
         let mut dump = Dump::default();
-        qp.filter(|qp| qp.id == id).ok_or_else(|| no_such_qp(id))?.dump(&mut dump);
+        let qp = qp.filter(|qp| qp.id == id).ok_or_else(|| no_such_qp(id))?;
+        qp.dump(&mut dump);
+        if let Some(srq) = qp.srq.and_then(|srq| self.srqs[srq.index()].as_ref()) {
+            srq.dump(&mut dump);
+        }
         self.ring.dump(&mut dump);
         Ok(dump.0)
     }
@@ -161,8 +190,12 @@ impl CompletionQueue {
     /// Destroys a queue pair. Each of its outstanding requests still yields a completion here: with
     /// the status that the device had reported, or else [`Status::Flushed`]. If this call fails,
     /// the queue pair remains.
+    ///
+    /// One that has a shared receive queue is aborted first. On mlx5 the call then waits, for at most
+    /// a second, until the NIC has given up the receive that the queue pair was filling.
     #[doc(alias = "ibv_destroy_qp")]
     pub fn destroy_qp(&mut self, id: QpId) -> Result<()> {
+        self.qp(id)?.0.give_up_shared_receive();
         self.qp(id)?.0.abort_handle.destroy_qp()?;
         // The handle may already name another thread's queue pair, and must not be used again.
         self.qp(id)?.0.stopped = true;
@@ -171,7 +204,8 @@ impl CompletionQueue {
         // The device has written them all by now. Other queue pairs may go on adding theirs, so the
         // drain needs a bound.
         let bound: u64 = self.qps.iter().flatten().map(|qp| outstanding(qp)).sum();
-        for _ in 0..bound + u64::from(self.depth) {
+        let shared: u64 = self.srqs.iter().flatten().map(|srq| u64::from(srq.outstanding())).sum();
+        for _ in 0..bound + shared + u64::from(self.depth) {
             let Some(cqe) = self.ring.next() else { break };
             let completion = self.complete(cqe).map(Ok);
             self.backlog.extend(completion);
@@ -190,8 +224,64 @@ impl CompletionQueue {
         Ok(())
     }
 
-    /// Takes the next completion, without waiting. The completions of one send or receive queue
-    /// come in the order of posting.
+    /// Creates a shared receive queue, for queue pairs of `domain` that complete here.
+    #[doc(alias = "ibv_create_srq")]
+    pub fn create_srq(&mut self, domain: &ProtectionDomain, options: &SrqOptions) -> Result<SrqId> {
+        self.check_domain(domain)?;
+        let (depth, most) = (options.depth, self.device.capabilities().max_srq_depth);
+        if most == 0 {
+            return Err(error!(Unsupported, "{} has no shared receive queues", self.device.name()));
+        }
+        if !(1..=most).contains(&depth) {
+            return Err(error!(
+                InvalidInput,
+                "a shared receive queue {depth} deep; use 1 to {most}"
+            ));
+        }
+        self.check_room("shared receive queue", depth)?;
+        let index = self.srqs.iter().position(Option::is_none).unwrap_or(self.srqs.len());
+        let id = SrqId::new(index as u32);
+        let srq = Srq::create(&mut self.ring, domain, id, depth)
+            .map_err(|error| error.about(self.device.name()))?;
+        self.unreserved = self.unreserved.map(|left| left - depth);
+        match self.srqs.get_mut(index) {
+            Some(slot) => *slot = Some(srq),
+            None => self.srqs.push(Some(srq)),
+        }
+        Ok(id)
+    }
+
+    /// Borrows one of its shared receive queues, to post to it or to arm it.
+    #[inline(always)]
+    pub fn srq(&mut self, id: SrqId) -> Result<SharedReceiveQueue<'_>> {
+        match self.srqs.get_mut(id.index()) {
+            Some(Some(srq)) if srq.id == id => Ok(SharedReceiveQueue(srq)),
+            _ => Err(no_such_srq(id)),
+        }
+    }
+
+    /// Destroys a shared receive queue, whose queue pairs must have been destroyed. If this call
+    /// fails, the queue remains.
+    ///
+    /// Returns the wr_id and the buffer of each receive that has not completed, in any order. They
+    /// belong to no queue pair, and so yield no completion.
+    #[doc(alias = "ibv_destroy_srq")]
+    pub fn destroy_srq(&mut self, id: SrqId) -> Result<Vec<(u64, Buffer)>> {
+        let &mut Srq { handle, depth, .. } = self.srq(id)?.0;
+        if let Some(user) = self.qps.iter().flatten().find(|qp| qp.srq == Some(id)) {
+            return Err(error!(
+                InvalidInput,
+                "{:?} receives from {id:?}; destroy it first", user.id
+            ));
+        }
+        self.device.control().destroy_srq(handle)?;
+        self.ring.forget_srq(id);
+        self.unreserved = self.unreserved.map(|left| left + depth);
+        Ok(self.srqs[id.index()].take().map(|srq| srq.release()).unwrap_or_default())
+    }
+
+    /// Takes the next completion, without waiting. The completions of a queue pair's own send or
+    /// receive queue come in the order of posting.
     ///
     /// A failed request is a completion too. An `Err` means that the device has garbled, skipped,
     /// repeated or reordered a CQE, or would not stop a queue pair that has failed. If the CQE
@@ -316,11 +406,7 @@ impl CompletionQueue {
             CqeKind::Sent => return self.complete_send(index, position),
             CqeKind::Received { len, immediate, written } => qp.and_then(|qp| {
                 let done = qp.receive.retire(position)?.into_success(qp.id);
-                let (operation, len) = match written {
-                    true => (Operation::ReceiveWrite, len),
-                    false => (Operation::Receive, len.min(done.len)),
-                };
-                Some(Completion { operation, len, immediate, ..done })
+                Some(done.of_message(len, immediate, written))
             }),
             CqeKind::Failed { queue, status, vendor_error } => {
                 qp.and_then(|qp| qp.fail(queue, position, status, vendor_error))
@@ -338,6 +424,16 @@ impl CompletionQueue {
                 return None;
             }
         };
+        completion.or_else(|| self.complete_shared(Cqe { qp: index, position, kind }))
+    }
+
+    /// As [`complete`](Self::complete), for a CQE that names nothing in its queue pair's own tables.
+    /// Looking here last spares other queue pairs the test for a shared queue.
+    #[inline(never)]
+    fn complete_shared(&mut self, Cqe { qp: index, position, kind }: Cqe) -> Option<Completion> {
+        let qp = self.qps.get_mut(index as usize).and_then(Option::as_deref_mut);
+        let completion =
+            qp.and_then(|qp| self.srqs[qp.srq?.index()].as_mut()?.complete(qp, position, kind));
         if completion.is_none() {
             self.reject_cqe(index, position);
         }
@@ -415,6 +511,11 @@ fn no_such_qp(id: QpId) -> Error {
     error!(NotFound, "{id:?} was destroyed, or belongs to another completion queue")
 }
 
+#[cold]
+fn no_such_srq(id: SrqId) -> Error {
+    error!(NotFound, "{id:?} was destroyed, or belongs to another completion queue")
+}
+
 impl AsFd for CompletionQueue {
     /// The descriptor that becomes readable after [`arm`](Self::arm). Do not read it.
     fn as_fd(&self) -> BorrowedFd<'_> {
@@ -427,10 +528,12 @@ impl Drop for CompletionQueue {
         if !self.process.is_current() {
             // The device's objects are the parent's, so a forked child drops only its own copies.
             self.qps.clear();
+            self.srqs.clear();
             // SAFETY: the field is not used again, and no device writes this process's pages.
             return unsafe { ManuallyDrop::drop(&mut self.ring) };
         }
         self.qps.drain(..).flatten().for_each(Qp::destroy_or_leak);
+        self.srqs.drain(..).flatten().for_each(Srq::destroy_or_leak);
         match self.device.control().destroy_cq(self.handle) {
             // SAFETY: the field is not used again.
             Ok(()) => unsafe { ManuallyDrop::drop(&mut self.ring) },
@@ -519,6 +622,47 @@ mod tests {
             }
             prop_assert_eq!(returned, Vec::from_iter(owed.iter().map(|&number| [number; 2])));
             prop_assert_eq!((pool.available(), errors <= 1), (10, true));
+        }
+
+        /// Each step is a post, a CQE for any position, or the end of one of three queue pairs.
+        #[test]
+        fn whatever_a_device_reports_each_shared_buffer_returns_once_with_its_id(
+            steps in prop::collection::vec((0..16u8, 0..3usize, 0..8u32), 0..60),
+        ) {
+            let (domain, mut cq, _) = unanswered()?;
+            let srq = cq.create_srq(&domain, &SrqOptions::with_depth(4))?;
+            let options = QpOptions { srq: Some(srq), ..QpOptions::default() };
+            let qps = [(); 3].map(|()| cq.create_qp(&domain, &options).unwrap());
+            let (pool, mut posted, mut returned) = (domain.create_buffers(5, 1)?, 0, Vec::new());
+            for (action, qp, position) in steps {
+                let kind = match action {
+                    0..7 => {
+                        let mut buffer = pool.take().unwrap();
+                        buffer[0] = posted as u8;
+                        posted += u64::from(cq.srq(srq)?.post_receive(posted, buffer).is_ok());
+                        continue;
+                    }
+                    7..13 => CqeKind::Received { len: 9, immediate: None, written: false },
+                    13 => CqeKind::Failed { queue: Queue::Receive, status: Status::Fatal, vendor_error: 0 },
+                    14 => CqeKind::Sent,
+                    _ => {
+                        cq.destroy_qp(qps[qp]).ok();
+                        continue;
+                    }
+                };
+                if let Some(done) = cq.complete(Cqe { qp: qps[qp].tag(), position, kind }) {
+                    prop_assert!(action < 14 && done.queue_pair == qps[qp] && done.len <= 1);
+                    returned.push([done.id, done.buffer.unwrap()[0].into()]);
+                } else if let Ok(qp) = cq.qp(qps[qp]) {
+                    prop_assert_eq!(qp.0.state, State::Failed);
+                }
+            }
+            qps.into_iter().for_each(|qp| drop(cq.destroy_qp(qp)));
+            let rest = cq.destroy_srq(srq)?;
+            returned.extend(rest.into_iter().map(|(id, buffer)| [id, buffer[0].into()]));
+            returned.sort_unstable();
+            prop_assert_eq!(returned, Vec::from_iter((0..posted).map(|id| [id; 2])));
+            prop_assert_eq!(pool.available(), 5);
         }
     }
 }

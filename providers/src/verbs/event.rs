@@ -1,6 +1,6 @@
 //! What a device reports apart from completions.
 
-use super::{CqId, QpId, Status};
+use super::{CqId, QpId, SrqId, Status};
 
 /// Something that happened to a device. The object that it names may be gone by now.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -29,4 +29,17 @@ pub enum DeviceEvent {
     /// The device was removed or has failed. Its queues will stay silent.
     #[doc(alias = "IBV_EVENT_DEVICE_FATAL")]
     DeviceFailed,
+    /// A shared receive queue has fallen below the limit that it was
+    /// [armed](super::SharedReceiveQueue::arm) with, and is no longer armed.
+    #[doc(alias = "IBV_EVENT_SRQ_LIMIT_REACHED")]
+    SrqLimitReached(SrqId),
+    /// A shared receive queue broke. Destroy its queue pairs, and then the queue itself.
+    #[doc(alias = "IBV_EVENT_SRQ_ERR")]
+    SrqFailed(SrqId),
+    /// A queue pair has failed, and will take no more receives from its shared queue. There is no
+    /// need to wait for this before destroying it.
+    ///
+    /// bnxt raises it only if the firmware names no cause for the failure.
+    #[doc(alias = "IBV_EVENT_QP_LAST_WQE_REACHED")]
+    LastWqeReached(QpId),
 }

@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use bellpull_base::{ErrorExt, log};
 
 use super::queue_pair::Qp;
-use super::wr_table::WrTable;
+use super::wr_table::{RetiredWr, WrTable};
 use super::{Completion, Failure, Status};
 use crate::Result;
 use crate::dump::Dump;
@@ -41,9 +41,35 @@ impl Qp {
         if (queue, status) == (Queue::Send, Status::Flushed) {
             status = self.queues.status_of_flushed(position);
         }
+        let other = if queue == Queue::Send { &self.receive } else { &self.send };
+        let follows_others = other.retired() > 0 || self.table(queue).has_earlier(position);
+        Some(self.end_in_failure(ended, follows_others, status, vendor_error))
+    }
+
+    /// As [`fail`](Self::fail), for a receive that has left the shared queue's table.
+    pub fn fail_shared(
+        &mut self,
+        ended: RetiredWr,
+        status: Status,
+        vendor_error: u32,
+    ) -> Completion {
+        self.end_in_failure(ended, self.send.retired() > 0, status, vendor_error)
+    }
+
+    /// `follows_others` is whether a WR of the queue pair's own queues ended before this one.
+    fn end_in_failure(
+        &mut self,
+        ended: RetiredWr,
+        follows_others: bool,
+        status: Status,
+        vendor_error: u32,
+    ) -> Completion {
         let ever_worked = match self.failure {
             Some(failure) => failure.ever_worked,
-            None => self.first_failure(queue, position),
+            None => {
+                self.confirm_failure();
+                follows_others || self.has_received_shared
+            }
         };
         // The send and receive queues report in any order, so a flush CQE can come before the CQE
         // of the error that caused it.
@@ -54,7 +80,19 @@ impl Qp {
             self.failure =
                 Some(Failure { id, operation, status, vendor_error, ever_worked, connection });
         }
-        Some(ended.into_failure(self.id, status))
+        ended.into_failure(self.id, status)
+    }
+
+    /// Has the device flush the shared receive that the queue pair may be filling. Destroying a
+    /// working queue pair writes no CQE, and only a CQE can tell which receive that is.
+    pub fn give_up_shared_receive(&mut self) {
+        if self.srq.is_none() || self.connection.is_none() {
+            return;
+        }
+        match self.stop() {
+            Ok(()) => self.domain.device().control().await_last_wqe(self.id),
+            Err(error) => log!(DEBUG, %error, "a receive may stay until its SRQ is destroyed"),
+        }
     }
 
     /// Flushes both queues in software, for a device that writes no flush CQEs or whose CQEs cannot
@@ -88,8 +126,8 @@ impl Qp {
         self.queues.dump(to);
     }
 
-    /// Stops the queue pair after its first error CQE. Returns whether any WR had succeeded before.
-    fn first_failure(&mut self, queue: Queue, position: u32) -> bool {
+    /// Stops the queue pair after its first error CQE.
+    fn confirm_failure(&mut self) {
         // The device is in the error state already. Asking for it again makes rxe flush a receive
         // that was posted after its last flush, and brings the kernel's record of the state up to
         // date.
@@ -97,8 +135,6 @@ impl Qp {
             log!(DEBUG, %error, "cannot confirm that a queue pair has failed");
             self.close();
         }
-        let other = if queue == Queue::Send { &self.receive } else { &self.send };
-        other.retired() > 0 || self.table(queue).has_earlier(position)
     }
 
     fn table(&mut self, queue: Queue) -> &mut WrTable {

@@ -45,6 +45,8 @@ pub enum PostError {
     NoAtomics,
     /// The request is [strongly ordered](Request::strongly_ordered), and the device cannot do that.
     NoStrongOrder,
+    /// The queue pair takes its receives from a shared queue.
+    SharedReceives,
 }
 
 /// A refused post. `?` turns it into an [`Error`].
@@ -293,6 +295,7 @@ impl Qp {
     #[cold]
     fn why_no_room(&self, needed: State) -> PostError {
         match self.state {
+            _ if needed == State::Created && self.srq.is_some() => PostError::SharedReceives,
             State::Failed => PostError::Failed,
             State::Created if needed == State::Connected => PostError::NotConnected,
             _ => PostError::QueueFull,
@@ -320,7 +323,7 @@ fn note_borrows(table: &WrTable, number: u64, data: Data<'_>) {
 }
 
 #[inline(always)]
-fn refuse_if(condition: bool, error: PostError) -> Result<(), PostError> {
+pub(super) fn refuse_if(condition: bool, error: PostError) -> Result<(), PostError> {
     if condition {
         cold();
         return Err(error);
@@ -344,6 +347,7 @@ impl fmt::Display for PostError {
             }
             Self::Misaligned => "an atomic's remote address must be a multiple of 8",
             Self::AtomicSize => "an atomic's result needs one segment of exactly 8 bytes",
+            Self::SharedReceives => "the queue pair has a shared receive queue; post to that",
             Self::NoAtomics => "the device has no atomic operations",
             Self::NoStrongOrder => {
                 "the device has no strong ordering; post a read, and then fence the write"

@@ -2,7 +2,7 @@
 
 use bellpull_base::error;
 
-use super::{Access, Capabilities, PathSettings};
+use super::{Access, Capabilities, PathSettings, SrqId};
 use crate::Result;
 
 /// How to create a completion queue.
@@ -10,7 +10,8 @@ use crate::Result;
 #[non_exhaustive]
 pub struct CqOptions {
     /// How many completions it holds: 1024 by default. Each queue pair reserves its send and
-    /// receive depths from this, so that the queue cannot overrun.
+    /// receive depths from this, and each shared receive queue its depth, so that the queue cannot
+    /// overrun.
     pub depth: u32,
     /// Reserves nothing, for many queue pairs that are seldom all busy. The caller must then keep
     /// at most `depth` requests outstanding over all of them, or completions are lost.
@@ -30,6 +31,28 @@ impl Default for CqOptions {
     }
 }
 
+/// How to create a shared receive queue.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct SrqOptions {
+    /// The most outstanding receives: 512 by default.
+    #[doc(alias = "max_wr")]
+    pub depth: u32,
+}
+
+impl SrqOptions {
+    /// The default options with another depth.
+    pub fn with_depth(depth: u32) -> Self {
+        Self { depth }
+    }
+}
+
+impl Default for SrqOptions {
+    fn default() -> Self {
+        Self::with_depth(512)
+    }
+}
+
 /// How to create a reliable-connection queue pair.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
@@ -44,6 +67,20 @@ pub struct QpOptions {
     pub path_settings: PathSettings,
     /// The 24-bit sequence number of its first packet. By default it is unpredictable.
     pub first_psn: Option<u32>,
+    /// The shared queue from which it takes its receives, which must belong to the same completion
+    /// queue and protection domain. It then has no receive queue of its own, and the receive
+    /// fields of `limits` are ignored.
+    pub srq: Option<SrqId>,
+}
+
+impl QpOptions {
+    /// The limits that the queue pair will have.
+    pub(super) fn own_limits(&self) -> QueueLimits {
+        match self.srq {
+            Some(_) => QueueLimits { receive_depth: 0, receive_segments: 1, ..self.limits },
+            None => self.limits,
+        }
+    }
 }
 
 impl Default for QpOptions {
@@ -53,6 +90,7 @@ impl Default for QpOptions {
             access: Access::RIGHTS,
             path_settings: PathSettings::default(),
             first_psn: None,
+            srq: None,
         }
     }
 }

@@ -17,7 +17,7 @@ use super::sources::Sources;
 use super::wr_table::WrTable;
 use super::{
     Atomicity, Endpoint, Failure, Gid, LinkLayer, Mtu, PathSettings, Port, ProtectionDomain,
-    QpOptions, QueueLimits,
+    QpOptions, QueueLimits, SrqId,
 };
 use crate::Result;
 use crate::dispatch::{AnyCompletionRing, AnyWorkQueues};
@@ -127,20 +127,26 @@ pub(super) struct Qp {
     sources: Sources,
     partitions: Partitions,
     endpoint: Endpoint,
+    /// The shared queue that it receives from. `receive` then stays empty.
+    pub srq: Option<SrqId>,
+    /// Whether a receive from that queue has succeeded.
+    pub has_received_shared: bool,
 }
 
 impl Qp {
-    /// Creates a queue pair in the INIT state.
+    /// Creates a queue pair in the INIT state. `srq` is the handle of the queue that `options` name.
     pub fn create(
         ring: &mut AnyCompletionRing,
         domain: &ProtectionDomain,
         id: QpId,
         options: &QpOptions,
+        srq: Option<Handle>,
     ) -> Result<Box<Self>> {
         let device = domain.device();
         let capabilities = device.capabilities();
         let settings = device.fill_path_settings(&options.path_settings);
-        options.limits.check(capabilities)?;
+        let limits = options.own_limits();
+        limits.check(capabilities)?;
         settings.check()?;
         if settings.udp_source_port.is_some() && !capabilities.udp_source_port {
             return Err(error!(Unsupported, "its kernel driver cannot set the UDP source port")
@@ -164,13 +170,13 @@ impl Qp {
         let addresses = sources.addresses();
         let read_depth = settings.read_depth.unwrap_or(16).min(capabilities.max_read_depth).max(1);
 
-        let new = ring.create_qp(domain.0.handle, id, &options.limits)?;
+        let new = ring.create_qp(domain.0.handle, id, &limits, srq)?;
         let deferred_free = &domain.0.deferred_free;
         let mut qp = Box::new(Self {
             id,
             send: WrTable::new(new.send_positions, deferred_free.add_queue(Queue::Send)),
             receive: WrTable::new(new.receive_positions, deferred_free.add_queue(Queue::Receive)),
-            limits: options.limits,
+            limits,
             max_message: port.max_message.min(1 << 31),
             domain_id: domain.0.id,
             atomics: capabilities.atomics != Atomicity::Unsupported,
@@ -200,6 +206,8 @@ impl Qp {
                 needs_global_route: port.needs_global_route,
                 extension: Some(extension),
             },
+            srq: options.srq,
+            has_received_shared: false,
         });
         let access = options.access.rights();
         if let Err(error) =
@@ -209,7 +217,7 @@ impl Qp {
             ring.forget_qp(id);
             return Err(error);
         }
-        qp.receive.open(options.limits.receive_depth);
+        qp.receive.open(limits.receive_depth);
         Ok(qp)
     }
 

@@ -20,6 +20,7 @@ mod ports;
 mod posting;
 mod refusals;
 mod rig;
+mod srq;
 mod target;
 mod teardown;
 mod transfers;
@@ -60,6 +61,8 @@ const TRAFFIC: Cases = cases![
     posting::send_waits_for_a_receive,
     laps::mixed_requests_on_short_rings,
     laps::psn_wrap,
+    srq::queue_pairs_take_turns_for_many_laps,
+    srq::a_send_waits_for_a_shared_receive,
 ];
 
 /// These hold between any two devices, if no NAK is lost.
@@ -77,6 +80,7 @@ const ERRORS: Cases = cases![
     errors::peer_gone,
     errors::peer_never_there,
     flush::one_cause_and_every_buffer,
+    srq::a_short_receive_fails_only_its_queue_pair,
 ];
 
 /// These are about one device.
@@ -119,7 +123,21 @@ const LOCAL: Cases = cases![
     lifetimes::forgotten_batch,
     lifetimes::many_queue_pairs_from_many_threads,
     lifetimes::teardown_beside_other_threads,
+    srq::sixteen_bit_counters,
+    srq::limit_event_comes_once_for_each_arming,
+    srq::an_aborted_queue_pair_reaches_its_last_wqe,
+    srq::destroying_a_queue_pair_loses_no_event,
+    srq::refusals,
+    srq::the_deepest_queue_can_be_filled,
+    srq::dropping_the_completion_queue_frees_every_buffer,
     allocations::none_in_posting_or_polling,
+];
+
+/// In these, `soft` stalls in the middle of a message to any device.
+const STALLS: Cases = cases![
+    srq::receives_complete_out_of_order,
+    srq::abort_in_mid_message,
+    srq::destroy_in_mid_message,
 ];
 
 /// These count the process's descriptors, or need a port that there is one of.
@@ -128,6 +146,7 @@ const ALONE: Cases = cases![lifetimes::every_drop_order, addresses::udp_source_p
 /// These come between a provider and its kernel.
 const MODELS: Cases = cases![
     teardown::no_command_fails,
+    srq::a_refused_destruction_keeps_the_buffers,
     teardown::refusal_is_not_removal,
     cards::a_full_card_names_what_ran_out,
     cards::a_removed_card_is_not_called_full,
@@ -227,6 +246,11 @@ impl Plan {
             for lossy in tables.chain([near.clone()]).map(Target::lossy) {
                 self.add(&lossy.label, &Rig::of(&lossy), &[TRAFFIC], Company::Any);
             }
+            let on_ethernet = near.variants().filter(|it| !it.label.ends_with("infiniband"));
+            for far in on_ethernet.chain([near.clone()]) {
+                let (label, near) = (format!("soft+{}", far.label), Target::named("soft"));
+                self.add(&label, &Rig { near, far }, &[STALLS], Company::Any);
+            }
             if let Some(model) = Model::named(&near.label) {
                 let groups = &[MODELS, if model == Model::Mlx5 { MLX5 } else { BNXT }];
                 self.add(&near.label, &Rig::of(near), groups, Company::Any);
@@ -244,6 +268,10 @@ impl Plan {
 
     /// The kernel judges `soft`, as its requester and as its responder.
     fn soft_against_rxe(&mut self) {
+        let near = Target::named("soft").across_the_wire(wire::FAR_IPV4);
+        let rig = Rig { near, far: Target::named("rxe0") };
+        self.add("soft+rxe0", &rig, &[STALLS], Company::Wire(wire::CLEAN));
+
         let wires: [(_, _, _, &[Cases]); 4] = [
             ("", wire::FAR_IPV4, wire::CLEAN, &[TRAFFIC, ERRORS]),
             ("/ipv6", wire::FAR_IPV6, wire::CLEAN, &[TRAFFIC]),

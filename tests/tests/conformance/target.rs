@@ -2,7 +2,7 @@
 
 use std::net::IpAddr;
 
-use bellpull::verbs::{self, Device, DeviceOptions, QpOptions};
+use bellpull::verbs::{self, Device, DeviceOptions, Progress, QpOptions};
 use bellpull_tests::Outcome;
 
 use crate::rig::End;
@@ -47,6 +47,12 @@ impl Target {
     pub fn lossy(mut self) -> Self {
         self.label += "/loss";
         (self.options.loss, self.options.seed) = (Some(0.05), Some(1));
+        self
+    }
+
+    /// This `soft`, doing nothing unless it is polled.
+    pub fn stalling(mut self) -> Self {
+        self.options.progress = Progress::Manual;
         self
     }
 

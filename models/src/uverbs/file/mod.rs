@@ -320,7 +320,7 @@ impl<D: Driver> File<D> {
             (cap.max_recv_wr, cap.max_recv_sge) = (0, 0);
         }
         let (driver, context) = self.driver()?;
-        let rings = driver.create_qp(context, &mut cap, udata)?;
+        let rings = driver.create_qp(context, &mut cap, shared.is_some(), udata)?;
         let allocation = driver.allocate(Counted::Qp)?;
         let parts = Parts { rings, shared, pdn, send_cqn, recv_cqn, events: events.clone() };
         let qpn = self.card.nic.create_qp(parts)?;

@@ -31,7 +31,8 @@ impl<D: Driver> File<D> {
         let events = self.async_source(udata.caller, new.event_fd, new.user_handle)?;
         let init =
             SrqInit { pdn, max_wr: new.max_wr, max_sge: new.max_sge, events: events.clone() };
-        let queue = self.driver()?.0.create_srq(init, udata)?;
+        let (driver, context) = self.driver()?;
+        let queue = driver.create_srq(context, init, udata)?;
         let capacities = queue.query();
         Ok((self.insert(Object::Srq { queue, events }, &[new.pd]), capacities))
     }

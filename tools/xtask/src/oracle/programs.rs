@@ -45,7 +45,7 @@ pub fn checks() -> Vec<Check> {
             pingpong(lab, Library::Debian, "ibv_rc_pingpong", model, "-n 300 -r 20 -e")
         }));
     }
-    for nic in ["mlx5", "mlx5 --variant cqe-v0,no-blueflame"] {
+    for nic in ["mlx5", "mlx5 --variant cqe-v0,no-blueflame", "bnxt-p5", "bnxt-p7"] {
         checks.push(Check::new(format!("srq {nic}"), move |lab| {
             pingpong(lab, Library::CondaForge, "ibv_srq_pingpong", nic, "-n 100 -q 4 -r 16 -e")
         }));

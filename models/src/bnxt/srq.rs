@@ -1,0 +1,139 @@
+//! A shared receive queue: a receive ring with a doorbell of its own, and a limit.
+
+use std::sync::{Arc, Mutex, Weak};
+
+use bellpull_hw_specs::bnxt::{DB_INDEX_MASK, DB_TOGGLE_MASK};
+use bellpull_hw_specs::uverbs::{QuerySrqResp, event};
+use bellpull_roce::RecvWqe;
+use nix::errno::Errno::EINVAL;
+
+use super::Refusal;
+use super::doorbell::Doorbell;
+use super::pages::Page;
+use super::receive_queue::ReceiveQueue;
+use crate::lock;
+use crate::nic::{EventSink, SharedQueue};
+use crate::user::ensure;
+
+/// Linux takes this from 16 bits of the firmware's.
+pub(super) const MAX_SRQS: u32 = 0xffff;
+
+/// One context's queues, by id. A doorbell cannot reach those of another context.
+#[derive(Debug, Default)]
+pub(super) struct Srqs(Vec<Weak<Srq>>);
+
+impl Srqs {
+    pub(super) fn free_id(&self) -> Option<u32> {
+        let free = self.0.iter().position(|srq| srq.strong_count() == 0);
+        Some(free.unwrap_or(self.0.len()) as u32).filter(|&id| id < MAX_SRQS)
+    }
+
+    pub(super) fn add(&mut self, srq: Srq) -> Arc<Srq> {
+        let (index, srq) = (srq.context.srqid as usize, Arc::new(srq));
+        self.0.resize_with(self.0.len().max(index + 1), Weak::new);
+        self.0[index] = Arc::downgrade(&srq);
+        srq
+    }
+
+    pub(super) fn get(&self, id: u32) -> Option<Arc<Srq>> {
+        self.0.get(id as usize)?.upgrade()
+    }
+
+    /// Passes a doorbell to the queue that it names.
+    pub(super) fn ring(&self, id: u32, ring: impl FnOnce(&Srq) -> Result<(), Refusal>) {
+        let Some(srq) = self.get(id) else {
+            return crate::log!(ERROR, "a doorbell names SRQ {id:#x}, which does not exist");
+        };
+        if let Err(reason) = ring(&srq) {
+            crate::log!(ERROR, "a doorbell of SRQ {id:#x} is refused: {reason}");
+            srq.context.events.raise(event::SRQ_ERR);
+        }
+    }
+}
+
+/// What the driver tells the NIC of a new queue.
+#[derive(Debug)]
+pub(super) struct Context {
+    pub(super) srqid: u32,
+    pub(super) pdn: u32,
+    pub(super) max_wr: u32,
+    pub(super) max_sge: u32,
+    /// Where a P7's kernel driver shows the toggle of the latest event.
+    pub(super) toggle: Option<Page>,
+    pub(super) events: Arc<dyn EventSink>,
+}
+
+#[derive(Debug)]
+pub(super) struct Srq {
+    context: Context,
+    state: Mutex<State>,
+}
+
+#[derive(Debug)]
+struct State {
+    ring: ReceiveQueue,
+    /// An event is due once fewer entries than this are left.
+    limit: u32,
+    /// How many such events there have been, as far as a toggle counts.
+    toggle: u32,
+}
+
+impl Srq {
+    pub(super) fn new(context: Context, ring: ReceiveQueue) -> Self {
+        Self { context, state: Mutex::new(State { ring, limit: 0, toggle: 0 }) }
+    }
+
+    pub(super) fn toggle_page(&self) -> Option<u32> {
+        self.context.toggle.as_ref().map(|page| page.number)
+    }
+
+    pub(super) fn ring(&self, doorbell: Doorbell) -> Result<(), Refusal> {
+        lock(&self.state).ring.ring(doorbell)
+    }
+
+    /// A P7 ignores one that does not echo the latest event's toggle.
+    pub(super) fn ring_to_arm(&self, doorbell: Doorbell) -> Result<(), Refusal> {
+        let mut state = lock(&self.state);
+        if self.context.toggle.is_none() || doorbell.toggle() == state.toggle {
+            state.limit = (doorbell.word & DB_INDEX_MASK) as u32;
+        }
+        Ok(())
+    }
+}
+
+/// A receive's tag is the driver's id for it.
+impl SharedQueue for Srq {
+    fn number(&self) -> u32 {
+        self.context.srqid
+    }
+
+    fn domain(&self) -> u32 {
+        self.context.pdn
+    }
+
+    fn take(&self, wqe: &mut RecvWqe) -> bool {
+        let (Context { srqid, toggle, events, .. }, mut state) = (&self.context, lock(&self.state));
+        let Some(taken) = state.ring.take(wqe) else { return false };
+        if let Err((_, reason)) = taken {
+            crate::log!(ERROR, "receive {:#x} of SRQ {srqid:#x} is refused: {reason}", wqe.tag);
+            wqe.malformed = true;
+        }
+        if state.ring.waiting() < state.limit {
+            (state.limit, state.toggle) = (0, (state.toggle + 1) & DB_TOGGLE_MASK);
+            toggle.iter().for_each(|page| page.write(0, &state.toggle));
+            events.raise(event::SRQ_LIMIT_REACHED);
+        }
+        true
+    }
+
+    /// `bnxt_re_modify_srq` rings the arming doorbell itself, with the latest toggle.
+    fn arm(&self, limit: u32) -> crate::user::Result<()> {
+        let mut state = lock(&self.state);
+        ensure(limit <= state.ring.depth(), EINVAL).map(|()| state.limit = limit)
+    }
+
+    fn query(&self) -> QuerySrqResp {
+        let Context { max_wr, max_sge, .. } = self.context;
+        QuerySrqResp { max_wr, max_sge, srq_limit: lock(&self.state).limit, reserved: 0 }
+    }
+}
