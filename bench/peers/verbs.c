@@ -156,6 +156,18 @@ COUNTER void count_batch(const struct lane *lane, uint64_t count)
     }
 }
 
+COUNTER void count_shared(struct ibv_srq *srq, uint64_t count)
+{
+    uint64_t local = (uintptr_t)words;
+    struct ibv_sge sge = {.length = 8, .lkey = key->lkey};
+    struct ibv_recv_wr wr = {.sg_list = &sge, .num_sge = 1}, *bad;
+    for (uint64_t i = 0; i < count; i++) {
+        sge.addr = local + 8 * i;
+        wr.wr_id = i;
+        CHECK(ibv_post_srq_recv(srq, &wr, &bad) == 0);
+    }
+}
+
 /* Takes one completion, if there is one. */
 INLINED int poll_one(const struct lane *lane, uint64_t *id)
 {
@@ -233,8 +245,15 @@ static void connect_to(struct ibv_qp *qp, const struct ibv_qp *other)
                                   IBV_QP_RNR_RETRY | IBV_QP_SQ_PSN | IBV_QP_MAX_QP_RD_ATOMIC));
 }
 
-/* A queue pair that is connected to another of the same device. */
-static struct lane new_lane(void)
+static struct ibv_srq *new_srq(void)
+{
+    struct ibv_srq *srq = ibv_create_srq(domain, &(struct ibv_srq_init_attr){.attr = {DEPTH, 1, 0}});
+    CHECK(srq);
+    return srq;
+}
+
+/* A queue pair that is connected to another of the same device. `srq` may be null. */
+static struct lane lane_with(struct ibv_srq *srq)
 {
     struct ibv_cq_init_attr_ex alone = {
         .cqe = 4 * DEPTH, .comp_mask = IBV_CQ_INIT_ATTR_MASK_FLAGS,
@@ -248,7 +267,7 @@ static struct lane new_lane(void)
     for (int i = 0; i < 2; i++) {
         struct ibv_qp_init_attr_ex wanted = {
             .send_cq = lane.cq, .recv_cq = lane.cq, .qp_type = IBV_QPT_RC, .pd = domain,
-            .cap = {DEPTH, 1, 1, 1, 64},
+            .cap = {DEPTH, 1, 1, 1, 64}, .srq = srq,
             .comp_mask = IBV_QP_INIT_ATTR_PD | (EXTENDED ? IBV_QP_INIT_ATTR_SEND_OPS_FLAGS : 0),
             .send_ops_flags = IBV_QP_EX_WITH_RDMA_WRITE | IBV_QP_EX_WITH_RDMA_READ |
                               IBV_QP_EX_WITH_ATOMIC_FETCH_AND_ADD,
@@ -260,6 +279,11 @@ static struct lane new_lane(void)
     lane.qp = ends[0];
     lane.qpx = EXTENDED ? ibv_qp_to_qp_ex(lane.qp) : NULL;
     return lane;
+}
+
+static struct lane new_lane(void)
+{
+    return lane_with(NULL);
 }
 
 /*
@@ -305,7 +329,9 @@ static void posts(void)
 {
     struct lane lanes[LOOP_COUNT];
     for (int i = 0; i < LOOP_COUNT; i++) lanes[i] = new_lane();
+    struct ibv_srq *srq = new_srq();
     mute_doorbells(1);
+    count_shared(srq, COUNTED);
     for (int i = 0; i < LOOP_COUNT; i++) LOOPS[i](&lanes[i], COUNTED);
 }
 
@@ -332,6 +358,19 @@ static void check(void)
         drain(&lane);
         verify(to, ROUND);
     }
+
+    struct ibv_srq *srq = new_srq();
+    lane = lane_with(srq);
+    for (int i = 0; i < ROUND; i++) words[i] = 0;
+    count_shared(srq, ROUND);
+    for (uint64_t i = 0; i < ROUND; i++) {
+        struct ibv_sge sge = {(uintptr_t)&i, 8, 0};
+        struct ibv_send_wr wr, *bad;
+        describe(&wr, &sge, IBV_WR_SEND, IBV_SEND_INLINE, i, 0, 0);
+        CHECK(ibv_post_send(lane.qp, &wr, &bad) == 0);
+    }
+    drain(&lane);
+    verify(0, ROUND);
 }
 
 static void time_both(void)

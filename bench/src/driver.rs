@@ -5,8 +5,9 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use bellpull::verbs::{
-    self, Access, CompletionQueue, CqOptions, Device, DeviceOptions, ProtectionDomain, QpId,
-    QpOptions, QueuePair, Region, Registration, Remote, Request,
+    self, Access, Buffer, CompletionQueue, CqOptions, Device, DeviceOptions, ProtectionDomain,
+    QpId, QpOptions, QueuePair, Region, Registration, Remote, Request, SharedReceiveQueue,
+    SrqOptions,
 };
 
 use crate::doorbells::Doorbells;
@@ -99,6 +100,13 @@ counted! {
         Ok(())
     }
 
+    fn count_shared(srq: &mut SharedReceiveQueue<'_>, buffers: &mut Vec<Buffer>) -> bellpull::Result<()> {
+        for (i, buffer) in (0..).zip(buffers.drain(..)) {
+            srq.post_receive(i, buffer)?;
+        }
+        Ok(())
+    }
+
     fn count_poll(cq: &mut CompletionQueue, count: u64) -> Result<u64> {
         let mut ids = 0;
         for _ in 0..count {
@@ -146,8 +154,27 @@ impl Rig {
     }
 
     fn lane(&self) -> Result<Lane> {
+        self.lane_on(
+            self.device.create_cq(&CqOptions::with_depth(4 * DEPTH))?,
+            QpOptions::default(),
+        )
+    }
+
+    /// A lane with a shared receive queue, to which `count` words are posted.
+    fn shared_lane(&self, count: u64, before_posting: impl FnOnce() -> Result<()>) -> Result<Lane> {
         let mut cq = self.device.create_cq(&CqOptions::with_depth(4 * DEPTH))?;
+        let srq = cq.create_srq(&self.domain, &SrqOptions::with_depth(DEPTH))?;
         let mut options = QpOptions::default();
+        options.srq = Some(srq);
+        let mut lane = self.lane_on(cq, options)?;
+        let pool = self.domain.create_buffers(count as usize, 8)?;
+        let mut buffers = Vec::from_iter(std::iter::from_fn(|| pool.take()));
+        before_posting()?;
+        count_shared(&mut lane.cq.srq(srq)?, black_box(&mut buffers))?;
+        Ok(lane)
+    }
+
+    fn lane_on(&self, mut cq: CompletionQueue, mut options: QpOptions) -> Result<Lane> {
         (options.limits.send_depth, options.limits.receive_depth) = (DEPTH, 1);
         let ends = [cq.create_qp(&self.domain, &options)?, cq.create_qp(&self.domain, &options)?];
         for (near, far) in [(ends[0], ends[1]), (ends[1], ends[0])] {
@@ -202,7 +229,7 @@ impl Lane {
 pub fn posts() -> Result<()> {
     let rig = Rig::new()?;
     let mut lanes = LOOPS.iter().map(|_| rig.lane()).collect::<Result<Vec<_>>>()?;
-    Doorbells::find()?.mute()?;
+    let _shared = rig.shared_lane(COUNTED, || Doorbells::find()?.mute())?;
     LOOPS.iter().zip(&mut lanes).try_for_each(|(&post, lane)| rig.run(lane, post, COUNTED))
 }
 
@@ -233,6 +260,13 @@ pub fn check() -> Result<()> {
         rig.run(&mut lane, post, ROUND)?;
         rig.drain(&mut lane)?;
         rig.verify(to, ROUND)?;
+    }
+    let Lane { mut cq, qp } = rig.shared_lane(ROUND, || Ok(()))?;
+    for i in 0..ROUND {
+        cq.qp(qp)?.post(Request::send(&i.to_ne_bytes()).signaled(false))?;
+        let done = cq.wait(PATIENCE)?.context("no completion came")?;
+        let arrived = done.buffer.is_some_and(|word| *word == i.to_ne_bytes());
+        ensure!(done.id == i && arrived, "word {i} has not arrived");
     }
     Ok(())
 }

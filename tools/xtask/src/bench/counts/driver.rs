@@ -13,13 +13,14 @@ use crate::oracle::process;
 const COUNTED: f64 = 2048.0;
 
 /// Each case's function, its name, and its target on mlx5 and on bnxt.
-const CASES: [(&str, &str, [f64; 2]); 8] = [
+const CASES: [(&str, &str, [f64; 2]); 9] = [
     ("inline", "8-byte inline write, with doorbell", [0.33, 0.28]),
     ("variable", "the same, length known at run time", [0.55, 0.45]),
     ("batch", "write in a batch of 16", [0.25, 0.2]),
     ("write", "registered write", [0.45, 0.45]),
     ("read", "read", [0.45, 0.45]),
     ("add", "fetch-add", [0.45, 0.45]),
+    ("shared", "receive on a shared queue", [0.5, 0.5]),
     ("poll", "poll one completion", [0.7, 0.45]),
     ("empty", "empty poll", [0.75, 0.2]),
 ];
