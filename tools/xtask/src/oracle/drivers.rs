@@ -21,16 +21,30 @@ const CONTESTS: [(&str, &str, u32); 6] = [
     ("bnxt-p7", "", 80_000),
 ];
 
+/// The same, with a shared receive queue.
+const SHARED_CONTESTS: [(&str, &str, u32); 4] = [
+    ("mlx5", "", 70_000),
+    ("mlx5", "cqe-v0", 5_000),
+    ("bnxt-p5", "", 10_000),
+    ("bnxt-p7", "", 10_000),
+];
+
 pub fn checks() -> Vec<Check> {
-    let differential = CONTESTS.map(|(model, variant, sends)| {
+    let own = CONTESTS.map(|(model, variant, sends)| {
         let name = format!("differential {model} {variant}");
-        Check::new(name.trim_end(), move |lab| differential(lab, model, variant, sends))
+        Check::new(name.trim_end(), move |lab| differential(lab, model, variant, sends, &[]))
+    });
+    let shared = SHARED_CONTESTS.map(|(model, variant, sends)| {
+        let name = format!("differential srq {model} {variant}");
+        Check::new(name.trim_end(), move |lab| {
+            differential(lab, model, variant, sends, &["--shared"])
+        })
     });
     let barriers = Check::new("barriers", |_| barriers::check(&barriers::build(None)?).map(drop));
-    differential.into_iter().chain([barriers]).collect()
+    own.into_iter().chain(shared).chain([barriers]).collect()
 }
 
-fn differential(lab: &Lab, model: &str, variant: &str, sends: u32) -> Result<()> {
+fn differential(lab: &Lab, model: &str, variant: &str, sends: u32, flags: &[&str]) -> Result<()> {
     let root = Path::new(env!("CARGO_MANIFEST_DIR")).join("../..");
     let (player, library) = (lab.conda.with_file_name("player"), lab.conda.join("lib"));
     let mut cc = CC.command()?;
@@ -44,6 +58,6 @@ fn differential(lab: &Lab, model: &str, variant: &str, sends: u32) -> Result<()>
     )?;
 
     let mut command = Command::new(lab.built.join("differential"));
-    command.arg(format!("{model}-model")).arg(player).args(["--variant", variant]);
+    command.arg(format!("{model}-model")).arg(player).args(["--variant", variant]).args(flags);
     expect(&process::run(command.arg(format!("--sends={sends}")))?, "alike in ")
 }

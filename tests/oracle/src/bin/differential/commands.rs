@@ -4,7 +4,7 @@
 //! compared is the driver data of each kind of command, and the methods that only this vendor has.
 
 use anyhow::{Context, Result, ensure};
-use bellpull_hw_specs::uverbs::{DRIVER_NS, attr, cmd, method, object};
+use bellpull_hw_specs::uverbs::{DRIVER_NS, RegMrResp, attr, cmd, method, object};
 use zerocopy::{FromBytes, IntoBytes};
 
 use crate::differences::{self, Tally};
@@ -16,6 +16,7 @@ pub enum Kind {
     GetContext,
     CreateCq,
     CreateQp,
+    CreateSrq,
 }
 
 impl Kind {
@@ -25,9 +26,11 @@ impl Kind {
             (object::DEVICE, method::GET_CONTEXT) => Some(Self::GetContext),
             (object::CQ, method::CQ_CREATE) => Some(Self::CreateCq),
             (object::QP, method::QP_CREATE) => Some(Self::CreateQp),
+            (object::SRQ, method::SRQ_CREATE) => Some(Self::CreateSrq),
             (object::DEVICE, method::INVOKE_WRITE) => match written() {
                 cmd::GET_CONTEXT => Some(Self::GetContext),
                 cmd::CREATE_CQ => Some(Self::CreateCq),
+                cmd::CREATE_SRQ => Some(Self::CreateSrq),
                 cmd::CREATE_QP => Some(Self::CreateQp),
                 _ => None,
             },
@@ -39,6 +42,7 @@ impl Kind {
         let [mlx5, bnxt] = match self {
             Self::GetContext => ["mlx5_ib_alloc_ucontext_req_v2", "bnxt_re_uctx_req"],
             Self::CreateCq => ["mlx5_ib_create_cq", "bnxt_re_cq_req"],
+            Self::CreateSrq => ["mlx5_ib_create_srq", "bnxt_re_srq_req"],
             Self::CreateQp => ["mlx5_ib_create_qp", "bnxt_re_qp_req"],
         };
         if is_mlx5 { mlx5 } else { bnxt }
@@ -53,6 +57,16 @@ pub fn response<T: FromBytes + IntoBytes>(command: &Command) -> T {
     padded(command.outputs.get(&attr::UHW_OUT))
 }
 
+/// The lkey of the memory that a write-style command registered last.
+pub fn latest_key(commands: &[Command]) -> Option<u32> {
+    let is_registration = |it: &&Command| {
+        (it.object, it.method) == (object::DEVICE, method::INVOKE_WRITE)
+            && padded::<u32>(it.inputs.get(&attr::WRITE_CMD)) == cmd::REG_MR
+    };
+    let latest = commands.iter().rfind(is_registration)?;
+    Some(padded::<RegMrResp>(latest.outputs.get(&attr::CORE_OUT)).lkey)
+}
+
 /// To the kernel, bytes that are left off are zeroes.
 fn padded<T: FromBytes + IntoBytes>(bytes: Option<&Vec<u8>>) -> T {
     let mut value = T::new_zeroed();
@@ -65,7 +79,7 @@ fn padded<T: FromBytes + IntoBytes>(bytes: Option<&Vec<u8>>) -> T {
 }
 
 pub fn compare(is_mlx5: bool, [theirs, ours]: [&[Command]; 2], tally: &mut Tally) -> Result<()> {
-    for kind in [Kind::GetContext, Kind::CreateCq, Kind::CreateQp] {
+    for kind in [Kind::GetContext, Kind::CreateCq, Kind::CreateQp, Kind::CreateSrq] {
         let [theirs, ours] = [theirs, ours].map(|commands| {
             let commands = commands.iter().filter(|command| Kind::of(command) == Some(kind));
             commands.map(request::<[u8; 256]>).collect::<Vec<_>>()
@@ -84,12 +98,16 @@ pub fn compare(is_mlx5: bool, [theirs, ours]: [&[Command]; 2], tally: &mut Tally
         let outputs: Vec<_> = it.outputs.iter().map(|(&id, bytes)| (id, bytes.len())).collect();
         (it.object, it.method, it.inputs.clone(), outputs)
     };
-    let [theirs, mut ours] = [theirs, ours].map(|commands| {
+    let [mut theirs, mut ours] = [theirs, ours].map(|commands| {
         let mut own: Vec<_> =
             commands.iter().filter(|it| it.object >= DRIVER_NS).map(shape).collect();
         own.sort();
         own.dedup();
         own
+    });
+    theirs.retain(|(object, method, inputs, _)| {
+        let difference = differences::of_their_method(is_mlx5, (*object, *method), inputs);
+        difference.inspect(|&it| tally.note(it)).is_none()
     });
     ours.retain(|&(object, method, ..)| {
         differences::of_method(is_mlx5, object, method).inspect(|&it| tally.note(it)).is_none()

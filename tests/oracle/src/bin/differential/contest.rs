@@ -12,6 +12,7 @@ use crate::player::{Completion, Names, Player};
 use crate::recorder::Recorder;
 use crate::rings::{self, Places, Ring};
 use crate::script::{Round, Script, Setup};
+use crate::shared_script::SharedScript;
 use crate::{PATIENCE, commands};
 
 /// A driver on a model of its own. The model moves only when it is stepped, so that the rings stand
@@ -49,16 +50,8 @@ impl Contest<'_> {
         one_way: bool,
         tally: &mut Tally,
     ) -> Result<()> {
-        // Bellpull picks its own iova, so rdma-core follows, and both post the same addresses.
-        let (is_mlx5, [theirs, ours]) = (self.is_mlx5, &mut self.sides);
-        let our_names = ours.open(is_mlx5, &script.setup, 0).context("Bellpull")?;
-        let their_names =
-            theirs.open(is_mlx5, &script.setup, our_names.address).context("rdma-core")?;
-        let names = [their_names, our_names];
-        let [theirs, ours] = self.sides.each_ref().map(|side| side.places.rings.clone());
-        let rings: Vec<_> = theirs.into_iter().zip(ours).map(<[Ring; 2]>::from).collect();
-
-        let mut judge = Judge::new(is_mlx5, names, tally);
+        let (names, rings) = self.open(&script.setup)?;
+        let mut judge = Judge::new(self.is_mlx5, names, tally);
         let (goal, mut last) = (self.totals.sends + sends, false);
         while !last {
             last = self.totals.sends >= goal;
@@ -70,9 +63,46 @@ impl Contest<'_> {
                 .with_context(|| format!("in the round that starts at send {first}"))?;
         }
 
+        self.close(tally)
+    }
+
+    /// As [`play`](Self::play), with a shared receive queue.
+    pub fn play_shared(
+        &mut self,
+        script: &mut SharedScript,
+        sends: u64,
+        tally: &mut Tally,
+    ) -> Result<()> {
+        let (names, rings) = self.open(&script.setup)?;
+        let (mut judge, goal) = (Judge::new(self.is_mlx5, names, tally), self.totals.sends + sends);
+        while self.totals.sends <= goal {
+            judge.marker = script.random.u8(1..);
+            let first = self.totals.sends;
+            self.round(&script.round(), None, &rings, &mut judge)
+                .with_context(|| format!("in the round that starts at send {first}"))?;
+        }
+        self.close(tally)
+    }
+
+    fn open(&mut self, setup: &Setup) -> Result<([Names; 2], Vec<[Ring; 2]>)> {
+        // Bellpull picks its own iovas, so rdma-core follows, and both post the same addresses.
+        let (is_mlx5, [theirs, ours]) = (self.is_mlx5, &mut self.sides);
+        let mut our_names = ours.open(is_mlx5, setup, &Names::default()).context("Bellpull")?;
+        if setup.srq_depth.is_some() {
+            our_names.buffers_key =
+                commands::latest_key(&ours.recorder.log().commands).context("no pool")?;
+        }
+        let their_names = theirs.open(is_mlx5, setup, &our_names).context("rdma-core")?;
+        let [theirs, ours] = self.sides.each_ref().map(|side| side.places.rings.clone());
+        ensure!(theirs.len() == ours.len(), "rdma-core has {theirs:x?}\nand Bellpull {ours:x?}");
+        let rings = theirs.into_iter().zip(ours).map(<[Ring; 2]>::from).collect();
+        Ok(([their_names, our_names], rings))
+    }
+
+    fn close(&mut self, tally: &mut Tally) -> Result<()> {
         self.both(|side| side.player.close())?;
         let [theirs, ours] = self.sides.each_ref().map(|side| side.recorder.log());
-        commands::compare(is_mlx5, [&theirs.commands, &ours.commands], tally)
+        commands::compare(self.is_mlx5, [&theirs.commands, &ours.commands], tally)
     }
 
     fn round(
@@ -87,7 +117,8 @@ impl Contest<'_> {
             ensure!(theirs == ours, "an event came to rdma-core: {theirs}; to Bellpull: {ours}");
         }
 
-        for (side, ring) in rings.iter().flat_map(|pair| self.sides.iter().zip(pair)) {
+        let marked = rings.iter().filter(|pair| pair[0].marked);
+        for (side, ring) in marked.flat_map(|pair| self.sides.iter().zip(pair)) {
             side.recorder.fill(ring.address, ring.len, judge.marker)?;
         }
         self.both(|side| side.player.post(&round.posts))?;
@@ -132,9 +163,9 @@ impl<'a> Side<'a> {
         Self { name, player, machine, recorder, places: Places::default() }
     }
 
-    fn open(&mut self, is_mlx5: bool, setup: &Setup, address: u64) -> Result<Names> {
+    fn open(&mut self, is_mlx5: bool, setup: &Setup, other: &Names) -> Result<Names> {
         *self.recorder.log() = Default::default();
-        let names = self.player.open(setup, address)?;
+        let names = self.player.open(setup, other)?;
         let mut log = self.recorder.log();
         self.places = rings::find(is_mlx5, setup, &log.commands)?;
         log.records = self.places.records.clone();

@@ -41,6 +41,9 @@ pub enum Difference {
     /// such a read again after a loss only then. So rdma-core is given 0 and Bellpull the real key,
     /// and their bytes must be the same.
     EmptyReadKey,
+    /// rdma-core maps the toggle page of a P7's shared receive queue, so as to arm the queue once
+    /// more after the kernel has. Bellpull leaves arming to the kernel, and needs no such page.
+    SrqToggle,
 }
 
 /// Whether [`Difference::EmptyReadKey`] applies to a request.
@@ -53,6 +56,8 @@ pub fn of_field(name: &str, field: &str, theirs: u64, ours: u64) -> Option<Diffe
     match (name, field) {
         ("mlx5_ib_create_cq", "buf_addr" | "db_addr" | "uar_page_index")
         | ("mlx5_ib_create_qp", "buf_addr" | "db_addr" | "uidx" | "bfreg_index")
+        | ("mlx5_ib_create_srq", "buf_addr" | "db_addr")
+        | ("bnxt_re_srq_req", "srqva" | "srq_handle")
         | ("bnxt_re_cq_req", "cq_va" | "cq_handle")
         | ("bnxt_re_qp_req", "qpsva" | "qprva" | "qp_handle") => Some(Difference::Choices),
         ("mlx5_ib_create_qp", "flags") if theirs == ours | u64::from(qp_flag::SCATTER_CQE) => {
@@ -66,6 +71,18 @@ pub fn of_field(name: &str, field: &str, theirs: u64, ours: u64) -> Option<Diffe
 pub fn of_method(is_mlx5: bool, object: u16, method: u16) -> Option<Difference> {
     let release = (bnxt::object::GET_TOGGLE_MEM, bnxt::method::RELEASE_TOGGLE_MEM);
     (!is_mlx5 && (object, method) == release).then_some(Difference::ToggleRelease)
+}
+
+/// Explains why only rdma-core calls a vendor's method.
+pub fn of_their_method(
+    is_mlx5: bool,
+    method: (u16, u16),
+    inputs: &BTreeMap<u16, Vec<u8>>,
+) -> Option<Difference> {
+    let get = (bnxt::object::GET_TOGGLE_MEM, bnxt::method::GET_TOGGLE_MEM);
+    let kind = inputs.get(&bnxt::attr::TOGGLE_MEM_TYPE);
+    let is_for_srq = kind.is_some_and(|it| *it == bnxt::toggle_mem::SRQ_TOGGLE_MEM.to_ne_bytes());
+    (!is_mlx5 && method == get && is_for_srq).then_some(Difference::SrqToggle)
 }
 
 /// How often each was met.

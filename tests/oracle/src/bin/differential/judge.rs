@@ -27,7 +27,8 @@ impl<'a> Judge<'a> {
         let order = if is_mlx5 { u32::to_be } else { u32::to_le };
         let (mask, shift) = if is_mlx5 { (!0xff, 8) } else { (DB_XID_MASK, 0) };
         let qp = |index: usize| (order(mask), sides.map(|side| order(side.qps[index] << shift)));
-        let names = vec![(!0, sides.map(|side| order(side.key))), qp(0), qp(1)];
+        let key = |of: fn(Names) -> u32| (!0, sides.map(|side| order(of(side))));
+        let names = vec![key(|side| side.key), key(|side| side.buffers_key), qp(0), qp(1)];
         Self { is_mlx5, names, consumer: None, marker: 0, tally }
     }
 
@@ -181,7 +182,7 @@ mod tests {
 
     #[test]
     fn only_names_and_zeroes_in_unwritten_bytes_may_differ() {
-        let side = |qp, key| Names { qps: [qp, qp + 1], key, address: 0 };
+        let side = |qp, key| Names { qps: [qp, qp + 1], key, ..Names::default() };
         let mut tally = Tally::default();
         let mut judge = Judge::new(true, [side(0x10, 0x1111), side(0x20, 0x2222)], &mut tally);
         judge.marker = 0xaa;

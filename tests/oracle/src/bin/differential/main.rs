@@ -18,6 +18,7 @@ mod player;
 mod recorder;
 mod rings;
 mod script;
+mod shared_script;
 mod vendor;
 
 use std::os::fd::OwnedFd;
@@ -38,7 +39,8 @@ use contest::{Contest, Side, Totals};
 use differences::Tally;
 use ours::Ours;
 use recorder::Recorder;
-use script::Script;
+use script::{Script, Setup};
+use shared_script::SharedScript;
 use vendor::Vendor;
 
 /// Reached only by a driver that hangs.
@@ -64,6 +66,10 @@ struct Arguments {
     /// Post at least this many send WQEs. If they suffice, the first 66,000 go to one queue pair
     #[arg(long, default_value_t = 10_000)]
     sends: u64,
+
+    /// Receive from a shared queue
+    #[arg(long)]
+    shared: bool,
 
     /// Seeds the sequences
     #[arg(long, default_value_t = 0)]
@@ -124,15 +130,23 @@ fn conduct(
         (fastrand::Rng::with_seed(arguments.seed), Tally::default(), 0);
     while contest.totals.sends < arguments.sends {
         let is_marathon = scripts == 0 && arguments.sends > MARATHON;
-        let mut script = Script::new(random.fork(), &device, if is_marathon { 100 } else { 1 });
-        // A few laps of the deeper ring, which on a bnxt has 129 spare entries.
-        let [a, b] = script.setup.limits.map(|it| u64::from(it.send_depth));
-        let sends = if is_marathon { MARATHON } else { random.u64(..500 + 20 * a.max(b)) };
-        contest
-            .play(&mut script, sends, is_marathon, &mut tally)
-            .with_context(|| {
-                format!("script {scripts} of seed {}: {:?}", arguments.seed, script.setup)
-            })
+        let (seed, least_depth) = (random.fork(), if is_marathon { 100 } else { 1 });
+        let mut sends = |setup: &Setup| {
+            // A few laps of the deeper ring, which on a bnxt has 129 spare entries.
+            let [a, b] = setup.limits.map(|it| u64::from(it.send_depth));
+            if is_marathon { MARATHON } else { random.u64(..500 + 20 * a.max(b)) }
+        };
+        let (played, setup) = if arguments.shared {
+            let mut script = SharedScript::new(seed, &device, least_depth);
+            let sends = sends(&script.setup);
+            (contest.play_shared(&mut script, sends, &mut tally), script.setup)
+        } else {
+            let mut script = Script::new(seed, &device, least_depth);
+            let sends = sends(&script.setup);
+            (contest.play(&mut script, sends, is_marathon, &mut tally), script.setup)
+        };
+        played
+            .with_context(|| format!("script {scripts} of seed {}: {setup:?}", arguments.seed))
             // A player that hangs would not notice that its orders have ended.
             .inspect_err(|_| _ = kill(Pid::from_raw(pid), Signal::SIGKILL))?;
         scripts += 1;

@@ -1,5 +1,6 @@
 //! Bellpull's side, through the verbs API.
 
+use std::collections::BTreeMap;
 use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::time::Duration;
@@ -8,14 +9,14 @@ use anyhow::{Context, Result};
 use bellpull_hw_specs::uverbs::{wc_opcode, wc_status};
 use bellpull_models::{Machine, Model};
 use bellpull_providers::{
-    self as verbs, Access, CompletionQueue, CqOptions, Device, DeviceOptions, GidChoice,
+    self as verbs, Access, Buffer, CompletionQueue, CqOptions, Device, DeviceOptions, GidChoice,
     IncomingPayload, Mtu, Operation, OutgoingPayload, Payload, QpId, QpOptions, QueuePair, Region,
-    Registration, Remote, Sink, Source, Status,
+    Registration, Remote, Sink, Source, SrqId, SrqOptions, Status,
 };
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
 use crate::player::{Completion, Names, Player};
-use crate::script::{Data, MEMORY, Post, Request, Segment, Setup};
+use crate::script::{BUFFER, Data, MEMORY, Post, Request, Segment, Setup};
 
 pub struct Ours {
     model: Model,
@@ -28,6 +29,9 @@ pub struct Ours {
 struct Session {
     cq: CompletionQueue,
     qps: [QpId; 2],
+    srq: Option<SrqId>,
+    /// The shared queue's buffers that are not posted, by address.
+    buffers: BTreeMap<u64, Buffer>,
     names: Names,
     _registration: Registration,
 }
@@ -55,16 +59,23 @@ impl Ours {
 }
 
 impl Player for Ours {
-    fn open(&mut self, setup: &Setup, _: u64) -> Result<Names> {
+    fn open(&mut self, setup: &Setup, _: &Names) -> Result<Names> {
         let device = self.device()?;
         let domain = device.create_pd()?;
         let access = Access::READ | Access::WRITE | Access::ATOMIC;
         let registration = domain.register(&self.region, .., access)?;
         let mut cq = device.create_cq(&CqOptions::with_depth(setup.cq_depth))?;
+        let (mut srq, mut buffers) = (None, BTreeMap::new());
+        if let Some(depth) = setup.srq_depth {
+            srq = Some(cq.create_srq(&domain, &SrqOptions::with_depth(depth))?);
+            let pool = domain.create_buffers(depth as usize, BUFFER as usize)?;
+            buffers.extend(std::iter::from_fn(|| pool.take()).map(by_address));
+        }
         let mut create = |index: usize| {
             let mut options = QpOptions::default();
             options.limits = setup.limits[index];
             options.access = access;
+            options.srq = srq;
             options.first_psn = Some(setup.first_psns[index]);
             options.path_settings.gid = Some(GidChoice::Index(3));
             options.path_settings.mtu = Mtu::new(setup.mtu);
@@ -77,14 +88,20 @@ impl Player for Ours {
         cq.qp(qps[0])?.connect(&ends[1])?;
         cq.qp(qps[1])?.connect(&ends[0])?;
         let address = registration.remote().address;
-        let names =
-            Names { qps: ends.map(|end| end.number), key: registration.local_key(), address };
-        self.session = Some(Session { cq, qps, names, _registration: registration });
+        let names = Names {
+            qps: ends.map(|end| end.number),
+            key: registration.local_key(),
+            address,
+            // The API does not tell a pool's key, so it is taken from the kernel's answer.
+            buffers_key: 0,
+            buffers_address: buffers.keys().next().copied().unwrap_or(0),
+        };
+        self.session = Some(Session { cq, qps, srq, buffers, names, _registration: registration });
         Ok(names)
     }
 
     fn post(&mut self, posts: &[Post]) -> Result<()> {
-        let Session { cq, qps, names, .. } = self.session()?;
+        let Session { cq, qps, srq, buffers, names, .. } = self.session()?;
         for post in posts {
             match post {
                 Post::Receive { qp, id, segments } => match &sinks(names, segments)[..] {
@@ -93,6 +110,14 @@ impl Player for Ours {
                     }
                     list => cq.qp(qps[*qp])?.post_receive(*id, list).map_err(|it| it.error)?,
                 },
+                &Post::SharedReceive { id, buffer, len } => {
+                    let address = names.buffers_address + u64::from(buffer * BUFFER);
+                    let mut buffer =
+                        buffers.remove(&address).context("a buffer has not come back")?;
+                    buffer.set_len(len as usize)?;
+                    let mut srq = cq.srq(srq.context("there is no shared queue")?)?;
+                    srq.post_receive(id, buffer).map_err(|it| it.error)?;
+                }
                 Post::Send { qp, batch } => send(cq.qp(qps[*qp])?, names, batch)?,
             }
         }
@@ -107,7 +132,7 @@ impl Player for Ours {
     }
 
     fn poll(&mut self) -> Result<Vec<Completion>> {
-        let Session { cq, qps, .. } = self.session()?;
+        let Session { cq, qps, buffers, .. } = self.session()?;
         let mut completions = Vec::new();
         while let Some(it) = cq.poll()? {
             completions.push(Completion {
@@ -118,6 +143,7 @@ impl Player for Ours {
                 len: Some(it.len),
                 immediate: it.immediate,
             });
+            buffers.extend(it.buffer.map(by_address));
         }
         Ok(completions)
     }
@@ -131,6 +157,10 @@ impl Player for Ours {
         self.session = None;
         Ok(())
     }
+}
+
+fn by_address(buffer: Buffer) -> (u64, Buffer) {
+    (buffer.as_ptr().addr() as u64, buffer)
 }
 
 /// The three ways to post.

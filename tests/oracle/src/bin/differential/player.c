@@ -28,8 +28,9 @@ static struct ibv_td *td;
 static struct ibv_comp_channel *channel;
 static struct ibv_cq *cq;
 static struct ibv_qp *qps[2];
-static struct ibv_mr *mr;
-static void *memory;
+static struct ibv_srq *srq;
+static struct ibv_mr *mr, *buffers_mr;
+static void *memory, *buffers;
 
 static void fail(const char *what)
 {
@@ -62,6 +63,7 @@ static bool is_mlx5(void)
 static struct ibv_qp *create_qp(void)
 {
     struct ibv_qp_init_attr_ex init = {.send_cq = cq, .recv_cq = cq, .qp_type = IBV_QPT_RC};
+    init.srq = srq;
     init.cap.max_send_wr = number();
     init.cap.max_recv_wr = number();
     init.cap.max_send_sge = number();
@@ -109,7 +111,21 @@ static void connect_qp(int index, enum ibv_mtu mtu, const uint32_t psns[2])
                               IBV_QP_RNR_RETRY | IBV_QP_MAX_QP_RD_ATOMIC));
 }
 
-/* Makes two connected queue pairs on one completion queue. Answers their numbers and the key. */
+/* Makes a shared receive queue and memory for its buffers, unless the depth is 0. */
+static void create_srq(void)
+{
+    struct ibv_srq_init_attr init = {.attr = {.max_wr = number(), .max_sge = 1}};
+    uint64_t iova = number();
+    size_t len = number();
+    srq = NULL;
+    if (init.attr.max_wr == 0)
+        return;
+    MUST(srq = ibv_create_srq(pd, &init));
+    SUCCEED(posix_memalign(&buffers, sysconf(_SC_PAGESIZE), len));
+    MUST(buffers_mr = ibv_reg_mr_iova(pd, buffers, len, iova, IBV_ACCESS_LOCAL_WRITE));
+}
+
+/* Makes two connected queue pairs on one completion queue. Answers their numbers and the keys. */
 static void open_device(void)
 {
     struct ibv_device **devices = ibv_get_device_list(NULL);
@@ -137,6 +153,7 @@ static void open_device(void)
     MUST(cq = ibv_create_cq(context, number(), NULL, channel, 0));
 
     enum ibv_mtu mtu = at_most(IBV_MTU_4096);
+    create_srq();
     uint32_t psns[2];
     for (int i = 0; i < 2; i++) {
         MUST(qps[i] = create_qp());
@@ -144,13 +161,18 @@ static void open_device(void)
     }
     for (int i = 0; i < 2; i++)
         connect_qp(i, mtu, psns);
-    printf("%x %x %x", qps[0]->qp_num, qps[1]->qp_num, mr->lkey);
+    printf("%x %x %x %x", qps[0]->qp_num, qps[1]->qp_num, mr->lkey, srq ? buffers_mr->lkey : 0);
 }
 
 static void close_device(void)
 {
     for (int i = 0; i < 2; i++)
         SUCCEED(ibv_destroy_qp(qps[i]));
+    if (srq) {
+        SUCCEED(ibv_destroy_srq(srq));
+        SUCCEED(ibv_dereg_mr(buffers_mr));
+        free(buffers);
+    }
     SUCCEED(ibv_destroy_cq(cq));
     SUCCEED(ibv_destroy_comp_channel(channel));
     SUCCEED(ibv_dereg_mr(mr));
@@ -182,6 +204,15 @@ static void post_receive(void)
     wr.wr_id = number();
     wr.num_sge = read_segments(segments);
     SUCCEED(ibv_post_recv(qp, &wr, &bad));
+}
+
+static void post_shared_receive(void)
+{
+    struct ibv_sge segments[MOST_SEGMENTS];
+    struct ibv_recv_wr wr = {.sg_list = segments}, *bad;
+    wr.wr_id = number();
+    wr.num_sge = read_segments(segments);
+    SUCCEED(ibv_post_srq_recv(srq, &wr, &bad));
 }
 
 static void read_request(struct ibv_send_wr *wr, uint8_t *bytes)
@@ -276,6 +307,7 @@ int main(void)
         {"send", post_send},     {"receive", post_receive}, {"poll", poll_cq},
         {"arm", arm},            {"abort", abort_qps},      {"open", open_device},
         {"close", close_device}, {"pid", tell_pid},         {"answer", end_answer},
+        {"share", post_shared_receive},
     };
     char word[16];
     while (scanf("%15s", word) == 1) {

@@ -6,8 +6,8 @@ use crate::script::{FORGED_KEY, Post, Segment, Setup};
 
 pub trait Player {
     /// Opens the device, registers its memory, and connects the queue pairs. The memory gets the
-    /// iova `address`, if the driver lets its caller choose.
-    fn open(&mut self, setup: &Setup, address: u64) -> Result<Names>;
+    /// iovas of `other`, if the driver lets its caller choose.
+    fn open(&mut self, setup: &Setup, other: &Names) -> Result<Names>;
 
     fn post(&mut self, posts: &[Post]) -> Result<()>;
 
@@ -29,6 +29,9 @@ pub struct Names {
     pub qps: [u32; 2],
     pub key: u32,
     pub address: u64,
+    /// The same for the buffers of a shared receive queue.
+    pub buffers_key: u32,
+    pub buffers_address: u64,
 }
 
 impl Names {

@@ -40,8 +40,8 @@ pub struct Store {
 pub struct Log {
     pub commands: Vec<Command>,
     pub stores: Vec<Store>,
-    /// The addresses of the doorbell records.
-    pub records: Vec<u64>,
+    /// The address and length of each doorbell record.
+    pub records: Vec<(u64, usize)>,
     /// The address of each mapping in this process, by its offset in the node.
     mappings: BTreeMap<u64, u64>,
 }
@@ -79,8 +79,9 @@ impl Recorder {
 
     /// The doorbell records, in a row.
     pub fn records(&self) -> io::Result<Vec<u8>> {
-        let addresses = self.log().records.clone();
-        let records: io::Result<Vec<_>> = addresses.iter().map(|&at| self.read(at, 8)).collect();
+        let places = self.log().records.clone();
+        let records: io::Result<Vec<_>> =
+            places.iter().map(|&(at, len)| self.read(at, len)).collect();
         Ok(records?.concat())
     }
 

@@ -18,13 +18,16 @@ pub struct Ring {
     pub len: usize,
     /// Whether it is a bnxt send ring of variable WQEs.
     pub variable: bool,
+    /// Whether it is filled with a marker before each round. A shared queue is not, since its WQEs
+    /// outlast a round. It starts as zeroes, and is compared whole.
+    pub marked: bool,
 }
 
 #[derive(Debug, Default)]
 pub struct Places {
     pub rings: Vec<Ring>,
-    /// The addresses of an mlx5's doorbell records.
-    pub records: Vec<u64>,
+    /// The address and length of each of an mlx5's doorbell records.
+    pub records: Vec<(u64, usize)>,
     /// A bnxt's completion ring.
     pub completions: Option<Ring>,
 }
@@ -34,16 +37,35 @@ pub fn find(is_mlx5: bool, setup: &Setup, commands: &[Command]) -> Result<Places
         |kind| commands.iter().filter(move |it| Kind::of(it) == Some(kind)).collect::<Vec<_>>();
     let (contexts, cqs, qps) = (of(Kind::GetContext), of(Kind::CreateCq), of(Kind::CreateQp));
     ensure!([contexts.len(), cqs.len(), qps.len()] == [1, 1, 2], "unexpected: {commands:x?}");
+    let srq = setup.srq_depth.map(|depth| depth as usize + 1).zip(of(Kind::CreateSrq).pop());
+    ensure!(srq.is_some() == setup.srq_depth.is_some(), "no shared queue: {commands:x?}");
+    let shared =
+        |address, len| Ring { marked: false, ..ring("shared receive queue", address, len) };
     if is_mlx5 {
         let qps: Vec<mlx5::CreateQp> = qps.into_iter().map(request).collect();
         let records = qps.iter().map(|qp| qp.db_addr);
-        let records = records.chain([request::<mlx5::CreateCq>(cqs[0]).db_addr]);
-        let (rings, records) = (qps.iter().flat_map(of_mlx5).collect(), records.collect());
+        let records = records.chain([request::<mlx5::CreateCq>(cqs[0]).db_addr]).map(|at| (at, 8));
+        let (mut rings, mut records) =
+            (Vec::from_iter(qps.iter().flat_map(of_mlx5)), Vec::from_iter(records));
+        if let Some((entries, command)) = srq {
+            // rdma-core's list goes on with as many spare WQEs, for on-demand paging.
+            let srq: mlx5::CreateSrq = request(command);
+            rings.push(shared(srq.buf_addr, entries.next_power_of_two() * 2 * mlx5::SEGMENT));
+            // Its record is one word, and rdma-core does not clear the next.
+            records.push((srq.db_addr, 4));
+        }
         return Ok(Places { rings, records, completions: None });
     }
     let granted = response(contexts[0]);
     let rings =
         qps.into_iter().zip(&setup.limits).flat_map(|(qp, it)| of_bnxt(&granted, &request(qp), it));
+    // A queue pair that has a shared queue gives no address for a receive ring.
+    let rings = rings.filter(|ring| ring.address != 0).chain(srq.map(|(entries, command)| {
+        shared(
+            request::<bnxt::SrqReq>(command).srqva,
+            entries * bnxt::STATIC_WQE_SLOTS * bnxt::SLOT,
+        )
+    }));
     let len = (2 * setup.cq_depth as usize + 1) * size_of::<bnxt::CqBase>();
     let completions = Some(ring("completion ring", request::<bnxt::CqReq>(cqs[0]).cq_va, len));
     Ok(Places { rings: rings.collect(), records: Vec::new(), completions })
@@ -61,7 +83,7 @@ pub fn next_cqe(ring: &[u8]) -> u64 {
 }
 
 fn ring(name: &'static str, address: u64, len: usize) -> Ring {
-    Ring { name, address, len, variable: false }
+    Ring { name, address, len, variable: false, marked: true }
 }
 
 fn of_mlx5(qp: &mlx5::CreateQp) -> [Ring; 2] {

@@ -8,6 +8,9 @@ pub const MEMORY: u64 = 1 << 18;
 /// A key that nobody has registered.
 pub const FORGED_KEY: u32 = 0xdead_00be;
 
+/// The size of each buffer for a shared receive queue. They lie in a row, in a registration of their own.
+pub const BUFFER: u32 = 1024;
+
 const LONGEST_MESSAGE: u32 = 40_000;
 const LONGEST_BATCH: u32 = 64;
 
@@ -18,6 +21,8 @@ pub struct Setup {
     pub mtu: u32,
     pub limits: [QueueLimits; 2],
     pub first_psns: [u32; 2],
+    /// The depth of the shared queue from which both receive, if they have one.
+    pub srq_depth: Option<u32>,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -62,6 +67,12 @@ pub enum Post {
         qp: usize,
         id: u64,
         segments: Vec<Segment>,
+    },
+    /// A receive into the start of the buffer with this index.
+    SharedReceive {
+        id: u64,
+        buffer: u32,
+        len: u32,
     },
 }
 
@@ -110,6 +121,7 @@ impl Script {
             cq_depth: needed + mostly_small(&mut random, 100),
             mtu: 256 << random.u32(0..5),
             limits,
+            srq_depth: None,
             // Most are soon to wrap.
             first_psns: [(); 2].map(|()| 0xff_ffff - (random.u32(..1 << 24) >> random.u32(..24))),
         };

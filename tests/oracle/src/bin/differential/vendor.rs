@@ -10,7 +10,7 @@ use bellpull_providers::Operation;
 use crate::PATIENCE;
 use crate::differences::is_empty_read;
 use crate::player::{Completion, Names, Player};
-use crate::script::{Data, MEMORY, Post, Request, Segment, Setup};
+use crate::script::{BUFFER, Data, MEMORY, Post, Request, Segment, Setup};
 
 pub struct Vendor {
     orders: BufWriter<UnixStream>,
@@ -85,16 +85,23 @@ impl Vendor {
 }
 
 impl Player for Vendor {
-    fn open(&mut self, setup: &Setup, address: u64) -> Result<Names> {
+    fn open(&mut self, setup: &Setup, other: &Names) -> Result<Names> {
+        let Names { address, buffers_address, .. } = *other;
         let mtu_code = setup.mtu.ilog2() - 7;
         let mut numbers = vec![address, MEMORY, setup.cq_depth.into(), mtu_code.into()];
+        let srq_depth = setup.srq_depth.unwrap_or(0);
+        numbers.extend([srq_depth.into(), buffers_address, (srq_depth * BUFFER).into()]);
         for (it, psn) in setup.limits.iter().zip(setup.first_psns) {
             let depths = [it.send_depth, it.receive_depth];
             let widths = [it.send_segments, it.receive_segments, it.inline];
             numbers.extend(depths.into_iter().chain(widths).chain([psn]).map(u64::from));
         }
-        let [a, b, key] = self.ask("open", &numbers)?[..] else { bail!("no names came back") };
-        self.names = Names { qps: [a as u32, b as u32], key: key as u32, address };
+        let [a, b, key, buffers_key] = self.ask("open", &numbers)?[..] else {
+            bail!("no names came back")
+        };
+        let (key, buffers_key) = (key as u32, buffers_key as u32);
+        self.names =
+            Names { qps: [a as u32, b as u32], key, address, buffers_key, buffers_address };
         Ok(self.names)
     }
 
@@ -105,6 +112,13 @@ impl Player for Vendor {
                     let mut numbers = vec![*qp as u64, batch.len() as u64];
                     batch.iter().for_each(|request| self.spell_request(request, &mut numbers));
                     self.order("send", &numbers)?;
+                }
+                &Post::SharedReceive { id, buffer, len } => {
+                    let address = self.names.buffers_address + u64::from(buffer * BUFFER);
+                    self.order(
+                        "share",
+                        &[id, 1, address, len.into(), self.names.buffers_key.into()],
+                    )?;
                 }
                 Post::Receive { qp, id, segments } => {
                     let mut numbers = vec![*qp as u64, *id];
