@@ -107,15 +107,20 @@ impl Context {
         !self.process.is_current()
     }
 
+    pub(super) fn check_process(&self) -> io::Result<()> {
+        if self.is_inherited() {
+            return Err(io::Error::other("the device was opened before a fork; open it again"));
+        }
+        Ok(())
+    }
+
     /// Makes a call. A forked child shares the context, and is kept from its parent's objects.
     ///
     /// # Safety
     ///
     /// As for [`Call::run`].
     pub unsafe fn call(&self, call: Call<'_>) -> io::Result<Handle> {
-        if self.is_inherited() {
-            return Err(io::Error::other("the device was opened before a fork; open it again"));
-        }
+        self.check_process()?;
         // SAFETY: the caller's promise.
         unsafe { call.run(&*self.kernel, self.vendor.driver_id) }
     }

@@ -227,6 +227,8 @@ impl Control for Context {
 
     fn next_event(&self) -> Result<Option<DeviceEvent>> {
         let failed = |cause| Error::os("read the device's events", cause);
+        // The events are the parent's, and one of its threads may have held their lock.
+        self.check_process().map_err(failed)?;
         while let Some(record) = self.events.take().map_err(failed)? {
             let port = record.element as u8;
             let qp_failed = |status| {

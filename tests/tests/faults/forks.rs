@@ -6,7 +6,7 @@ use std::thread;
 use std::time::Instant;
 
 use bellpull::tokio::AsyncWorker;
-use bellpull::verbs::{Access, CqOptions, QpOptions, Region, Request, Status};
+use bellpull::verbs::{Access, CqOptions, QpOptions, Region, Request, SrqOptions, Status};
 use bellpull::{Event, MemoryOptions, Pool};
 use bellpull_tests::{Outcome, PATIENCE, cases, is_emulated};
 use nix::poll::{PollFd, PollFlags, poll};
@@ -64,6 +64,8 @@ fn a_child_takes_no_lock_and_logs_nothing(setting: &Setting) -> Outcome {
     shared.near().post_receive(0, buffers.take().unwrap())?;
     shared.near().post_receive(1, parked.sink(..)?)?;
     drop(parked);
+    let srq = shared.cq.create_srq(&domain, &SrqOptions::with_depth(1))?;
+    shared.cq.srq(srq)?.post_receive(2, domain.create_buffers(1, 64)?.take().unwrap())?;
     unshared.cq.arm()?;
 
     let (site, mut worker) = (setting.site()?, setting.worker()?);
