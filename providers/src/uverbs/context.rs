@@ -11,7 +11,7 @@ use bellpull_base::os::Process;
 use bellpull_hw_specs::uverbs::{self as abi, atomic_cap, attr, cmd, method, object, qp_type};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use super::events::Events;
+use super::events::{Events, Subject};
 use super::shortage::Resources;
 use super::watch::Watched;
 use super::{Call, Channel, FailedRequests, Inbox};
@@ -248,6 +248,7 @@ impl Context {
             let action = format_args!("create a completion queue of {entries}");
             self.creation_error(action, Resources::Cqs, pinned, cause)
         })?;
+        self.events.add(handle, Subject::Cq(id.0));
         Ok((handle, channel))
     }
 
@@ -310,6 +311,7 @@ impl Context {
             let action = format_args!("create a shared receive queue of {max_wr}");
             self.creation_error(action, Resources::Srqs, pinned, cause)
         })?;
+        self.events.add(reply.srq_handle, Subject::Srq(id.0));
         Ok(reply.srq_handle)
     }
 
@@ -349,8 +351,9 @@ impl Context {
             let action = format_args!("create a queue pair with {limits:?}");
             self.creation_error(action, Resources::Qps, pinned, cause)
         })?;
+        self.events.add(reply.qp_handle, Subject::Qp(id.to_bits()));
         if srq.is_some() {
-            self.events.expect_last_wqe(reply.qp_handle, id);
+            self.events.expect_last_wqe(id);
         }
         Ok((reply.qp_handle, reply.qpn))
     }

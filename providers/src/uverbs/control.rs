@@ -180,17 +180,20 @@ impl Control for Context {
     fn destroy_qp(&self, qp_handle: Handle) -> Result<()> {
         // Before the handle can name another queue pair.
         self.watched.remove(qp_handle);
-        self.events.forget_qp(qp_handle);
         let request = abi::DestroyQp { qp_handle, ..Default::default() };
-        self.destroy("destroy a queue pair", || {
-            self.command::<abi::DestroyQpResp>(cmd::DESTROY_QP, &request)
+        self.events.destroy(qp_handle, || {
+            self.destroy("destroy a queue pair", || {
+                self.command::<abi::DestroyQpResp>(cmd::DESTROY_QP, &request)
+            })
         })
     }
 
     fn destroy_cq(&self, cq_handle: Handle) -> Result<()> {
         let request = abi::DestroyCq { cq_handle, ..Default::default() };
-        self.destroy("destroy a completion queue", || {
-            self.command::<abi::DestroyCqResp>(cmd::DESTROY_CQ, &request)
+        self.events.destroy(cq_handle, || {
+            self.destroy("destroy a completion queue", || {
+                self.command::<abi::DestroyCqResp>(cmd::DESTROY_CQ, &request)
+            })
         })
     }
 
@@ -212,8 +215,10 @@ impl Control for Context {
 
     fn destroy_srq(&self, srq_handle: Handle) -> Result<()> {
         let request = abi::DestroySrq { srq_handle, ..Default::default() };
-        self.destroy("destroy a shared receive queue", || {
-            self.command::<abi::DestroySrqResp>(cmd::DESTROY_SRQ, &request)
+        self.events.destroy(srq_handle, || {
+            self.destroy("destroy a shared receive queue", || {
+                self.command::<abi::DestroySrqResp>(cmd::DESTROY_SRQ, &request)
+            })
         })
     }
 

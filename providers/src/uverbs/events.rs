@@ -37,10 +37,33 @@ struct State {
     ended: bool,
     /// The events that are owed to the application, because a teardown read them first.
     owed: VecDeque<AsyncEventDesc>,
-    /// The ids of the queue pairs that have a shared receive queue.
-    sharing: HashMap<Handle, u64>,
-    /// For each of those ids, whether its last-WQE event has been read from the channel.
+    /// The queues that exist, by the kernel's handle.
+    subjects: HashMap<Handle, Subject>,
+    /// For each queue pair that has a shared receive queue, by its id: whether its last-WQE event
+    /// has been read from the channel.
     last_wqe_reached: HashMap<u64, bool>,
+}
+
+/// A queue that events can be about, with the id by which they name it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Subject {
+    Qp(u64),
+    Cq(u64),
+    Srq(u64),
+}
+
+impl Subject {
+    fn of(record: &AsyncEventDesc) -> Option<Self> {
+        let id = record.element;
+        match record.event_type {
+            event::CQ_ERR => Some(Self::Cq(id)),
+            event::QP_FATAL..=event::PATH_MIG_ERR | event::QP_LAST_WQE_REACHED => {
+                Some(Self::Qp(id))
+            }
+            event::SRQ_ERR | event::SRQ_LIMIT_REACHED => Some(Self::Srq(id)),
+            _ => None,
+        }
+    }
 }
 
 impl Events {
@@ -78,11 +101,14 @@ impl Events {
         })
     }
 
-    /// Notes a new queue pair that has a shared receive queue.
-    pub fn expect_last_wqe(&self, qp: Handle, id: QpId) {
-        let mut state = lock(&self.state);
-        state.sharing.insert(qp, id.to_bits());
-        state.last_wqe_reached.insert(id.to_bits(), false);
+    /// Notes a new queue. End it with [`destroy`](Self::destroy).
+    pub fn add(&self, handle: Handle, subject: Subject) {
+        lock(&self.state).subjects.insert(handle, subject);
+    }
+
+    /// Notes that a new queue pair has a shared receive queue.
+    pub fn expect_last_wqe(&self, id: QpId) {
+        lock(&self.state).last_wqe_reached.insert(id.to_bits(), false);
     }
 
     /// Waits for up to a second until such a queue pair has let go of its shared queue, and tells
@@ -93,15 +119,25 @@ impl Events {
         })
     }
 
-    /// Discards the unread events of a queue pair that is being destroyed, as the kernel does.
-    pub fn forget_qp(&self, qp: Handle) {
-        use event::{COMM_EST, QP_ACCESS_ERR, QP_FATAL, QP_LAST_WQE_REACHED, QP_REQ_ERR};
-        let mut state = lock(&self.state);
-        let Some(id) = state.sharing.remove(&qp) else { return };
-        state.last_wqe_reached.remove(&id);
-        let kinds = [COMM_EST, QP_ACCESS_ERR, QP_FATAL, QP_LAST_WQE_REACHED, QP_REQ_ERR];
-        state.owed.retain(|record| record.element != id || !kinds.contains(&record.event_type));
-        self.show_owed(&state);
+    /// Runs the `command` that destroys a queue, and then discards the queue's unread events, as the
+    /// kernel does with those that it still has.
+    pub fn destroy(&self, handle: Handle, command: impl FnOnce() -> Result<()>) -> Result<()> {
+        // After the command, the handle can name another thread's new queue.
+        let subject = lock(&self.state).subjects.remove(&handle);
+        let result = command();
+        let (mut state, Some(subject)) = (lock(&self.state), subject) else { return result };
+        if result.is_err() {
+            state.subjects.insert(handle, subject);
+            return result;
+        }
+        if let Subject::Qp(id) = subject {
+            state.last_wqe_reached.remove(&id);
+        }
+        if !state.owed.is_empty() {
+            state.owed.retain(|record| Subject::of(record) != Some(subject));
+            self.show_owed(&state);
+        }
+        result
     }
 
     /// Reads events on the application's behalf for up to a second, until `is_done`.
@@ -121,7 +157,7 @@ impl Events {
                 return false;
             }
             // Another thread may take the event first. Whatever ends the sleep, the loop looks again.
-            let _ = poll(&mut [PollFd::new(self.channel.as_fd(), PollFlags::POLLIN)], 10_u8);
+            let _ = poll(&mut [PollFd::new(self.channel.as_fd(), PollFlags::POLLIN)], 1_u8);
         }
         true
     }
@@ -177,8 +213,15 @@ mod tests {
         };
         let is_readable =
             || poll(&mut [PollFd::new(events.as_fd(), PollFlags::POLLIN)], 0_u8) == Ok(1);
-        events.expect_last_wqe(7, QpId::from_bits(a));
-        events.expect_last_wqe(8, QpId::from_bits(b));
+        events.add(7, Subject::Qp(a));
+        [a, b].into_iter().for_each(|id| events.expect_last_wqe(QpId::from_bits(id)));
+        // A plain queue pair, a CQ and an SRQ, whose ids can be equal.
+        for (handle, subject) in [(1, Subject::Qp(3)), (2, Subject::Cq(3)), (3, Subject::Srq(3))] {
+            events.add(handle, subject);
+        }
+        raise(event::QP_ACCESS_ERR, 3);
+        raise(event::CQ_ERR, 3);
+        raise(event::SRQ_LIMIT_REACHED, 3);
 
         raise(event::SRQ_LIMIT_REACHED, a);
         raise(event::QP_LAST_WQE_REACHED, b);
@@ -186,11 +229,16 @@ mod tests {
         assert!(!events.await_last_wqe(QpId::from_bits(a)));
         raise(event::QP_LAST_WQE_REACHED, a);
         assert!(events.await_last_wqe(QpId::from_bits(a)));
-        events.forget_qp(7);
+        let refusal = || Err(Error::new(crate::ErrorKind::DeviceFailed, "planted"));
+        assert!(events.destroy(1, refusal).is_err() && events.destroy(2, refusal).is_err());
+        [7, 1, 3].into_iter().for_each(|handle| events.destroy(handle, || Ok(())).unwrap());
         assert!(is_readable());
         let rest = std::iter::from_fn(|| events.take().unwrap());
         let rest = Vec::from_iter(rest.map(|record| (record.event_type, record.element)));
-        assert_eq!(rest, [(event::SRQ_LIMIT_REACHED, a), (event::QP_LAST_WQE_REACHED, b)]);
+        assert_eq!(
+            rest,
+            [(event::CQ_ERR, 3), (event::SRQ_LIMIT_REACHED, a), (event::QP_LAST_WQE_REACHED, b)]
+        );
         assert!(!is_readable());
     }
 
