@@ -72,6 +72,8 @@ pub fn flush(origin: &mut Origin, puts: usize) -> Result<()> {
             for i in first..first + puts {
                 peer.put(&client.key, 8 * i, i as u64 + 1).post()?;
             }
+            // Otherwise timing would decide whether bnxt reports a put and the flush in one CQE.
+            harness::settle();
             count_flush(client)?;
         }
         Ok(())
