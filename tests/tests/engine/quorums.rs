@@ -97,10 +97,11 @@ pub fn end_once_they_are_out_of_reach(setting: &Setting) -> Outcome {
     let key = worker.peer(id)?.unpack(&grant.pack())?;
     let (_passive, slow) = silent(setting, &mut worker, &refusing.target)?;
     let pool = worker.engine().create_buffers(2, LEN)?;
-    let puts = [put(&mut worker, &slow, &pool)?, put(&mut worker, &(id, key), &pool)?];
+    // The target connects first, since a refusal would fail its queue pair half-way to RTS.
+    refusing.resume()?;
     // With no TCP connection, the key does not hear of this.
     grant.revoke()?;
-    refusing.resume()?;
+    let puts = [put(&mut worker, &slow, &pool)?, put(&mut worker, &(id, key), &pool)?];
 
     let error = worker.wait_for_quorum(&puts, 2).unwrap_err();
     assert!(error.to_string().contains("1 of 2") && error.may_have_applied(), "{error}");
