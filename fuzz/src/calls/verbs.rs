@@ -211,8 +211,10 @@ impl Side {
             _ => {
                 let fault = input.pick(&FAULTS);
                 self.nic.device.inject(fault).ok()?;
-                let lies = fault == Fault::MalformedCompletion;
-                self.queues.iter_mut().for_each(|queue| queue.book.device_lies |= lies);
+                for Queue { book, .. } in &mut self.queues {
+                    book.device_lies |= fault == Fault::MalformedCompletion;
+                    book.has_overrun |= fault == Fault::CompletionQueueOverrun;
+                }
             }
         }
         Some(())

@@ -22,6 +22,8 @@ pub struct Book {
     issued: u64,
     /// Whether the device may have written nonsense, which a poll then reports.
     pub device_lies: bool,
+    /// The queue was made to overrun, which bnxt reports from a poll.
+    pub has_overrun: bool,
 }
 
 impl Book {
@@ -42,7 +44,9 @@ impl Book {
                 Ok(None) => return buffers,
                 Ok(Some(completion)) => buffers.extend(self.settle(completion)),
                 Err(error) => {
-                    assert!(self.device_lies && error.kind() == ErrorKind::DeviceFailed, "{error}");
+                    let is_overrun = self.has_overrun && error.to_string().contains("has overrun");
+                    assert!(self.device_lies || is_overrun, "{error}");
+                    assert_eq!(error.kind(), ErrorKind::DeviceFailed, "{error}");
                 }
             }
         }
