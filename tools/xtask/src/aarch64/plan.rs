@@ -29,7 +29,7 @@ const PLAIN: &[&str] = &["--skip=/", "--skip=+"];
 /// pages. Each driver and each path meets large pages, which no other task has.
 pub const QUICK: &[Part] = &[
     part("tests/faults", SMALL_PAGES, Some("soft"), &["/rdma::", "--skip=a_million"]),
-    part("tests/engine", LARGE_PAGES, Some("mlx5-model"), &["/rdma::"]),
+    part("tests/engine", LARGE_PAGES, Some("mlx5-model"), &["mlx5-model/rdma::"]),
     part("tests/conformance", LARGE_PAGES, Some("mlx5-model,bnxt-p7-model"), PLAIN),
     part("tests/conformance", SMALL_PAGES, Some("soft,bnxt-p5-model"), PLAIN),
     part("tests/sharing", LARGE_PAGES, Some("soft"), &[]),
