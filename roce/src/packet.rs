@@ -1,14 +1,14 @@
 //! Packets as values: everything between the UDP header and the ICRC.
 
 use bellpull_hw_specs::roce::{
-    Aeth, AtomicAckEth, AtomicEth, Bth, ICRC_LEN, ImmDt, Reth, opcode as op,
+    Aeth, AtomicAckEth, AtomicEth, Bth, Deth, ICRC_LEN, ImmDt, Reth, opcode as op,
 };
 pub use bellpull_hw_specs::roce::{Nak, Syndrome};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use crate::{Atomic, Psn, Remote};
 
-/// A packet's transport headers.
+/// The transport headers of a reliable connection's packet.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Header {
     /// The partition key.
@@ -100,11 +100,7 @@ impl Header {
     /// checked. Returns `None` for what no reliable connection could have sent.
     #[inline]
     pub fn parse(packet: &[u8]) -> Option<(Self, &[u8])> {
-        let mut rest = Reader(packet.split_last_chunk::<ICRC_LEN>()?.0);
-        let bth: Bth = rest.take()?;
-        if bth.version() != 0 || !packet.len().is_multiple_of(4) {
-            return None;
-        }
+        let (bth, mut rest) = Reader::open(packet)?;
         let header = Self {
             pkey: bth.pkey.get(),
             dest_qp: bth.dest_qp(),
@@ -117,7 +113,7 @@ impl Header {
                 opcode => Kind::Request(rest.request(opcode)?),
             },
         };
-        Some((header, &rest.0[..rest.0.len().checked_sub(bth.pad())?]))
+        Some((header, rest.payload(&bth)?))
     }
 
     /// The length of the whole packet, with `payload` bytes, their padding and the ICRC.
@@ -161,15 +157,90 @@ impl Header {
             .with_ordered(self.ordered)
             .with_ack_request(self.ack_request);
         base.copy_from_slice(bth.as_bytes());
-        // The ICRC's room makes four bytes always fit, and a fixed length needs no call.
-        rest.0[payload..payload + 4].fill(0);
-        &mut rest.0[..payload]
+        rest.payload(payload)
     }
 }
 
+/// The transport headers of an unreliable datagram, which is always one packet.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct DatagramHeader {
+    /// The partition key.
+    pub pkey: u16,
+    /// The queue pair that it is for.
+    pub dest_qp: u32,
+    /// Its sequence number, which the receiver ignores.
+    pub psn: Psn,
+    /// Whether it asks for a solicited event.
+    pub solicited: bool,
+    /// The Q_Key, which must be that of `dest_qp`.
+    pub qkey: u32,
+    /// The queue pair that sent it.
+    pub source_qp: u32,
+    /// The value for the receive completion.
+    pub immediate: Option<u32>,
+}
+
+impl DatagramHeader {
+    /// Like [`Header::parse`]. Returns `None` for anything but a well-formed datagram.
+    pub fn parse(packet: &[u8]) -> Option<(Self, &[u8])> {
+        let (bth, mut rest) = Reader::open(packet)?;
+        let deth: Deth = rest.take()?;
+        let header = Self {
+            pkey: bth.pkey.get(),
+            dest_qp: bth.dest_qp(),
+            psn: bth.psn(),
+            solicited: bth.solicited(),
+            qkey: deth.qkey.get(),
+            source_qp: deth.source_qp(),
+            immediate: match bth.opcode {
+                op::UD_SEND_ONLY => None,
+                op::UD_SEND_ONLY_IMMEDIATE => Some(rest.take::<ImmDt>()?.value.get()),
+                _ => return None,
+            },
+        };
+        Some((header, rest.payload(&bth)?))
+    }
+
+    /// The length of the whole packet, with `payload` bytes, their padding and the ICRC.
+    pub fn packet_len(&self, payload: usize) -> usize {
+        let immediate = self.immediate.map_or(0, |_| size_of::<ImmDt>());
+        size_of::<Bth>() + size_of::<Deth>() + immediate + payload.next_multiple_of(4) + ICRC_LEN
+    }
+
+    /// Like [`Header::emit`].
+    ///
+    /// # Panics
+    ///
+    /// If `packet` is shorter than [`packet_len`](Self::packet_len).
+    pub fn emit<'a>(&self, packet: &'a mut [u8], payload: usize) -> &'a mut [u8] {
+        let opcode = self.immediate.map_or(op::UD_SEND_ONLY, |_| op::UD_SEND_ONLY_IMMEDIATE);
+        let bth = Bth::new(opcode, self.pkey, self.dest_qp, self.psn, payload.wrapping_neg() % 4);
+        let mut rest = Writer(packet);
+        rest.put(bth.with_solicited(self.solicited));
+        rest.put(Deth::new(self.qkey, self.source_qp));
+        if let Some(value) = self.immediate {
+            rest.put(ImmDt { value: value.into() });
+        }
+        rest.payload(payload)
+    }
+}
+
+/// What is left of a packet after the headers that were taken, short of its ICRC.
 struct Reader<'a>(&'a [u8]);
 
-impl Reader<'_> {
+impl<'a> Reader<'a> {
+    #[inline]
+    fn open(packet: &'a [u8]) -> Option<(Bth, Self)> {
+        let mut rest = Self(packet.split_last_chunk::<ICRC_LEN>()?.0);
+        let bth: Bth = rest.take()?;
+        (bth.version() == 0 && packet.len().is_multiple_of(4)).then_some((bth, rest))
+    }
+
+    #[inline]
+    fn payload(self, bth: &Bth) -> Option<&'a [u8]> {
+        Some(&self.0[..self.0.len().checked_sub(bth.pad())?])
+    }
+
     #[inline]
     fn take<T: FromBytes>(&mut self) -> Option<T> {
         let (value, rest) = T::read_from_prefix(self.0).ok()?;
@@ -243,7 +314,15 @@ impl Reader<'_> {
 /// Writes extended headers. Its methods return the opcode that announces them.
 struct Writer<'a>(&'a mut [u8]);
 
-impl Writer<'_> {
+impl<'a> Writer<'a> {
+    /// Writes the padding behind a payload of `len` bytes, and returns the payload's room.
+    #[inline]
+    fn payload(self, len: usize) -> &'a mut [u8] {
+        // The ICRC's room makes four bytes always fit, and a fixed length needs no call.
+        self.0[len..len + 4].fill(0);
+        &mut self.0[..len]
+    }
+
     #[inline]
     fn put<T: IntoBytes + Immutable>(&mut self, value: T) {
         let (room, rest) = std::mem::take(&mut self.0).split_at_mut(size_of::<T>());

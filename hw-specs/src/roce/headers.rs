@@ -1,4 +1,4 @@
-//! The base transport header, and the extended headers that a reliable connection uses.
+//! The base transport header, and the extended headers that follow it.
 
 use core::mem::offset_of;
 
@@ -113,6 +113,30 @@ impl Bth {
     }
 }
 
+/// The key and the sender of a datagram (9.3.2, `struct rxe_deth`).
+#[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
+#[repr(C)]
+pub struct Deth {
+    /// The Q_Key, which must be that of the receiving queue pair.
+    pub qkey: U32,
+    /// A reserved byte, then the sending queue pair.
+    pub sqp: U32,
+}
+
+impl Deth {
+    /// A header that carries the low 24 bits of `source_qp`.
+    #[inline]
+    pub const fn new(qkey: u32, source_qp: u32) -> Self {
+        Self { qkey: U32::new(qkey), sqp: U32::new(source_qp & LOW_24) }
+    }
+
+    /// The queue pair that sent the datagram.
+    #[inline]
+    pub const fn source_qp(&self) -> u32 {
+        self.sqp.get() & LOW_24
+    }
+}
+
 /// The target of a read, or of a write in its first packet (9.3.3, `struct rxe_reth`).
 #[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
 #[repr(C)]
@@ -185,6 +209,7 @@ pub struct ImmDt {
 
 const _: () = {
     assert!(size_of::<Bth>() == 12 && offset_of!(Bth, qpn) == 4 && offset_of!(Bth, apsn) == 8);
+    assert!(size_of::<Deth>() == 8 && offset_of!(Deth, sqp) == 4);
     assert!(size_of::<Reth>() == 16 && offset_of!(Reth, rkey) == 8 && offset_of!(Reth, len) == 12);
     assert!(size_of::<AtomicEth>() == 28 && offset_of!(AtomicEth, rkey) == 8);
     assert!(offset_of!(AtomicEth, swap_add) == 12 && offset_of!(AtomicEth, compare) == 20);
@@ -204,5 +229,7 @@ mod tests {
         assert_eq!(bth.as_bytes(), b"\x0A\xF0\x80\x01\x00\x12\x34\x56\x80\xAB\xCD\xEF");
         let aeth = Aeth::new(Syndrome::Nak(Nak::RemoteAccess), 0xFF01_0203);
         assert_eq!(aeth.as_bytes(), b"\x62\x01\x02\x03");
+        let deth = Deth::new(0x8001_0000, 0xFF12_3456);
+        assert_eq!(deth.as_bytes(), b"\x80\x01\x00\x00\x00\x12\x34\x56");
     }
 }

@@ -8,7 +8,7 @@ pub mod opcode;
 mod psn;
 mod syndrome;
 
-pub use headers::{Aeth, AtomicAckEth, AtomicEth, Bth, ImmDt, Reth};
+pub use headers::{Aeth, AtomicAckEth, AtomicEth, Bth, Deth, ImmDt, Reth};
 pub use psn::Psn;
 pub use syndrome::{Nak, RnrTimer, Syndrome};
 

@@ -1,4 +1,5 @@
-//! The opcodes of the reliable connection service (9.2.1, `IB_OPCODE_RC_*` in Linux).
+//! The opcodes of the reliable connection and unreliable datagram services (9.2.1, `IB_OPCODE_RC_*`
+//! and `IB_OPCODE_UD_*` in Linux).
 
 /// The first packet of a send.
 pub const SEND_FIRST: u8 = 0x00;
@@ -42,6 +43,11 @@ pub const ATOMIC_ACKNOWLEDGE: u8 = 0x12;
 pub const COMPARE_SWAP: u8 = 0x13;
 /// An atomic fetch-and-add.
 pub const FETCH_ADD: u8 = 0x14;
+
+/// A datagram.
+pub const UD_SEND_ONLY: u8 = 0x64;
+/// A datagram with immediate data.
+pub const UD_SEND_ONLY_IMMEDIATE: u8 = 0x65;
 
 /// Whether `opcode` belongs to the reliable connection service, defined or not.
 pub const fn is_reliable_connection(opcode: u8) -> bool {

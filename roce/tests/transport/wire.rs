@@ -3,7 +3,9 @@
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddrV6};
 
 use bellpull_roce::icrc::Envelope;
-use bellpull_roce::packet::{End, Extent, Header, Kind, Request, Response, Syndrome};
+use bellpull_roce::packet::{
+    DatagramHeader, End, Extent, Header, Kind, Request, Response, Syndrome,
+};
 use bellpull_roce::{Atomic, Psn, Remote};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
@@ -101,6 +103,21 @@ proptest! {
     #[test]
     fn packets_round_trip(header in headers(), payload in collection::vec(any::<u8>(), 0..40)) {
         assert_eq!(Header::parse(&packet(&header, &payload)), Some((header, &payload[..])));
+    }
+
+    #[test]
+    fn datagrams_round_trip(
+        (pkey, psn, solicited, qkey, immediate) in any::<(u16, u32, bool, u32, Option<u32>)>(),
+        [dest_qp, source_qp] in [0..1u32 << 24, 0..1u32 << 24],
+        payload in collection::vec(any::<u8>(), 0..40),
+    ) {
+        let psn = Psn::new(psn);
+        let header = DatagramHeader { pkey, dest_qp, psn, solicited, qkey, source_qp, immediate };
+        let mut packet = vec![0xEE; header.packet_len(payload.len())];
+        header.emit(&mut packet, payload.len()).copy_from_slice(&payload);
+        assert_eq!(DatagramHeader::parse(&packet), Some((header, &payload[..])));
+        assert_eq!(Header::parse(&packet), None);
+        (0..header.packet_len(0)).for_each(|len| assert_eq!(DatagramHeader::parse(&packet[..len]), None));
     }
 
     #[test]
