@@ -11,6 +11,7 @@ mod layout;
 pub mod mlx5;
 pub mod roce;
 pub mod rxe;
+pub mod ucma;
 pub mod uverbs;
 
 pub use layout::{Constant, Layout};
@@ -30,6 +31,7 @@ pub fn layouts() -> impl Iterator<Item = &'static Layout> {
         bnxt::cqe::LAYOUTS,
         bnxt::doorbell::LAYOUTS,
         rxe::LAYOUTS,
+        ucma::LAYOUTS,
     ]
     .into_iter()
     .flatten()
@@ -47,6 +49,7 @@ pub fn constants() -> impl Iterator<Item = &'static Constant> {
         bnxt::wqe::CONSTANTS,
         bnxt::cqe::CONSTANTS,
         bnxt::doorbell::CONSTANTS,
+        ucma::CONSTANTS,
     ]
     .into_iter()
     .flatten()

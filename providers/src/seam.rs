@@ -5,6 +5,7 @@
 
 use std::fmt::Debug;
 use std::io;
+use std::os::fd::AsFd;
 use std::sync::Arc;
 
 use memmap2::MmapRaw;
@@ -50,10 +51,29 @@ pub unsafe trait Kernel: Debug + Send + Sync {
     /// Who must be told of stores to mapped registers. Silicon sees them by itself.
     fn observer(&self) -> Option<Arc<dyn Observer>>;
 
+    /// Opens `/dev/infiniband/rdma_cm`, non-blocking. Each call makes a new channel.
+    fn open_ucma(&self) -> io::Result<Box<dyn Ucma>> {
+        Err(io::ErrorKind::Unsupported.into())
+    }
+
     /// Makes a model misbehave.
     fn inject(&self, _fault: Fault) -> io::Result<()> {
         Err(io::ErrorKind::Unsupported.into())
     }
+}
+
+/// A channel to the kernel's connection manager, which serves all of that kernel's devices.
+///
+/// Its descriptor is readable while an event waits, and its number names the channel in
+/// `MIGRATE_ID`. Dropping it is the last `close`, which destroys its ids.
+pub trait Ucma: AsFd + Debug + Send + Sync {
+    /// Gives a command of [`bellpull_hw_specs::ucma`] and its header to `write`. The error carries
+    /// the errno that Linux would give: with no event, `GET_EVENT` fails with `EAGAIN`.
+    ///
+    /// # Safety
+    ///
+    /// Each pointer in the message must be valid for its length.
+    unsafe fn write(&self, message: &[u8]) -> io::Result<()>;
 }
 
 /// How a mapping may be used.

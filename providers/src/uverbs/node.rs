@@ -3,13 +3,14 @@
 use std::fs::File;
 use std::io;
 use std::os::fd::AsRawFd;
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::PathBuf;
 use std::sync::Arc;
 
 use bellpull_hw_specs::uverbs::RDMA_VERBS_IOCTL;
 use memmap2::{MmapOptions, MmapRaw};
 
-use crate::seam::{Kernel, Observer, Protection};
+use crate::seam::{Kernel, Observer, Protection, Ucma};
 
 /// An open `/dev/infiniband/uverbsN`.
 #[derive(Debug)]
@@ -49,5 +50,17 @@ unsafe impl Kernel for Node {
 
     fn observer(&self) -> Option<Arc<dyn Observer>> {
         None
+    }
+
+    fn open_ucma(&self) -> io::Result<Box<dyn Ucma>> {
+        let mut options = File::options();
+        options.read(true).write(true).custom_flags(libc::O_NONBLOCK);
+        Ok(Box::new(options.open("/dev/infiniband/rdma_cm")?))
+    }
+}
+
+impl Ucma for File {
+    unsafe fn write(&self, message: &[u8]) -> io::Result<()> {
+        io::Write::write(&mut &*self, message).map(drop)
     }
 }

@@ -4,18 +4,20 @@ use std::collections::BTreeMap;
 use std::fs;
 
 use anyhow::{Context, Result, ensure};
-use bellpull_hw_specs::{bnxt, mlx5, uverbs};
+use bellpull_hw_specs::{bnxt, mlx5, ucma, uverbs};
 
 use super::Check;
 use super::lab::Lab;
 use crate::tool::CC;
 
-const HEADERS: [&str; 12] = [
+const HEADERS: [&str; 14] = [
     "stddef.h",
+    "netinet/in.h",
     "rdma/ib_user_verbs.h",
     "rdma/ib_user_ioctl_verbs.h",
     "rdma/ib_user_ioctl_cmds.h",
     "rdma/rdma_user_ioctl_cmds.h",
+    "rdma/rdma_user_cm.h",
     "rdma/rdma_user_rxe.h",
     "rdma/bnxt_re-abi.h",
     "rdma/mlx5-abi.h",
@@ -23,6 +25,21 @@ const HEADERS: [&str; 12] = [
     "rdma/mlx5_user_ioctl_verbs.h",
     "infiniband/verbs.h",
     "infiniband/mlx5dv.h",
+];
+
+/// Only librdmacm's header names the events. It also declares these again, so they are renamed there.
+const DECLARED_TWICE: [&str; 11] = [
+    "RDMA_PS_IPOIB",
+    "RDMA_PS_TCP",
+    "RDMA_PS_UDP",
+    "RDMA_PS_IB",
+    "RDMA_OPTION_ID",
+    "RDMA_OPTION_IB",
+    "RDMA_OPTION_ID_TOS",
+    "RDMA_OPTION_ID_REUSEADDR",
+    "RDMA_OPTION_ID_AFONLY",
+    "RDMA_OPTION_ID_ACK_TIMEOUT",
+    "RDMA_OPTION_IB_PATH",
 ];
 
 /// How those claims start that no installed header declares. Any other unknown name is an error,
@@ -49,6 +66,8 @@ const SINGLES: &[(&str, u64)] = &[
     ("RDMA_VERBS_IOCTL", uverbs::RDMA_VERBS_IOCTL as u64),
     ("IB_USER_VERBS_ABI_VERSION", uverbs::ABI_VERSION as u64),
     ("(1 << UVERBS_ID_NS_SHIFT)", uverbs::DRIVER_NS as u64),
+    ("RDMA_USER_CM_ABI_VERSION", ucma::ABI_VERSION as u64),
+    ("RDMA_MAX_PRIVATE_DATA", ucma::MAX_PRIVATE_DATA as u64),
     ("MLX5_IB_UVERBS_ABI_VERSION", mlx5::ABI_VERSION as u64),
     ("MLX5_RCV_DBR", mlx5::RCV_DBR as u64),
     ("MLX5_SND_DBR", mlx5::SND_DBR as u64),
@@ -106,6 +125,9 @@ fn claims() -> Vec<Claim> {
 fn headers(lab: &Lab) -> Result<()> {
     let claims = claims();
     let mut source: String = HEADERS.map(|header| format!("#include <{header}>\n")).concat();
+    source += &DECLARED_TWICE.map(|name| format!("#define {name} LIB{name}\n")).concat();
+    source += "#include <rdma/rdma_cma.h>\n";
+    source += &DECLARED_TWICE.map(|name| format!("#undef {name}\n")).concat();
     source += "#line 1 \"claim\"\n";
     for Claim { expression, value, .. } in &claims {
         source += &format!("_Static_assert({expression} == {value}ull, \"\");\n");
