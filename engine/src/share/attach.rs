@@ -10,6 +10,7 @@ use super::budget::MappingPermit;
 use super::owner_connection::LeaseGuard;
 use super::{LeaseClient, Mapping, Segment};
 use crate::Result;
+use crate::control::Inbox;
 use crate::wire::Key;
 
 /// A key's range, mapped in this process. The mappings come first, so that they are dropped before
@@ -31,11 +32,36 @@ pub(crate) trait MappedKey: Send + Sync {
     fn mark_revoked(&self);
 }
 
-impl Attachment {
-    /// Asks the key's owner for its memory, and maps it.
-    pub fn request(client: &LeaseClient, key: &Key, timeout: Duration) -> Result<Self> {
-        let (stopwatch, permit) = (Stopwatch::start(), MappingPermit::for_key(key)?);
-        let lease = client.ask(key, timeout)?;
+/// A request for a key's memory, for a caller that cannot wait for the owner's reply.
+pub(crate) struct Attaching {
+    lease: LeaseGuard,
+    permit: MappingPermit,
+}
+
+impl Attaching {
+    /// Asks the key's owner for its memory. `inbox` is woken once there is an answer.
+    pub fn start(client: &LeaseClient, key: &Key, inbox: &Arc<Inbox>) -> Result<Self> {
+        let attaching = Self::ask(client, key, Duration::ZERO)?;
+        attaching.lease.wake_on_answer(inbox);
+        Ok(attaching)
+    }
+
+    fn ask(client: &LeaseClient, key: &Key, timeout: Duration) -> Result<Self> {
+        let permit = MappingPermit::for_key(key)?;
+        Ok(Self { lease: client.ask(key, timeout)?, permit })
+    }
+
+    pub fn is_answered(&self) -> bool {
+        self.lease.is_answered()
+    }
+
+    /// Maps the memory. It fails if there is no answer yet.
+    pub fn finish(self, key: &Key) -> Result<Attachment> {
+        self.map(key, Stopwatch::start(), Duration::ZERO)
+    }
+
+    fn map(self, key: &Key, stopwatch: Stopwatch, timeout: Duration) -> Result<Attachment> {
+        let Self { lease, permit } = self;
         let (reply, fds) = lease.reply(stopwatch, timeout)?;
 
         let mismatch =
@@ -47,7 +73,16 @@ impl Attachment {
         if !skew.is_multiple_of(8) || lock.is_some() != key.lock.is_some() || reply.token == 0 {
             return Err(mismatch());
         }
-        Ok(Self { memory, lock: lock.map(|lock| (lock, reply.token)), lease, _permit: permit })
+        let lock = lock.map(|lock| (lock, reply.token));
+        Ok(Attachment { memory, lock, lease, _permit: permit })
+    }
+}
+
+impl Attachment {
+    /// Asks the key's owner for its memory, and maps it.
+    pub fn request(client: &LeaseClient, key: &Key, timeout: Duration) -> Result<Self> {
+        let stopwatch = Stopwatch::start();
+        Attaching::ask(client, key, timeout)?.map(key, stopwatch, timeout)
     }
 
     pub fn address(&self) -> usize {

@@ -30,7 +30,7 @@ pub(crate) mod socket;
 mod tests;
 pub(crate) mod wire;
 
-pub(crate) use attach::{Attachment, MappedKey};
+pub(crate) use attach::{Attaching, Attachment, MappedKey};
 pub(crate) use lease::{Lease, Loan, Stragglers};
 pub(crate) use mapping::Mapping;
 pub(crate) use owner_connection::LeaseClient;

@@ -20,7 +20,7 @@ use super::outbox::Outbox;
 use super::socket::{self, Packet};
 use super::wire::{LeaseId, MAX_PACKET, Message, ONLY_LEASE, Reply};
 use super::{Attachment, MappedKey};
-use crate::control::{Reactor, Watched};
+use crate::control::{Inbox, Reactor, Watched};
 use crate::weak_map::WeakMap;
 use crate::wire::Key;
 use crate::{Error, Result, lock};
@@ -64,6 +64,8 @@ struct Entry {
     /// The key, once its memory is mapped.
     import: Option<Weak<dyn MappedKey>>,
     recalled: bool,
+    /// The worker that asked, if it does not sleep here for the answer.
+    asker: Weak<Inbox>,
 }
 
 /// One lease, which is released when this is dropped. Its mappings must have gone by then.
@@ -137,6 +139,10 @@ fn hung_up() -> Error {
 }
 
 impl State {
+    fn awaits_answer(&self, lease: LeaseId) -> bool {
+        self.ended.is_none() && self.leases.get(&lease).is_some_and(|it| it.answer.is_none())
+    }
+
     fn why_ended(&self) -> Error {
         self.ended.clone().unwrap_or_else(hung_up)
     }
@@ -199,7 +205,10 @@ impl OwnerConnection {
                     Err(cause) => Err(Error::os("receive the memory", cause)),
                 };
                 match (state.leases.get_mut(&id), answer) {
-                    (Some(entry), answer) => entry.answer = Some(answer),
+                    (Some(entry), answer) => {
+                        entry.answer = Some(answer);
+                        entry.wake_asker();
+                    }
                     (None, Err(why)) if id == ONLY_LEASE => {
                         state.ended = Some(why);
                         self.stop_reading();
@@ -234,23 +243,41 @@ impl OwnerConnection {
 }
 
 impl Entry {
+    fn wake_asker(&mut self) {
+        if let Some(inbox) = std::mem::take(&mut self.asker).upgrade() {
+            inbox.wake();
+        }
+    }
+
     /// The key whose mapping must now be given up. With none, the lease is left to another thread:
     /// one that is still mapping the memory, or is already unmapping it.
     ///
     /// Dropping the key can release its lease, so the caller must unlock the connection first.
     fn recall(&mut self) -> Option<Arc<dyn MappedKey>> {
         self.recalled = true;
+        self.wake_asker();
         self.import.as_ref()?.upgrade()
     }
 }
 
 impl LeaseGuard {
+    /// Whether [`reply`](Self::reply) would return at once.
+    pub fn is_answered(&self) -> bool {
+        !lock(&self.connection.state).awaits_answer(self.id)
+    }
+
+    /// Has `inbox` woken when that comes true.
+    pub fn wake_on_answer(&self, inbox: &Arc<Inbox>) {
+        let mut state = lock(&self.connection.state);
+        match (state.awaits_answer(self.id), state.leases.get_mut(&self.id)) {
+            (true, Some(entry)) => entry.asker = Arc::downgrade(inbox),
+            _ => inbox.wake(),
+        }
+    }
+
     /// Waits for the owner's reply, and gives it with its descriptors unless it is a refusal.
     pub fn reply(&self, stopwatch: Stopwatch, timeout: Duration) -> Result<(Reply, Vec<OwnedFd>)> {
-        let is_waiting = |state: &mut State| {
-            state.ended.is_none()
-                && state.leases.get(&self.id).is_some_and(|it| it.answer.is_none())
-        };
+        let is_waiting = |state: &mut State| state.awaits_answer(self.id);
         let (state, left) = (lock(&self.connection.state), stopwatch.left_of(timeout));
         let waited = self.connection.answered.wait_timeout_while(state, left, is_waiting);
         let (mut state, _) = waited.unwrap_or_else(PoisonError::into_inner);

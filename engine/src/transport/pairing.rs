@@ -78,7 +78,7 @@ mod tests {
 
     use super::*;
     use crate::verbs::{Endpoint, Mtu, Remote};
-    use crate::wire::{LaneOffer, Protocols};
+    use crate::wire::LaneOffer;
 
     const BY_SUBNET: Protocol = Protocol { version: 1, features: PAIRING_BY_SUBNET };
 
@@ -95,7 +95,7 @@ mod tests {
             LaneOffer { device, places_before_ack: false, mailbox, endpoint }
         };
         let lanes = planes.iter().enumerate().map(lane).collect();
-        Offer { incarnation: number.into(), token: 1, lanes, protocols: Protocols::OURS }
+        Offer::new(number.into(), 1, lanes)
     }
 
     #[test]

@@ -6,7 +6,7 @@ use super::{Completed, Connection, LaneIx, LinkIx, RailIx, Rails, Results, SlotI
 use crate::verbs::{
     self, Access, Buffer, DeviceOptions, Progress, Region, Registration, Remote, Request,
 };
-use crate::wire::{Offer, Protocol, Protocols};
+use crate::wire::{Offer, Protocol};
 use crate::{PeerOptions, WorkerOptions};
 
 const PATIENCE: Duration = Duration::from_secs(30);
@@ -56,7 +56,7 @@ impl Rig {
         let (devices, count) = ((&mut rails, &domains[..]), options.queue_pairs as usize);
         let mut lanes = connection.create_lanes(link, devices, count, options, PATIENCE).unwrap();
         lanes.iter_mut().for_each(|lane| lane.places_before_ack = places_before_ack);
-        let offer = Offer { incarnation: 1, token: 1, lanes, protocols: Protocols::OURS };
+        let offer = Offer::new(1, 1, lanes);
         connection.join(link, &mut rails, (&offer, &offer), Protocol::default(), PATIENCE).unwrap();
 
         let region = Region::new(4096).unwrap();

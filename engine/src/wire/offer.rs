@@ -1,5 +1,7 @@
 //! A connection record: one end's half of a connection. `docs/formats.md` defines the bytes.
 
+use std::ops::RangeInclusive;
+
 use bellpull_base::record::{Format, Reader, Writer};
 
 use super::{MAX_DEVICES, Protocols};
@@ -9,6 +11,9 @@ use crate::verbs::{Endpoint, Remote};
 const FORMAT: Format = Format { kind: 3, version: 1, name: "connection record" };
 /// The most queue pairs between two workers.
 pub(crate) const MAX_LANES: usize = 16;
+
+/// The sizes that a worker's receives may have.
+pub(crate) const SHORT_MESSAGES: RangeInclusive<u32> = 256..=64 << 10;
 
 const PLACES_BEFORE_ACK: u8 = 1 << 0;
 
@@ -20,6 +25,20 @@ pub(crate) struct Offer {
     /// One for each queue pair. There is at least one, and the first is on the first device.
     pub lanes: Vec<LaneOffer>,
     pub protocols: Protocols,
+    /// What this end's application says to the other's.
+    pub greeting: Vec<u8>,
+    /// Present if this end's worker takes messages.
+    pub messages: Option<MessageOffer>,
+}
+
+/// What a sender must know of the worker that receives its messages.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct MessageOffer {
+    /// The size of its receives. Longer messages go by rendezvous.
+    pub short: u32,
+    pub longest: u32,
+    /// The grant under which a process on its host can map a ring for messages, or 0.
+    pub ring: u64,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -34,6 +53,12 @@ pub(crate) struct LaneOffer {
 }
 
 impl Offer {
+    /// A record of this release, with no greeting and no messages.
+    pub fn new(incarnation: u64, token: u32, lanes: Vec<LaneOffer>) -> Self {
+        let protocols = Protocols::OURS;
+        Self { incarnation, token, lanes, protocols, greeting: Vec::new(), messages: None }
+    }
+
     pub fn to_bytes(&self) -> Vec<u8> {
         let mut out = Writer::new(FORMAT, self.incarnation);
         out.put(self.token.to_le_bytes()).put([self.lanes.len() as u8]);
@@ -42,9 +67,16 @@ impl Offer {
             out.put(lane.mailbox.address.to_le_bytes()).put(lane.mailbox.key.to_le_bytes());
             out.put_bytes(&lane.endpoint.to_bytes());
         }
-        if self.protocols != Protocols::UNSTATED {
+        let has_more = !self.greeting.is_empty() || self.messages.is_some();
+        if self.protocols != Protocols::UNSTATED || has_more {
             let Protocols { oldest, newest, features } = self.protocols;
             out.put(oldest.to_le_bytes()).put(newest.to_le_bytes()).put(features.to_le_bytes());
+        }
+        if has_more {
+            let none = MessageOffer { short: 0, longest: 0, ring: 0 };
+            let MessageOffer { short, longest, ring } = self.messages.unwrap_or(none);
+            out.put_bytes(&self.greeting).put(short.to_le_bytes()).put(longest.to_le_bytes());
+            out.put(ring.to_le_bytes());
         }
         out.finish()
     }
@@ -79,7 +111,18 @@ impl Offer {
                 features: u64::from_le_bytes(from.take()?),
             },
         };
-        Ok(Self { incarnation: from.incarnation, token, lanes, protocols })
+        let mut offer = Self { protocols, ..Self::new(from.incarnation, token, lanes) };
+        if !from.is_empty() {
+            offer.greeting = from.take_bytes()?.to_vec();
+            let (short, longest) = (from.take()?, from.take()?);
+            let [short, longest] = [short, longest].map(u32::from_le_bytes);
+            let ring = u64::from_le_bytes(from.take()?);
+            if short != 0 && !SHORT_MESSAGES.contains(&short) {
+                return Err(from.bad("size of a short message"));
+            }
+            offer.messages = (short != 0).then_some(MessageOffer { short, longest, ring });
+        }
+        Ok(offer)
     }
 }
 
@@ -98,8 +141,7 @@ mod tests {
             mailbox: Remote { address: 0x1000, key: 0x22 },
             endpoint: Endpoint::new(0x11, 0xABCDEF, gid, Mtu::MAX),
         };
-        let offer =
-            Offer { incarnation: 9, token: 7, lanes: vec![lane], protocols: Protocols::UNSTATED };
+        let offer = Offer { protocols: Protocols::UNSTATED, ..Offer::new(9, 7, vec![lane]) };
         let stored = b"BP\x03\x01\x67\0\0\0\x09\0\0\0\0\0\0\0\x07\0\0\0\x01\0\x01\0\x10\0\0\0\0\0\
             \0\x22\0\0\0\x3c\0\0\0\x42\x50\x01\x01\x3c\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\
             \0\0\0\x11\0\0\0\xef\xcd\xab\0\0\0\x02\x01\0\x01\0\0\0\0\0\0\0\0\0\0\xff\
@@ -111,6 +153,13 @@ mod tests {
         let (bytes, body) = (offer.to_bytes(), &stored[8..stored.len() - 4]);
         let appended = b"\x01\0\x02\0\x03\0\0\0\0\0\0\0";
         assert_eq!(bytes[8..bytes.len() - 4], [body, appended].concat());
+        assert_eq!(Offer::from_bytes(&bytes).unwrap(), offer);
+
+        let messages = Some(MessageOffer { short: 256, longest: 2, ring: 3 });
+        let offer = Offer { greeting: b"hi".to_vec(), messages, ..offer };
+        let (bytes, more) =
+            (offer.to_bytes(), b"\x02\0\0\0hi\0\x01\0\0\x02\0\0\0\x03\0\0\0\0\0\0\0");
+        assert_eq!(bytes[8..bytes.len() - 4], [body, appended, more].concat());
         assert_eq!(Offer::from_bytes(&bytes).unwrap(), offer);
     }
 }

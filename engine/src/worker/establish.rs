@@ -9,7 +9,7 @@ use super::atomic_order::Mark;
 use crate::engine::require_atomics;
 use crate::holders::Holder;
 use crate::transport::{self, Lane, LinkIx};
-use crate::wire::{Offer, Protocols};
+use crate::wire::Offer;
 use crate::{PeerId, PeerOptions, Result};
 
 impl Worker {
@@ -53,7 +53,7 @@ impl Worker {
             QpAborter::new(link.rdma.aborter(&mut self.rails)?, &self.sleep.inbox, link.id());
         let aborter = link.aborter.insert(Arc::new(aborter));
         let token = shared.locks.enrol(Arc::downgrade(aborter) as Weak<dyn Holder>);
-        Ok(Offer { incarnation: shared.incarnation, token, lanes, protocols: Protocols::OURS })
+        Ok(Offer::new(shared.incarnation, token, lanes))
     }
 
     /// Connects the link's lanes to those in `theirs`, and opens it. The search for the peer's MAC

@@ -2,7 +2,7 @@ use super::*;
 use crate::transport::LaneIx;
 use crate::transport::rig::Rig;
 use crate::verbs::{Access, Remote};
-use crate::wire::{Key, Protocols};
+use crate::wire::Key;
 
 const OWNER: u64 = 9;
 const SHUT: [bool; 3] = [false; 3];
@@ -34,7 +34,7 @@ fn gates(link: &Link, owner: u64) -> [bool; 3] {
 
 fn opened(path: Path) -> Link {
     let mut link = Link::offered(PeerId::new(1, 0), path);
-    let theirs = Offer { incarnation: OWNER, token: 1, lanes: vec![], protocols: Protocols::OURS };
+    let theirs = Offer::new(OWNER, 1, vec![]);
     link.open(&theirs, Protocol::default());
     link
 }
