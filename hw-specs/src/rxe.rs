@@ -39,6 +39,12 @@ layouts! {
         sq_mi: Mminfo = 16,
     }
 
+    /// Comes back from `CREATE_AH`. Before Linux 5.16 it stays zero.
+    struct CreateAhResp = "rxe_create_ah_resp", 8 {
+        ah_num: u32,
+        reserved: u32,
+    }
+
     /// Comes back from `CREATE_SRQ`.
     struct CreateSrqResp = "rxe_create_srq_resp", 24 {
         mi: Mminfo,
@@ -83,7 +89,7 @@ layouts! {
         swap: u64 = 40 => "wr.atomic.swap",
         /// The key of an atomic only.
         atomic_rkey: u32 = 48 => "wr.atomic.rkey",
-        /// The rest of the union, which only datagrams use.
+        /// The rest of the union, which only a datagram for a kernel before Linux 5.16 uses.
         unused: [u32; 23] => "wr.atomic.reserved",
     }
 
@@ -116,5 +122,12 @@ impl SendWr {
     #[inline]
     pub fn set_rdma_rkey(&mut self, rkey: u32) {
         self.compare_add = zerocopy::transmute!([rkey, 0]);
+    }
+
+    /// Sets `wr.ud`: `remote_qpn`, `remote_qkey`, a `pkey_index` of 0, and `ah_num`.
+    #[inline]
+    pub fn set_ud(&mut self, remote_qpn: u32, remote_qkey: u32, ah_num: u32) {
+        self.remote_addr = zerocopy::transmute!([remote_qpn, remote_qkey]);
+        self.compare_add = zerocopy::transmute!([0, ah_num]);
     }
 }

@@ -56,6 +56,12 @@ impl Path {
         }
     }
 
+    /// The same path, for datagrams. A peer that has a LID takes their UDP source port for ours,
+    /// so towards such a peer they leave from the port on which we listen.
+    pub fn for_datagrams(self) -> Self {
+        Self { source_port: self.source_port.filter(|_| self.dlid == 0), ..self }
+    }
+
     pub(crate) fn destination_port(&self) -> u16 {
         if self.dlid == 0 { UDP_PORT } else { self.dlid }
     }
@@ -148,6 +154,17 @@ pub struct Sending {
     pub rnr_retries: u8,
 }
 
+/// The settings of a datagram queue pair, given on the way to RTR.
+#[derive(Clone, Copy, Debug)]
+pub struct DatagramSettings {
+    /// The key that a datagram must carry in order to be received.
+    pub qkey: u32,
+    /// The partition key.
+    pub pkey: u16,
+    /// The longest datagram, in either direction.
+    pub mtu: Mtu,
+}
+
 /// How far a queue pair has come.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum QpState {
@@ -181,7 +198,7 @@ pub struct QpStatus {
 pub enum QpError {
     /// No queue pair has this number.
     Unknown(u32),
-    /// This number is taken, or is not one that a reliable connection can have.
+    /// This number is taken, or is not one that an ordinary queue pair can have.
     Unavailable(u32),
     /// The operation does not apply in this state.
     WrongState(QpState),

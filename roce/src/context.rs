@@ -4,7 +4,10 @@ use std::ops::Range;
 use std::time::Instant;
 
 use crate::packet::{Header, Kind};
-use crate::{Access, Counters, Denied, DmaTarget, Host, Path, SendWqe, Sge, Start, sequence};
+use crate::{
+    Access, Counters, Denied, DmaTarget, Host, Path, SendCompletion, SendWqe, Sge, Start, Status,
+    sequence,
+};
 
 pub struct QpContext<'a, H: Host> {
     pub host: QpHost<'a, H>,
@@ -47,6 +50,22 @@ impl<H: Host> QpHost<'_, H> {
         wqe.check_sink_late = false;
         wqe.ordered = false;
         self.device.fetch_send(self.qp, start, wqe)
+    }
+
+    /// Completes the WQEs from `start` on as flushed, and returns the position after them. A ring
+    /// holds at most `depth`, whatever its indices claim.
+    pub fn flush_sends(&mut self, mut start: Start, wqe: &mut SendWqe, depth: u32) -> u32 {
+        for _ in 0..depth {
+            if !self.fetch(start, wqe) {
+                break;
+            }
+            let SendWqe { next, tag, signaled, .. } = *wqe;
+            let status = Status::Flushed;
+            let position = std::mem::replace(&mut start.position, next);
+            let completion = SendCompletion { position, next, tag, signaled, len: 0, status };
+            self.device.complete_send(self.qp, completion);
+        }
+        start.position
     }
 
     pub fn check(&mut self, sges: &[Sge], access: Access) -> Result<(), Denied> {
@@ -92,6 +111,11 @@ impl<H: Host> QpHost<'_, H> {
 #[inline]
 pub fn total_len(sges: &[Sge]) -> u64 {
     sges.iter().map(|sge| u64::from(sge.len)).sum()
+}
+
+#[inline]
+pub fn message_len(wqe: &SendWqe) -> u64 {
+    wqe.inline.len() as u64 + total_len(&wqe.sges)
 }
 
 /// Visits `len` bytes of a list from `offset` on: each piece's target, and its range among them.

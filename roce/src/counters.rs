@@ -23,7 +23,8 @@ pub struct Counters {
     pub duplicates: u64,
     /// Requests that came ahead of their turn.
     pub out_of_sequence: u64,
-    /// Packets dropped as malformed, or for their queue pair, address or partition key.
+    /// Packets dropped as malformed, or for their queue pair, address or keys, and datagrams that
+    /// found no receive.
     pub rejected: u64,
     /// Packets dropped for their ICRC.
     pub bad_icrc: u64,

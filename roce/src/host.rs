@@ -2,7 +2,9 @@
 
 use std::time::Instant;
 
-use crate::Psn;
+use bellpull_hw_specs::roce::Grh;
+
+use crate::{Psn, Route};
 
 /// The most scatter/gather entries that a WQE can have without an allocation.
 pub const MAX_SGE: usize = 64;
@@ -65,6 +67,13 @@ pub trait Host {
         from: &[u8],
     ) -> Result<(), Denied> {
         self.write(qp, target, from)
+    }
+
+    /// What precedes a datagram in its receive, given the sender's LID and the packet's IP header.
+    /// With `None`, those bytes are skipped.
+    fn route_header(&mut self, slid: u16, ip_header: Grh) -> Option<Grh> {
+        let _ = slid;
+        Some(ip_header)
     }
 
     /// What `qp` wrote so far must land before whatever it writes next.
@@ -134,6 +143,19 @@ pub struct SendWqe {
     pub sges: Vec<Sge>,
     /// Bytes of a send or write that precede those of `sges`.
     pub inline: Vec<u8>,
+    /// Where a datagram goes. A reliable connection does not look at it.
+    pub destination: Option<Destination>,
+}
+
+/// Where a datagram goes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Destination {
+    /// The way to its device, from a path that is [for datagrams](crate::Path::for_datagrams).
+    pub route: Route,
+    /// The number of the queue pair there.
+    pub qp: u32,
+    /// That queue pair's Q_Key. With the top bit set, the sender's own is used.
+    pub qkey: u32,
 }
 
 /// The work that a send WQE asks for. Immediate data goes on the wire as a big-endian number.
@@ -304,12 +326,27 @@ pub struct RecvCompletion {
 pub struct Received {
     /// Whether it was a write with immediate data, which leaves the receive's buffers alone.
     pub write: bool,
-    /// The bytes sent or written.
+    /// The bytes sent or written. A datagram's include the 40 of its route header.
     pub len: u32,
     /// Its immediate data.
     pub immediate: Option<u32>,
     /// Whether the sender asked for an event.
     pub solicited: bool,
+    /// Who sent it, if it is a datagram.
+    pub origin: Option<Origin>,
+}
+
+/// What a completion says of a datagram's sender. The addresses are in the route header.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Origin {
+    /// The number of its queue pair.
+    pub qp: u32,
+    /// The UDP port on which it listens, or 0 for 4791.
+    pub slid: u16,
+    /// Whether the receive starts with a route header.
+    pub has_grh: bool,
+    /// Whether the packet came over IPv4.
+    pub is_ipv4: bool,
 }
 
 /// An asynchronous event of a queue pair.

@@ -1,4 +1,4 @@
-//! The RoCE v2 reliable-connection transport, and a driver that runs it over UDP.
+//! The RoCE v2 transports, RC and UD, and a driver that runs them over UDP.
 //!
 //! This crate is internal to Bellpull, and its items may change in any release.
 //!
@@ -19,6 +19,7 @@ mod batch;
 mod config;
 mod context;
 mod counters;
+mod datagram;
 mod device;
 mod host;
 pub mod icrc;
@@ -36,12 +37,15 @@ mod transport;
 pub use bellpull_hw_specs::roce::{Psn, RnrTimer};
 
 pub use batch::{GsoBatch, Route};
-pub use config::{Mtu, Path, QpConfig, QpError, QpState, QpStatus, Receiving, Rights, Sending};
+pub use config::{
+    DatagramSettings, Mtu, Path, QpConfig, QpError, QpState, QpStatus, Receiving, Rights, Sending,
+};
 pub use counters::Counters;
 pub use device::{Control, Device, Nic, Options, Progress};
 pub use host::{
-    Access, Atomic, Denied, DmaTarget, Event, Host, MAX_INLINE, MAX_SGE, Notice, Operation,
-    Received, RecvCompletion, RecvWqe, Remote, SendCompletion, SendWqe, Sge, Start, Status,
+    Access, Atomic, Denied, Destination, DmaTarget, Event, Host, MAX_INLINE, MAX_SGE, Notice,
+    Operation, Origin, Received, RecvCompletion, RecvWqe, Remote, SendCompletion, SendWqe, Sge,
+    Start, Status,
 };
 pub use link::{Faults, LocalGid};
 pub use mr_table::{Mr, MrTable};

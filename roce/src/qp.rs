@@ -1,4 +1,6 @@
 //! A queue pair: a requester, a responder, and the state that they share.
+//!
+//! A UD queue pair never gets a path, so both of those stay idle. It has [`Datagrams`] instead.
 
 use std::net::Ipv6Addr;
 use std::time::Instant;
@@ -6,6 +8,7 @@ use std::time::Instant;
 use bellpull_hw_specs::roce::pkeys_match;
 
 use crate::context::{Failed, QpContext, QpHost, Stop};
+use crate::datagram::{Datagram, Datagrams};
 use crate::packet::{Header, Kind};
 use crate::requester::Requester;
 use crate::responder::Responder;
@@ -35,6 +38,7 @@ pub struct Qp<Name> {
     pub path: Option<Path>,
     pub requester: Requester,
     pub responder: Responder,
+    pub datagrams: Option<Box<Datagrams>>,
     heard_from_peer: bool,
     /// Whether the responder adds to the next batch first. The halves alternate while batches fill
     /// up. Otherwise requests lead, so that an ACK, being shorter, can ride behind them.
@@ -50,6 +54,7 @@ impl<Name: Copy> Qp<Name> {
             path: None,
             requester: Requester::new(),
             responder: Responder::default(),
+            datagrams: None,
             heard_from_peer: false,
             replies_lead: false,
         }
@@ -58,7 +63,7 @@ impl<Name: Copy> Qp<Name> {
     pub fn status(&self) -> QpStatus {
         QpStatus {
             state: self.state,
-            send_psn: self.requester.send_psn(),
+            send_psn: self.datagrams.as_ref().map_or(self.requester.send_psn(), |it| it.next.psn),
             recv_psn: self.responder.recv_psn(),
             heard_from_peer: self.heard_from_peer,
             retransmitted: self.requester.retransmitted,
@@ -106,6 +111,23 @@ impl<Name: Copy> Qp<Name> {
         matches!(header.kind, Kind::Response(..)) || self.responder.owes()
     }
 
+    /// Returns whether a receive took it.
+    pub fn handle_datagram<H: Host<Qp = Name>>(
+        &mut self,
+        common: &mut Common<H>,
+        datagram: &Datagram<'_>,
+    ) -> bool {
+        let Some(datagrams) = self.datagrams.as_mut().filter(|_| self.state != QpState::Error)
+        else {
+            return false;
+        };
+        let host = &mut QpHost { device: &mut common.host, qp: self.name };
+        datagrams.receive(host, datagram).unwrap_or_else(|Failed| {
+            self.fail(common);
+            true
+        })
+    }
+
     pub fn handle_timeout<H: Host<Qp = Name>>(&mut self, common: &mut Common<H>, now: Instant) {
         if let Some(path) = &self.path
             && self.requester.handle_timeout(&mut common.cx(self.name, path, now)).is_err()
@@ -122,7 +144,9 @@ impl<Name: Copy> Qp<Name> {
         batch: &mut GsoBatch,
         share: u64,
     ) -> Stop {
-        let Some(path) = self.path.as_ref().filter(|_| self.answers()) else { return Stop::Idle };
+        let Some(path) = self.path.as_ref().filter(|_| self.answers()) else {
+            return self.transmit_datagrams(common, batch);
+        };
         if !batch.accepts_route(&Route::from(path)) {
             return Stop::Full;
         }
@@ -149,12 +173,34 @@ impl<Name: Copy> Qp<Name> {
         if full { Stop::Full } else { Stop::Idle }
     }
 
+    fn transmit_datagrams<H: Host<Qp = Name>>(
+        &mut self,
+        common: &mut Common<H>,
+        batch: &mut GsoBatch,
+    ) -> Stop {
+        let Some(datagrams) = self.datagrams.as_mut().filter(|_| self.state == QpState::Sending)
+        else {
+            return Stop::Idle;
+        };
+        let host = &mut QpHost { device: &mut common.host, qp: self.name };
+        datagrams.transmit(host, &mut common.wqe, batch).unwrap_or_else(|Failed| {
+            self.fail(common);
+            Stop::Idle
+        })
+    }
+
     /// Enters the error state, if not there yet, and flushes what has been posted.
     #[cold]
     pub fn fail<H: Host<Qp = Name>>(&mut self, common: &mut Common<H>) {
         let before = std::mem::replace(&mut self.state, QpState::Error);
         let host = &mut QpHost { device: &mut common.host, qp: self.name };
-        self.requester.flush(host, &mut common.wqe, self.config.send_depth);
+        let (wqe, depth) = (&mut common.wqe, self.config.send_depth);
+        match &mut self.datagrams {
+            Some(datagrams) => {
+                datagrams.next.position = host.flush_sends(datagrams.next, wqe, depth)
+            }
+            None => self.requester.flush(host, wqe, depth),
+        }
         self.responder.flush(host, self.config.recv_depth.unwrap_or(0));
         if before != QpState::Error && self.config.recv_depth.is_none() {
             common.host.event(self.name, Event::LastWqeReached);

@@ -7,15 +7,16 @@ use std::net::Ipv6Addr;
 use std::time::Instant;
 
 use crate::context::Stop;
-use crate::packet::{Header, Kind};
+use crate::datagram::{Datagram, Datagrams};
+use crate::packet::{DatagramHeader, Header, Kind};
 use crate::qp::{Common, Qp};
 use crate::timers::Timers;
 use crate::{
-    Counters, GsoBatch, Host, MAX_INLINE, MAX_SGE, Notice, Path, QpConfig, QpError, QpState,
-    QpStatus, Receiving, Rights, RnrTimer, SendWqe, Sending,
+    Counters, DatagramSettings, GsoBatch, Host, MAX_INLINE, MAX_SGE, Notice, Path, QpConfig,
+    QpError, QpState, QpStatus, Receiving, Rights, RnrTimer, SendWqe, Sending,
 };
 
-/// The reliable-connection protocol, with no socket and no clock.
+/// The RC and UD protocols, with no socket and no clock.
 ///
 /// `handle_*` methods take input, and `poll_*` methods give output. After any input or control
 /// operation, call [`poll_transmit`](Self::poll_transmit) until it returns false, and arrange to
@@ -125,15 +126,37 @@ impl<H: Host> Transport<H> {
         })?
     }
 
-    /// Moves a queue pair from RTR to RTS.
-    pub fn start(&mut self, number: u32, settings: Sending) -> Result<(), QpError> {
-        self.control(number, |qp, _| match (qp.state, qp.path) {
-            (QpState::Receiving, Some(path)) => {
-                qp.requester.start(settings, path.mtu, qp.config.send_depth);
-                qp.state = QpState::Sending;
-                Ok(())
+    /// Moves an idle queue pair to RTR as a UD queue pair, or changes the settings of one that is.
+    pub fn open_datagrams(
+        &mut self,
+        number: u32,
+        settings: DatagramSettings,
+    ) -> Result<(), QpError> {
+        self.control(number, |qp, _| {
+            match (qp.state, &mut qp.datagrams) {
+                (QpState::Idle, _) => {
+                    qp.datagrams = Some(Box::new(Datagrams::new(number, settings)));
+                    qp.state = QpState::Receiving;
+                }
+                (QpState::Receiving | QpState::Sending, Some(open)) => open.settings = settings,
+                (state, _) => return Err(QpError::WrongState(state)),
             }
-            (state, _) => Err(QpError::WrongState(state)),
+            Ok(())
+        })?
+    }
+
+    /// Moves a queue pair from RTR to RTS. Of the settings, a UD queue pair uses only the PSN.
+    pub fn start(&mut self, number: u32, settings: Sending) -> Result<(), QpError> {
+        self.control(number, |qp, _| {
+            match (qp.state, qp.path, &mut qp.datagrams) {
+                (QpState::Receiving, Some(path), _) => {
+                    qp.requester.start(settings, path.mtu, qp.config.send_depth);
+                }
+                (QpState::Receiving, None, Some(datagrams)) => datagrams.next.psn = settings.psn,
+                (state, ..) => return Err(QpError::WrongState(state)),
+            }
+            qp.state = QpState::Sending;
+            Ok(())
         })?
     }
 
@@ -208,13 +231,15 @@ impl<H: Host> Transport<H> {
         };
     }
 
-    /// Takes in one packet whose ICRC has been checked.
+    /// Takes in one packet whose ICRC has been checked. `slid` is the UDP port on which its sender
+    /// listens, or 0 for 4791.
     #[inline]
     pub fn handle_packet(
         &mut self,
         now: Instant,
         source: &Ipv6Addr,
         destination: &Ipv6Addr,
+        slid: u16,
         packet: &[u8],
     ) {
         self.common.counters.packets_received += 1;
@@ -230,9 +255,24 @@ impl<H: Host> Transport<H> {
             if may_send {
                 self.wake(slot);
             }
-        } else {
+        } else if !self.handle_datagram(*source, *destination, slid, packet) {
             self.common.counters.rejected += 1;
         }
+    }
+
+    /// Returns whether the packet is a datagram, and was received.
+    #[inline(never)]
+    fn handle_datagram(
+        &mut self,
+        source: Ipv6Addr,
+        destination: Ipv6Addr,
+        slid: u16,
+        packet: &[u8],
+    ) -> bool {
+        let Some((header, payload)) = DatagramHeader::parse(packet) else { return false };
+        let datagram = Datagram { source, destination, slid, header, payload };
+        let qp = self.numbers.get(&header.dest_qp).and_then(|&slot| self.slots[slot].qp.as_mut());
+        qp.is_some_and(|qp| qp.handle_datagram(&mut self.common, &datagram))
     }
 
     /// Serves the timers that have expired.

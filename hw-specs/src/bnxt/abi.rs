@@ -18,6 +18,9 @@ pub const CQ_TOGGLE_PAGE_SUPPORT: u64 = 1;
 /// The bit of [`SrqResp::comp_mask`] that says that the queue has a toggle page.
 pub const SRQ_TOGGLE_PAGE_SUPPORT: u64 = 1;
 
+/// Where `CREATE_AH` leaves the new handle's id, in the context's page at `mmap` offset 0.
+pub const AVID_OFFSET: usize = 0x10;
+
 layouts! {
     /// Goes with `GET_CONTEXT`.
     struct UctxReq = "bnxt_re_uctx_req", 8 {
@@ -67,6 +70,11 @@ layouts! {
         phase: u32,
         rsvd: u32,
         comp_mask: u64 = 16,
+    }
+
+    /// Goes with `RESIZE_CQ`.
+    struct ResizeCqReq = "bnxt_re_resize_cq_req", 8 {
+        cq_va: u64,
     }
 
     /// Goes with `CREATE_QP`.

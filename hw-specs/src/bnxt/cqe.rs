@@ -13,6 +13,12 @@ pub const CQE_TYPE_MASK: u8 = 0x1e;
 /// An index of [`CqTerminal`] that reports nothing.
 pub const NO_CONS_IDX: u16 = 0xffff;
 
+/// The bits of [`CqResUd::length`] that hold it.
+pub const UD_LENGTH_MASK: u16 = 0x3fff;
+
+/// Where a cut-off entry has, in `cqe_type_toggle`, the toggle that its acknowledgement must echo.
+pub const RESIZE_TOGGLE_SHIFT: u32 = 5;
+
 layouts! {
     /// What all entries have in common.
     struct CqBase = "cq_base", 32 {
@@ -53,6 +59,23 @@ layouts! {
         /// Bits of [`res_flag`].
         flags: U16 = 26,
         srq_or_rq_wr_id: U32 = 28,
+    }
+
+    /// Completes one receive entry of a datagram queue pair. Its statuses, and its flags for a
+    /// shared queue and for immediate data, are those of [`CqResRc`].
+    struct CqResUd = "cq_res_ud", 32 {
+        /// Under [`UD_LENGTH_MASK`], and with the route header's 40 bytes.
+        length: U16,
+        cfa_metadata: U16,
+        imm_data: U32 = 4,
+        qp_handle: U64 = 8,
+        src_mac: [u8; 6] = 16,
+        src_qp_low: U16 = 22,
+        cqe_type_toggle: u8 = 24,
+        status: u8 = 25,
+        flags: U16 = 26,
+        /// Bits 16-23 of the sending queue pair in bits 24-31, and the receive's id in 0-19.
+        src_qp_high_srq_or_rq_wr_id: U32 = 28,
     }
 
     /// The last entry of a queue pair that has entered the error state.
@@ -117,5 +140,9 @@ constants! {
         INV = 0x4,
         /// A write with immediate data, and not a send.
         RDMA = 0x8,
+        /// For a datagram only.
+        ROCE_V2_IPV4 = 0x20 => "CQ_RES_UD_FLAGS_ROCE_IP_VER_V2IPV4",
+        /// For a datagram only.
+        ROCE_V2_IPV6 = 0x30 => "CQ_RES_UD_FLAGS_ROCE_IP_VER_V2IPV6",
     }
 }

@@ -31,6 +31,9 @@ pub const PSN_OPCODE_SHIFT: u32 = 24;
 /// The bits of a receive's `wr_id` that come back in its completion.
 pub const WR_ID_MASK: u32 = 0xf_ffff;
 
+/// The bits of [`SendHdr::avid`] that name an address handle.
+pub const AVID_MASK: u32 = 0xf_ffff;
+
 layouts! {
     /// Opens a send.
     struct SendHdr = "sq_send_hdr", 32 {
@@ -41,6 +44,7 @@ layouts! {
         reserved8_1: u8,
         inv_key_or_imm_data: U32 = 4,
         length: U32 = 8,
+        /// This and the next two are for datagrams.
         q_key: U32,
         dst_qp: U32 = 16,
         avid: U32,

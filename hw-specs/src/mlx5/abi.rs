@@ -76,6 +76,21 @@ layouts! {
         reserved: u32,
     }
 
+    /// Goes with `RESIZE_CQ`.
+    struct ResizeCq = "mlx5_ib_resize_cq", 16 {
+        buf_addr: u64,
+        cqe_size: u16 = 8,
+        reserved0: u16,
+        reserved1: u32,
+    }
+
+    /// Comes back from `CREATE_AH`, on Ethernet.
+    struct CreateAhResp = "mlx5_ib_create_ah_resp", 16 {
+        response_length: u32,
+        dmac: [u8; 6] = 4,
+        reserved: [u8; 6],
+    }
+
     /// Goes with `CREATE_SRQ`.
     struct CreateSrq = "mlx5_ib_create_srq", 32 {
         buf_addr: u64,

@@ -13,6 +13,9 @@ pub const CQE_SOLICITED: u8 = 1 << 1;
 /// Where the opcode lies in `op_own`.
 pub const CQE_OPCODE_SHIFT: u8 = 4;
 
+/// The bits of [`Cqe64::flags_rqpn`] that are not all zero if a datagram came with a route header.
+pub const CQE_GRH_MASK: u32 = 3 << 28;
+
 layouts! {
     /// A successful completion.
     struct Cqe64 = "mlx5_cqe64", 64 {
@@ -22,6 +25,7 @@ layouts! {
         ml_path: u8,
         rsvd20: [u8; 4],
         slid: U16 = 22,
+        /// For a datagram, [`CQE_GRH_MASK`] and the sending queue pair in bits 0-23.
         flags_rqpn: U32,
         hds_ip_ext: u8,
         l4_hdr_type_etc: u8,
@@ -65,6 +69,8 @@ constants! {
         RESP_SEND = 2,
         RESP_SEND_IMM = 3,
         RESP_SEND_INV = 4,
+        /// The last entry of a ring that has been replaced.
+        RESIZE_CQ = 5,
         REQ_ERR = 13,
         RESP_ERR = 14,
         INVALID = 15,

@@ -1,7 +1,8 @@
 //! Work queue entries, from `infiniband/mlx5dv.h`. They are big-endian.
 //!
 //! A send entry is a control segment, a remote address if the operation has one, atomic operands
-//! if it has those, and then data segments or inline data. A receive entry is data segments alone.
+//! if it has those, and then data segments or inline data. A datagram's has an address vector after
+//! its control segment. A receive entry is data segments alone.
 
 use zerocopy::big_endian::{U16, U32, U64};
 
@@ -18,6 +19,15 @@ pub const DS_MASK: u32 = 0x3f;
 
 /// Marks a byte count as that of inline data.
 pub const INLINE_SEG: u32 = 1 << 31;
+
+/// Marks [`Av::dqp_dct`] in an address vector that is whole. Without it, only the first segment of
+/// the vector is there.
+pub const EXTENDED_UD_AV: u32 = 1 << 31;
+
+/// The bit of [`Av::grh_gid_fl`] that asks for a global route header on InfiniBand.
+pub const AV_GRH: u32 = 1 << 30;
+/// Where the index of the source GID lies in [`Av::grh_gid_fl`].
+pub const AV_GID_INDEX_SHIFT: u32 = 20;
 
 /// The key that ends a receive entry's list early.
 pub const INVALID_LKEY: u32 = 0x100;
@@ -52,6 +62,26 @@ layouts! {
     struct AtomicSeg = "mlx5_wqe_atomic_seg", 16 {
         swap_add: U64,
         compare: U64 = 8,
+    }
+
+    /// The address vector of a datagram.
+    struct Av = "mlx5_wqe_av", 48 {
+        qkey: U32 => "key.qkey.qkey",
+        reserved: U32 => "key.qkey.reserved",
+        /// The destination queue pair in bits 0-23, with [`EXTENDED_UD_AV`].
+        dqp_dct: U32 = 8,
+        /// The service level: in bits 0-3 on InfiniBand, and in bits 1-3 on Ethernet.
+        stat_rate_sl: u8 = 12,
+        fl_mlid: u8,
+        /// The destination's LID, or in RoCE v2 the UDP source port.
+        rlid: U16 = 14,
+        reserved0: [u8; 4],
+        rmac: [u8; 6] = 20,
+        tclass: u8,
+        hop_limit: u8,
+        /// [`AV_GRH`], the index of the source GID in bits 20-27, and the flow label in 0-19.
+        grh_gid_fl: U32 = 28,
+        rgid: [u8; 16] = 32,
     }
 
     /// A piece of local memory.

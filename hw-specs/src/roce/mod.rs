@@ -3,11 +3,13 @@
 //! Section numbers refer to volume 1 of the InfiniBand Architecture Specification. Each layout
 //! also names the struct of Linux's `rxe_hdr.h` that it mirrors.
 
+mod grh;
 mod headers;
 pub mod opcode;
 mod psn;
 mod syndrome;
 
+pub use grh::Grh;
 pub use headers::{Aeth, AtomicAckEth, AtomicEth, Bth, Deth, ImmDt, Reth};
 pub use psn::Psn;
 pub use syndrome::{Nak, RnrTimer, Syndrome};
@@ -20,6 +22,10 @@ pub const ICRC_LEN: usize = 4;
 
 /// Full membership of the default partition.
 pub const DEFAULT_PKEY: u16 = 0xFFFF;
+
+/// Marks a Q_Key that only a privileged process may give a queue pair. In a send request it stands
+/// for the queue pair's own Q_Key (10.2.5).
+pub const CONTROLLED_QKEY: u32 = 1 << 31;
 
 /// The longest message, in bytes.
 pub const MAX_MESSAGE: u32 = 1 << 31;

@@ -165,6 +165,32 @@ layouts! {
         cqe: u32,
     }
 
+    /// The request of `RESIZE_CQ`.
+    struct ResizeCq = "ib_uverbs_resize_cq", 16 {
+        response: u64,
+        cq_handle: u32,
+        cqe: u32,
+    }
+
+    /// The response to `RESIZE_CQ`.
+    struct ResizeCqResp = "ib_uverbs_resize_cq_resp", 8 {
+        cqe: u32,
+        reserved: u32,
+    }
+
+    /// The request of `POLL_CQ`.
+    struct PollCq = "ib_uverbs_poll_cq", 16 {
+        response: u64,
+        cq_handle: u32,
+        ne: u32,
+    }
+
+    /// The response to `POLL_CQ`. The completions follow.
+    struct PollCqResp = "ib_uverbs_poll_cq_resp", 8 {
+        count: u32,
+        reserved: u32,
+    }
+
     /// The request of `DESTROY_CQ`.
     struct DestroyCq = "ib_uverbs_destroy_cq", 16 {
         response: u64,

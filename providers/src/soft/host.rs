@@ -103,7 +103,7 @@ impl roce::Host for Host {
     #[inline]
     fn complete_recv(&mut self, qp: Handle, RecvCompletion { tag, outcome }: RecvCompletion) {
         let (kind, solicited) = match outcome {
-            Ok(Received { write, len, immediate, solicited }) => {
+            Ok(Received { write, len, immediate, solicited, .. }) => {
                 (CqeKind::Received { len, immediate, written: write }, solicited)
             }
             Err(status) => (failed(Queue::Receive, status), true),

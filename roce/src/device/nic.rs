@@ -9,8 +9,8 @@ use bellpull_base::{clock, os};
 use super::Options;
 use crate::link::{Faulty, Link, Udp};
 use crate::{
-    Counters, GsoBatch, Host, Notice, Path, QpConfig, QpError, QpState, QpStatus, Receiving,
-    Rights, RnrTimer, Sending, Transport,
+    Counters, DatagramSettings, GsoBatch, Host, Notice, Path, QpConfig, QpError, QpState, QpStatus,
+    Receiving, Rights, RnrTimer, Sending, Transport,
 };
 
 /// How many batches leave before the socket is looked at again, where a NAK may be waiting.
@@ -103,6 +103,25 @@ impl<H: Host> Nic<H> {
         Ok(self.transport.connect(number, path, settings)?)
     }
 
+    /// See [`Transport::open_datagrams`].
+    pub fn open_datagrams(
+        &mut self,
+        number: u32,
+        settings: DatagramSettings,
+    ) -> Result<(), QpError> {
+        self.transport.open_datagrams(number, settings)
+    }
+
+    /// Binds the ports that an address handle's path needs, until it is [released](Self::release_path).
+    pub fn hold_path(&mut self, path: &Path) -> io::Result<()> {
+        self.link.inner_mut().open_path(path)
+    }
+
+    /// Undoes one [`hold_path`](Self::hold_path).
+    pub fn release_path(&mut self, path: &Path) {
+        self.link.inner_mut().close_path(path);
+    }
+
     /// See [`Transport::start`].
     pub fn start(&mut self, number: u32, settings: Sending) -> Result<(), QpError> {
         self.transport.start(number, settings)
@@ -147,7 +166,7 @@ impl<H: Host> Nic<H> {
 
     fn close_path(&mut self, number: u32) {
         if let Some(path) = self.transport.path(number) {
-            self.link.inner_mut().close_path(&path);
+            self.release_path(&path);
         }
     }
 
@@ -159,8 +178,8 @@ impl<H: Host> Nic<H> {
         let mut more = false;
         for _ in 0..ROUNDS_PER_STEP {
             let transport = &mut self.transport;
-            more = self.link.receive(now, |source, destination, packet| {
-                transport.handle_packet(now, source, destination, packet);
+            more = self.link.receive(now, |source, destination, slid, packet| {
+                transport.handle_packet(now, source, destination, slid, packet);
                 moved = true;
             });
             moved |= self.transmit(&mut now);

@@ -194,15 +194,15 @@ impl<L: Link> Link for Faulty<L> {
     fn receive(
         &mut self,
         now: Instant,
-        mut deliver: impl FnMut(&Ipv6Addr, &Ipv6Addr, &[u8]),
+        mut deliver: impl FnMut(&Ipv6Addr, &Ipv6Addr, u16, &[u8]),
     ) -> bool {
         if !self.held.is_empty() {
             self.release(now);
         }
         let unplugged = self.unplugged;
-        self.inner.receive(now, |source, destination, packet| {
+        self.inner.receive(now, |source, destination, slid, packet| {
             if !unplugged {
-                deliver(source, destination, packet);
+                deliver(source, destination, slid, packet);
             }
         })
     }

@@ -23,9 +23,13 @@ pub trait Link {
     /// packets untouched, if the link is too busy and they should be offered again.
     fn send(&mut self, now: Instant, batch: &mut GsoBatch) -> bool;
 
-    /// Hands some of the packets that have arrived intact to `deliver`, each with its source and
-    /// destination. Returns whether more may be waiting.
-    fn receive(&mut self, now: Instant, deliver: impl FnMut(&Ipv6Addr, &Ipv6Addr, &[u8])) -> bool;
+    /// Hands some of the packets that have arrived intact to `deliver`, each with its source, its
+    /// destination and its sender's LID. Returns whether more may be waiting.
+    fn receive(
+        &mut self,
+        now: Instant,
+        deliver: impl FnMut(&Ipv6Addr, &Ipv6Addr, u16, &[u8]),
+    ) -> bool;
 
     /// When the link needs [`receive`](Self::receive) to be called although nothing has arrived.
     fn deadline(&self) -> Option<Instant> {

@@ -215,7 +215,7 @@ impl Link for Udp {
     fn receive(
         &mut self,
         now: Instant,
-        mut deliver: impl FnMut(&Ipv6Addr, &Ipv6Addr, &[u8]),
+        mut deliver: impl FnMut(&Ipv6Addr, &Ipv6Addr, u16, &[u8]),
     ) -> bool {
         // `recvmmsg` returns only after it has failed to receive one more datagram. A spinning
         // poller therefore asks for one, so that its answer need not wait for that attempt.
@@ -233,9 +233,10 @@ impl Link for Udp {
                 {
                     capture.record(arrival, 0, bytes);
                 }
+                let slid = sender_lid(arrival);
                 each_packet(arrival, bytes, |envelope, index, packet| {
                     if envelope.verify(index, packet) {
-                        deliver(arrival.source.ip(), arrival.destination.ip(), packet);
+                        deliver(arrival.source.ip(), arrival.destination.ip(), slid, packet);
                     } else {
                         self.bad_icrc += 1;
                     }
@@ -269,6 +270,14 @@ fn each_packet(
         }
         visit(&envelope, index, packet);
     }
+}
+
+/// The UDP port on which a datagram's sender listens, or 0 for 4791. Whoever sends to port 4791
+/// listens there too, and may send from any port. Only a software device sends to another port,
+/// and its datagrams then leave from the port on which it listens.
+#[inline]
+fn sender_lid(Arrival { source, destination, .. }: Arrival) -> u16 {
+    if [source.port(), destination.port()].contains(&UDP_PORT) { 0 } else { source.port() }
 }
 
 fn local_address(path: &Path, port: u16) -> SocketAddr {

@@ -17,7 +17,7 @@ use std::ops::Range;
 
 use self::timeout::Clock;
 use self::window::Window;
-use crate::context::{Failed, QpContext, QpHost, total_len};
+use crate::context::{Failed, QpContext, QpHost, message_len};
 use crate::sequence::{self, Gap};
 use crate::{Host, Mtu, Operation, Psn, SendCompletion, SendWqe, Sending, Start, Status};
 
@@ -133,11 +133,6 @@ impl Message {
     }
 }
 
-#[inline]
-fn message_len(wqe: &SendWqe) -> u64 {
-    wqe.inline.len() as u64 + total_len(&wqe.sges)
-}
-
 impl Requester {
     pub fn new() -> Self {
         Self {
@@ -219,19 +214,10 @@ impl Requester {
         Failed
     }
 
-    /// Completes every WQE as flushed. A ring holds at most `depth`, whatever its indices claim.
+    /// Completes every WQE as flushed.
     pub fn flush<H: Host>(&mut self, host: &mut QpHost<'_, H>, wqe: &mut SendWqe, depth: u32) {
-        let status = Status::Flushed;
-        self.messages.drain(..).for_each(|message| message.complete(host, status));
-        for _ in 0..depth {
-            let position = self.unfetched;
-            if !host.fetch(Start { position, psn: self.send_psn() }, wqe) {
-                break;
-            }
-            let SendWqe { next, tag, signaled, .. } = *wqe;
-            let completion = SendCompletion { position, next, tag, signaled, len: 0, status };
-            host.device.complete_send(host.qp, completion);
-            self.unfetched = next;
-        }
+        self.messages.drain(..).for_each(|message| message.complete(host, Status::Flushed));
+        let unfetched = Start { position: self.unfetched, psn: self.send_psn() };
+        self.unfetched = host.flush_sends(unfetched, wqe, depth);
     }
 }

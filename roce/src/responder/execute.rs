@@ -62,7 +62,10 @@ impl Responder {
         match end {
             End::More => self.inbound = Inbound::Send { received: len },
             End::Last(immediate) => {
-                self.finish(host, Received { write: false, len, immediate, solicited });
+                self.finish(
+                    host,
+                    Received { write: false, len, immediate, solicited, origin: None },
+                );
             }
         }
         Ok(())
@@ -102,7 +105,10 @@ impl Responder {
         match end {
             End::More => self.inbound = Inbound::Write { target, received: len },
             End::Last(immediate) => {
-                self.finish(host, Received { write: true, len, immediate, solicited });
+                self.finish(
+                    host,
+                    Received { write: true, len, immediate, solicited, origin: None },
+                );
             }
         }
         Ok(())

@@ -49,7 +49,7 @@ fn not_even_for_the_first_operations_or_under_loss() {
         for (from, to) in [(A, B), (B, A)] {
             quiet &= !rig.sides[from].poll_transmit(rig.now, &mut batch);
             for packet in batch.packets().filter(|_| random.u8(..20) > 0) {
-                rig.sides[to].handle_packet(rig.now, &GIDS[from], &GIDS[to], packet);
+                rig.sides[to].handle_packet(rig.now, &GIDS[from], &GIDS[to], 0, packet);
             }
         }
         if quiet {

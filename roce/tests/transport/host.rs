@@ -78,6 +78,7 @@ impl Host for Plain {
         (wqe.next, wqe.tag, wqe.operation) = (start.position + STEP, posted.tag, posted.operation);
         (wqe.signaled, wqe.fence, wqe.solicited) =
             (posted.signaled, posted.fence, posted.solicited);
+        wqe.destination = posted.destination;
         wqe.sges.extend(&posted.sges);
         wqe.inline.extend(&posted.inline);
         true

@@ -84,7 +84,13 @@ impl Reference {
                 self.store(peer, into, &self.load(side, from, len));
                 if !write || immediate.is_some() {
                     self.recvs[peer].push(if write { vec![] } else { split(random, into, len) });
-                    self.received[peer].push(Ok(Received { write, len, immediate, solicited }));
+                    self.received[peer].push(Ok(Received {
+                        write,
+                        len,
+                        immediate,
+                        solicited,
+                        origin: None,
+                    }));
                 }
                 let operation = match write {
                     true => Operation::Write(at(into), immediate),
@@ -195,7 +201,7 @@ proptest! {
             (header.dest_qp, header.pkey) = (QPN, 0xFFFF);
             let packet = packet(&header, &vec![7; [0, 0, 0, 8, 256, 257][size]]);
             let side = random.usize(..2);
-            rig.sides[side].handle_packet(rig.now, &GIDS[1 - side], &GIDS[side], &packet);
+            rig.sides[side].handle_packet(rig.now, &GIDS[1 - side], &GIDS[side], 0, &packet);
         }
         rig.run();
         assert_eq!(rig.statuses(A).len(), forged.len());

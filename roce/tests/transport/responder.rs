@@ -183,7 +183,8 @@ fn empty_operations_need_no_key() {
     assert_eq!(ask(rig, 0, write(nowhere, 0, LAST), &[]), [(0, ACK)]);
     assert_eq!(ask(rig, 1, read(nowhere, 0), &[]), [(1, ONLY)]);
     assert_eq!(ask(rig, 2, write(nowhere, 0, End::Last(Some(9))), &[]), [(2, ACK)]);
-    let received = Received { write: true, len: 0, immediate: Some(9), solicited: false };
+    let received =
+        Received { write: true, len: 0, immediate: Some(9), solicited: false, origin: None };
     assert_eq!(rig.host(B).received[0].outcome, Ok(received));
 }
 
@@ -242,7 +243,7 @@ fn strangers_are_not_heard() {
         (GIDS[A], GIDS[B], Header { dest_qp: QPN + 1, ..good }),
     ];
     for (source, destination, header) in cases {
-        rig.sides[B].handle_packet(rig.now, &source, &destination, &packet(&header, FULL));
+        rig.sides[B].handle_packet(rig.now, &source, &destination, 0, &packet(&header, FULL));
     }
     assert_eq!(replies(rig), []);
     assert_eq!(rig.sides[B].counters().rejected, 4);
@@ -278,7 +279,7 @@ fn progress_between_two_gaps_in_a_message_is_acknowledged() {
     let rig = &mut Rig::new(Setup::default());
     let mut unasked = |offset, request| {
         let header = Header { ack_request: false, ..rig.header(offset, Kind::Request(request)) };
-        rig.sides[B].handle_packet(rig.now, &GIDS[A], &GIDS[B], &packet(&header, FULL));
+        rig.sides[B].handle_packet(rig.now, &GIDS[A], &GIDS[B], 0, &packet(&header, FULL));
         replies(rig)
     };
     assert_eq!(unasked(0, write(at(0), 8 * MTU, End::More)), []);

@@ -72,11 +72,15 @@ impl Link for Cable {
     }
 
     /// Delivers at the far end.
-    fn receive(&mut self, now: Instant, mut to: impl FnMut(&Ipv6Addr, &Ipv6Addr, &[u8])) -> bool {
+    fn receive(
+        &mut self,
+        now: Instant,
+        mut to: impl FnMut(&Ipv6Addr, &Ipv6Addr, u16, &[u8]),
+    ) -> bool {
         while self.deadline().is_some_and(|due| due <= now) {
             let (_, packet) = self.queue.pop_front().unwrap();
             self.queued -= packet.len();
-            to(&Ipv6Addr::UNSPECIFIED, &Ipv6Addr::UNSPECIFIED, &packet);
+            to(&Ipv6Addr::UNSPECIFIED, &Ipv6Addr::UNSPECIFIED, 0, &packet);
         }
         false
     }
@@ -156,8 +160,8 @@ impl Rig {
         self.now = self.now.max(next);
         for (from, to) in [(A, B), (B, A)] {
             let (now, side) = (self.now, &mut self.sides[to]);
-            self.cables[from].receive(now, |_, _, packet| {
-                side.handle_packet(now, &GIDS[from], &GIDS[to], packet);
+            self.cables[from].receive(now, |_, _, _, packet| {
+                side.handle_packet(now, &GIDS[from], &GIDS[to], 0, packet);
             });
             side.handle_timeout(now);
         }
@@ -203,7 +207,7 @@ impl Rig {
     /// Gives a side a packet as if from its peer.
     pub fn inject(&mut self, side: usize, offset: i32, kind: Kind, payload: &[u8]) {
         let packet = packet(&self.header(offset, kind), payload);
-        self.sides[side].handle_packet(self.now, &GIDS[1 - side], &GIDS[side], &packet);
+        self.sides[side].handle_packet(self.now, &GIDS[1 - side], &GIDS[side], 0, &packet);
     }
 
     /// Lets a side's next timer expire.
