@@ -1,4 +1,4 @@
-//! Waiting until enough of some requests have succeeded.
+//! Following requests without taking them: their status, their events, and quorums of them.
 
 use bellpull_base::{ErrorExt, error};
 
@@ -89,6 +89,27 @@ impl Worker {
             Ok(slot) => Some(self.slots.status(slot)?.map_err(Error::clone)),
             Err(error) => Some(Err(error)),
         }
+    }
+
+    /// Makes the end of any request an [`Event::Ended`](crate::Event::Ended) with `id`, even if it
+    /// has come already. While the request is in flight, a later id replaces an earlier one.
+    ///
+    /// ```
+    /// # use bellpull::{Engine, EngineOptions, Event};
+    /// # let mut worker = Engine::open(&EngineOptions::default())?.worker()?;
+    /// # let id = worker.loopback()?;
+    /// let flush = worker.peer(id)?.start_flush();
+    /// worker.announce(&flush, 7)?;
+    /// assert_eq!(worker.next_event(std::time::Duration::from_secs(5)), Some(Event::Ended(7)));
+    /// # Ok::<(), bellpull::Error>(())
+    /// ```
+    pub fn announce<T: Outcome>(&mut self, request: &Request<T>, id: u64) -> Result<()> {
+        let slot = self.slots.find(&request.handle)?;
+        self.slots[slot].set_id(id);
+        if self.slots[slot].has_ended() {
+            self.events.push_ended(id, &mut self.slots);
+        }
+        Ok(())
     }
 
     /// The non-blocking form of [`wait_for_quorum`](Self::wait_for_quorum).
