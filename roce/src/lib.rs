@@ -6,6 +6,7 @@
 //!   Device      one lock, and the thread that drives when nobody polls
 //!     Nic       one step: doorbells, packets out, packets in, timers
 //!       Transport ── Host     the protocol, over the device's own rings and memory
+//!       cm                    rdma_cm, on QP1
 //!       link                  injected faults, then UDP sockets
 //! ```
 //!
@@ -16,6 +17,7 @@
 #![cfg_attr(not(test), warn(clippy::disallowed_methods))]
 
 mod batch;
+pub mod cm;
 mod config;
 mod context;
 mod counters;

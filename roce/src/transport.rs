@@ -232,7 +232,7 @@ impl<H: Host> Transport<H> {
     }
 
     /// Takes in one packet whose ICRC has been checked. `slid` is the UDP port on which its sender
-    /// listens, or 0 for 4791.
+    /// listens, or 0 for 4791. Returns whether the packet was for one of the queue pairs.
     #[inline]
     pub fn handle_packet(
         &mut self,
@@ -241,7 +241,7 @@ impl<H: Host> Transport<H> {
         destination: &Ipv6Addr,
         slid: u16,
         packet: &[u8],
-    ) {
+    ) -> bool {
         self.common.counters.packets_received += 1;
         if let Some((header, payload)) = Header::parse(packet)
             && let Some(&slot) = self.numbers.get(&header.dest_qp)
@@ -257,7 +257,9 @@ impl<H: Host> Transport<H> {
             }
         } else if !self.handle_datagram(*source, *destination, slid, packet) {
             self.common.counters.rejected += 1;
+            return false;
         }
+        true
     }
 
     /// Returns whether the packet is a datagram, and was received.

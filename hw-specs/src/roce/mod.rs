@@ -5,6 +5,7 @@
 
 mod grh;
 mod headers;
+pub mod mad;
 pub mod opcode;
 mod psn;
 mod syndrome;

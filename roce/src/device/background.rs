@@ -24,7 +24,7 @@ use nix::poll::{PollFd, PollFlags};
 
 use super::{Nic, Shared};
 use crate::Host;
-use crate::link::Socket;
+use crate::link::{Socket, WatchSet};
 
 const NAP: Duration = Duration::from_micros(500);
 /// The most sockets that a sleeper watches. With more, it naps instead.
@@ -106,18 +106,20 @@ impl Waker {
 /// What a sleeper waits for. It keeps its sockets open, as it holds no lock.
 pub struct Watch {
     sockets: [Option<Arc<Socket>>; MAX_WATCHED],
+    leased: Option<Arc<WatchSet>>,
     timeout: Option<Duration>,
 }
 
 impl Watch {
     pub fn new(timeout: Option<Duration>) -> Self {
-        Self { sockets: Default::default(), timeout }
+        Self { sockets: Default::default(), leased: None, timeout }
     }
 
     /// Adds a packet for `nic`, and the time of its `next` step.
     pub fn include<H: Host>(&mut self, nic: &Nic<H>, next: Option<Instant>) {
         let mut listeners = nic.link.inner().listeners();
         self.sockets.fill_with(|| listeners.next().cloned());
+        self.leased = nic.link.inner().leases.watch_set();
         let due = next.map(clock::until);
         let nap = listeners.next().map(|_| NAP);
         self.timeout = [self.timeout, due, nap].into_iter().flatten().min();
@@ -125,9 +127,10 @@ impl Watch {
 
     /// Sleeps, at most until `fd` is readable. Returns whether it is.
     pub fn wait(self, fd: BorrowedFd<'_>) -> bool {
-        let mut sockets = self.sockets.iter().flatten().filter_map(|socket| socket.fd());
+        let sockets = self.sockets.iter().flatten().filter_map(|socket| socket.fd());
+        let mut sockets = sockets.chain(self.leased.as_deref().map(AsFd::as_fd));
         let count = sockets.clone().count();
-        let mut fds: [_; MAX_WATCHED + 1] =
+        let mut fds: [_; MAX_WATCHED + 2] =
             std::array::from_fn(|_| PollFd::new(sockets.next().unwrap_or(fd), PollFlags::POLLIN));
         // Whatever ends the sleep, even an error, the caller looks at everything again.
         clock::sleep_on(&mut fds[..=count], self.timeout).ok();

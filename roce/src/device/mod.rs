@@ -5,7 +5,7 @@ mod nic;
 mod pollers;
 mod spin;
 
-use std::net::SocketAddr;
+use std::net::{Ipv4Addr, SocketAddr};
 use std::ops::{Deref, DerefMut};
 use std::os::fd::BorrowedFd;
 use std::path::PathBuf;
@@ -25,7 +25,6 @@ pub use self::nic::Nic;
 use self::nic::Step;
 use self::pollers::Pollers;
 use self::spin::Spin;
-use crate::link::local_gids;
 use crate::{Faults, Host, LocalGid};
 
 /// How to open a device.
@@ -44,6 +43,9 @@ pub struct Options {
     pub offload: bool,
     /// A file to which the packets that leave and arrive are written, in the pcap format.
     pub capture: Option<PathBuf>,
+    /// With any of these, a device on a loopback address stands in for its whole host in rdma_cm.
+    /// They are further loopback addresses at which such devices look for each other, nearest first.
+    pub aliases: Vec<Ipv4Addr>,
 }
 
 impl Default for Options {
@@ -55,6 +57,7 @@ impl Default for Options {
             socket_buffer: 4 << 20,
             offload: true,
             capture: None,
+            aliases: Vec::new(),
         }
     }
 }
@@ -131,7 +134,7 @@ impl<H: Host<Qp: Send> + Send + 'static> Device<H> {
         let owner = Process::current();
         let nic = Nic::open(host, options)?;
         let local = nic.local();
-        let gids = local_gids(local.ip())?;
+        let gids = nic.gids().to_vec();
         let shared = Arc::new(Shared {
             nic: Mutex::new(nic),
             waiting: AtomicU32::new(0),

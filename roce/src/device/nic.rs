@@ -7,7 +7,8 @@ use std::{fmt, io};
 use bellpull_base::{clock, os};
 
 use super::Options;
-use crate::link::{Faulty, Link, Udp};
+use crate::cm::{Agent, Cm};
+use crate::link::{Faulty, Link, Udp, local_gids};
 use crate::{
     Counters, DatagramSettings, GsoBatch, Host, Notice, Path, QpConfig, QpError, QpState, QpStatus,
     Receiving, Rights, RnrTimer, Sending, Transport,
@@ -27,6 +28,7 @@ pub struct Nic<H: Host> {
     batch: GsoBatch,
     /// Whether `batch` holds packets that the link has yet to take.
     stalled: bool,
+    cm: Box<Agent>,
 }
 
 /// How a step ended.
@@ -46,6 +48,7 @@ impl<H: Host> Nic<H> {
             udp.capture_to(path)?;
         }
         Ok(Self {
+            cm: Box::new(Agent::new(udp.local(), local_gids(udp.local().ip())?, options)?),
             transport: Transport::new(host, udp.buffer()),
             link: Faulty::new(udp, options.faults),
             batch: GsoBatch::new(),
@@ -69,12 +72,24 @@ impl<H: Host> Nic<H> {
 
     /// What the device has seen and done.
     pub fn counters(&self) -> Counters {
+        let transport = self.transport.counters();
         Counters {
+            packets_sent: transport.packets_sent + self.cm.mads_sent,
+            rejected: transport.rejected - self.cm.mads_received,
             bad_icrc: self.link.inner().bad_icrc,
             send_errors: self.link.inner().send_errors,
             injected_losses: self.link.losses(),
-            ..self.transport.counters()
+            ..transport
         }
+    }
+
+    /// The connection manager.
+    pub fn cm(&mut self) -> Cm<'_> {
+        Cm::new(&mut self.cm, &mut self.link)
+    }
+
+    pub(super) fn gids(&self) -> &[crate::LocalGid] {
+        self.cm.gids()
     }
 
     /// Pulls the cable, or puts it back.
@@ -177,9 +192,11 @@ impl<H: Host> Nic<H> {
         let mut moved = self.transmit(&mut now);
         let mut more = false;
         for _ in 0..ROUNDS_PER_STEP {
-            let transport = &mut self.transport;
+            let (transport, cm) = (&mut self.transport, &mut self.cm);
             more = self.link.receive(now, |source, destination, slid, packet| {
-                transport.handle_packet(now, source, destination, slid, packet);
+                if !transport.handle_packet(now, source, destination, slid, packet) {
+                    cm.handle_packet(now, source, destination, slid, packet);
+                }
                 moved = true;
             });
             moved |= self.transmit(&mut now);
@@ -187,6 +204,7 @@ impl<H: Host> Nic<H> {
                 break;
             }
         }
+        let cm = if self.cm.is_busy() { self.step_cm(now, &mut moved) } else { None };
         // Timers come last: if this process was the slow one, the answers were in the socket.
         self.transport.handle_timeout(now);
         moved |= self.transmit(&mut now);
@@ -194,8 +212,28 @@ impl<H: Host> Nic<H> {
         let host = self.transport.host_mut().end_step(now);
         let busy = self.take_notices() || more || self.transport.may_transmit() && !self.stalled;
         let own = if busy { Some(now) } else { self.stalled.then(|| now + RETRY_SEND) };
-        let deadlines = [own, host, self.transport.poll_timeout(), self.link.deadline()];
+        let deadlines = [own, host, cm, self.transport.poll_timeout(), self.link.deadline()];
         Step { moved, next: deadlines.into_iter().flatten().min() }
+    }
+
+    /// Gives the connection manager its turn, and returns when it needs the next.
+    #[inline(never)]
+    fn step_cm(&mut self, now: Instant, moved: &mut bool) -> Option<Instant> {
+        let Self { transport, link, cm, .. } = self;
+        if cm.wants_look(now) {
+            let is_plugged = !link.unplugged;
+            let refusals = link.inner_mut().receive_leased(|source, destination, slid, packet| {
+                // A path to rxe or a NIC shares port 4791 with the manager.
+                if is_plugged && !transport.handle_packet(now, source, destination, slid, packet) {
+                    cm.handle_packet(now, source, destination, slid, packet);
+                }
+                *moved = true;
+            });
+            for (destination, errno) in refusals {
+                cm.handle_refusal(now, destination, errno);
+            }
+        }
+        cm.step(now, link)
     }
 
     #[inline]

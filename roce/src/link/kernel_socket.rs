@@ -36,6 +36,12 @@ pub enum Role {
     Listen,
     /// It only lends its port to outgoing packets, and other such sockets may share the port.
     SendOnly,
+    /// It stands for a port of rdma_cm, and only requests come to it.
+    Service {
+        only_ipv6: bool,
+    },
+    /// Requests leave from it, and it hears when the network cannot deliver one.
+    Probe,
 }
 
 /// A datagram in the receive buffer: packets of `stride` bytes, the last perhaps shorter.
@@ -60,7 +66,11 @@ impl KernelSocket {
         if address.is_ipv4() {
             this.set(libc::SOL_IP, libc::IP_PKTINFO, 1)?;
         } else {
-            this.set(libc::SOL_IPV6, libc::IPV6_V6ONLY, 0)?;
+            this.set(
+                libc::SOL_IPV6,
+                libc::IPV6_V6ONLY,
+                (role == Role::Service { only_ipv6: true }).into(),
+            )?;
             this.set(libc::SOL_IPV6, libc::IPV6_MTU_DISCOVER, libc::IPV6_PMTUDISC_DO)?;
             this.set(libc::SOL_IPV6, libc::IPV6_RECVPKTINFO, 1)?;
             // NICs and rxe leave checking to the ICRC.
@@ -68,12 +78,17 @@ impl KernelSocket {
         }
         let buffer = c_int::try_from(buffer).unwrap_or(c_int::MAX);
         this.prefer(libc::SOL_SOCKET, libc::SO_SNDBUF, buffer);
-        if role == Role::Listen {
-            this.prefer(libc::SOL_SOCKET, libc::SO_RCVBUF, buffer);
-            this.prefer(libc::SOL_UDP, libc::UDP_GRO, 1);
-        } else {
-            this.prefer(libc::SOL_SOCKET, libc::SO_RCVBUF, 0);
-            this.set(libc::SOL_SOCKET, libc::SO_REUSEPORT, 1)?;
+        match role {
+            Role::Listen | Role::Service { .. } => {
+                this.prefer(libc::SOL_SOCKET, libc::SO_RCVBUF, buffer);
+                this.prefer(libc::SOL_UDP, libc::UDP_GRO, 1);
+            }
+            Role::SendOnly => {
+                this.prefer(libc::SOL_SOCKET, libc::SO_RCVBUF, 0);
+                this.set(libc::SOL_SOCKET, libc::SO_REUSEPORT, 1)?;
+            }
+            Role::Probe if address.is_ipv4() => this.set(libc::SOL_IP, libc::IP_RECVERR, 1)?,
+            Role::Probe => this.set(libc::SOL_IPV6, libc::IPV6_RECVERR, 1)?,
         }
 
         socket::bind(this.fd.as_raw_fd(), &SockaddrStorage::from(address))?;
@@ -181,6 +196,29 @@ impl KernelSocket {
         }
         count
     }
+
+    /// The destination and the errno of the next packet that a probing socket could not deliver.
+    pub fn next_refusal(&self) -> Option<(SocketAddrV6, i32)> {
+        let (mut name, mut control) =
+            (Name::default(), Control { len: Control::CAPACITY, ..Control::new() });
+        let mut data = libc::iovec { iov_base: ptr::null_mut(), iov_len: 0 };
+        let mut message = message(&mut name, &mut data, &mut control);
+        // SAFETY: the message points to `name` and `control` with their lengths, which outlive the
+        // call and are valid as any bytes, and to no room for data.
+        if unsafe { libc::recvmsg(self.fd.as_raw_fd(), &mut message, libc::MSG_ERRQUEUE) } < 0 {
+            return None;
+        }
+        control.len = message.msg_controllen as _;
+        // The errno opens `struct sock_extended_err`.
+        let errno = control.find(libc::SOL_IP, libc::IP_RECVERR);
+        let errno = errno.or_else(|| control.find(libc::SOL_IPV6, libc::IPV6_RECVERR));
+        Some((name.address(), errno.unwrap_or(libc::EHOSTUNREACH)))
+    }
+
+    /// Keeps an earlier refusal from failing the next send. It can still be read.
+    pub fn clear_error(&self) {
+        socket::getsockopt(&self.fd, sockopt::SocketError).ok();
+    }
 }
 
 impl AsFd for KernelSocket {
@@ -284,7 +322,7 @@ struct Control {
 }
 
 impl Control {
-    /// Room for packet information and two integers.
+    /// Room for packet information and two integers, or for it and an error number.
     const CAPACITY: usize = 88;
 
     fn new() -> Self {

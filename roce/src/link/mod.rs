@@ -5,6 +5,7 @@ mod faults;
 mod gids;
 #[allow(unsafe_code)]
 mod kernel_socket;
+mod leases;
 mod socket;
 mod udp;
 
@@ -13,6 +14,8 @@ use std::time::Instant;
 
 pub use self::faults::{Faults, Faulty};
 pub use self::gids::{LocalGid, local_gids};
+pub(crate) use self::gids::{is_ipv4, to_gid};
+pub(crate) use self::leases::{Lease, WatchSet};
 pub(crate) use self::socket::Socket;
 pub(crate) use self::udp::Udp;
 use crate::GsoBatch;

@@ -29,6 +29,10 @@ impl Socket {
     pub fn bind(address: SocketAddr, role: Role, buffer: usize) -> io::Result<Self> {
         match Simulation::current() {
             None => KernelSocket::bind(address, role, buffer).map(Self::Kernel),
+            Some(_) if address.port() == 0 && role != Role::Listen => {
+                let port = 0x8000 | bellpull_base::os::random()? as u16;
+                Ok(Self::Simulated(SocketAddr::new(address.ip(), port)))
+            }
             Some(_) => Ok(Self::Simulated(address)),
         }
     }
@@ -60,8 +64,13 @@ impl Socket {
     /// The descriptor that is readable while a datagram waits. A simulated socket needs none, since
     /// a sleep in a simulation ends when any packet arrives.
     pub fn fd(&self) -> Option<BorrowedFd<'_>> {
+        self.kernel().map(AsFd::as_fd)
+    }
+
+    /// The kernel's socket, unless it is simulated. A simulated network refuses nothing.
+    pub fn kernel(&self) -> Option<&KernelSocket> {
         match self {
-            Self::Kernel(socket) => Some(socket.as_fd()),
+            Self::Kernel(socket) => Some(socket),
             Self::Simulated(_) => None,
         }
     }

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV6};
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 use std::{fmt, io};
 
@@ -11,8 +11,9 @@ use bellpull_hw_specs::roce::UDP_PORT;
 
 use super::Link;
 use super::capture::Capture;
-use super::gids::is_ipv4;
+use super::gids::{is_ipv4, to_gid};
 use super::kernel_socket::{Arrival, DATAGRAM, MAX_DATAGRAMS, Role};
+use super::leases::{Lease, Leases};
 use super::socket::Socket;
 use crate::icrc::Envelope;
 use crate::{GsoBatch, Path, Route};
@@ -20,10 +21,16 @@ use crate::{GsoBatch, Path, Route};
 /// Sockets that were empty this recently seldom hold two datagrams.
 const JUST_NOW: Duration = Duration::from_micros(5);
 
+/// How many refusals one look takes from a socket.
+const MAX_REFUSALS: usize = 64;
+
 pub struct Udp {
     main: Arc<Socket>,
     /// Port 4791 of the addresses from which we talk to peers that reply there.
     well_known: HashMap<Ipv6Addr, Shared<Arc<Socket>>>,
+    /// Every such socket that is still open, be it for a path, a lease or a sleeping thread.
+    open_well_known: HashMap<Ipv6Addr, Weak<Socket>>,
+    pub leases: Leases,
     /// The source ports that paths have asked for, and the socket for each that could be had.
     source_ports: HashMap<SocketAddrV6, Shared<Option<Socket>>>,
     buffer: usize,
@@ -60,6 +67,8 @@ impl Udp {
             buffer: main.buffer()?,
             main: Arc::new(main),
             well_known: HashMap::new(),
+            open_well_known: HashMap::new(),
+            leases: Leases::default(),
             source_ports: HashMap::new(),
             inbox: inbox.map_err(|_| io::ErrorKind::OutOfMemory)?,
             empty_at: None,
@@ -108,8 +117,8 @@ impl Udp {
             if let Some(shared) = self.well_known.get_mut(&path.source) {
                 shared.paths += 1;
             } else {
-                let address = local_address(path, UDP_PORT);
-                let socket = Socket::bind(address, Role::Listen, self.buffer).map_err(|error| {
+                let address = local_address(path.source, path.ifindex, UDP_PORT);
+                let socket = self.bind_well_known(address).map_err(|error| {
                     let problem = format!(
                         "cannot bind {address}, where a peer with LID 0 sends its packets; if the \
                          peer is a software device give its LID, and otherwise use an address or \
@@ -117,13 +126,13 @@ impl Udp {
                     );
                     explain(&error, problem)
                 })?;
-                self.well_known.insert(path.source, Shared { socket: Arc::new(socket), paths: 1 });
+                self.well_known.insert(path.source, Shared { socket, paths: 1 });
             }
         }
 
         if let Some(source) = self.chosen_source(&Route::from(path)) {
             let bind = || {
-                let address = local_address(path, source.port());
+                let address = local_address(path.source, path.ifindex, source.port());
                 let socket =
                     Socket::bind(address, Role::SendOnly, self.buffer).inspect_err(|error| {
                         log!(
@@ -146,6 +155,68 @@ impl Udp {
         }
     }
 
+    fn bind_well_known(&mut self, address: SocketAddr) -> io::Result<Arc<Socket>> {
+        let gid = to_gid(address.ip());
+        if let Some(socket) = self.open_well_known.get(&gid).and_then(Weak::upgrade) {
+            return Ok(socket);
+        }
+        let socket = Arc::new(Socket::bind(address, Role::Listen, self.buffer)?);
+        self.open_well_known.insert(gid, Arc::downgrade(&socket));
+        Ok(socket)
+    }
+
+    /// Binds the address of an rdma_cm port, or shares the socket that has it.
+    pub fn lease(&mut self, address: SocketAddr, only_ipv6: bool) -> io::Result<Lease> {
+        if let Some(lease) = self.leases.find(|lease, local| local == address && !lease.is_prober())
+        {
+            return Ok(lease);
+        }
+        let socket = Socket::bind(address, Role::Service { only_ipv6 }, self.buffer)?;
+        self.leases.add(Arc::new(socket), false)
+    }
+
+    /// The socket from which a GID's requests leave.
+    pub fn lease_prober(&mut self, gid: Ipv6Addr, ifindex: u32) -> io::Result<Lease> {
+        if let Some(lease) = self.prober(gid) {
+            return Ok(lease);
+        }
+        let socket = Socket::bind(local_address(gid, ifindex, 0), Role::Probe, self.buffer)?;
+        self.leases.add(Arc::new(socket), true)
+    }
+
+    fn prober(&self, gid: Ipv6Addr) -> Option<Lease> {
+        self.leases.find(|lease, local| lease.is_prober() && to_gid(local.ip()) == gid)
+    }
+
+    /// Port 4791 of a GID. A device that listens there anyway needs no lease.
+    pub fn lease_well_known(&mut self, gid: Ipv6Addr, ifindex: u32) -> io::Result<Option<Lease>> {
+        if self.main.local().port() == UDP_PORT {
+            return Ok(None);
+        }
+        let socket = self.bind_well_known(local_address(gid, ifindex, UDP_PORT))?;
+        let held = self.leases.find(|lease, _| Arc::ptr_eq(lease.socket(), &socket));
+        held.map_or_else(|| self.leases.add(socket, false), Ok).map(Some)
+    }
+
+    /// As [`Link::receive`], from the leased sockets. Returns the requests that the network could
+    /// not deliver, each by its destination and errno.
+    pub fn receive_leased(
+        &mut self,
+        mut deliver: impl FnMut(&Ipv6Addr, &Ipv6Addr, u16, &[u8]),
+    ) -> Vec<(SocketAddrV6, i32)> {
+        let mut refusals = Vec::new();
+        for lease in self.leases.ready() {
+            if let Some(socket) = lease.socket().kernel().filter(|_| lease.is_prober()) {
+                refusals.extend(std::iter::from_fn(|| socket.next_refusal()).take(MAX_REFUSALS));
+            }
+            lease.socket().receive(&mut self.inbox, MAX_DATAGRAMS, |arrival, bytes| {
+                self.bad_icrc +=
+                    unpack(&self.main, &mut self.capture, arrival, bytes, &mut deliver);
+            });
+        }
+        refusals
+    }
+
     fn needs_well_known(&self, path: &Path) -> bool {
         path.dlid == 0 && self.main.local().port() != UDP_PORT
     }
@@ -156,8 +227,17 @@ impl Udp {
 
     /// Seals the packets in `bytes` and sends them in one call.
     fn transmit(&mut self, route: &Route, bytes: &mut [u8], stride: usize) -> io::Result<()> {
-        let chosen = self.chosen_source(route).and_then(|source| self.source_ports.get(&source));
-        let socket = chosen.and_then(|shared| shared.socket.as_ref()).unwrap_or(&self.main);
+        let prober;
+        let socket = match self.chosen_source(route).map(|source| self.source_ports.get(&source)) {
+            None => &self.main,
+            Some(Some(shared)) => shared.socket.as_ref().unwrap_or(&self.main),
+            Some(None) => {
+                prober = self.prober(*route.source.ip());
+                let socket = prober.as_ref().map(Lease::socket);
+                socket.and_then(|it| it.kernel()).inspect(|it| it.clear_error());
+                socket.unwrap_or(&self.main)
+            }
+        };
         let source = SocketAddrV6::new(*route.source.ip(), socket.local().port(), 0, 0);
         let arrival = Arrival { source, destination: route.destination, len: bytes.len(), stride };
         each_packet(arrival, bytes, |envelope, index, packet| envelope.seal(index, packet));
@@ -225,22 +305,8 @@ impl Link for Udp {
         let others = self.well_known.values().map(|shared| &shared.socket);
         for socket in std::iter::once(&self.main).chain(others) {
             let count = socket.receive(&mut self.inbox, most, |arrival, bytes| {
-                // What a device sends to itself was recorded as it left.
-                if let Some(capture) = &mut self.capture
-                    && (arrival.source.ip() != arrival.destination.ip()
-                        || self.main.local().ip().is_unspecified()
-                            && arrival.source.port() != self.main.local().port())
-                {
-                    capture.record(arrival, 0, bytes);
-                }
-                let slid = sender_lid(arrival);
-                each_packet(arrival, bytes, |envelope, index, packet| {
-                    if envelope.verify(index, packet) {
-                        deliver(arrival.source.ip(), arrival.destination.ip(), slid, packet);
-                    } else {
-                        self.bad_icrc += 1;
-                    }
-                });
+                self.bad_icrc +=
+                    unpack(&self.main, &mut self.capture, arrival, bytes, &mut deliver);
             });
             self.empty_at.take_if(|_| count > 0);
             more |= count == MAX_DATAGRAMS;
@@ -253,6 +319,33 @@ impl fmt::Debug for Udp {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Udp").field("local", &self.main.local()).finish_non_exhaustive()
     }
+}
+
+/// Delivers the packets of a datagram that are intact, and returns how many are not.
+#[inline(always)]
+fn unpack(
+    main: &Socket,
+    capture: &mut Option<Capture>,
+    arrival: Arrival,
+    bytes: &mut [u8],
+    deliver: &mut impl FnMut(&Ipv6Addr, &Ipv6Addr, u16, &[u8]),
+) -> u64 {
+    // What a device sends to itself was recorded as it left.
+    if let Some(capture) = capture
+        && (arrival.source.ip() != arrival.destination.ip()
+            || main.local().ip().is_unspecified() && arrival.source.port() != main.local().port())
+    {
+        capture.record(arrival, 0, bytes);
+    }
+    let (slid, mut damaged) = (sender_lid(arrival), 0);
+    each_packet(arrival, bytes, |envelope, index, packet| {
+        if envelope.verify(index, packet) {
+            deliver(arrival.source.ip(), arrival.destination.ip(), slid, packet);
+        } else {
+            damaged += 1;
+        }
+    });
+    damaged
 }
 
 /// Visits the packets of a datagram, each with its envelope and its index.
@@ -280,10 +373,10 @@ fn sender_lid(Arrival { source, destination, .. }: Arrival) -> u16 {
     if [source.port(), destination.port()].contains(&UDP_PORT) { 0 } else { source.port() }
 }
 
-fn local_address(path: &Path, port: u16) -> SocketAddr {
-    match path.source.to_ipv4_mapped() {
+fn local_address(gid: Ipv6Addr, ifindex: u32, port: u16) -> SocketAddr {
+    match gid.to_ipv4_mapped() {
         Some(ip) => (ip, port).into(),
-        None => SocketAddrV6::new(path.source, port, 0, path.ifindex).into(),
+        None => SocketAddrV6::new(gid, port, 0, ifindex).into(),
     }
 }
 

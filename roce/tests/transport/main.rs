@@ -1,6 +1,7 @@
 //! The transport, on a virtual clock and on loopback sockets.
 
 mod allocation;
+mod cm_sockets;
 mod datagrams;
 mod goodput;
 mod host;
