@@ -121,6 +121,48 @@ pub fn devices(options: &DeviceOptions) -> Result<Vec<DeviceInfo>> {
     bellpull_providers::list_devices(options, models())
 }
 
+pub mod cm {
+    //! rdma_cm: connecting queue pairs by IP address and port, as other RDMA programs do.
+    //!
+    //! A server takes [`Link`]s from a [`Listener`], and accepts each with a queue pair of its own.
+    //! No call blocks but those named `wait`, and both types have a descriptor for event loops.
+    //!
+    //! ```no_run
+    //! use std::time::Duration;
+    //! use bellpull::verbs::{CqOptions, DeviceOptions, QpOptions, Request, cm};
+    //!
+    //! let device = cm::open_for("192.0.2.1:7471", &DeviceOptions::default())?;
+    //! let (domain, mut cq) = (device.create_pd()?, device.create_cq(&CqOptions::default())?);
+    //! let qp = cq.create_qp(&domain, &QpOptions::default())?;
+    //!
+    //! let mut link = cm::Link::connect(&mut cq, qp, "192.0.2.1:7471", b"private data")?;
+    //! link.wait_established(&mut cq, Duration::from_secs(5))?;
+    //! cq.qp(qp)?.post(Request::send(b"hello"))?;
+    //! # Ok::<(), bellpull::Error>(())
+    //! ```
+
+    use std::net::ToSocketAddrs;
+
+    #[doc(alias("rdma_cm_id", "rdma_create_id", "rdma_destroy_id", "rdma_migrate_id"))]
+    pub use bellpull_providers::cm::Link;
+    #[doc(alias("rdma_cm_id", "rdma_event_channel", "rdma_create_event_channel"))]
+    pub use bellpull_providers::cm::Listener;
+    #[doc(alias = "rdma_conn_param")]
+    pub use bellpull_providers::cm::Terms;
+
+    use super::{Device, DeviceOptions};
+    use crate::Result;
+
+    /// Opens the device by which this host reaches `address`, which may be one of its own.
+    ///
+    /// If the route leaves by no NIC or rxe device, that is `soft`, unless hardware is required. A
+    /// device that `options` or the environment name is opened whatever the route.
+    #[doc(alias("rdma_resolve_addr", "rdma_getaddrinfo"))]
+    pub fn open_for(address: impl ToSocketAddrs, options: &DeviceOptions) -> Result<Device> {
+        bellpull_providers::open_device_for(address, options, super::models())
+    }
+}
+
 fn models() -> Vec<Candidate> {
     #[cfg(feature = "models")]
     return bellpull_models::catalogue();

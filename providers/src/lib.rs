@@ -35,5 +35,5 @@ mod verbs;
 pub use bellpull_base::{Error, ErrorKind, Result};
 pub use discovery::DeviceInfo;
 #[doc(hidden)]
-pub use discovery::{Candidate, list_devices, open_device, open_model};
+pub use discovery::{Candidate, list_devices, open_device, open_device_for, open_model};
 pub use verbs::*;

@@ -4,6 +4,8 @@
 //! each provider's [`WorkQueues`] and [`CompletionRing`] in an enum. Validation, counting and the
 //! ownership of memory are done once, in [`crate::verbs`], so a provider only moves bytes.
 
+pub(crate) mod cm;
+
 use std::fmt::Debug;
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
@@ -76,6 +78,9 @@ pub(crate) trait Control: Debug + Send + Sync {
     /// that it was filling, on a device that does so only after the change of state.
     fn await_last_wqe(&self, _qp: QpId) {}
     fn destroy_srq(&self, srq: Handle) -> Result<()>;
+
+    /// Creates an id of rdma_cm, for reliable connections.
+    fn create_cm_id(self: Arc<Self>) -> Result<Box<dyn cm::CmId>>;
 
     /// Readable while [`next_event`](Self::next_event) has something to return.
     fn event_fd(&self) -> BorrowedFd<'_>;
@@ -312,6 +317,10 @@ pub(crate) struct Path {
     /// Absent only within an InfiniBand subnet.
     pub route: Option<GlobalRoute>,
     pub service_level: u8,
+    /// On InfiniBand, which of the port's LIDs to send from.
+    pub source_path_bits: u8,
+    /// A code for the rate of the path's slowest link, or 0 for the port's own.
+    pub static_rate: u8,
     /// 4.096 µs times two to this power.
     pub timeout: u8,
     pub retries: u8,

@@ -5,6 +5,7 @@ pub(crate) mod sysfs;
 
 use std::cmp::Reverse;
 use std::fmt;
+use std::net::ToSocketAddrs;
 use std::rc::Rc;
 use std::sync::Arc;
 
@@ -14,7 +15,7 @@ use self::drivers::Driver;
 use self::sysfs::Entry;
 use crate::seam::Kernel;
 use crate::verbs::port_choice::{self, Merit};
-use crate::verbs::{Device, DeviceKind, DeviceOptions, PathSettings};
+use crate::verbs::{Device, DeviceKind, DeviceOptions, PathSettings, cm};
 use crate::{Error, Result, soft, trace};
 
 /// A device that this host has, or that needs nothing from it.
@@ -86,6 +87,11 @@ impl Candidate {
             return Err(error!(Unsupported, "it is not a NIC, and hardware is required"));
         }
         Ok(())
+    }
+
+    /// Whether it may be chosen without being named.
+    fn is_eligible(&self, options: &DeviceOptions) -> bool {
+        self.kind != DeviceKind::Model && self.qualify(options).is_ok()
     }
 
     /// Opens it, and rates the port that its queue pairs would use.
@@ -186,6 +192,32 @@ pub fn open_device(options: &DeviceOptions, extra: Vec<Candidate>) -> Result<Dev
     }
 }
 
+/// `bellpull::verbs::cm::open_for`, given the models.
+pub fn open_device_for(
+    address: impl ToSocketAddrs,
+    options: &DeviceOptions,
+    extra: Vec<Candidate>,
+) -> Result<Device> {
+    let (addresses, options) = (cm::look_up(address)?, options.or_environment()?);
+    trace::Output::get()?;
+    let candidates = candidates(extra);
+    if let Some(name) = &options.name {
+        return open_named(name, &candidates, &options);
+    }
+    let mut refused = Vec::new();
+    for candidate in candidates.iter().filter(|it| it.is_eligible(&options)) {
+        let checked = candidate.assess(&options).and_then(|(device, _)| {
+            let routed = cm::check_route(&device, &addresses);
+            routed.map(|()| device).map_err(|error| Refusal { error, by_settings: false })
+        });
+        match checked {
+            Ok(device) => return Ok(chosen(device, &refused)),
+            Err(refusal) => refused.push((candidate, refusal)),
+        }
+    }
+    Err(none_usable(&refused, &options))
+}
+
 /// Runs the provider for the kernel driver `driver`, such as `mlx5`, over a model. `abi_version`
 /// is what the device's file of that name would hold.
 pub fn open_model(
@@ -216,10 +248,9 @@ fn open_named(name: &str, candidates: &[Candidate], options: &DeviceOptions) -> 
 
 /// Opens the best device of the first kind that has a usable one.
 fn open_best(candidates: &[Candidate], options: &DeviceOptions) -> Result<Device> {
-    let eligible = |it: &&Candidate| it.kind != DeviceKind::Model && it.qualify(options).is_ok();
     let mut best: Option<(Device, Merit)> = None;
     let mut refused: Vec<(&Candidate, Refusal)> = Vec::new();
-    for candidate in candidates.iter().filter(eligible) {
+    for candidate in candidates.iter().filter(|it| it.is_eligible(options)) {
         let is_worth_opening = match &best {
             Some((device, merit)) => candidate.kind == device.kind() && candidate.may_beat(*merit),
             // `soft` has every address of the host, so it would quietly accept a wrong setting
@@ -238,7 +269,12 @@ fn open_best(candidates: &[Candidate], options: &DeviceOptions) -> Result<Device
         }
     }
     let Some((device, _)) = best else { return Err(none_usable(&refused, options)) };
-    for (candidate, Refusal { error, .. }) in &refused {
+    Ok(chosen(device, &refused))
+}
+
+/// Logs why `device` was preferred to those that were `refused`.
+fn chosen(device: Device, refused: &[(&Candidate, Refusal)]) -> Device {
+    for (candidate, Refusal { error, .. }) in refused {
         // A spare port is normal. Falling back to a slower kind of device is not.
         if candidate.kind == device.kind() {
             log!(INFO, device = candidate.name, %error, "passing over a device");
@@ -246,7 +282,7 @@ fn open_best(candidates: &[Candidate], options: &DeviceOptions) -> Result<Device
             log!(WARN, device = candidate.name, %error, "passing over a device");
         }
     }
-    Ok(device)
+    device
 }
 
 fn none_usable(refused: &[(&Candidate, Refusal)], options: &DeviceOptions) -> Error {

@@ -245,6 +245,10 @@ impl Control for Context {
         })
     }
 
+    fn create_cm_id(self: Arc<Self>) -> Result<Box<dyn crate::provider::cm::CmId>> {
+        Err(error!(Unsupported, "soft has no connection manager"))
+    }
+
     fn event_fd(&self) -> BorrowedFd<'_> {
         self.events.notifier.as_fd()
     }

@@ -2,6 +2,7 @@
 
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
@@ -13,6 +14,7 @@ use zerocopy::IntoBytes;
 
 use super::shortage::Resources;
 use super::{Call, Context};
+use crate::provider::cm::CmId;
 use crate::provider::{Control, Handle, Memory, MrKeys, Path};
 use crate::verbs::{Access, CqId, DeviceEvent, Fault, GidEntry, Port, QpId, SrqId, Status};
 use crate::{Error, ErrorKind, Result};
@@ -127,6 +129,8 @@ impl Control for Context {
         let mut dest = abi::QpDest {
             dlid: path.remote_lid,
             sl: path.service_level,
+            src_path_bits: path.source_path_bits,
+            static_rate: path.static_rate,
             port_num: path.port,
             ..Default::default()
         };
@@ -220,6 +224,10 @@ impl Control for Context {
                 self.command::<abi::DestroySrqResp>(cmd::DESTROY_SRQ, &request)
             })
         })
+    }
+
+    fn create_cm_id(self: Arc<Self>) -> Result<Box<dyn CmId>> {
+        Ok(Box::new(super::ucma::Id::create(self)?))
     }
 
     fn inject(&self, fault: Fault) -> io::Result<()> {

@@ -9,6 +9,7 @@ mod ioctl;
 pub(crate) mod node;
 mod shortage;
 pub(crate) mod tables;
+mod ucma;
 mod watch;
 
 pub(crate) use channel::Channel;

@@ -201,15 +201,8 @@ impl CompletionQueue {
         self.qp(id)?.0.stopped = true;
 
         // The queue pair's index and QPN can be reused only when the ring holds none of its CQEs.
-        // The device has written them all by now. Other queue pairs may go on adding theirs, so the
-        // drain needs a bound.
-        let bound: u64 = self.qps.iter().flatten().map(|qp| outstanding(qp)).sum();
-        let shared: u64 = self.srqs.iter().flatten().map(|srq| u64::from(srq.outstanding())).sum();
-        for _ in 0..bound + shared + u64::from(self.depth) {
-            let Some(cqe) = self.ring.next() else { break };
-            let completion = self.complete(cqe).map(Ok);
-            self.backlog.extend(completion);
-        }
+        // The device has written them all by now.
+        self.read_ahead();
         self.ring.forget_qp(id);
 
         if let Some(mut qp) = self.qps[id.index()].take() {
@@ -222,6 +215,17 @@ impl CompletionQueue {
         self.domains
             .retain(|domain| self.qps.iter().flatten().any(|qp| qp.domain_id == domain.0.id));
         Ok(())
+    }
+
+    /// Moves the ring's CQEs to the backlog. The device may go on adding more, so this needs a bound.
+    pub(super) fn read_ahead(&mut self) {
+        let bound: u64 = self.qps.iter().flatten().map(|qp| outstanding(qp)).sum();
+        let shared: u64 = self.srqs.iter().flatten().map(|srq| u64::from(srq.outstanding())).sum();
+        for _ in 0..bound + shared + u64::from(self.depth) {
+            let Some(cqe) = self.ring.next() else { break };
+            let completion = self.complete(cqe).map(Ok);
+            self.backlog.extend(completion);
+        }
     }
 
     /// Creates a shared receive queue, for queue pairs of `domain` that complete here.

@@ -14,6 +14,7 @@ use super::{
     GidEntry, PathSettings, Port, ProtectionDomain, interfaces,
 };
 use crate::listing::Listing;
+use crate::provider::cm::CmId;
 use crate::provider::{Control, Opened, Provider};
 use crate::{Error, Result};
 
@@ -172,6 +173,10 @@ impl Device {
 
     pub(super) fn control(&self) -> &dyn Control {
         &*self.0.opened.control
+    }
+
+    pub(super) fn create_cm_id(&self) -> Result<Box<dyn CmId>> {
+        self.0.opened.control.clone().create_cm_id().map_err(|error| error.about(self.name()))
     }
 
     pub(super) fn provider(&self) -> &dyn Provider {

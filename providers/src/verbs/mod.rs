@@ -3,6 +3,7 @@
 mod access;
 mod attributes;
 mod buffer;
+pub mod cm;
 mod completion;
 mod completion_queue;
 mod device;

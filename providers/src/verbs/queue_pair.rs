@@ -1,6 +1,7 @@
 //! Reliable-connection queue pairs: their state, and connecting them.
 
 mod abort;
+mod lease;
 
 use std::fmt;
 use std::sync::atomic::{AtomicU32, Ordering};
@@ -9,6 +10,7 @@ use std::time::Duration;
 use bellpull_base::{ErrorExt, error, log, record};
 
 pub use self::abort::AbortHandle;
+pub(super) use self::lease::Lease;
 use super::endpoint::{Extension, HidesHost};
 use super::partition::Partitions;
 use super::port_choice;
@@ -16,8 +18,8 @@ use super::route::{self, Fit};
 use super::sources::Sources;
 use super::wr_table::WrTable;
 use super::{
-    Atomicity, Endpoint, Failure, Gid, LinkLayer, Mtu, PathSettings, Port, ProtectionDomain,
-    QpOptions, QueueLimits, SrqId,
+    Access, Atomicity, Endpoint, Failure, Gid, LinkLayer, Mtu, PathSettings, Port,
+    ProtectionDomain, QpOptions, QueueLimits, SrqId,
 };
 use crate::Result;
 use crate::dispatch::{AnyCompletionRing, AnyWorkQueues};
@@ -72,7 +74,7 @@ pub struct Connection {
     pub remote_number: u32,
     /// The MTU.
     pub mtu: Mtu,
-    fit: route::Fit,
+    pub(super) fit: route::Fit,
 }
 
 impl Connection {
@@ -122,15 +124,19 @@ pub(super) struct Qp {
     pub connection: Option<Connection>,
     pub failure: Option<Failure>,
     pub abort_handle: AbortHandle,
-    settings: PathSettings,
-    port: Port,
+    pub settings: PathSettings,
+    pub port: Port,
     sources: Sources,
-    partitions: Partitions,
-    endpoint: Endpoint,
+    pub partitions: Partitions,
+    pub endpoint: Endpoint,
     /// The shared queue that it receives from. `receive` then stays empty.
     pub srq: Option<SrqId>,
     /// Whether a receive from that queue has succeeded.
     pub has_received_shared: bool,
+    /// The remote operations that it serves.
+    access: Access,
+    /// It is valid while an rdma_cm link has the queue pair.
+    lease: Lease,
 }
 
 impl Qp {
@@ -208,10 +214,11 @@ impl Qp {
             },
             srq: options.srq,
             has_received_shared: false,
+            access: options.access.rights(),
+            lease: Lease::default(),
         });
-        let access = options.access.rights();
         if let Err(error) =
-            device.control().init_qp(qp.handle, port.number, partition_index, access)
+            device.control().init_qp(qp.handle, port.number, partition_index, qp.access)
         {
             qp.destroy_or_leak();
             ring.forget_qp(id);
@@ -219,6 +226,31 @@ impl Qp {
         }
         qp.receive.open(limits.receive_depth);
         Ok(qp)
+    }
+
+    /// Refuses a queue pair that is connected, is being connected, or has failed.
+    pub fn check_unused(&self) -> Result<()> {
+        if self.state != State::Created || self.lease.is_valid() {
+            let number = self.endpoint.number;
+            return Err(error!(InvalidInput, "queue pair {number:#x} is used; create another"));
+        }
+        Ok(())
+    }
+
+    /// Takes it from INIT to RTS. If the device refuses, the queue pair has failed.
+    pub fn connect_by(&mut self, path: &Path, connection: Connection) -> Result<()> {
+        let device = self.domain.device().clone();
+        if let Err(error) = device.control().connect_qp(self.handle, path) {
+            // The queue pair may have reached RTR, from which there is no way back. If the abort
+            // fails too, the first error is still the one to report.
+            self.stop().ok();
+            return Err(error.about(format_args!("{}, {connection}", device.name())));
+        }
+        log!(DEBUG, device = device.name(), %connection, reason = %connection.reason(), "connected");
+        self.queues.connected(path);
+        self.send.open(self.limits.send_depth);
+        (self.state, self.connection) = (State::Connected, Some(connection));
+        Ok(())
     }
 
     /// Marks the queue pair as failed, so that every later post is refused.
@@ -273,10 +305,7 @@ impl QueuePair<'_> {
     /// address. The kernel's first look-up takes up to a second, however short `timeout` is.
     pub fn connect_within(&mut self, remote: &Endpoint, timeout: Duration) -> Result<Connection> {
         let qp = &mut *self.0;
-        if qp.state != State::Created {
-            let number = qp.endpoint.number;
-            return Err(error!(InvalidInput, "queue pair {number:#x} is used; create another"));
-        }
+        qp.check_unused()?;
         qp.endpoint = route::answer(&qp.endpoint, remote);
         let (local, settings) = (&qp.endpoint, &qp.settings);
         let route = route::choose(local, remote)?;
@@ -311,6 +340,8 @@ impl QueuePair<'_> {
                 flow_label: settings.flow_label(),
             }),
             service_level: settings.service_level.unwrap_or(0),
+            source_path_bits: 0,
+            static_rate: 0,
             timeout: settings.timeout_code(),
             retries: settings.retries.unwrap_or(6),
             rnr_retries: settings.rnr_retries.unwrap_or(7),
@@ -322,17 +353,7 @@ impl QueuePair<'_> {
                 .filter(|&it| it != qp.partitions.initial_index()),
             resolve_timeout: timeout,
         };
-        let device = qp.domain.device().clone();
-        if let Err(error) = device.control().connect_qp(qp.handle, &path) {
-            // The queue pair may have reached RTR, from which there is no way back. If the abort
-            // fails too, the first error is still the one to report.
-            self.abort().ok();
-            return Err(error.about(format_args!("{}, {connection}", device.name())));
-        }
-        log!(DEBUG, device = device.name(), %connection, reason = %connection.reason(), "connected");
-        qp.queues.connected(&path);
-        qp.send.open(qp.limits.send_depth);
-        (qp.state, qp.connection) = (State::Connected, Some(connection));
+        qp.connect_by(&path, connection)?;
         Ok(connection)
     }
 

@@ -27,6 +27,8 @@ pub(super) enum Fit {
     SameSubnet,
     SameAddress,
     Loopback,
+    /// rdma_cm chose them, so they are never ranked.
+    Managed,
 }
 
 impl Fit {
@@ -37,6 +39,7 @@ impl Fit {
             Self::Routed => "they are the closest routable addresses",
             Self::SameSubnet => "they are in one subnet",
             Self::SameAddress | Self::Loopback => "the ends are on one host",
+            Self::Managed => "rdma_cm chose them",
         }
     }
 }

@@ -1,0 +1,109 @@
+//! What the two ends of a link agree on, and how their path settings bear on it.
+
+use bellpull_base::{ErrorExt, error};
+
+use crate::Result;
+use crate::provider::Path;
+use crate::provider::cm::Offer;
+use crate::verbs::queue_pair::Qp;
+use crate::verbs::{Mtu, PathSettings};
+
+/// The read depths and retries of this end of a [`Link`](super::Link).
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Terms {
+    /// How many reads and atomics it has in flight. With 0 the peer serves none.
+    #[doc(alias = "initiator_depth")]
+    pub reads_out: u8,
+    /// How many the peer may have in flight.
+    #[doc(alias = "responder_resources")]
+    pub reads_in: u8,
+    /// Retries before the connection fails: its own setting, or else the client's.
+    #[doc(alias = "retry_count")]
+    pub retries: u8,
+    /// Retries when the peer has no receive: its own setting, or else what the peer asked for.
+    /// 7 is for ever.
+    #[doc(alias = "rnr_retry_count")]
+    pub rnr_retries: u8,
+}
+
+impl Terms {
+    /// What `qp` asks for, before it has heard from the peer.
+    pub(super) fn wanted(qp: &Qp) -> Self {
+        Self {
+            reads_out: qp.endpoint.read_depth,
+            reads_in: qp.endpoint.read_depth,
+            retries: qp.settings.retries.unwrap_or(6),
+            rnr_retries: qp.settings.rnr_retries.unwrap_or(7),
+        }
+    }
+
+    /// These terms, narrowed to the peer's `offer`. NICs round a depth up to a power of two, which
+    /// would overrun the peer, so it is rounded down first.
+    pub(super) fn narrowed(self, settings: &PathSettings, offer: &Offer) -> Self {
+        let reads_out = self.reads_out.min(offer.reads_in);
+        Self {
+            reads_out: reads_out.checked_ilog2().map_or(0, |log| 1 << log),
+            reads_in: self.reads_in.min(offer.reads_out),
+            rnr_retries: settings.rnr_retries.unwrap_or(offer.rnr_retries),
+            ..self
+        }
+    }
+
+    /// The request or reply that states these terms for `qp`.
+    pub(super) fn offer(self, qp: &Qp, private_data: &[u8]) -> Offer {
+        Offer {
+            qp_number: qp.endpoint.number,
+            has_srq: qp.srq.is_some(),
+            reads_in: self.reads_in,
+            reads_out: self.reads_out,
+            retries: self.retries,
+            rnr_retries: Self::wanted(qp).rnr_retries,
+            private_data: private_data.into(),
+        }
+    }
+
+    /// Completes the connection manager's `path`. A setting that was made overrides it.
+    pub(super) fn apply(self, qp: &Qp, mut path: Path) -> Result<Path> {
+        let settings = &qp.settings;
+        let is_initial = path.partition_index == Some(qp.partitions.initial_index());
+        if let Some(key) = settings.partition_key.filter(|_| !is_initial) {
+            return Err(error!(InvalidInput, "the path is not in partition {key:#06x}")
+                .remedy("use the address of an IPoIB interface in that partition"));
+        }
+        if let Some(route) = &mut path.route {
+            route.traffic_class = settings.traffic_class.unwrap_or(route.traffic_class);
+            if settings.udp_source_port.is_some() {
+                route.flow_label = settings.flow_label();
+            }
+        }
+        let is_settled = is_initial && path.port == qp.port.number;
+        Ok(Path {
+            partition_index: path.partition_index.filter(|_| !is_settled),
+            service_level: settings.service_level.unwrap_or(path.service_level),
+            timeout: settings.ack_timeout.map_or(path.timeout, |_| settings.timeout_code()),
+            retries: self.retries,
+            rnr_retries: self.rnr_retries,
+            rnr_timer: settings.rnr_timer_code(),
+            // With a depth of 0 a read would wait for ever. This way the peer refuses it.
+            reads_out: self.reads_out.max(1),
+            reads_in: self.reads_in.max(1),
+            ..path
+        })
+    }
+}
+
+/// Refuses a path that `qp` must not take. The client's kernel chooses its port and MTU, and the
+/// two ends have no way to agree on others.
+pub(super) fn check_path(qp: &Qp, port: u8, mtu: Option<Mtu>) -> Result<()> {
+    if let Some(named) = qp.settings.device_port.filter(|&named| named != port) {
+        return Err(error!(Unreachable, "the path is by port {port}, and device-port is {named}"));
+    }
+    let link = if port == qp.port.number { qp.port } else { qp.domain.device().port(port)? }.mtu;
+    let most = qp.settings.mtu.map_or(link, |cap| cap.min(link));
+    if let Some(mtu) = mtu.filter(|&mtu| mtu > most) {
+        return Err(error!(Unsupported, "the path's MTU is {mtu}, and this end's is {most}")
+            .remedy("rdma_cm takes it from the client's network interface, so lower it there"));
+    }
+    Ok(())
+}
