@@ -1,4 +1,4 @@
-//! The verbs layer: devices, registered memory and reliable-connection queue pairs.
+//! The verbs layer: devices, registered memory and queue pairs for connections and datagrams.
 //!
 //! It is for programs that want to post their own requests. A [`CompletionQueue`] owns its queue
 //! pairs, and belongs to one thread at a time. Posting and polling take no lock and allocate
@@ -36,13 +36,16 @@ use bellpull_providers::Candidate;
 pub use bellpull_providers::{
     AbortHandle, AtomicWord, Batch, Buffer, BufferPool, Connection, CqId, DeviceKind,
     DeviceOptions, DmaBuf, Endpoint, EndpointAddress, Failure, Fault, FrozenBuffer, GidChoice,
-    IncomingPayload, LinkLayer, Payload, PostError, Progress, QpId, Refused, Region, Remote, SrqId,
+    IncomingPayload, LinkLayer, Payload, PostError, Progress, QpId, Refused, Region, Remote,
+    Sender, SrqId,
 };
 
 // These have libibverbs' names as aliases. rustdoc drops the aliases of a type that comes from
 // another crate, so they must be written here. Those of its methods and fields survive.
 #[doc(alias = "ibv_access_flags")]
 pub use bellpull_providers::Access;
+#[doc(alias("ibv_ah", "AH", "ibv_destroy_ah"))]
+pub use bellpull_providers::AddressHandle;
 #[doc(alias = "ibv_atomic_cap")]
 pub use bellpull_providers::Atomicity;
 #[doc(alias = "ibv_device_attr")]
@@ -53,6 +56,8 @@ pub use bellpull_providers::Completion;
 pub use bellpull_providers::CompletionQueue;
 #[doc(alias = "ibv_cq_init_attr_ex")]
 pub use bellpull_providers::CqOptions;
+#[doc(alias("UD", "IBV_QPT_UD"))]
+pub use bellpull_providers::DatagramQueuePair;
 #[doc(alias("ibv_context", "HCA"))]
 pub use bellpull_providers::Device;
 #[doc(alias("ibv_async_event", "ibv_event_type"))]

@@ -11,11 +11,11 @@ use std::time::Duration;
 use crate::dump::Dump;
 use crate::hint::{cold, out_of_line};
 use crate::provider::{
-    CompletionRing, Cqe, FastPoll, Handle, NewQp, NewSrq, Path, Queue, RingCursor, SharedQueue,
-    WorkQueues, Wqe,
+    CompletionRing, Cqe, Destination, FastPoll, Handle, NewQp, NewSrq, Path, QpInit, Queue,
+    RingCursor, SharedQueue, WorkQueues, Wqe,
 };
 use crate::trace;
-use crate::verbs::{Data, QpId, QueueLimits, Sge, SrqId, Status};
+use crate::verbs::{Data, QpId, Sge, SrqId, Status};
 use crate::{Result, bnxt, mlx5, rxe, soft};
 
 // An explicit tag is one compare. A tag hidden in a niche takes several instructions to decode.
@@ -128,9 +128,29 @@ impl WorkQueues for AnyWorkQueues {
     }
 
     #[inline(always)]
+    unsafe fn write_datagram(&mut self, wqe: Wqe, to: &Destination, data: Data<'_>) -> u32 {
+        // SAFETY: the caller's promise is passed on.
+        unsafe { dispatch_inline!(self, data, |queues| queues.write_datagram(wqe, to, data)) }
+    }
+
+    #[inline(always)]
+    unsafe fn post_datagram(&mut self, wqe: Wqe, to: &Destination, data: Data<'_>) -> u32 {
+        // SAFETY: the caller's promise is passed on.
+        unsafe { dispatch_inline!(self, data, |queues| queues.post_datagram(wqe, to, data)) }
+    }
+
+    #[inline(always)]
     unsafe fn post_receive(&mut self, data: Data<'_>, len: u32) -> u32 {
         // SAFETY: the caller's promise is passed on.
         unsafe { dispatch_inline!(self, data, |queues| queues.post_receive(data, len)) }
+    }
+
+    fn can_reset(&self) -> bool {
+        dispatch!(self, queues => queues.can_reset())
+    }
+
+    fn reset(&mut self) {
+        dispatch!(self, queues => queues.reset())
     }
 
     #[cold]
@@ -158,7 +178,7 @@ impl SharedQueue for AnySharedQueue {
         unsafe { dispatch_inline!(self, |queue| queue.post(position, sge)) }
     }
 
-    #[inline]
+    #[inline(always)]
     fn release(&mut self, position: u32) {
         dispatch!(self, queue => queue.release(position))
     }
@@ -182,14 +202,8 @@ impl AnyCompletionRing {
 }
 
 impl CompletionRing for AnyCompletionRing {
-    fn create_qp(
-        &mut self,
-        pd: Handle,
-        id: QpId,
-        limits: &QueueLimits,
-        srq: Option<Handle>,
-    ) -> Result<NewQp> {
-        dispatch!(self, ring => ring.create_qp(pd, id, limits, srq))
+    fn create_qp(&mut self, init: &QpInit) -> Result<NewQp> {
+        dispatch!(self, ring => ring.create_qp(init))
     }
 
     fn create_srq(&mut self, pd: Handle, id: SrqId, depth: u32) -> Result<NewSrq> {
@@ -202,6 +216,10 @@ impl CompletionRing for AnyCompletionRing {
 
     fn forget_qp(&mut self, id: QpId) {
         dispatch!(self, ring => ring.forget_qp(id))
+    }
+
+    fn reuse_id(&mut self, id: QpId) {
+        dispatch!(self, ring => ring.reuse_id(id))
     }
 
     #[inline(always)]

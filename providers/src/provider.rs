@@ -12,18 +12,19 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bellpull_base::{ErrorExt, clock};
+use bellpull_hw_specs::mlx5::{Av, CQE_GRH_MASK, EXTENDED_UD_AV};
 use nix::poll::{PollFd, PollFlags};
 
 use crate::dispatch::{AnyCompletionRing, AnySharedQueue, AnyWorkQueues};
 use crate::dump::Dump;
 use crate::format::Format;
 use crate::verbs::{
-    Access, Capabilities, CqId, Data, DeviceEvent, Fault, Gid, GidEntry, Mtu, Operation, Port,
-    QpId, QueueLimits, Remote, Sge, SrqId, Status,
+    Access, Capabilities, CqId, Data, DeviceEvent, Fault, Gid, GidEntry, LinkLayer, Mtu, Operation,
+    Port, QpId, QueueLimits, Remote, Sge, SrqId, Status,
 };
 use crate::{Error, Result};
 
-/// The kernel's or the device's handle for one of its objects: a PD, MR, CQ, SRQ or QP.
+/// The kernel's or the device's handle for one of its objects: a PD, MR, AH, CQ, SRQ or QP.
 pub(crate) type Handle = u32;
 
 /// What opening a device yields.
@@ -67,9 +68,15 @@ pub(crate) trait Control: Debug + Send + Sync {
     fn init_qp(&self, qp: Handle, port: u8, partition_index: u16, access: Access) -> Result<()>;
     /// INIT to RTR to RTS.
     fn connect_qp(&self, qp: Handle, path: &Path) -> Result<()>;
+    /// RESET to INIT to RTR to RTS, for a UD queue pair.
+    fn start_datagram_qp(&self, qp: Handle, settings: &DatagramSettings) -> Result<()>;
     /// Any state to ERR. All outstanding work is then flushed.
     fn fail_qp(&self, qp: Handle) -> Result<()>;
+    /// Any state to RESET. The device then has written its last CQE for the queue pair's WRs, and
+    /// touches their memory no more. The queue pair's unread events are discarded.
+    fn reset_qp(&self, qp: Handle) -> Result<()>;
     fn destroy_qp(&self, qp: Handle) -> Result<()>;
+    fn destroy_ah(&self, ah: Handle) -> Result<()>;
     fn destroy_cq(&self, cq: Handle) -> Result<()>;
 
     /// Asks for one event, when a message leaves fewer than `limit` receives in the queue.
@@ -100,24 +107,25 @@ pub(crate) trait Control: Debug + Send + Sync {
     fn progress(&self) {}
 }
 
-/// A vendor's context: the source of its completion queues.
+/// A vendor's context: the source of its completion queues and address handles.
 pub(crate) trait Provider: Debug + Send + Sync {
     /// Makes a ring for at least `depth` completions, whose events will carry `id`.
     fn create_cq(&self, id: CqId, depth: u32) -> Result<(Handle, AnyCompletionRing)>;
+
+    /// Makes an address handle, which the device need not always hear of. The result is yet to be
+    /// [aimed](Destination::aimed).
+    fn create_ah(
+        &self,
+        pd: Handle,
+        link: LinkLayer,
+        to: &AddressVector,
+    ) -> Result<(Option<Handle>, Destination)>;
 }
 
 /// A completion queue, as its device sees it.
 pub(crate) trait CompletionRing: Send {
-    /// Creates a queue pair in RESET whose WRs complete on this queue. Its async events will carry
-    /// `id`, and its CQEs `id.index()`. The device may round `limits` up, which the caller never
-    /// learns. With an `srq`, the receive depth is 0.
-    fn create_qp(
-        &mut self,
-        pd: Handle,
-        id: QpId,
-        limits: &QueueLimits,
-        srq: Option<Handle>,
-    ) -> Result<NewQp>;
+    /// Creates a queue pair in RESET whose WRs complete on this queue.
+    fn create_qp(&mut self, init: &QpInit) -> Result<NewQp>;
 
     /// Creates a shared receive queue for `depth` receives of one SGE each, which will complete on
     /// this queue. Its async events will carry `id`.
@@ -129,6 +137,9 @@ pub(crate) trait CompletionRing: Send {
     /// Called once the queue pair is destroyed and its CQEs are drained. Its index may then be
     /// reused.
     fn forget_qp(&mut self, _id: QpId) {}
+
+    /// Called before a queue pair is created with the id of one that it replaces.
+    fn reuse_id(&mut self, _id: QpId) {}
 
     /// Takes the next completion.
     fn next(&mut self) -> Option<Cqe>;
@@ -206,6 +217,26 @@ pub(crate) trait WorkQueues: Send {
         position
     }
 
+    /// As [`write_send`](Self::write_send), on a UD queue pair. The operation is a send.
+    ///
+    /// # Safety
+    ///
+    /// The same, and the address handle must live until the request ends.
+    unsafe fn write_datagram(&mut self, wqe: Wqe, to: &Destination, data: Data<'_>) -> u32;
+
+    /// Writes one datagram and rings for it.
+    ///
+    /// # Safety
+    ///
+    /// As for [`write_datagram`](Self::write_datagram).
+    #[inline(always)]
+    unsafe fn post_datagram(&mut self, wqe: Wqe, to: &Destination, data: Data<'_>) -> u32 {
+        // SAFETY: the caller's promise is the same.
+        let position = unsafe { self.write_datagram(wqe, to, data) };
+        self.ring_send();
+        position
+    }
+
     /// Gives the device a receive of `len` bytes in all. `data` is never inline.
     ///
     /// # Safety
@@ -223,6 +254,14 @@ pub(crate) trait WorkQueues: Send {
     fn stops_dma_in_error_state(&self) -> bool {
         true
     }
+
+    /// Whether the rings can start again after RESET. If not, the queue pair is replaced instead.
+    fn can_reset(&self) -> bool {
+        true
+    }
+
+    /// The queue pair is in RESET, and none of its WRs is outstanding.
+    fn reset(&mut self) {}
 
     /// The real status of the send WR at `position`, which the device reported as flushed.
     fn status_of_flushed(&self, _position: u32) -> Status {
@@ -287,6 +326,27 @@ pub(crate) struct RingCursor {
     pub longest: usize,
 }
 
+/// What a queue pair is created with.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct QpInit {
+    pub pd: Handle,
+    /// Its async events will carry this, and its CQEs the index.
+    pub id: QpId,
+    pub transport: Transport,
+    /// The device may round them up, which the caller never learns.
+    pub limits: QueueLimits,
+    /// With one, the receive depth is 0.
+    pub srq: Option<Handle>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Transport {
+    /// A reliable connection.
+    Rc,
+    /// Unreliable datagrams.
+    Ud,
+}
+
 pub(crate) struct NewQp {
     pub handle: Handle,
     pub number: u32,
@@ -307,20 +367,11 @@ pub(crate) struct NewSrq {
 /// All that RTR and RTS need, in the units of `struct ib_qp_attr`.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Path {
-    pub port: u8,
+    pub vector: AddressVector,
     pub mtu: Mtu,
     pub remote_number: u32,
     pub send_psn: u32,
     pub receive_psn: u32,
-    /// On Ethernet, the peer's UDP port, or 0 for 4791. NICs and rxe ignore it there.
-    pub remote_lid: u16,
-    /// Absent only within an InfiniBand subnet.
-    pub route: Option<GlobalRoute>,
-    pub service_level: u8,
-    /// On InfiniBand, which of the port's LIDs to send from.
-    pub source_path_bits: u8,
-    /// A code for the rate of the path's slowest link, or 0 for the port's own.
-    pub static_rate: u8,
     /// 4.096 µs times two to this power.
     pub timeout: u8,
     pub retries: u8,
@@ -332,6 +383,30 @@ pub(crate) struct Path {
     pub reads_in: u8,
     /// The P_Key index, where it is not the one that INIT was given.
     pub partition_index: Option<u16>,
+}
+
+/// All that a UD queue pair needs on its way to RTS.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct DatagramSettings {
+    pub port: u8,
+    pub partition_index: u16,
+    pub qkey: u32,
+    pub psn: u32,
+}
+
+/// The way to a peer's port, as `struct rdma_ah_attr`.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct AddressVector {
+    pub port: u8,
+    /// On Ethernet, the peer's UDP port, or 0 for 4791. NICs and rxe ignore it there.
+    pub remote_lid: u16,
+    /// Absent only within an InfiniBand subnet.
+    pub route: Option<GlobalRoute>,
+    pub service_level: u8,
+    /// On InfiniBand, which of the port's LIDs to send from.
+    pub source_path_bits: u8,
+    /// A code for the rate of the path's slowest link, or 0 for the port's own.
+    pub static_rate: u8,
     /// How long the kernel may look for the peer's MAC address.
     pub resolve_timeout: Duration,
 }
@@ -344,6 +419,37 @@ pub(crate) struct GlobalRoute {
     pub traffic_class: u8,
     /// Selects the UDP source port. 0 leaves it to the device.
     pub flow_label: u32,
+}
+
+impl GlobalRoute {
+    /// The kernel replaces it with the route's on RoCE.
+    pub const HOP_LIMIT: u8 = 64;
+
+    /// The port that the flow label selects, as `rdma_flow_label_to_udp_sport` has it.
+    pub fn udp_source_port(&self) -> Option<u16> {
+        let label = self.flow_label;
+        (label != 0).then_some(0xC000 | (label ^ label >> 14) as u16)
+    }
+}
+
+/// Where a datagram goes, ready to be copied into its WQE.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Destination {
+    /// The number of the peer's queue pair.
+    pub number: u32,
+    pub qkey: u32,
+    /// The address handle's place in the device's table.
+    pub ah_number: u32,
+    /// mlx5 has no such table. Each of its WQEs carries the whole vector, with the fields above.
+    pub av: Av,
+}
+
+impl Destination {
+    /// The same port, and the queue pair with this number and Q_Key.
+    pub fn aimed(self, number: u32, qkey: u32) -> Self {
+        let av = Av { dqp_dct: (number | EXTENDED_UD_AV).into(), qkey: qkey.into(), ..self.av };
+        Self { number, qkey, av, ..self }
+    }
 }
 
 /// A checked send request, without its data.
@@ -398,6 +504,12 @@ pub(crate) enum FastPoll {
         qp: u32,
         position: u32,
     },
+    /// The same for [`CqeKind::Received`].
+    Received {
+        qp: u32,
+        position: u32,
+        message: Message,
+    },
     /// Nothing was taken, and [`CompletionRing::next`] must look.
     Other,
 }
@@ -405,12 +517,7 @@ pub(crate) enum FastPoll {
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum CqeKind {
     Sent,
-    /// `written` tells a write with immediate from a send. The immediate is in host order.
-    Received {
-        len: u32,
-        immediate: Option<u32>,
-        written: bool,
-    },
+    Received(Message),
     Failed {
         queue: Queue,
         status: Status,
@@ -423,6 +530,46 @@ pub(crate) enum CqeKind {
     Overrun,
     /// An entry that the provider cannot read, and the opcode that it had.
     Unknown(u32),
+}
+
+/// What has taken a receive.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Message {
+    /// For a datagram, with the 40 bytes of its route header.
+    pub len: u32,
+    /// In host order.
+    pub immediate: Option<u32>,
+    /// Whether it is a write with immediate, and not a send.
+    pub written: bool,
+    /// It means nothing on a reliable connection.
+    pub origin: Origin,
+}
+
+/// What a CQE says of a datagram's sender. Its GID is in the route header.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Origin {
+    /// Its queue pair's number, and whether there is a route header, as mlx5 packs them.
+    pub flags_and_number: u32,
+    /// It means nothing to a port that has no LID itself.
+    pub lid: u16,
+}
+
+impl Origin {
+    /// A sender on RoCE, where every packet has a route header.
+    #[inline(always)]
+    pub fn on_roce(number: u32, lid: u16) -> Self {
+        Self { flags_and_number: number | CQE_GRH_MASK, lid }
+    }
+
+    #[inline(always)]
+    pub fn number(self) -> u32 {
+        self.flags_and_number & 0xFF_FFFF
+    }
+
+    #[inline(always)]
+    pub fn has_grh(self) -> bool {
+        self.flags_and_number & CQE_GRH_MASK != 0
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -12,14 +12,12 @@
 //! NIC had used all the room that the doorbell before gave it, and if so the queue is given up.
 
 use std::collections::HashMap;
-use std::mem::offset_of;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 
 use bellpull_base::{error, log};
 use bellpull_hw_specs::bnxt::{
-    self as abi, CqBase, CqResRc, NO_CONS_IDX, WR_ID_MASK, cqe_type, db_type, req_status, res_flag,
-    res_status,
+    self as abi, CqBase, NO_CONS_IDX, cqe_type, db_type, req_status, res_status,
 };
 use zerocopy::IntoBytes;
 
@@ -37,10 +35,11 @@ use crate::dump::Dump;
 use crate::mmio::barrier;
 use crate::pages::Pages;
 use crate::provider::{
-    CompletionRing, Control, Cqe, CqeKind, FastPoll, Handle, NewQp, NewSrq, Queue, RingCursor,
+    CompletionRing, Control, Cqe, CqeKind, FastPoll, Handle, NewQp, NewSrq, QpInit, Queue,
+    RingCursor,
 };
 use crate::uverbs::{Channel, Inbox};
-use crate::verbs::{CqId, QpId, QueueLimits, SrqId, Status};
+use crate::verbs::{CqId, QpId, SrqId, Status};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Overrun {
@@ -206,20 +205,31 @@ impl Cq {
         (Some(Cqe { qp: id.tag(), position, kind }), true)
     }
 
-    fn receive_entry(&mut self, entry: Entry) -> Option<Cqe> {
-        let id = entry.qp(offset_of!(CqResRc, qp_handle));
-        let flags = u16::from_le(entry.field(offset_of!(CqResRc, flags)));
+    /// What a receive entry names, unless it comes too late.
+    #[inline(always)]
+    fn awaited_receive(&mut self, entry: Entry) -> Option<(QpId, u32, bool)> {
+        let named @ (id, _, is_shared) = entry.receive();
         // Software cannot flush a shared receive, as only this entry tells which the NIC had taken.
-        let is_shared = flags & res_flag::SRQ != 0;
-        self.tracker(id).filter(|tracker| is_shared || !tracker.is_abandoned())?;
-        let position = entry.le32(offset_of!(CqResRc, srq_or_rq_wr_id)) & WR_ID_MASK;
+        self.tracker(id).filter(|tracker| !tracker.is_abandoned() || is_shared).map(|_| named)
+    }
+
+    /// The rest of [`poll_fast`](CompletionRing::poll_fast): a receive that has succeeded.
+    #[inline(always)]
+    fn poll_received(&mut self, entry: Entry) -> FastPoll {
+        let is_receive = matches!(entry.kind(), cqe_type::RES_RC | cqe_type::RES_UD);
+        if !is_receive || entry.status() != res_status::OK {
+            return FastPoll::Other;
+        }
+        let Some((id, position, _)) = self.awaited_receive(entry) else { return FastPoll::Other };
+        let message = entry.message();
+        self.consume();
+        FastPoll::Received { qp: id.tag(), position, message }
+    }
+
+    fn receive_entry(&mut self, entry: Entry) -> Option<Cqe> {
+        let (id, position, is_shared) = self.awaited_receive(entry)?;
         let kind = if entry.status() == res_status::OK {
-            let immediate = entry.le32(offset_of!(CqResRc, imm_data_or_inv_r_key));
-            CqeKind::Received {
-                len: entry.le32(offset_of!(CqResRc, length)),
-                immediate: (flags & res_flag::IMM != 0).then_some(immediate),
-                written: flags & res_flag::RDMA != 0,
-            }
+            CqeKind::Received(entry.message())
         } else {
             self.failed.put(id);
             let (status, vendor_error) = match receive_status(entry.status()) {
@@ -256,17 +266,11 @@ impl CompletionRing for Cq {
         self.choose_interval();
     }
 
-    fn create_qp(
-        &mut self,
-        pd: Handle,
-        id: QpId,
-        limits: &QueueLimits,
-        srq: Option<Handle>,
-    ) -> Result<NewQp> {
+    fn create_qp(&mut self, init @ &QpInit { id, limits, .. }: &QpInit) -> Result<NewQp> {
         if self.overrun != Overrun::No {
             return Err(error!(DeviceFailed, "the completion queue has overrun; create another"));
         }
-        let (qp, tracker) = Queues::create(&self.context, (pd, self.handle, id), limits, srq)?;
+        let (qp, tracker) = Queues::create(&self.context, self.handle, init)?;
         self.context.uverbs.watch(qp.handle, id, self.failed.clone(), self.send_errors.clone());
         let index = id.index();
         self.trackers.resize_with(self.trackers.len().max(index + 1), || None);
@@ -285,13 +289,18 @@ impl CompletionRing for Cq {
         self.choose_interval();
     }
 
+    fn reuse_id(&mut self, id: QpId) {
+        self.failed.remove(id);
+        self.send_errors.disown(id);
+    }
+
     #[inline(always)]
     fn poll_fast(&mut self) -> FastPoll {
         let Some(entry) = self.peek() else {
             return if self.failed.is_empty() { FastPoll::Empty } else { FastPoll::Other };
         };
         if entry.kind() != cqe_type::REQ || entry.status() != req_status::OK {
-            return FastPoll::Other;
+            return self.poll_received(entry);
         }
         let (id, reported) = entry.progress();
         let passed = self.tracker(id).and_then(|tracker| tracker.pass_quickly(reported));
@@ -317,7 +326,7 @@ impl CompletionRing for Cq {
             };
             let (cqe, spent) = match entry.kind() {
                 cqe_type::REQ => self.send_entry(entry),
-                cqe_type::RES_RC => (self.receive_entry(entry), true),
+                cqe_type::RES_RC | cqe_type::RES_UD => (self.receive_entry(entry), true),
                 cqe_type::TERMINAL => self.terminal_entry(entry),
                 cqe_type::NO_OP => (None, true),
                 kind => (Some(unknown(kind)), true),

@@ -12,14 +12,15 @@ use bellpull_hw_specs::uverbs::driver_id;
 use zerocopy::IntoBytes;
 
 use super::Cq;
+use super::address::SharedPage;
 use super::doorbell::DoorbellPage;
 use super::shape::Rules;
-use crate::Result;
 use crate::dispatch::AnyCompletionRing;
-use crate::provider::{Handle, Opened, Provider};
+use crate::provider::{AddressVector, Destination, Handle, Opened, Provider};
 use crate::seam::Kernel;
 use crate::uverbs::{self, Vendor};
-use crate::verbs::{BringUp, CqId, DeviceOptions};
+use crate::verbs::{BringUp, CqId, DeviceOptions, LinkLayer};
+use crate::{Error, Result};
 
 pub(crate) const VENDOR: Vendor = Vendor {
     name: "bnxt_re",
@@ -46,6 +47,7 @@ pub(super) struct Context {
     pub max_srq_wr: u32,
     paced: bool,
     doorbell_page: Mutex<Option<Arc<DoorbellPage>>>,
+    shared_page: Mutex<SharedPage>,
 }
 
 pub(crate) fn open(kernel: Arc<dyn Kernel>, options: &DeviceOptions) -> Result<Opened> {
@@ -85,6 +87,7 @@ pub(crate) fn open(kernel: Arc<dyn Kernel>, options: &DeviceOptions) -> Result<O
         max_srq_wr,
         paced,
         doorbell_page: Mutex::new(None),
+        shared_page: Mutex::default(),
     };
     Ok(Opened { provider: Box::new(Arc::new(context)), control: uverbs, capabilities })
 }
@@ -156,6 +159,20 @@ impl Context {
 impl Provider for Arc<Context> {
     fn create_cq(&self, id: CqId, depth: u32) -> Result<(Handle, AnyCompletionRing)> {
         Cq::create(self, id, depth).map(|cq| (cq.handle, AnyCompletionRing::Bnxt(cq)))
+    }
+
+    fn create_ah(
+        &self,
+        pd: Handle,
+        _: LinkLayer,
+        to: &AddressVector,
+    ) -> Result<(Option<Handle>, Destination)> {
+        // In a forked child the lock may be held for ever.
+        self.uverbs
+            .check_process()
+            .map_err(|cause| Error::os("create an address handle", cause))?;
+        let (handle, ah_number) = lock(&self.shared_page).create_ah(&self.uverbs, pd, to)?;
+        Ok((Some(handle), Destination { ah_number, ..Destination::default() }))
     }
 }
 

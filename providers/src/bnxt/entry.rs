@@ -3,9 +3,15 @@
 use std::mem::offset_of;
 
 use bellpull_base::racy::Word;
-use bellpull_hw_specs::bnxt::{CQE_PHASE, CQE_TYPE_MASK, CqBase, CqReqEntry, CqTerminal};
+use bellpull_hw_specs::bnxt::{
+    CQE_PHASE, CQE_TYPE_MASK, CqBase, CqReqEntry, CqResRc, CqResUd, CqTerminal, UD_LENGTH_MASK,
+    WR_ID_MASK, cqe_type, res_flag,
+};
 
+use crate::provider::{Message, Origin};
 use crate::verbs::QpId;
+
+const WR_ID: usize = offset_of!(CqResRc, srq_or_rq_wr_id);
 
 /// An entry of a live ring.
 #[derive(Clone, Copy)]
@@ -55,18 +61,55 @@ impl Entry {
         (self.qp(offset_of!(CqReqEntry, qp_handle)), reported)
     }
 
+    /// The queue pair of either kind of receive entry, the receive's position, and whether that is
+    /// in a shared queue.
     #[inline(always)]
-    pub fn qp(self, offset: usize) -> QpId {
+    pub fn receive(self) -> (QpId, u32, bool) {
+        const {
+            assert!(offset_of!(CqResRc, qp_handle) == offset_of!(CqResUd, qp_handle));
+            assert!(offset_of!(CqResRc, flags) == offset_of!(CqResUd, flags));
+            assert!(offset_of!(CqResRc, imm_data_or_inv_r_key) == offset_of!(CqResUd, imm_data));
+            assert!(WR_ID == offset_of!(CqResUd, src_qp_high_srq_or_rq_wr_id));
+        }
+        let is_shared = self.flags() & res_flag::SRQ != 0;
+        (self.qp(offset_of!(CqResRc, qp_handle)), self.le32(WR_ID) & WR_ID_MASK, is_shared)
+    }
+
+    /// What a successful receive entry reports.
+    #[inline(always)]
+    pub fn message(self) -> Message {
+        let (flags, len) = (self.flags(), self.le32(offset_of!(CqResRc, length)));
+        let immediate = (flags & res_flag::IMM != 0)
+            .then(|| self.le32(offset_of!(CqResRc, imm_data_or_inv_r_key)));
+        if self.kind() != cqe_type::RES_UD {
+            let written = flags & res_flag::RDMA != 0;
+            return Message { len, immediate, written, origin: Origin::default() };
+        }
+        // The end of the sender's MAC address, and then the low half of its queue pair's number.
+        let source = self.le32(offset_of!(CqResUd, src_qp_low) - 2);
+        let number = source >> 16 | self.le32(WR_ID) >> 24 << 16;
+        // Where Ethernet ports have LIDs, as software devices do, a MAC address ends in the LID.
+        let origin = Origin::on_roce(number, (source as u16).swap_bytes());
+        Message { len: len & u32::from(UD_LENGTH_MASK), immediate, written: false, origin }
+    }
+
+    #[inline(always)]
+    fn flags(self) -> u16 {
+        u16::from_le(self.field(offset_of!(CqResRc, flags)))
+    }
+
+    #[inline(always)]
+    fn qp(self, offset: usize) -> QpId {
         QpId::from_bits(u64::from_le(self.field(offset)))
     }
 
     #[inline(always)]
-    pub fn le32(self, offset: usize) -> u32 {
+    fn le32(self, offset: usize) -> u32 {
         u32::from_le(self.field(offset))
     }
 
     #[inline(always)]
-    pub fn field<T: Word>(self, offset: usize) -> T {
+    fn field<T: Word>(self, offset: usize) -> T {
         // SAFETY: every caller names a field of the entry, which is aligned to its size.
         unsafe { T::load(self.at.add(offset).cast()) }
     }

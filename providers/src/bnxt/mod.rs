@@ -4,6 +4,7 @@
 //! which packets each request takes ([`table`]), it reports many requests with one entry
 //! ([`tracker`]), and it flushes nothing.
 
+mod address;
 mod completion_queue;
 mod context;
 mod cursor;

@@ -15,8 +15,10 @@ use crate::Result;
 use crate::dispatch::AnyWorkQueues;
 use crate::dump::Dump;
 use crate::pages::Pages;
-use crate::provider::{Handle, NewQp, Path, Queue, RingCursor, WorkQueues, Wqe};
-use crate::verbs::{Data, QpId, QueueLimits};
+use crate::provider::{
+    Destination, Handle, NewQp, Path, QpInit, Queue, RingCursor, WorkQueues, Wqe,
+};
+use crate::verbs::Data;
 
 pub(crate) struct Queues {
     send: SendQueue,
@@ -33,9 +35,8 @@ impl Queues {
     /// Creates a queue pair, and what its completion queue needs in order to follow it.
     pub(super) fn create(
         context: &Context,
-        owners @ (_, _, id): (Handle, Handle, QpId),
-        limits: &QueueLimits,
-        srq: Option<Handle>,
+        cq: Handle,
+        init @ &QpInit { id, ref limits, srq, .. }: &QpInit,
     ) -> Result<(NewQp, Tracker)> {
         let (send, receive) = (context.rules.send(limits)?, context.rules.receive(limits));
         let page = context.doorbell_page()?;
@@ -59,7 +60,7 @@ impl Queues {
         unsafe {
             let (request, reply) = (request.as_bytes(), response.as_mut_bytes());
             let (handle, number) =
-                context.uverbs.create_qp(owners, limits, srq, memory.len(), request, reply)?;
+                context.uverbs.create_qp(cq, init, memory.len(), request, reply)?;
             let tracker = Tracker::new(id, memory.clone(), send, limits.send_depth);
             let queues = Self {
                 send: SendQueue::new(start, start.add(stage_at), send),
@@ -93,6 +94,13 @@ impl WorkQueues for Queues {
     }
 
     #[inline(always)]
+    unsafe fn write_datagram(&mut self, wqe: Wqe, to: &Destination, data: Data<'_>) -> u32 {
+        // SAFETY: as in `write_send`.
+        unsafe { self.send.write_datagram(wqe, to, data) };
+        wqe.number
+    }
+
+    #[inline(always)]
     fn ring_send(&mut self) {
         self.send_doorbell.ring(self.send.index());
     }
@@ -103,6 +111,13 @@ impl WorkQueues for Queues {
         let position = unsafe { self.receive.write(data) };
         self.receive_doorbell.ring(self.receive.index());
         position
+    }
+
+    /// After RESET, both Linux and rdma-core take the rings' indices back to 0, and leave the
+    /// doorbells' epochs and the place in the MSN table as they were. Nothing says what the NIC
+    /// expects of those, and a wrong guess would lose doorbells or corrupt a retransmission.
+    fn can_reset(&self) -> bool {
+        false
     }
 
     fn cursor(&self, queue: Queue) -> Option<RingCursor> {

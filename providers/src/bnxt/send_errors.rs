@@ -15,12 +15,17 @@ use crate::pages::Pages;
 use crate::uverbs::FailedRequests;
 use crate::verbs::{QpId, Status};
 
+/// An error entry's place in the ring, whether it has phase 0, and its status.
+type Found = (usize, bool, Status);
+
 /// The failed send requests of one completion queue.
 #[derive(Debug)]
 pub(super) struct SendErrors {
     ring: Arc<Pages>,
     /// Those that have been polled, since the NIC may then overwrite their entries.
     polled: Mutex<HashMap<QpId, Status>>,
+    /// Those that are left in the ring from an earlier queue pair with the same id.
+    disowned: Mutex<HashMap<QpId, Vec<Found>>>,
     /// A forked child does not have the ring.
     process: Process,
 }
@@ -28,7 +33,12 @@ pub(super) struct SendErrors {
 impl SendErrors {
     /// `ring` must hold the completion ring and nothing else.
     pub fn new(ring: Arc<Pages>) -> Self {
-        Self { ring, polled: Mutex::default(), process: Process::current() }
+        Self {
+            ring,
+            polled: Mutex::default(),
+            disowned: Mutex::default(),
+            process: Process::current(),
+        }
     }
 
     /// Must be called before the failed request's entry is handed back to the NIC.
@@ -38,17 +48,29 @@ impl SendErrors {
 
     pub fn forget(&self, id: QpId) {
         lock(&self.polled).remove(&id);
+        lock(&self.disowned).remove(&id);
     }
 
-    /// No two queue pairs ever have one id, so entries of earlier laps cannot mislead.
+    /// The id is about to name another queue pair, which has no part in the entries so far.
+    pub fn disown(&self, id: QpId) {
+        lock(&self.disowned).insert(id, self.in_ring(id).collect());
+    }
+
     fn find_in_ring(&self, id: QpId) -> Option<Status> {
+        let disowned = lock(&self.disowned).get(&id).cloned().unwrap_or_default();
+        self.in_ring(id).find(|found| !disowned.contains(found)).map(|(_, _, status)| status)
+    }
+
+    /// The error entries of any lap that have this id.
+    fn in_ring(&self, id: QpId) -> impl Iterator<Item = Found> {
         let start = self.ring.as_ptr().cast::<CqBase>();
-        (0..self.ring.len() / size_of::<CqBase>())
+        (0..self.ring.len() / size_of::<CqBase>()).filter_map(move |index| {
             // SAFETY: the entry lies within the mapping, which `self` keeps.
-            .map(|index| unsafe { Entry::latest(start.add(index)) })
-            .filter(|entry| entry.kind() == cqe_type::REQ && entry.status() != req_status::OK)
-            .find(|entry| entry.progress().0 == id)
-            .map(|entry| send_status(entry.status()))
+            let entry = unsafe { Entry::latest(start.add(index)) };
+            let is_error = entry.kind() == cqe_type::REQ && entry.status() != req_status::OK;
+            (is_error && entry.progress().0 == id)
+                .then(|| (index, entry.of_lap(0).is_some(), send_status(entry.status())))
+        })
     }
 }
 

@@ -13,7 +13,7 @@ use super::table::Table;
 use crate::dump::Dump;
 use crate::format::Format;
 use crate::pages::Pages;
-use crate::provider::{RingCursor, Wqe};
+use crate::provider::{Destination, RingCursor, Wqe};
 use crate::short::copy_short;
 use crate::verbs::{Data, Mtu, Operation};
 
@@ -87,7 +87,7 @@ impl SendQueue {
     pub unsafe fn write(&mut self, wqe: Wqe, data: Data<'_>) {
         let (at, index) = (self.at(), self.index);
         // SAFETY: the longest WQE fits at `at`.
-        let slots = unsafe { build(at, &wqe, data) };
+        let slots = unsafe { build(at, &wqe, None, data) };
         let packets = match data {
             // No WQE holds as much as the smallest MTU.
             Data::Inline(_) => 1,
@@ -99,6 +99,24 @@ impl SendQueue {
             // SAFETY: this is the WQE's index.
             false => unsafe { self.table.enter_psn(&wqe, index, packets) },
         }
+        self.advance(index, slots);
+    }
+
+    /// Writes a datagram's WQE. It is never sent again, and so has no entry in the table.
+    ///
+    /// # Safety
+    ///
+    /// As for [`write`](Self::write).
+    #[inline(always)]
+    pub unsafe fn write_datagram(&mut self, wqe: Wqe, to: &Destination, data: Data<'_>) {
+        let (at, index) = (self.at(), self.index);
+        // SAFETY: the longest WQE fits at `at`.
+        self.advance(index, unsafe { build(at, &wqe, Some(to), data) });
+    }
+
+    /// Moves past the WQE at `index`, which has this many `slots`.
+    #[inline(always)]
+    fn advance(&mut self, index: u32, slots: usize) {
         self.index = index + self.steps[slots % self.steps.len()];
         if self.index >= self.near_end {
             self.round_the_end();
@@ -141,13 +159,13 @@ impl SendQueue {
     }
 }
 
-/// Builds a WQE in one piece, and returns the slots that it uses.
+/// Builds a WQE in one piece, and returns the slots that it uses. Only a datagram has a `to`.
 ///
 /// # Safety
 ///
 /// `at` must be writable for that many slots.
 #[inline(always)]
-unsafe fn build(at: *mut u8, wqe: &Wqe, data: Data<'_>) -> usize {
+unsafe fn build(at: *mut u8, wqe: &Wqe, to: Option<&Destination>, data: Data<'_>) -> usize {
     let body = at.wrapping_add(HEADER_SLOTS * SLOT);
     // SAFETY: the caller's promise.
     let used = unsafe {
@@ -177,19 +195,22 @@ unsafe fn build(at: *mut u8, wqe: &Wqe, data: Data<'_>) -> usize {
         Operation::SendWithImmediate => wqe_type::SEND_IMM,
         Operation::FetchAdd => wqe_type::ATOMIC_FA,
         Operation::CompareSwap => wqe_type::ATOMIC_CS,
-        Operation::Receive | Operation::ReceiveWrite => wqe_type::RECV,
+        Operation::Receive | Operation::ReceiveWrite | Operation::ReceiveDatagram => wqe_type::RECV,
     };
     // The header as four words. Field by field, its constants would take twice the stores.
-    let first = |second_half: u32| {
-        u64::from(u32::from_le_bytes([wqe_type, flags, slots as u8, 0]))
-            | u64::from(second_half) << 32
-    };
+    let join = |low: u32, high: u32| u64::from(low) | u64::from(high) << 32;
+    let first =
+        |second_half| join(u32::from_le_bytes([wqe_type, flags, slots as u8, 0]), second_half);
     let (address, key) = (wqe.remote.address, wqe.rkey());
-    let header = match is_atomic(wqe) {
+    let header = match to {
+        // A `SendHdr`.
+        Some(to) => {
+            [first(wqe.immediate), join(wqe.len, to.qkey), join(to.number, to.ah_number), 0]
+        }
         // An `AtomicHdr`.
-        true => [first(key), address, wqe.operand, wqe.compare],
+        None if is_atomic(wqe) => [first(key), address, wqe.operand, wqe.compare],
         // An `RdmaHdr`, or with no address and no key a `SendHdr`.
-        false => [first(wqe.immediate), wqe.len.into(), address, key.into()],
+        None => [first(wqe.immediate), wqe.len.into(), address, key.into()],
     };
     // SAFETY: the first two slots, which are aligned to their size.
     unsafe { at.cast::<[u64; 4]>().write(header.map(u64::to_le)) };

@@ -93,7 +93,10 @@ impl Table {
 #[inline(always)]
 fn opcode(operation: Operation) -> u32 {
     match operation {
-        Operation::Write | Operation::Receive | Operation::ReceiveWrite => 0,
+        Operation::Write
+        | Operation::Receive
+        | Operation::ReceiveWrite
+        | Operation::ReceiveDatagram => 0,
         Operation::WriteWithImmediate => 1,
         Operation::Send => 2,
         Operation::SendWithImmediate => 3,

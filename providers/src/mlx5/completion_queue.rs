@@ -24,10 +24,11 @@ use crate::format::Format;
 use crate::mmio::barrier;
 use crate::pages::Pages;
 use crate::provider::{
-    CompletionRing, Cqe, CqeKind, FastPoll, Handle, NewQp, NewSrq, Queue, RingCursor,
+    CompletionRing, Cqe, CqeKind, FastPoll, Handle, Message, NewQp, NewSrq, Origin, QpInit, Queue,
+    RingCursor,
 };
 use crate::uverbs::Channel;
-use crate::verbs::{CqId, QpId, QueueLimits, SrqId, Status};
+use crate::verbs::{CqId, QpId, SrqId, Status};
 use crate::{ErrorKind, Result};
 
 const ENTRY: usize = size_of::<Cqe64>();
@@ -142,6 +143,19 @@ impl Cq {
         unsafe { set_record(self.record, CQ_SET_CI, self.consumed & CQ_CI_MASK) };
     }
 
+    /// The rest of [`poll_fast`](CompletionRing::poll_fast): a receive that a send has filled.
+    #[inline(always)]
+    fn poll_send_received(&mut self, entry: Entry, opcode: u8) -> FastPoll {
+        let is_send = matches!(opcode, cqe_opcode::RESP_SEND | cqe_opcode::RESP_SEND_IMM);
+        if !is_send || self.indices.is_some() {
+            return FastPoll::Other;
+        }
+        let message = entry.message(opcode == cqe_opcode::RESP_SEND_IMM, false);
+        let (qp, position) = (entry.user_index(), entry.position());
+        self.consume();
+        FastPoll::Received { qp, position, message }
+    }
+
     #[cold]
     fn index_by_number(&self, number: u32) -> u32 {
         self.indices.as_ref().and_then(|indices| indices.get(&number).copied()).unwrap_or(u32::MAX)
@@ -153,16 +167,10 @@ impl CompletionRing for Cq {
         Srq::create(&self.context, (pd, id), depth)
     }
 
-    fn create_qp(
-        &mut self,
-        pd: Handle,
-        id: QpId,
-        limits: &QueueLimits,
-        srq: Option<Handle>,
-    ) -> Result<NewQp> {
-        let qp = Queues::create(&self.context, &self.send_uar, (pd, self.handle, id), limits, srq)?;
+    fn create_qp(&mut self, init: &QpInit) -> Result<NewQp> {
+        let qp = Queues::create(&self.context, &self.send_uar, self.handle, init)?;
         if let Some(indices) = &mut self.indices {
-            indices.insert(qp.number, id.tag());
+            indices.insert(qp.number, init.id.tag());
         }
         Ok(qp)
     }
@@ -177,7 +185,7 @@ impl CompletionRing for Cq {
     fn poll_fast(&mut self) -> FastPoll {
         let Some((entry, opcode)) = self.peek() else { return FastPoll::Empty };
         if opcode != cqe_opcode::REQ || self.indices.is_some() {
-            return FastPoll::Other;
+            return self.poll_send_received(entry, opcode);
         }
         let (qp, position) = (entry.user_index(), entry.position());
         self.consume();
@@ -256,12 +264,22 @@ impl Entry {
     }
 
     #[inline(always)]
-    fn kind(self, opcode: u8) -> CqeKind {
-        let received = |has_immediate: bool, written| CqeKind::Received {
+    fn message(self, has_immediate: bool, written: bool) -> Message {
+        Message {
             len: self.be32(offset_of!(Cqe64, byte_cnt)),
             immediate: has_immediate.then(|| self.be32(offset_of!(Cqe64, imm_inval_pkey))),
             written,
-        };
+            origin: Origin {
+                flags_and_number: self.be32(offset_of!(Cqe64, flags_rqpn)),
+                lid: u16::from_be(self.field(offset_of!(Cqe64, slid))),
+            },
+        }
+    }
+
+    #[inline(always)]
+    fn kind(self, opcode: u8) -> CqeKind {
+        let received =
+            |has_immediate, written| CqeKind::Received(self.message(has_immediate, written));
         let failed = |queue| CqeKind::Failed {
             queue,
             status: status(self.field(offset_of!(ErrCqe, syndrome))),

@@ -7,15 +7,15 @@ use bellpull_hw_specs::mlx5::{self as abi, SEGMENT, SEND_WQE_BB, lib_cap};
 use bellpull_hw_specs::uverbs::driver_id;
 use zerocopy::IntoBytes;
 
-use super::Cq;
 use super::send_queue::HEADER;
 use super::uar_pool::UarPool;
+use super::{Cq, address};
 use crate::Result;
 use crate::dispatch::AnyCompletionRing;
-use crate::provider::{Handle, Opened, Provider};
+use crate::provider::{AddressVector, Destination, Handle, Opened, Provider};
 use crate::seam::Kernel;
 use crate::uverbs::{self, Vendor};
-use crate::verbs::{CqId, DeviceOptions};
+use crate::verbs::{CqId, DeviceOptions, LinkLayer};
 
 pub(crate) const VENDOR: Vendor = Vendor {
     name: "mlx5",
@@ -58,8 +58,7 @@ pub(crate) fn open(kernel: Arc<dyn Kernel>, options: &DeviceOptions) -> Result<O
         ));
     }
 
-    let largest = usize::from(granted.max_sq_desc_sz).min(LARGEST_WQE);
-    let room = largest.saturating_sub(HEADER) as u32;
+    let room = largest_wqe(&granted).saturating_sub(HEADER) as u32;
     let mut capabilities = uverbs.capabilities();
     capabilities.udp_source_port = true;
     capabilities.strong_order = true;
@@ -76,8 +75,23 @@ pub(crate) fn open(kernel: Arc<dyn Kernel>, options: &DeviceOptions) -> Result<O
     Ok(Opened { provider: Box::new(Arc::new(context)), control: uverbs, capabilities })
 }
 
+/// The most bytes in a send WQE.
+pub(super) fn largest_wqe(granted: &abi::AllocUcontextResp) -> usize {
+    usize::from(granted.max_sq_desc_sz).min(LARGEST_WQE)
+}
+
 impl Provider for Arc<Context> {
     fn create_cq(&self, id: CqId, depth: u32) -> Result<(Handle, AnyCompletionRing)> {
         Cq::create(self, id, depth).map(|cq| (cq.handle, AnyCompletionRing::Mlx5(cq)))
+    }
+
+    fn create_ah(
+        &self,
+        pd: Handle,
+        link: LinkLayer,
+        to: &AddressVector,
+    ) -> Result<(Option<Handle>, Destination)> {
+        let (handle, av) = address::create(&self.uverbs, pd, link, to)?;
+        Ok((handle, Destination { av, ..Destination::default() }))
     }
 }

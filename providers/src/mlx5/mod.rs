@@ -2,6 +2,7 @@
 //!
 //! The process owns the rings, and the kernel only pins them and tells the NIC where they are.
 
+mod address;
 mod completion_queue;
 mod context;
 mod doorbell;

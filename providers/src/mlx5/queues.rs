@@ -3,19 +3,21 @@
 use std::sync::Arc;
 
 use bellpull_base::error;
-use bellpull_hw_specs::mlx5::{self as abi, SEND_WQE_BB, qp_flag};
+use bellpull_hw_specs::mlx5::{self as abi, InlDataSeg, SEGMENT, SEND_WQE_BB, qp_flag};
 use zerocopy::IntoBytes;
 
-use super::context::Context;
+use super::context::{Context, largest_wqe};
 use super::doorbell::{RECORD, Uar};
 use super::receive_queue::{ReceiveQueue, Shape};
-use super::send_queue::{SendQueue, blocks_per_request};
+use super::send_queue::{DATAGRAM_HEADER, SendQueue, blocks_per_request};
 use crate::Result;
 use crate::dispatch::AnyWorkQueues;
 use crate::dump::Dump;
 use crate::pages::Pages;
-use crate::provider::{Handle, NewQp, Queue, RingCursor, WorkQueues, Wqe};
-use crate::verbs::{Data, Operation, QpId, QueueLimits};
+use crate::provider::{
+    Destination, Handle, NewQp, QpInit, Queue, RingCursor, Transport, WorkQueues, Wqe,
+};
+use crate::verbs::{Data, Operation};
 
 /// With more blocks than this, 16-bit counters could not tell a full ring from an empty one.
 const MAX_BLOCKS: u32 = 1 << 15;
@@ -38,12 +40,22 @@ impl Queues {
     pub(super) fn create(
         context: &Context,
         uar: &Arc<Uar>,
-        owners @ (_, _, id): (Handle, Handle, QpId),
-        limits: &QueueLimits,
-        srq: Option<Handle>,
+        cq: Handle,
+        init @ QpInit { id, limits, transport, .. }: &QpInit,
     ) -> Result<NewQp> {
         // Every request may be the longest, so that a post need count only requests.
-        let per_request = blocks_per_request(limits) as u32;
+        let (per_request, largest) =
+            (blocks_per_request(*transport, limits), largest_wqe(&context.granted));
+        // The device's capabilities leave room for the header of a reliable connection's WQE.
+        if *transport == Transport::Ud && per_request * SEND_WQE_BB > largest {
+            let room = largest.saturating_sub(DATAGRAM_HEADER);
+            let (inline, segments) = (room.saturating_sub(size_of::<InlDataSeg>()), room / SEGMENT);
+            return Err(error!(
+                InvalidInput,
+                "a datagram can have {inline} bytes inline, or {segments} segments; lower the limits"
+            ));
+        }
+        let per_request = per_request as u32;
         let most = context.granted.max_send_wqebb.min(MAX_BLOCKS);
         let blocks = (limits.send_depth * per_request).next_power_of_two();
         if blocks > most {
@@ -78,7 +90,7 @@ impl Queues {
         // destroyed. The rings and the record lie within it.
         unsafe {
             let (handle, number) =
-                context.uverbs.create_qp(owners, limits, srq, memory.len(), request, response)?;
+                context.uverbs.create_qp(cq, init, memory.len(), request, response)?;
             let queues = Self {
                 send: SendQueue::new(start.add(shape.bytes()), blocks, record, number, uar.clone()),
                 receive: ReceiveQueue::new(start, shape, record),
@@ -127,9 +139,30 @@ impl WorkQueues for Queues {
     }
 
     #[inline(always)]
+    unsafe fn write_datagram(&mut self, wqe: Wqe, to: &Destination, data: Data<'_>) -> u32 {
+        // SAFETY: the ring holds `send_depth` of the longest datagrams.
+        let written = unsafe { self.send.write_datagram(wqe, &to.av, data) };
+        self.send.defer(written);
+        written.position()
+    }
+
+    #[inline(always)]
+    unsafe fn post_datagram(&mut self, wqe: Wqe, to: &Destination, data: Data<'_>) -> u32 {
+        // SAFETY: as in `write_datagram`.
+        let written = unsafe { self.send.write_datagram(wqe, &to.av, data) };
+        self.send.ring_now(written, false);
+        written.position()
+    }
+
+    #[inline(always)]
     unsafe fn post_receive(&mut self, data: Data<'_>, _len: u32) -> u32 {
         // SAFETY: the ring holds `receive_depth` entries of `receive_segments` each.
         unsafe { self.receive.post(data) }
+    }
+
+    fn reset(&mut self) {
+        self.send.reset();
+        self.receive.reset();
     }
 
     fn cursor(&self, queue: Queue) -> Option<RingCursor> {

@@ -50,6 +50,13 @@ impl ReceiveQueue {
         Self { ring, record, shape, counter: 0 }
     }
 
+    /// Starts again from the first entry, as the NIC does after RESET.
+    pub fn reset(&mut self) {
+        self.counter = 0;
+        // SAFETY: the record outlives the queue.
+        unsafe { set_record(self.record, RCV_DBR, 0) };
+    }
+
     /// Where the next WQE will lie.
     pub fn cursor(&self) -> RingCursor {
         let Shape { entries, shift } = self.shape;

@@ -22,8 +22,8 @@ use std::ptr;
 use std::sync::Arc;
 
 use bellpull_hw_specs::mlx5::{
-    AtomicSeg, CtrlSeg, DS_MASK, DataSeg, INLINE_SEG, InlDataSeg, RaddrSeg, SEGMENT, SEND_WQE_BB,
-    SND_DBR, STRONG_ORDERING, ctrl, opcode,
+    AtomicSeg, Av, CtrlSeg, DS_MASK, DataSeg, INLINE_SEG, InlDataSeg, RaddrSeg, SEGMENT,
+    SEND_WQE_BB, SND_DBR, STRONG_ORDERING, ctrl, opcode,
 };
 
 use super::doorbell::{Uar, get_record, set_record};
@@ -31,12 +31,15 @@ use crate::dump::Dump;
 use crate::format::Format;
 use crate::mmio::barrier;
 use crate::pages::Pages;
-use crate::provider::{RingCursor, Wqe};
+use crate::provider::{RingCursor, Transport, Wqe};
 use crate::short::copy_short;
 use crate::verbs::{Data, Operation, QueueLimits, Sge};
 
 /// The segments before the data of a write or a read.
 pub(super) const HEADER: usize = size_of::<CtrlSeg>() + size_of::<RaddrSeg>();
+/// The segments before the data of a datagram, which are exactly its first block.
+pub(super) const DATAGRAM_HEADER: usize = size_of::<CtrlSeg>() + size_of::<Av>();
+const _: () = assert!(DATAGRAM_HEADER == SEND_WQE_BB);
 /// Where the rkey of a write or a read lies in its WQE.
 const RKEY: usize = size_of::<CtrlSeg>() + offset_of!(RaddrSeg, rkey);
 const INLINE_HEADER: usize = size_of::<InlDataSeg>();
@@ -44,9 +47,10 @@ const INLINE_HEADER: usize = size_of::<InlDataSeg>();
 const SHORT: usize = 3;
 
 /// The blocks of the longest WQE within `limits`. An atomic always fits one.
-pub(super) fn blocks_per_request(limits: &QueueLimits) -> usize {
+pub(super) fn blocks_per_request(transport: Transport, limits: &QueueLimits) -> usize {
+    let header = if transport == Transport::Ud { DATAGRAM_HEADER } else { HEADER };
     let gathered = limits.send_segments as usize * SEGMENT;
-    (HEADER + gathered.max(INLINE_HEADER + limits.inline as usize)).div_ceil(SEND_WQE_BB)
+    (header + gathered.max(INLINE_HEADER + limits.inline as usize)).div_ceil(SEND_WQE_BB)
 }
 
 pub(super) struct SendQueue {
@@ -110,43 +114,91 @@ impl SendQueue {
     pub unsafe fn write(&mut self, wqe: Wqe, data: Data<'_>) -> Written {
         let (start, position) = (self.counter, self.counter as u32);
         let first = self.block(position);
-        // SAFETY: `first` is a free block, and the header leaves part of it for `tail`. The arms
-        // that write there check that they fit, and the others wrap.
+        // An empty read must carry rkey 0: see `Wqe::rkey`. It is patched where it is already known
+        // that there is no data, so that other WQEs pay for no test.
+        let no_data = || {
+            if wqe.operation == Operation::Read {
+                // SAFETY: within the block.
+                unsafe { first.add(RKEY).cast::<u32>().write(0) };
+            }
+        };
+        // SAFETY: `first` is a free block, which starts with the control segment. The header leaves
+        // part of it for the data.
         let len = unsafe {
             let header = write_header(first, &wqe);
-            let tail = first.add(header);
-            // An empty read must carry rkey 0: see `Wqe::rkey`. It is patched here, in the arms
-            // that already know that there is no data, so that other WQEs pay for no test.
-            let no_data = || {
-                if wqe.operation == Operation::Read {
-                    first.add(RKEY).cast::<u32>().write(0);
-                }
-                0
-            };
-            header
-                + match data {
-                    Data::Inline([]) => no_data(),
-                    Data::Inline(bytes) if header + INLINE_HEADER + bytes.len() <= SEND_WQE_BB => {
-                        tail.cast::<InlDataSeg>().write(inline_header(bytes));
-                        copy_short(bytes, tail.add(INLINE_HEADER));
-                        INLINE_HEADER + bytes.len()
-                    }
-                    Data::Inline(bytes) => self.write_long_inline(tail, bytes),
-                    // A byte count of 0 would mean 2 GiB.
-                    Data::One(sge) if sge.len == 0 => no_data(),
-                    Data::One(sge) => {
-                        tail.cast::<DataSeg>().write(data_segment(&sge));
-                        SEGMENT
-                    }
-                    Data::Many(sges) => match self.write_gather(tail, sges) {
-                        0 => no_data(),
-                        len => len,
-                    },
-                }
+            let len = header + self.write_data(first, header, data, no_data);
+            self.write_control(first, &wqe, position, len);
+            len
         };
-        // SAFETY: the block starts with the control segment.
-        unsafe { self.write_control(first, &wqe, position, len) };
         Written { start, first, blocks: len.div_ceil(SEND_WQE_BB) }
+    }
+
+    /// As [`write`](Self::write), for a send to the address vector `to`.
+    ///
+    /// # Safety
+    ///
+    /// The ring must have room for it, and for at least two blocks.
+    #[inline(always)]
+    pub unsafe fn write_datagram(&mut self, wqe: Wqe, to: &Av, data: Data<'_>) -> Written {
+        let (start, position) = (self.counter, self.counter as u32);
+        let (first, second) = (self.block(position), self.block(position.wrapping_add(1)));
+        // SAFETY: both blocks are free. The control segment and the vector fill the first.
+        let len = unsafe {
+            first.add(size_of::<CtrlSeg>()).cast::<Av>().write(*to);
+            let len = DATAGRAM_HEADER + self.write_data(second, 0, data, || ());
+            self.write_control(first, &wqe, position, len);
+            len
+        };
+        Written { start, first, blocks: len.div_ceil(SEND_WQE_BB) }
+    }
+
+    /// Writes the end of a WQE, from `offset` in `block` on, and returns how many bytes that takes.
+    /// It calls `no_data` if there are none.
+    ///
+    /// # Safety
+    ///
+    /// `offset` must be that of a segment in a block of the ring, with room for the data after it.
+    #[inline(always)]
+    unsafe fn write_data(
+        &self,
+        block: *mut u8,
+        offset: usize,
+        data: Data<'_>,
+        no_data: impl FnOnce(),
+    ) -> usize {
+        let nothing = || {
+            no_data();
+            0
+        };
+        // SAFETY: the arms that write in the block check that they fit, and the others wrap.
+        unsafe {
+            let at = block.add(offset);
+            match data {
+                Data::Inline([]) => nothing(),
+                Data::Inline(bytes) if offset + INLINE_HEADER + bytes.len() <= SEND_WQE_BB => {
+                    at.cast::<InlDataSeg>().write(inline_header(bytes));
+                    copy_short(bytes, at.add(INLINE_HEADER));
+                    INLINE_HEADER + bytes.len()
+                }
+                Data::Inline(bytes) => self.write_long_inline(at, bytes),
+                // A byte count of 0 would mean 2 GiB.
+                Data::One(sge) if sge.len == 0 => nothing(),
+                Data::One(sge) => {
+                    at.cast::<DataSeg>().write(data_segment(&sge));
+                    SEGMENT
+                }
+                Data::Many(sges) => match self.write_gather(at, sges) {
+                    0 => nothing(),
+                    len => len,
+                },
+            }
+        }
+    }
+
+    /// Starts again from the first block, as the NIC does after RESET.
+    pub fn reset(&mut self) {
+        (self.counter, self.last_long) = (0, 0..0);
+        self.update_doorbell_record();
     }
 
     /// Where the next WQE will lie.
@@ -238,7 +290,9 @@ impl SendQueue {
             Operation::SendWithImmediate => opcode::SEND_IMM,
             Operation::FetchAdd => opcode::ATOMIC_FA,
             Operation::CompareSwap => opcode::ATOMIC_CS,
-            Operation::Receive | Operation::ReceiveWrite => opcode::NOP,
+            Operation::Receive | Operation::ReceiveWrite | Operation::ReceiveDatagram => {
+                opcode::NOP
+            }
         };
         let flag = |set: bool, bit: u8| if set { bit } else { 0 };
         let flags = flag(wqe.signaled, ctrl::CQ_UPDATE)

@@ -13,9 +13,11 @@ use super::queues::Tag;
 use super::ring::Ring;
 use super::{Queues, Srq};
 use crate::dump::Dump;
-use crate::provider::{CompletionRing, Control, Cqe, CqeKind, Handle, NewQp, NewSrq, Queue};
+use crate::provider::{
+    CompletionRing, Control, Cqe, CqeKind, Handle, Message, NewQp, NewSrq, Origin, QpInit, Queue,
+};
 use crate::uverbs::{self, Channel};
-use crate::verbs::{CqId, QpId, QueueLimits, SrqId, Status};
+use crate::verbs::{CqId, QpId, SrqId, Status};
 use crate::{Error, Result};
 
 pub(crate) struct Cq {
@@ -44,15 +46,9 @@ impl CompletionRing for Cq {
         Srq::create(&self.uverbs, (pd, id), depth)
     }
 
-    fn create_qp(
-        &mut self,
-        pd: Handle,
-        id: QpId,
-        limits: &QueueLimits,
-        srq: Option<Handle>,
-    ) -> Result<NewQp> {
-        let qp = Queues::create(&self.uverbs, (pd, self.handle, id), limits, srq)?;
-        self.sharing.extend(srq.map(|_| (qp.number, id.tag())));
+    fn create_qp(&mut self, init: &QpInit) -> Result<NewQp> {
+        let qp = Queues::create(&self.uverbs, self.handle, init)?;
+        self.sharing.extend(init.srq.map(|_| (qp.number, init.id.tag())));
         Ok(qp)
     }
 
@@ -77,11 +73,12 @@ impl CompletionRing for Cq {
         };
         let kind = match (wc.status, queue) {
             (wc_status::SUCCESS, Queue::Send) => CqeKind::Sent,
-            (wc_status::SUCCESS, Queue::Receive) => CqeKind::Received {
+            (wc_status::SUCCESS, Queue::Receive) => CqeKind::Received(Message {
                 len: wc.byte_len,
                 immediate: (wc.wc_flags & wc_flag::WITH_IMM != 0).then(|| wc.imm_data.get()),
                 written: wc.opcode == wc_opcode::RECV_RDMA_WITH_IMM,
-            },
+                origin: Origin::on_roce(wc.src_qp, 0),
+            }),
             (code, queue) => CqeKind::Failed {
                 queue,
                 status: Status::from_code(code),

@@ -2,16 +2,18 @@
 
 use std::sync::Arc;
 
-use bellpull_hw_specs::rxe::{ModifySrqCmd, Sge};
+use bellpull_base::{ErrorExt, error};
+use bellpull_hw_specs::rxe::{CreateAhResp, ModifySrqCmd, Sge};
 use bellpull_hw_specs::uverbs::driver_id;
+use zerocopy::IntoBytes;
 
 use super::Cq;
 use crate::Result;
 use crate::dispatch::AnyCompletionRing;
-use crate::provider::{Handle, Opened, Provider};
+use crate::provider::{AddressVector, Control, Destination, Handle, Opened, Provider};
 use crate::seam::Kernel;
 use crate::uverbs::{self, Vendor};
-use crate::verbs::CqId;
+use crate::verbs::{CqId, LinkLayer};
 
 pub(crate) const VENDOR: Vendor = Vendor {
     name: "rxe",
@@ -44,5 +46,24 @@ pub(crate) fn open(kernel: Arc<dyn Kernel>) -> Result<Opened> {
 impl Provider for Context {
     fn create_cq(&self, id: CqId, depth: u32) -> Result<(Handle, AnyCompletionRing)> {
         Cq::create(&self.0, id, depth).map(|cq| (cq.handle, AnyCompletionRing::Rxe(cq)))
+    }
+
+    fn create_ah(
+        &self,
+        pd: Handle,
+        _: LinkLayer,
+        to: &AddressVector,
+    ) -> Result<(Option<Handle>, Destination)> {
+        let mut response = CreateAhResp::default();
+        let handle = self.0.create_ah(pd, to, response.as_mut_bytes())?;
+        if response.ah_num == 0 {
+            self.0.destroy_ah(handle)?;
+            return Err(error!(
+                Unsupported,
+                "this kernel's rxe does not number its address handles"
+            )
+            .remedy("use Linux 5.16 or later"));
+        }
+        Ok((Some(handle), Destination { ah_number: response.ah_num, ..Destination::default() }))
     }
 }

@@ -12,8 +12,8 @@ use zerocopy::IntoBytes;
 use super::ring::Ring;
 use crate::dispatch::AnyWorkQueues;
 use crate::dump::Dump;
-use crate::provider::{Control, Handle, NewQp, Queue, WorkQueues, Wqe};
-use crate::verbs::{Data, Operation, QpId, QueueLimits, Status};
+use crate::provider::{Control, Destination, Handle, NewQp, QpInit, Queue, WorkQueues, Wqe};
+use crate::verbs::{Data, Operation, Status};
 use crate::{Result, uverbs};
 
 /// What a WQE's `wr_id` holds, since an error completion says little else.
@@ -52,14 +52,13 @@ pub(crate) struct Queues {
 impl Queues {
     pub(super) fn create(
         uverbs: &Arc<uverbs::Context>,
-        owners @ (_, _, id): (Handle, Handle, QpId),
-        limits: &QueueLimits,
-        srq: Option<Handle>,
+        cq: Handle,
+        init @ &QpInit { id, limits, srq, .. }: &QpInit,
     ) -> Result<NewQp> {
         let mut places = abi::CreateQpResp::default();
         // SAFETY: the command gives the device no memory.
         let (handle, number) =
-            unsafe { uverbs.create_qp(owners, limits, srq, 0, &[], places.as_mut_bytes()) }?;
+            unsafe { uverbs.create_qp(cq, init, 0, &[], places.as_mut_bytes()) }?;
         let list = |segments: u32| segments as usize * size_of::<Sge>();
         let send_len =
             size_of::<SendWqe>() + list(limits.send_segments).max(limits.inline as usize);
@@ -79,11 +78,14 @@ impl Queues {
     pub fn has_unrung_sends(&self) -> bool {
         self.send.has_unpublished()
     }
-}
 
-impl WorkQueues for Queues {
-    #[inline(never)]
-    unsafe fn write_send(&mut self, wqe: Wqe, data: Data<'_>) -> u32 {
+    /// Writes a send WQE, whose target is filled in by `aim`.
+    ///
+    /// # Safety
+    ///
+    /// As for [`WorkQueues::write_send`].
+    #[inline(always)]
+    unsafe fn write(&mut self, wqe: Wqe, data: Data<'_>, aim: impl FnOnce(&mut SendWr)) -> u32 {
         let (position, entry) = self.send.advance();
         let flag = |set: bool, bit: u32| if set { bit } else { 0 };
         let mut wr = SendWr {
@@ -97,14 +99,7 @@ impl WorkQueues for Queues {
             remote_addr: wqe.remote.address,
             ..Default::default()
         };
-        match wqe.operation {
-            Operation::FetchAdd => (wr.compare_add, wr.atomic_rkey) = (wqe.operand, wqe.remote.key),
-            Operation::CompareSwap => {
-                (wr.compare_add, wr.swap) = (wqe.compare, wqe.operand);
-                wr.atomic_rkey = wqe.remote.key;
-            }
-            _ => wr.set_rdma_rkey(wqe.rkey()),
-        }
+        aim(&mut wr);
         // SAFETY: the entry is free, aligned, and wide enough for the limits. The rest of the
         // header is the kernel's scratch space, which must start as zeroes.
         unsafe {
@@ -113,6 +108,29 @@ impl WorkQueues for Queues {
             entry.cast::<SendWqe>().write(SendWqe { wr, iova, dma, ..Default::default() });
         }
         position
+    }
+}
+
+/// RESET leaves the rings' indices as they are, so there is nothing to reset here.
+impl WorkQueues for Queues {
+    #[inline(never)]
+    unsafe fn write_send(&mut self, wqe: Wqe, data: Data<'_>) -> u32 {
+        let aim = |wr: &mut SendWr| match wqe.operation {
+            Operation::FetchAdd => (wr.compare_add, wr.atomic_rkey) = (wqe.operand, wqe.remote.key),
+            Operation::CompareSwap => {
+                (wr.compare_add, wr.swap) = (wqe.compare, wqe.operand);
+                wr.atomic_rkey = wqe.remote.key;
+            }
+            _ => wr.set_rdma_rkey(wqe.rkey()),
+        };
+        // SAFETY: the caller's promise is the same.
+        unsafe { self.write(wqe, data, aim) }
+    }
+
+    #[inline(never)]
+    unsafe fn write_datagram(&mut self, wqe: Wqe, to: &Destination, data: Data<'_>) -> u32 {
+        // SAFETY: the caller's promise is the same.
+        unsafe { self.write(wqe, data, |wr| wr.set_ud(to.number, to.qkey, to.ah_number)) }
     }
 
     #[inline(never)]
@@ -208,6 +226,9 @@ fn opcode(operation: Operation) -> u32 {
         Operation::SendWithImmediate => wr_opcode::SEND_WITH_IMM,
         Operation::FetchAdd => wr_opcode::ATOMIC_FETCH_AND_ADD,
         Operation::CompareSwap => wr_opcode::ATOMIC_CMP_AND_SWP,
-        Operation::Send | Operation::Receive | Operation::ReceiveWrite => wr_opcode::SEND,
+        Operation::Send
+        | Operation::Receive
+        | Operation::ReceiveWrite
+        | Operation::ReceiveDatagram => wr_opcode::SEND,
     }
 }

@@ -11,9 +11,9 @@ use super::context::Context;
 use super::{Queues, Srq};
 use crate::Result;
 use crate::dump::Dump;
-use crate::provider::{CompletionRing, Cqe, Handle, NewQp, NewSrq};
+use crate::provider::{CompletionRing, Cqe, Handle, NewQp, NewSrq, QpInit};
 use crate::sync::{ArrayQueue, AtomicBool, AtomicU8, fence};
-use crate::verbs::{CqId, QpId, QueueLimits, SrqId};
+use crate::verbs::{CqId, SrqId};
 
 const UNARMED: u8 = 0;
 const ARMED_FOR_SOLICITED: u8 = 1;
@@ -98,14 +98,8 @@ impl CompletionRing for Cq {
         Srq::create(&self.context, id, depth)
     }
 
-    fn create_qp(
-        &mut self,
-        pd: Handle,
-        id: QpId,
-        limits: &QueueLimits,
-        srq: Option<Handle>,
-    ) -> Result<NewQp> {
-        Queues::create(&self.context, &self.completions, (pd, id), limits, srq)
+    fn create_qp(&mut self, init: &QpInit) -> Result<NewQp> {
+        Queues::create(&self.context, &self.completions, init)
     }
 
     #[inline(never)]

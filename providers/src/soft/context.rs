@@ -14,10 +14,13 @@ use super::events::Events;
 use super::host::Host;
 use crate::dispatch::AnyCompletionRing;
 use crate::internal::DeviceOptionsExt;
-use crate::provider::{Control, Handle, Memory, MrKeys, Opened, Path, Provider};
+use crate::provider::{
+    AddressVector, Control, DatagramSettings, Destination, Handle, Memory, MrKeys, Opened, Path,
+    Provider,
+};
 use crate::verbs::{
     Access, Atomicity, Capabilities, CqId, Device, DeviceEvent, DeviceKind, DeviceOptions,
-    GidEntry, GidKind, LinkLayer, Mtu, Port, PortState, Progress,
+    GidEntry, GidKind, LinkLayer, Mtu, Port, PortState, Progress, QpId,
 };
 use crate::{Error, Result};
 
@@ -82,26 +85,45 @@ impl Context {
         if self.device.is_inherited() { Ok(()) } else { destroy(&mut self.device.lock()) }
     }
 
-    fn transport_path(&self, path: &Path) -> Result<roce::Path> {
-        let route = path.route.ok_or_else(|| error!(InvalidInput, "RoCE needs a global route"))?;
+    fn transport_path(&self, to: &AddressVector, dest_qp: u32, mtu: Mtu) -> Result<roce::Path> {
+        let route = to.route.ok_or_else(|| error!(InvalidInput, "RoCE needs a global route"))?;
         let local = self.device.gids().get(usize::from(route.local_index));
         Ok(roce::Path {
             source: route.local.octets().into(),
             destination: route.remote.octets().into(),
             ifindex: local.map_or(0, |local| local.ifindex),
-            dlid: path.remote_lid,
-            source_port: source_port(route.flow_label),
+            dlid: to.remote_lid,
+            source_port: route.udp_source_port(),
             traffic_class: route.traffic_class,
-            dest_qp: path.remote_number,
+            dest_qp,
             pkey: DEFAULT_PKEY,
-            mtu: roce::Mtu::from_code(path.mtu.code()).unwrap_or(roce::Mtu::MIN),
+            mtu: roce::Mtu::from_code(mtu.code()).unwrap_or(roce::Mtu::MIN),
         })
+    }
+
+    fn discard_events(&self, qp: QpId) {
+        self.events.discard(|event| match *event {
+            DeviceEvent::QueuePairFailed(id, _) | DeviceEvent::LastWqeReached(id) => id == qp,
+            _ => false,
+        });
     }
 }
 
 impl Provider for Arc<Context> {
     fn create_cq(&self, id: CqId, depth: u32) -> Result<(Handle, AnyCompletionRing)> {
         Cq::create(self, id, depth).map(|cq| (cq.handle, AnyCompletionRing::Soft(cq)))
+    }
+
+    fn create_ah(
+        &self,
+        _pd: Handle,
+        _: LinkLayer,
+        to: &AddressVector,
+    ) -> Result<(Option<Handle>, Destination)> {
+        let (path, mut nic) = (self.transport_path(to, 0, Mtu::MAX)?.for_datagrams(), self.lock()?);
+        nic.hold_path(&path).map_err(|cause| Error::os("create an address handle", cause))?;
+        let ah_number = nic.host_mut().ahs.insert(path) as Handle;
+        Ok((Some(ah_number), Destination { ah_number, ..Destination::default() }))
     }
 }
 
@@ -193,9 +215,23 @@ impl Control for Context {
             retries: path.retries,
             rnr_retries: path.rnr_retries,
         };
-        nic.connect(number, self.transport_path(path)?, receiving)
-            .and_then(|()| Ok(nic.start(number, sending)?))
-            .map_err(|cause| Error::os("connect", cause))
+        nic.connect(
+            number,
+            self.transport_path(&path.vector, path.remote_number, path.mtu)?,
+            receiving,
+        )
+        .and_then(|()| Ok(nic.start(number, sending)?))
+        .map_err(|cause| Error::os("connect", cause))
+    }
+
+    fn start_datagram_qp(&self, qp: Handle, settings: &DatagramSettings) -> Result<()> {
+        let mut nic = self.lock()?;
+        let number = nic.host().qps.get(qp as usize).ok_or_else(gone)?.number;
+        let (qkey, psn) = (settings.qkey, Psn::new(settings.psn));
+        let receiving = roce::DatagramSettings { qkey, pkey: DEFAULT_PKEY, mtu: roce::Mtu::MAX };
+        nic.open_datagrams(number, receiving)
+            .and_then(|()| nic.start(number, Sending { psn, ..Sending::default() }))
+            .map_err(|cause| Error::os("start a queue pair", cause))
     }
 
     fn fail_qp(&self, qp: Handle) -> Result<()> {
@@ -206,6 +242,24 @@ impl Control for Context {
         nic.fail(number).map_err(|_| gone())
     }
 
+    fn reset_qp(&self, qp: Handle) -> Result<()> {
+        let mut nic = self.lock()?;
+        let qp = nic.host_mut().qps.get_mut(qp as usize).ok_or_else(gone)?;
+        let number = qp.number;
+        qp.receive_tail = 0;
+        qp.rings.reset();
+        self.discard_events(qp.id);
+        nic.reset(number).map_err(|_| gone())
+    }
+
+    fn destroy_ah(&self, ah: Handle) -> Result<()> {
+        self.destroy(|nic| {
+            let path = nic.host_mut().ahs.try_remove(ah as usize).ok_or_else(gone)?;
+            nic.release_path(&path);
+            Ok(())
+        })
+    }
+
     fn retransmissions(&self, qp: Handle) -> Option<u64> {
         let nic = self.lock().ok()?;
         nic.status(nic.host().qps.get(qp as usize)?.number).ok().map(|status| status.retransmitted)
@@ -214,12 +268,7 @@ impl Control for Context {
     fn destroy_qp(&self, qp: Handle) -> Result<()> {
         self.destroy(|nic| {
             let qp = nic.host_mut().qps.try_remove(qp as usize).ok_or_else(gone)?;
-            self.events.discard(|event| match *event {
-                DeviceEvent::QueuePairFailed(id, _) | DeviceEvent::LastWqeReached(id) => {
-                    id == qp.id
-                }
-                _ => false,
-            });
+            self.discard_events(qp.id);
             nic.destroy_qp(qp.number).map_err(|_| gone())
         })
     }
@@ -266,11 +315,6 @@ fn rights(access: Access) -> Rights {
     let [read, write, atomic] =
         [Access::READ, Access::WRITE, Access::ATOMIC].map(|right| access.contains(right));
     Rights { read, write, atomic }
-}
-
-/// The port that the kernel would derive from a flow label (`rdma_flow_label_to_udp_sport`).
-fn source_port(flow_label: u32) -> Option<u16> {
-    (flow_label != 0).then_some(0xC000 | (flow_label ^ flow_label >> 14) as u16)
 }
 
 #[cold]

@@ -13,7 +13,7 @@ use super::doorbell::Doorbells;
 use super::events::Events;
 use super::queues::Rings;
 use super::srq::SharedReceives;
-use crate::provider::{Cqe, CqeKind, Handle, Queue};
+use crate::provider::{Cqe, CqeKind, Handle, Message, Origin, Queue};
 use crate::verbs::{CqId, DeviceEvent, QpId, Status};
 
 /// All that lies behind the device's lock, apart from the transport. The slabs are by handle.
@@ -22,6 +22,7 @@ pub(super) struct Host {
     pub qps: Slab<Qp>,
     pub cqs: Slab<CqId>,
     pub srqs: Slab<SharedReceives>,
+    pub ahs: Slab<roce::Path>,
     pub domains: Slab<()>,
     pub mrs: MrTable,
     /// The numbers of the queue pairs whose completion queue has overrun, to be failed.
@@ -47,8 +48,8 @@ pub(super) struct Qp {
 
 impl Host {
     pub fn new(doorbells: Arc<Doorbells>, events: Arc<Events>) -> Self {
-        let (qps, cqs, srqs, domains, mrs, doomed) = Default::default();
-        Self { qps, cqs, srqs, domains, mrs, doomed, doorbells, events }
+        let (qps, cqs, srqs, ahs, domains, mrs, doomed) = Default::default();
+        Self { qps, cqs, srqs, ahs, domains, mrs, doomed, doorbells, events }
     }
 
     /// The transport names only queue pairs that exist: both forget one under the same lock.
@@ -79,7 +80,7 @@ impl roce::Host for Host {
 
     #[inline]
     fn fetch_send(&mut self, qp: Handle, start: Start, wqe: &mut SendWqe) -> bool {
-        self.qp(qp).rings.send.read(start.position, wqe)
+        self.qp(qp).rings.send.read(start.position, &self.ahs, wqe)
     }
 
     #[inline]
@@ -103,8 +104,10 @@ impl roce::Host for Host {
     #[inline]
     fn complete_recv(&mut self, qp: Handle, RecvCompletion { tag, outcome }: RecvCompletion) {
         let (kind, solicited) = match outcome {
-            Ok(Received { write, len, immediate, solicited, .. }) => {
-                (CqeKind::Received { len, immediate, written: write }, solicited)
+            Ok(Received { write: written, len, immediate, solicited, origin }) => {
+                let origin =
+                    origin.map_or_else(Origin::default, |it| Origin::on_roce(it.qp, it.slid));
+                (CqeKind::Received(Message { len, immediate, written, origin }), solicited)
             }
             Err(status) => (failed(Queue::Receive, status), true),
         };

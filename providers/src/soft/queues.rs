@@ -12,8 +12,8 @@ use super::receive_queue::ReceiveQueue;
 use super::send_queue::SendQueue;
 use crate::dispatch::AnyWorkQueues;
 use crate::dump::Dump;
-use crate::provider::{Handle, NewQp, WorkQueues, Wqe};
-use crate::verbs::{Data, QpId, QueueLimits};
+use crate::provider::{Destination, Handle, NewQp, QpInit, WorkQueues, Wqe};
+use crate::verbs::Data;
 use crate::{Error, Result};
 
 /// What the owner and the device share.
@@ -21,6 +21,14 @@ use crate::{Error, Result};
 pub(super) struct Rings {
     pub send: SendQueue,
     pub receive: ReceiveQueue,
+}
+
+impl Rings {
+    /// As the device, while the owner waits: empties both.
+    pub fn reset(&self) {
+        self.send.0.publish(0);
+        self.receive.reset();
+    }
 }
 
 pub(crate) struct Queues {
@@ -40,9 +48,7 @@ impl Queues {
     pub(super) fn create(
         context: &Arc<Context>,
         completions: &Arc<Completions>,
-        (domain, id): (Handle, QpId),
-        limits: &QueueLimits,
-        srq: Option<Handle>,
+        &QpInit { pd: domain, id, ref limits, srq, .. }: &QpInit,
     ) -> Result<NewQp> {
         let (send, receive) = (SendQueue::new(limits)?, ReceiveQueue::new(limits)?);
         let (send_positions, receive_positions) = (send.0.entries(), receive.ring.entries());
@@ -81,6 +87,13 @@ impl Queues {
         self.rung_at != self.send_head
     }
 
+    #[inline]
+    fn advance_send(&mut self) -> u32 {
+        let position = self.send_head;
+        self.send_head = position.wrapping_add(1);
+        position
+    }
+
     /// Returns whether the device had heard every earlier ring.
     #[inline]
     fn ring(&self) -> bool {
@@ -96,9 +109,15 @@ impl Queues {
 impl WorkQueues for Queues {
     #[inline(never)]
     unsafe fn write_send(&mut self, wqe: Wqe, data: Data<'_>) -> u32 {
-        let position = self.send_head;
-        self.send_head = position.wrapping_add(1);
+        let position = self.advance_send();
         self.rings.send.write(position, wqe, data);
+        position
+    }
+
+    #[inline(never)]
+    unsafe fn write_datagram(&mut self, wqe: Wqe, to: &Destination, data: Data<'_>) -> u32 {
+        let position = self.advance_send();
+        self.rings.send.write_datagram(position, wqe, to, data);
         position
     }
 
@@ -124,6 +143,10 @@ impl WorkQueues for Queues {
             self.ring();
         }
         position
+    }
+
+    fn reset(&mut self) {
+        (self.send_head, self.receive_head, self.rung_at, self.unheard) = (0, 0, 0, 0);
     }
 
     fn dump(&self, to: &mut Dump) {

@@ -44,6 +44,11 @@ impl ReceiveQueue {
         true
     }
 
+    pub fn reset(&self) {
+        self.ring.publish(0);
+        self.flushing.store(false, Relaxed);
+    }
+
     /// As the device, asks for a doorbell with each receive that the coming flush may miss.
     pub fn start_flushing(&self) {
         self.flushing.store(true, Relaxed);

@@ -11,10 +11,10 @@ use crate::Result;
 use crate::dispatch::{AnyCompletionRing, AnySharedQueue, AnyWorkQueues};
 use crate::dump::Dump;
 use crate::provider::{
-    CompletionRing, Cqe, CqeKind, Handle, NewQp, NewSrq, Path, Queue, RingCursor, SharedQueue,
-    WorkQueues, Wqe,
+    CompletionRing, Cqe, CqeKind, Destination, Handle, NewQp, NewSrq, Path, QpInit, Queue,
+    RingCursor, SharedQueue, WorkQueues, Wqe,
 };
-use crate::verbs::{CqId, Data, QpId, QueueLimits, Sge, SrqId, Status};
+use crate::verbs::{CqId, Data, QpId, Sge, SrqId, Status};
 
 pub(crate) struct Queues {
     inner: AnyWorkQueues,
@@ -55,6 +55,14 @@ fn request(Wqe { operation, signaled, len, remote, immediate, .. }: Wqe) -> Stri
     )
 }
 
+fn datagram(Wqe { operation, signaled, len, immediate, .. }: Wqe, to: &Destination) -> String {
+    let (Destination { number, qkey, ah_number, .. }, signaled) = (to, u8::from(signaled));
+    format!(
+        "{operation:?}: signaled={signaled} len={len:#x} ah={ah_number:#x} dqpn={number:#x} \
+         qkey={qkey:#x} imm={immediate:#x}"
+    )
+}
+
 impl WorkQueues for Queues {
     fn connected(&mut self, path: &Path) {
         self.inner.connected(path);
@@ -80,10 +88,39 @@ impl WorkQueues for Queues {
     }
 
     #[inline(never)]
+    unsafe fn write_datagram(&mut self, wqe: Wqe, to: &Destination, data: Data<'_>) -> u32 {
+        // SAFETY: the caller's promise is passed on.
+        self.write(
+            Queue::Send,
+            || datagram(wqe, to),
+            |it| unsafe { it.write_datagram(wqe, to, data) },
+        )
+    }
+
+    #[inline(never)]
+    unsafe fn post_datagram(&mut self, wqe: Wqe, to: &Destination, data: Data<'_>) -> u32 {
+        // SAFETY: the caller's promise is passed on.
+        self.write(
+            Queue::Send,
+            || datagram(wqe, to),
+            |it| unsafe { it.post_datagram(wqe, to, data) },
+        )
+    }
+
+    #[inline(never)]
     unsafe fn post_receive(&mut self, data: Data<'_>, len: u32) -> u32 {
         let request = || format!("Receive: len={len:#x}");
         // SAFETY: the caller's promise is passed on.
         self.write(Queue::Receive, request, |inner| unsafe { inner.post_receive(data, len) })
+    }
+
+    fn can_reset(&self) -> bool {
+        self.inner.can_reset()
+    }
+
+    fn reset(&mut self) {
+        self.inner.reset();
+        self.output.log(&self.subject, ["reset".into()]);
     }
 
     fn status_of_flushed(&self, position: u32) -> Status {
@@ -175,7 +212,7 @@ impl Cq {
             CqeKind::Overrun => "the ring has overrun".into(),
             _ if self.inner.cursor().is_some() => return cqe,
             CqeKind::Sent => "success".into(),
-            CqeKind::Received { len, .. } => format!("received {len} bytes"),
+            CqeKind::Received(message) => format!("received {} bytes", message.len),
             CqeKind::Failed { status, .. } => status.to_string(),
             CqeKind::Unknown(opcode) => format!("unknown opcode {opcode:#x}"),
         };
@@ -187,15 +224,9 @@ impl Cq {
 }
 
 impl CompletionRing for Cq {
-    fn create_qp(
-        &mut self,
-        pd: Handle,
-        id: QpId,
-        limits: &QueueLimits,
-        srq: Option<Handle>,
-    ) -> Result<NewQp> {
-        let qp = self.watch(|inner| inner.create_qp(pd, id, limits, srq))?;
-        let index = id.index();
+    fn create_qp(&mut self, init: &QpInit) -> Result<NewQp> {
+        let qp = self.watch(|inner| inner.create_qp(init))?;
+        let (id, index) = (init.id, init.id.index());
         self.numbers.resize(self.numbers.len().max(index + 1), 0);
         self.numbers[index] = qp.number;
         let subject = format!("{} qp={:#x}", self.device, qp.number);
@@ -218,6 +249,10 @@ impl CompletionRing for Cq {
 
     fn forget_qp(&mut self, id: QpId) {
         self.watch(|inner| inner.forget_qp(id));
+    }
+
+    fn reuse_id(&mut self, id: QpId) {
+        self.inner.reuse_id(id);
     }
 
     #[inline(never)]

@@ -16,9 +16,9 @@ use super::shortage::Resources;
 use super::watch::Watched;
 use super::{Call, Channel, FailedRequests, Inbox};
 use crate::pages::Pages;
-use crate::provider::Handle;
+use crate::provider::{Handle, QpInit, Transport};
 use crate::seam::{Kernel, Observer, Protection};
-use crate::verbs::{Atomicity, Capabilities, CqId, QpId, QueueLimits, SrqId};
+use crate::verbs::{Atomicity, Capabilities, CqId, QpId, SrqId};
 use crate::{Error, Result};
 
 /// What the common commands need to know about a kernel driver.
@@ -107,7 +107,7 @@ impl Context {
         !self.process.is_current()
     }
 
-    pub(super) fn check_process(&self) -> io::Result<()> {
+    pub fn check_process(&self) -> io::Result<()> {
         if self.is_inherited() {
             return Err(io::Error::other("the device was opened before a fork; open it again"));
         }
@@ -315,16 +315,15 @@ impl Context {
         Ok(reply.srq_handle)
     }
 
-    /// Creates an RC queue pair, and returns its handle and number.
+    /// Creates a queue pair that completes on `cq`, and returns its handle and number.
     ///
     /// # Safety
     ///
     /// The `pinned` bytes that `request` names must be kept until the queue pair is destroyed.
     pub unsafe fn create_qp(
         &self,
-        (pd, cq, id): (Handle, Handle, QpId),
-        limits: &QueueLimits,
-        srq: Option<Handle>,
+        cq: Handle,
+        &QpInit { pd, id, transport, limits, srq }: &QpInit,
         pinned: usize,
         request: &[u8],
         response: &mut [u8],
@@ -339,7 +338,7 @@ impl Context {
             max_send_sge: limits.send_segments,
             max_recv_sge: limits.receive_segments,
             max_inline_data: limits.inline,
-            qp_type: qp_type::RC,
+            qp_type: if transport == Transport::Ud { qp_type::UD } else { qp_type::RC },
             srq_handle: srq.unwrap_or(0),
             is_srq: srq.is_some().into(),
             ..Default::default()

@@ -15,12 +15,11 @@ use zerocopy::IntoBytes;
 use super::shortage::Resources;
 use super::{Call, Context};
 use crate::provider::cm::CmId;
-use crate::provider::{Control, Handle, Memory, MrKeys, Path};
+use crate::provider::{
+    AddressVector, Control, DatagramSettings, GlobalRoute, Handle, Memory, MrKeys, Path,
+};
 use crate::verbs::{Access, CqId, DeviceEvent, Fault, GidEntry, Port, QpId, SrqId, Status};
 use crate::{Error, ErrorKind, Result};
-
-/// The kernel replaces it with the route's on RoCE.
-const HOP_LIMIT: u8 = 64;
 
 /// How long the kernel waits for ARP or neighbour discovery (`rdma_addr_find_l2_eth_by_grh`).
 const MAC_LOOKUP: Duration = Duration::from_secs(1);
@@ -126,19 +125,6 @@ impl Control for Context {
     }
 
     fn connect_qp(&self, qp: Handle, path: &Path) -> Result<()> {
-        let mut dest = abi::QpDest {
-            dlid: path.remote_lid,
-            sl: path.service_level,
-            src_path_bits: path.source_path_bits,
-            static_rate: path.static_rate,
-            port_num: path.port,
-            ..Default::default()
-        };
-        if let Some(route) = path.route {
-            (dest.is_global, dest.hop_limit) = (1, HOP_LIMIT);
-            (dest.sgid_index, dest.dgid) = (route.local_index, route.remote.octets());
-            (dest.traffic_class, dest.flow_label) = (route.traffic_class, route.flow_label);
-        }
         let receiving = abi::ModifyQp {
             attr_mask: qp_mask::AV
                 | qp_mask::PATH_MTU
@@ -147,7 +133,7 @@ impl Control for Context {
                 | qp_mask::MAX_DEST_RD_ATOMIC
                 | qp_mask::MIN_RNR_TIMER
                 | path.partition_index.map_or(0, |_| qp_mask::PKEY_INDEX),
-            dest,
+            dest: qp_dest(&path.vector),
             pkey_index: path.partition_index.unwrap_or(0),
             path_mtu: path.mtu.code(),
             dest_qp_num: path.remote_number,
@@ -156,7 +142,10 @@ impl Control for Context {
             min_rnr_timer: path.rnr_timer,
             ..Default::default()
         };
-        self.set_path(qp, receiving, path.resolve_timeout)?;
+        with_mac_lookup(path.vector.resolve_timeout, || {
+            let set = self.modify_qp(qp, qp_state::RTR, receiving);
+            set.map_err(|cause| Error::os("set the path", cause))
+        })?;
         let sending = abi::ModifyQp {
             attr_mask: qp_mask::SQ_PSN
                 | qp_mask::TIMEOUT
@@ -174,11 +163,35 @@ impl Control for Context {
             .map_err(|cause| Error::os("make the queue pair ready to send", cause))
     }
 
+    fn start_datagram_qp(&self, qp: Handle, settings: &DatagramSettings) -> Result<()> {
+        let &DatagramSettings { port, partition_index: pkey_index, qkey, psn: sq_psn } = settings;
+        let (blank, attr_mask) =
+            (abi::ModifyQp::default(), qp_mask::PORT | qp_mask::PKEY_INDEX | qp_mask::QKEY);
+        let attached = abi::ModifyQp { attr_mask, port_num: port, pkey_index, qkey, ..blank };
+        let sending = abi::ModifyQp { attr_mask: qp_mask::SQ_PSN, sq_psn, ..blank };
+        [(qp_state::INIT, attached), (qp_state::RTR, blank), (qp_state::RTS, sending)]
+            .into_iter()
+            .try_for_each(|(state, request)| self.modify_qp(qp, state, request))
+            .map_err(|cause| Error::os(format_args!("start a queue pair on port {port}"), cause))
+    }
+
     fn fail_qp(&self, qp: Handle) -> Result<()> {
         self.modify_qp(qp, qp_state::ERR, abi::ModifyQp::default())
             .map_err(|cause| Error::os("move a queue pair to the error state", cause))?;
         self.watched.aborted(qp);
         Ok(())
+    }
+
+    fn reset_qp(&self, qp: Handle) -> Result<()> {
+        self.modify_qp(qp, qp_state::RESET, abi::ModifyQp::default())
+            .map_err(|cause| Error::os("reset a queue pair", cause))?;
+        self.events.restart(qp);
+        Ok(())
+    }
+
+    fn destroy_ah(&self, ah_handle: Handle) -> Result<()> {
+        let request = abi::DestroyAh { ah_handle };
+        self.destroy("destroy an address handle", || self.command::<()>(cmd::DESTROY_AH, &request))
     }
 
     fn destroy_qp(&self, qp_handle: Handle) -> Result<()> {
@@ -287,32 +300,33 @@ impl Context {
         Ok(reply.pd_handle)
     }
 
-    /// Moves a queue pair from INIT to RTR, during which the kernel looks up a RoCE peer's MAC
-    /// address. It gives up after a second, which is just when it would repeat a lost ARP request,
-    /// and leaves the queue pair in INIT. So this asks again while another look-up fits `timeout`.
-    fn set_path(&self, qp: Handle, request: abi::ModifyQp, timeout: Duration) -> Result<()> {
-        let (start, mut lookups) = (clock::now(), 0);
-        loop {
-            let Err(cause) = self.modify_qp(qp, qp_state::RTR, request) else { return Ok(()) };
-            lookups += 1;
-            let error = Error::os("set the path", cause);
-            let spent = clock::since(start).max(MAC_LOOKUP * lookups);
-            let remedy = match error.kind() {
-                ErrorKind::TimedOut if spent + MAC_LOOKUP <= timeout => {
-                    log!(DEBUG, lookups, "the peer's MAC address is not known yet");
-                    continue;
-                }
-                ErrorKind::TimedOut => format!(
-                    "the kernel found no MAC address for the peer in {} s: try to ping it",
-                    spent.as_secs()
-                ),
-                ErrorKind::Unreachable | ErrorKind::NotFound => {
-                    "the kernel has no route to the peer from this GID: try to ping it".into()
-                }
-                _ => return Err(error),
-            };
-            return Err(error.with_kind(ErrorKind::Unreachable).remedy(remedy));
-        }
+    /// Creates an address handle, and keeps the vendor's response.
+    pub fn create_ah(&self, pd: Handle, to: &AddressVector, response: &mut [u8]) -> Result<Handle> {
+        let dest = qp_dest(to);
+        let request = abi::CreateAh {
+            pd_handle: pd,
+            dgid: dest.dgid,
+            flow_label: dest.flow_label,
+            sgid_index: dest.sgid_index,
+            hop_limit: dest.hop_limit,
+            traffic_class: dest.traffic_class,
+            dlid: dest.dlid,
+            sl: dest.sl,
+            src_path_bits: dest.src_path_bits,
+            static_rate: dest.static_rate,
+            is_global: dest.is_global,
+            port_num: dest.port_num,
+            ..Default::default()
+        };
+        with_mac_lookup(to.resolve_timeout, || {
+            let mut reply = abi::CreateAhResp::default();
+            let call = Call::command(cmd::CREATE_AH, request.as_bytes(), reply.as_mut_bytes());
+            // SAFETY: the command gives the device no memory.
+            unsafe { self.call(call.vendor(&[], response)) }.map_err(|cause| {
+                self.creation_error("create an address handle", Resources::Ahs, 0, cause)
+            })?;
+            Ok(reply.ah_handle)
+        })
     }
 
     fn modify_qp(&self, qp_handle: Handle, qp_state: u8, rest: abi::ModifyQp) -> io::Result<()> {
@@ -337,5 +351,52 @@ impl Context {
             }
             _ => Ok(()),
         }
+    }
+}
+
+fn qp_dest(vector: &AddressVector) -> abi::QpDest {
+    let mut dest = abi::QpDest {
+        dlid: vector.remote_lid,
+        sl: vector.service_level,
+        src_path_bits: vector.source_path_bits,
+        static_rate: vector.static_rate,
+        port_num: vector.port,
+        ..Default::default()
+    };
+    if let Some(route) = vector.route {
+        (dest.is_global, dest.hop_limit) = (1, GlobalRoute::HOP_LIMIT);
+        (dest.sgid_index, dest.dgid) = (route.local_index, route.remote.octets());
+        (dest.traffic_class, dest.flow_label) = (route.traffic_class, route.flow_label);
+    }
+    dest
+}
+
+/// Runs a command during which the kernel looks up a RoCE peer's MAC address. It gives up after a
+/// second, which is just when it would repeat a lost ARP request, and has then changed nothing. So
+/// this asks again while another look-up fits `timeout`.
+fn with_mac_lookup<T>(timeout: Duration, mut command: impl FnMut() -> Result<T>) -> Result<T> {
+    let (start, mut lookups) = (clock::now(), 0);
+    loop {
+        let error = match command() {
+            Ok(done) => return Ok(done),
+            Err(error) => error,
+        };
+        lookups += 1;
+        let spent = clock::since(start).max(MAC_LOOKUP * lookups);
+        let remedy = match error.kind() {
+            ErrorKind::TimedOut if spent + MAC_LOOKUP <= timeout => {
+                log!(DEBUG, lookups, "the peer's MAC address is not known yet");
+                continue;
+            }
+            ErrorKind::TimedOut => format!(
+                "the kernel found no MAC address for the peer in {} s: try to ping it",
+                spent.as_secs()
+            ),
+            ErrorKind::Unreachable | ErrorKind::NotFound => {
+                "the kernel has no route to the peer from this GID: try to ping it".into()
+            }
+            _ => return Err(error),
+        };
+        return Err(error.with_kind(ErrorKind::Unreachable).remedy(remedy));
     }
 }

@@ -140,6 +140,17 @@ impl Events {
         result
     }
 
+    /// Discards the unread events of a queue pair that has been reset, which the kernel keeps.
+    pub fn restart(&self, qp: Handle) {
+        self.wait_until(|state| {
+            if let Some(&subject @ Subject::Qp(id)) = state.subjects.get(&qp) {
+                state.owed.retain(|record| Subject::of(record) != Some(subject));
+                state.last_wqe_reached.entry(id).and_modify(|reached| *reached = false);
+            }
+            true
+        });
+    }
+
     /// Reads events on the application's behalf for up to a second, until `is_done`.
     fn wait_until(&self, is_done: impl Fn(&mut State) -> bool) -> bool {
         let look = || {

@@ -23,6 +23,7 @@ pub(super) enum Resources {
     Cqs,
     Qps,
     Srqs,
+    Ahs,
 }
 
 impl Context {
@@ -61,6 +62,7 @@ impl Context {
                 Resources::Mrs => (self.attributes.max_mr, "memory registrations"),
                 Resources::Cqs => (self.attributes.max_cq, "completion queues"),
                 Resources::Srqs => (self.attributes.max_srq, "shared receive queues"),
+                Resources::Ahs => (self.attributes.max_ah, "address handles"),
                 Resources::Qps => (self.attributes.max_qp, "queue pairs"),
             };
             format!(

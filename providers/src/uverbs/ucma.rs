@@ -17,7 +17,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::Context;
 use crate::provider::cm::{CmEvent, CmId, Offer, Place, Route};
-use crate::provider::{GlobalRoute, Path};
+use crate::provider::{AddressVector, GlobalRoute, Path};
 use crate::seam::Ucma;
 use crate::verbs::{Gid, Mtu, PathSettings};
 use crate::{Error, ErrorKind, Result};
@@ -227,13 +227,8 @@ impl CmId for Id {
         let receiving = self.attributes(qp_state::RTR)?;
         let sending = self.attributes(qp_state::RTS)?;
         let (vector, local) = (receiving.ah_attr, self.query_route()?.ib_route[0].sgid.into());
-        Ok(Path {
+        let vector = AddressVector {
             port: vector.port_num,
-            mtu: Mtu::from_code(receiving.path_mtu as u8).ok_or_else(malformed)?,
-            remote_number: receiving.dest_qp_num,
-            send_psn: sending.sq_psn,
-            // The kernel's own is a random 32-bit number, of which the wire carries 24.
-            receive_psn: receiving.rq_psn & 0xFF_FFFF,
             remote_lid: vector.dlid,
             route: (vector.is_global != 0).then_some(GlobalRoute {
                 local_index: vector.sgid_index,
@@ -245,6 +240,15 @@ impl CmId for Id {
             service_level: vector.sl,
             source_path_bits: vector.src_path_bits,
             static_rate: vector.static_rate,
+            resolve_timeout: MAC_TIMEOUT,
+        };
+        Ok(Path {
+            vector,
+            mtu: Mtu::from_code(receiving.path_mtu as u8).ok_or_else(malformed)?,
+            remote_number: receiving.dest_qp_num,
+            send_psn: sending.sq_psn,
+            // The kernel's own is a random 32-bit number, of which the wire carries 24.
+            receive_psn: receiving.rq_psn & 0xFF_FFFF,
             timeout: sending.timeout,
             retries: 0,
             rnr_retries: 0,
@@ -252,7 +256,6 @@ impl CmId for Id {
             reads_out: 0,
             reads_in: 0,
             partition_index: Some(initial.pkey_index),
-            resolve_timeout: MAC_TIMEOUT,
         })
     }
 

@@ -38,6 +38,11 @@ impl Inbox {
         self.filled.store(true, Relaxed);
     }
 
+    /// Forgets a queue pair that is gone, since another may get its id.
+    pub fn remove(&self, id: QpId) {
+        lock(&self.failed).remove(&id);
+    }
+
     pub fn take(&self) -> Option<QpId> {
         if self.is_empty() {
             return None;

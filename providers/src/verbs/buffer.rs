@@ -7,13 +7,15 @@ use std::sync::Arc;
 
 use bellpull_base::range::select;
 use bellpull_base::{ErrorExt, error};
+use bellpull_hw_specs::roce::Grh;
 use crossbeam_queue::ArrayQueue;
 
 use super::keepalive::UsedBy;
 use super::registration::Mr;
-use super::{Access, ProtectionDomain, Region, Sge, Source};
+use super::{Access, PostError, ProtectionDomain, Region, Sge, Source};
 use crate::Result;
-use crate::provider::Memory;
+use crate::hint::cold;
+use crate::provider::{Memory, Origin, Transport};
 
 /// Buffers start on cache lines of their own.
 const ALIGNMENT: usize = 64;
@@ -36,8 +38,41 @@ struct Chunk {
     capacity: u32,
     lkey: u32,
     domain: u64,
+    /// The bytes before `start` that are kept for a datagram's route header: 40, or else 0.
+    headroom: u32,
+    /// The buffer together with its headroom, worked out ahead of the post.
+    receive_start: u64,
+    receive_len: u32,
+    receive_key: ReceiveKey,
+    /// The sender of the last datagram that it received.
+    origin: Origin,
     /// Set while the buffer is out of the pool.
     pool: Option<Arc<Pool>>,
+}
+
+/// A protection domain and a transport, in one word. A receive queue takes only the buffers that
+/// have its own, and so checks both with one comparison.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct ReceiveKey(u64);
+
+impl ReceiveKey {
+    #[inline(always)]
+    pub fn new(domain: u64, transport: Transport) -> Self {
+        Self(domain << 1 | u64::from(transport == Transport::Ud))
+    }
+
+    #[inline(always)]
+    pub fn admit(self, buffer: &Buffer) -> Result<(), PostError> {
+        if self == buffer.0.receive_key {
+            return Ok(());
+        }
+        cold();
+        Err(if self.0 >> 1 == buffer.0.domain {
+            PostError::WrongPool
+        } else {
+            PostError::WrongDomain
+        })
+    }
 }
 
 // SAFETY: a chunk is the only way to its bytes, as a `Box<[u8]>` would be.
@@ -46,13 +81,21 @@ unsafe impl Send for Chunk {}
 unsafe impl Sync for Chunk {}
 
 impl BufferPool {
-    pub(super) fn new(domain: &ProtectionDomain, count: usize, size: usize) -> Result<Self> {
+    pub(super) fn new(
+        domain: &ProtectionDomain,
+        count: usize,
+        size: usize,
+        transport: Transport,
+    ) -> Result<Self> {
         let invalid = || {
             error!(InvalidInput, "cannot make {count} buffers of {size} bytes")
                 .remedy("ask for at least one, of at least 1 byte and less than 4 GiB")
         };
-        let capacity = u32::try_from(size).map_err(|_| invalid())?;
-        let stride = size.next_multiple_of(ALIGNMENT);
+        let headroom = if transport == Transport::Ud { Grh::LEN as u32 } else { 0 };
+        let fits = |&capacity: &u32| (1..=u32::MAX - headroom).contains(&capacity);
+        let capacity = u32::try_from(size).ok().filter(fits).ok_or_else(invalid)?;
+        let gap = (headroom as usize).next_multiple_of(ALIGNMENT);
+        let stride = gap + size.next_multiple_of(ALIGNMENT);
         let len = stride.checked_mul(count).filter(|&len| len > 0).ok_or_else(invalid)?;
         let region = Region::new(len)?;
         let address = region.as_ptr();
@@ -61,9 +104,20 @@ impl BufferPool {
             unsafe { Mr::new(domain, Memory::Host { address, len }, Some(region), Access::NONE) }?;
         let free = ArrayQueue::new(count);
         for index in 0..count {
-            let start = address.wrapping_add(index * stride);
-            let (lkey, domain) = (mr.keys.lkey, domain.0.id);
-            free.force_push(Box::new(Chunk { start, len: 0, capacity, lkey, domain, pool: None }));
+            let start = address.wrapping_add(index * stride + gap);
+            free.force_push(Box::new(Chunk {
+                start,
+                len: 0,
+                capacity,
+                lkey: mr.keys.lkey,
+                domain: domain.0.id,
+                headroom,
+                receive_start: start.addr() as u64 - u64::from(headroom),
+                receive_len: 0,
+                receive_key: ReceiveKey::new(domain.0.id, transport),
+                origin: Origin::default(),
+                pool: None,
+            }));
         }
         Ok(Self(Arc::new(Pool { free, mr })))
     }
@@ -75,7 +129,7 @@ impl BufferPool {
             self.0.mr.domain.0.deferred_free.sweep();
             self.0.free.pop()
         })?;
-        chunk.len = chunk.capacity;
+        chunk.set_len(chunk.capacity);
         chunk.pool = Some(self.0.clone());
         Some(Buffer(ManuallyDrop::new(chunk)))
     }
@@ -103,8 +157,7 @@ impl Buffer {
     /// Sets how many bytes the slice has, and so how many a request uses. No byte changes.
     #[inline]
     pub fn set_len(&mut self, len: usize) -> Result<()> {
-        self.0.len = select(..len, self.capacity())?.end as u32;
-        Ok(())
+        select(..len, self.capacity()).map(|range| self.0.set_len(range.end as u32))
     }
 
     /// Makes it read-only, so that many requests can send it at once.
@@ -121,6 +174,26 @@ impl Buffer {
     #[inline(always)]
     pub(super) fn domain(&self) -> u64 {
         self.0.domain
+    }
+
+    /// As [`sge`](Self::sge), with the room for a route header if it has any.
+    #[inline(always)]
+    pub(super) fn receive_sge(&self) -> Sge<'static> {
+        Sge::owned(self.0.receive_start, self.0.receive_len, self.0.lkey)
+    }
+
+    #[inline(always)]
+    pub(super) fn set_origin(&mut self, origin: Origin) {
+        self.0.origin = origin;
+    }
+
+    /// What came with the last datagram that it received, if it is made for datagrams.
+    #[inline(always)]
+    pub(super) fn envelope(&self) -> Option<(Origin, Grh)> {
+        let Chunk { start, headroom, origin, .. } = **self.0;
+        // SAFETY: the headroom is the buffer's own, and is as private as the bytes of its slice.
+        let read = || unsafe { start.sub(Grh::LEN).cast::<[u8; Grh::LEN]>().read() };
+        (headroom > 0).then(|| (origin, Grh(read())))
     }
 }
 
@@ -154,6 +227,11 @@ impl Drop for Buffer {
 }
 
 impl Chunk {
+    #[inline]
+    fn set_len(&mut self, len: u32) {
+        (self.len, self.receive_len) = (len, len + self.headroom);
+    }
+
     #[inline(never)]
     fn give_back(mut self: Box<Self>) {
         // In a forked child the push could spin for ever, on a pop that another thread had begun.

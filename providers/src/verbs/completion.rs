@@ -3,9 +3,11 @@
 use std::fmt;
 
 use bellpull_base::ErrorExt;
+use bellpull_hw_specs::roce::Grh;
 use bellpull_hw_specs::uverbs::wc_status;
 
-use super::{Buffer, Connection, QpId};
+use super::{Buffer, Connection, QpId, Sender};
+use crate::provider::Message;
 use crate::{Error, ErrorKind};
 
 /// A work completion: the end of one request.
@@ -33,15 +35,35 @@ pub struct Completion {
 }
 
 impl Completion {
-    /// Fills in a successful receive, whose `len` is that of its memory, with what a CQE says of the
-    /// message. `written` tells a write with immediate from a send.
+    /// Who sent the datagram that this completion has received. That is kept with the buffer, so
+    /// ask before taking the buffer out.
     #[inline(always)]
-    pub(super) fn of_message(self, len: u32, immediate: Option<u32>, written: bool) -> Self {
+    #[doc(alias("src_qp", "slid", "ibv_grh"))]
+    pub fn sender(&self) -> Option<Sender> {
+        let is_datagram = self.operation == Operation::ReceiveDatagram && self.status.is_success();
+        let (origin, grh) = self.buffer.as_ref().filter(|_| is_datagram)?.envelope()?;
+        Some(Sender::new(origin, &grh))
+    }
+
+    /// Fills in a successful receive, whose `len` is that of its memory, with what a CQE says of the
+    /// message.
+    #[inline(always)]
+    pub(super) fn of_message(self, Message { len, immediate, written, .. }: Message) -> Self {
         let (operation, len) = match written {
             true => (Operation::ReceiveWrite, len),
             false => (Operation::Receive, len.min(self.len)),
         };
         Self { operation, len, immediate, ..self }
+    }
+
+    /// The same for a datagram.
+    #[inline(always)]
+    pub(super) fn of_datagram(mut self, Message { len, immediate, origin, .. }: Message) -> Self {
+        if let Some(buffer) = &mut self.buffer {
+            buffer.set_origin(origin);
+        }
+        let len = len.wrapping_sub(Grh::LEN as u32).min(self.len);
+        Self { operation: Operation::ReceiveDatagram, len, immediate, ..self }
     }
 }
 
@@ -75,14 +97,17 @@ pub enum Operation {
     /// A receive that a write with immediate used up. Its memory is untouched.
     #[doc(alias = "IBV_WC_RECV_RDMA_WITH_IMM")]
     ReceiveWrite,
+    /// A receive of a UD queue pair.
+    ReceiveDatagram,
 }
 
-/// How a request ended. On a reliable connection, any status but `Success` means that its queue pair
-/// has failed for good.
+/// How a request ended. Any status but `Success` means that its queue pair has failed, and stays so
+/// until it is [reset](super::CompletionQueue::reset_qp).
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Status {
-    /// It was done. For a write or a send, the far device has acknowledged it.
+    /// It was done. For a write or a send, the far device has acknowledged it. A datagram has only
+    /// been sent.
     #[doc(alias = "IBV_WC_SUCCESS")]
     Success,
     /// A message was longer than its receive, or than the port allows.
@@ -210,6 +235,10 @@ impl fmt::Display for Failure {
             Status::RnrRetriesExceeded => "; post receives at the peer first, or raise rnr-retries",
             Status::RemoteAccess => {
                 "; check that the key is still registered, covers the range and grants the right"
+            }
+            // rxe's status for a datagram that is too long for a shared receive.
+            Status::RemoteInvalidRequest if self.operation == Operation::ReceiveDatagram => {
+                "; post longer receives"
             }
             Status::RemoteInvalidRequest => {
                 "; check that the peer's receive is long enough, and that it serves this operation"

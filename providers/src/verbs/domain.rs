@@ -13,7 +13,7 @@ use super::keepalive::DeferredFree;
 use super::registration::Mr;
 use super::{Access, BufferPool, Device, DeviceKind, DmaBuf, Region, Registration};
 use crate::Result;
-use crate::provider::{Handle, Memory};
+use crate::provider::{Handle, Memory, Transport};
 
 /// A protection domain (PD): a set of queue pairs and MRs that may be used together. A peer can use
 /// an rkey only through a queue pair of the MR's own domain. Clones are the same domain.
@@ -91,7 +91,13 @@ impl ProtectionDomain {
 
     /// Allocates and registers `count` buffers of `size` bytes each, which no peer can reach.
     pub fn create_buffers(&self, count: usize, size: usize) -> Result<BufferPool> {
-        BufferPool::new(self, count, size)
+        BufferPool::new(self, count, size, Transport::Rc)
+    }
+
+    /// As [`create_buffers`](Self::create_buffers), for receiving datagrams of up to `size` bytes.
+    /// Ahead of each buffer, and out of sight, lies room for the header that a device puts first.
+    pub fn create_datagram_buffers(&self, count: usize, size: usize) -> Result<BufferPool> {
+        BufferPool::new(self, count, size, Transport::Ud)
     }
 }
 

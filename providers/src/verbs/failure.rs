@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 
 use bellpull_base::{ErrorExt, log};
 
-use super::queue_pair::Qp;
+use super::queue_pair::{Qp, State};
 use super::wr_table::{RetiredWr, WrTable};
 use super::{Completion, Failure, Status};
 use crate::Result;
@@ -86,7 +86,8 @@ impl Qp {
     /// Has the device flush the shared receive that the queue pair may be filling. Destroying a
     /// working queue pair writes no CQE, and only a CQE can tell which receive that is.
     pub fn give_up_shared_receive(&mut self) {
-        if self.srq.is_none() || self.connection.is_none() {
+        // One that failed to connect may have got as far as RTR, and received there.
+        if self.srq.is_none() || self.state == State::Created {
             return;
         }
         match self.stop() {

@@ -27,13 +27,13 @@ pub enum PostError {
     QueueFull,
     /// The queue pair is not connected yet.
     NotConnected,
-    /// The queue pair has failed for good.
+    /// The queue pair has failed, and takes nothing until it is reset.
     Failed,
     /// The slice is longer than the queue pair's inline limit.
     InlineTooLong,
     /// There are more segments than the queue pair's limit.
     TooManySegments,
-    /// The request is longer than the port's largest message.
+    /// The request is longer than the port's largest message, or the datagram than the path's MTU.
     TooLong,
     /// The memory is registered in another protection domain.
     WrongDomain,
@@ -47,6 +47,13 @@ pub enum PostError {
     NoStrongOrder,
     /// The queue pair takes its receives from a shared queue.
     SharedReceives,
+    /// A UD queue pair can only send.
+    NotASend,
+    /// The address handle was made in another protection domain, or for another port.
+    WrongAddressHandle,
+    /// A datagram's receive was given an ordinary buffer, or a reliable connection's shared queue a
+    /// [datagram buffer](super::ProtectionDomain::create_datagram_buffers).
+    WrongPool,
 }
 
 /// A refused post. `?` turns it into an [`Error`].
@@ -64,7 +71,7 @@ impl QueuePair<'_> {
     #[doc(alias = "ibv_post_send")]
     #[inline(always)]
     pub fn post<P: Payload>(&mut self, request: Request<P>) -> Result<(), Refused> {
-        self.post_and::<P, true>(request)
+        self.0.post::<_, _, true>(request, Connected)
     }
 
     /// Posts a request, and leaves the doorbell to [`ring_deferred`](Self::ring_deferred) or to the
@@ -76,21 +83,7 @@ impl QueuePair<'_> {
     /// is refused with [`QueueFull`](PostError::QueueFull) rings, so that polling makes room.
     #[inline(always)]
     pub fn post_deferred<P: Payload>(&mut self, request: Request<P>) -> Result<(), Refused> {
-        self.post_and::<P, false>(request)
-    }
-
-    #[inline(always)]
-    fn post_and<P: Payload, const RING: bool>(
-        &mut self,
-        request: Request<P>,
-    ) -> Result<(), Refused> {
-        let posted = self.0.submit::<P, RING>(request, self.0.limits.inline);
-        if let Err(Refused { error: PostError::QueueFull, .. }) = posted
-            && self.0.is_jammed()
-        {
-            self.0.ring_deferred();
-        }
-        posted
+        self.0.post::<_, _, false>(request, Connected)
     }
 
     /// Rings the doorbell for the requests that were [deferred](Self::post_deferred) since the last
@@ -144,7 +137,7 @@ impl Batch<'_> {
     /// Adds a request. If it is refused, the earlier ones still stand.
     #[inline(always)]
     pub fn post<P: Payload>(&mut self, request: Request<P>) -> Result<(), Refused> {
-        let posted = self.qp.submit::<P, false>(request, self.inline);
+        let posted = self.qp.submit::<_, _, false>(request, Connected, self.inline);
         match posted {
             Ok(()) => self.written = true,
             Err(Refused { error: PostError::QueueFull, .. }) if self.qp.is_jammed() => {
@@ -178,22 +171,86 @@ impl Drop for Batch<'_> {
     }
 }
 
+/// Where a request goes, and what it takes to get there.
+pub(super) trait Addressee: Copy {
+    /// Checks a request whose length is known.
+    fn admit(self, qp: &Qp, wqe: &Wqe) -> Result<(), PostError>;
+
+    /// Keeps whatever stands for the addressee alive until the WR with this `number` has retired.
+    fn note_borrow(self, table: &WrTable, number: u64);
+
+    /// Writes the WQE, and rings the doorbell if `RING`.
+    ///
+    /// # Safety
+    ///
+    /// As for [`WorkQueues::write_send`], and the borrow must have been noted.
+    unsafe fn write<const RING: bool>(
+        self,
+        queues: &mut AnyWorkQueues,
+        wqe: Wqe,
+        data: Data<'_>,
+    ) -> u32;
+}
+
+/// The peer of a reliable connection.
+#[derive(Clone, Copy)]
+struct Connected;
+
+impl Addressee for Connected {
+    #[inline(always)]
+    fn admit(self, _: &Qp, _: &Wqe) -> Result<(), PostError> {
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn note_borrow(self, _: &WrTable, _: u64) {}
+
+    #[inline(always)]
+    unsafe fn write<const RING: bool>(
+        self,
+        queues: &mut AnyWorkQueues,
+        wqe: Wqe,
+        data: Data<'_>,
+    ) -> u32 {
+        // SAFETY: the caller's promise.
+        unsafe { if RING { queues.post_send(wqe, data) } else { queues.write_send(wqe, data) } }
+    }
+}
+
 impl Qp {
+    /// Posts one WR that is in no batch, and rings the doorbell if `RING`.
+    #[inline(always)]
+    pub fn post<P: Payload, A: Addressee, const RING: bool>(
+        &mut self,
+        request: Request<P>,
+        to: A,
+    ) -> Result<(), Refused> {
+        let posted = self.submit::<P, A, RING>(request, to, self.limits.inline);
+        if let Err(Refused { error: PostError::QueueFull, .. }) = posted
+            && self.is_jammed()
+        {
+            self.ring_deferred();
+        }
+        posted
+    }
+
     /// Posts one WR to the send queue, and rings the doorbell if `RING`.
     #[inline(always)]
-    fn submit<P: Payload, const RING: bool>(
+    fn submit<P: Payload, A: Addressee, const RING: bool>(
         &mut self,
         Request { mut wqe, id, payload }: Request<P>,
+        to: A,
         inline: u32,
     ) -> Result<(), Refused> {
         let (reported, number) = (wqe.signaled || payload.owned_in().is_some(), self.send.head());
         (wqe.signaled, wqe.number) = (reported, number as u32);
-        let fills_the_queue = match self.admit(&mut wqe, &payload, inline) {
+        let fills_the_queue = match self.admit(&mut wqe, &payload, to, inline) {
             Ok(fills) => fills,
             Err(error) => return Err(Refused { error, buffer: payload.into_buffer() }),
         };
         let data = payload.data();
         note_borrows(&self.send, number, data);
+        to.note_borrow(&self.send, number);
         let queues = &mut self.queues;
         // SAFETY: `admit` checked that the queue has room, and that the data is within its limits.
         // The memory outlives the WR: a `Buffer` moves into the `WrTable`, `note_borrows` defers
@@ -204,10 +261,10 @@ impl Qp {
                 // signaled. It is written out of line, so that the flags of all other WRs stay
                 // constants.
                 data.out_of_line(move |data| {
-                    write::<RING>(queues, Wqe { signaled: true, ..wqe }, data)
+                    to.write::<RING>(queues, Wqe { signaled: true, ..wqe }, data)
                 })
             } else {
-                write::<RING>(queues, wqe, data)
+                to.write::<RING>(queues, wqe, data)
             }
         };
         let summary = WrSummary::new(wqe.operation, wqe.len, reported);
@@ -221,11 +278,18 @@ impl Qp {
     /// Room is checked last. So a WR that can never be posted gets its own error even when the
     /// queue is full, and the caller does not retry it.
     #[inline(always)]
-    fn admit(&self, wqe: &mut Wqe, payload: &impl Payload, inline: u32) -> Result<bool, PostError> {
+    fn admit(
+        &self,
+        wqe: &mut Wqe,
+        payload: &impl Payload,
+        to: impl Addressee,
+        inline: u32,
+    ) -> Result<bool, PostError> {
         if wqe.strongly_ordered {
             refuse_if(!self.strong_order, PostError::NoStrongOrder)?;
         }
         wqe.len = self.measure(payload, inline, self.limits.send_segments)?;
+        to.admit(self, wqe)?;
         if matches!(wqe.operation, Operation::FetchAdd | Operation::CompareSwap) {
             refuse_if(!self.atomics, PostError::NoAtomics)?;
             refuse_if(!wqe.remote.address.is_multiple_of(8), PostError::Misaligned)?;
@@ -293,7 +357,7 @@ impl Qp {
 
     /// Why a `WrTable` refused a post. `needed` is the first state in which its queue takes posts.
     #[cold]
-    fn why_no_room(&self, needed: State) -> PostError {
+    pub fn why_no_room(&self, needed: State) -> PostError {
         match self.state {
             _ if needed == State::Created && self.srq.is_some() => PostError::SharedReceives,
             State::Failed => PostError::Failed,
@@ -301,15 +365,6 @@ impl Qp {
             _ => PostError::QueueFull,
         }
     }
-}
-
-/// # Safety
-///
-/// As for [`WorkQueues::write_send`].
-#[inline(always)]
-unsafe fn write<const RING: bool>(queues: &mut AnyWorkQueues, wqe: Wqe, data: Data<'_>) -> u32 {
-    // SAFETY: the caller's promise.
-    unsafe { if RING { queues.post_send(wqe, data) } else { queues.write_send(wqe, data) } }
 }
 
 /// Keeps the memory that the next WR borrows from being freed before that WR has retired.
@@ -341,13 +396,24 @@ impl fmt::Display for PostError {
                 "the slice is above the queue pair's inline limit; raise that, or post a buffer"
             }
             Self::TooManySegments => "the request has more segments than the queue pair's limit",
-            Self::TooLong => "the request is longer than the port's largest message; split it",
+            Self::TooLong => {
+                "the request is longer than the port's largest message, or the datagram than the \
+                 path's MTU; split it"
+            }
             Self::WrongDomain => {
                 "the memory and the queue pair are in different protection domains"
             }
             Self::Misaligned => "an atomic's remote address must be a multiple of 8",
             Self::AtomicSize => "an atomic's result needs one segment of exactly 8 bytes",
             Self::SharedReceives => "the queue pair has a shared receive queue; post to that",
+            Self::NotASend => "a UD queue pair can only send; RDMA and atomics need a connection",
+            Self::WrongAddressHandle => {
+                "the address handle belongs to another protection domain or port than the queue pair"
+            }
+            Self::WrongPool => {
+                "datagrams are received into buffers from `create_datagram_buffers`, and a shared \
+                 queue of connections takes those from `create_buffers`"
+            }
             Self::NoAtomics => "the device has no atomic operations",
             Self::NoStrongOrder => {
                 "the device has no strong ordering; post a read, and then fence the write"

@@ -38,12 +38,16 @@ pub struct SrqOptions {
     /// The most outstanding receives: 512 by default.
     #[doc(alias = "max_wr")]
     pub depth: u32,
+    /// Whether it is for UD queue pairs, and takes
+    /// [datagram buffers](super::ProtectionDomain::create_datagram_buffers). By default it is for
+    /// reliable connections. One queue cannot serve both.
+    pub datagrams: bool,
 }
 
 impl SrqOptions {
     /// The default options with another depth.
     pub fn with_depth(depth: u32) -> Self {
-        Self { depth }
+        Self { depth, datagrams: false }
     }
 }
 
@@ -53,7 +57,8 @@ impl Default for SrqOptions {
     }
 }
 
-/// How to create a reliable-connection queue pair.
+/// How to create a queue pair. One for datagrams ignores `access`, and the settings that concern
+/// retries and reads.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct QpOptions {

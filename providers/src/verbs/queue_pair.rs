@@ -1,34 +1,28 @@
-//! Reliable-connection queue pairs: their state, and connecting them.
+//! Queue pairs: their state from creation to reset, and connecting the reliable ones.
 
 mod abort;
 mod lease;
 
 use std::fmt;
-use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::Duration;
 
-use bellpull_base::{ErrorExt, error, log, record};
+use bellpull_base::{ErrorExt, error, log};
 
 pub use self::abort::AbortHandle;
 pub(super) use self::lease::Lease;
-use super::endpoint::{Extension, HidesHost};
-use super::partition::Partitions;
-use super::port_choice;
-use super::route::{self, Fit};
-use super::sources::Sources;
+use super::queue_table::index_of;
+use super::route;
+use super::site::{RESOLVE_TIMEOUT, Site, fits_24_bits};
 use super::wr_table::WrTable;
 use super::{
-    Access, Atomicity, Endpoint, Failure, Gid, LinkLayer, Mtu, PathSettings, Port,
-    ProtectionDomain, QpOptions, QueueLimits, SrqId,
+    Atomicity, Connection, Endpoint, Failure, ProtectionDomain, QpOptions, QueueLimits, SrqId,
 };
 use crate::Result;
 use crate::dispatch::{AnyCompletionRing, AnyWorkQueues};
-use crate::provider::{CompletionRing, GlobalRoute, Handle, Path, Queue, WorkQueues};
-
-const MAX_24_BITS: u32 = 0xFF_FFFF;
-
-/// How long [`QueuePair::connect`] lets the kernel look for the peer's MAC address.
-const RESOLVE_TIMEOUT: Duration = Duration::from_secs(5);
+use crate::provider::{
+    AddressVector, CompletionRing, DatagramSettings, Handle, NewQp, Path, QpInit, Queue, Transport,
+    WorkQueues,
+};
 
 /// Names a queue pair to its [`CompletionQueue`](super::CompletionQueue). One that is stale, or
 /// from another completion queue, is refused.
@@ -36,10 +30,8 @@ const RESOLVE_TIMEOUT: Duration = Duration::from_secs(5);
 pub struct QpId(u64);
 
 impl QpId {
-    pub(super) fn new(index: u32) -> Self {
-        static CREATED: AtomicU32 = AtomicU32::new(1);
-        Self(u64::from(CREATED.fetch_add(1, Ordering::Relaxed)) << 32 | u64::from(index))
-    }
+    /// No queue pair has this id, since no table has this index.
+    const NONE: Self = Self(u64::MAX);
 
     /// A small number that no other live queue pair of its completion queue has. It suits a table.
     #[inline(always)]
@@ -50,7 +42,7 @@ impl QpId {
     /// The index, as a device carries it in completions.
     #[inline(always)]
     pub(crate) fn tag(self) -> u32 {
-        self.0 as u32
+        index_of(self.0)
     }
 
     pub(crate) fn to_bits(self) -> u64 {
@@ -62,41 +54,13 @@ impl QpId {
     }
 }
 
-/// The path that a queue pair and its peer agreed on.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Connection {
-    /// This end's address.
-    pub local: Gid,
-    /// The peer's address.
-    pub remote: Gid,
-    /// The number of the peer's queue pair.
-    pub remote_number: u32,
-    /// The MTU.
-    pub mtu: Mtu,
-    pub(super) fit: route::Fit,
-}
-
-impl Connection {
-    /// Why these addresses were chosen.
-    pub fn reason(&self) -> impl fmt::Display + use<> {
-        self.fit.reason()
-    }
-}
-
-impl fmt::Display for Connection {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { local, remote, remote_number, mtu, .. } = self;
-        write!(f, "{local} to queue pair {remote_number:#x} at {remote}, MTU {mtu}")
-    }
-}
-
-/// A queue pair, borrowed from the completion queue that owns it.
+/// A reliable-connection queue pair, borrowed from the completion queue that owns it.
 pub struct QueuePair<'a>(pub(super) &'a mut Qp);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum State {
     Created,
+    /// RTS, which a UD queue pair reaches with no connection.
     Connected,
     Failed,
 }
@@ -105,6 +69,9 @@ pub(super) enum State {
 #[repr(C)]
 pub(super) struct Qp {
     pub queues: AnyWorkQueues,
+    /// `id` on a reliable connection, and otherwise an id that nothing has. So one comparison finds
+    /// that it is the right queue pair and of the right kind.
+    pub id_if_reliable: QpId,
     pub id: QpId,
     pub send: WrTable,
     pub limits: QueueLimits,
@@ -124,69 +91,67 @@ pub(super) struct Qp {
     pub connection: Option<Connection>,
     pub failure: Option<Failure>,
     pub abort_handle: AbortHandle,
-    pub settings: PathSettings,
-    pub port: Port,
-    sources: Sources,
-    pub partitions: Partitions,
-    pub endpoint: Endpoint,
+    pub site: Site,
     /// The shared queue that it receives from. `receive` then stays empty.
     pub srq: Option<SrqId>,
     /// Whether a receive from that queue has succeeded.
     pub has_received_shared: bool,
-    /// The remote operations that it serves.
-    access: Access,
+    /// 0 if its port has no LID, since a CQE then holds anything in place of the sender's.
+    pub lid_mask: u16,
+    pub blueprint: Blueprint,
     /// It is valid while an rdma_cm link has the queue pair.
-    lease: Lease,
+    pub lease: Lease,
+}
+
+/// What a queue pair was asked to be. It stays the same through every reset.
+pub(super) struct Blueprint {
+    pub init: QpInit,
+    pub options: QpOptions,
+    /// The Q_Key of a UD queue pair.
+    pub qkey: Option<u32>,
 }
 
 impl Qp {
-    /// Creates a queue pair in the INIT state. `srq` is the handle of the queue that `options` name.
+    /// Creates a queue pair, and [starts](Self::start) it.
     pub fn create(
         ring: &mut AnyCompletionRing,
         domain: &ProtectionDomain,
-        id: QpId,
-        options: &QpOptions,
-        srq: Option<Handle>,
+        blueprint: Blueprint,
     ) -> Result<Box<Self>> {
-        let device = domain.device();
-        let capabilities = device.capabilities();
-        let settings = device.fill_path_settings(&options.path_settings);
-        let limits = options.own_limits();
-        limits.check(capabilities)?;
-        settings.check()?;
-        if settings.udp_source_port.is_some() && !capabilities.udp_source_port {
-            return Err(error!(Unsupported, "its kernel driver cannot set the UDP source port")
-                .remedy("leave udp-source-port unset, and spread traffic over more queue pairs"));
+        let site = Site::survey(domain.device(), &blueprint.options)?;
+        let (id, new) = (blueprint.init.id, ring.create_qp(&blueprint.init)?);
+        let abort_handle = AbortHandle::new(domain.device(), new.handle);
+        let mut qp = Self::new(domain, blueprint, site, new, abort_handle);
+        if let Err(error) = qp.start() {
+            qp.destroy_or_leak();
+            ring.forget_qp(id);
+            return Err(error);
         }
-        let psn = match options.first_psn {
-            Some(psn) => fits_24_bits("first_psn", psn)?,
-            None => record::random()? as u32 & MAX_24_BITS,
-        };
-        let port = port_choice::for_queue_pair(device, &settings)?;
-        let sources = Sources::read(device, &port, &settings)?;
-        let partitions = Partitions::read(device, &port, &settings)?;
-        let partition_index = partitions.initial_index();
-        let extension = Extension {
-            empty_addresses: sources.empty_addresses(),
-            partition_keys: partitions.keys(),
-            route_mtus: sources.route_mtus(),
-            hides_host: HidesHost::undecided(),
-        };
-        let host = route::host_to_offer(device.host(), port.link_layer, &extension);
-        let addresses = sources.addresses();
-        let read_depth = settings.read_depth.unwrap_or(16).min(capabilities.max_read_depth).max(1);
+        Ok(qp)
+    }
 
-        let new = ring.create_qp(domain.0.handle, id, &limits, srq)?;
-        let deferred_free = &domain.0.deferred_free;
-        let mut qp = Box::new(Self {
+    /// A queue pair in RESET, which takes no posts.
+    fn new(
+        domain: &ProtectionDomain,
+        blueprint: Blueprint,
+        mut site: Site,
+        new: NewQp,
+        abort_handle: AbortHandle,
+    ) -> Box<Self> {
+        let QpInit { id, limits, transport, .. } = blueprint.init;
+        let (capabilities, deferred_free) =
+            (domain.device().capabilities(), &domain.0.deferred_free);
+        site.endpoint.number = new.number;
+        Box::new(Self {
             id,
+            id_if_reliable: if transport == Transport::Rc { id } else { QpId::NONE },
             send: WrTable::new(new.send_positions, deferred_free.add_queue(Queue::Send)),
             receive: WrTable::new(new.receive_positions, deferred_free.add_queue(Queue::Receive)),
             limits,
-            max_message: port.max_message.min(1 << 31),
+            max_message: site.port.max_message.min(1 << 31),
             domain_id: domain.0.id,
             atomics: capabilities.atomics != Atomicity::Unsupported,
-            strong_order: capabilities.strong_order,
+            strong_order: capabilities.strong_order && transport == Transport::Rc,
             state: State::Created,
             queues: new.queues,
             handle: new.handle,
@@ -195,44 +160,71 @@ impl Qp {
             domain: domain.clone(),
             connection: None,
             failure: None,
-            abort_handle: AbortHandle::new(device, new.handle),
-            settings,
-            port,
-            sources,
-            partitions,
-            endpoint: Endpoint {
-                number: new.number,
-                psn,
-                link_layer: port.link_layer,
-                lid: port.lid,
-                read_depth: 1 << read_depth.ilog2(),
-                addresses,
-                host,
-                incarnation: device.incarnation(),
-                needs_global_route: port.needs_global_route,
-                extension: Some(extension),
-            },
-            srq: options.srq,
+            abort_handle,
+            lid_mask: if site.port.lid == 0 { 0 } else { u16::MAX },
+            site,
+            srq: blueprint.options.srq,
             has_received_shared: false,
-            access: options.access.rights(),
+            blueprint,
             lease: Lease::default(),
-        });
-        if let Err(error) =
-            device.control().init_qp(qp.handle, port.number, partition_index, qp.access)
-        {
-            qp.destroy_or_leak();
-            ring.forget_qp(id);
-            return Err(error);
+        })
+    }
+
+    /// Moves it from RESET to INIT, where a reliable queue pair waits for its peer. A UD queue pair
+    /// goes on to RTS.
+    pub fn start(&mut self) -> Result<()> {
+        let (control, Site { port, partitions, endpoint, .. }) =
+            (self.domain.device().control(), &self.site);
+        let (port, partition_index) = (port.number, partitions.initial_index());
+        if let Some(qkey) = self.blueprint.qkey {
+            let settings = DatagramSettings { port, partition_index, qkey, psn: endpoint.psn };
+            control.start_datagram_qp(self.handle, &settings)?;
+            self.send.open(self.limits.send_depth);
+            self.state = State::Connected;
+        } else {
+            let rights = self.blueprint.options.access.rights();
+            control.init_qp(self.handle, port, partition_index, rights)?;
         }
-        qp.receive.open(limits.receive_depth);
-        Ok(qp)
+        self.receive.open(self.limits.receive_depth);
+        Ok(())
+    }
+
+    /// Begins a new life, of which nothing but the blueprint comes from the old. The device's queue
+    /// pair must be in RESET, or else have been destroyed and have this `replacement`.
+    pub fn reborn(mut self: Box<Self>, site: Site, replacement: Option<NewQp>) -> Box<Self> {
+        self.remove_tables();
+        let Self {
+            mut queues,
+            handle,
+            send,
+            receive,
+            domain,
+            blueprint,
+            abort_handle,
+            site: old,
+            ..
+        } = *self;
+        let new = replacement.unwrap_or_else(|| {
+            queues.reset();
+            let (send_positions, receive_positions) = (send.size(), receive.size());
+            NewQp { handle, number: old.endpoint.number, queues, send_positions, receive_positions }
+        });
+        Self::new(&domain, blueprint, site, new, abort_handle)
+    }
+
+    #[inline(always)]
+    pub fn takes_datagrams(&self) -> bool {
+        self.blueprint.init.transport == Transport::Ud
     }
 
     /// Refuses a queue pair that is connected, is being connected, or has failed.
     pub fn check_unused(&self) -> Result<()> {
         if self.state != State::Created || self.lease.is_valid() {
-            let number = self.endpoint.number;
-            return Err(error!(InvalidInput, "queue pair {number:#x} is used; create another"));
+            let number = self.site.endpoint.number;
+            return Err(error!(
+                InvalidInput,
+                "queue pair {number:#x} is used; reset it, or create another"
+            ));
         }
         Ok(())
     }
@@ -241,7 +233,7 @@ impl Qp {
     pub fn connect_by(&mut self, path: &Path, connection: Connection) -> Result<()> {
         let device = self.domain.device().clone();
         if let Err(error) = device.control().connect_qp(self.handle, path) {
-            // The queue pair may have reached RTR, from which there is no way back. If the abort
+            // The queue pair may have reached RTR, and only a reset leads back. If the abort
             // fails too, the first error is still the one to report.
             self.stop().ok();
             return Err(error.about(format_args!("{}, {connection}", device.name())));
@@ -273,6 +265,10 @@ impl Qp {
 
     /// Frees the rings and all that they held. The device's object must be gone.
     pub fn release(mut self: Box<Self>) {
+        self.remove_tables();
+    }
+
+    fn remove_tables(&mut self) {
         for table in [&mut self.send, &mut self.receive] {
             table.retire_all();
             self.domain.0.deferred_free.remove_queue(&table.progress);
@@ -288,7 +284,7 @@ impl QueuePair<'_> {
 
     /// What the peer needs in order to connect to it.
     pub fn endpoint(&self) -> &Endpoint {
-        &self.0.endpoint
+        &self.0.site.endpoint
     }
 
     /// Connects it to the peer's endpoint and makes it ready to send. The peer must do the same
@@ -306,42 +302,16 @@ impl QueuePair<'_> {
     pub fn connect_within(&mut self, remote: &Endpoint, timeout: Duration) -> Result<Connection> {
         let qp = &mut *self.0;
         qp.check_unused()?;
-        qp.endpoint = route::answer(&qp.endpoint, remote);
-        let (local, settings) = (&qp.endpoint, &qp.settings);
-        let route = route::choose(local, remote)?;
-        let connection = Connection {
-            local: route.local.gid,
-            remote: route.remote.gid,
-            remote_number: fits_24_bits("the peer's queue pair number", remote.number)?,
-            mtu: route.local.mtu.min(route.remote.mtu),
-            fit: route.fit,
-        };
-        let global = local.link_layer == LinkLayer::Ethernet
-            || route.fit != Fit::SameSubnet
-            || local.needs_global_route
-            || remote.needs_global_route;
-        if global && local.link_layer == LinkLayer::InfiniBand {
-            warn_of_doubtful_grh(&connection);
-        }
-        let local_index = qp.sources.index(connection.local, connection.remote, connection.mtu);
-        let partition_index = qp.partitions.index_for(remote)?;
+        qp.site.endpoint = route::answer(&qp.site.endpoint, remote);
+        let Site { endpoint: local, settings, partitions, .. } = &qp.site;
+        let (connection, vector) = qp.site.way_to(remote)?;
+        let partition_index = partitions.index_for(remote)?;
         let path = Path {
-            port: qp.port.number,
+            vector: AddressVector { resolve_timeout: timeout, ..vector },
             mtu: connection.mtu,
             remote_number: remote.number,
             send_psn: local.psn,
             receive_psn: fits_24_bits("the peer's PSN", remote.psn)?,
-            remote_lid: remote.lid,
-            route: local_index.filter(|_| global).map(|local_index| GlobalRoute {
-                local_index,
-                local: connection.local,
-                remote: connection.remote,
-                traffic_class: settings.traffic_class.unwrap_or(0),
-                flow_label: settings.flow_label(),
-            }),
-            service_level: settings.service_level.unwrap_or(0),
-            source_path_bits: 0,
-            static_rate: 0,
             timeout: settings.timeout_code(),
             retries: settings.retries.unwrap_or(6),
             rnr_retries: settings.rnr_retries.unwrap_or(7),
@@ -349,9 +319,7 @@ impl QueuePair<'_> {
             // NICs round a depth up to a power of two, which would overrun the peer.
             reads_out: 1 << local.read_depth.min(remote.read_depth).max(1).ilog2(),
             reads_in: local.read_depth,
-            partition_index: Some(partition_index)
-                .filter(|&it| it != qp.partitions.initial_index()),
-            resolve_timeout: timeout,
+            partition_index: Some(partition_index).filter(|&it| it != partitions.initial_index()),
         };
         qp.connect_by(&path, connection)?;
         Ok(connection)
@@ -399,27 +367,11 @@ impl QueuePair<'_> {
 impl fmt::Debug for QueuePair<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("QueuePair")
-            .field("number", &self.0.endpoint.number)
+            .field("number", &self.0.site.endpoint.number)
             .field("state", &self.0.state)
             .field("sends", &self.0.send.outstanding())
             .field("receives", &self.0.receive.outstanding())
             .field("connection", &self.0.connection)
             .finish()
     }
-}
-
-/// Logs why an InfiniBand connection with a global route header is likely to carry nothing.
-fn warn_of_doubtful_grh(connection: &Connection) {
-    if connection.local.lacks_guid() || connection.remote.lacks_guid() {
-        log!(WARN, %connection, "an empty GID: upgrade the peer, or set gid at both ends");
-    } else if connection.fit == Fit::Routed {
-        log!(WARN, %connection, "the InfiniBand subnets differ, and no router is used");
-    }
-}
-
-fn fits_24_bits(name: &str, value: u32) -> Result<u32> {
-    if value > MAX_24_BITS {
-        return Err(error!(InvalidInput, "{name} is {value:#x}, which does not fit 24 bits"));
-    }
-    Ok(value)
 }

@@ -1,19 +1,19 @@
 //! Shared receive queues (SRQs), from which many queue pairs take their receives.
 
 use std::fmt;
-use std::sync::atomic::{AtomicU32, Ordering};
 
 use bellpull_base::{ErrorExt, error, log};
 
+use super::buffer::ReceiveKey;
 use super::post::refuse_if;
-use super::queue_pair::Qp;
+use super::queue_table::index_of;
 use super::srq_table::SrqTable;
 use super::wr_table::{RetiredWr, WrSummary};
-use super::{Buffer, Completion, Operation, PostError, ProtectionDomain, Refused};
+use super::{Buffer, Operation, PostError, ProtectionDomain, Refused};
 use crate::Result;
 use crate::dispatch::{AnyCompletionRing, AnySharedQueue};
 use crate::dump::Dump;
-use crate::provider::{CompletionRing, CqeKind, Handle, NewSrq, Queue, SharedQueue};
+use crate::provider::{CompletionRing, Handle, NewSrq, SharedQueue, Transport};
 
 /// The most bytes that one SGE can describe: on mlx5, the top bit of its length is a flag.
 const LONGEST_RECEIVE: u32 = (1 << 31) - 1;
@@ -24,14 +24,9 @@ const LONGEST_RECEIVE: u32 = (1 << 31) - 1;
 pub struct SrqId(pub(crate) u64);
 
 impl SrqId {
-    pub(super) fn new(index: u32) -> Self {
-        static CREATED: AtomicU32 = AtomicU32::new(1);
-        Self(u64::from(CREATED.fetch_add(1, Ordering::Relaxed)) << 32 | u64::from(index))
-    }
-
     #[inline(always)]
     pub(super) fn index(self) -> usize {
-        self.0 as u32 as usize
+        index_of(self.0) as usize
     }
 }
 
@@ -39,7 +34,7 @@ impl SrqId {
 ///
 /// A message to any queue pair that [names it](super::QpOptions::srq) takes the oldest receive. A
 /// long message can end after a short one that began later, so receives complete in any order, and
-/// [`Completion::queue_pair`] tells whose each was.
+/// each completion's `queue_pair` tells whose it was.
 ///
 /// When one of the queue pairs fails or is destroyed, the receive that it was filling completes
 /// with an error, and the rest stay for the others. rxe does not report a receive that is cut short
@@ -52,7 +47,9 @@ pub(super) struct Srq {
     pub id: SrqId,
     queue: AnySharedQueue,
     table: SrqTable,
-    pub domain_id: u64,
+    /// The buffers that it takes, and so the queue pairs that it can serve.
+    pub key: ReceiveKey,
+    pub transport: Transport,
     pub depth: u32,
     pub handle: Handle,
     domain: ProtectionDomain,
@@ -64,38 +61,38 @@ impl Srq {
         domain: &ProtectionDomain,
         id: SrqId,
         depth: u32,
+        transport: Transport,
     ) -> Result<Box<Self>> {
         let NewSrq { handle, queue, positions } = ring.create_srq(domain.0.handle, id, depth)?;
-        let (table, domain_id) = (SrqTable::new(positions, depth), domain.0.id);
-        Ok(Box::new(Self { id, queue, table, domain_id, depth, handle, domain: domain.clone() }))
+        let (table, key) =
+            (SrqTable::new(positions, depth), ReceiveKey::new(domain.0.id, transport));
+        Ok(Box::new(Self {
+            id,
+            queue,
+            table,
+            key,
+            transport,
+            depth,
+            handle,
+            domain: domain.clone(),
+        }))
     }
 
     pub fn outstanding(&self) -> u32 {
         self.depth - self.table.room()
     }
 
-    /// Retires the receive that a CQE of `qp` names. Returns `None`, and changes nothing, if the CQE
-    /// is not about a receive that is outstanding.
-    #[inline]
-    pub fn complete(&mut self, qp: &mut Qp, position: u32, kind: CqeKind) -> Option<Completion> {
-        match kind {
-            CqeKind::Received { len, immediate, written } => {
-                let done = self.retire(position)?.into_success(qp.id);
-                qp.has_received_shared = true;
-                Some(done.of_message(len, immediate, written))
-            }
-            CqeKind::Failed { queue: Queue::Receive, status, vendor_error } => {
-                Some(qp.fail_shared(self.retire(position)?, status, vendor_error))
-            }
-            _ => None,
-        }
-    }
-
+    /// Retires the receive at `position`. Returns `None`, and changes nothing, if none is
+    /// outstanding there.
     #[inline(always)]
-    fn retire(&mut self, position: u32) -> Option<RetiredWr> {
+    pub fn retire(&mut self, position: u32) -> Option<RetiredWr> {
         let (id, buffer) = self.table.retire(position)?;
         self.queue.release(position);
-        let summary = WrSummary::new(Operation::Receive, buffer.len() as u32, true);
+        let operation = match self.transport {
+            Transport::Rc => Operation::Receive,
+            Transport::Ud => Operation::ReceiveDatagram,
+        };
+        let summary = WrSummary::new(operation, buffer.len() as u32, true);
         Some(RetiredWr { id, summary, buffer: Some(buffer) })
     }
 
@@ -119,12 +116,12 @@ impl Srq {
 }
 
 impl SharedReceiveQueue<'_> {
-    /// Posts a receive, for a send or a write with immediate to any of its queue pairs.
+    /// Posts a receive, for a message to any of its queue pairs.
     #[inline(always)]
     #[doc(alias = "ibv_post_srq_recv")]
     pub fn post_receive(&mut self, id: u64, into: Buffer) -> Result<(), Refused> {
-        let (srq, sge) = (&mut *self.0, into.sge());
-        let checked = refuse_if(into.domain() != srq.domain_id, PostError::WrongDomain)
+        let (srq, sge) = (&mut *self.0, into.receive_sge());
+        let checked = (srq.key.admit(&into))
             .and_then(|()| refuse_if(sge.len > LONGEST_RECEIVE, PostError::TooLong))
             .and_then(|()| refuse_if(srq.table.room() == 0, PostError::QueueFull));
         if let Err(error) = checked {

@@ -53,11 +53,12 @@ impl SrqTable {
 
     /// Takes the wr_id and the buffer of the receive at `position`. Returns `None`, and changes
     /// nothing, if none is outstanding there.
-    #[inline]
+    #[inline(always)]
     pub fn retire(&mut self, position: u32) -> Option<(u64, Buffer)> {
         let slot = self.slots.get_mut(position as usize)?;
         let ended = (slot.id, slot.buffer.take()?);
-        self.slots[self.last_free as usize].next_free = position;
+        // SAFETY: as in `push`.
+        unsafe { self.slots.get_unchecked_mut(self.last_free as usize) }.next_free = position;
         (self.last_free, self.room) = (position, self.room + 1);
         Some(ended)
     }

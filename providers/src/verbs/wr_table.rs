@@ -101,6 +101,11 @@ impl WrTable {
         Self { head: 0, tail: 0, room: 0, limit: 0, mask: positions - 1, slots, progress }
     }
 
+    /// How many positions it has.
+    pub fn size(&self) -> u32 {
+        self.mask + 1
+    }
+
     /// Lets up to `depth` WRs be outstanding.
     pub fn open(&mut self, depth: u32) {
         (self.room, self.limit) = (depth.into(), self.tail + u64::from(depth));

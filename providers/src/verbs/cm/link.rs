@@ -96,12 +96,13 @@ impl Link {
             if peer.ip().is_unspecified() || peer.ip().is_multicast() || peer.port() == 0 {
                 return Err(error!(InvalidInput, "{peer} is not the address of one server"));
             }
-            let source = address::source(&device, &qp.port, &qp.settings, peer)?;
+            let source = address::source(&device, &qp.site.port, &qp.site.settings, peer)?;
             if let (SocketAddr::V6(peer), Some(SocketAddr::V6(source))) = (&mut peer, source) {
                 peer.set_scope_id(source.scope_id());
             }
             let mut id = device.create_cm_id()?;
-            id.resolve(source, peer, &qp.settings).map_err(|it| unresolved(&device, peer, it))?;
+            id.resolve(source, peer, &qp.site.settings)
+                .map_err(|it| unresolved(&device, peer, it))?;
             let local = source.unwrap_or((Ipv4Addr::UNSPECIFIED, 0).into());
             Ok((id, Route { local, peer, place: Place::EveryDevice }))
         })?;
@@ -157,8 +158,8 @@ impl Link {
         let QueuePair(qp) = cq.qp(qp)?;
         qp.check_unused()?;
         self.qp = Some((qp.id, qp.lend()));
-        let retries = qp.settings.retries.unwrap_or(request.retries);
-        let terms = Terms { retries, ..Terms::wanted(qp) }.narrowed(&qp.settings, &request);
+        let retries = qp.site.settings.retries.unwrap_or(request.retries);
+        let terms = Terms { retries, ..Terms::wanted(qp) }.narrowed(&qp.site.settings, &request);
         self.attempt(|link| {
             link.connect_qp(qp, terms)?;
             link.id.accept(&terms.offer(qp, private_data)).map_err(|it| link.lost("accept", it))?;
@@ -206,7 +207,7 @@ impl Link {
                 return Err(self.timed_out(timeout));
             }
             if let State::Accepted(_) = self.state {
-                cq.read_ahead();
+                cq.poller.read_ahead();
             }
         }
         Ok(())
@@ -359,7 +360,7 @@ impl Link {
                 self.state = State::Requesting;
             }
             State::Replied(reply) => {
-                self.connect_qp(qp, Terms::wanted(qp).narrowed(&qp.settings, reply))?;
+                self.connect_qp(qp, Terms::wanted(qp).narrowed(&qp.site.settings, reply))?;
                 self.id.confirm().map_err(|cause| self.lost("connect to", cause))?;
                 self.establish();
             }
@@ -387,8 +388,8 @@ impl Link {
         let [local, remote] = self.check_route(qp)?;
         let path =
             terms.apply(qp, self.id.path().map_err(|cause| self.lost("connect to", cause))?)?;
-        if path.port != qp.port.number {
-            qp.move_to(path.port, path.partition_index.unwrap_or(0))?;
+        if path.vector.port != qp.site.port.number {
+            qp.move_to(path.vector.port, path.partition_index.unwrap_or(0))?;
         }
         let (remote_number, mtu) = (path.remote_number, path.mtu);
         qp.connect_by(&path, Connection { local, remote, remote_number, mtu, fit: Fit::Managed })?;

@@ -31,10 +31,10 @@ impl Terms {
     /// What `qp` asks for, before it has heard from the peer.
     pub(super) fn wanted(qp: &Qp) -> Self {
         Self {
-            reads_out: qp.endpoint.read_depth,
-            reads_in: qp.endpoint.read_depth,
-            retries: qp.settings.retries.unwrap_or(6),
-            rnr_retries: qp.settings.rnr_retries.unwrap_or(7),
+            reads_out: qp.site.endpoint.read_depth,
+            reads_in: qp.site.endpoint.read_depth,
+            retries: qp.site.settings.retries.unwrap_or(6),
+            rnr_retries: qp.site.settings.rnr_retries.unwrap_or(7),
         }
     }
 
@@ -53,7 +53,7 @@ impl Terms {
     /// The request or reply that states these terms for `qp`.
     pub(super) fn offer(self, qp: &Qp, private_data: &[u8]) -> Offer {
         Offer {
-            qp_number: qp.endpoint.number,
+            qp_number: qp.site.endpoint.number,
             has_srq: qp.srq.is_some(),
             reads_in: self.reads_in,
             reads_out: self.reads_out,
@@ -65,22 +65,22 @@ impl Terms {
 
     /// Completes the connection manager's `path`. A setting that was made overrides it.
     pub(super) fn apply(self, qp: &Qp, mut path: Path) -> Result<Path> {
-        let settings = &qp.settings;
-        let is_initial = path.partition_index == Some(qp.partitions.initial_index());
+        let settings = &qp.site.settings;
+        let is_initial = path.partition_index == Some(qp.site.partitions.initial_index());
         if let Some(key) = settings.partition_key.filter(|_| !is_initial) {
             return Err(error!(InvalidInput, "the path is not in partition {key:#06x}")
                 .remedy("use the address of an IPoIB interface in that partition"));
         }
-        if let Some(route) = &mut path.route {
+        if let Some(route) = &mut path.vector.route {
             route.traffic_class = settings.traffic_class.unwrap_or(route.traffic_class);
             if settings.udp_source_port.is_some() {
                 route.flow_label = settings.flow_label();
             }
         }
-        let is_settled = is_initial && path.port == qp.port.number;
+        path.vector.service_level = settings.service_level.unwrap_or(path.vector.service_level);
+        let is_settled = is_initial && path.vector.port == qp.site.port.number;
         Ok(Path {
             partition_index: path.partition_index.filter(|_| !is_settled),
-            service_level: settings.service_level.unwrap_or(path.service_level),
             timeout: settings.ack_timeout.map_or(path.timeout, |_| settings.timeout_code()),
             retries: self.retries,
             rnr_retries: self.rnr_retries,
@@ -96,11 +96,12 @@ impl Terms {
 /// Refuses a path that `qp` must not take. The client's kernel chooses its port and MTU, and the
 /// two ends have no way to agree on others.
 pub(super) fn check_path(qp: &Qp, port: u8, mtu: Option<Mtu>) -> Result<()> {
-    if let Some(named) = qp.settings.device_port.filter(|&named| named != port) {
+    if let Some(named) = qp.site.settings.device_port.filter(|&named| named != port) {
         return Err(error!(Unreachable, "the path is by port {port}, and device-port is {named}"));
     }
-    let link = if port == qp.port.number { qp.port } else { qp.domain.device().port(port)? }.mtu;
-    let most = qp.settings.mtu.map_or(link, |cap| cap.min(link));
+    let link =
+        if port == qp.site.port.number { qp.site.port } else { qp.domain.device().port(port)? }.mtu;
+    let most = qp.site.settings.mtu.map_or(link, |cap| cap.min(link));
     if let Some(mtu) = mtu.filter(|&mtu| mtu > most) {
         return Err(error!(Unsupported, "the path's MTU is {mtu}, and this end's is {most}")
             .remedy("rdma_cm takes it from the client's network interface, so lower it there"));

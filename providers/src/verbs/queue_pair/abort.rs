@@ -38,6 +38,17 @@ impl AbortHandle {
         }
     }
 
+    /// Keeps other threads from aborting the queue pair during `change`. In RESET they could not.
+    pub(in crate::verbs) fn excluding<T>(&self, change: impl FnOnce() -> T) -> T {
+        let _target = lock(&self.target);
+        change()
+    }
+
+    /// Points every clone at the queue pair that replaces a destroyed one.
+    pub(in crate::verbs) fn retarget(&self, device: &Device, handle: Handle) {
+        *lock(&self.target) = Some((device.clone(), handle));
+    }
+
     /// Destroys the device's queue pair. If that fails, [`abort`](Self::abort) still works.
     pub(in crate::verbs) fn destroy_qp(&self) -> Result<()> {
         let mut target = lock(&self.target);
