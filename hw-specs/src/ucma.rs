@@ -16,6 +16,9 @@ pub const ABI_VERSION: u32 = 4;
 /// The room for private data in a command or an event. The wire carries less.
 pub const MAX_PRIVATE_DATA: usize = 256;
 
+/// The Q_Key of every datagram service that is named by IP address.
+pub const UDP_QKEY: u32 = 0x0123_4567;
+
 constants! {
     /// Commands.
     mod cmd: u32 = "RDMA_USER_CM_CMD_" {
@@ -96,6 +99,7 @@ constants! {
         UNSPEC = 0,
         INET = 2,
         INET6 = 10,
+        IB = 27,
     }
 }
 
@@ -117,6 +121,17 @@ layouts! {
         flow_info: U32 => "sin6_flowinfo",
         address: [u8; 16] = 8 => "sin6_addr",
         scope_id: u32 => "sin6_scope_id",
+    }
+
+    /// A GID and a service ID, of the family `AF_IB`.
+    struct SockAddrIb = "sockaddr_ib", 48 {
+        family: u16 => "sib_family",
+        pkey: U16 => "sib_pkey",
+        flow_info: U32 => "sib_flowinfo",
+        address: [u8; 16] = 8 => "sib_addr",
+        service_id: U64 = 24 => "sib_sid",
+        service_id_mask: U64 => "sib_sid_mask",
+        scope_id: u64 => "sib_scope_id",
     }
 
     /// The request of `CREATE_ID`.
@@ -256,6 +271,35 @@ layouts! {
         flags: u32,
         reserved: u32,
         path_rec: [u8; 64],
+    }
+
+    /// What [`PathRecData`] holds. The top two bits of `mtu`, `rate` and `packetlifetime` are selectors.
+    struct PathRecord = "ibv_path_record", 64 {
+        service_id: U64,
+        dgid: [u8; 16],
+        sgid: [u8; 16],
+        dlid: U16 = 40,
+        slid: U16,
+        flowlabel_hoplimit: U32,
+        tclass: u8 = 48,
+        reversible_numpath: u8,
+        pkey: U16,
+        qosclass_sl: U16,
+        mtu: u8 = 54,
+        rate: u8,
+        packetlifetime: u8,
+        preference: u8,
+        reserved: [u8; 6],
+    }
+
+    /// What an event of a datagram service has in place of a [`ConnParam`].
+    struct UdParam = "rdma_ucm_ud_param", 304 {
+        qp_num: u32,
+        qkey: u32,
+        ah_attr: AhAttr,
+        private_data: [u8; MAX_PRIVATE_DATA] = 40,
+        private_data_len: u8,
+        reserved: [u8; 7],
     }
 
     /// One end's terms for a connection. In an event they are the peer's, with the two depths

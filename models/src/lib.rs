@@ -17,17 +17,22 @@ mod mlx5;
 mod nic;
 mod options;
 mod quota;
+mod ucma;
 mod user;
 mod uverbs;
 
 use bellpull_base::log;
 use bellpull_base::os::lock;
 #[doc(hidden)]
+pub use bellpull_roce::cm::Readiness;
+#[doc(hidden)]
 pub use catalogue::catalogue;
 #[doc(hidden)]
 pub use machine::{Machine, boot};
 #[doc(hidden)]
 pub use options::{Model, ModelOptions};
+#[doc(hidden)]
+pub use ucma::CmSession;
 #[doc(hidden)]
 pub use user::Process;
 #[doc(hidden)]

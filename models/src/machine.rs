@@ -13,7 +13,7 @@ use crate::mlx5::Mlx5;
 use crate::nic::{Nic, Rings, spelling};
 use crate::user::Process;
 use crate::uverbs::{Card, Driver, Port, Session};
-use crate::{Model, ModelOptions};
+use crate::{CmSession, Model, ModelOptions, Readiness};
 
 /// Higher LIDs are for multicast.
 const LAST_UNICAST_LID: u16 = 0xbfff;
@@ -25,6 +25,17 @@ pub trait Machine: Debug + Send + Sync {
 
     /// Opens its device node for another process.
     fn serve(self: Arc<Self>, process: Process) -> io::Result<Box<dyn Session>>;
+
+    /// Opens `rdma_cm` for another process, which knows the channel as `fd`.
+    fn serve_cm(
+        self: Arc<Self>,
+        process: Process,
+        fd: i32,
+        readiness: Arc<dyn Readiness>,
+    ) -> io::Result<Box<dyn CmSession>>;
+
+    /// Ends the connections of rdma_cm, and gives their peers a moment to hear of it.
+    fn hang_up(&self);
 
     /// Reads a file under `/sys/class/infiniband/<device>/`, less its final newline.
     fn attribute(&self, path: &str) -> io::Result<String>;
@@ -43,6 +54,19 @@ impl<D: Driver> Machine for Card<D> {
 
     fn serve(self: Arc<Self>, process: Process) -> io::Result<Box<dyn Session>> {
         Card::serve(&self, process)
+    }
+
+    fn serve_cm(
+        self: Arc<Self>,
+        process: Process,
+        fd: i32,
+        readiness: Arc<dyn Readiness>,
+    ) -> io::Result<Box<dyn CmSession>> {
+        self.serve_ucma(process, fd, readiness)
+    }
+
+    fn hang_up(&self) {
+        Card::hang_up(self);
     }
 
     fn attribute(&self, path: &str) -> io::Result<String> {
@@ -90,13 +114,16 @@ fn assemble<D: Driver>(
         true => Port::infiniband(guid, nic.udp_port(), options),
         false => Port::roce(nic.gids(), nic.lid(), options),
     };
-    let card = Arc::new(Card { driver, guid, port, nic, health: Default::default() });
+    nic.with_cm(|cm| cm.set_guid(guid));
+    let (health, ucma) = Default::default();
+    let card = Arc::new(Card { driver, guid, port, nic, health, ucma });
     card.schedule(&options.faults)?;
     Ok(card)
 }
 
 /// Binds a free port among those that Linux hands out, on the address that spells it.
 fn start_on_loopback<R: Rings>(mut link: Options, options: &ModelOptions) -> io::Result<Nic<R>> {
+    link.aliases = options.aliases.clone();
     let mut attempts = 0..256;
     // Seeded by the process ID too, as runs that start together must not try the same ports.
     let mut random = fastrand::Rng::with_seed(fastrand::u64(..) ^ u64::from(std::process::id()));

@@ -14,7 +14,7 @@ use bellpull_hw_specs::uverbs::{
     Attr, ExQueryDeviceResp, IoctlHdr, ModifyQp, QueryDeviceResp, QueryPort, QueryPortResp, attr,
     cmd, link_layer, method, object,
 };
-use bellpull_providers::seam::{Kernel, Observer, Protection};
+use bellpull_providers::seam::{Kernel, Observer, Protection, Ucma};
 use bellpull_providers::{Candidate, DeviceOptions, Error, Fault, Result};
 use memmap2::MmapRaw;
 use nix::errno::Errno::{EINVAL, EPROTONOSUPPORT};
@@ -164,6 +164,10 @@ unsafe impl Kernel for MadeUp {
 
     fn observer(&self) -> Option<Arc<dyn Observer>> {
         self.model.observer()
+    }
+
+    fn open_ucma(&self) -> io::Result<Box<dyn Ucma>> {
+        self.model.open_ucma()
     }
 
     fn inject(&self, fault: Fault) -> io::Result<()> {

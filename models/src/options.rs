@@ -120,6 +120,8 @@ pub struct ModelOptions {
     /// Whether it serves programs that know nothing of Bellpull. Without an `address` it then
     /// takes one on loopback that spells its UDP port, and on port 4791 it ignores LIDs.
     pub emulated: bool,
+    /// On such an address, the further ones under which it stands for its host in rdma_cm.
+    pub aliases: Vec<std::net::Ipv4Addr>,
     /// What goes wrong, and how long after it starts.
     pub faults: Vec<(Duration, Fault)>,
 }
@@ -154,6 +156,7 @@ impl Default for ModelOptions {
             chip: None,
             capture: None,
             emulated: false,
+            aliases: Vec::new(),
             faults: Vec::new(),
         }
     }

@@ -19,6 +19,8 @@ fn main() {
     let mut rustc = Command::new(variable("RUSTC"));
     rustc.args(["preload/lib.rs", "--crate-name=bellpull_preload", "--crate-type=cdylib"]);
     rustc.args(["--edition=2024", "-Cpanic=abort", "-Copt-level=2", "-Clto", "-Cstrip=debuginfo"]);
+    // A thread that is cancelled in `write` or `open` unwinds through a hook.
+    rustc.arg("-Cforce-unwind-tables");
     rustc.args(["--target", &variable("TARGET"), "-o"]).arg(library);
     rustc.args(env::var("RUSTC_LINKER").map(|linker| format!("-Clinker={linker}")));
     let status = rustc.status().expect("the compiler starts");

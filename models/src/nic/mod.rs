@@ -14,6 +14,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 use bellpull_hw_specs::uverbs::{QueryQpResp, access, event, qp_state};
+use bellpull_roce::cm::Cm;
 use bellpull_roce::{
     Device, LocalGid, Options, Path, Psn, QpState, Receiving, Rights, RnrTimer, Sending,
 };
@@ -88,6 +89,11 @@ impl<R: Rings> Nic<R> {
     /// Runs a chip that has no thread for one step, and returns whether any packet moved.
     pub(crate) fn step(&self) -> bool {
         self.device.poll()
+    }
+
+    /// Calls the connection manager, under the chip's lock.
+    pub(crate) fn with_cm<T>(&self, call: impl FnOnce(&mut Cm<'_>) -> T) -> T {
+        call(&mut self.device.lock().cm())
     }
 
     pub(crate) fn has_atomics(&self) -> bool {
@@ -193,7 +199,12 @@ impl<R: Rings> Nic<R> {
             (_, qp_state::ERR) => nic.fail(qpn).map(|()| nic.host_mut().failed(qpn)),
             (QpState::Idle, qp_state::INIT) => Ok(()),
             (QpState::Idle, qp_state::RTR) => {
-                return nic.connect(qpn, path()?, receiving).map_err(|error| {
+                let mut path = path()?;
+                // Where LIDs are ignored, the connection manager may still know the peer's port.
+                if path.dlid == 0 {
+                    path.dlid = nic.cm().peer_udp_port(path.destination, path.dest_qp).unwrap_or(0);
+                }
+                return nic.connect(qpn, path, receiving).map_err(|error| {
                     crate::log!(ERROR, "QP {qpn:#x} cannot be connected: {error}");
                     EADDRNOTAVAIL
                 });

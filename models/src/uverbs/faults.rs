@@ -43,10 +43,19 @@ impl<D: Driver> Health<D> {
 
     /// Decides the fate of a command. Its file must be locked, so that a removal cannot pass it.
     pub(super) fn admit(&self) -> Result<()> {
-        ensure(!self.removed.load(Relaxed), EIO)?;
+        ensure(!self.is_removed(), EIO)?;
+        ensure(self.spares_command(), ENOMEM)
+    }
+
+    pub(crate) fn is_removed(&self) -> bool {
+        self.removed.load(Relaxed)
+    }
+
+    /// Counts a command, and returns whether it is not one that is to fail.
+    pub(crate) fn spares_command(&self) -> bool {
         let mut countdowns = lock(&self.countdowns);
         countdowns.iter_mut().for_each(|left| *left -= 1);
-        ensure(countdowns.extract_if(.., |left| *left == 0).count() == 0, ENOMEM)
+        countdowns.extract_if(.., |left| *left == 0).count() == 0
     }
 
     fn each_file(&self, mut act: impl FnMut(&mut File<D>)) {
@@ -108,6 +117,7 @@ impl<D: Driver> Card<D> {
     fn remove(&self) {
         self.health.removed.store(true, Relaxed);
         self.nic.set_unplugged(true);
+        self.remove_from_cm();
         self.health.each_file(File::disassociate);
     }
 }

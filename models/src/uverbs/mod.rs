@@ -21,7 +21,7 @@ use std::sync::{Arc, Mutex, Weak};
 
 use bellpull_hw_specs::uverbs::{attr, method, object};
 use bellpull_providers::Fault;
-use bellpull_providers::seam::{Kernel, Observer, Protection};
+use bellpull_providers::seam::{Kernel, Observer, Protection, Ucma};
 use memmap2::{MmapOptions, MmapRaw};
 use nix::errno::Errno::{EINVAL, EIO, ENOENT, EPROTONOSUPPORT};
 use nix::sys::memfd::{MFdFlags, memfd_create};
@@ -45,6 +45,7 @@ pub(crate) struct Card<D: Driver> {
     pub(crate) port: Port,
     pub(crate) nic: Nic<D::Rings>,
     pub(crate) health: Health<D>,
+    pub(crate) ucma: Mutex<crate::ucma::Tables>,
 }
 
 impl<D: Driver> Card<D> {
@@ -156,6 +157,10 @@ unsafe impl<D: Driver> Kernel for Node<D> {
 
     fn observer(&self) -> Option<Arc<dyn Observer>> {
         Some(self.bus.clone())
+    }
+
+    fn open_ucma(&self) -> io::Result<Box<dyn Ucma>> {
+        self.card.open_ucma()
     }
 
     fn inject(&self, fault: Fault) -> io::Result<()> {

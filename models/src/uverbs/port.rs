@@ -35,7 +35,7 @@ pub(crate) struct Port {
     gids: Vec<Option<Gid>>,
     /// The start of the P_Key table. The rest is zeroes.
     pkeys: Vec<u16>,
-    requires_grh: bool,
+    pub(crate) requires_grh: bool,
     /// How many more look-ups of a peer's MAC address time out.
     arp_timeouts: AtomicU32,
     pub(super) down: AtomicBool,
@@ -43,7 +43,7 @@ pub(crate) struct Port {
 
 impl Port {
     /// What the kernel puts in place of the caller's hop limit.
-    pub(super) const ROUTE_HOP_LIMIT: u8 = 64;
+    pub(crate) const ROUTE_HOP_LIMIT: u8 = 64;
 
     /// An Ethernet port. Its table lists each address as RoCE v1 and then as v2, after a hole such
     /// as a deleted address leaves, so that no index can be taken for granted.
@@ -83,7 +83,7 @@ impl Port {
     /// ConnectX, the unassigned entries are the prefix alone, which Linux lists like any other.
     pub(crate) fn infiniband(guid: u64, lid: u16, options: &ModelOptions) -> Self {
         let entry = |guid: u64| {
-            let gid = Ipv6Addr::from_bits(SUBNET_PREFIX | u128::from(guid));
+            let gid = Self::gid_of(guid);
             Some(Gid { gid, kind: gid_type::IB, address: None, is_elsewhere: false })
         };
         let mut gids = vec![entry(guid)];
@@ -98,6 +98,28 @@ impl Port {
             arp_timeouts: 0.into(),
             down: false.into(),
         }
+    }
+
+    /// The GID of the InfiniBand port with this GUID.
+    pub(crate) fn gid_of(guid: u64) -> Ipv6Addr {
+        Ipv6Addr::from_bits(SUBNET_PREFIX | u128::from(guid))
+    }
+
+    pub(crate) fn lid(&self) -> u16 {
+        self.lid
+    }
+
+    /// The entry from which an IP address sends. On InfiniBand that is the port's own GID.
+    pub(crate) fn index_of(&self, address: &LocalGid) -> Option<u8> {
+        let is_it = |gid: &Gid| {
+            gid.kind == gid_type::IB
+                || gid.kind == gid_type::ROCE_V2 && !gid.is_elsewhere && gid.gid == address.gid
+        };
+        self.gids.iter().position(|gid| gid.as_ref().is_some_and(is_it))?.try_into().ok()
+    }
+
+    pub(crate) fn gid_at(&self, index: u8) -> [u8; 16] {
+        self.gid(index.into()).map_or([0; 16], |gid| gid.gid.octets())
     }
 
     pub(crate) fn is_roce(&self) -> bool {

@@ -56,6 +56,8 @@ pub struct IdOptions {
     pub max_mtu: crate::Mtu,
     /// The partition key to propose.
     pub pkey: u16,
+    /// For a listener: whether the IDs of its requests hear nothing until they accept, as in ucma.
+    pub mutes_requests: bool,
 }
 
 impl Default for IdOptions {
@@ -70,6 +72,7 @@ impl Default for IdOptions {
             ack_timeout: 17,
             max_mtu: crate::Mtu::MAX,
             pkey: bellpull_hw_specs::roce::DEFAULT_PKEY,
+            mutes_requests: false,
         }
     }
 }
@@ -87,6 +90,7 @@ pub(super) struct Entry {
     pub port: Option<Lease>,
     /// The further sockets on which it is asked, or from which it asks.
     pub sockets: Vec<Lease>,
+    pub is_muted: bool,
 }
 
 #[derive(Debug)]
@@ -99,12 +103,13 @@ pub(super) enum Stage {
     },
     Resolved(Resolution),
     Connecting(Handle),
+    Abandoned,
 }
 
 impl Entry {
     pub fn new(channel: Channel, options: IdOptions) -> Self {
-        let (local, remote, gid, port, sockets) = Default::default();
-        Self { channel, options, stage: Stage::Idle, local, remote, gid, port, sockets }
+        let (local, remote, gid, port, sockets, is_muted) = Default::default();
+        Self { channel, options, stage: Stage::Idle, local, remote, gid, port, sockets, is_muted }
     }
 
     /// Whether it is bound to every address that `ip` could be.
@@ -278,6 +283,8 @@ impl Agent {
         let id = Id(self.ids.insert(entry) as u32);
         self.owners.insert(handle, id);
         self.post(id, Event::Request { listener, terms });
+        let entry = &mut self.ids[id.0 as usize];
+        entry.is_muted = entry.options.mutes_requests;
     }
 
     pub(super) fn on_port(&self, space: u16, port: u16) -> impl Iterator<Item = (Id, &Entry)> {
@@ -286,7 +293,7 @@ impl Agent {
     }
 
     pub(super) fn post(&mut self, id: Id, event: Event) {
-        if let Some(entry) = self.ids.get(id.0 as usize) {
+        if let Some(entry) = self.ids.get(id.0 as usize).filter(|entry| !entry.is_muted) {
             self.channels[entry.channel.0].push(id, event);
         }
     }

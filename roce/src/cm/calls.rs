@@ -88,14 +88,8 @@ impl<'a> Cm<'a> {
     /// Removes an ID and its events. A connection is rejected or disconnected, as its state demands,
     /// and so is each request that a listener has yet to deliver.
     pub fn destroy_id(&mut self, id: Id) {
+        self.abandon(id);
         let Some(entry) = self.agent.ids.try_remove(id.0 as usize) else { return };
-        if let Some(local) = entry.local {
-            self.agent.ports.remove(&(entry.options.space, local.port(), id));
-        }
-        if let Stage::Connecting(handle) = entry.stage {
-            self.agent.owners.remove(&handle);
-            self.agent.manager.release(self.now, handle);
-        }
         for (other, event) in self.agent.channels[entry.channel.0].extract(id) {
             match event {
                 Event::Request { .. } if other != id => self.destroy_id(other),
@@ -103,6 +97,20 @@ impl<'a> Cm<'a> {
                 _ => {}
             }
         }
+    }
+
+    /// Lets go of an ID's connection and its port. The ID stays, with its events, but is of no use.
+    pub fn abandon(&mut self, id: Id) {
+        let Some(entry) = self.agent.ids.get_mut(id.0 as usize) else { return };
+        if let Some(local) = entry.local {
+            self.agent.ports.remove(&(entry.options.space, local.port(), id));
+        }
+        if let Stage::Connecting(handle) = std::mem::replace(&mut entry.stage, Stage::Abandoned) {
+            self.agent.owners.remove(&handle);
+            self.agent.manager.release(self.now, handle);
+        }
+        entry.port = None;
+        entry.sockets.clear();
     }
 
     fn make_room(&mut self, listener: Id) {
@@ -117,7 +125,7 @@ impl<'a> Cm<'a> {
         let from = std::mem::replace(&mut self.entry_mut(id)?.channel, to);
         for (owner, event) in self.agent.channels[from.0].extract(id) {
             self.entry_mut(owner)?.channel = to;
-            self.agent.post(owner, event);
+            self.agent.channels[to.0].push(owner, event);
         }
         Ok(())
     }
@@ -283,7 +291,9 @@ impl<'a> Cm<'a> {
     /// Accepts a request, once the queue pair is ready. For a reliable connection, that ends in
     /// [`Event::Established`], [`Event::Rejected`] or [`Event::Unreachable`].
     pub fn accept(&mut self, id: Id, terms: &Terms) -> Result<()> {
-        self.agent.manager.accept(self.now, self.handle(id)?, terms)
+        self.agent.manager.accept(self.now, self.handle(id)?, terms)?;
+        self.entry_mut(id)?.is_muted = false;
+        Ok(())
     }
 
     /// Confirms an [`Event::Reply`], once the queue pair is ready. At the end that accepted, it says
@@ -317,6 +327,11 @@ impl<'a> Cm<'a> {
     /// An ID's settings. Binding and connecting read them; `space` must not change once it is bound.
     pub fn options(&mut self, id: Id) -> Result<&mut IdOptions> {
         Ok(&mut self.entry_mut(id)?.options)
+    }
+
+    /// Whether an ID listens.
+    pub fn is_listening(&self, id: Id) -> bool {
+        matches!(self.entry(id), Ok(Entry { stage: Stage::Listening { .. }, .. }))
     }
 
     /// The address that an ID is bound to.

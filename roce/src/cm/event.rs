@@ -6,7 +6,7 @@ use super::{Id, MAX_SILENCE, Terms};
 use crate::{Path, Psn};
 
 /// How far a connection has come. A look-up of a datagram service knows only the first two and the last.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum State {
     /// We have asked.
     ReqSent,

@@ -2,22 +2,23 @@
 
 use core::ffi::{CStr, c_char, c_int, c_uint, c_void};
 
-use crate::sys::{self, ENOENT, hooks, report};
-use crate::wire::{DEVICE_NUMBER, NODE, ROOT_VARIABLE};
-use crate::{node, socket};
+use crate::sys::{self, hooks, report};
+use crate::wire::{CM_DEVICE_NUMBER, CM_NODE, DEVICE_NUMBER, NODE, ROOT_VARIABLE};
+use crate::{channel, node, socket};
 
 /// Most libraries honour `SYSFS_PATH`, but not for every file.
-const EMULATED: [&[u8]; 2] = [b"/dev/infiniband", b"/sys/class/infiniband"];
+const EMULATED: [&[u8]; 3] =
+    [b"/dev/infiniband", b"/sys/class/infiniband", b"/sys/class/misc/rdma_cm"];
 
 type Name = *const c_char;
 
 hooks! {
     open, open64: (name: Name, flags: c_int, mode: c_uint) -> c_int =
-        |next| open_with(name, |name| next(name, flags, mode));
+        |next| open_with(name, flags, |name| next(name, flags, mode));
     __open_2, __open64_2: (name: Name, flags: c_int) -> c_int =
-        |next| open_with(name, |name| next(name, flags));
+        |next| open_with(name, flags, |name| next(name, flags));
     openat, openat64: (at: c_int, name: Name, flags: c_int, mode: c_uint) -> c_int =
-        |next| open_with(name, |name| next(at, name, flags, mode));
+        |next| open_with(name, flags, |name| next(at, name, flags, mode));
     fopen, fopen64: (name: Name, mode: Name) -> *mut c_void =
         |next| redirect(name, |name| next(name, mode));
     opendir: (name: Name) -> *mut c_void = |next| redirect(name, |name| next(name));
@@ -116,21 +117,20 @@ unsafe fn redirect<T>(name: Name, next: impl FnOnce(Name) -> T) -> T {
     }
 }
 
-unsafe fn open_with(name: Name, next: impl FnOnce(Name) -> c_int) -> c_int {
+unsafe fn open_with(name: Name, flags: c_int, next: impl FnOnce(Name) -> c_int) -> c_int {
     // SAFETY: the caller's promise.
     unsafe {
         if is(name, NODE) {
             report(node::open(), -1)
-        } else if is(name, "/dev/infiniband/rdma_cm") {
-            sys::complain("rdma_cm is not modelled; have the program connect over TCP");
-            report(Err(ENOENT), -1)
+        } else if is(name, CM_NODE) {
+            report(channel::open(flags), -1)
         } else {
             redirect(name, next)
         }
     }
 }
 
-/// Runs a call of the `stat` family, which finds the node to be a socket, and corrects that.
+/// Runs a call of the `stat` family, which finds a node to be a socket, and corrects that.
 ///
 /// `to` must be what `next` fills in.
 unsafe fn describe(
@@ -146,8 +146,11 @@ unsafe fn describe(
         let result = redirect(name, next);
         if result == 0 && (*to).mode() & S_IFMT == S_IFSOCK {
             let by_descriptor = bytes(name).is_none_or(<[u8]>::is_empty);
-            if if by_descriptor { socket::is_connection(at) } else { is(name, NODE) } {
-                (*to).disguise();
+            let by_name = || [NODE, CM_NODE].into_iter().find(|node| is(name, node));
+            match if by_descriptor { socket::node_of(at) } else { by_name() } {
+                Some(NODE) => (*to).disguise(DEVICE_NUMBER),
+                Some(_) => (*to).disguise(CM_DEVICE_NUMBER),
+                None => {}
             }
         }
         result
@@ -159,7 +162,7 @@ trait Status {
     const NODE_MODE: u16 = 0o020666;
 
     fn mode(&self) -> u32;
-    fn disguise(&mut self);
+    fn disguise(&mut self, number: (u32, u32));
 }
 
 /// The start of `struct stat`.
@@ -176,8 +179,7 @@ impl Status for Stat {
         self.mode
     }
 
-    fn disguise(&mut self) {
-        let (major, minor) = DEVICE_NUMBER;
+    fn disguise(&mut self, (major, minor): (u32, u32)) {
         (self.mode, self.rdev) = (Self::NODE_MODE.into(), (major << 8 | minor).into());
     }
 }
@@ -196,7 +198,7 @@ impl Status for Statx {
         self.mode.into()
     }
 
-    fn disguise(&mut self) {
-        (self.mode, self.rdev) = (Self::NODE_MODE, DEVICE_NUMBER.into());
+    fn disguise(&mut self, number: (u32, u32)) {
+        (self.mode, self.rdev) = (Self::NODE_MODE, number.into());
     }
 }

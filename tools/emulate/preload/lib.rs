@@ -5,6 +5,7 @@
 //!
 //! - [`files`] shows the emulated sysfs and `/dev/infiniband` in place of the host's.
 //! - [`node`] opens the node, and passes on its ioctls.
+//! - [`channel`] opens `rdma_cm`, and passes on what is written to it.
 //! - [`registers`] maps its doorbell pages read-only, so that each store faults.
 //! - [`trap`] takes the fault, has [`store`] decode the instruction, reports it and skips it.
 //!
@@ -17,6 +18,7 @@
 #[cfg(not(panic = "abort"))]
 extern crate std;
 
+mod channel;
 mod files;
 mod node;
 mod registers;

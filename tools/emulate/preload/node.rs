@@ -9,7 +9,7 @@ use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use crate::socket;
 use crate::sys::{self, Call, Control, EIO, ENODEV, EPROTONOSUPPORT, Fd, Result, hooks, report};
-use crate::wire::Message;
+use crate::wire::{Message, NODE};
 
 const RDMA_VERBS_IOCTL: u32 = 0xc018_1b01;
 const AF_NETLINK: c_int = 16;
@@ -32,6 +32,11 @@ hooks! {
 }
 
 pub fn open() -> Result<c_int> {
+    connect(NODE, |_| Message::Open).map(Fd::keep)
+}
+
+/// Opens a node. `greeting` makes the first message from the new descriptor.
+pub fn connect(path: &str, greeting: fn(c_int) -> Message) -> Result<Fd> {
     const O_RDWR: c_int = 2;
     const O_PATH: c_int = 0o10000000;
     let failed = |why| {
@@ -40,7 +45,7 @@ pub fn open() -> Result<c_int> {
             errno
         }
     };
-    let node = socket::connect()
+    let node = socket::connect(path)
         .map_err(|_| ENODEV)
         .map_err(failed("the device is gone with its command, or belongs to another user"))?;
     let own = |path, flags| {
@@ -49,19 +54,24 @@ pub fn open() -> Result<c_int> {
     let (directory, memory) = (own(c"/proc/self", O_PATH)?, own(c"/proc/self/mem", O_RDWR)?);
     // The owner is only ever used for signals that nobody asks for, so it can name the opener.
     sys::control(node.0, Control::SetOwner, sys::getpid())?;
-    socket::send(node.0, Message::Open, Some([&directory, &memory]))?;
-    answer(node.0).map(|_| node.keep())
+    socket::send(node.0, greeting(node.0), &[&directory, &memory])?;
+    answer(node.0).map(|_| node)
 }
 
-/// Asks the supervisor, and returns the file that its answer carries.
-pub fn ask(node: c_int, question: Message) -> Result<Option<Fd>> {
+/// Returns this process's ID, if it is the one that opened the node.
+pub fn check_owner(node: c_int) -> Result<c_int> {
     let process = sys::getpid();
     if sys::control(node, Control::GetOwner, 0) != Ok(process) {
         sys::complain("a device serves only the process that opened it; open it again after fork");
         return Err(EIO);
     }
-    let _turn = Turn::take(process);
-    socket::send(node, question, None)?;
+    Ok(process)
+}
+
+/// Asks the supervisor, and returns the file that its answer carries.
+pub fn ask(node: c_int, question: Message) -> Result<Option<Fd>> {
+    let _turn = Turn::take(check_owner(node)?);
+    socket::send(node, question, &[])?;
     answer(node)
 }
 
@@ -71,7 +81,7 @@ fn answer(node: c_int) -> Result<Option<Fd>> {
             (Message::Done { errno: 0 }, file) => return Ok(file),
             (Message::Done { errno }, _) => return Err(errno),
             (Message::Install, file) => {
-                socket::send(node, Message::Installed { fd: file.map_or(-1, Fd::keep) }, None)?;
+                socket::send(node, Message::Installed { fd: file.map_or(-1, Fd::keep) }, &[])?;
             }
             _ => return Err(EIO),
         }

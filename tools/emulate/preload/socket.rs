@@ -4,9 +4,11 @@ use core::ffi::c_int;
 
 use crate::files::Path;
 use crate::sys::{Call, EINTR, EIO, Fd, O_CLOEXEC, Result, address, call};
-use crate::wire::{Datagram, Message, NODE};
+use crate::wire::{CM_NODE, Datagram, Message, NODE};
 
 const AF_UNIX: u16 = 1;
+/// `SOCK_SEQPACKET`, closed on `exec`.
+const KIND: usize = 5 | O_CLOEXEC as usize;
 
 /// `struct sockaddr_un`.
 #[derive(PartialEq, Eq)]
@@ -19,30 +21,52 @@ struct Name {
 impl Name {
     const EMPTY: Self = Self { family: AF_UNIX, path: [0; 108] };
 
-    fn of_supervisor() -> Option<Self> {
-        let (mut name, path) = (Self::EMPTY, Path::emulated(NODE.as_bytes())?);
+    fn of(node: &str) -> Option<Self> {
+        let (mut name, path) = (Self::EMPTY, Path::emulated(node.as_bytes())?);
         name.path.get_mut(..path.bytes().len())?.copy_from_slice(path.bytes());
         Some(name)
     }
 }
 
-pub fn connect() -> Result<Fd> {
-    const SOCK_SEQPACKET: c_int = 5;
-    let name = Name::of_supervisor().ok_or(EIO)?;
+pub fn connect(node: &str) -> Result<Fd> {
+    let name = Name::of(node).ok_or(EIO)?;
     // SAFETY: the only memory involved is the name, with its size.
     unsafe {
-        let socket = call(Call::Socket, [AF_UNIX.into(), (SOCK_SEQPACKET | O_CLOEXEC) as usize])?;
+        let socket = call(Call::Socket, [AF_UNIX.into(), KIND])?;
         let owned = Fd(socket as c_int);
         call(Call::Connect, [socket, address(&name), size_of::<Name>()]).map(|_| owned)
     }
 }
 
-/// Whether a descriptor is a connection to the supervisor, however it was duplicated.
+pub fn pair() -> Result<[Fd; 2]> {
+    let mut fds = [-1; 2];
+    // SAFETY: the kernel writes two descriptors.
+    unsafe { call(Call::SocketPair, [AF_UNIX.into(), KIND, 0, address(&raw mut fds)]) }?;
+    Ok(fds.map(Fd))
+}
+
+/// Drops the next datagram, if one waits.
+pub fn discard_one(fd: c_int) {
+    const MSG_DONTWAIT: usize = 0x40;
+    // SAFETY: the kernel is given no room to write to.
+    let _ = unsafe { call(Call::RecvFrom, [fd as usize, 0, 0, MSG_DONTWAIT]) };
+}
+
+/// Whether a descriptor is the device's node, however it was duplicated.
 pub fn is_connection(fd: c_int) -> bool {
+    node_of(fd) == Some(NODE)
+}
+
+/// The node that a descriptor is connected to, if any.
+pub fn node_of(fd: c_int) -> Option<&'static str> {
     let (mut name, mut len) = (Name::EMPTY, size_of::<Name>() as u32);
     // SAFETY: the kernel writes the length, and at most that much of the name.
-    unsafe { call(Call::GetPeerName, [fd as usize, address(&raw mut name), address(&raw mut len)]) }
-        .is_ok_and(|_| name.family == AF_UNIX && Some(name) == Name::of_supervisor())
+    unsafe {
+        call(Call::GetPeerName, [fd as usize, address(&raw mut name), address(&raw mut len)])
+    }
+    .ok()
+    .filter(|_| name.family == AF_UNIX)?;
+    [NODE, CM_NODE].into_iter().find(|node| Name::of(node).as_ref() == Some(&name))
 }
 
 /// A control message with room for two descriptors.
@@ -77,9 +101,10 @@ fn transfer(fd: c_int, way: Call, datagram: &mut Datagram, rights: &mut Rights) 
     }
 }
 
-pub fn send(fd: c_int, message: Message, files: Option<[&Fd; 2]>) -> Result<()> {
-    let len = if files.is_some() { size_of::<Rights>() } else { 0 };
-    let fds = files.map_or([-1; 2], |files| files.map(|file| file.0));
+/// Sends a message, with at most two files.
+pub fn send(fd: c_int, message: Message, files: &[&Fd]) -> Result<()> {
+    let len = RIGHTS_HEADER + files.len().min(2) * size_of::<c_int>();
+    let fds = [0, 1].map(|index| files.get(index).map_or(-1, |file| file.0));
     let mut rights = Rights { len, level_and_type: RIGHTS, fds };
     transfer(fd, Call::SendMsg, &mut message.encode(), &mut rights)
 }

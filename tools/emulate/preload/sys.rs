@@ -3,9 +3,9 @@
 use core::ffi::{CStr, c_char, c_int, c_long, c_void};
 use core::sync::atomic::{AtomicPtr, Ordering::Relaxed};
 
-pub const ENOENT: c_int = 2;
 pub const EINTR: c_int = 4;
 pub const EIO: c_int = 5;
+pub const EAGAIN: c_int = 11;
 pub const ENOMEM: c_int = 12;
 pub const ENODEV: c_int = 19;
 pub const EPROTONOSUPPORT: c_int = 93;
@@ -33,9 +33,11 @@ pub enum Call {
     Writev = 20,
     Socket = 41,
     Connect = 42,
+    RecvFrom = 45,
     SendMsg = 46,
     RecvMsg = 47,
     GetPeerName = 52,
+    SocketPair = 53,
     Fcntl = 72,
     Futex = 202,
     StatAt = 262,
@@ -111,6 +113,7 @@ impl Drop for Fd {
 /// The commands of `fcntl` that take and give only numbers.
 #[derive(Clone, Copy, Debug)]
 pub enum Control {
+    SetFlags = 4,
     SetOwner = 8,
     GetOwner = 9,
     Duplicate = 1030,

@@ -9,8 +9,12 @@ use core::ffi::CStr;
 pub const ROOT_VARIABLE: &CStr = c"BELLPULL_EMULATION";
 /// The device node. Under that directory, it is the supervisor's socket.
 pub const NODE: &str = "/dev/infiniband/uverbs0";
+/// The connection manager's node, likewise.
+pub const CM_NODE: &str = "/dev/infiniband/rdma_cm";
 /// The node's major and minor number, which are Linux's for the first uverbs device.
 pub const DEVICE_NUMBER: (u32, u32) = (231, 192);
+/// Those of [`CM_NODE`], which is a miscellaneous device.
+pub const CM_DEVICE_NUMBER: (u32, u32) = (10, 120);
 /// The most that one instruction stores.
 pub const WIDEST_STORE: usize = 64;
 
@@ -31,6 +35,15 @@ pub enum Message {
     Installed { fd: i32 },
     /// From the supervisor: 0, or why not.
     Done { errno: i32 },
+    /// As `Open`, for [`CM_NODE`], which the program will know as `fd`. Each later question carries
+    /// a socket for its answer.
+    OpenChannel { fd: i32 },
+    /// Asks for a command of rdma_cm.
+    Write { address: u64, len: u64 },
+    /// Asks only for the channel's `Retract`s, after another channel has taken events from it.
+    Settle,
+    /// From the supervisor, before `Done`: a token in the channel stands for nothing, so take it out.
+    Retract,
 }
 
 /// A kind, two numbers and the bytes of a store.
@@ -50,6 +63,10 @@ impl Message {
             Self::Install => [6, 0, 0],
             Self::Installed { fd } => [7, fd as u64, 0],
             Self::Done { errno } => [8, errno as u64, 0],
+            Self::OpenChannel { fd } => [9, fd as u64, 0],
+            Self::Write { address, len } => [10, address, len],
+            Self::Settle => [11, 0, 0],
+            Self::Retract => [12, 0, 0],
         };
         datagram[..3].copy_from_slice(&words.map(u64::to_ne_bytes));
         datagram
@@ -68,6 +85,10 @@ impl Message {
             6 => Self::Install,
             7 => Self::Installed { fd: first as i32 },
             8 => Self::Done { errno: first as i32 },
+            9 => Self::OpenChannel { fd: first as i32 },
+            10 => Self::Write { address: first, len: second },
+            11 => Self::Settle,
+            12 => Self::Retract,
             _ => return None,
         })
     }

@@ -41,14 +41,15 @@ pub(crate) fn serve(machine: Arc<dyn Machine>, socket: OwnedFd) -> io::Result<()
     Ok(())
 }
 
-fn garbled() -> io::Error {
+pub(crate) fn garbled() -> io::Error {
     io::Error::other("the program wrote to its node, and only the ioctl interface is modelled")
 }
 
-struct Connection(OwnedFd);
+#[derive(Debug)]
+pub(crate) struct Connection(pub(crate) OwnedFd);
 
 impl Connection {
-    fn answer(&self, result: io::Result<Option<BorrowedFd<'_>>>) -> io::Result<()> {
+    pub(crate) fn answer(&self, result: io::Result<Option<BorrowedFd<'_>>>) -> io::Result<()> {
         let errno = result.as_ref().map_or_else(|it| it.raw_os_error().unwrap_or(libc::EIO), |_| 0);
         self.send(Message::Done { errno }, result.unwrap_or_default())
     }
@@ -62,7 +63,7 @@ impl Connection {
         }
     }
 
-    fn send(&self, message: Message, file: Option<BorrowedFd<'_>>) -> io::Result<()> {
+    pub(crate) fn send(&self, message: Message, file: Option<BorrowedFd<'_>>) -> io::Result<()> {
         let (datagram, fds) = (message.encode(), file.map(|file| [file.as_raw_fd()]));
         let rights = fds.as_ref().map(|fds| ControlMessage::ScmRights(fds));
         let bytes = [IoSlice::new(datagram.as_flattened())];
@@ -75,7 +76,7 @@ impl Connection {
     }
 
     /// The next message and the files that it carries, until the last close.
-    fn receive(&self) -> io::Result<Option<(Message, Vec<OwnedFd>)>> {
+    pub(crate) fn receive(&self) -> io::Result<Option<(Message, Vec<OwnedFd>)>> {
         let (mut datagram, mut room) = (Datagram::default(), nix::cmsg_space!([RawFd; 2]));
         let mut bytes = [IoSliceMut::new(datagram.as_flattened_mut())];
         let flags = MsgFlags::MSG_CMSG_CLOEXEC;
@@ -105,14 +106,14 @@ mod tests {
     proptest::proptest! {
         #[test]
         fn whatever_decodes_is_in_bounds_and_survives_the_wire(
-            kind in 0..10_u64,
+            kind in 0..14_u64,
             second in proptest::prop_oneof![0..80_u64, proptest::num::u64::ANY],
             mut datagram: Datagram,
         ) {
             (datagram[0], datagram[2]) = (kind.to_ne_bytes(), second.to_ne_bytes());
             let message = Message::decode(&datagram);
             let too_wide = kind == 5 && second > WIDEST_STORE as u64;
-            assert_eq!(message.is_some(), (1..=8).contains(&kind) && !too_wide);
+            assert_eq!(message.is_some(), (1..=12).contains(&kind) && !too_wide);
             assert_eq!(message.and_then(|it| Message::decode(&it.encode())), message);
         }
     }

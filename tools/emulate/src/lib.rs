@@ -12,7 +12,9 @@
 //!
 //! Use it through `bellpull emulate`. Everything here is internal, and may change in any release.
 
+mod channel;
 mod connection;
+mod kin;
 mod program;
 mod root;
 mod supervisor;

@@ -7,13 +7,14 @@ use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 use std::{env, fs, io};
 
+use bellpull_hw_specs::ucma;
 use bellpull_hw_specs::uverbs::ABI_VERSION;
 use bellpull_models::{Machine, Model};
 use nix::sys::socket::{self, AddressFamily, Backlog, SockFlag, SockType, UnixAddr};
 use nix::sys::statvfs::{FsFlags, statvfs};
 use tempfile::TempDir;
 
-use crate::wire::{DEVICE_NUMBER, NODE, ROOT_VARIABLE};
+use crate::wire::{CM_DEVICE_NUMBER, DEVICE_NUMBER, NODE, ROOT_VARIABLE};
 
 /// Empty where there is no such library.
 pub(crate) const PRELOAD: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/preload.so"));
@@ -68,9 +69,9 @@ impl Root {
         self.0.path().join(path.trim_start_matches('/'))
     }
 
-    /// Creates the device node.
-    pub(crate) fn listen(&self) -> io::Result<OwnedFd> {
-        let (node, flags) = (self.path(NODE), SockFlag::SOCK_CLOEXEC | SockFlag::SOCK_NONBLOCK);
+    /// Creates a device node.
+    pub(crate) fn listen(&self, node: &str) -> io::Result<OwnedFd> {
+        let (node, flags) = (self.path(node), SockFlag::SOCK_CLOEXEC | SockFlag::SOCK_NONBLOCK);
         make_room(&node)?;
         let listener = socket::socket(AddressFamily::Unix, SockType::SeqPacket, flags, None)?;
         socket::bind(listener.as_raw_fd(), &UnixAddr::new(&node)?)?;
@@ -114,6 +115,9 @@ impl Root {
         put(&verbs.join("abi_version"), Model::ABI_VERSION)?;
         put(&verbs.join("ibdev"), name)?;
         put(&verbs.join("dev"), format_args!("{}:{}", DEVICE_NUMBER.0, DEVICE_NUMBER.1))?;
+        let cm = sys.join("class/misc/rdma_cm");
+        put(&cm.join("abi_version"), ucma::ABI_VERSION)?;
+        put(&cm.join("dev"), format_args!("{}:{}", CM_DEVICE_NUMBER.0, CM_DEVICE_NUMBER.1))?;
 
         // Copies one of the model's files, and returns whether it has it.
         let copy = |path: &str| match machine.attribute(path) {

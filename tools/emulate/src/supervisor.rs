@@ -19,7 +19,8 @@ use nix::sys::socket::{SockFlag, accept4};
 use nix::unistd::Pid;
 
 use crate::root::{PRELOAD, Root};
-use crate::{connection, during, program};
+use crate::wire::{CM_NODE, NODE};
+use crate::{channel, connection, during, kin, program};
 
 /// The signals that are meant for the program, when somebody sends them to its supervisor.
 const FORWARDED: [Signal; 7] = [SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGALRM, SIGUSR1, SIGUSR2];
@@ -50,7 +51,7 @@ pub fn run(
 ) -> Result<ExitStatus, Failure> {
     let (mut command, mut options) = (Command::new(program), options.clone());
     command.args(arguments);
-    options.emulated = true;
+    (options.emulated, options.aliases) = (true, kin::aliases());
     supervise(model, command, || bellpull_models::boot(model, &options, false))
 }
 
@@ -78,7 +79,8 @@ pub fn supervise(
     let machine = boot().map_err(during("start the model"))?;
     let root = Root::create(model, &*machine)
         .map_err(during(format!("keep the device's files in {}", env::temp_dir().display())))?;
-    let listener = root.listen().map_err(during("create the device node"))?;
+    let listen = |path| root.listen(path).map_err(during("create the device node"));
+    let nodes: Nodes = [(listen(NODE)?, connection::serve), (listen(CM_NODE)?, channel::serve)];
 
     command.envs(root.environment());
     mask.remove(SIGSEGV);
@@ -92,18 +94,25 @@ pub fn supervise(
     // The model holds several files for each that the program does.
     let (_, most) = getrlimit(Resource::RLIMIT_NOFILE)?;
     let _ = setrlimit(Resource::RLIMIT_NOFILE, most, most);
-    Ok(stand_by(&mut child, &signals, &listener, &machine)?)
+    let status = stand_by(&mut child, &signals, &nodes, &machine)?;
+    machine.hang_up();
+    Ok(status)
 }
+
+/// Serves one open of a node.
+type Serve = fn(Arc<dyn Machine>, OwnedFd) -> io::Result<()>;
+/// Each node's listening socket.
+type Nodes = [(OwnedFd, Serve); 2];
 
 fn stand_by(
     child: &mut Child,
     signals: &SignalFd,
-    listener: &OwnedFd,
+    nodes: &Nodes,
     machine: &Arc<dyn Machine>,
 ) -> io::Result<ExitStatus> {
     loop {
-        let mut fds =
-            [signals.as_fd(), listener.as_fd()].map(|fd| PollFd::new(fd, PollFlags::POLLIN));
+        let mut fds = [signals.as_fd(), nodes[0].0.as_fd(), nodes[1].0.as_fd()]
+            .map(|fd| PollFd::new(fd, PollFlags::POLLIN));
         match poll(&mut fds, PollTimeout::NONE) {
             Ok(_) | Err(Errno::EINTR) => {}
             Err(errno) => return Err(errno.into()),
@@ -120,11 +129,14 @@ fn stand_by(
         if let Some(status) = child.try_wait()? {
             return Ok(status);
         }
-        accept(listener, machine).map_err(during("serve another open of the device"))?;
+        for (listener, serve) in nodes {
+            accept(listener, *serve, machine)
+                .map_err(during("serve another open of the device"))?;
+        }
     }
 }
 
-fn accept(listener: &OwnedFd, machine: &Arc<dyn Machine>) -> io::Result<()> {
+fn accept(listener: &OwnedFd, serve: Serve, machine: &Arc<dyn Machine>) -> io::Result<()> {
     let socket = match accept4(listener, SockFlag::SOCK_CLOEXEC) {
         Ok(socket) => socket,
         Err(Errno::EAGAIN | Errno::ECONNABORTED) => return Ok(()),
@@ -132,7 +144,7 @@ fn accept(listener: &OwnedFd, machine: &Arc<dyn Machine>) -> io::Result<()> {
     };
     let machine = machine.clone();
     let serve = move || {
-        if let Err(error) = connection::serve(machine, socket) {
+        if let Err(error) = serve(machine, socket) {
             tracing::error!("an open device is cut off: {error}");
         }
     };

@@ -74,7 +74,6 @@ fn refusals(lab: &Lab) -> Result<()> {
     for model in MODELS {
         ends(lab, model, &[&path("ibv_ud_pingpong")], 1, "RC queue pairs only, not UD")?;
     }
-    ends(lab, "mlx5", &[&path("rping"), "-s", "-a", "127.0.0.1"], 2, "rdma_cm is not modelled")?;
     let busybox = BUSYBOX.path()?.display().to_string();
     ends(lab, "mlx5", &[&busybox, "true"], 125, "is statically linked")?;
     ends(lab, "mlx5 --address 0.0.0.0", &["true"], 2, "give one address of this host")?;

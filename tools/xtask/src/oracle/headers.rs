@@ -10,7 +10,7 @@ use super::Check;
 use super::lab::Lab;
 use crate::tool::CC;
 
-const HEADERS: [&str; 14] = [
+const HEADERS: [&str; 16] = [
     "stddef.h",
     "netinet/in.h",
     "rdma/ib_user_verbs.h",
@@ -25,10 +25,12 @@ const HEADERS: [&str; 14] = [
     "rdma/mlx5_user_ioctl_verbs.h",
     "infiniband/verbs.h",
     "infiniband/mlx5dv.h",
+    "infiniband/ib.h",
+    "infiniband/sa.h",
 ];
 
 /// Only librdmacm's header names the events. It also declares these again, so they are renamed there.
-const DECLARED_TWICE: [&str; 11] = [
+const DECLARED_TWICE: [&str; 14] = [
     "RDMA_PS_IPOIB",
     "RDMA_PS_TCP",
     "RDMA_PS_UDP",
@@ -40,6 +42,9 @@ const DECLARED_TWICE: [&str; 11] = [
     "RDMA_OPTION_ID_AFONLY",
     "RDMA_OPTION_ID_ACK_TIMEOUT",
     "RDMA_OPTION_IB_PATH",
+    "RDMA_MC_JOIN_FLAG_FULLMEMBER",
+    "RDMA_MC_JOIN_FLAG_SENDONLY_FULLMEMBER",
+    "RDMA_MC_JOIN_FLAG_RESERVED",
 ];
 
 /// How those claims start that no installed header declares. Any other unknown name is an error,
@@ -68,6 +73,7 @@ const SINGLES: &[(&str, u64)] = &[
     ("(1 << UVERBS_ID_NS_SHIFT)", uverbs::DRIVER_NS as u64),
     ("RDMA_USER_CM_ABI_VERSION", ucma::ABI_VERSION as u64),
     ("RDMA_MAX_PRIVATE_DATA", ucma::MAX_PRIVATE_DATA as u64),
+    ("RDMA_UDP_QKEY", ucma::UDP_QKEY as u64),
     ("MLX5_IB_UVERBS_ABI_VERSION", mlx5::ABI_VERSION as u64),
     ("MLX5_RCV_DBR", mlx5::RCV_DBR as u64),
     ("MLX5_SND_DBR", mlx5::SND_DBR as u64),

@@ -127,6 +127,19 @@ struct Recorded<T> {
 }
 
 impl Machine for Recorded<Arc<dyn Machine>> {
+    fn serve_cm(
+        self: Arc<Self>,
+        process: Process,
+        fd: i32,
+        readiness: Arc<dyn bellpull_models::Readiness>,
+    ) -> io::Result<Box<dyn bellpull_models::CmSession>> {
+        self.inner.clone().serve_cm(process, fd, readiness)
+    }
+
+    fn hang_up(&self) {
+        self.inner.hang_up();
+    }
+
     fn open(self: Arc<Self>) -> io::Result<Arc<dyn Kernel>> {
         Ok(Arc::new(self.recorder.around(self.inner.clone().open()?)))
     }
