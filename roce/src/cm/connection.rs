@@ -193,7 +193,7 @@ impl Connection {
             (RepReceived, Body::Rep { .. }) => self.acknowledge(cx, Subject::Rep),
             // The peer repeats itself, so our answer was lost.
             (RepSent, Body::Req(_)) | (Established, Body::Rep { .. }) => self.repeat(cx),
-            (Closed, Body::Req(_) | Body::Rep { .. } | Body::SidrReq { .. })
+            (Closed, Body::Req(_) | Body::Rep { .. } | Body::Rtu | Body::SidrReq { .. })
                 if matches!(self.last, Some(Body::Rej { .. } | Body::SidrRep { .. })) =>
             {
                 self.repeat(cx);
