@@ -7,8 +7,7 @@
 //!
 //! Starting an operation blocks the thread when its queue is full, or when it takes several round
 //! trips (see [`Op`](crate::Op)). To rule out the first, start it `within` a time of 0, and await
-//! a [flush](AsyncWorker::flush) if it is refused. Unpacking a key to shared memory also blocks, for
-//! one exchange with the owner's thread.
+//! a [flush](AsyncWorker::flush) if it is refused.
 //!
 //! ```
 //! # use bellpull::{Access, Engine, EngineOptions};
@@ -37,7 +36,6 @@ use bellpull_base::{ErrorExt, error};
 use ::tokio::io::Interest;
 use ::tokio::io::unix::AsyncFd;
 
-use crate::peer::{Answer, Question};
 use crate::{
     Counter, Engine, Error, Event, Incoming, Listener, Memory, Outcome, Peer, PeerId, PeerOptions,
     RemoteKey, Request, Result, Worker,
@@ -226,20 +224,14 @@ impl AsyncWorker {
 
     /// As [`Peer::unpack`].
     pub async fn unpack(&mut self, peer: PeerId, packed: &[u8]) -> Result<RemoteKey> {
-        let (import, question) = self.worker.peer(peer)?.begin_unpack(packed)?;
-        let answer = match question {
-            Some(question) => Some(self.ask(peer, question).await?),
-            None => None,
-        };
-        self.worker.peer(peer)?.end_unpack(import, answer)
+        let request = self.worker.peer(peer)?.start_unpack(packed)?;
+        self.wait(request).await
     }
 
     /// As [`Peer::look_up`].
     pub async fn look_up(&mut self, peer: PeerId, name: &str) -> Result<RemoteKey> {
-        let question = self.worker.peer(peer)?.begin_look_up(name)?;
-        let answer = self.ask(peer, question).await?;
-        let packed = self.worker.peer(peer)?.end_look_up(name, answer)?;
-        self.unpack(peer, &packed).await
+        let request = self.worker.peer(peer)?.start_look_up(name)?;
+        self.wait(request).await
     }
 
     /// As [`Worker::close`]. If it is cancelled, the peer has yet to be freed.
@@ -249,10 +241,6 @@ impl AsyncWorker {
             self.until(Worker::prepare_to_sleep, |_| parted().then_some(Ok(()))).await?;
         }
         self.worker.abort(peer).and(flushed)
-    }
-
-    async fn ask(&mut self, peer: PeerId, mut question: Question) -> Result<Answer> {
-        self.until_peer(peer, |peer| peer.poll_answer(&mut question)).await
     }
 
     async fn until_peer<T>(

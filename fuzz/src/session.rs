@@ -9,7 +9,7 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 use bellpull::fuzzing::first_frame;
-use bellpull::session::{Event, Query, Session};
+use bellpull::session::{Event, Query, QuestionId, Session};
 use bellpull::{ErrorKind, Secret};
 
 use crate::support::envelope::{body, forge, seal};
@@ -22,6 +22,8 @@ const REFUSAL: u8 = 5;
 const PONG: u8 = 14;
 /// The most messages that may wait to be taken.
 const WINDOW: usize = 64;
+/// The most questions that may be open.
+const QUESTIONS: usize = 16;
 const TIMEOUT: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -44,6 +46,8 @@ struct End {
     events: Vec<Event>,
     /// The messages that have come and are not yet taken.
     waiting: usize,
+    /// The questions that were neither abandoned nor had their answers taken.
+    questions: Vec<QuestionId>,
 }
 
 /// Something that an application or its driver does unprompted.
@@ -51,7 +55,9 @@ struct End {
 enum Call<'a> {
     Send(&'a [u8], usize),
     Take(usize),
-    LookUp,
+    LookUp(usize),
+    TakeAnswers,
+    Abandon,
     Recheck,
     Revoke,
     Goodbye,
@@ -209,6 +215,7 @@ impl End {
             accepted: None,
             events: Vec::new(),
             waiting: 0,
+            questions: Vec::new(),
         }
     }
 
@@ -260,8 +267,17 @@ impl End {
                 assert_eq!(taken, most.min(self.waiting));
                 self.waiting -= taken;
             }
-            Call::LookUp => {
-                assert_eq!(session.ask(Query::LookUp("k".into())).is_some(), session.is_open())
+            Call::LookUp(count) => {
+                let ask = || session.ask(&Query::LookUp("k".into()));
+                self.questions.extend(std::iter::from_fn(ask).take(count));
+                assert!(self.questions.len() <= if session.is_open() { QUESTIONS } else { 0 });
+            }
+            Call::TakeAnswers => self.questions.retain(|&it| session.take_answer(it).is_none()),
+            Call::Abandon => {
+                if let Some(question) = self.questions.pop() {
+                    session.abandon(question);
+                    assert_eq!(session.take_answer(question), None);
+                }
             }
             Call::Recheck => session.recheck(1),
             Call::Revoke => session.announce_revocation(1),
@@ -294,13 +310,15 @@ impl End {
 
 impl<'a> Call<'a> {
     fn invent(input: &mut Input<'a>) -> Self {
-        match input.below(7) {
+        match input.below(9) {
             0 => Self::Send(input.bytes(8), input.pick(&[1, 20, WINDOW + 1])),
             1 => Self::Take(input.pick(&[1, 16, WINDOW + 1])),
-            2 => Self::LookUp,
+            2 => Self::LookUp(input.pick(&[1, QUESTIONS + 1])),
             3 => Self::Recheck,
             4 => Self::Revoke,
             5 => Self::Goodbye,
+            6 => Self::TakeAnswers,
+            7 => Self::Abandon,
             _ => Self::Tick(input.pick(&[1, 2, 8])),
         }
     }

@@ -7,6 +7,7 @@
 //! | [`Reactor`] | the thread's loop over descriptors and timers |
 //! | [`Channel`] | carries one session over TCP, and dispatches its events |
 //! | [`Acceptor`] | a listening socket, and the clients that wait to be accepted |
+//! | [`Resolver`], [`Dial`] | a client's way from a name to a connected socket |
 //! | [`Directory`] | the engine's own keys, about which peers ask |
 //! | [`Inbox`] | how this thread gets a worker's attention |
 //! | [`Flag`] | how any thread gives a worker an event |
@@ -20,6 +21,7 @@ mod inbox;
 #[cfg(all(test, loom))]
 pub(crate) mod loom_sync;
 mod reactor;
+mod resolver;
 mod spare;
 
 use std::sync::Arc;
@@ -27,11 +29,12 @@ use std::time::Duration;
 
 pub(crate) use acceptor::{Acceptor, PendingClient};
 pub(crate) use channel::Channel;
-pub(crate) use dial::dial;
+pub(crate) use dial::Dial;
 pub(crate) use directory::Directory;
 pub(crate) use flag::Flag;
 pub(crate) use inbox::{Inbox, Inboxes, Notice};
 pub(crate) use reactor::{ControlThread, Reactor, Watched};
+pub(crate) use resolver::{Resolution, Resolver};
 pub(crate) use spare::SpareDescriptor;
 
 /// What all the channels of an engine have in common.

@@ -5,7 +5,7 @@ mod subscriptions;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 
-use bellpull_base::error;
+use bellpull_base::{ErrorExt, error};
 
 use self::subscriptions::Subscriptions;
 use crate::location::Location;
@@ -13,7 +13,7 @@ use crate::share::{Attachment, MappedKey};
 use crate::verbs::{Access, Remote};
 use crate::weak_map::WeakMap;
 use crate::wire::Key;
-use crate::{Error, Result, lock};
+use crate::{Error, ErrorKind, Result, lock};
 
 /// A key's owner and grant, which stay the same however often it is unpacked.
 pub(crate) type KeyId = (u64, u64);
@@ -157,6 +157,14 @@ impl Import {
     #[cold]
     pub fn revoked() -> Error {
         error!(Revoked, "the key was revoked, or its owner has gone; get a new one")
+    }
+
+    /// The error of a key that must be mapped, and for this reason is not.
+    #[cold]
+    pub fn unmapped(why: &Error) -> Error {
+        let error =
+            error!(Unreachable, "the path is forced to p2p, and the memory is not mapped: {why}");
+        if why.kind() == ErrorKind::Exhausted { error.with_kind(why.kind()) } else { error }
     }
 }
 

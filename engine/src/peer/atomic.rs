@@ -273,7 +273,7 @@ pub(super) fn check(
     len: usize,
     width: usize,
 ) -> Result<()> {
-    path::check_owner(link, key.owner)?;
+    link.check_owner(key.owner)?;
     key.check_aligned(right, offset, len, width)?;
     let by_cpu = key.has_cpu_atomics && link.path() != Path::Rdma;
     if by_cpu { Ok(()) } else { require_device_atomics(link) }

@@ -26,8 +26,6 @@ pub use op::{Op, OpKind};
 pub use paged::Pages;
 pub use path::PathReport;
 pub use signal::Signal;
-#[cfg(feature = "tokio")]
-pub(crate) use talk::{Answer, Question};
 
 use crate::verbs::Connection;
 use crate::worker::LinkMut;

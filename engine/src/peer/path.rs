@@ -2,15 +2,13 @@
 
 use std::fmt;
 
-use bellpull_base::{ErrorExt, error};
-
 use super::Peer;
 use super::data::Local;
 use crate::import::Import;
 use crate::transport::{LaneIx, RailIx};
 use crate::verbs::{Access, Remote};
 use crate::worker::{Link, Posting};
-use crate::{Error, ErrorKind, Path, RemoteKey, Result, View};
+use crate::{Path, RemoteKey, Result, View};
 
 /// The ways that a transfer may take.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -71,7 +69,7 @@ pub(super) fn check(
     offset: usize,
     len: usize,
 ) -> Result<()> {
-    check_owner(link, key.owner)?;
+    link.check_owner(key.owner)?;
     key.check(right, offset, len)
 }
 
@@ -89,17 +87,6 @@ pub(super) fn check_pieces(
     check(link, key, right, *offset, data.side().len())
 }
 
-#[inline]
-pub(super) fn check_owner(link: &Link, owner: u64) -> Result<()> {
-    link.is_ready()?;
-    if owner == link.incarnation() { Ok(()) } else { Err(foreign_key(link)) }
-}
-
-#[cold]
-fn foreign_key(link: &Link) -> Error {
-    error!(ForeignKey, "the key is not from {}, or is from before it restarted", link.name())
-}
-
 /// The mapping to use, if any, once a fence has been passed. `possible` is whether the operation
 /// could use one.
 #[inline(always)]
@@ -109,17 +96,10 @@ pub(super) fn mapping<'k>(
     possible: bool,
 ) -> Result<Option<View<'k>>> {
     match (&key.attachment, op.link.path()) {
-        (Err(why), Path::P2p) => Err(unmapped(why)),
+        (Err(why), Path::P2p) => Err(Import::unmapped(why)),
         (Ok(_), Path::P2p | Path::Auto) if possible => op.pass_fence().map(|()| Some(View(key))),
         _ => Ok(None),
     }
-}
-
-#[cold]
-pub(super) fn unmapped(why: &Error) -> Error {
-    let error =
-        error!(Unreachable, "the path is forced to p2p, and the memory is not mapped: {why}");
-    if why.kind() == ErrorKind::Exhausted { error.with_kind(why.kind()) } else { error }
 }
 
 /// Over how many lanes to spread `len` bytes. Only the primary lane keeps behind a fence by itself.
@@ -146,7 +126,7 @@ pub(super) fn remote_addr(
 ) -> Result<(Remote, RailIx)> {
     link.is_ready()?;
     let lane = &link.rdma()[lane];
-    let entry = key.key.entries.get(lane.remote_device()).ok_or_else(|| foreign_key(link))?;
+    let entry = key.key.entries.get(lane.remote_device()).ok_or_else(|| link.foreign_key())?;
     Ok((entry.at(offset as u64), lane.rail()))
 }
 

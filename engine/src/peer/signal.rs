@@ -64,7 +64,7 @@ impl<'a> Signal<'a> {
         if self.adds {
             return atomic::check(link, key, Access::ATOMIC, self.offset, 8, 8);
         }
-        path::check_owner(link, key.owner)?;
+        link.check_owner(key.owner)?;
         key.check_aligned(Access::WRITE, self.offset, 8, 8)
     }
 

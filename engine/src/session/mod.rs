@@ -79,7 +79,7 @@ pub enum Event {
     /// The peer has a question. [Answer](Session::answer) it before the next poll, since the peer
     /// relies on the order of the answers.
     Asked(QuestionId, Query),
-    /// The [answer](Session::take_answer) to the latest question has come.
+    /// An [answer](Session::take_answer) has come, perhaps to a question that was abandoned.
     Answered,
     /// The peer has answered the oldest [recheck](Session::recheck) of a key.
     Rechecked {
@@ -325,10 +325,11 @@ impl Session {
         self.handshake.is_none()
     }
 
-    /// Asks a question, and abandons the one before it. It gives `None` until the session is open.
-    pub fn ask(&mut self, query: Query) -> Option<QuestionId> {
-        let question = self.is_open().then(|| self.questions.begin())?;
-        self.send(&query.into_frame(question));
+    /// Asks a question. It gives `None` until the session is open, and while too many others are
+    /// unanswered or have answers that were not taken.
+    pub fn ask(&mut self, query: &Query) -> Option<QuestionId> {
+        let question = self.is_open().then(|| self.questions.begin())??;
+        self.send(&query.to_frame(question));
         Some(question)
     }
 
@@ -337,10 +338,15 @@ impl Session {
         self.questions.take_answer(question)
     }
 
+    /// Gives up on a question. It counts among the unanswered until its answer has come.
+    pub fn abandon(&mut self, question: QuestionId) {
+        self.questions.abandon(question);
+    }
+
     /// Asks again about a key whose first connection has ended. Any number of rechecks may be in
     /// flight, and each gives one [`Event::Rechecked`], in order.
     pub fn recheck(&mut self, grant: u64) {
-        self.send_if_open(&Query::Check(grant).into_frame(RECHECK));
+        self.send_if_open(&Query::Check(grant).to_frame(RECHECK));
     }
 
     /// Answers the peer's [question](Event::Asked).

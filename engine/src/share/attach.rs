@@ -1,9 +1,7 @@
 //! The importer's mapping of one key.
 
 use std::sync::Arc;
-use std::time::Duration;
 
-use bellpull_base::clock::Stopwatch;
 use bellpull_base::error;
 
 use super::budget::MappingPermit;
@@ -32,7 +30,7 @@ pub(crate) trait MappedKey: Send + Sync {
     fn mark_revoked(&self);
 }
 
-/// A request for a key's memory, for a caller that cannot wait for the owner's reply.
+/// A request for a key's memory, until the owner's reply has been mapped.
 pub(crate) struct Attaching {
     lease: LeaseGuard,
     permit: MappingPermit,
@@ -41,14 +39,10 @@ pub(crate) struct Attaching {
 impl Attaching {
     /// Asks the key's owner for its memory. `inbox` is woken once there is an answer.
     pub fn start(client: &LeaseClient, key: &Key, inbox: &Arc<Inbox>) -> Result<Self> {
-        let attaching = Self::ask(client, key, Duration::ZERO)?;
-        attaching.lease.wake_on_answer(inbox);
-        Ok(attaching)
-    }
-
-    fn ask(client: &LeaseClient, key: &Key, timeout: Duration) -> Result<Self> {
         let permit = MappingPermit::for_key(key)?;
-        Ok(Self { lease: client.ask(key, timeout)?, permit })
+        let lease = client.ask(key)?;
+        lease.wake_on_answer(inbox);
+        Ok(Self { lease, permit })
     }
 
     pub fn is_answered(&self) -> bool {
@@ -57,12 +51,8 @@ impl Attaching {
 
     /// Maps the memory. It fails if there is no answer yet.
     pub fn finish(self, key: &Key) -> Result<Attachment> {
-        self.map(key, Stopwatch::start(), Duration::ZERO)
-    }
-
-    fn map(self, key: &Key, stopwatch: Stopwatch, timeout: Duration) -> Result<Attachment> {
         let Self { lease, permit } = self;
-        let (reply, fds) = lease.reply(stopwatch, timeout)?;
+        let (reply, fds) = lease.take_reply()?;
 
         let mismatch =
             || error!(Malformed, "the memory that its owner sent does not match the key");
@@ -79,12 +69,6 @@ impl Attaching {
 }
 
 impl Attachment {
-    /// Asks the key's owner for its memory, and maps it.
-    pub fn request(client: &LeaseClient, key: &Key, timeout: Duration) -> Result<Self> {
-        let stopwatch = Stopwatch::start();
-        Attaching::ask(client, key, timeout)?.map(key, stopwatch, timeout)
-    }
-
     pub fn address(&self) -> usize {
         self.memory.start().expose_provenance()
     }

@@ -1,20 +1,17 @@
 //! The importer's side of its connection to one owner.
 //!
-//! The thread that unpacks a key sends the request and sleeps. The engine's thread reads all that
-//! the owner sends: it hands each reply to the thread that asked, and answers each recall itself.
+//! The worker that unpacks a key sends the request. The engine's thread reads all that the owner
+//! sends: it wakes that worker for the reply, and answers each recall itself.
 
 use std::collections::HashMap;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::panic::RefUnwindSafe;
-use std::sync::{Arc, Condvar, Mutex, PoisonError, Weak};
-use std::time::Duration;
+use std::sync::{Arc, Mutex, Weak};
 
-use bellpull_base::clock::Stopwatch;
 use bellpull_base::os::Process;
 use bellpull_base::{ErrorExt, error};
 use nix::errno::Errno;
-use nix::sys::socket::{Shutdown, SockFlag, connect, setsockopt, shutdown, sockopt};
-use nix::sys::time::TimeVal;
+use nix::sys::socket::{Shutdown, SockFlag, connect, shutdown};
 
 use super::outbox::Outbox;
 use super::socket::{self, Packet};
@@ -42,7 +39,6 @@ pub(super) struct OwnerConnection {
     socket: OwnedFd,
     reactor: Weak<Reactor>,
     state: Mutex<State>,
-    answered: Condvar,
 }
 
 // `View` is promised to be unwind safe, and only reads its mapping, never the engine.
@@ -64,7 +60,7 @@ struct Entry {
     /// The key, once its memory is mapped.
     import: Option<Weak<dyn MappedKey>>,
     recalled: bool,
-    /// The worker that asked, if it does not sleep here for the answer.
+    /// The worker that asked, until it has been woken.
     asker: Weak<Inbox>,
 }
 
@@ -81,15 +77,15 @@ impl LeaseClient {
     }
 
     /// Sends a request for the key's memory, over the connection to its owner or a new one.
-    pub(super) fn ask(&self, key: &Key, timeout: Duration) -> Result<LeaseGuard> {
+    pub(super) fn ask(&self, key: &Key) -> Result<LeaseGuard> {
         let over_open_connection = |connections: &WeakMap<u64, OwnerConnection>| {
             connections.get(&key.owner).filter(|_| key.multiplexed)?.ask(&self.reactor, key)
         };
         if let Some(lease) = over_open_connection(&lock(&self.connections)) {
             return lease;
         }
-        // This can block, so the lock is not held, and another thread may connect meanwhile.
-        let socket = dial(key.owner, timeout)?;
+        // The lock is not held for the system calls, so another thread may connect meanwhile.
+        let socket = dial(key.owner)?;
         socket::check_user(socket.as_fd(), &self.other_users, "EngineOptions")?;
         let mut connections = lock(&self.connections);
         if let Some(lease) = over_open_connection(&connections) {
@@ -106,7 +102,6 @@ impl LeaseClient {
             socket,
             reactor: Arc::downgrade(&self.reactor),
             state: Mutex::new(state),
-            answered: Condvar::new(),
         });
         self.reactor.watch(connection.clone())?;
         if key.multiplexed {
@@ -118,12 +113,10 @@ impl LeaseClient {
     }
 }
 
-fn dial(owner: u64, timeout: Duration) -> Result<OwnedFd> {
+fn dial(owner: u64) -> Result<OwnedFd> {
     let dial = || {
-        let socket = socket::create(SockFlag::empty())?;
-        // `connect` waits while the owner's backlog is full. A timeout of 0 would be none at all.
-        let limit = TimeVal::new(timeout.as_secs() as _, timeout.subsec_micros().max(1) as _);
-        setsockopt(&socket, sockopt::SendTimeout, &limit)?;
+        // If the owner's backlog is full, `connect` fails and does not wait.
+        let socket = socket::create(SockFlag::SOCK_NONBLOCK)?;
         connect(socket.as_raw_fd(), &socket::address(owner)?).map(|()| socket)
     };
     dial().map_err(|cause| match cause {
@@ -216,8 +209,6 @@ impl OwnerConnection {
                     // The thread that asked has given up, and released the lease.
                     (None, _) => {}
                 }
-                drop(state);
-                self.answered.notify_all();
             }
             Ok(Message::End { lease }) => {
                 let import = state.leases.get_mut(&lease).and_then(Entry::recall);
@@ -237,7 +228,6 @@ impl OwnerConnection {
         state.ended.get_or_insert_with(hung_up);
         let imports = Vec::from_iter(state.leases.values_mut().filter_map(Entry::recall));
         drop(state);
-        self.answered.notify_all();
         imports.iter().for_each(|import| Attachment::surrender(&**import));
     }
 }
@@ -261,7 +251,7 @@ impl Entry {
 }
 
 impl LeaseGuard {
-    /// Whether [`reply`](Self::reply) would return at once.
+    /// Whether the owner has replied, or never will.
     pub fn is_answered(&self) -> bool {
         !lock(&self.connection.state).awaits_answer(self.id)
     }
@@ -275,16 +265,13 @@ impl LeaseGuard {
         }
     }
 
-    /// Waits for the owner's reply, and gives it with its descriptors unless it is a refusal.
-    pub fn reply(&self, stopwatch: Stopwatch, timeout: Duration) -> Result<(Reply, Vec<OwnedFd>)> {
-        let is_waiting = |state: &mut State| state.awaits_answer(self.id);
-        let (state, left) = (lock(&self.connection.state), stopwatch.left_of(timeout));
-        let waited = self.connection.answered.wait_timeout_while(state, left, is_waiting);
-        let (mut state, _) = waited.unwrap_or_else(PoisonError::into_inner);
+    /// The owner's reply with its descriptors, unless it is a refusal or has not come.
+    pub fn take_reply(&self) -> Result<(Reply, Vec<OwnedFd>)> {
+        let mut state = lock(&self.connection.state);
         match state.leases.get_mut(&self.id).and_then(|entry| entry.answer.take()) {
             Some(answer) => answer,
             None if state.ended.is_some() => Err(state.why_ended()),
-            None => Err(error!(TimedOut, "its owner did not answer in {timeout:?}")),
+            None => Err(error!(TimedOut, "its owner did not answer in time")),
         }
     }
 

@@ -7,11 +7,11 @@ use std::time::Instant;
 use bellpull_base::{ErrorExt, clock, error};
 
 use super::Worker;
-use crate::control::{Channel, dial};
-use crate::session::Session;
+use super::errand::{Connecting, Found};
+use crate::control::{Channel, Dial, Resolution};
 use crate::transport::{LinkIx, pairing};
 use crate::wire::Offer;
-use crate::{Incoming, PeerId, PeerOptions, Result};
+use crate::{Incoming, PeerId, PeerOptions, Request, Result};
 
 impl Worker {
     /// Connects to a [`Listener`](crate::Listener), at an address such as `server:7471`.
@@ -26,58 +26,48 @@ impl Worker {
         address: impl ToSocketAddrs,
         options: &PeerOptions,
     ) -> Result<PeerId> {
-        let lanes = self.count_lanes(options)?;
-        let deadline = self.reply_deadline();
-        let socket @ (_, address) = dial(address, deadline)?;
-        let (plane, secret) = (&self.engine.shared.control, options.secret.clone());
-        let channel = Channel::client(plane, socket, secret, &self.sleep.inbox)?;
-        self.handshake(&channel, lanes, options, deadline)
-            .inspect_err(|error| channel.close(error.clone()))
-            .map_err(|error| error.about(address))
+        let (lanes, deadline) = (self.count_lanes(options)?, self.reply_deadline());
+        let dial = self.dial(Resolution::now(address), deadline);
+        self.run_errand(Connecting::new(dial, lanes, options).blocking()).map(Found::into_peer)
     }
 
-    /// Does the client's steps of the handshake, which are those that need the device.
-    fn handshake(
+    /// As [`connect_with`](Self::connect_with), without the wait. A host's name is resolved on
+    /// another thread.
+    ///
+    /// The request ends within the engine's timeout. Dropping it, before or after its end, frees the
+    /// peer. The peer's first events may come before the request has been waited for.
+    ///
+    /// ```
+    /// # use bellpull::{Engine, EngineOptions, Event, PeerOptions};
+    /// # let engine = Engine::open(&EngineOptions::default())?;
+    /// # let server = engine.listen("127.0.0.1:0")?.serve()?;
+    /// # let mut worker = engine.worker()?;
+    /// let request = worker.start_connect(server.local_addr(), &PeerOptions::default())?;
+    /// worker.announce(&request, 7)?;
+    /// assert_eq!(worker.next_event(engine.timeout()), Some(Event::Ended(7)));
+    /// let id = worker.wait(request)?;
+    /// # worker.close(id)
+    /// ```
+    pub fn start_connect(
         &mut self,
-        channel: &Arc<Channel>,
-        lanes: usize,
+        address: impl ToString,
         options: &PeerOptions,
-        deadline: Instant,
-    ) -> Result<PeerId> {
-        self.await_step(channel, deadline, |session| session.is_welcomed().then_some(()))?;
-        self.establish(lanes, options, |worker, index, ours| {
-            channel.with_session(|session| session.offer(ours.to_bytes()))?;
-            let record = worker.await_step(channel, deadline, Session::take_record)?;
-            let theirs = Offer::from_bytes(&record)?;
-            worker.join_lanes(index, ours, &theirs, clock::until(deadline))?;
-            channel.confirm(theirs.incarnation)?;
-            worker.attach(index, channel, true);
-            // Keys from an earlier connection may have been revoked since, and using such a key
-            // would end this connection. So wait until the server has answered for each of them.
-            worker.block(Some(deadline), |_| {
-                (channel.keys_are_current() || channel.closed().is_some()).then_some(())
-            });
-            Ok(())
+    ) -> Result<Request<PeerId>> {
+        self.start_errand(|worker, deadline| {
+            let lanes = worker.count_lanes(options)?;
+            let name = worker.errands.resolver.start(address.to_string(), &worker.sleep.inbox)?;
+            Ok(Connecting::new(worker.dial(name, deadline), lanes, options))
         })
     }
 
-    /// Waits until `step` finds what the server was due to send, or the session closes without it.
-    fn await_step<T>(
-        &mut self,
-        channel: &Channel,
-        deadline: Instant,
-        step: impl Fn(&mut Session) -> Option<T>,
-    ) -> Result<T> {
-        let look = |session: &mut Session| {
-            step(session).map(Ok).or_else(|| session.closed().cloned().map(Err))
-        };
-        self.block(Some(deadline), |_| channel.with_session(look)).unwrap_or_else(|| {
-            Err(error!(TimedOut, "it did not finish the handshake in time")
-                .remedy("check that it is a Bellpull listener, and that it accepts its clients"))
-        })
+    fn dial(&self, name: Arc<Resolution>, deadline: Instant) -> Dial {
+        Dial::new(name, deadline, &self.engine.shared.reactor, &self.sleep.inbox)
     }
 
     /// Accepts a client, without waiting for anything from it.
+    ///
+    /// On RoCE the kernel may have to look for the client's MAC address, which blocks for up to half
+    /// the engine's timeout. [`within`](Self::within) cuts that to one try, of up to a second.
     #[doc(alias = "rdma_accept")]
     pub fn accept(&mut self, incoming: Incoming) -> Result<PeerId> {
         self.accept_with(incoming, &PeerOptions::default())
@@ -96,7 +86,8 @@ impl Worker {
             self.establish(lanes, options, |worker, index, ours| {
                 // The search for the client's MAC address gets only half the timeout, since other
                 // clients wait meanwhile, each with a timeout of its own.
-                worker.join_lanes(index, ours, &client.offer, worker.engine.timeout() / 2)?;
+                let search = clock::until(worker.deadline_in(worker.engine.timeout() / 2));
+                worker.join_lanes(index, ours, &client.offer, search)?;
                 // An endpoint that is packed after connecting also suits a first-release client.
                 channel.accept(client.offer.incarnation, ours.to_bytes())?;
                 worker.attach(index, channel, false);
@@ -168,7 +159,7 @@ impl Worker {
 
     /// Gives a joined link its control connection. A client's session `is_open` by now, and a
     /// server's opens when the client confirms.
-    fn attach(&mut self, index: LinkIx, channel: &Arc<Channel>, is_open: bool) {
+    pub(super) fn attach(&mut self, index: LinkIx, channel: &Arc<Channel>, is_open: bool) {
         let link = &mut self.links[index];
         link.attach(channel, is_open);
         crate::log!(DEBUG, peer = %channel.address, lanes = link.rdma.lanes().len(), "connected");

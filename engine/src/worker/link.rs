@@ -282,6 +282,25 @@ impl Link {
         self.control.as_ref().map(|control| &control.channel)
     }
 
+    pub(crate) fn require_channel(&self) -> Result<&Arc<Channel>> {
+        self.channel().ok_or_else(|| {
+            error!(Unsupported, "{} has no control connection, so no names or messages", self.name)
+                .remedy("connect through a listener")
+        })
+    }
+
+    /// Checks that the peer is there, and is the engine `owner`.
+    #[inline]
+    pub(crate) fn check_owner(&self, owner: u64) -> Result<()> {
+        self.is_ready()?;
+        if owner == self.incarnation { Ok(()) } else { Err(self.foreign_key()) }
+    }
+
+    #[cold]
+    pub(crate) fn foreign_key(&self) -> Error {
+        error!(ForeignKey, "the key is not from {}, or is from before it restarted", self.name)
+    }
+
     #[inline(always)]
     pub(super) fn is_departing(&self) -> bool {
         self.control.as_ref().is_some_and(|control| control.is_departing)

@@ -8,6 +8,7 @@
 //! | [`ActiveLinks`] | which links have work in flight, and which of those need a flush |
 //! | [`Slots`] | the results of operations, for requests and counters |
 //! | [`AtomicOrder`] | which link last posted an atomic through each key |
+//! | [`Errands`] | the connects, look-ups and unpacks in flight |
 //! | [`Events`] | what [`Worker::next_event`] will report |
 //! | [`Sources`] | the words, listeners and interrupters that it reports too |
 //!
@@ -19,6 +20,7 @@ mod active;
 mod atomic_order;
 mod close;
 mod connect;
+mod errand;
 mod establish;
 mod events;
 mod failure;
@@ -45,6 +47,7 @@ use std::time::{Duration, Instant};
 
 use bellpull_base::error;
 
+pub(crate) use errand::Unpacking;
 pub use events::Event;
 pub(crate) use link::Link;
 pub use link_mut::LinkMut;
@@ -56,6 +59,7 @@ pub use watch::Interrupter;
 
 use self::active::ActiveLinks;
 use self::atomic_order::AtomicOrder;
+use self::errand::Errands;
 use self::events::Events;
 use self::failure::Failures;
 use self::links::Links;
@@ -93,6 +97,7 @@ pub struct Worker {
     /// Where accumulates combine elements.
     scratch: Vec<u64>,
     loopback: Option<PeerId>,
+    errands: Box<Errands>,
     engine: Engine,
 }
 
@@ -124,6 +129,7 @@ impl Engine {
             deadline: None,
             scratch: Vec::new(),
             loopback: None,
+            errands: Box::default(),
             engine: self.clone(),
         })
     }
@@ -135,7 +141,7 @@ impl Worker {
         &self.engine
     }
 
-    /// Its peers, including those that have failed and are not yet closed.
+    /// Its peers, including those that are still connecting, or have failed and are not yet closed.
     pub fn peers(&self) -> impl Iterator<Item = PeerId> {
         self.links.iter().map(Link::id)
     }

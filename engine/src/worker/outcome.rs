@@ -4,14 +4,20 @@ use std::fmt;
 
 use bellpull_base::error;
 
-use super::Ended;
+use super::errand::Found;
+use super::{Ended, Request, Worker};
 use crate::verbs::Buffer;
-use crate::{Error, Result, Scalar};
+use crate::{Error, PeerId, RemoteKey, Result, Scalar};
 
-/// What an operation yields: `()`, a [`Scalar`] or a [`Buffer`]. This trait is sealed.
+/// What a request yields: `()`, a [`Scalar`], a [`Buffer`], a [`PeerId`] or a [`RemoteKey`]. This
+/// trait is sealed.
 pub trait Outcome: Sized + Send + 'static {
     /// [`BufferError`] for a buffer, and otherwise [`Error`].
     type Error: std::error::Error + Into<Error> + Send + Sync + 'static;
+
+    /// How to wait for it, if it comes from an errand and so is not in the request's slot.
+    #[doc(hidden)]
+    const COLLECT: Option<Collect<Self>> = None;
 
     #[doc(hidden)]
     fn conclude(ended: Ended) -> Result<Self, Self::Error>;
@@ -19,6 +25,8 @@ pub trait Outcome: Sized + Send + 'static {
     #[doc(hidden)]
     fn refusal(error: Error, buffer: Option<Buffer>) -> Self::Error;
 }
+
+type Collect<T> = fn(&mut Worker, Request<T>) -> Result<T, <T as Outcome>::Error>;
 
 /// The failure of an operation that was given a [`Buffer`]. `?` turns it into its [`Error`].
 ///
@@ -91,6 +99,28 @@ impl Outcome for Buffer {
         BufferError { error, buffer }
     }
 }
+
+macro_rules! errand_outcome {
+    ($type:ty, $unwrap:path) => {
+        impl Outcome for $type {
+            type Error = Error;
+
+            const COLLECT: Option<Collect<Self>> =
+                Some(|worker, request| worker.collect(request.handle).map($unwrap));
+
+            fn conclude(_: Ended) -> Result<Self> {
+                unreachable!("no operation yields this")
+            }
+
+            fn refusal(error: Error, _: Option<Buffer>) -> Error {
+                error
+            }
+        }
+    };
+}
+
+errand_outcome!(PeerId, Found::into_peer);
+errand_outcome!(RemoteKey, Found::into_key);
 
 impl From<BufferError> for Error {
     fn from(failure: BufferError) -> Self {

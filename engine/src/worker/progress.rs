@@ -244,6 +244,7 @@ impl Worker {
                 self.read_channel(link);
             }
         }
+        self.advance_errands();
         self.grant_wake_credits();
     }
 

@@ -10,7 +10,8 @@ use crate::transport::SlotId;
 /// [`Worker::wait`](crate::Worker::wait) for its result.
 ///
 /// Dropping it abandons the result and cancels nothing. Its buffer returns to its pool once the
-/// device is done with it.
+/// device is done with it. Only a [connect](crate::Worker::start_connect), a
+/// [look-up](crate::Peer::start_look_up) or an [unpack](crate::Peer::start_unpack) is called off.
 #[doc(alias = "ucs_status_ptr_t")]
 #[must_use = "use `post` for an operation whose end is of no interest"]
 pub struct Request<T: Outcome> {

@@ -16,6 +16,7 @@ use std::sync::{Arc, Mutex, Weak};
 use bellpull_base::error;
 use bellpull_base::os::Process;
 
+use crate::control::Inbox;
 use crate::transport::SlotId;
 use crate::verbs::Buffer;
 use crate::{Error, Result, lock};
@@ -48,6 +49,33 @@ struct Ticket {
     slot: SlotId,
     /// Where it goes if its handle is dropped. This also tells whose slot it is.
     dropped: Weak<Dropped>,
+    /// Present while its handle is the request of an errand.
+    claim: Option<Arc<Claim>>,
+}
+
+/// Ties a request to its errand, which keeps the result, and must hear if nobody wants that.
+pub(super) struct Claim {
+    /// The errand's number.
+    pub errand: u64,
+    is_given_up: AtomicBool,
+    inbox: Weak<Inbox>,
+}
+
+impl Claim {
+    pub fn new(errand: u64, inbox: &Arc<Inbox>) -> Arc<Self> {
+        Arc::new(Self { errand, is_given_up: false.into(), inbox: Arc::downgrade(inbox) })
+    }
+
+    /// Has the worker call the errand off, when it is next driven.
+    pub fn give_up(&self) {
+        // The mail publishes this.
+        self.is_given_up.store(true, Ordering::Relaxed);
+        self.inbox.upgrade().inspect(|inbox| inbox.wake());
+    }
+
+    pub fn is_given_up(&self) -> bool {
+        self.is_given_up.load(Ordering::Relaxed)
+    }
 }
 
 /// The tickets of one worker whose handles were dropped, on any thread.
@@ -68,6 +96,14 @@ impl Handle {
     pub fn slot(&self) -> SlotId {
         self.0.slot
     }
+
+    pub(super) fn set_claim(&mut self, claim: Arc<Claim>) {
+        self.0.claim = Some(claim);
+    }
+
+    pub(super) fn take_claim(&mut self) -> Option<Arc<Claim>> {
+        self.0.claim.take()
+    }
 }
 
 impl Drop for Handle {
@@ -82,12 +118,14 @@ impl Drop for Handle {
 impl Ticket {
     #[cold]
     #[inline(never)]
-    fn give_back(self: Box<Self>) {
+    fn give_back(mut self: Box<Self>) {
         // A forked child may have copied the lock while another thread held it.
         if let Some(dropped) = self.dropped.upgrade().filter(|it| it.process.is_current()) {
-            let mut tickets = lock(&dropped.tickets);
+            let (claim, mut tickets) = (self.claim.take(), lock(&dropped.tickets));
             tickets.push(self);
             dropped.any.store(true, Ordering::Relaxed);
+            drop(tickets);
+            claim.inspect(|claim| claim.give_up());
         }
     }
 }
@@ -257,7 +295,11 @@ impl Slots {
         if self.dropped.process.is_current() {
             lock(&self.dropped.tickets).reserve_exact(new);
         }
-        let ticket = |slot| Ticket { slot: SlotId(slot as u32), dropped: self.identity.clone() };
+        let ticket = |slot| Ticket {
+            slot: SlotId(slot as u32),
+            dropped: self.identity.clone(),
+            claim: None,
+        };
         self.free.extend((old..new).rev().map(|slot| Handle::new(Box::new(ticket(slot)))));
     }
 

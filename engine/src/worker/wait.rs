@@ -90,6 +90,9 @@ impl Worker {
     /// dropped: to keep it, [`test`](Self::test) it instead.
     #[inline(always)]
     pub fn wait<T: Outcome>(&mut self, request: Request<T>) -> Result<T, T::Error> {
+        if let Some(collect) = T::COLLECT {
+            return collect(self, request);
+        }
         T::conclude(match self.slots.find(&request.handle) {
             Ok(slot) if self.slots[slot].has_ended() => self.slots.close(request.handle),
             Ok(_) => self.finish(request.handle, self.deadline),

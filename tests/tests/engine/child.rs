@@ -11,11 +11,16 @@ use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
 use nix::unistd::Pid;
 
 use crate::rig::{Setting, Way};
-use crate::{accumulate, footprint, locks};
+use crate::{accumulate, connecting, footprint, locks};
 
 const MARK: &str = "--play";
-const ROLES: &[Case<Part>] =
-    cases![accumulate::contender, locks::holder, footprint::adder, footprint::idler];
+const ROLES: &[Case<Part>] = cases![
+    accumulate::contender,
+    connecting::owner,
+    locks::holder,
+    footprint::adder,
+    footprint::idler
+];
 
 /// What a child is told.
 pub struct Part {

@@ -7,6 +7,7 @@ mod accumulate;
 mod atomics;
 mod child;
 mod completion;
+mod connecting;
 mod deadlines;
 mod event_loops;
 mod footprint;
@@ -79,6 +80,7 @@ const ONE_PATH: Cases = cases![
     keys::bad_bytes,
     keys::bad_requests_post_nothing,
     keys::names,
+    connecting::many_look_ups_share_a_peer,
     pages::bad_ones_post_nothing,
     pages::may_overlap_their_targets,
     keys::parts_and_handed_over_memory,
@@ -155,6 +157,16 @@ const RDMA: Cases = cases![
     options::a_secret_that_nothing_would_check,
     options::huge_pages_for_memory_that_exists,
     options::any_inline_limit,
+    connecting::one_thread_plays_both_ends,
+];
+
+/// The device makes no difference to these.
+const CONTROL: Cases = cases![
+    connecting::bad_requests_are_refused,
+    connecting::silent_servers_delay_no_other,
+    connecting::a_dropped_connect_frees_its_peer,
+    connecting::a_stopped_peer_delays_no_other,
+    connecting::a_full_worker_says_so,
 ];
 
 /// These are about mappings.
@@ -190,6 +202,9 @@ fn main() -> ExitCode {
         add(Setting::new(&device, Way::P2p), &[TRANSFERS, ATOMICS, ONE_PATH, P2P]);
         add(Setting::new(&device, Way::Mixed), &[TRANSFERS, ATOMICS]);
         let (rdma, model) = (Setting::new(&device, Way::Rdma), Model::named(&device));
+        if device == "soft" {
+            add(rdma.clone(), &[CONTROL]);
+        }
         if model.is_some() {
             add(rdma.clone(), &[MODELS]);
         }

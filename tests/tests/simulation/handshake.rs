@@ -209,7 +209,7 @@ impl Handshake<'_> {
             end.session.offer(record)?;
         }
         if end.question.is_none() {
-            end.question = end.session.ask(Query::LookUp(KEY_NAME.into()));
+            end.question = end.session.ask(&Query::LookUp(KEY_NAME.into()));
         }
         Ok(())
     }

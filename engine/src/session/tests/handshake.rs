@@ -119,7 +119,7 @@ fn only_the_frame_that_is_due_keeps_a_handshake_going() {
 fn a_call_out_of_turn_sends_nothing() {
     for step in STEPS {
         let mut session = at(step);
-        assert_eq!(session.ask(Query::Check(1)), None);
+        assert_eq!(session.ask(&Query::Check(1)), None);
         assert!(!session.send_message(b"early").unwrap());
         session.recheck(1);
         session.announce_revocation(1);

@@ -89,5 +89,6 @@ fn ticks_to_close(session: &mut Session) -> Option<u32> {
 
 /// The bytes that a session holds for its peer.
 fn heap_size(session: &Session) -> usize {
-    session.input.heap_size() + session.output.heap_size() + session.messages.heap_size()
+    let Session { input, output, messages, questions, .. } = session;
+    input.heap_size() + output.heap_size() + messages.heap_size() + questions.heap_size()
 }

@@ -4,9 +4,10 @@ use ErrorKind::{Closed, InvalidInput, Malformed, PeerFailed};
 use bellpull_base::error;
 
 use super::*;
-use crate::session::Query;
 use crate::session::messages::{CREDIT_BATCH, MAX_MESSAGE, WINDOW};
+use crate::session::questions::MAX_QUESTIONS;
 use crate::session::stream::MAX_OUTPUT;
+use crate::session::{Query, QuestionId};
 
 #[test]
 fn a_silent_peer_is_pinged_once_and_given_up_after_the_timeout() {
@@ -83,9 +84,10 @@ fn a_peer_that_asks_and_never_reads_is_dropped() {
 #[test]
 fn a_late_answer_is_not_taken_for_the_next_questions() {
     let (mut asker, mut owner) = open_pair();
-    let abandoned = asker.ask(Query::LookUp("old".into())).unwrap();
+    let abandoned = asker.ask(&Query::LookUp("old".into())).unwrap();
+    asker.abandon(abandoned);
     asker.recheck(7);
-    let awaited = asker.ask(Query::LookUp("new".into())).unwrap();
+    let awaited = asker.ask(&Query::LookUp("new".into())).unwrap();
     for event in relay(&mut asker, &mut owner) {
         match event {
             Event::Asked(question, Query::LookUp(name)) => {
@@ -97,11 +99,36 @@ fn a_late_answer_is_not_taken_for_the_next_questions() {
     }
     assert_eq!(
         relay(&mut owner, &mut asker),
-        [Event::Rechecked { stands: false }, Event::Answered]
+        [Event::Answered, Event::Rechecked { stands: false }, Event::Answered]
     );
     assert_eq!(asker.take_answer(abandoned), None);
     assert_eq!(asker.take_answer(awaited), Some(Some(b"new".to_vec())));
     assert_eq!(asker.take_answer(awaited), None);
+}
+
+#[test]
+fn a_question_keeps_its_place_until_it_is_answered_and_done_with() {
+    let (mut asker, _) = open_pair();
+    let ask_all =
+        |asker: &mut Session| Vec::from_iter(std::iter::from_fn(|| asker.ask(&Query::Check(1))));
+    let answer = |asker: &mut Session, question: QuestionId, found: &[u8]| {
+        feed(asker, &Frame::Answer { question: question.0, found: Some(found.to_vec()) })
+    };
+    let asked = ask_all(&mut asker);
+    assert_eq!((asked.len(), sent(&mut asker).len()), (MAX_QUESTIONS, MAX_QUESTIONS));
+
+    asker.abandon(asked[0]);
+    for &question in &asked[1..3] {
+        assert_eq!(answer(&mut asker, question, b"first"), [Event::Answered]);
+        assert_eq!(answer(&mut asker, question, b"second"), []);
+    }
+    assert_eq!(answer(&mut asker, QuestionId(999), b"unasked"), []);
+    assert_eq!(ask_all(&mut asker), []);
+
+    assert_eq!(answer(&mut asker, asked[0], b"late"), [Event::Answered]);
+    assert_eq!(asker.take_answer(asked[1]), Some(Some(b"first".to_vec())));
+    asker.abandon(asked[2]);
+    assert_eq!(ask_all(&mut asker).len(), 3);
 }
 
 #[test]

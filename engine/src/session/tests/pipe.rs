@@ -8,7 +8,8 @@ use proptest::sample::Index;
 
 use super::*;
 use crate::session::messages::{MAX_MESSAGE, WINDOW};
-use crate::session::{Query, QuestionId};
+use crate::session::questions::MAX_QUESTIONS;
+use crate::session::{Answer, Query, QuestionId};
 
 const RECORDS: [&[u8]; 2] = [b"the client's record", b"the server's record"];
 
@@ -29,8 +30,8 @@ struct End {
     in_flight: VecDeque<u8>,
     said: Log,
     heard: Log,
-    /// The latest question, and the answer that is due.
-    question: Option<(QuestionId, Vec<u8>)>,
+    /// The unanswered questions, each with the answer that is due unless it was abandoned.
+    questions: VecDeque<(QuestionId, Option<Answer>)>,
     /// The answers that are due to rechecks.
     rechecks: VecDeque<bool>,
 }
@@ -46,7 +47,8 @@ enum Action {
         len: usize,
     },
     Take(usize),
-    LookUp(u8),
+    LookUp(usize),
+    Abandon(Index),
     Recheck(u64),
     Revoke(u64),
 }
@@ -59,7 +61,8 @@ fn actions() -> impl Strategy<Value = Vec<(usize, Action)>> {
         6 => len().prop_map(Action::Deliver),
         2 => (1..50usize, 0..40usize).prop_map(|(count, len)| Action::Send { count, len }),
         1 => (1..40usize).prop_map(Action::Take),
-        1 => any::<u8>().prop_map(Action::LookUp),
+        1 => (1..12usize).prop_map(Action::LookUp),
+        1 => any::<Index>().prop_map(Action::Abandon),
         1 => any::<u64>().prop_map(Action::Recheck),
         1 => any::<u64>().prop_map(Action::Revoke),
     ];
@@ -76,13 +79,13 @@ impl Pipe {
             in_flight: VecDeque::new(),
             said: Log::default(),
             heard: Log::default(),
-            question: None,
+            questions: VecDeque::new(),
             rechecks: VecDeque::new(),
         }))
     }
 
     fn act(&mut self, side: usize, action: &Action) {
-        let End { session, in_flight, said, heard, question, rechecks, .. } = &mut self.0[side];
+        let End { session, in_flight, said, heard, questions, rechecks, .. } = &mut self.0[side];
         match *action {
             Action::Write(most) => {
                 let len = most.min(session.output().len());
@@ -104,9 +107,18 @@ impl Pipe {
             Action::Take(most) => {
                 heard.messages.extend(std::iter::from_fn(|| session.take_message()).take(most));
             }
-            Action::LookUp(name) => {
-                let name = name.to_string();
-                *question = session.ask(Query::LookUp(name.clone())).zip(Some(name.into()));
+            Action::LookUp(count) => {
+                for name in (0..count).map(|name| name.to_string()) {
+                    let has_room = session.is_open() && questions.len() < MAX_QUESTIONS;
+                    let question = session.ask(&Query::LookUp(name.clone()));
+                    assert_eq!(question.is_some(), has_room);
+                    questions.extend(question.map(|id| (id, Some(Some(name.into())))));
+                }
+            }
+            Action::Abandon(which) if !questions.is_empty() => {
+                let (id, due) = which.get_mut(questions.make_contiguous());
+                session.abandon(*id);
+                *due = None;
             }
             Action::Recheck(grant) if session.is_open() => {
                 session.recheck(grant);
@@ -116,7 +128,7 @@ impl Pipe {
                 session.announce_revocation(grant);
                 said.revocations.push(grant);
             }
-            Action::Recheck(_) | Action::Revoke(_) => {}
+            Action::Abandon(_) | Action::Recheck(_) | Action::Revoke(_) => {}
         }
     }
 
@@ -158,8 +170,8 @@ impl End {
                     self.session.answer(id, grant.is_multiple_of(2).then(Vec::new));
                 }
                 Event::Answered => {
-                    let (id, due) = self.question.take().expect("a question");
-                    assert_eq!(self.session.take_answer(id), Some(Some(due)));
+                    let (id, due) = self.questions.pop_front().expect("a question");
+                    assert_eq!(self.session.take_answer(id), due);
                 }
                 Event::Rechecked { stands } => assert_eq!(self.rechecks.pop_front(), Some(stands)),
                 Event::Revoked { grant } => self.heard.revocations.push(grant),
@@ -201,7 +213,7 @@ proptest! {
         for [end, other] in [[0, 1], [1, 0]].map(|sides| sides.map(|side| &pipe.0[side])) {
             prop_assert!(end.session.is_open() && end.session.closed().is_none());
             prop_assert_eq!(&end.heard, &other.said);
-            prop_assert!(end.question.is_none() && end.rechecks.is_empty());
+            prop_assert!(end.questions.is_empty() && end.rechecks.is_empty());
             prop_assert_eq!(heap_size(&end.session), 0);
         }
     }
