@@ -56,6 +56,8 @@ pub enum ErrorKind {
     DeviceFailed,
     /// Another failure of the operating system.
     Io,
+    /// The operation was cancelled before it was complete.
+    Cancelled,
 }
 
 impl Error {
@@ -181,7 +183,10 @@ impl From<Error> for io::Error {
             ErrorKind::PeerFailed => Io::ConnectionReset,
             ErrorKind::Closed => Io::BrokenPipe,
             ErrorKind::TimedOut => Io::TimedOut,
-            ErrorKind::Exhausted | ErrorKind::DeviceFailed | ErrorKind::Io => Io::Other,
+            ErrorKind::Exhausted
+            | ErrorKind::DeviceFailed
+            | ErrorKind::Io
+            | ErrorKind::Cancelled => Io::Other,
         };
         Self::new(kind, error)
     }

@@ -58,6 +58,7 @@ pub mod internal;
 mod listener;
 mod location;
 mod memory;
+mod messages;
 mod options;
 mod peer;
 mod peer_id;
@@ -85,8 +86,10 @@ pub use bellpull_base::{Error, ErrorKind, Result};
 pub use engine::Engine;
 pub use listener::{Incoming, Listener};
 pub use memory::{Accumulation, DmaBufMemory, Grant, Memory, MemoryOptions, RemoteKey, Span, View};
-pub use options::{EngineOptions, ListenOptions, Path, PeerOptions, Secret, WorkerOptions};
-pub use peer::{Data, Destination, Layout, Op, OpKind, Pages, PathReport, Peer, Signal};
+pub use options::{
+    EngineOptions, ListenOptions, MessageOptions, Path, PeerOptions, Secret, WorkerOptions,
+};
+pub use peer::{Data, Destination, Layout, Message, Op, OpKind, Pages, PathReport, Peer, Signal};
 pub use peer_id::PeerId;
 pub use pool::{Allocation, Pool, PoolOptions};
 pub use scalar::{Reduce, Scalar};

@@ -1,6 +1,7 @@
 //! Options for engines, workers and peers. Start from `default()` and set fields.
 
 use std::fmt;
+use std::ops::RangeInclusive;
 use std::str::FromStr;
 use std::time::Duration;
 
@@ -43,11 +44,65 @@ pub struct WorkerOptions {
     pub max_outstanding: u32,
     /// How long a wait polls before it sleeps: 200 µs by default.
     pub spin: Duration,
+    /// The most [queued](crate::Op::queue) operations that have not ended, for each peer: 1024 by
+    /// default.
+    pub backlog: u32,
+    /// Lets it [send](crate::Peer::send) and [receive](crate::Worker::receive) messages on the data
+    /// path. By default it does neither, and keeps no memory for them.
+    pub messages: Option<MessageOptions>,
 }
 
 impl Default for WorkerOptions {
     fn default() -> Self {
-        Self { max_peers: 1024, max_outstanding: 4096, spin: Duration::from_micros(200) }
+        Self {
+            max_peers: 1024,
+            max_outstanding: 4096,
+            spin: Duration::from_micros(200),
+            backlog: 1024,
+            messages: None,
+        }
+    }
+}
+
+/// How a worker receives messages.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct MessageOptions {
+    /// The size of its receive buffers, from 256 bytes to 64 KiB: 4 KiB by default. A longer message
+    /// goes by rendezvous.
+    #[doc(alias("eager", "UCX_RNDV_THRESH"))]
+    pub short: u32,
+    /// How many buffers its peers share, beyond the eight that it keeps for each: 512 by default.
+    pub buffers: u32,
+    /// The longest message, which is also the most memory that long ones take in all until they have
+    /// been read: 1 GiB by default, and at most that.
+    pub longest: u32,
+}
+
+const LONGEST_MESSAGE: u32 = 1 << 30;
+
+impl Default for MessageOptions {
+    fn default() -> Self {
+        Self { short: 4 << 10, buffers: 512, longest: LONGEST_MESSAGE }
+    }
+}
+
+impl MessageOptions {
+    /// The sizes that a worker's receives may have.
+    pub(crate) const SHORT: RangeInclusive<u32> = 256..=64 << 10;
+
+    pub(crate) fn check(&self) -> Result<()> {
+        let Self { short, longest, .. } = self;
+        if !Self::SHORT.contains(short) {
+            return Err(error!(InvalidInput, "short messages of {short} bytes; use 256 to 65536"));
+        }
+        if !(*short..=LONGEST_MESSAGE).contains(longest) {
+            return Err(error!(
+                InvalidInput,
+                "messages of up to {longest} bytes; use {short} to 1 GiB"
+            ));
+        }
+        Ok(())
     }
 }
 

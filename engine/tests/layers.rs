@@ -10,8 +10,8 @@ const LAYERS: &[&[&str]] = &[
     // Plain types, and the layer beneath the engine.
     &["decode", "peer_id", "scalar", "verbs", "weak_map"],
     &["holders", "options"],
-    // The formats.
-    &["wire"],
+    // The formats, and the rules of messages.
+    &["messages", "wire"],
     // Queue pairs with no TCP, and the control protocol with no socket.
     &["location", "session", "transport"],
     // The engine's thread and its sockets.

@@ -4,13 +4,13 @@ use std::collections::BTreeSet;
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, Weak};
 #[cfg(not(all(test, loom)))]
-use std::sync::{Mutex, atomic::AtomicBool};
+use std::sync::{Mutex, atomic::AtomicU8};
 
 #[cfg(not(all(test, loom)))]
 use bellpull_base::os::{Notifier, lock};
 
 #[cfg(all(test, loom))]
-use super::loom_sync::{AtomicBool, Mutex, Notifier, lock};
+use super::loom_sync::{AtomicU8, Mutex, Notifier, lock};
 use crate::{PeerId, Result, verbs};
 
 /// The most failures of queue pairs that wait for a worker. Later ones are dropped, and the worker
@@ -33,10 +33,15 @@ pub(crate) struct Mail {
     pub devices: Vec<(usize, verbs::DeviceEvent)>,
 }
 
+/// The worker should collect its mail.
+const WOKEN: u8 = 1 << 0;
+/// The worker has left itself work to do at each poll.
+const CHORES: u8 = 1 << 1;
+
 /// One worker's notices. Any thread may add to them.
 pub(crate) struct Inbox {
-    /// A polling worker checks this flag, which takes no lock and no system call.
-    waiting: AtomicBool,
+    /// A polling worker checks these flags, which takes no lock and no system call.
+    waiting: AtomicU8,
     mail: Mutex<Mail>,
     /// A sleeping worker waits on this descriptor.
     pub notifier: Notifier,
@@ -61,19 +66,30 @@ impl Inbox {
 
     /// Ends the worker's sleep, or else its next one.
     pub fn wake(&self) {
-        self.waiting.store(true, Ordering::Release);
+        self.waiting.fetch_or(WOKEN, Ordering::Release);
         self.notifier.notify();
     }
 
     /// Makes the worker's next poll collect its mail, with no system call. The worker calls this on
     /// itself when it has wake credits to grant, in case it never goes to sleep.
     pub fn remind(&self) {
-        self.waiting.store(true, Ordering::Relaxed);
+        self.waiting.fetch_or(WOKEN, Ordering::Relaxed);
     }
 
+    pub fn set_chores(&self, has_chores: bool) {
+        if has_chores != (self.waiting.load(Ordering::Relaxed) & CHORES != 0) {
+            self.waiting.fetch_xor(CHORES, Ordering::Relaxed);
+        }
+    }
+
+    /// Whether the worker has mail or chores.
     #[inline(always)]
+    pub fn needs_attention(&self) -> bool {
+        self.waiting.load(Ordering::Relaxed) != 0
+    }
+
     pub fn has_mail(&self) -> bool {
-        self.waiting.load(Ordering::Relaxed)
+        self.waiting.load(Ordering::Relaxed) & WOKEN != 0
     }
 
     /// The events of one device that have yet to be collected.
@@ -83,7 +99,7 @@ impl Inbox {
     }
 
     pub fn collect(&self) -> Mail {
-        self.waiting.swap(false, Ordering::Acquire);
+        self.waiting.fetch_and(!WOKEN, Ordering::Acquire);
         std::mem::take(&mut lock(&self.mail))
     }
 }
@@ -124,7 +140,7 @@ impl List {
 impl Inboxes {
     pub fn create(&self) -> Result<Arc<Inbox>> {
         let inbox = Arc::new(Inbox {
-            waiting: false.into(),
+            waiting: AtomicU8::new(0),
             mail: Mutex::default(),
             notifier: Notifier::new()?,
         });

@@ -4,8 +4,8 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 pub(crate) use loom::sync::Mutex;
-pub(crate) use loom::sync::atomic::AtomicBool;
 use loom::sync::atomic::AtomicU32;
+pub(crate) use loom::sync::atomic::{AtomicBool, AtomicU8};
 
 use crate::Result;
 

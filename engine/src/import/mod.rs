@@ -200,6 +200,12 @@ impl Imports {
         })
     }
 
+    /// A key that only the engine uses, and that hears of its revocation only through its mapping.
+    pub fn unlisted(&self, key: Key, attachment: Result<Attachment>) -> Arc<Import> {
+        let subscriptions = self.subscriptions(key.owner);
+        Arc::new(Import::new(key, attachment, subscriptions))
+    }
+
     /// Enters `import`, unless another thread has just entered the same key: then that is used.
     pub fn enter(&self, import: Arc<Import>) -> Arc<Import> {
         let (mut imports, id) = (lock(&self.keys), import.id());

@@ -3,17 +3,20 @@
 mod grant;
 mod lock;
 mod remote;
+mod span;
 mod view;
 
 use std::fmt;
 use std::ops::{Range, RangeBounds};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, OnceLock, Weak};
 
 use bellpull_base::range::select;
 use bellpull_base::{ErrorExt, error};
 
 pub use grant::Grant;
 pub use remote::RemoteKey;
+pub(crate) use span::OwnedSpan;
+pub use span::Span;
 pub use view::View;
 
 use self::lock::Lock;
@@ -81,34 +84,6 @@ pub struct Memory {
 #[doc(alias("GPUDirect", "dmabuf"))]
 pub struct DmaBufMemory(Arc<Store>);
 
-/// A range of [`Memory`] or [`DmaBufMemory`], for the local side of a put or get.
-///
-/// The device works on it in place until the operation is complete. The memory stays allocated
-/// until then, whatever is dropped.
-///
-/// It may overlap the key's memory, as the sides of `memmove` may. The operation then flushes the
-/// peer first, and goes through a copy.
-#[derive(Clone, Copy, Debug)]
-#[doc(alias("ibv_sge", "lkey"))]
-pub struct Span<'a> {
-    /// The MR that gives the lkey, for each device.
-    pub(crate) registrations: &'a [Registration],
-    /// `None` for a dma-buf, which the CPU cannot reach.
-    pub(crate) region: Option<&'a Region>,
-    /// The memory's first byte.
-    pub(crate) base: &'a Location,
-    pub(crate) start: usize,
-    pub(crate) len: usize,
-}
-
-impl Span<'_> {
-    /// Its first byte.
-    #[inline]
-    pub(crate) fn location(&self) -> Location {
-        self.base.at(self.start)
-    }
-}
-
 /// What a [`Memory`] or [`DmaBufMemory`] shares with its clones and its grants.
 pub(crate) struct Store {
     bytes: Bytes,
@@ -121,6 +96,7 @@ pub(crate) struct Store {
     /// counts against the locked-memory limit.
     local: OnceLock<Vec<Registration>>,
     pub engine: Engine,
+    this: Weak<Self>,
 }
 
 enum Bytes {
@@ -284,7 +260,8 @@ impl Store {
             Bytes::Host(region) => (region.len(), Location::of_address(region.as_ptr().addr())),
             Bytes::Device(dma_buf) => (dma_buf.len(), Location::of_dma_buf(dma_buf)),
         };
-        Arc::new(Self {
+        Arc::new_cyclic(|this| Self {
+            this: this.clone(),
             bytes,
             len,
             location,
@@ -321,7 +298,7 @@ impl Store {
         Ok(Span {
             registrations,
             region,
-            base: &self.location,
+            store: self,
             start: range.start,
             len: range.end - range.start,
         })

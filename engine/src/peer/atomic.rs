@@ -8,12 +8,13 @@ use std::time::Instant;
 use bellpull_base::{clock, error};
 
 use super::op::Issue;
+use super::transfer::OneWord;
 use super::{Op, OpKind, Peer, path};
 use crate::engine::require_atomics;
 use crate::import::Import;
 use crate::transport::{Sender, SlotId, Wr};
 use crate::verbs::{Access, Buffer, Remote, Request, Sink};
-use crate::worker::{Ended, LinkMut, Posting};
+use crate::worker::{Ended, Job, LinkMut, Posting};
 use crate::{Path, Reduce, RemoteKey, Result, Scalar, View};
 
 impl Peer<'_> {
@@ -228,6 +229,15 @@ impl<T: Scalar> Issue for Atomic<'_, T> {
 
     fn issue(self, op: &mut Posting<'_>) -> Ended {
         self.make(op).into()
+    }
+
+    fn job(&self, link: &mut LinkMut<'_>) -> Result<Option<Box<dyn Job>>> {
+        let Self { key, offset, change } = *self;
+        change.check()?;
+        check(link, key, Access::ATOMIC, offset, size_of::<T>(), size_of::<T>())?;
+        let job =
+            || OneWord::atomic(link, key, move |op, key| Atomic { key, offset, change }.make(op));
+        change.native(8 * (offset & 7)).map(|_| job()).transpose()
     }
 }
 

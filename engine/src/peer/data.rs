@@ -1,11 +1,10 @@
 //! The local side of a put or a get.
 
-use bellpull_base::error;
 use zerocopy::IntoBytes;
 
-use crate::transport::RailIx;
-use crate::verbs::{Buffer, FrozenBuffer, Registration, Sink, Source};
-use crate::{Error, Outcome, Result, Scalar, Span};
+use super::layout::Runs;
+use crate::verbs::{Buffer, FrozenBuffer};
+use crate::{Outcome, Result, Scalar, Span};
 
 /// What a put sends.
 ///
@@ -75,7 +74,33 @@ impl<'a, B: AsRef<[u8]>> Side<'a, B> {
     }
 }
 
+impl<'a> Side<'a, &'a [u8]> {
+    /// `len` of its bytes from `at`, which the caller has checked.
+    #[inline(always)]
+    pub(super) fn part(self, at: usize, len: usize) -> Self {
+        match self {
+            Self::Bytes(bytes) => Self::Bytes(&bytes[at..at + len]),
+            Self::Span(span) => Self::Span(span.part(at, len)),
+        }
+    }
+
+    /// Its part for each run of elements of `unit` bytes, with the run's place from `offset` on.
+    #[inline(always)]
+    pub(super) fn cut(
+        self,
+        runs: Runs,
+        unit: usize,
+        offset: usize,
+    ) -> impl Iterator<Item = (usize, Self)> {
+        runs.map(move |run| {
+            (offset + run.remote * unit, self.part(run.local * unit, run.len * unit))
+        })
+    }
+}
+
 pub trait Local: Sized {
+    /// Whether it is a [`Buffer`].
+    const IS_BUFFER: bool = false;
     /// The bytes in each element of a [`Layout`](crate::Layout).
     const UNIT: usize = 1;
     /// Whether it is one number, held by value.
@@ -200,6 +225,8 @@ impl Destination for Span<'_> {
 }
 
 impl Local for Buffer {
+    const IS_BUFFER: bool = true;
+
     #[inline(always)]
     fn side(&self) -> Side<'_, &[u8]> {
         Side::Bytes(self)
@@ -245,34 +272,4 @@ impl Local for &FrozenBuffer {
 
 impl Data for &FrozenBuffer {
     type Output = ();
-}
-
-impl<'a> Span<'a> {
-    /// `len` of its bytes from `at`, which the caller has checked.
-    #[inline(always)]
-    pub(super) fn part(self, at: usize, len: usize) -> Self {
-        assert!(at <= self.len && len <= self.len - at);
-        Self { start: self.start + at, len, ..self }
-    }
-
-    /// Its SGE for a write from `rail`.
-    #[inline(always)]
-    pub(super) fn source(self, rail: RailIx) -> Result<Source<'a>> {
-        self.registration(rail)?.source(self.start..self.start + self.len)
-    }
-
-    /// Its SGE for a read from `rail`.
-    #[inline(always)]
-    pub(super) fn sink(self, rail: RailIx) -> Result<Sink<'a>> {
-        self.registration(rail)?.sink(self.start..self.start + self.len)
-    }
-
-    #[inline(always)]
-    pub(super) fn registration(self, rail: RailIx) -> Result<&'a Registration> {
-        #[cold]
-        fn foreign() -> Error {
-            error!(InvalidInput, "the memory is another engine's")
-        }
-        self.registrations.get(rail.device()).ok_or_else(foreign)
-    }
 }

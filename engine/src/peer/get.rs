@@ -9,11 +9,12 @@ use super::layout::Runs;
 use super::op::Issue;
 use super::overlap::{self, Direction};
 use super::path::{self, Route};
+use super::transfer::{OneWord, Transfer};
 use super::{Destination, Layout, Op, OpKind, Peer};
 use crate::import::Import;
 use crate::transport::{LaneIx, Sender, SlotId, Wr};
 use crate::verbs::{Access, Buffer, Request};
-use crate::worker::{Ended, Handle, LinkMut, Posting};
+use crate::worker::{Ended, Handle, Job, LinkMut, Posting};
 use crate::{RemoteKey, Result, Scalar, Span, View};
 
 /// The most reads into bounce buffers that one get has in flight.
@@ -120,6 +121,14 @@ impl<D: Destination> Issue for Get<'_, D> {
         }
     }
 
+    fn job(&self, link: &mut LinkMut<'_>) -> Result<Option<Box<dyn Job>>> {
+        let (key, offset, side) = (self.key, self.offset, self.into.side());
+        Transfer::boxed(match D::IS_BUFFER {
+            true => Transfer::for_buffer(link, key, offset, side.len()),
+            false => Transfer::new(link, key, Access::READ, [(offset, side)]),
+        })
+    }
+
     #[inline(always)]
     fn into_buffer(self) -> Option<Buffer> {
         self.into.into_buffer().ok()
@@ -167,6 +176,12 @@ impl<T: Scalar> Issue for Value<'_, T> {
     fn issue(self, op: &mut Posting<'_>) -> Ended {
         get_value(op, self.key, self.offset, size_of::<T>()).into()
     }
+
+    fn job(&self, link: &mut LinkMut<'_>) -> Result<Option<Box<dyn Job>>> {
+        let (offset, len) = (self.offset, size_of::<T>());
+        path::check(link, self.key, Access::READ, offset, len)?;
+        OneWord::read(link, self.key, move |op, key| get_value(op, key, offset, len)).map(Some)
+    }
 }
 
 struct Strided<'a, D> {
@@ -211,6 +226,13 @@ impl<D: Destination> Issue for Strided<'_, D> {
         Ended { result: result.map(|()| 0), buffer: into.into_buffer().ok() }
     }
 
+    fn job(&self, link: &mut LinkMut<'_>) -> Result<Option<Box<dyn Job>>> {
+        let (key, offset, side) = (self.get.key, self.get.offset, self.get.into.side());
+        let runs = Runs::new(self.remote, self.local, D::UNIT, side.len())?;
+        path::check(link, key, Access::READ, offset, runs.extent)?;
+        Transfer::boxed(Transfer::new(link, key, Access::READ, side.cut(runs, D::UNIT, offset)))
+    }
+
     fn into_buffer(self) -> Option<Buffer> {
         self.get.into_buffer()
     }
@@ -237,6 +259,11 @@ impl<D: Destination> Issue for Vectored<'_, D> {
                 })
             })
             .into()
+    }
+
+    fn job(&self, link: &mut LinkMut<'_>) -> Result<Option<Box<dyn Job>>> {
+        let sides = self.pieces.iter().map(|(offset, into)| (*offset, into.side()));
+        Transfer::boxed(Transfer::new(link, self.key, Access::READ, sides))
     }
 }
 

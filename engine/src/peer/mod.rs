@@ -9,6 +9,7 @@ mod data;
 mod get;
 mod layout;
 mod locked;
+mod message;
 mod op;
 mod overlap;
 mod paged;
@@ -16,12 +17,14 @@ mod path;
 mod put;
 mod signal;
 mod talk;
+mod transfer;
 
 use std::fmt;
 use std::time::Duration;
 
 pub use data::{Data, Destination};
 pub use layout::Layout;
+pub use message::Message;
 pub use op::{Op, OpKind};
 pub use paged::Pages;
 pub use path::PathReport;
@@ -143,8 +146,7 @@ impl<'a> Peer<'a> {
     /// Sets a flush going, and gives its result once that is known.
     #[cfg(feature = "tokio")]
     pub(crate) fn poll_flush(&mut self) -> Option<Result<()>> {
-        self.link.request_flush();
-        self.link.flush_result()
+        self.link.poll_flush()
     }
 
     /// Sets the name by which errors call it.

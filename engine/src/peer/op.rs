@@ -15,10 +15,12 @@ use std::fmt;
 use std::sync::atomic::{Ordering, fence};
 use std::time::{Duration, Instant};
 
+use bellpull_base::error;
+
 use super::Peer;
 use crate::transport::{SlotId, Wr};
 use crate::verbs::Buffer;
-use crate::worker::{Ended, Handle, LinkMut, Posting};
+use crate::worker::{Ended, Handle, Job, LinkMut, Posting};
 use crate::{Counter, Outcome, Request, Result};
 
 /// An operation that has been described, and not yet run. Run it in one of these ways:
@@ -29,9 +31,10 @@ use crate::{Counter, Outcome, Request, Result};
 /// | [`post`](Self::post) | it is on its way | a flush |
 /// | [`count`](Self::count) | it is on its way | a [`Counter`] |
 /// | [`start`](Self::start) | it is on its way | a [`Request`] |
+/// | [`queue`](Self::queue) | at once | a [`Request`], which can be cancelled |
 ///
-/// Each checks the key, the bounds and the alignment before it posts anything, waits for room if
-/// the queue is full, and has finished with any slice when it returns. So a get into a slice is
+/// Each checks the key, the bounds and the alignment before it posts anything, and all but the last
+/// wait for room if the queue is full. Each has finished with any slice when it returns. So a get into a slice is
 /// complete by then, and so is whatever takes several round trips: an accumulate, an atomic that
 /// the device lacks, or a get into a span that overlaps its source. A put from such a span also
 /// waits for the peer's earlier operations.
@@ -74,6 +77,12 @@ pub trait Issue: Sized {
     /// The general case. What it has by the time it returns is in the result, and what comes later
     /// goes to the slot of `op`.
     fn issue(self, op: &mut Posting<'_>) -> Ended;
+
+    /// Checks it, and makes a copy that can wait in the link's backlog. There is none of an operation
+    /// that needs its caller until it is complete.
+    fn job(&self, _link: &mut LinkMut<'_>) -> Result<Option<Box<dyn Job>>> {
+        Ok(None)
+    }
 
     #[inline(always)]
     fn into_buffer(self) -> Option<Buffer> {
@@ -153,7 +162,50 @@ impl<'a, K: OpKind> Op<'a, K> {
     /// Starts it, and gives a handle to its result.
     #[inline(always)]
     pub fn start(self) -> Result<Request<K::Output>, Failure<K>> {
-        let Self { mut peer, mut kind, timeout } = self;
+        let timeout = self.timeout;
+        self.start_or(
+            #[inline(always)]
+            move |peer, kind, slot| issue_to(peer, kind, peer.link.deadline(timeout), slot),
+        )
+    }
+
+    /// As [`start`](Self::start), but it never waits. What the queues have no room for goes to the
+    /// peer's backlog, from which the worker posts it whenever it is driven. If the
+    /// [backlog](crate::WorkerOptions::backlog) is full, the error is `QueueFull`.
+    ///
+    /// A long transfer is posted a few MiB at a time, and so can be
+    /// [cancelled](crate::Worker::cancel). To the other ways of running an operation, a backlog is a
+    /// full queue. An operation that is complete when any of those returns cannot be queued, and gives
+    /// `InvalidInput` unless it goes through a mapping.
+    ///
+    /// ```
+    /// # use bellpull::{Access, Engine, EngineOptions, Event};
+    /// # use std::time::Duration;
+    /// # let engine = Engine::open(&EngineOptions::default())?;
+    /// # let grant = engine.allocate(8000)?.grant(.., Access::WRITE)?;
+    /// # let mut worker = engine.worker()?;
+    /// # let id = worker.loopback()?;
+    /// # let key = worker.peer(id)?.unpack(&grant.pack())?;
+    /// let mut puts = Vec::new();
+    /// for word in 0..1000 {
+    ///     puts.push(worker.peer(id)?.put(&key, 8 * word, 7u64).queue()?); // more than a queue holds
+    /// }
+    /// worker.wait_for_quorum(&puts, 1000)?;
+    /// # Ok::<(), bellpull::Error>(())
+    /// ```
+    #[doc(alias("nonblocking", "try_post"))]
+    #[inline(always)]
+    pub fn queue(self) -> Result<Request<K::Output>, Failure<K>> {
+        self.start_or(queue_to)
+    }
+
+    /// `general` runs it if it is not routine, for a slot that has one part.
+    #[inline(always)]
+    fn start_or(
+        self,
+        general: impl FnOnce(&mut Peer<'_>, K, SlotId) -> Ended,
+    ) -> Result<Request<K::Output>, Failure<K>> {
+        let Self { mut peer, mut kind, .. } = self;
         let handle = peer.link.slots().open_with_part();
         if let Some(result) = complete_through_mapping(&mut peer, &mut kind) {
             if result.is_err() {
@@ -166,8 +218,7 @@ impl<'a, K: OpKind> Op<'a, K> {
             Ok(None) => Ok(Request::new(handle)),
             Ok(buffer) => Self::started(&mut peer, handle, Ended { result: Ok(0), buffer }),
             Err(kind) => out_of_line(peer, move |mut peer| {
-                let deadline = peer.link.deadline(timeout);
-                let ended = issue_to(&mut peer, kind, deadline, handle.slot());
+                let ended = general(&mut peer, kind, handle.slot());
                 Self::started(&mut peer, handle, ended)
             }),
         }
@@ -288,7 +339,44 @@ fn issue(
     slot: Option<SlotId>,
 ) -> Ended {
     let deadline = peer.link.deadline(timeout);
-    Posting::run(peer.link, peer.batched, deadline, slot, |op| kind.issue(op))
+    Posting::run(peer.link, peer.batched, deadline, slot, |op| issue_in_turn(op, kind))
+}
+
+/// As [`Issue::issue`], behind whatever is in the link's backlog.
+#[inline(always)]
+fn issue_in_turn(op: &mut Posting<'_>, kind: impl Issue) -> Ended {
+    if !op.link.is_plain()
+        && let Err(error) = op.await_backlog()
+    {
+        return Ended { result: Err(error), buffer: kind.into_buffer() };
+    }
+    kind.issue(op)
+}
+
+/// Posts an operation or adds it to the backlog, for a request whose `slot` has one part.
+fn queue_to(peer: &mut Peer<'_>, kind: impl Issue, slot: SlotId) -> Ended {
+    let kind = match post_planned(peer, kind, Waiter::Request(slot)) {
+        Ok(buffer) => return Ended { result: Ok(0), buffer },
+        Err(kind) => kind,
+    };
+    let job = peer.link.check_backlog_room().and_then(|()| kind.job(&mut peer.link));
+    let job = job.and_then(|job| {
+        job.ok_or_else(|| {
+            error!(InvalidInput, "this operation takes several round trips, and cannot be queued")
+        })
+    });
+    let ended = match job {
+        Ok(job) => peer.link.queue(job, kind.into_buffer(), slot),
+        Err(error) => Ended { result: Err(error), buffer: kind.into_buffer() },
+    };
+    match ended.result {
+        Ok(_) => peer.link.count_operation(),
+        Err(_) => {
+            peer.link.count_error();
+            peer.link.slots()[slot].set_parts(0);
+        }
+    }
+    ended
 }
 
 /// Posts any operation, for a request whose `slot` has one part.
@@ -304,7 +392,7 @@ fn issue_to(
         Err(kind) => {
             peer.link.slots()[slot].set_parts(0);
             Posting::run(peer.link.reborrow(), peer.batched, deadline, Some(slot), |op| {
-                kind.issue(op)
+                issue_in_turn(op, kind)
             })
         }
     }

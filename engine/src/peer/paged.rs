@@ -11,12 +11,13 @@ use super::data::Side;
 use super::op::Issue;
 use super::overlap::{self, Direction};
 use super::path::{self, Route};
-use super::{Op, OpKind, Peer, get, put};
+use super::transfer::Transfer;
+use super::{Op, OpKind, Peer, Signal, get, put};
 use crate::import::Import;
 use crate::transport::{LaneIx, Wr};
 use crate::verbs::{Access, Payload, Registration, Remote, Request};
 use crate::wire::MAX_LANES;
-use crate::worker::{Ended, Posting};
+use crate::worker::{Ended, Job, LinkMut, Posting};
 use crate::{RemoteKey, Result, Span};
 
 /// Some pages of a key's range or of a [`Span`], in the order in which they are transferred.
@@ -77,7 +78,6 @@ impl Peer<'_> {
     /// in the key's range. The two must have equally many pages, of one length.
     ///
     /// It is one operation, with one completion. From 256 KiB in all, it is spread over every NIC.
-    /// To tell the target that the pages have landed, follow it with a [`signal`](Self::signal).
     #[doc(alias = "scatter")]
     pub fn put_pages<'a>(
         &'a mut self,
@@ -88,6 +88,24 @@ impl Peer<'_> {
         local: Pages<'a>,
     ) -> Op<'a, impl OpKind<Output = ()> + use<'a>> {
         Op::new(self, Paged::<false> { key: &key.import, offset, remote, span: from, local })
+    }
+
+    /// A [`put_pages`](Self::put_pages), and then `signal`. Whoever sees the signal sees all of the
+    /// pages, so with [`Signal::add`] the target counts its transfers.
+    ///
+    /// If the pages are spread, the signal is sent once they have landed. Only [`queue`](Op::queue)
+    /// returns before that.
+    pub fn put_pages_with_signal<'a>(
+        &'a mut self,
+        key: &'a RemoteKey,
+        offset: usize,
+        remote: Pages<'a>,
+        from: Span<'a>,
+        local: Pages<'a>,
+        signal: Signal<'a>,
+    ) -> Op<'a, impl OpKind<Output = ()> + use<'a>> {
+        let pages = Paged { key: &key.import, offset, remote, span: from, local };
+        Op::new(self, Signalled(pages, signal))
     }
 
     /// As [`put_pages`](Self::put_pages), in the other direction.
@@ -122,15 +140,47 @@ impl<const GETS: bool> Issue for Paged<'_, GETS> {
     fn issue(self, op: &mut Posting<'_>) -> Ended {
         self.transfer(op).into()
     }
+
+    fn job(&self, link: &mut LinkMut<'_>) -> Result<Option<Box<dyn Job>>> {
+        Transfer::boxed(self.to_transfer(link))
+    }
+}
+
+/// Pages that are put, and then a signal.
+struct Signalled<'a>(Paged<'a, false>, Signal<'a>);
+
+impl OpKind for Signalled<'_> {
+    type Output = ();
+}
+
+impl Issue for Signalled<'_> {
+    fn issue(self, op: &mut Posting<'_>) -> Ended {
+        let Self(pages, signal) = self;
+        match signal.check(&op.link).and_then(|()| pages.transfer(op)) {
+            Ok(()) => signal.issue(op),
+            Err(error) => Result::<()>::Err(error).into(),
+        }
+    }
+
+    fn job(&self, link: &mut LinkMut<'_>) -> Result<Option<Box<dyn Job>>> {
+        self.0.to_transfer(link)?.map(|pages| self.1.after(link, Some(pages))).transpose()
+    }
 }
 
 impl<'a, const GETS: bool> Paged<'a, GETS> {
     const DIRECTION: Direction =
         if GETS { Direction::Get } else { Direction::Put { striped: true } };
 
+    const RIGHT: Access = if GETS { Access::READ } else { Access::WRITE };
+
+    fn to_transfer(self, link: &LinkMut<'_>) -> Result<Option<Transfer>> {
+        self.check(link)?;
+        Transfer::new(link, self.key, Self::RIGHT, self.sides())
+    }
+
     fn transfer(&self, op: &mut Posting<'_>) -> Result<()> {
         let (key, span) = (self.key, self.span);
-        let extent = self.check(op)?;
+        let extent = self.check(&op.link)?;
         if overlap::extents_meet(key, self.offset, extent, span) {
             let pieces = Vec::from_iter(self.pieces());
             if let Some(result) = Self::DIRECTION.transfer_if_pieces_overlap(op, key, &pieces) {
@@ -153,7 +203,7 @@ impl<'a, const GETS: bool> Paged<'a, GETS> {
 
     /// Gives the extent of the remote pages.
     #[inline(always)]
-    fn check(&self, op: &Posting<'_>) -> Result<usize> {
+    fn check(&self, link: &LinkMut<'_>) -> Result<usize> {
         let [theirs, ours] = [self.remote, self.local].map(|it| (it.indices.len(), it.len));
         if theirs != ours {
             let ((count, len), (local_count, local_len)) = (theirs, ours);
@@ -171,8 +221,7 @@ impl<'a, const GETS: bool> Paged<'a, GETS> {
                 "the local pages reach byte {local_extent}, and the span has {len}"
             ));
         }
-        let right = if GETS { Access::READ } else { Access::WRITE };
-        path::check(&op.link, self.key, right, self.offset, extent).map(|()| extent)
+        path::check(link, self.key, Self::RIGHT, self.offset, extent).map(|()| extent)
     }
 
     /// Each page, as its offset in the key's range and its part of the span.
@@ -186,15 +235,17 @@ impl<'a, const GETS: bool> Paged<'a, GETS> {
         })
     }
 
+    fn sides<B>(&self) -> impl Iterator<Item = (usize, Side<'a, B>)> {
+        self.pieces().map(|(offset, span)| (offset, Side::Span(span)))
+    }
+
     /// For pages that are copied through a mapping, or that do not make one WR each.
     #[inline(never)]
     fn piece_by_piece(&self, op: &mut Posting<'_>) -> Result<()> {
-        if GETS {
-            let pieces = self.pieces().map(|(offset, span)| (offset, Side::Span(span)));
-            return op.batch(|op| get::read_each(op, self.key, pieces, Route::Best));
+        match GETS {
+            true => op.batch(|op| get::read_each(op, self.key, self.sides(), Route::Best)),
+            false => put::write_each(op, self.key, self.sides::<&[u8]>(), Route::Best),
         }
-        let pieces = self.pieces().map(|(offset, span)| (offset, Side::Span(span)));
-        put::write_each(op, self.key, pieces, Route::Best)
     }
 
     /// `request` makes the WR for a range of an MR, and the remote address of that page.

@@ -7,11 +7,12 @@ use super::layout::Runs;
 use super::op::Issue;
 use super::overlap::{self, Direction};
 use super::path::{self, Route};
+use super::transfer::Transfer;
 use super::{Data, Layout, Op, OpKind, Peer};
 use crate::import::Import;
 use crate::transport::{LaneIx, RailIx, Sender, Wr};
 use crate::verbs::{Access, Buffer, FrozenBuffer, Remote, Request};
-use crate::worker::{Ended, LinkMut, Posting};
+use crate::worker::{Ended, Job, LinkMut, Posting};
 use crate::{RemoteKey, Result, View};
 
 /// A slice this short may go inline whatever the connection's `max_request`.
@@ -105,6 +106,10 @@ impl<D: Data> Issue for Put<'_, D> {
         self.issue_over(op, true)
     }
 
+    fn job(&self, link: &mut LinkMut<'_>) -> Result<Option<Box<dyn Job>>> {
+        Transfer::boxed(self.transfer(link))
+    }
+
     #[inline(always)]
     fn into_buffer(self) -> Option<Buffer> {
         self.data.into_buffer().ok()
@@ -112,6 +117,10 @@ impl<D: Data> Issue for Put<'_, D> {
 }
 
 impl<D: Data> Put<'_, D> {
+    pub fn transfer(&self, link: &LinkMut<'_>) -> Result<Option<Transfer>> {
+        Transfer::new(link, self.key, Access::WRITE, [(self.offset, self.data.side())])
+    }
+
     /// Whether the gates of the key and the link let it go by RDMA with no other check.
     #[inline(always)]
     pub fn is_admitted(&self, link: &LinkMut<'_>) -> bool {
@@ -310,31 +319,41 @@ pub(super) fn write(
     let size = op.link.rdma().request_size(side.len(), stripes);
     let (mut done, mut count) = (0, 0);
     while done < side.len() {
-        let lane = LaneIx::stripe(count, stripes);
-        let (to, rail) = target(op, key, lane, offset + done)?;
-        let mut len = size.min(side.len() - done);
-        let wr = Wr { bytes: len, awaited: wr.awaited, deferred: wr.deferred, ..Wr::default() };
-        match side {
-            Side::Span(span) => {
-                op.post(lane, wr, Request::write(span.part(done, len).source(rail)?, to))?
-            }
-            Side::Bytes(bytes) if len <= op.link.rdma().max_inline() => {
-                op.post(lane, wr, Request::write(&bytes[done..done + len], to))?;
-            }
-            Side::Bytes(bytes) => {
-                let mut buffer = op.bounce(lane, len)?;
-                len = buffer.len();
-                buffer.copy_from_slice(&bytes[done..done + len]);
-                op.post_buffer(lane, Wr { bounced: true, ..wr }, buffer, |it| {
-                    Request::write(it, to)
-                })
-                .map_err(|(error, _)| error)?;
-            }
-        }
+        let (lane, part) =
+            (LaneIx::stripe(count, stripes), side.part(done, size.min(side.len() - done)));
+        let (len, to) = write_once(op, key, lane, offset + done, part, wr)?;
         follow_write(op, key, lane, to)?;
         (done, count) = (done + len, count + 1);
     }
     Ok(())
+}
+
+/// Posts one write for as much of `side` as a WR carries. Returns how much that is, and where it went.
+#[inline(always)]
+pub(super) fn write_once(
+    op: &mut Posting<'_>,
+    key: &Import,
+    lane: LaneIx,
+    offset: usize,
+    side: Side<'_, &[u8]>,
+    wr: Wr,
+) -> Result<(usize, Remote)> {
+    let ((to, rail), mut len) = (target(op, key, lane, offset)?, side.len());
+    let wr = Wr { bytes: len, awaited: wr.awaited, deferred: wr.deferred, ..Wr::default() };
+    match side {
+        Side::Span(span) => op.post(lane, wr, Request::write(span.source(rail)?, to))?,
+        Side::Bytes(bytes) if len <= op.link.rdma().max_inline() => {
+            op.post(lane, wr, Request::write(bytes, to))?;
+        }
+        Side::Bytes(bytes) => {
+            let mut buffer = op.bounce(lane, len)?;
+            len = buffer.len();
+            buffer.copy_from_slice(&bytes[..len]);
+            op.post_buffer(lane, Wr { bounced: true, ..wr }, buffer, |it| Request::write(it, to))
+                .map_err(|(error, _)| error)?;
+        }
+    }
+    Ok((len, to))
 }
 
 /// As [`path::remote_addr`]. A write with relaxed ordering can overtake those before it, even in the
@@ -448,17 +467,16 @@ impl<D: Data> Issue for Strided<'_, D> {
             if let Some(result) = put.transfer_if_runs_overlap(op, key, offset, side.span(), runs) {
                 return result;
             }
-            let pieces = runs.map(|run| {
-                let (at, len) = (run.local * D::UNIT, run.len * D::UNIT);
-                let part = match side {
-                    Side::Bytes(bytes) => Side::Bytes(&bytes[at..at + len]),
-                    Side::Span(span) => Side::Span(span.part(at, len)),
-                };
-                (offset + run.remote * D::UNIT, part)
-            });
-            write_each(op, key, pieces, Route::Best)
+            write_each(op, key, side.cut(runs, D::UNIT, offset), Route::Best)
         });
         Ended { result: result.map(|()| 0), buffer: data.into_buffer().ok() }
+    }
+
+    fn job(&self, link: &mut LinkMut<'_>) -> Result<Option<Box<dyn Job>>> {
+        let (key, offset, side) = (self.put.key, self.put.offset, self.put.data.side());
+        let runs = Runs::new(self.remote, self.local, D::UNIT, side.len())?;
+        path::check(link, key, Access::WRITE, offset, runs.extent)?;
+        Transfer::boxed(Transfer::new(link, key, Access::WRITE, side.cut(runs, D::UNIT, offset)))
     }
 
     fn into_buffer(self) -> Option<Buffer> {
@@ -486,5 +504,10 @@ impl<D: Data> Issue for Vectored<'_, D> {
                     .unwrap_or_else(|| write_each(op, key, pieces.iter(), Route::Best))
             })
             .into()
+    }
+
+    fn job(&self, link: &mut LinkMut<'_>) -> Result<Option<Box<dyn Job>>> {
+        let sides = self.pieces.iter().map(|piece| piece.open());
+        Transfer::boxed(Transfer::new(link, self.key, Access::WRITE, sides))
     }
 }

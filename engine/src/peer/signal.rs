@@ -8,11 +8,12 @@ use super::atomic::{self, Native};
 use super::data::Side;
 use super::op::Issue;
 use super::put::{self, Put};
+use super::transfer::Transfer;
 use super::{Data, Op, OpKind, Peer, path};
 use crate::import::Import;
 use crate::transport::{Guard, LaneIx, Sender, Wr};
 use crate::verbs::{Access, Buffer, Refused, Request};
-use crate::worker::{Ended, LinkMut, Posting};
+use crate::worker::{Ended, Job, LinkMut, Posting};
 use crate::{RemoteKey, Result};
 
 /// A change to an aligned 64-bit word of a peer's, for
@@ -59,7 +60,14 @@ impl<'a> Signal<'a> {
         sender.post_ordered(Wr { bytes: 8, slot: None, ..wr }, Request::write(&value, to))
     }
 
-    fn check(&self, link: &LinkMut<'_>) -> Result<()> {
+    /// A job that sends it once `data`, and all that came before, are complete.
+    pub(super) fn after(&self, link: &LinkMut<'_>, data: Option<Transfer>) -> Result<Box<dyn Job>> {
+        let Self { key, offset, value, adds } = *self;
+        self.check(link)?;
+        Ok(Box::new(Signalling { data, key: key.clone(), offset, value, adds, is_sent: false }))
+    }
+
+    pub(super) fn check(&self, link: &LinkMut<'_>) -> Result<()> {
         let key = &self.key.import;
         if self.adds {
             return atomic::check(link, key, Access::ATOMIC, self.offset, 8, 8);
@@ -190,6 +198,47 @@ impl Issue for Signal<'_> {
             .and_then(|()| self.send(op, false))
             .into()
     }
+
+    fn job(&self, link: &mut LinkMut<'_>) -> Result<Option<Box<dyn Job>>> {
+        self.after(link, None).map(Some)
+    }
+}
+
+/// A signal in a backlog, with the data that go before it.
+struct Signalling {
+    data: Option<Transfer>,
+    key: RemoteKey,
+    offset: usize,
+    value: u64,
+    adds: bool,
+    is_sent: bool,
+}
+
+impl Job for Signalling {
+    fn advance(&mut self, op: &mut Posting<'_>) -> Result<Option<u64>> {
+        if let Some(data) = &mut self.data
+            && data.advance(op)?.is_none()
+        {
+            return Ok(None);
+        }
+        if !op.link.rdma().is_settled() {
+            op.link.request_flush();
+            return Ok(None);
+        }
+        let Self { offset, value, adds, .. } = *self;
+        Signal { key: &self.key, offset, value, adds }.issue(op).result?;
+        self.is_sent = true;
+        Ok(Some(0))
+    }
+
+    /// The target may have seen the signal, and changed the word or the data since.
+    fn rewind(&mut self) -> bool {
+        !self.is_sent && self.data.as_mut().is_none_or(Job::rewind)
+    }
+
+    fn copied(&self) -> usize {
+        self.data.as_ref().map_or(0, Job::copied)
+    }
 }
 
 struct PutWithSignal<'a, D> {
@@ -263,6 +312,10 @@ impl<D: Data> Issue for PutWithSignal<'_, D> {
             ended.result = Err(error.uncertain());
         }
         ended
+    }
+
+    fn job(&self, link: &mut LinkMut<'_>) -> Result<Option<Box<dyn Job>>> {
+        self.put.transfer(link)?.map(|data| self.signal.after(link, Some(data))).transpose()
     }
 
     #[inline(always)]

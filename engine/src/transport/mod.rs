@@ -18,6 +18,7 @@ mod lane;
 mod mailbox;
 pub(crate) mod pairing;
 mod rail;
+mod receives;
 mod retries;
 #[cfg(test)]
 pub(crate) mod rig;
@@ -32,6 +33,7 @@ pub(crate) use connection::{Completed, Connection, Results, Room, Stopped, count
 pub(crate) use lane::{Lane, Sender};
 pub(crate) use mailbox::register_strict_or_relaxed;
 pub(crate) use rail::{Rail, Rails};
+pub(crate) use receives::Arrival;
 pub use statistics::Statistics;
 pub(crate) use watchdog::{Verdict, Watchdog};
 pub(crate) use window::Guard;

@@ -6,9 +6,13 @@ use bellpull_base::ErrorExt;
 
 use super::bounce::Bounce;
 use super::credits::Credits;
+use super::receives::{Arrival, Receives};
 use super::{LaneIx, LinkIx, RailIx, Statistics, wake};
-use crate::verbs::{CompletionQueue, CqOptions, Device, DeviceKind, ProtectionDomain, QpId};
-use crate::{ErrorKind, Result, WorkerOptions};
+use crate::messages::RECEIVES_PER_PEER;
+use crate::verbs::{
+    Buffer, CompletionQueue, CqOptions, Device, DeviceKind, ProtectionDomain, QpId, SrqId,
+};
+use crate::{ErrorKind, MessageOptions, Result, WorkerOptions};
 
 /// The least overdraft, for a worker with few peers and many lanes to each.
 const OVERDRAFT: u32 = 64;
@@ -24,6 +28,10 @@ pub(crate) struct Rail {
     /// The lane of each queue pair, by [`QpId::index`], or else [`NO_ROUTE`].
     routes: Vec<(LinkIx, LaneIx)>,
     pub(super) bounce: Bounce,
+    /// Present if messages arrive on this rail. Wakes then use them too.
+    receives: Option<Receives>,
+    /// What the latest completion has brought, if it was [`Received`](super::Completed::Received).
+    pub arrival: Option<Arrival>,
     /// The traffic of lanes that are gone.
     pub(super) past: Statistics,
 }
@@ -32,13 +40,22 @@ impl Rail {
     fn new(domain: &ProtectionDomain, options: &WorkerOptions, index: RailIx) -> Result<Self> {
         let overdraft = options.max_peers.saturating_add(OVERDRAFT);
         let wakes = if index == RailIx::FIRST { wake::CREDITS } else { 0 };
-        let receives = options.max_peers.saturating_mul(wakes);
+        let messages = options.messages.as_ref().filter(|_| wakes > 0);
+        let receives = match messages {
+            Some(messages) => Self::receives_for(options.max_peers, messages),
+            None => options.max_peers.saturating_mul(wakes),
+        };
         let depth = options.max_outstanding.saturating_add(overdraft).saturating_add(receives);
         // No device has a CQ so deep that the counts would not fit an `i32`.
-        let (cq, budget) = (create_cq(domain.device(), depth)?, options.max_outstanding as i32);
+        let (mut cq, budget) = (create_cq(domain.device(), depth)?, options.max_outstanding as i32);
         // A poll also takes wakes, and drives a device that is embedded in this process.
         let is_always_polled = wakes > 0 || domain.device().kind() == DeviceKind::Embedded;
+        let share =
+            |it: &MessageOptions| Receives::new(&mut cq, domain, receives, it.short as usize);
+        let receives = messages.map(share).transpose()?;
         Ok(Self {
+            receives,
+            arrival: None,
             cq,
             credits: Credits::new(budget, overdraft as i32, is_always_polled),
             depth,
@@ -47,6 +64,35 @@ impl Rail {
             bounce: Bounce::new(domain),
             past: Statistics::default(),
         })
+    }
+
+    /// How many receives it needs for so many `peers`. A message's credit goes back before its buffer
+    /// does, which takes one more.
+    fn receives_for(peers: u32, messages: &MessageOptions) -> u32 {
+        peers.saturating_mul(RECEIVES_PER_PEER).saturating_add(messages.buffers).saturating_add(1)
+    }
+
+    /// The queue from which its lanes take their receives, if they share one.
+    pub(super) fn srq(&self) -> Option<SrqId> {
+        self.receives.as_ref().map(Receives::srq)
+    }
+
+    /// Makes sure that it has the receives for so many `peers`, if messages arrive here.
+    pub fn reserve_receives(&mut self, peers: u32, messages: &MessageOptions) -> Result<()> {
+        let receives = self.receives.as_mut().filter(|_| !self.is_broken);
+        receives.map_or(Ok(()), |it| it.reserve(&mut self.cq, Self::receives_for(peers, messages)))
+    }
+
+    /// Posts the receives whose buffers were dropped.
+    pub fn refill_receives(&mut self) {
+        self.receives.iter_mut().for_each(|receives| receives.refill(&mut self.cq));
+    }
+
+    #[inline(always)]
+    pub fn post_receive(&mut self, buffer: Buffer) {
+        if let Some(receives) = &self.receives {
+            receives.post(&mut self.cq, buffer);
+        }
     }
 
     /// Whether a poll can find anything, or do any work.
@@ -76,10 +122,12 @@ impl Rail {
     ) -> Result<()> {
         if self.is_broken {
             assert!(self.routes.iter().all(|&route| route == NO_ROUTE), "a lane would lose its CQ");
-            let cq = create_cq(self.cq.device(), self.depth)?;
+            let mut cq = create_cq(self.cq.device(), self.depth)?;
+            self.receives.iter_mut().try_for_each(|receives| receives.move_to(&mut cq))?;
             watch(&cq)?;
             (self.cq, self.is_broken) = (cq, false);
             self.credits.refill();
+            self.refill_receives();
         }
         Ok(())
     }

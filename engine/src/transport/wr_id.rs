@@ -15,8 +15,8 @@ const WORD_TO_SLOT: u64 = 1 << 18;
 const BUFFER_TO_SLOT: u64 = 1 << 19;
 
 impl WrId {
-    /// That of a receive, which only a wake uses up.
-    pub const WAKE: Self = Self(1 << 20);
+    /// That of every receive.
+    pub const RECEIVE: Self = Self(1 << 20);
 
     #[inline(always)]
     pub fn new(number: u64, wr: Wr) -> Self {
@@ -47,8 +47,8 @@ impl WrId {
     }
 
     #[inline(always)]
-    pub fn is_wake(self) -> bool {
-        self.0 & Self::WAKE.0 != 0
+    pub fn is_receive(self) -> bool {
+        self.0 & Self::RECEIVE.0 != 0
     }
 
     /// The slot that wants the word which the WR fetched into the mailbox.
@@ -81,7 +81,7 @@ mod tests {
             let wr = Wr { slot, fetches, fetches_word, holds_buffer, bounced, ..Wr::default() };
             let id = WrId::new(number, wr);
             prop_assert_eq!(id.number(), number as u16);
-            prop_assert_eq!([id.fetches(), id.is_bounced(), id.is_wake()], [fetches, bounced, false]);
+            prop_assert_eq!([id.fetches(), id.is_bounced(), id.is_receive()], [fetches, bounced, false]);
             prop_assert_eq!(id.slot_for_word(), slot.filter(|_| fetches_word));
             prop_assert_eq!(id.slot_for_buffer(), slot.filter(|_| holds_buffer));
         }

@@ -42,6 +42,23 @@ pub(crate) struct Key {
 }
 
 impl Key {
+    /// A key to host memory on one device, with no flag and no lock.
+    pub fn plain(owner: u64, grant: u64, len: usize, access: Access, first: Remote) -> Self {
+        Self {
+            owner,
+            grant,
+            len,
+            access,
+            device_memory: false,
+            shared: false,
+            multiplexed: false,
+            cpu_atomics: false,
+            locked: false,
+            lock: None,
+            entries: vec![first],
+        }
+    }
+
     /// Whether writes through the key may be placed out of order with others on one queue pair.
     pub fn is_relaxed(&self) -> bool {
         self.device_memory || self.access.contains(Access::RELAXED_ORDERING)

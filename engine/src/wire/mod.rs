@@ -5,14 +5,16 @@
 
 mod frame;
 mod key;
+mod message;
 mod note;
 mod offer;
 mod protocol;
 
 pub(crate) use frame::Frame;
 pub(crate) use key::Key;
+pub(crate) use message::{Announcement, Header, Kind};
 pub(crate) use note::{Note, Step};
-pub(crate) use offer::{LaneOffer, MAX_LANES, Offer};
+pub(crate) use offer::{LaneOffer, MAX_LANES, MessageOffer, Offer};
 pub(crate) use protocol::{PAIRING_BY_SUBNET, Protocol, Protocols};
 
 /// The most devices in one engine, and so entries in one key.

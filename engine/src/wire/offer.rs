@@ -1,19 +1,14 @@
 //! A connection record: one end's half of a connection. `docs/formats.md` defines the bytes.
 
-use std::ops::RangeInclusive;
-
 use bellpull_base::record::{Format, Reader, Writer};
 
 use super::{MAX_DEVICES, Protocols};
-use crate::Result;
 use crate::verbs::{Endpoint, Remote};
+use crate::{MessageOptions, Result};
 
 const FORMAT: Format = Format { kind: 3, version: 1, name: "connection record" };
 /// The most queue pairs between two workers.
 pub(crate) const MAX_LANES: usize = 16;
-
-/// The sizes that a worker's receives may have.
-pub(crate) const SHORT_MESSAGES: RangeInclusive<u32> = 256..=64 << 10;
 
 const PLACES_BEFORE_ACK: u8 = 1 << 0;
 
@@ -37,6 +32,8 @@ pub(crate) struct MessageOffer {
     /// The size of its receives. Longer messages go by rendezvous.
     pub short: u32,
     pub longest: u32,
+    /// How many messages may be sent at first.
+    pub credits: u32,
     /// The grant under which a process on its host can map a ring for messages, or 0.
     pub ring: u64,
 }
@@ -73,10 +70,10 @@ impl Offer {
             out.put(oldest.to_le_bytes()).put(newest.to_le_bytes()).put(features.to_le_bytes());
         }
         if has_more {
-            let none = MessageOffer { short: 0, longest: 0, ring: 0 };
-            let MessageOffer { short, longest, ring } = self.messages.unwrap_or(none);
+            let none = MessageOffer { short: 0, longest: 0, credits: 0, ring: 0 };
+            let MessageOffer { short, longest, credits, ring } = self.messages.unwrap_or(none);
             out.put_bytes(&self.greeting).put(short.to_le_bytes()).put(longest.to_le_bytes());
-            out.put(ring.to_le_bytes());
+            out.put(credits.to_le_bytes()).put(ring.to_le_bytes());
         }
         out.finish()
     }
@@ -114,13 +111,13 @@ impl Offer {
         let mut offer = Self { protocols, ..Self::new(from.incarnation, token, lanes) };
         if !from.is_empty() {
             offer.greeting = from.take_bytes()?.to_vec();
-            let (short, longest) = (from.take()?, from.take()?);
-            let [short, longest] = [short, longest].map(u32::from_le_bytes);
+            let [short, longest, credits] =
+                [from.take()?, from.take()?, from.take()?].map(u32::from_le_bytes);
             let ring = u64::from_le_bytes(from.take()?);
-            if short != 0 && !SHORT_MESSAGES.contains(&short) {
+            if short != 0 && !MessageOptions::SHORT.contains(&short) {
                 return Err(from.bad("size of a short message"));
             }
-            offer.messages = (short != 0).then_some(MessageOffer { short, longest, ring });
+            offer.messages = (short != 0).then_some(MessageOffer { short, longest, credits, ring });
         }
         Ok(offer)
     }
@@ -155,10 +152,10 @@ mod tests {
         assert_eq!(bytes[8..bytes.len() - 4], [body, appended].concat());
         assert_eq!(Offer::from_bytes(&bytes).unwrap(), offer);
 
-        let messages = Some(MessageOffer { short: 256, longest: 2, ring: 3 });
+        let messages = Some(MessageOffer { short: 256, longest: 2, credits: 4, ring: 3 });
         let offer = Offer { greeting: b"hi".to_vec(), messages, ..offer };
         let (bytes, more) =
-            (offer.to_bytes(), b"\x02\0\0\0hi\0\x01\0\0\x02\0\0\0\x03\0\0\0\0\0\0\0");
+            (offer.to_bytes(), b"\x02\0\0\0hi\0\x01\0\0\x02\0\0\0\x04\0\0\0\x03\0\0\0\0\0\0\0");
         assert_eq!(bytes[8..bytes.len() - 4], [body, appended, more].concat());
         assert_eq!(Offer::from_bytes(&bytes).unwrap(), offer);
     }

@@ -45,6 +45,8 @@ impl Worker {
         self.events.retract_disconnected(peer);
         self.wakes.remove_peer(peer);
         self.active.forget(&mut self.links, link);
+        self.forget_chores(link);
+        self.forget_messages(link);
         self.links.remove(link);
         Ok(())
     }

@@ -46,6 +46,7 @@ impl Worker {
         for rail in self.rails.iter_mut().take(count) {
             rail.recreate_cq(|cq| self.sleep.watch_cq(cq))?;
         }
+        let messages = self.offer_messages(index)?;
         let (shared, link) = (&self.engine.shared, &mut self.links[index]);
         let devices = (&mut self.rails, &shared.domains[..]);
         let lanes = link.rdma.create_lanes(index, devices, count, options, shared.timeout)?;
@@ -53,7 +54,7 @@ impl Worker {
             QpAborter::new(link.rdma.aborter(&mut self.rails)?, &self.sleep.inbox, link.id());
         let aborter = link.aborter.insert(Arc::new(aborter));
         let token = shared.locks.enrol(Arc::downgrade(aborter) as Weak<dyn Holder>);
-        Ok(Offer::new(shared.incarnation, token, lanes))
+        Ok(Offer { messages, ..Offer::new(shared.incarnation, token, lanes) })
     }
 
     /// Connects the link's lanes to those in `theirs`, and opens it. The search for the peer's MAC
@@ -73,6 +74,7 @@ impl Worker {
         link.rdma.join(index, &mut self.rails, (ours, theirs), protocol, timeout)?;
         link.open(theirs, protocol);
         self.order_atomics(index);
+        self.accept_messages(index, theirs.messages);
         self.sleep.inbox.remind();
         Ok(())
     }

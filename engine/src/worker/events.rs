@@ -28,6 +28,9 @@ pub enum Event {
     Incoming(u64),
     /// The [interrupter with this id](crate::Worker::interrupter) has been used.
     Interrupted(u64),
+    /// The next message that [`Worker::receive`](crate::Worker::receive) gives is this peer's. It comes
+    /// again for as long as there is any, and before the peer's [`Disconnected`](Self::Disconnected).
+    Received(PeerId),
 }
 
 /// A queue that stays in proportion to the worker's peers and requests, even if nobody reads it:

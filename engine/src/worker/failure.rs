@@ -30,6 +30,11 @@ struct FailedLink {
 }
 
 impl Failures {
+    /// Leaves the failure of a posted operation for the next flush, unless there is one already.
+    pub fn leave_unreported(&mut self, error: &Error) {
+        self.unreported.get_or_insert_with(|| error.clone());
+    }
+
     #[inline]
     pub fn take_unreported(&mut self) -> Option<Error> {
         self.unreported.take()
@@ -207,7 +212,11 @@ impl Worker {
             if must_report {
                 self.failures.unreported.get_or_insert(why);
             }
-            self.events.push(Event::Disconnected(id), &self.links);
+            let index = LinkIx(id.index() as u32);
+            self.retire_jobs(index);
+            if !self.stop_messages(index) {
+                self.events.push(Event::Disconnected(id), &self.links);
+            }
         }
     }
 }

@@ -7,6 +7,8 @@ use bellpull_base::{ErrorExt, error};
 
 use super::aborter::QpAborter;
 use super::active::Activity;
+use super::backlog::Backlog;
+use super::messages::Exchange;
 use crate::control::Channel;
 use crate::import::Import;
 use crate::transport::{Connection, LinkIx, Rails, Statistics, Stopped, Watchdog};
@@ -41,6 +43,12 @@ pub struct Link {
     pub(super) watchdog: Watchdog,
     pub(super) aborter: Option<Arc<QpAborter>>,
     control: Option<Control>,
+    /// Present once an operation has been queued.
+    pub(super) backlog: Option<Box<Backlog>>,
+    /// Present if the worker takes messages.
+    pub(super) messages: Option<Box<Exchange>>,
+    /// It is listed in the worker's chores.
+    pub(super) has_chores: bool,
 }
 
 /// Each gate holds the peer's incarnation while its way is open, and otherwise 0, which is no engine's.
@@ -52,6 +60,8 @@ struct Gates {
     mapping: u64,
     /// For WRs on the primary lane. The second is for operations that could use a mapping instead.
     rdma: [u64; 2],
+    /// The link is open, and nothing in its backlog must go first. If not, all gates are closed.
+    is_plain: bool,
 }
 
 enum State {
@@ -98,6 +108,9 @@ impl Link {
             watchdog: Watchdog::default(),
             aborter: None,
             control: None,
+            backlog: None,
+            messages: None,
+            has_chores: false,
         }
     }
 
@@ -167,7 +180,10 @@ impl Link {
     pub(super) fn stop(&mut self, rails: &mut Rails, why: Error) -> Stopped {
         let has_failed = why.kind() != ErrorKind::Closed;
         self.errors += u64::from(has_failed);
-        self.set_state(State::Failed { why, lost_work: !self.rdma.is_settled() });
+        self.set_state(State::Failed {
+            why,
+            lost_work: !self.rdma.is_settled() || self.has_jobs(),
+        });
         let stopped = self.rdma.stop(rails, has_failed);
         // The peer's locks are broken once this is gone, so it had to outlive the queue pairs.
         self.aborter = None;
@@ -212,13 +228,39 @@ impl Link {
         self.update_gates();
     }
 
-    fn update_gates(&mut self) {
-        let is_open = self.is_open();
-        let gate = |allowed: bool| if is_open && allowed { self.incarnation } else { 0 };
+    pub(super) fn update_gates(&mut self) {
+        let is_plain = self.is_open() && !self.has_waiting_jobs();
+        let gate = |allowed: bool| if is_plain && allowed { self.incarnation } else { 0 };
         self.gates = Gates {
+            is_plain,
             mapping: gate(self.path != Path::Rdma && !self.rdma.is_fenced()),
             rdma: [gate(self.path != Path::P2p), gate(self.path == Path::Rdma)],
         };
+    }
+
+    /// Whether an operation may be posted with no regard to a backlog.
+    #[inline(always)]
+    pub(crate) fn is_plain(&self) -> bool {
+        self.gates.is_plain
+    }
+
+    /// Whether its backlog has operations that have not ended.
+    pub(super) fn has_jobs(&self) -> bool {
+        self.backlog.as_ref().is_some_and(|backlog| !backlog.is_empty())
+    }
+
+    /// Whether it has any that are not posted whole.
+    pub(super) fn has_waiting_jobs(&self) -> bool {
+        self.backlog.as_ref().is_some_and(|backlog| backlog.has_waiting())
+    }
+
+    pub(super) fn needs_chores(&self) -> bool {
+        self.has_jobs() || self.messages.as_ref().is_some_and(|exchange| exchange.needs_chores())
+    }
+
+    /// The failure of a posted operation that has not ended the link, if no flush has reported it.
+    pub(crate) fn take_unreported(&mut self) -> Option<Error> {
+        self.backlog.as_mut()?.unreported.take()
     }
 
     /// Whether it is open, `key` is its peer's, and a mapping may be used at once.
@@ -380,7 +422,7 @@ impl Link {
         self.mapped_bytes += bytes as u64;
     }
 
-    pub(super) fn count_error(&mut self) {
+    pub(crate) fn count_error(&mut self) {
         self.errors += 1;
     }
 

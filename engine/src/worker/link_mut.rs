@@ -8,12 +8,13 @@ use std::time::{Duration, Instant};
 
 use bellpull_base::{ErrorExt, error};
 
+use super::chores::Flush;
 use super::slots::Slots;
 use super::wait::timed_out;
 use super::{Counter, Ended, Handle, Link, Outcome, Request, Worker};
 use crate::import::Import;
 use crate::transport::{LaneIx, LaneSet, LinkIx, Rails, Room, Sender, SlotId, Statistics, Wr};
-use crate::verbs::{CompletionQueue, Remote};
+use crate::verbs::{self, CompletionQueue, Remote};
 use crate::{Memory, PeerId, Result};
 
 /// What a [`Peer`](crate::Peer) holds. It derefs to the link.
@@ -83,11 +84,11 @@ impl<'a> LinkMut<'a> {
         link.rdma.sender(rails, LaneIx::PRIMARY)
     }
 
-    /// As [`Connection::try_bounced_write`](crate::transport::Connection::try_bounced_write).
+    /// As [`Connection::try_bounced`](crate::transport::Connection::try_bounced), for a write.
     #[inline(always)]
     pub(crate) fn try_bounced_write(&mut self, wr: Wr, bytes: &[u8], to: Remote) -> bool {
         let Parts { link, rails, .. } = self.parts();
-        link.rdma.try_bounced_write(rails, wr, bytes, to)
+        link.rdma.try_bounced(rails, wr, bytes, |buffer| verbs::Request::write(buffer, to))
     }
 
     /// As [`sender`](Self::sender), for an atomic through `key` that can overtake no other. Once it
@@ -113,6 +114,11 @@ impl<'a> LinkMut<'a> {
     pub(crate) fn on_posted(&mut self) {
         let Parts { link, active, .. } = self.parts();
         active.activate(link);
+    }
+
+    /// As [`Connection::next_lane`](crate::transport::Connection::next_lane).
+    pub(crate) fn next_lane(&mut self, stripes: usize) -> LaneIx {
+        self.rdma.next_lane(stripes)
     }
 
     /// Has the next progress flush the writes that somebody waits for.
@@ -163,7 +169,8 @@ impl<'a> LinkMut<'a> {
         self.worker.reply_deadline()
     }
 
-    /// Drives the worker until `look` finds something in the link, or `deadline` passes.
+    /// Drives the worker until `look` finds something in the link, or `deadline` passes. For a job in
+    /// the backlog, any deadline has passed.
     #[inline]
     pub(crate) fn drive<T>(
         &mut self,
@@ -171,6 +178,9 @@ impl<'a> LinkMut<'a> {
         mut look: impl FnMut(&mut LinkMut<'_>) -> Option<T>,
     ) -> Option<T> {
         self.ring();
+        if self.worker.chores.is_running() && deadline.is_some() {
+            return look(self);
+        }
         let link = self.link;
         self.worker.block(deadline, |worker| look(&mut LinkMut { worker, link }))
     }
@@ -220,7 +230,7 @@ impl<'a> LinkMut<'a> {
     /// Waits until every operation so far is complete.
     #[inline(always)]
     pub(crate) fn flush(&mut self, deadline: impl FnOnce(&Self) -> Option<Instant>) -> Result<()> {
-        if self.activity.is_active() || self.loss().is_some() {
+        if self.activity.is_active() || !self.is_plain() {
             self.settle(deadline(self))?;
         }
         // Stores to a mapping are complete once the CPU no longer holds them back.
@@ -230,8 +240,18 @@ impl<'a> LinkMut<'a> {
 
     #[inline(never)]
     fn settle(&mut self, deadline: Option<Instant>) -> Result<()> {
+        self.drive(deadline, |link| link.poll_flush()).ok_or_else(timed_out)?
+    }
+
+    /// Sets a flush going, and gives its result once that is known.
+    pub(crate) fn poll_flush(&mut self) -> Option<Result<()>> {
         self.request_flush();
-        self.drive(deadline, |link| link.flush_result()).ok_or_else(timed_out)?
+        self.flush_result().filter(|_| !self.must_await_jobs())
+    }
+
+    /// Whether a flush has to wait for the backlog. One that a job asks for does not.
+    fn must_await_jobs(&self) -> bool {
+        self.has_jobs() && !self.worker.chores.is_running()
     }
 
     /// A slot that ends when every operation so far is complete. The flushes are posted at once,
@@ -239,7 +259,7 @@ impl<'a> LinkMut<'a> {
     #[inline(always)]
     pub(crate) fn start_flush(&mut self, batched: bool) -> Handle {
         fence(Ordering::SeqCst);
-        if batched || !self.is_open() {
+        if batched || !self.is_plain() {
             return self.queue_flush_with_slot();
         }
         let Parts { link, rails, active, slots, .. } = self.parts();
@@ -257,7 +277,15 @@ impl<'a> LinkMut<'a> {
     #[cold]
     fn queue_flush_with_slot(&mut self) -> Handle {
         let handle = self.worker.slots.open();
-        self.track(LaneSet::ALL, handle.slot());
+        let slot = handle.slot();
+        if self.is_plain() || self.is_ready().is_err() {
+            self.track(LaneSet::ALL, slot);
+            return handle;
+        }
+        self.worker.slots[slot].set_parts(1);
+        if let Err(error) = self.queue(Box::new(Flush), None, slot).result {
+            self.worker.slots.end_part(slot, Some(&error));
+        }
         handle
     }
 
@@ -265,7 +293,7 @@ impl<'a> LinkMut<'a> {
     pub(crate) fn fence(&mut self, deadline: Option<Instant>) -> Result<()> {
         fence(Ordering::SeqCst);
         self.is_ready()?;
-        if self.try_fence() { Ok(()) } else { self.settle(deadline) }
+        if !self.must_await_jobs() && self.try_fence() { Ok(()) } else { self.settle(deadline) }
     }
 
     /// Does what follows a signal: sends a wake if the target sleeps, and makes sure that the WRs

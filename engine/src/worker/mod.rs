@@ -11,6 +11,8 @@
 //! | [`Errands`] | the connects, look-ups and unpacks in flight |
 //! | [`Events`] | what [`Worker::next_event`] will report |
 //! | [`Sources`] | the words, listeners and interrupters that it reports too |
+//! | [`Arrivals`] | the messages that wait to be taken |
+//! | [`Chores`] | which links have a backlog to post, or a long message to fetch |
 //!
 //! The operations in `peer` reach it through a [`LinkMut`], and through a [`Posting`] if they may
 //! have to wait. Event loops reach it through the calls in `poll`.
@@ -18,6 +20,8 @@
 mod aborter;
 mod active;
 mod atomic_order;
+mod backlog;
+mod chores;
 mod close;
 mod connect;
 mod errand;
@@ -29,6 +33,7 @@ mod interleavings;
 mod link;
 mod link_mut;
 mod links;
+mod messages;
 mod outcome;
 mod poll;
 mod posting;
@@ -47,10 +52,12 @@ use std::time::{Duration, Instant};
 
 use bellpull_base::error;
 
+pub use backlog::Job;
 pub(crate) use errand::Unpacking;
 pub use events::Event;
 pub(crate) use link::Link;
 pub use link_mut::LinkMut;
+pub(crate) use messages::{Body, Long};
 pub use outcome::{BufferError, Outcome};
 pub use posting::Posting;
 pub use request::{Counter, Request};
@@ -59,17 +66,19 @@ pub use watch::Interrupter;
 
 use self::active::ActiveLinks;
 use self::atomic_order::AtomicOrder;
+use self::chores::Chores;
 use self::errand::Errands;
 use self::events::Events;
 use self::failure::Failures;
 use self::links::Links;
+use self::messages::Arrivals;
 use self::progress::Ticker;
 use self::slots::Slots;
 use self::sources::Sources;
 use self::wait::Sleep;
 use self::wake::Wakes;
 use crate::transport::{Rails, Statistics};
-use crate::{Engine, PeerId, Result, WorkerOptions};
+use crate::{Engine, MessageOptions, PeerId, Result, WorkerOptions};
 
 /// One thread's means of reaching peers.
 ///
@@ -88,6 +97,9 @@ pub struct Worker {
     events: Events,
     /// `None` while the user watches nothing.
     sources: Option<Box<Sources>>,
+    /// `None` if it takes no messages.
+    arrivals: Option<Box<Arrivals>>,
+    chores: Chores,
     failures: Failures,
     wakes: Wakes,
     sleep: Sleep,
@@ -113,6 +125,10 @@ impl Engine {
         if options.max_peers == 0 || options.max_outstanding < 2 {
             return Err(error!(InvalidInput, "a worker needs room for 1 peer and 2 requests"));
         }
+        if options.backlog == 0 {
+            return Err(error!(InvalidInput, "a worker needs a backlog of at least 1 operation"));
+        }
+        options.messages.iter().try_for_each(MessageOptions::check)?;
         let rails = Rails::new(&self.shared.domains, options)?;
         Ok(Worker {
             links: Links::new(options.max_peers as usize),
@@ -124,6 +140,8 @@ impl Engine {
             atomics: AtomicOrder::default(),
             events: Events::default(),
             sources: None,
+            arrivals: options.messages.as_ref().map(|options| Box::new(Arrivals::new(options))),
+            chores: Chores::new(options.backlog),
             failures: Failures::default(),
             ticker: Ticker::new(),
             deadline: None,

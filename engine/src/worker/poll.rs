@@ -24,6 +24,10 @@ impl Worker {
     }
 
     pub(crate) fn poll_event(&mut self) -> Option<Event> {
+        self.poll_messages_and(Self::poll_sources)
+    }
+
+    fn poll_sources(&mut self) -> Option<Event> {
         let Found { event, begins_round } = match &mut self.sources {
             Some(sources) => sources.poll(&mut self.events)?,
             None => Found { event: self.events.pop()?, begins_round: false },
@@ -44,7 +48,8 @@ impl Worker {
     /// Sets a flush of every peer going. Once it is done, [`flush`](Self::flush) returns at once.
     pub(crate) fn poll_flush(&mut self) -> Option<()> {
         self.active.request_flush_of_all(&mut self.links);
-        self.active.listed().iter().all(|&link| self.links[link].rdma.is_settled()).then_some(())
+        let is_done = |&link| self.links[link].rdma.is_settled() && !self.links[link].has_jobs();
+        self.active.listed().iter().chain(self.chores.links()).all(is_done).then_some(())
     }
 
     /// Once a request has ended, [`wait`](Self::wait) returns at once.

@@ -12,7 +12,7 @@ use bellpull_base::ErrorExt;
 use super::atomic_order::Mark;
 use super::link_mut::Parts;
 use super::wait::deadline_after;
-use super::{Ended, Handle, LinkMut};
+use super::{Ended, Handle, Job, LinkMut};
 use crate::import::Import;
 use crate::transport::{Guard, LaneIx, LaneSet, Room, Sender, SlotId, Wr};
 use crate::verbs::{Buffer, Payload, PostError, Refused, Remote, Request, Sink};
@@ -61,11 +61,70 @@ impl<'a> Posting<'a> {
         Ended { result, buffer }
     }
 
+    /// Gives a job a turn at posting, in which it cannot wait. `slot` waits for all that it posts.
+    pub(super) fn turn<T>(link: LinkMut<'a>, slot: SlotId, job: impl FnOnce(&mut Self) -> T) -> T {
+        let (deadline, lanes_used) = (Some(link.worker.ticker.due()), LaneSet::default());
+        let mut op = Self {
+            link,
+            slot: Some(slot),
+            batched: false,
+            deadline,
+            lanes_used,
+            has_copied: false,
+        };
+        let result = job(&mut op);
+        op.link.track(op.lanes_used, slot);
+        if op.has_copied {
+            fence(Ordering::SeqCst);
+        }
+        result
+    }
+
+    /// The most bytes that a job has in flight on a lane, or copies in one turn. A cancellation waits
+    /// for that much.
+    pub(crate) const BURST: usize = 4 << 20;
+
+    /// Whether a job should post a WR of `len` bytes on a lane now. If not, a CQE is on its way.
+    pub(crate) fn is_hungry(&mut self, lane: LaneIx, len: usize) -> bool {
+        let Parts { link, rails, .. } = self.link.parts();
+        let (room, outstanding) =
+            (link.rdma.room(rails, lane), link.rdma[lane].window().outstanding());
+        if room == Room::Free && outstanding as usize * len < Self::BURST {
+            return true;
+        }
+        self.link.request_flush();
+        if room == Room::NoCredit {
+            self.link.worker.active.request_flush_of_all(&mut self.link.worker.links);
+        }
+        false
+    }
+
+    /// The size of the WRs in which a job moves `len` bytes over so many `lanes`.
+    pub(crate) fn piece_size(&self, len: usize, lanes: usize) -> usize {
+        self.link.rdma.request_size(len, lanes).min(Self::BURST / 4)
+    }
+
+    /// As [`LinkMut::run_job`], for this operation.
+    pub(crate) fn run_job(&mut self, job: Box<dyn Job>, buffer: Option<Buffer>) -> Ended {
+        self.link.run_job((job, buffer), self.slot, self.deadline)
+    }
+
+    /// Waits until the link's backlog has posted all that it has.
+    pub(crate) fn await_backlog(&mut self) -> Result<()> {
+        self.link.await_backlog(self.deadline)
+    }
+
+    /// Whether any of it may take effect.
+    #[inline(always)]
+    pub(crate) fn has_acted(&self) -> bool {
+        self.has_copied || self.has_posted()
+    }
+
     /// Says in an operation's error whether any of it may have been applied.
     #[cold]
     fn fail(&mut self, error: Error) -> Error {
         self.link.count_error();
-        match (self.has_copied || self.has_posted(), error.kind()) {
+        match (self.has_acted(), error.kind()) {
             (false, _) => error,
             (true, ErrorKind::QueueFull) => error.with_kind(ErrorKind::TimedOut).uncertain(),
             (true, _) => error.uncertain(),
@@ -241,7 +300,7 @@ impl<'a> Posting<'a> {
 
     /// Waits until `lane` takes `wr`, and first posts the flush read that a write may need.
     #[inline(always)]
-    fn admit(&mut self, lane: LaneIx, wr: Wr) -> Result<()> {
+    pub(super) fn admit(&mut self, lane: LaneIx, wr: Wr) -> Result<()> {
         self.wait_for_place(lane)?;
         if self.link.rdma[lane].window().guard(wr) == Guard::FlushFirst {
             self.flush_and_fence(lane)?;
@@ -293,6 +352,17 @@ impl<'a> Posting<'a> {
             Some(buffer) => Ok(buffer),
             None => self.wait_for_room(|link| try_bounce(link, lane, len)),
         }
+    }
+
+    /// A copy of `bytes` in one bounce buffer of the primary lane's, once there is one.
+    pub(super) fn bounce_whole(&mut self, bytes: &[u8]) -> Result<Buffer> {
+        let look = |link: &mut LinkMut<'_>| {
+            let Parts { link, rails, .. } = link.parts();
+            if link.is_ready()? { link.rdma.try_bounce_whole(rails, bytes.len()) } else { Ok(None) }
+        };
+        let mut buffer = look(&mut self.link)?.map_or_else(|| self.wait_for_room(look), Ok)?;
+        buffer.copy_from_slice(bytes);
+        Ok(buffer)
     }
 
     /// Waits out a fence, for work that will not go behind it on the primary lane.

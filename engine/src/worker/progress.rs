@@ -14,7 +14,7 @@ use crate::verbs::{Buffer, Completion};
 /// The most completions that one call takes from each device.
 const BUDGET: usize = 256;
 /// How often peers with work in flight are checked for silence.
-const TICK: Duration = Duration::from_millis(50);
+pub(super) const TICK: Duration = Duration::from_millis(50);
 /// Reading the clock costs as much as a completion does. So a worker that keeps finding work, in
 /// calls that follow each other closely, reads it on only one call in this many.
 const BUSY_CALLS_PER_CLOCK: u8 = 16;
@@ -95,9 +95,8 @@ impl Worker {
         if self.rails.len() > 1 {
             is_busy |= self.poll_other_rails();
         }
-        if self.sleep.inbox.has_mail() {
-            self.read_mail();
-            is_busy = true;
+        if self.sleep.inbox.needs_attention() {
+            is_busy |= self.attend();
         }
         if self.needs_ticks() && !self.ticker.skips_clock(is_busy || has_flushed) {
             is_busy |= self.tick_if_due();
@@ -210,6 +209,7 @@ impl Worker {
                 link.on_idle();
             }
             Completed::Wake { grant_due } => self.on_wake(index, grant_due),
+            Completed::Received => self.on_arrival(index, rail_index),
             Completed::Failed => self.on_failed_wr(index, rail_index, qp),
         }
     }
@@ -231,6 +231,20 @@ impl Worker {
                 self.links[index].rdma.ring(&mut self.rails);
             }
         }
+    }
+
+    /// Reads the mail, and does the chores. Tells whether there was mail, or anything moved.
+    #[cold]
+    fn attend(&mut self) -> bool {
+        let has_mail = self.sleep.inbox.has_mail();
+        if has_mail {
+            self.read_mail();
+        }
+        let has_moved = self.do_chores();
+        if self.active.has_flushes_queued() {
+            self.post_flushes();
+        }
+        has_mail || has_moved
     }
 
     #[cold]

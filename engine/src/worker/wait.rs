@@ -10,6 +10,7 @@ use nix::poll::{PollFd, PollFlags, ppoll};
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags};
 use nix::sys::timerfd::{ClockId, Expiration, TimerFd, TimerFlags, TimerSetTimeFlags};
 
+use super::progress::TICK;
 use super::sleep::{self, Sleeper};
 use super::{Counter, Ended, Handle, Outcome, Request, Worker};
 use crate::control::{Inbox, Inboxes};
@@ -78,7 +79,7 @@ impl Worker {
     /// that has failed with operations in flight since the last flush.
     #[doc(alias = "ucp_worker_flush_nbx")]
     pub fn flush(&mut self) -> Result<()> {
-        if !self.active.is_empty() {
+        if !self.active.is_empty() || !self.chores.links().is_empty() {
             self.block(self.deadline, Self::poll_flush).ok_or_else(timed_out)?;
         }
         // Stores to a mapping are complete once the CPU no longer holds them back.
@@ -259,6 +260,7 @@ impl Sleeper for Worker {
 
     fn arm_devices(&mut self) {
         self.grant_wake_credits();
+        self.arm_messages();
         self.slots.reclaim();
         for rail in self.rails.indices() {
             if !self.rails[rail].is_broken()
@@ -270,7 +272,10 @@ impl Sleeper for Worker {
     }
 
     fn arm_timer(&mut self) {
-        self.sleep.set_timer(self.needs_ticks().then_some(self.ticker.due()));
+        // A job that waits for its peer's application has a deadline, and no WR in flight.
+        let has_waiting = self.chores.links().iter().any(|&it| self.links[it].has_waiting_jobs());
+        let tick = self.needs_ticks().then_some(self.ticker.due());
+        self.sleep.set_timer(tick.or_else(|| has_waiting.then(|| clock::now() + TICK)));
     }
 
     fn sleep(&mut self, timeout: Option<Duration>) {

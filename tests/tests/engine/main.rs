@@ -5,6 +5,7 @@
 
 mod accumulate;
 mod atomics;
+mod backlogs;
 mod child;
 mod completion;
 mod connecting;
@@ -14,6 +15,7 @@ mod footprint;
 mod keys;
 mod layouts;
 mod locks;
+mod messages;
 mod options;
 mod ordering;
 mod overtaking;
@@ -61,6 +63,8 @@ const TRANSFERS: Cases = cases![
     signals::wake_a_sleeper,
     watches::a_signal_wakes_a_sleeper_with_its_id,
     footprint::puts_through_a_shallow_queue,
+    backlogs::every_kind_gives_what_start_does,
+    messages::follow_a_fence_and_leave_signals_their_wakes,
 ];
 
 /// These hold on any path.
@@ -110,6 +114,12 @@ const ONE_PATH: Cases = cases![
     watches::a_signal_through_another_worker_wakes_a_task,
     quorums::bad_input_loses_nothing,
     quorums::need_no_allocation,
+    messages::every_source_and_size_comes_whole_and_in_order,
+    messages::an_echo_between_sleepers_loses_nothing,
+    messages::a_flooding_peer_starves_no_other,
+    messages::come_before_the_disconnection,
+    messages::a_closed_peer_leaves_its_receives_to_the_next,
+    messages::short_ones_need_no_allocation,
 ];
 
 /// These are about queue pairs.
@@ -169,6 +179,21 @@ const CONTROL: Cases = cases![
     connecting::a_full_worker_says_so,
 ];
 
+/// These are about the engine's own queues, and need only one device.
+const ANY_DEVICE: Cases = cases![
+    messages::long_ones_may_cross,
+    messages::wait_in_the_backlog_for_a_slow_receiver,
+    messages::long_ones_share_a_bounded_memory,
+    messages::a_receiver_that_takes_none_ends_every_wait,
+    messages::need_both_ends,
+    backlogs::keep_atomics_flushes_and_fences_in_order,
+    backlogs::a_cancelled_transfer_lands_nothing_later,
+];
+
+/// These have backlogs that wait for a NIC.
+const BACKLOGS: Cases =
+    cases![backlogs::a_stalled_peer_blocks_nothing, backlogs::end_with_their_peer_or_their_key];
+
 /// These are about mappings.
 const P2P: Cases = cases![keys::revocation_in_mid_copy_counts_as_an_error];
 
@@ -204,6 +229,11 @@ fn main() -> ExitCode {
         let (rdma, model) = (Setting::new(&device, Way::Rdma), Model::named(&device));
         if device == "soft" {
             add(rdma.clone(), &[CONTROL]);
+            add(rdma.clone(), &[ANY_DEVICE, BACKLOGS]);
+            add(Setting::new(&device, Way::P2p), &[ANY_DEVICE]);
+        }
+        if model == Some(Model::Mlx5) {
+            add(rdma.variant("adaptive-routing"), &[ANY_DEVICE, BACKLOGS]);
         }
         if model.is_some() {
             add(rdma.clone(), &[MODELS]);

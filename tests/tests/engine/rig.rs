@@ -112,14 +112,19 @@ impl Setting {
         Ok(Engine::open(&self.engine)?)
     }
 
-    pub fn target(&self, len: usize) -> Outcome<Target> {
+    /// As [`open`](Self::open), for the other end.
+    pub fn open_target(&self) -> Outcome<Engine> {
         let mut options = self.engine.clone();
         if self.is_crossed {
             UdpSocket::bind((Ipv6Addr::LOCALHOST, 0))
                 .map_err(|_| Stop::HostLacks("IPv6".into()))?;
             options.devices.reverse();
         }
-        let engine = Engine::open(&options)?;
+        Ok(Engine::open(&options)?)
+    }
+
+    pub fn target(&self, len: usize) -> Outcome<Target> {
+        let engine = self.open_target()?;
         let memory = engine.allocate_with(len, &self.memory)?;
         let rights = if engine.has_atomics() { ALL } else { READ_WRITE };
         let grant = memory.grant(.., rights | self.flags)?;

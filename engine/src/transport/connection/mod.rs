@@ -11,8 +11,10 @@ pub(crate) use setup::{Stopped, count_lanes};
 use super::mailbox::{self, Mailbox};
 use super::wake::WakeCredits;
 use super::wr_id::WrId;
-use super::{Lane, LaneIx, LaneSet, Rail, Rails, Sender, SlotId, Statistics, Wr};
-use crate::verbs::{Buffer, Completion, PostError, Remote, Request};
+use bellpull_base::error;
+
+use super::{Arrival, Lane, LaneIx, LaneSet, Rail, Rails, Sender, SlotId, Statistics, Wr};
+use crate::verbs::{Buffer, Completion, Operation, PostError, Request};
 use crate::{Error, Result};
 
 /// Transfers of this many bytes are striped.
@@ -30,6 +32,8 @@ pub(crate) struct Connection {
     /// The lane on this end's first device. It is the primary unless the peer lists its NICs in
     /// another order.
     home: LaneIx,
+    /// The lane that last had its turn.
+    turn: u8,
     /// Until this WR of the primary lane is placed, no work may take another way. 0 if none.
     fence: u64,
     /// The latest write on the primary lane that the peer may place out of order.
@@ -73,6 +77,8 @@ pub(crate) enum Completed {
     Wake {
         grant_due: bool,
     },
+    /// The peer has sent something, which is now the rail's [`arrival`](Rail::arrival).
+    Received,
     /// The lane's queue pair has failed.
     Failed,
 }
@@ -117,6 +123,12 @@ impl Connection {
     #[inline(always)]
     pub fn stripes(&self, len: usize) -> usize {
         if len >= STRIPED { self.lanes.len().max(1) } else { 1 }
+    }
+
+    /// The lane whose turn it is, among the first `stripes`.
+    pub fn next_lane(&mut self, stripes: usize) -> LaneIx {
+        self.turn = (self.turn + 1) % self.lanes.len().max(1) as u8;
+        LaneIx::stripe(self.turn.into(), stripes)
     }
 
     /// The size of the WRs into which to split `len` bytes.
@@ -169,15 +181,28 @@ impl Connection {
         self.bounced += capacity;
     }
 
-    /// Copies `bytes` to a bounce buffer, and posts that as one routine write on the primary lane.
-    /// Tells whether it could.
+    /// A bounce buffer on the primary lane for all of `len` bytes, if one can be had now.
+    pub fn try_bounce_whole(&self, rails: &mut Rails, len: usize) -> Result<Option<Buffer>> {
+        if self.bounced >= MAX_BOUNCED {
+            return Ok(None);
+        }
+        match rails[self[LaneIx::PRIMARY].rail].bounce.take(len, false)? {
+            Some(buffer) if buffer.len() < len => {
+                Err(error!(Exhausted, "there is no locked memory for a buffer of {len} bytes"))
+            }
+            buffer => Ok(buffer),
+        }
+    }
+
+    /// Copies `bytes` to a bounce buffer, and posts that as one routine WR on the primary lane. Tells
+    /// whether it could.
     #[inline(always)]
-    pub fn try_bounced_write(
+    pub fn try_bounced(
         &mut self,
         rails: &mut Rails,
         wr: Wr,
         bytes: &[u8],
-        to: Remote,
+        request: impl FnOnce(Buffer) -> Request<Buffer>,
     ) -> bool {
         let (len, is_planned) = (bytes.len(), false);
         let wr = Wr { bytes: len, holds_buffer: true, bounced: true, slot: None, is_planned, ..wr };
@@ -189,7 +214,7 @@ impl Connection {
         let Some(mut buffer) = buffer.filter(|buffer| buffer.len() == len) else { return false };
         buffer.copy_from_slice(bytes);
         let (capacity, mut sender) = (buffer.capacity(), self.lanes[0].sender(rails));
-        let is_posted = sender.post(wr, Request::write(buffer, to)).is_ok();
+        let is_posted = sender.post(wr, request(buffer)).is_ok();
         if is_posted {
             self.on_bounce_posted(capacity);
         }
@@ -311,7 +336,8 @@ impl Connection {
         completion: Completion,
         results: &mut impl Results,
     ) -> Completed {
-        let Completion { id, queue_pair, status, buffer, .. } = completion;
+        let Completion { id, queue_pair, status, buffer, operation, len, immediate, .. } =
+            completion;
         let id = WrId(id);
         if let Some(buffer) = buffer {
             if id.is_bounced() {
@@ -320,6 +346,14 @@ impl Connection {
             match id.slot_for_buffer() {
                 Some(slot) => results.set_buffer(slot, buffer),
                 None if id.is_bounced() => rail.bounce.keep(buffer),
+                None if id.is_receive()
+                    && status.is_success()
+                    && operation == Operation::Receive =>
+                {
+                    rail.arrival = Some(Arrival { buffer, len, immediate: immediate.unwrap_or(0) });
+                    return Completed::Received;
+                }
+                None if id.is_receive() => rail.post_receive(buffer),
                 None => {}
             }
         }
@@ -330,7 +364,7 @@ impl Connection {
         if !status.is_success() {
             return Completed::Failed;
         }
-        if !id.fetches() && id.is_wake() {
+        if !id.fetches() && id.is_receive() {
             return Completed::Wake { grant_due: self.wakes.on_receive() };
         }
         rail.credits.left += i32::from(lane.window.on_completion(id.number(), id.fetches()));
@@ -372,6 +406,14 @@ impl Connection {
         Ok(sender.post(Wr::internal_write(), wake)?)
     }
 
+    /// Posts a send that has only an `immediate` on the primary lane, and tells whether there was room.
+    pub fn try_notice(&mut self, rails: &mut Rails, immediate: u32) -> bool {
+        let notice = Request::send_with_immediate((), immediate);
+        self.primary().is_some()
+            && self.room(rails, LaneIx::PRIMARY) == Room::Free
+            && self.lanes[0].sender(rails).post(Wr::internal_write(), notice).is_ok()
+    }
+
     /// Posts receives for the wakes that the peer lacks credits for, and writes it the new total.
     /// Tells whether that could be done now. If not, a flush will make it possible.
     pub fn grant_wakes(&mut self, rails: &mut Rails) -> Result<bool> {
@@ -387,7 +429,10 @@ impl Connection {
         }
         let home = &self.lanes[usize::from(self.home.0)];
         while self.wakes.due() > 0 {
-            rails[home.rail].cq.qp(home.qp)?.post_receive(WrId::WAKE.0, ())?;
+            // A shared queue always has receives for each peer's wakes.
+            if rails[home.rail].srq().is_none() {
+                rails[home.rail].cq.qp(home.qp)?.post_receive(WrId::RECEIVE.0, ())?;
+            }
             self.wakes.on_receive_posted();
         }
         // An earlier WR may still read this word. It would then send the new total early, which

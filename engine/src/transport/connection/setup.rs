@@ -55,6 +55,7 @@ impl Connection {
             let mut qp = QpOptions::default();
             qp.limits.send_depth = options.depth;
             qp.limits.receive_depth = if number == 0 { wake::CREDITS } else { 0 };
+            qp.srq = rail.srq().filter(|_| number == 0);
             qp.limits.inline = self.inline as u32;
             qp.path_settings = device.fill_path_settings(&options.path_settings);
             retries::outlast(&mut qp.path_settings, timeout, device.kind());

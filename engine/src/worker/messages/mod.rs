@@ -1,0 +1,232 @@
+//! Messages on the data path.
+//!
+//! | A message that is | goes | and is read |
+//! |---|---|---|
+//! | short | as a send, to the peer's shared receive queue | in the receive's buffer |
+//! | short, on one host | through a ring in the peer's memory | from a copy |
+//! | long | as an announcement, after which the peer reads it | in memory that was made for it |
+//!
+//! All three count in one sequence for each direction of a link, which is what keeps them in order.
+//!
+//! | Part | What it holds |
+//! |---|---|
+//! | [`Outbound`] | one link's credits, and its way into the peer's ring |
+//! | [`Inbound`] | one link's window, its ring, and the long message that it is fetching |
+//! | [`Arrivals`] | the worker's messages that wait to be taken |
+
+mod arrivals;
+mod fetch;
+mod inbound;
+mod outbound;
+
+use bellpull_base::error;
+
+pub(super) use self::arrivals::Arrivals;
+pub(crate) use self::arrivals::Body;
+use self::inbound::Inbound;
+pub(crate) use self::outbound::{Long, Outbound};
+use super::{Link, Worker};
+use crate::transport::{Arrival, LinkIx, RailIx};
+use crate::wire::{Announcement, Header, Kind, MessageOffer};
+use crate::{Path, Result};
+
+/// Both directions of a link's messages.
+pub(super) struct Exchange {
+    outbound: Outbound,
+    inbound: Inbound,
+    /// The sends with no bytes that are due, as a bit for each [`Kind`].
+    owed: u8,
+}
+
+/// What may be owed. A limit goes with each, so a credit comes last.
+const NOTICES: [Kind; 5] = [Kind::Bell, Kind::NoRing, Kind::Fetched, Kind::Declined, Kind::Credit];
+
+impl Exchange {
+    fn owe(&mut self, kind: Kind) {
+        self.owed |= 1 << kind as u8;
+    }
+
+    /// The header for a send now. Report it to [`on_posted`](Self::on_posted) with no wait between.
+    #[inline(always)]
+    fn header(&self, kind: Kind) -> u32 {
+        Header::new(kind, self.inbound.window.limit()).0
+    }
+
+    #[inline(always)]
+    fn on_posted(&mut self, kind: Kind) {
+        match kind {
+            Kind::Credit => self.inbound.window.on_update_sent(),
+            _ => self.inbound.window.on_announced(),
+        }
+    }
+
+    pub fn needs_chores(&self) -> bool {
+        self.owed != 0 || self.inbound.fetch.is_some() || self.outbound.needs_chores()
+    }
+}
+
+impl Link {
+    /// The sending side of its messages, if both ends take any.
+    #[inline(always)]
+    pub(crate) fn outbound(&mut self) -> Result<&mut Outbound> {
+        if !self.messages.as_ref().is_some_and(|it| it.outbound.is_accepted()) {
+            self.is_ready()?;
+            let name = self.name();
+            return Err(error!(
+                Unsupported,
+                "messages to {name} need `WorkerOptions::messages` at both ends, and a release that \
+                 has it"
+            ));
+        }
+        Ok(&mut self.messages.as_mut().expect("it was just found").outbound)
+    }
+}
+
+impl Worker {
+    /// Prepares a new link to receive, if this worker takes messages. Returns what its peer must know.
+    pub(super) fn offer_messages(&mut self, index: LinkIx) -> Result<Option<MessageOffer>> {
+        let Some(arrivals) = &mut self.arrivals else { return Ok(None) };
+        let (peers, options) = (self.links.len() as u32, &arrivals.options);
+        self.rails.iter_mut().try_for_each(|rail| rail.reserve_receives(peers, options))?;
+        let may_map = self.links[index].path() != Path::Rdma;
+        let (inbound, offer) = Inbound::new(&self.engine, arrivals, may_map);
+        let exchange = Exchange { outbound: Outbound::default(), inbound, owed: 0 };
+        self.links[index].messages = Some(Box::new(exchange));
+        Ok(Some(offer))
+    }
+
+    /// Prepares a link that has just been joined to send, as its peer's record says.
+    pub(super) fn accept_messages(&mut self, index: LinkIx, theirs: Option<MessageOffer>) {
+        let link = &mut self.links[index];
+        let (owner, may_map) = (link.incarnation(), link.path() != Path::Rdma);
+        let Some(exchange) = &mut link.messages else { return };
+        let Some(theirs) = theirs else { return exchange.inbound.ring = None };
+        let mapper = may_map.then_some((&self.engine.shared.lease_client, &self.sleep.inbox));
+        if !exchange.outbound.accept(owner, theirs, mapper) && theirs.ring != 0 {
+            exchange.owe(Kind::NoRing);
+        }
+        self.add_chore(index);
+    }
+
+    /// Takes a receive that has ended on a link's queue pair.
+    #[inline(never)]
+    pub(super) fn on_arrival(&mut self, index: LinkIx, rail: RailIx) {
+        let Some(Arrival { mut buffer, len, immediate }) = self.rails[rail].arrival.take() else {
+            return;
+        };
+        let link = &mut self.links[index];
+        let (peer, exchange) = (link.id(), link.messages.as_deref_mut());
+        let (Some(exchange), Some(arrivals)) = (exchange, &mut self.arrivals) else {
+            return self.rails[rail].post_receive(buffer);
+        };
+        let header = Header(immediate);
+        exchange.outbound.on_header(header);
+        buffer.set_len(len as usize).ok();
+        let window = &mut exchange.inbound.window;
+        if header.kind() == Some(Kind::Short) && window.has_room() {
+            window.on_arrival();
+            return arrivals.push(peer, Body::Short(buffer, rail));
+        }
+        let handled = self.on_notice(index, header, &buffer);
+        self.rails[rail].post_receive(buffer);
+        if let Err(why) = handled {
+            self.fail(index, why);
+        }
+    }
+
+    /// Takes any send but a short message that had a credit.
+    #[cold]
+    fn on_notice(&mut self, index: LinkIx, header: Header, bytes: &[u8]) -> Result<()> {
+        let link = &mut self.links[index];
+        let (peer, is_alive) = (link.id(), link.failure().is_none());
+        let (Some(exchange), Some(arrivals)) = (&mut link.messages, &mut self.arrivals) else {
+            return Ok(());
+        };
+        match header.kind() {
+            Some(Kind::Short) => return Err(error!(Malformed, "it sent a message with no credit")),
+            Some(Kind::Long) if is_alive => {
+                self.begin_fetch(index, Announcement::decode(bytes)?)?
+            }
+            Some(Kind::Fetched) => exchange.outbound.on_answer(Long::Fetched),
+            Some(Kind::Declined) => exchange.outbound.on_answer(Long::Declined),
+            Some(Kind::Bell) => arrivals.poll_ring(peer, &mut exchange.inbound),
+            Some(Kind::NoRing) => exchange.inbound.ring = None,
+            Some(Kind::Long | Kind::Credit) | None => {}
+        }
+        Ok(())
+    }
+
+    /// Sends a notice now if there is room, and otherwise as a chore.
+    #[cold]
+    fn notify(&mut self, index: LinkIx, kind: Kind) {
+        self.links[index].messages.iter_mut().for_each(|exchange| exchange.owe(kind));
+        self.post_notices(index);
+        if self.links[index].needs_chores() {
+            self.add_chore(index);
+        }
+    }
+
+    /// Posts the notices that are owed, while there is room. Tells whether it posted any.
+    fn post_notices(&mut self, index: LinkIx) -> bool {
+        let (link, mut has_posted) = (&mut self.links[index], false);
+        for kind in NOTICES {
+            let is_open = link.is_open();
+            let Some(exchange) = link.messages.as_mut().filter(|_| is_open) else { break };
+            if exchange.owed & 1 << kind as u8 == 0 {
+                continue;
+            }
+            if !link.rdma.try_notice(&mut self.rails, exchange.header(kind)) {
+                self.active.request_flush_of_all(&mut self.links);
+                break;
+            }
+            exchange.owed &= !(1 << kind as u8);
+            exchange.on_posted(kind);
+            self.active.activate(link);
+            has_posted = true;
+        }
+        has_posted
+    }
+
+    /// Does a link's chores that concern messages. Tells whether anything moved.
+    pub(super) fn serve_messages(&mut self, index: LinkIx) -> bool {
+        let Some(exchange) = &mut self.links[index].messages else { return false };
+        if exchange.outbound.poll_ring(&self.engine.shared.imports) == Some(false) {
+            exchange.owe(Kind::NoRing);
+        }
+        self.advance_fetch(index) | self.post_notices(index)
+    }
+
+    /// Asks for a wake from each peer whose ring is being polled, or is full.
+    pub(super) fn arm_messages(&mut self) {
+        let Some(arrivals) = &mut self.arrivals else { return };
+        arrivals.stop_polling(&mut self.links);
+        for &index in self.chores.links() {
+            self.links[index].messages.iter().for_each(|it| it.outbound.ask_for_credit());
+        }
+    }
+
+    /// Ends a failed link's part in messages. Tells whether it has some that wait to be taken, in which
+    /// case its disconnection is announced after the last of them.
+    pub(super) fn stop_messages(&mut self, index: LinkIx) -> bool {
+        self.rails.iter_mut().for_each(|rail| rail.refill_receives());
+        let link = &mut self.links[index];
+        let peer = link.id();
+        let (Some(exchange), Some(arrivals)) = (&mut link.messages, &mut self.arrivals) else {
+            return false;
+        };
+        (exchange.outbound, exchange.owed) = (Outbound::default(), 0);
+        arrivals.landings.leave_line(peer);
+        // Its last bell may have been lost.
+        arrivals.poll_ring(peer, &mut exchange.inbound);
+        exchange.inbound.stop()
+    }
+
+    /// Discards the messages of a link that is about to be removed.
+    pub(super) fn forget_messages(&mut self, index: LinkIx) {
+        let link = &mut self.links[index];
+        if let (Some(exchange), Some(arrivals)) = (link.messages.take(), &mut self.arrivals) {
+            arrivals.forget(link.id(), exchange.inbound);
+            self.rails.iter_mut().for_each(|rail| rail.refill_receives());
+        }
+    }
+}
