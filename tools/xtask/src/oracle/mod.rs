@@ -42,11 +42,15 @@ pub struct Options {
     #[arg(long)]
     list: bool,
 
+    /// Also run the slow checks, which CI leaves out
+    #[arg(long)]
+    all: bool,
+
     /// Build nothing, and take the programs from this directory, such as target/debug
     #[arg(long, value_name = "DIR")]
     built: Option<PathBuf>,
 
-    /// Run only the checks whose names contain one of these
+    /// Run only the checks whose names contain one of these, slow or not
     #[arg(value_name = "TEXT")]
     filters: Vec<String>,
 }
@@ -54,20 +58,29 @@ pub struct Options {
 struct Check {
     name: String,
     run: Box<Run>,
+    is_slow: bool,
 }
 
 type Run = dyn Fn(&Lab) -> Result<()>;
 
 impl Check {
     fn new(name: impl Into<String>, run: impl Fn(&Lab) -> Result<()> + 'static) -> Self {
-        Self { name: name.into(), run: Box::new(run) }
+        Self { name: name.into(), run: Box::new(run), is_slow: false }
+    }
+
+    /// Leaves it to `--all`, if it `is_slow`.
+    fn slow_if(self, is_slow: bool) -> Self {
+        Self { is_slow, ..self }
     }
 }
 
 /// Returns 1 if any check failed.
-pub fn run(Options { list, built, filters }: &Options) -> Result<u8> {
+pub fn run(Options { list, all, built, filters }: &Options) -> Result<u8> {
     let mut checks: Vec<_> = GROUPS.iter().flat_map(|group| group()).collect();
-    checks.retain(|check| filters.is_empty() || filters.iter().any(|it| check.name.contains(it)));
+    checks.retain(|check| match filters.is_empty() {
+        true => *all || *list || !check.is_slow,
+        false => filters.iter().any(|it| check.name.contains(it)),
+    });
     ensure!(!checks.is_empty(), "no check has such a name; --list shows them");
     if *list {
         checks.iter().for_each(|check| println!("{}", check.name));
@@ -77,7 +90,7 @@ pub fn run(Options { list, built, filters }: &Options) -> Result<u8> {
     ensure!(cfg!(target_arch = "x86_64"), "the oracle needs `bellpull emulate`, and so x86-64");
     let lab = Lab::prepare(built.as_deref())?;
     let (start, mut failed) = (Instant::now(), Vec::new());
-    for Check { name, run } in &checks {
+    for Check { name, run, .. } in &checks {
         let start = Instant::now();
         let outcome = run(&lab);
         let verdict = if outcome.is_ok() { "ok" } else { "FAILED" };
