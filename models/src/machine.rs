@@ -2,7 +2,7 @@
 
 use std::fmt::Debug;
 use std::io;
-use std::net::{Ipv4Addr, SocketAddr};
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::sync::Arc;
 
 use bellpull_providers::seam::Kernel;
@@ -10,7 +10,7 @@ use bellpull_roce::{Options, Progress};
 
 use crate::bnxt::{Bnxt, Generation};
 use crate::mlx5::Mlx5;
-use crate::nic::{Nic, Rings, spelling};
+use crate::nic::{Nic, Rings, guid, spelling};
 use crate::user::Process;
 use crate::uverbs::{Card, Driver, Port, Session};
 use crate::{CmSession, Model, ModelOptions, Readiness};
@@ -107,13 +107,12 @@ fn assemble<D: Driver>(
         false if options.emulated && link.address.is_none() => start_on_loopback(link, options)?,
         false => Nic::start(&link, options)?,
     };
-    // Locally administered, and unique among the models that can reach each other on one host.
-    let host = nic.gids().first().map_or(0, |local| local.gid.to_bits() as u32);
-    let guid = 0x02be << 48 | u64::from(host) << 16 | u64::from(nic.udp_port());
-    let port = match options.infiniband {
+    let host = nic.gids().first().map_or(Ipv6Addr::UNSPECIFIED, |local| local.gid);
+    let guid = guid(host, nic.udp_port());
+    let port = Arc::new(match options.infiniband {
         true => Port::infiniband(guid, nic.udp_port(), options),
         false => Port::roce(nic.gids(), nic.lid(), options),
-    };
+    });
     nic.with_cm(|cm| cm.set_guid(guid));
     let (health, ucma) = Default::default();
     let card = Arc::new(Card { driver, guid, port, nic, health, ucma });

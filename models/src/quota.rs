@@ -3,6 +3,10 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
+use nix::errno::Errno;
+
+use crate::user::{Result, refuse};
+
 /// A number of like resources, such as doorbell pages.
 #[derive(Debug)]
 pub(crate) struct Quota {
@@ -55,11 +59,15 @@ impl ObjectQuotas {
         Self { qps, cqs, mrs }
     }
 
-    pub(crate) fn allocate(&self, kind: Counted) -> Option<Allocation> {
-        match kind {
-            Counted::Qp => self.qps.allocate(),
-            Counted::Cq => self.cqs.allocate(),
-            Counted::Mr => self.mrs.allocate(),
-        }
+    /// Fails with `errno` if all of that kind are in use.
+    pub(crate) fn allocate(&self, kind: Counted, errno: Errno) -> Result<Allocation> {
+        let (quota, name) = match kind {
+            Counted::Qp => (&self.qps, "QPs"),
+            Counted::Cq => (&self.cqs, "CQs"),
+            Counted::Mr => (&self.mrs, "MRs"),
+        };
+        let total = quota.total;
+        let none_left = || refuse(errno, format_args!("all {total} {name} of the card are in use"));
+        quota.allocate().ok_or_else(none_left)
     }
 }

@@ -142,8 +142,9 @@ impl Datagrams {
         if u64::from(len) > total_len(sges) {
             return Err(Status::LocalLength);
         }
-        let ip_header = Grh::roce(source, destination, header.packet_len(payload.len()) as u16);
-        let grh = host.device.route_header(slid, ip_header);
+        let packet_len = header.packet_len(payload.len()) as u16;
+        let ip_header = Grh::roce(source, destination, packet_len);
+        let grh = host.device.route_header(slid, packet_len, ip_header);
         grh.map_or(Ok(()), |grh| host.scatter_received(sges, 0, &grh.0))
             .and_then(|()| host.scatter_received(sges, Grh::LEN as u32, payload))
             .map_err(|_| Status::LocalProtection)?;

@@ -69,10 +69,10 @@ pub trait Host {
         self.write(qp, target, from)
     }
 
-    /// What precedes a datagram in its receive, given the sender's LID and the packet's IP header.
-    /// With `None`, those bytes are skipped.
-    fn route_header(&mut self, slid: u16, ip_header: Grh) -> Option<Grh> {
-        let _ = slid;
+    /// What precedes a datagram in its receive, given the sender's LID, and the packet's length and
+    /// IP header. With `None`, those bytes are skipped.
+    fn route_header(&mut self, slid: u16, len: u16, ip_header: Grh) -> Option<Grh> {
+        let _ = (slid, len);
         Some(ip_header)
     }
 

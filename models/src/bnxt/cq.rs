@@ -4,17 +4,19 @@
 //! `bnxt_qplib_process_qp_event` passes on only the errors of queue pairs.
 
 use bellpull_hw_specs::bnxt::{
-    CQE_PHASE, CQE_TYPE_MASK, CqBase, CqReqEntry, CqResRc, CqTerminal, DB_TOGGLE_MASK, WR_ID_MASK,
-    cqe_type, req_status, res_flag, res_status,
+    CQE_PHASE, CQE_TYPE_MASK, CqBase, CqReqEntry, CqResRc, CqResUd, CqTerminal, DB_EPOCH,
+    DB_TOGGLE_MASK, RESIZE_TOGGLE_SHIFT, UD_LENGTH_MASK, WR_ID_MASK, cqe_type, req_status,
+    res_flag, res_status,
 };
-use bellpull_roce::{Received, Status};
+use bellpull_roce::{Origin, Received, Status};
+use nix::errno::Errno::{EBUSY, EIO};
 use zerocopy::transmute;
 
 use super::Refusal;
 use super::doorbell::{Doorbell, Laps};
 use super::pages::Page;
-use crate::nic::{Alarm, Armed, Overrun, Sabotage};
-use crate::user::Span;
+use crate::nic::{Alarm, Armed, Overrun, Sabotage, mac_address};
+use crate::user::{Span, require};
 
 const UNASSIGNED_TYPE: u8 = 7 << 1;
 
@@ -29,11 +31,16 @@ pub(super) enum Completion {
         id: u32,
         /// Whether it came from a shared queue.
         shared: bool,
+        is_datagram: bool,
         outcome: Result<Received, Status>,
     },
     Terminal {
         send_index: u16,
         receive_index: u16,
+    },
+    /// The ring ends here. The toggle is for the doorbell that acknowledges it.
+    CutOff {
+        toggle: u32,
     },
     /// An entry that completes nothing.
     NoOp,
@@ -46,6 +53,7 @@ impl Completion {
         match self {
             Self::Send { status, .. } => status != Status::Success,
             Self::Receive { outcome, .. } => outcome.ok().is_none_or(|arrival| arrival.solicited),
+            Self::CutOff { .. } => false,
             Self::Terminal { .. } | Self::NoOp | Self::Garbled => true,
         }
     }
@@ -61,14 +69,22 @@ impl Completion {
                 cqe.reserved16_1.set(0);
                 (transmute!(cqe), cqe_type::REQ, requester_status(status))
             }
-            Self::Receive { id, shared, outcome } => {
+            Self::Receive { id, shared, is_datagram, outcome } => {
                 let mut cqe: CqResRc = transmute!(junk);
                 cqe.qp_handle.set(handle);
                 cqe.srq_or_rq_wr_id.set(cqe.srq_or_rq_wr_id.get() & !WR_ID_MASK | id);
                 cqe.flags.set(0);
                 let status = outcome.map_or_else(responder_status, |it| describe(&mut cqe, it));
                 cqe.flags.set(cqe.flags.get() | if shared { res_flag::SRQ } else { 0 });
-                (transmute!(cqe), cqe_type::RES_RC, status)
+                let mut cqe: CqResUd = transmute!(cqe);
+                if let Ok(Received { origin: Some(origin), .. }) = outcome {
+                    describe_origin(&mut cqe, origin, junk);
+                }
+                (
+                    transmute!(cqe),
+                    if is_datagram { cqe_type::RES_UD } else { cqe_type::RES_RC },
+                    status,
+                )
             }
             Self::Terminal { send_index, receive_index } => {
                 let mut cqe: CqTerminal = transmute!(junk);
@@ -76,6 +92,11 @@ impl Completion {
                 cqe.sq_cons_idx.set(send_index);
                 cqe.rq_cons_idx.set(receive_index);
                 (transmute!(cqe), cqe_type::TERMINAL, req_status::OK)
+            }
+            Self::CutOff { toggle } => {
+                let mut cqe: CqBase = transmute!(junk);
+                cqe.cqe_type_toggle = (toggle << RESIZE_TOGGLE_SHIFT) as u8;
+                (cqe, cqe_type::CUT_OFF, req_status::OK)
             }
             Self::NoOp => (transmute!(junk), cqe_type::NO_OP, req_status::OK),
             Self::Garbled => (transmute!(junk), UNASSIGNED_TYPE, req_status::OK),
@@ -94,6 +115,18 @@ fn describe(cqe: &mut CqResRc, arrival: Received) -> u8 {
         cqe.flags.set(if arrival.write { res_flag::IMM | res_flag::RDMA } else { res_flag::IMM });
     }
     res_status::OK
+}
+
+/// Adds what a datagram's entry has beyond a connection's.
+fn describe_origin(cqe: &mut CqResUd, Origin { qp, slid, is_ipv4, .. }: Origin, junk: [u8; 32]) {
+    let (junk, word): (CqResUd, _) = (transmute!(junk), &mut cqe.src_qp_high_srq_or_rq_wr_id);
+    word.set(qp >> 16 << 24 | word.get() & 0xff_ffff);
+    (cqe.src_qp_low, cqe.src_mac) = ((qp as u16).into(), mac_address(slid));
+    cqe.length.set(cqe.length.get() | junk.length.get() & !UD_LENGTH_MASK);
+    cqe.cfa_metadata = junk.cfa_metadata;
+    cqe.flags.set(
+        cqe.flags.get() | if is_ipv4 { res_flag::ROCE_V2_IPV4 } else { res_flag::ROCE_V2_IPV6 },
+    );
 }
 
 fn requester_status(status: Status) -> u8 {
@@ -133,6 +166,18 @@ pub(super) struct Context {
     pub(super) toggle: Option<Page>,
 }
 
+/// What is left of the rings that a queue had before it was resized.
+#[derive(Clone, Copy, Debug, Default)]
+struct Lineage {
+    resizes: u32,
+    /// How many entries they had in all.
+    produced: u64,
+    /// Whether software has yet to reach the last one's cut-off entry.
+    is_cutting: bool,
+    /// The epoch of the present ring's first lap. Doorbells stay in order across a resize.
+    first_epoch: u64,
+}
+
 #[derive(Debug)]
 pub(crate) struct Cq {
     pub(super) context: Context,
@@ -140,6 +185,7 @@ pub(crate) struct Cq {
     /// The position in the last doorbell.
     consumed: u32,
     alarm: Alarm,
+    lineage: Lineage,
     overrun: bool,
     junk: fastrand::Rng,
 }
@@ -151,12 +197,20 @@ impl Cq {
     pub(super) fn new(context: Context, alarm: Alarm, seed: u64) -> Self {
         let laps = Laps { depth: (context.ring.len() / size_of::<CqBase>()) as u32 };
         let junk = fastrand::Rng::with_seed(seed ^ u64::from(context.cqn));
-        Self { context, laps, consumed: 0, alarm, overrun: false, junk }
+        Self {
+            context,
+            laps,
+            consumed: 0,
+            alarm,
+            lineage: Lineage::default(),
+            overrun: false,
+            junk,
+        }
     }
 
     /// The position of the next entry.
     fn produced(&self) -> u32 {
-        (self.alarm.produced() % u64::from(2 * self.laps.depth)) as u32
+        ((self.alarm.produced() - self.lineage.produced) % u64::from(2 * self.laps.depth)) as u32
     }
 
     fn unconsumed(&self) -> u32 {
@@ -190,6 +244,31 @@ impl Cq {
         Ok(())
     }
 
+    /// Ends the old ring with a cut-off entry, and starts at the beginning of the new. The unread
+    /// entries stay where they are.
+    pub(super) fn resize(&mut self, ring: Span) -> crate::user::Result<()> {
+        require(!self.lineage.is_cutting, EBUSY, "the last resize is not finished")?;
+        let resizes = self.lineage.resizes.wrapping_add(1);
+        let has_room = self.unconsumed() + 1 < self.laps.depth;
+        let cut_off = Completion::CutOff { toggle: resizes & DB_TOGGLE_MASK };
+        require(has_room && self.push(0, cut_off).is_ok(), EIO, "the completion queue is full")?;
+        self.lineage =
+            Lineage { resizes, produced: self.alarm.produced(), is_cutting: true, ..self.lineage };
+        (self.context.ring, self.consumed) = (ring, 0);
+        self.laps = Laps { depth: (ring.len() / size_of::<CqBase>()) as u32 };
+        Ok(())
+    }
+
+    /// Takes the doorbell that says that software has moved to the new ring.
+    pub(super) fn acknowledge_cut_off(&mut self, doorbell: Doorbell) {
+        let Self { context: Context { cqn, dpi, toggle, .. }, lineage, .. } = self;
+        let echoes = toggle.is_none() || doorbell.toggle() == lineage.resizes & DB_TOGGLE_MASK;
+        if !(lineage.is_cutting && echoes && doorbell.dpi == *dpi) {
+            return crate::log!(ERROR, "a doorbell of CQ {cqn:#x} acknowledges no cut-off entry");
+        }
+        (lineage.is_cutting, lineage.first_epoch) = (false, doorbell.word & DB_EPOCH);
+    }
+
     /// Takes a doorbell. Each carries the consumer's position, whether or not it arms the queue.
     pub(super) fn ring(&mut self, doorbell: Doorbell, wanted: Armed) {
         if let Err(reason) = self.obey(doorbell, wanted) {
@@ -201,6 +280,11 @@ impl Cq {
         if doorbell.dpi != self.context.dpi {
             return Err("it came through another context's page");
         }
+        if self.lineage.is_cutting {
+            // It is about the old ring, which needs no more room.
+            return Ok(());
+        }
+        let doorbell = Doorbell { word: doorbell.word ^ self.lineage.first_epoch, ..doorbell };
         self.consumed = self.laps.accept(doorbell, self.consumed, self.unconsumed())?;
         if wanted == Armed::No {
             return Ok(());

@@ -38,6 +38,7 @@ impl Doorbell {
             db_type::CQ => to_cq(Armed::No),
             db_type::CQ_ARMSE => to_cq(Armed::ForSolicited),
             db_type::CQ_ARMALL => to_cq(Armed::ForAny),
+            db_type::CQ_CUT_ACK => nic.ring_cq(xid, |cq| cq.acknowledge_cut_off(self)),
             db_type::NULL => {}
             _ => crate::log!(ERROR, "doorbell {:#x} is of a type that is not modelled", self.word),
         }

@@ -1,19 +1,23 @@
 //! The commands of `bnxt_re`, with its checks.
 
+use std::fmt::Debug;
 use std::mem::offset_of;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 use bellpull_hw_specs::bnxt::{
-    CQ_TOGGLE_PAGE_SUPPORT, CqBase, CqReq, CqResp, PdResp, QpReq, QpResp, SLOT,
-    SRQ_TOGGLE_PAGE_SUPPORT, SrqReq, SrqResp, UctxReq, UctxResp, uctx_mask, uctx_support, wqe_mode,
+    AVID_OFFSET, CQ_TOGGLE_PAGE_SUPPORT, CqBase, CqReq, CqResp, PdResp, QpReq, QpResp, ResizeCqReq,
+    SLOT, SRQ_TOGGLE_PAGE_SUPPORT, SrqReq, SrqResp, UctxReq, UctxResp, uctx_mask, uctx_support,
+    wqe_mode,
 };
 use bellpull_hw_specs::uverbs::{
     QpCap, QueryDeviceResp, QueryQpResp, access, atomic_cap, driver_id, mtu, qp_mask,
 };
 use bellpull_providers::seam::Protection;
+use bellpull_roce::{Path, Route};
 use nix::errno::Errno::{EFAULT, EINVAL, EIO, ENOENT, ENOMEM, EOPNOTSUPP};
 
+use super::ah::Ahs;
 use super::cq::{self, Cq};
 use super::doorbell::Doorbell;
 use super::pacing::Fifo;
@@ -27,11 +31,12 @@ use super::{Generation, MAX_QPS, STATIC_SGES};
 use crate::ModelOptions;
 use crate::nic::{Alarm, Nic, SharedQueue};
 use crate::quota::{Allocation, Counted, ObjectQuotas, Quota};
-use crate::user::{Result, Span, ensure, page_size};
-use crate::uverbs::{Bundle, CqInit, Driver, Method, Port, Spec, SrqInit, Store, Udata};
+use crate::user::{MALFORMED, Result, Span, page_size, refuse, require};
+use crate::uverbs::{Bundle, CqInit, Driver, Method, Port, QpInit, Spec, SrqInit, Store, Udata};
 
 const VENDOR: u32 = 0x14e4;
 const MAX_READS: u8 = 126;
+const MAX_AHS: u32 = 1 << 16;
 
 /// A Thor or Thor2 without push.
 #[derive(Debug)]
@@ -44,6 +49,8 @@ pub(crate) struct Bnxt {
     pacing: bool,
     seed: u64,
     objects: ObjectQuotas,
+    ahs: Ahs,
+    max_ahs: u32,
     doorbell_pages: Quota,
     contexts: AtomicU32,
 }
@@ -52,6 +59,8 @@ pub(crate) struct Bnxt {
 pub(crate) struct Context {
     node: Arc<std::fs::File>,
     terms: Terms,
+    /// Where the id of its latest address handle is left.
+    shared_page: Page,
     /// The number of its doorbell page, among the device's.
     pub(super) dpi: u32,
     /// The page itself, which comes with the first protection domain and stays until the close.
@@ -71,6 +80,8 @@ impl Bnxt {
             pacing: options.pacing,
             seed: options.seed,
             objects: ObjectQuotas::new([MAX_QPS, 1 << 17, 1 << 18], options.objects),
+            ahs: Ahs::default(),
+            max_ahs: options.objects.unwrap_or(u32::MAX).min(MAX_AHS),
             doorbell_pages: Quota::new(options.doorbell_pages.unwrap_or(u32::MAX)),
             contexts: AtomicU32::new(1),
         }
@@ -96,6 +107,8 @@ impl Driver for Bnxt {
     const ID: u32 = driver_id::BNXT_RE;
     const METHODS: &'static [Method<Self>] = pages::METHODS;
     const CQ_ATTRIBUTES: &'static [Spec] = &[];
+    /// That is how the library says that it has left the ring from before a resize.
+    const TAKES_POLL_CQ: bool = true;
 
     type Rings = Qp;
     type Context = Context;
@@ -126,6 +139,7 @@ impl Driver for Bnxt {
             max_pd: 1 << 16,
             max_qp_rd_atom: MAX_READS.into(),
             max_qp_init_rd_atom: MAX_READS.into(),
+            max_ah: self.max_ahs,
             max_srq: MAX_SRQS,
             max_srq_wr: max_wqes,
             max_srq_sge: STATIC_SGES,
@@ -185,6 +199,7 @@ impl Driver for Bnxt {
         Ok(Context {
             node: node.clone(),
             terms,
+            shared_page: page(pages::SHARED),
             dpi,
             doorbell_page: None,
             grants,
@@ -195,12 +210,13 @@ impl Driver for Bnxt {
 
     /// `__bnxt_qplib_rcfw_send_message` makes EIO of every refusal by the firmware.
     fn allocate(&self, kind: Counted) -> Result<Allocation> {
-        self.objects.allocate(kind).ok_or(EIO)
+        self.objects.allocate(kind, EIO)
     }
 
     fn alloc_pd(&self, context: &mut Context, pdid: u32, udata: Udata<'_>) -> Result<()> {
         if context.doorbell_page.is_none() {
-            context.doorbell_page = Some(self.doorbell_pages.allocate().ok_or(ENOMEM)?);
+            let none_left = || refuse(ENOMEM, "the card has no doorbell page left");
+            context.doorbell_page = Some(self.doorbell_pages.allocate().ok_or_else(none_left)?);
         }
         context.grants.add(pages::DOORBELL);
         let dbr = pages::offset_of(pages::DOORBELL).into();
@@ -215,9 +231,9 @@ impl Driver for Bnxt {
         call: &Bundle<'_>,
     ) -> Result<(Cq, u32)> {
         let (CqInit { cqn, cqe, flags, channel, .. }, udata) = (init, call.udata());
-        ensure(flags == 0, EOPNOTSUPP)?;
+        require(flags == 0, EOPNOTSUPP, "bnxt_re has no CQ flags")?;
         let entries = context.terms.completion_entries(cqe)?;
-        ensure(udata.input.len() >= offset_of!(CqReq, comp_mask), EFAULT)?;
+        require(udata.input.len() >= offset_of!(CqReq, comp_mask), EFAULT, MALFORMED)?;
         let len = entries as usize * size_of::<CqBase>();
         let ring = pin_ring(udata, udata.request::<CqReq>().cq_va, len)?.part(0, len);
 
@@ -234,6 +250,30 @@ impl Driver for Bnxt {
         Ok((Cq::new(cq, Alarm::new(channel), self.seed), entries))
     }
 
+    fn resize_cq(context: &Context, cq: &mut Cq, cqe: u32, udata: Udata<'_>) -> Result<u32> {
+        let entries = context.terms.completion_entries(cqe)?;
+        require(udata.input.len() >= size_of::<ResizeCqReq>(), EFAULT, MALFORMED)?;
+        let len = entries as usize * size_of::<CqBase>();
+        cq.resize(pin_ring(udata, udata.request::<ResizeCqReq>().cq_va, len)?.part(0, len))?;
+        Ok(entries)
+    }
+
+    fn create_ah(
+        &self,
+        context: &Context,
+        pdn: u32,
+        path: &Path,
+        _: Udata<'_>,
+    ) -> Result<Box<dyn Debug + Send>> {
+        // The firmware does not keep the flow label.
+        let route = Route::from(&Path { source_port: None, ..*path });
+        let ah = self.ahs.add(pdn, route, self.max_ahs);
+        let ah =
+            ah.ok_or_else(|| refuse(EIO, "the card has no room for another address handle"))?;
+        context.shared_page.write(AVID_OFFSET, &ah.id);
+        Ok(Box::new(ah))
+    }
+
     fn create_srq(
         &self,
         context: &mut Context,
@@ -242,9 +282,10 @@ impl Driver for Bnxt {
     ) -> Result<Arc<dyn SharedQueue>> {
         let SrqInit { pdn, max_wr, max_sge, events } = init;
         let size = context.terms.shared_ring(max_wr, max_sge)?;
-        ensure(udata.input.len() >= size_of::<SrqReq>(), EFAULT)?;
+        require(udata.input.len() >= size_of::<SrqReq>(), EFAULT, MALFORMED)?;
         let ring = pin_ring(udata, udata.request::<SrqReq>().srqva, size.pinned)?;
-        let srqid = context.srqs.free_id().ok_or(EIO)?;
+        let srqid =
+            context.srqs.free_id().ok_or_else(|| refuse(EIO, "the card has no SRQ left"))?;
 
         let page = || Page { node: context.node.clone(), number: pages::SRQ_TOGGLES + srqid };
         let toggle = self.generation.is_p7.then(page);
@@ -258,11 +299,13 @@ impl Driver for Bnxt {
         &self,
         context: &mut Context,
         cap: &mut QpCap,
-        has_srq: bool,
+        QpInit { pdn, has_srq, router }: QpInit,
         udata: Udata<'_>,
     ) -> Result<Qp> {
         let (request, terms): (QpReq, _) = (udata.request(), context.terms);
         let [send, receive] = terms.rings(cap, request.sq_slots)?;
+        // Datagrams are never sent again, so the kernel pins no table for them.
+        let send = if router.is_some() { send.without_table() } else { send };
         let send_ring = pin_ring(udata, request.qpsva, send.pinned)?;
         // With a shared queue, the kernel does not look at the receive ring's address.
         let receive_ring = match has_srq {
@@ -271,7 +314,7 @@ impl Driver for Bnxt {
         };
         let (sends, receives) =
             (SendQueue::new(terms, send, send_ring), ReceiveQueue::new(receive, receive_ring));
-        ensure(udata.output.len() >= size_of::<QpResp>(), EFAULT)?;
+        require(udata.output.len() >= size_of::<QpResp>(), EFAULT, MALFORMED)?;
 
         if !terms.variable && cap.max_inline_data > 0 {
             cap.max_inline_data = STATIC_SGES * SLOT as u32;
@@ -282,7 +325,13 @@ impl Driver for Bnxt {
             max_recv_wr: if has_srq { 0 } else { receive.depth },
             ..*cap
         };
-        let qp = qp::Context { handle: request.qp_handle, dpi: context.dpi, cap };
+        let qp = qp::Context {
+            handle: request.qp_handle,
+            dpi: context.dpi,
+            cap,
+            pdn,
+            ahs: router.map(|_| self.ahs.clone()),
+        };
         Ok(Qp::new(qp, sends, receives))
     }
 
@@ -299,8 +348,16 @@ impl Driver for Bnxt {
     ) -> Result<()> {
         let sets = |bit| mask & bit != 0;
         let mtus = mtu::MTU_256..=port.active_mtu;
-        ensure(!sets(qp_mask::PATH_MTU) || mtus.contains(&next.path_mtu), EINVAL)?;
-        ensure(next.max_dest_rd_atomic <= MAX_READS, EINVAL)?;
+        require(
+            !sets(qp_mask::PATH_MTU) || mtus.contains(&next.path_mtu),
+            EINVAL,
+            "the MTU is above the port's",
+        )?;
+        require(
+            next.max_dest_rd_atomic <= MAX_READS,
+            EINVAL,
+            "the read depth is above max_qp_rd_atom",
+        )?;
         if sets(qp_mask::MAX_DEST_RD_ATOMIC) {
             next.max_dest_rd_atomic = next.max_dest_rd_atomic.max(1);
         }

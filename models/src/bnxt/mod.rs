@@ -3,6 +3,7 @@
 //! [`driver`], [`sizes`], [`pages`] and [`pacing`] follow `drivers/infiniband/hw/bnxt_re` in Linux
 //! 6.12. The rest is the silicon, as far as the kernel's and rdma-core's use of it shows.
 
+mod ah;
 mod cq;
 mod doorbell;
 mod driver;

@@ -13,11 +13,11 @@ use zerocopy::{Immutable, IntoBytes};
 use super::Bnxt;
 use super::qp::Qp;
 use crate::nic::Rings;
-use crate::user::{Result, ensure, page_size};
+use crate::user::{Result, page_size, require};
 use crate::uverbs::{Bundle, File, Method, Spec};
 
 /// The pages of the node, by number. Linux fixes only the first, and hands out the others' offsets.
-const SHARED: u32 = 0;
+pub(super) const SHARED: u32 = 0;
 pub(super) const DOORBELL: u32 = 3;
 pub(super) const FIFO_REGISTERS: u32 = 4;
 pub(super) const PACING_DATA: u32 = 5;
@@ -72,8 +72,17 @@ impl Grants {
 
     pub(super) fn mmap(&self, offset: u64, len: u64, protection: Protection) -> Result<()> {
         let page = u32::try_from(offset / page_size()).map_err(|_| EINVAL)?;
-        ensure(len == page_size() && (page == SHARED || self.0.contains_key(&page)), EINVAL)?;
-        ensure(page < PACING_DATA || protection == Protection::Read, EFAULT)
+        let reason = "the mapping is not one of this context's pages";
+        require(
+            len == page_size() && (page == SHARED || self.0.contains_key(&page)),
+            EINVAL,
+            reason,
+        )?;
+        require(
+            page < PACING_DATA || protection == Protection::Read,
+            EFAULT,
+            "the page is read-only",
+        )
     }
 }
 

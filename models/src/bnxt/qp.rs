@@ -6,21 +6,25 @@ use bellpull_roce::{
     Operation, Psn, QpConfig, RecvCompletion, RecvWqe, SendCompletion, SendWqe, Start, Status,
 };
 
+use super::ah::Ahs;
 use super::cq::{Completion, Cq};
 use super::doorbell::Doorbell;
 use super::receive_queue::ReceiveQueue;
 use super::send_queue::SendQueue;
-use super::{MAX_QPS, Refusal};
+use super::{MAX_QPS, Refusal, wqe};
 use crate::nic::{Overrun, Queue, Rings};
 
 /// What the driver tells the NIC of a new queue pair.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub(super) struct Context {
     /// The library's name for it, which completions carry.
     pub(super) handle: u64,
     pub(super) dpi: u32,
     /// What `QUERY_QP` reports.
     pub(super) cap: QpCap,
+    pub(super) pdn: u32,
+    /// Present in a UD queue pair.
+    pub(super) ahs: Option<Ahs>,
 }
 
 /// Send entries that have succeeded, and that no completion has covered yet.
@@ -103,7 +107,12 @@ impl Rings for Qp {
     }
 
     fn fetch_send(&mut self, Start { position, .. }: Start, wqe: &mut SendWqe) -> bool {
-        let fetched = if self.stopped { None } else { self.send.fetch(position, wqe) };
+        let Context { pdn, ahs, .. } = &self.context;
+        let parse = |entry: &[u8], wqe: &mut SendWqe| match ahs {
+            Some(ahs) => wqe::parse_datagram(entry, |id| ahs.route(*pdn, id), wqe),
+            None => wqe::parse_send(entry, wqe),
+        };
+        let fetched = if self.stopped { None } else { self.send.fetch(position, wqe, parse) };
         if let Some(Err((status, reason))) = fetched {
             let index = position % self.send.depth();
             crate::log!(ERROR, "WQE {index:#x} of QP {:#x} is refused: {reason}", self.qpn);
@@ -173,10 +182,8 @@ impl Rings for Qp {
         if !self.reports(outcome.err().unwrap_or(Status::Success)) && !self.shared {
             return Ok(());
         }
-        cq.push(
-            self.context.handle,
-            Completion::Receive { id: tag as u32, shared: self.shared, outcome },
-        )
+        let (id, shared, is_datagram) = (tag as u32, self.shared, self.context.ahs.is_some());
+        cq.push(self.context.handle, Completion::Receive { id, shared, is_datagram, outcome })
     }
 
     fn is_busy(&self) -> bool {

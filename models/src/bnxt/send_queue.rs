@@ -68,8 +68,13 @@ impl SendQueue {
         Ok(())
     }
 
-    /// Describes the entry at `position`, if one has been announced there.
-    pub(super) fn fetch(&mut self, position: u32, wqe: &mut SendWqe) -> Option<Result<(), Flaw>> {
+    /// Has `parse` describe the entry at `position`, if one has been announced there.
+    pub(super) fn fetch(
+        &mut self,
+        position: u32,
+        wqe: &mut SendWqe,
+        parse: impl FnOnce(&[u8], &mut SendWqe) -> Result<(), Flaw>,
+    ) -> Option<Result<(), Flaw>> {
         let announced = self.laps.distance(position, self.announced);
         if announced == 0 {
             return None;
@@ -89,7 +94,7 @@ impl SendQueue {
         for (at, slot) in (start..).step_by(SLOT).zip(entry.chunks_mut(SLOT)) {
             self.ring.read(at % (self.depth() as usize * self.stride), slot);
         }
-        Some(wqe::parse_send(entry, wqe))
+        Some(parse(entry, wqe))
     }
 
     /// Searches the driver's table, from the oldest entry on, for the one that holds `psn`.

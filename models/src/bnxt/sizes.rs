@@ -7,7 +7,7 @@ use bellpull_hw_specs::uverbs::QpCap;
 use nix::errno::Errno::EINVAL;
 
 use super::{Generation, STATIC_SGES};
-use crate::user::{Result, ensure};
+use crate::user::{Result, require};
 
 const MAX_SQ_SLOTS: u32 = 1 << 16;
 
@@ -34,6 +34,10 @@ impl Ring {
     pub(super) fn len(self) -> usize {
         self.depth as usize * self.stride
     }
+
+    pub(super) fn without_table(self) -> Self {
+        Self { pinned: self.len(), ..self }
+    }
 }
 
 /// The size in bytes of an entry with so many segments.
@@ -50,23 +54,41 @@ impl Terms {
 
     pub(super) fn completion_entries(self, cqe: u32) -> Result<u32> {
         let most = self.generation.max_cqes;
-        ensure((1..=most).contains(&cqe), EINVAL).map(|()| self.depth(cqe, 1, most))
+        require((1..=most).contains(&cqe), EINVAL, "cqe is 0, or above max_cqe")
+            .map(|()| self.depth(cqe, 1, most))
     }
 
     /// The send and receive rings, as `bnxt_re_init_qp_attr` has them.
     pub(super) fn rings(self, cap: &QpCap, sq_slots: u32) -> Result<[Ring; 2]> {
         let Generation { max_wqes, max_sges, .. } = self.generation;
-        ensure(cap.max_send_wr.max(cap.max_recv_wr) <= max_wqes, EINVAL)?;
-        ensure(cap.max_send_sge.max(cap.max_recv_sge) <= max_sges, EINVAL)?;
-        ensure(cap.max_inline_data <= max_sges * SLOT as u32, EINVAL)?;
-        ensure(!self.variable || (1..=MAX_SQ_SLOTS).contains(&sq_slots), EINVAL)?;
+        require(
+            cap.max_send_wr.max(cap.max_recv_wr) <= max_wqes,
+            EINVAL,
+            "a queue is deeper than max_qp_wr",
+        )?;
+        require(
+            cap.max_send_sge.max(cap.max_recv_sge) <= max_sges,
+            EINVAL,
+            "a WQE has more SGEs than max_sge",
+        )?;
+        require(
+            cap.max_inline_data <= max_sges * SLOT as u32,
+            EINVAL,
+            "max_inline_data is more than a WQE holds",
+        )?;
+        require(
+            !self.variable || (1..=MAX_SQ_SLOTS).contains(&sq_slots),
+            EINVAL,
+            "the send ring has no slots, or too many",
+        )?;
         Ok([self.send_ring(cap.max_send_wr, sq_slots), self.receive_ring(cap)])
     }
 
     /// As `bnxt_re_create_srq`, whose entries are static whatever the mode.
     pub(super) fn shared_ring(self, max_wr: u32, max_sge: u32) -> Result<Ring> {
         let most = self.generation.max_wqes;
-        ensure(max_wr < most && max_sge <= STATIC_SGES, EINVAL)?;
+        let reason = "max_wr or max_sge is above the device's limit";
+        require(max_wr < most && max_sge <= STATIC_SGES, EINVAL, reason)?;
         let (depth, stride) = (self.depth(max_wr, 1, most), entry_size(STATIC_SGES));
         Ok(Ring { depth, stride, pinned: depth as usize * stride })
     }

@@ -13,7 +13,7 @@ use super::pages::Page;
 use super::receive_queue::ReceiveQueue;
 use crate::lock;
 use crate::nic::{EventSink, SharedQueue};
-use crate::user::ensure;
+use crate::user::require;
 
 /// Linux takes this from 16 bits of the firmware's.
 pub(super) const MAX_SRQS: u32 = 0xffff;
@@ -129,7 +129,8 @@ impl SharedQueue for Srq {
     /// `bnxt_re_modify_srq` rings the arming doorbell itself, with the latest toggle.
     fn arm(&self, limit: u32) -> crate::user::Result<()> {
         let mut state = lock(&self.state);
-        ensure(limit <= state.ring.depth(), EINVAL).map(|()| state.limit = limit)
+        require(limit <= state.ring.depth(), EINVAL, "the limit is above max_wr")
+            .map(|()| state.limit = limit)
     }
 
     fn query(&self) -> QuerySrqResp {

@@ -1,9 +1,9 @@
 //! Reads send and receive entries as the NIC does.
 
 use bellpull_hw_specs::bnxt::{
-    self, AtomicHdr, HEADER_SLOTS, RdmaHdr, RecvHdr, SLOT, SendHdr, wqe_flag, wqe_type,
+    self, AVID_MASK, AtomicHdr, HEADER_SLOTS, RdmaHdr, RecvHdr, SLOT, SendHdr, wqe_flag, wqe_type,
 };
-use bellpull_roce::{Atomic, Operation, Remote, SendWqe, Sge, Status};
+use bellpull_roce::{Atomic, Destination, Operation, Remote, Route, SendWqe, Sge, Status};
 use zerocopy::{FromBytes, transmute};
 
 use super::VARIABLE_SGES;
@@ -76,6 +76,20 @@ pub(super) fn parse_send(entry: &[u8], wqe: &mut SendWqe) -> Result<(), Flaw> {
         return Err((Status::LocalLength, "it is too long"));
     }
     require(total == u64::from(length.get()), "its length is not that of its segments")
+}
+
+/// The same for a UD queue pair, whose address handles are known to `route_of`.
+pub(super) fn parse_datagram(
+    entry: &[u8],
+    route_of: impl FnOnce(u32) -> Option<Route>,
+    wqe: &mut SendWqe,
+) -> Result<(), Flaw> {
+    parse_send(entry, wqe)?;
+    require(matches!(wqe.operation, Operation::Send(_)), "a UD queue pair can only send")?;
+    let (SendHdr { q_key, dst_qp, avid, .. }, _) = split(entry)?;
+    let route = route_of(avid.get() & AVID_MASK);
+    wqe.destination = route.map(|route| Destination { route, qp: dst_qp.get(), qkey: q_key.get() });
+    require(route.is_some(), "its address handle is gone, or is another protection domain's")
 }
 
 /// Parses a receive entry, given all the room that it may take.

@@ -6,16 +6,17 @@ use std::time::Instant;
 
 use bellpull_base::clock;
 use bellpull_hw_specs::mlx5::{
-    CQ_ARM_DB, CQ_ARM_SN_SHIFT, CQ_CI_MASK, CQ_DB_REQ_NOT_SOL, CQ_SET_CI, CQE_OPCODE_SHIFT,
-    CQE_SOLICITED, Cqe64, ErrCqe, cqe_opcode, opcode, syndrome,
+    CQ_ARM_DB, CQ_ARM_SN_SHIFT, CQ_CI_MASK, CQ_DB_REQ_NOT_SOL, CQ_SET_CI, CQE_GRH_MASK,
+    CQE_OPCODE_SHIFT, CQE_SOLICITED, Cqe64, ErrCqe, cqe_opcode, opcode, syndrome,
 };
 use bellpull_hw_specs::uverbs::event;
-use bellpull_roce::{Received, Status};
+use bellpull_roce::{Origin, Received, Status};
+use nix::errno::Errno::EINVAL;
 use zerocopy::transmute;
 
 use super::Record;
 use crate::nic::{Alarm, Armed, EventSink, Overrun, Sabotage};
-use crate::user::Span;
+use crate::user::{Span, require};
 
 const UNASSIGNED_OPCODE: u8 = 9;
 
@@ -31,8 +32,14 @@ pub(super) struct Completion {
 
 #[derive(Clone, Copy, Debug)]
 pub(super) enum Work {
-    Send { opcode: u8, len: u32, status: Status },
+    Send {
+        opcode: u8,
+        len: u32,
+        status: Status,
+    },
     Receive(Result<Received, Status>),
+    /// The ring ends here, and the next entry is in the one that replaces it.
+    Resized,
     Garbled,
 }
 
@@ -42,6 +49,7 @@ impl Completion {
         match self.work {
             Work::Send { status, .. } => status != Status::Success,
             Work::Receive(outcome) => outcome.ok().is_none_or(|arrival| arrival.solicited),
+            Work::Resized => false,
             Work::Garbled => true,
         }
     }
@@ -65,6 +73,7 @@ impl Completion {
             }
             Work::Receive(Ok(arrival)) => (describe(&mut cqe, arrival), Status::Success),
             Work::Receive(Err(status)) => (cqe_opcode::RESP_ERR, status),
+            Work::Resized => (cqe_opcode::RESIZE_CQ, Status::Success),
             Work::Garbled => (UNASSIGNED_OPCODE, Status::Success),
         };
         cqe.op_own |= kind << CQE_OPCODE_SHIFT;
@@ -86,9 +95,14 @@ fn describe(cqe: &mut Cqe64, arrival: Received) -> u8 {
     cqe.byte_cnt.set(arrival.len);
     cqe.imm_inval_pkey.set(arrival.immediate.unwrap_or(0));
     cqe.op_own = if arrival.solicited { CQE_SOLICITED } else { 0 };
-    // No tag matching, and no route header in the buffer.
+    // No tag matching.
     cqe.app = 0;
-    cqe.flags_rqpn.set(cqe.flags_rqpn.get() & !(3 << 28));
+    cqe.flags_rqpn.set(cqe.flags_rqpn.get() & !CQE_GRH_MASK);
+    if let Some(Origin { qp, slid, has_grh, .. }) = arrival.origin {
+        const GRH_IN_BUFFER: u32 = 1 << 28;
+        cqe.flags_rqpn.set(qp | if has_grh { GRH_IN_BUFFER } else { 0 });
+        (cqe.slid, cqe.ml_path) = (slid.into(), 0);
+    }
     match arrival {
         Received { write: true, .. } => cqe_opcode::RESP_WR_IMM,
         Received { immediate: Some(_), .. } => cqe_opcode::RESP_SEND_IMM,
@@ -147,9 +161,25 @@ impl Cq {
         ((self.alarm.produced() as u32).wrapping_sub(consumer_index) & CQ_CI_MASK).into()
     }
 
+    pub(super) fn entries(&self) -> u64 {
+        (self.context.ring.len() / self.context.stride) as u64
+    }
+
+    /// Marks the end of the old ring, and goes on counting in the new. It is left to software to
+    /// copy the unread entries across.
+    pub(super) fn resize(&mut self, ring: Span, stride: usize) -> crate::user::Result<()> {
+        let unread = self.unconsumed(self.context.record.word(CQ_SET_CI));
+        let fits = unread < self.entries().min((ring.len() / stride) as u64);
+        require(fits, EINVAL, format_args!("the queue's {unread} unread entries do not fit"))?;
+        let marked = self.push(Completion { qpn: 0, uidx: 0, counter: 0, work: Work::Resized });
+        require(marked.is_ok(), EINVAL, "the completion queue has overrun")?;
+        (self.context.ring, self.context.stride) = (ring, stride);
+        Ok(())
+    }
+
     pub(super) fn push(&mut self, completion: Completion) -> Result<(), Overrun> {
         let Context { cqn, ring, stride, record, .. } = self.context;
-        let entries = (ring.len() / stride) as u64;
+        let entries = self.entries();
         let full = self.unconsumed(record.word(CQ_SET_CI)) >= entries;
         if full && !self.context.ignore_overrun && !self.overrun {
             crate::log!(

@@ -1,5 +1,6 @@
 //! The commands of `mlx5_ib`, with its checks and its size formulas.
 
+use std::fmt::Debug;
 use std::mem::offset_of;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
@@ -7,13 +8,15 @@ use std::time::Instant;
 
 use bellpull_base::clock;
 use bellpull_hw_specs::mlx5::{
-    AllocPdResp, AllocUcontextReq, AllocUcontextResp, CreateCq, CreateQp, CreateQpResp, CreateSrq,
-    CreateSrqResp, DEFAULT_UIDX, SEGMENT, SEND_WQE_BB, UAR_SIZE, attr, cq_flag, lib_cap, qp_flag,
+    AllocPdResp, AllocUcontextReq, AllocUcontextResp, CreateAhResp, CreateCq, CreateQp,
+    CreateQpResp, CreateSrq, CreateSrqResp, DEFAULT_UIDX, ResizeCq, SEGMENT, SEND_WQE_BB, UAR_SIZE,
+    attr, cq_flag, lib_cap, qp_flag,
 };
 use bellpull_hw_specs::uverbs::{
     self, QpCap, QueryDeviceResp, QueryQpResp, access, atomic_cap, driver_id, mtu, qp_mask,
 };
 use bellpull_providers::seam::Protection;
+use bellpull_roce::Path;
 use nix::errno::Errno::{EAGAIN, EINVAL, ENOENT, ENOMEM, EOPNOTSUPP};
 
 use super::combiner::Combiner;
@@ -23,10 +26,12 @@ use super::srq::{self, Srq};
 use super::uar::{self, BF_REG_SIZE, Uars};
 use super::{MAX_QPS, MAX_RECV_WQE_SIZE, MAX_SEND_WQE_SIZE, Record};
 use crate::ModelOptions;
-use crate::nic::{Alarm, Nic, SharedQueue};
+use crate::nic::{Alarm, Nic, SharedQueue, mac_address};
 use crate::quota::{Allocation, Counted, ObjectQuotas, Quota};
-use crate::user::{Result, Span, ensure, page_size};
-use crate::uverbs::{Bundle, CqInit, Driver, Method, Port, Spec, SrqInit, Store, Udata, cleared};
+use crate::user::{MALFORMED, Result, Span, page_size, refuse, require};
+use crate::uverbs::{
+    Bundle, CqInit, Driver, Method, Port, QpInit, Spec, SrqInit, Store, Udata, cleared,
+};
 
 const MAX_QP_SIZE: u32 = 1 << 15;
 const MAX_CQ_SIZE: u32 = 1 << 22;
@@ -38,6 +43,7 @@ const UAR_INDICES: u32 = 0xff80;
 /// A ConnectX-5 without DEVX, on-demand paging, a clock page or CQE compression.
 #[derive(Debug)]
 pub(crate) struct Mlx5 {
+    is_roce: bool,
     pub(super) blueflame: bool,
     pub(super) broken_blueflame: bool,
     broken_inline: bool,
@@ -64,6 +70,7 @@ pub(crate) struct Context {
 impl Mlx5 {
     pub(crate) fn new(options: &ModelOptions) -> Self {
         Self {
+            is_roce: !options.infiniband,
             blueflame: options.write_combining,
             broken_blueflame: options.broken_blueflame,
             broken_inline: options.broken_inline,
@@ -83,7 +90,8 @@ impl Mlx5 {
     /// Takes one of the card's UARs, and returns its index. When none is left, the firmware's
     /// status "limits exceeded" becomes ENOMEM.
     pub(super) fn allocate_uar(&self) -> Result<(u32, Allocation)> {
-        let allocation = self.uars.allocate().ok_or(ENOMEM)?;
+        let allocation =
+            self.uars.allocate().ok_or_else(|| refuse(ENOMEM, "the card has no UAR left"))?;
         let number = self.uars_allocated.fetch_add(1, Relaxed) % UAR_INDICES;
         Ok((self.first_uar_index + number, allocation))
     }
@@ -92,7 +100,8 @@ impl Mlx5 {
 /// A ring may start anywhere in a page that the NIC can express, in 64ths of the page.
 fn pin_ring(udata: Udata<'_>, address: u64, len: u64, protection: Protection) -> Result<Span> {
     let ring = udata.caller.pin(address, len, protection)?;
-    ensure(address.is_multiple_of(64), EINVAL).map(|()| ring)
+    require(address.is_multiple_of(64), EINVAL, "the ring is not aligned to 64 bytes")
+        .map(|()| ring)
 }
 
 impl Driver for Mlx5 {
@@ -132,6 +141,7 @@ impl Driver for Mlx5 {
             max_qp_rd_atom: MAX_READS.into(),
             max_res_rd_atom: MAX_QPS * u32::from(MAX_READS),
             max_qp_init_rd_atom: MAX_READS.into(),
+            max_ah: i32::MAX as u32,
             max_srq: MAX_SRQS,
             max_srq_wr: MAX_QP_SIZE - 1,
             max_srq_sge: (MAX_RECV_WQE_SIZE / SEGMENT - 1) as u32,
@@ -158,28 +168,35 @@ impl Driver for Mlx5 {
     /// The response is `comp_mask`, `response_length`, and then offloads that the model lacks.
     fn query_device(&self, udata: Udata<'_>) -> Result<()> {
         let response = [0, 8_u32];
-        ensure(udata.output.len() == 0 || udata.output.len() >= size_of_val(&response), EINVAL)?;
-        ensure(cleared(udata.input, 0), EINVAL)?;
+        require(
+            udata.output.len() == 0 || udata.output.len() >= size_of_val(&response),
+            EINVAL,
+            MALFORMED,
+        )?;
+        require(cleared(udata.input, 0), EINVAL, MALFORMED)?;
         udata.output.write(0, &response);
         Ok(())
     }
 
     fn alloc_context(&self, _: &Arc<std::fs::File>, udata: Udata<'_>) -> Result<Context> {
         let len = udata.input.len();
-        ensure(len == 8 || len >= offset_of!(AllocUcontextReq, max_cqe_version), EINVAL)?;
+        require(
+            len == 8 || len >= offset_of!(AllocUcontextReq, max_cqe_version),
+            EINVAL,
+            MALFORMED,
+        )?;
         let request: AllocUcontextReq = udata.request();
-        // The only flag asks for DEVX.
-        ensure(request.flags == 0 && request.comp_mask == 0, EOPNOTSUPP)?;
-        ensure((request.reserved0, request.reserved1, request.reserved2) == (0, 0, 0), EOPNOTSUPP)?;
+        require(request.flags == 0 && request.comp_mask == 0, EOPNOTSUPP, "the model has no DEVX")?;
+        require(
+            (request.reserved0, request.reserved1, request.reserved2) == (0, 0, 0),
+            EOPNOTSUPP,
+            MALFORMED,
+        )?;
         let bfregs = request.total_num_bfregs.wrapping_add(1) & !1;
-        ensure(request.num_low_latency_bfregs <= bfregs.wrapping_sub(1), EINVAL)?;
-        if request.lib_caps & lib_cap::DYN_UAR == 0 {
-            crate::log!(
-                WARN,
-                "the model has dynamic UARs only, which this library does not ask for"
-            );
-            return Err(EOPNOTSUPP);
-        }
+        let reason = "every BlueFlame register is to be low-latency";
+        require(request.num_low_latency_bfregs <= bfregs.wrapping_sub(1), EINVAL, reason)?;
+        let reason = "the model has dynamic UARs only, which this library does not ask for";
+        require(request.lib_caps & lib_cap::DYN_UAR != 0, EOPNOTSUPP, reason)?;
 
         let cqe_version = self.cqe_version.min(request.max_cqe_version);
         let response = AllocUcontextResp {
@@ -207,7 +224,7 @@ impl Driver for Mlx5 {
     /// The firmware has two statuses for a full table. `cmd_status_to_err` makes ENOMEM of "limits
     /// exceeded" and EAGAIN of "no resources". The model gives both, so that a library meets both.
     fn allocate(&self, kind: Counted) -> Result<Allocation> {
-        self.objects.allocate(kind).ok_or(if kind == Counted::Mr { EAGAIN } else { ENOMEM })
+        self.objects.allocate(kind, if kind == Counted::Mr { EAGAIN } else { ENOMEM })
     }
 
     fn alloc_pd(&self, _: &mut Context, pdn: u32, udata: Udata<'_>) -> Result<()> {
@@ -222,31 +239,77 @@ impl Driver for Mlx5 {
     ) -> Result<(Cq, u32)> {
         use uverbs::cq_flag::{IGNORE_OVERRUN, TIMESTAMP_COMPLETION};
         let CqInit { cqn, cqe, flags, channel, events } = init;
-        ensure(cqe < MAX_CQ_SIZE, EINVAL)?;
-        ensure(flags & !(IGNORE_OVERRUN | TIMESTAMP_COMPLETION) == 0, EOPNOTSUPP)?;
+        require(cqe < MAX_CQ_SIZE, EINVAL, "cqe is above max_cqe")?;
+        require(
+            flags & !(IGNORE_OVERRUN | TIMESTAMP_COMPLETION) == 0,
+            EOPNOTSUPP,
+            "the CQ has a flag that the model lacks",
+        )?;
         let entries = (cqe + 1).next_power_of_two();
 
         let udata = call.udata();
-        ensure(udata.input.len() >= offset_of!(CreateCq, flags), EINVAL)?;
+        require(udata.input.len() >= offset_of!(CreateCq, flags), EINVAL, MALFORMED)?;
         let request: CreateCq = udata.request();
         let known = cq_flag::CQE_128B_PAD | cq_flag::UAR_PAGE_INDEX | cq_flag::REAL_TIME_TS;
-        ensure(request.flags & !known == 0 && matches!(request.cqe_size, 64 | 128), EINVAL)?;
-        ensure(request.reserved0 == 0 && request.reserved1 == 0, EINVAL)?;
+        let reason = "a CQ flag is unknown, or CQEs are neither 64 nor 128 bytes";
+        require(
+            request.flags & !known == 0 && matches!(request.cqe_size, 64 | 128),
+            EINVAL,
+            reason,
+        )?;
+        require(request.reserved0 == 0 && request.reserved1 == 0, EINVAL, MALFORMED)?;
         let len = u64::from(entries * request.cqe_size);
         let ring = pin_ring(udata, request.buf_addr, len, Protection::ReadWrite)?;
         let record = Record::pin(udata.caller, request.db_addr)?;
         let uar = call.get(attr::CREATE_CQ_UAR_INDEX).or_else(|_| {
             let named = request.flags & cq_flag::UAR_PAGE_INDEX != 0;
-            ensure(named, EINVAL).map(|()| request.uar_page_index.into())
+            require(named, EINVAL, "the CQ names no UAR").map(|()| request.uar_page_index.into())
         })?;
-        ensure(request.cqe_comp_en != 1 && request.flags & cq_flag::CQE_128B_PAD == 0, EOPNOTSUPP)?;
-        ensure(context.uars.owns(uar), EINVAL)?;
+        require(
+            request.cqe_comp_en != 1 && request.flags & cq_flag::CQE_128B_PAD == 0,
+            EOPNOTSUPP,
+            "the model neither compresses nor pads CQEs",
+        )?;
+        require(context.uars.owns(uar), EINVAL, "the UAR is not this context's")?;
         udata.respond(&cqn)?;
 
         let (stride, ignore_overrun) = (request.cqe_size as usize, flags & IGNORE_OVERRUN != 0);
         let powered_on = self.powered_on;
         let cq = cq::Context { cqn, ring, stride, record, uar, ignore_overrun, powered_on, events };
         Ok((Cq::new(cq, Alarm::new(channel), self.seed), entries - 1))
+    }
+
+    fn resize_cq(_: &Context, cq: &mut Cq, cqe: u32, udata: Udata<'_>) -> Result<u32> {
+        require((1..MAX_CQ_SIZE).contains(&cqe), EINVAL, "cqe is 0, or above max_cqe")?;
+        let entries = (cqe + 1).next_power_of_two();
+        if u64::from(entries) != cq.entries() {
+            let ResizeCq { buf_addr, cqe_size, reserved0, reserved1 } = udata.request();
+            let is_valid = (reserved0, reserved1) == (0, 0) && matches!(cqe_size, 64 | 128);
+            require(is_valid, EINVAL, MALFORMED)?;
+            let len = u64::from(entries) * u64::from(cqe_size);
+            cq.resize(pin_ring(udata, buf_addr, len, Protection::ReadWrite)?, cqe_size.into())?;
+        }
+        Ok(entries - 1)
+    }
+
+    /// The NIC keeps nothing. The library puts the MAC address in each WQE.
+    fn create_ah(
+        &self,
+        _: &Context,
+        _: u32,
+        path: &Path,
+        udata: Udata<'_>,
+    ) -> Result<Box<dyn Debug + Send>> {
+        if self.is_roce {
+            let len = offset_of!(CreateAhResp, reserved);
+            require(udata.output.len() >= len, EINVAL, MALFORMED)?;
+            let (response_length, dmac) = (len as u32, mac_address(path.dlid));
+            udata
+                .output
+                .part(0, len)
+                .write(0, &CreateAhResp { response_length, dmac, reserved: [0; 6] });
+        }
+        Ok(Box::new(()))
     }
 
     fn create_srq(
@@ -256,12 +319,17 @@ impl Driver for Mlx5 {
         udata: Udata<'_>,
     ) -> Result<Arc<dyn SharedQueue>> {
         let SrqInit { pdn, max_wr, max_sge, events } = init;
-        ensure(max_wr < MAX_QP_SIZE && max_sge as usize <= MAX_RECV_WQE_SIZE / SEGMENT, EINVAL)?;
+        let reason = "max_wr or max_sge is above the device's limit";
+        require(
+            max_wr < MAX_QP_SIZE && max_sge as usize <= MAX_RECV_WQE_SIZE / SEGMENT,
+            EINVAL,
+            reason,
+        )?;
         let request: CreateSrq = udata.request();
-        ensure(request.reserved0 == 0 && request.reserved1 == 0, EINVAL)?;
-        ensure(cleared(udata.input, size_of::<CreateSrq>()), EINVAL)?;
+        require(request.reserved0 == 0 && request.reserved1 == 0, EINVAL, MALFORMED)?;
+        require(cleared(udata.input, size_of::<CreateSrq>()), EINVAL, MALFORMED)?;
         // The only flag asks for signatures.
-        ensure(request.flags == 0, EOPNOTSUPP)?;
+        require(request.flags == 0, EOPNOTSUPP, "the model has no WQE signatures")?;
         let stride = ((1 + max_sge as usize) * SEGMENT).next_power_of_two().max(2 * SEGMENT);
         let len = u64::from(max_wr + 1).next_power_of_two() * stride as u64;
         let list = pin_ring(udata, request.buf_addr, len, Protection::Read)?;
@@ -276,41 +344,48 @@ impl Driver for Mlx5 {
         &self,
         context: &mut Context,
         cap: &mut QpCap,
-        _has_srq: bool,
+        init: QpInit,
         udata: Udata<'_>,
     ) -> Result<Qp> {
-        ensure(udata.input.len() >= offset_of!(CreateQp, ece_options), EINVAL)?;
-        ensure(cleared(udata.input, offset_of!(CreateQp, reserved)), EINVAL)?;
+        require(udata.input.len() >= offset_of!(CreateQp, ece_options), EINVAL, MALFORMED)?;
+        require(cleared(udata.input, offset_of!(CreateQp, reserved)), EINVAL, MALFORMED)?;
         let request: CreateQp = udata.request();
         // A chip that cannot scatter to CQEs ignores the wish. With dynamic UARs, a queue pair
         // must name its page.
         let flags = request.flags & !(qp_flag::SCATTER_CQE | qp_flag::ALLOW_SCATTER_CQE);
-        ensure(flags & !qp_flag::SIGNATURE == qp_flag::UAR_PAGE_INDEX, EINVAL)?;
-        ensure(flags & qp_flag::SIGNATURE == 0 && request.ece_options == 0, EOPNOTSUPP)?;
+        let reason = "the QP names no UAR, or has an mlx5 flag that the model lacks";
+        require(flags & !qp_flag::SIGNATURE == qp_flag::UAR_PAGE_INDEX, EINVAL, reason)?;
+        let reason = "the model has neither WQE signatures nor ECE";
+        require(flags & qp_flag::SIGNATURE == 0 && request.ece_options == 0, EOPNOTSUPP, reason)?;
         let uidx = match (context.cqe_version, request.uidx) {
             (0, DEFAULT_UIDX) => None,
             (1, uidx @ ..DEFAULT_UIDX) => Some(uidx),
-            _ => return Err(EINVAL),
+            _ => return Err(refuse(EINVAL, "the user index does not suit the CQE version")),
         };
 
         let CreateQp { sq_wqe_count, rq_wqe_count, rq_wqe_shift, .. } = request;
-        ensure(cap.max_recv_wr <= MAX_QP_SIZE, EINVAL)?;
+        require(cap.max_recv_wr <= MAX_QP_SIZE, EINVAL, "max_recv_wr is above max_qp_wr")?;
         if cap.max_recv_wr == 0 {
-            ensure(rq_wqe_count == 0 && rq_wqe_shift == 0, EINVAL)?;
+            require(rq_wqe_count == 0 && rq_wqe_shift == 0, EINVAL, MALFORMED)?;
             cap.max_recv_sge = 0;
         } else {
             // The firmware's limits; the kernel checks only for overflow.
             let shifts = SEGMENT.ilog2()..=MAX_RECV_WQE_SIZE.ilog2();
-            ensure(shifts.contains(&rq_wqe_shift) && rq_wqe_count < 2 * MAX_QP_SIZE, EINVAL)?;
+            require(
+                shifts.contains(&rq_wqe_shift) && rq_wqe_count < 2 * MAX_QP_SIZE,
+                EINVAL,
+                "the receive ring or its WQEs are too large",
+            )?;
         }
-        ensure(sq_wqe_count.count_ones() <= 1 && sq_wqe_count <= MAX_QP_SIZE, EINVAL)?;
+        let reason = "the send ring is too large, or no power of two";
+        require(sq_wqe_count.count_ones() <= 1 && sq_wqe_count <= MAX_QP_SIZE, EINVAL, reason)?;
         let send_len = sq_wqe_count as usize * SEND_WQE_BB;
         let buffer = match (rq_wqe_count << rq_wqe_shift) as usize + send_len {
             0 => Span::EMPTY,
             len => pin_ring(udata, request.buf_addr, len as u64, Protection::Read)?,
         };
         let record = Record::pin(udata.caller, request.db_addr)?;
-        ensure(context.uars.owns(request.bfreg_index), EINVAL)?;
+        require(context.uars.owns(request.bfreg_index), EINVAL, "the UAR is not this context's")?;
         const INVALID_BFREG: u32 = 1 << 31;
         udata.output.write(0, &CreateQpResp { bfreg_index: INVALID_BFREG, ..Default::default() });
 
@@ -326,6 +401,7 @@ impl Driver for Mlx5 {
             receive_stride: 1 << rq_wqe_shift,
             broken_inline: self.broken_inline,
             wrapped_receive_counter: self.wrapped_receive_counter,
+            router: init.router,
         }))
     }
 
@@ -337,18 +413,26 @@ impl Driver for Mlx5 {
         udata: Udata<'_>,
     ) -> Result<()> {
         // `comp_mask`, a burst size for pacing and ECE options, none of which the model has.
-        ensure(udata.input.is_empty() || udata.input.len() >= 16, EINVAL)?;
-        ensure(cleared(udata.input, 0), EOPNOTSUPP)?;
+        require(udata.input.is_empty() || udata.input.len() >= 16, EINVAL, MALFORMED)?;
+        require(cleared(udata.input, 0), EOPNOTSUPP, "the model has neither pacing nor ECE")?;
         let valid_mtu = (mtu::MTU_256..=mtu::MTU_4096).contains(&next.path_mtu);
-        ensure(mask & qp_mask::PATH_MTU == 0 || valid_mtu, EINVAL)?;
-        ensure(next.max_rd_atomic.max(next.max_dest_rd_atomic) <= MAX_READS, EINVAL)?;
+        require(mask & qp_mask::PATH_MTU == 0 || valid_mtu, EINVAL, "there is no such MTU")?;
+        require(
+            next.max_rd_atomic.max(next.max_dest_rd_atomic) <= MAX_READS,
+            EINVAL,
+            "the read depth is above max_qp_rd_atom",
+        )?;
 
         // As `set_qpc_atomic_flags`. The right counts only once the responder has a read depth,
         // so it is usually the move to RTR that fails.
         let sets_rights = mask & (qp_mask::ACCESS_FLAGS | qp_mask::MAX_DEST_RD_ATOMIC) != 0;
         let serves_atomics =
             next.max_dest_rd_atomic > 0 && next.qp_access_flags & access::REMOTE_ATOMIC != 0;
-        ensure(self.atomics || !(sets_rights && serves_atomics), EOPNOTSUPP)?;
+        require(
+            self.atomics || !(sets_rights && serves_atomics),
+            EOPNOTSUPP,
+            "this card serves no atomics",
+        )?;
 
         // Depths are kept as logarithms. No depth at the responder turns reads and atomics off.
         if mask & qp_mask::MAX_QP_RD_ATOMIC != 0 {

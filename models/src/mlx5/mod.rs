@@ -15,7 +15,7 @@ use bellpull_providers::seam::Protection;
 use nix::errno::Errno::EINVAL;
 
 pub(crate) use self::driver::Mlx5;
-use crate::user::{Caller, Result, Span, ensure};
+use crate::user::{Caller, Result, Span, require};
 
 /// How many queue pair numbers there are.
 const MAX_QPS: u32 = 1 << 17;
@@ -34,7 +34,8 @@ impl Record {
     fn pin(caller: Caller, address: u64) -> Result<Self> {
         let words = caller.pin(address, 8, Protection::Read)?;
         // The firmware's rule; the kernel passes any address on.
-        ensure(address.is_multiple_of(8), EINVAL).map(|()| Self(words))
+        let reason = "the doorbell record is not aligned to 8 bytes";
+        require(address.is_multiple_of(8), EINVAL, reason).map(|()| Self(words))
     }
 
     fn word(self, index: usize) -> u32 {

@@ -11,10 +11,10 @@ use super::wqe::{self, Control};
 use super::{MAX_QPS, Record};
 use crate::nic::{Overrun, Rings};
 use crate::user::Span;
-use crate::uverbs::LONGEST_STORE;
+use crate::uverbs::{LONGEST_STORE, Router};
 
 /// What the driver tells the NIC of a new queue pair.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub(super) struct Context {
     /// The user index, with CQE version 1.
     pub(super) uidx: Option<u32>,
@@ -27,6 +27,8 @@ pub(super) struct Context {
     pub(super) receive_stride: usize,
     pub(super) broken_inline: bool,
     pub(super) wrapped_receive_counter: bool,
+    /// Present in a UD queue pair.
+    pub(super) router: Option<Router>,
 }
 
 /// All counters wrap at 16 bits. Those of the send ring count blocks.
@@ -147,7 +149,7 @@ impl Rings for Qp {
         let parsed = if control.blocks() <= announced {
             let entry = &mut [0; DS_MASK as usize * SEGMENT][..control.size()];
             self.read(counter, entry);
-            wqe::parse(entry, qpn, counter, wqe)
+            wqe::parse(entry, qpn, counter, self.context.router.as_ref(), wqe)
         } else {
             Err((Status::LocalQpOperation, "it runs past what the doorbell record counts"))
         };
@@ -192,6 +194,6 @@ impl Rings for Qp {
     }
 
     fn reset(&mut self) {
-        *self = Self { qpn: self.qpn, ..Self::new(self.context) };
+        *self = Self { qpn: self.qpn, ..Self::new(self.context.clone()) };
     }
 }

@@ -10,7 +10,7 @@ use nix::errno::Errno::EINVAL;
 use super::{Record, wqe};
 use crate::lock;
 use crate::nic::{EventSink, SharedQueue};
-use crate::user::{Result, Span, ensure};
+use crate::user::{Result, Span, require};
 
 /// What the driver tells the NIC of a new queue.
 #[derive(Debug)]
@@ -79,7 +79,8 @@ impl SharedQueue for Srq {
     }
 
     fn arm(&self, limit: u32) -> Result<()> {
-        ensure((limit as usize) < self.entries(), EINVAL).map(|()| lock(&self.state).limit = limit)
+        require((limit as usize) < self.entries(), EINVAL, "the limit is above max_wr")
+            .map(|()| lock(&self.state).limit = limit)
     }
 
     fn query(&self) -> QuerySrqResp {

@@ -12,7 +12,7 @@ use super::qp::Qp;
 use super::wqe::Control;
 use crate::nic::Nic;
 use crate::quota::Allocation;
-use crate::user::{Result, ensure, page_size};
+use crate::user::{Result, page_size, require};
 use crate::uverbs::{Bundle, File, Method, Spec, Store};
 
 /// Both halves of a BlueFlame register, in bytes.
@@ -61,7 +61,8 @@ impl Uars {
     }
 
     pub(super) fn mmap(&self, offset: u64, len: u64) -> Result<()> {
-        ensure(self.0.contains_key(&offset) && len == page_size(), EINVAL)
+        let reason = "the mapping is not one of this context's UAR pages";
+        require(self.0.contains_key(&offset) && len == page_size(), EINVAL, reason)
     }
 
     /// Decodes a store by the register that it hit.

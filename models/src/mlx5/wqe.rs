@@ -1,14 +1,18 @@
 //! Reads a send entry as the NIC does.
 
 use bellpull_hw_specs::mlx5::{
-    AtomicSeg, CtrlSeg, DS_MASK, DataSeg, FENCE_MODE_MASK, INLINE_SEG, INVALID_LKEY, InlDataSeg,
-    RaddrSeg, SEGMENT, SEND_WQE_BB, STRONG_ORDERING, ctrl, opcode,
+    AV_GID_INDEX_SHIFT, AV_GRH, AtomicSeg, Av, CtrlSeg, DS_MASK, DataSeg, EXTENDED_UD_AV,
+    FENCE_MODE_MASK, INLINE_SEG, INVALID_LKEY, InlDataSeg, RaddrSeg, SEGMENT, SEND_WQE_BB,
+    STRONG_ORDERING, ctrl, opcode,
 };
-use bellpull_roce::{Atomic, Operation, RecvWqe, Remote, SendWqe, Sge, Status};
+use bellpull_hw_specs::uverbs::QpDest;
+use bellpull_roce::{Atomic, Destination, Operation, RecvWqe, Remote, Route, SendWqe, Sge, Status};
 use zerocopy::{FromBytes, IntoBytes};
 
 use super::MAX_MESSAGE;
+use crate::nic::port_of_mac;
 use crate::user::Span;
+use crate::uverbs::Router;
 
 /// What is wrong with an entry: the status that reports it, and the reason for the log.
 pub(super) type Flaw = (Status, &'static str);
@@ -86,8 +90,42 @@ fn take_remote(rest: &mut &[u8]) -> Result<Remote, Flaw> {
     take(rest).map(|it: RaddrSeg| Remote { address: it.raddr.get(), key: it.rkey.get() })
 }
 
-/// Parses the entry at `counter` of queue pair `qpn`, given as many bytes as its `ds` says.
-pub(super) fn parse(entry: &[u8], qpn: u32, counter: u16, wqe: &mut SendWqe) -> Result<(), Flaw> {
+/// Takes a datagram's address vector. Within an InfiniBand subnet its first segment can do.
+fn take_destination(rest: &mut &[u8], router: &Router) -> Result<Destination, Flaw> {
+    let mut av = Av::default();
+    av.as_mut_bytes()[..SEGMENT].copy_from_slice(&take::<[u8; SEGMENT]>(rest)?);
+    if av.dqp_dct.get() & EXTENDED_UD_AV != 0 {
+        av.as_mut_bytes()[SEGMENT..].copy_from_slice(&take::<[u8; 2 * SEGMENT]>(rest)?);
+    }
+    let flaw = |reason| (Status::LocalQpOperation, reason);
+    let udp_port = match router.is_roce() {
+        true => port_of_mac(av.rmac).ok_or(flaw("its MAC address is none that the kernel gave"))?,
+        false => 0,
+    };
+    let route = av.grh_gid_fl.get();
+    let vector = QpDest {
+        dgid: av.rgid,
+        flow_label: route & ((1 << AV_GID_INDEX_SHIFT) - 1),
+        dlid: av.rlid.get(),
+        sgid_index: (route >> AV_GID_INDEX_SHIFT) as u8,
+        traffic_class: av.tclass,
+        is_global: (route & AV_GRH != 0).into(),
+        ..QpDest::default()
+    };
+    let path = router.path(&vector, udp_port, av.dqp_dct.get() & 0xff_ffff);
+    let path = path.map_err(|_| flaw("its address vector leads nowhere"))?.for_datagrams();
+    Ok(Destination { route: Route::from(&path), qp: path.dest_qp, qkey: av.qkey.get() })
+}
+
+/// Parses the entry at `counter` of queue pair `qpn`, given as many bytes as its `ds` says. Only a
+/// UD queue pair has a `router`.
+pub(super) fn parse(
+    entry: &[u8],
+    qpn: u32,
+    counter: u16,
+    router: Option<&Router>,
+    wqe: &mut SendWqe,
+) -> Result<(), Flaw> {
     let rest = &mut &entry[..];
     let control = Control(take(rest)?);
     let CtrlSeg { opmod_idx_opcode, qpn_ds, signature, dci_stream_channel_id, fm_ce_se, imm } =
@@ -127,6 +165,10 @@ pub(super) fn parse(entry: &[u8], qpn: u32, counter: u16, wqe: &mut SendWqe) -> 
         _ => return Err((Status::LocalQpOperation, "its opcode is not modelled")),
     };
 
+    if let Some(router) = router.filter(|_| wqe.operation != Operation::Nop) {
+        require(matches!(wqe.operation, Operation::Send(_)), "a UD queue pair can only send")?;
+        wqe.destination = Some(take_destination(rest, router)?);
+    }
     match wqe.operation {
         Operation::Send(_) | Operation::Write(..) => take_data(rest, true, wqe)?,
         Operation::Read(_) => take_data(rest, false, wqe)?,

@@ -3,6 +3,7 @@
 use std::collections::{BTreeSet, HashMap, HashSet, VecDeque};
 use std::time::{Duration, Instant};
 
+use bellpull_hw_specs::roce::Grh;
 use bellpull_hw_specs::uverbs::{access, event};
 use bellpull_roce::{
     Access, Atomic, Denied, DmaTarget, Event, Host, Notice, Operation, Psn, RecvCompletion,
@@ -12,9 +13,9 @@ use nix::errno::Errno::EOPNOTSUPP;
 use slab::Slab;
 
 use super::memory::Regions;
-use super::{Memory, Overrun, Parts, Queue, Rings};
+use super::{Memory, Overrun, Parts, Queue, Rings, guid, infiniband_gid};
 use crate::ModelOptions;
-use crate::user::ensure;
+use crate::user::require;
 
 /// How long written data may stay on their way to memory, if nothing pushes them.
 const PLACEMENT_DELAY: Duration = Duration::from_micros(200);
@@ -64,6 +65,9 @@ pub(super) struct Chip<R: Rings> {
     /// The slots that have completed a send entry in this step.
     progressed: BTreeSet<usize>,
     pub(super) atomics: bool,
+    /// On InfiniBand, whether packets have a GRH. The wire between models does not show that.
+    infiniband_grh: Option<bool>,
+    pub(super) udp_port: u16,
     late_placement: bool,
     adaptive_routing: bool,
     relaxed_only: bool,
@@ -86,6 +90,8 @@ impl<R: Rings> Chip<R> {
             failed: BTreeSet::new(),
             progressed: BTreeSet::new(),
             atomics: options.atomics,
+            infiniband_grh: options.infiniband.then_some(options.requires_grh),
+            udp_port: 0,
             late_placement: options.late_placement,
             adaptive_routing: options.adaptive_routing,
             relaxed_only: options.relaxed_only,
@@ -104,7 +110,8 @@ impl<R: Rings> Chip<R> {
         rights: u32,
     ) -> crate::user::Result<u32> {
         let is_relaxed = rights & access::RELAXED_ORDERING != 0;
-        ensure(is_relaxed || !self.relaxed_only, EOPNOTSUPP)?;
+        let reason = "this card registers memory only with relaxed ordering";
+        require(is_relaxed || !self.relaxed_only, EOPNOTSUPP, reason)?;
         let key = self.keys.insert(pdn, memory, iova, rights)?;
         self.relaxed.extend(is_relaxed.then_some(key));
         Ok(key)
@@ -280,6 +287,19 @@ impl<R: Rings> Host for Chip<R> {
         let domain = shared.domain();
         self.place(slot);
         self.keys.write(domain, target, from)
+    }
+
+    fn route_header(&mut self, slid: u16, len: u16, mut ip_header: Grh) -> Option<Grh> {
+        let [source, destination] = ip_header.addresses()?;
+        if let Some(has_grh) = self.infiniband_grh {
+            let [from, to] =
+                [guid(source, slid), guid(destination, self.udp_port)].map(infiniband_gid);
+            return has_grh.then(|| Grh::infiniband(from, to, len));
+        }
+        if source.to_ipv4_mapped().is_some() {
+            self.random.fill(&mut ip_header.0[..Grh::IPV4_START]);
+        }
+        Some(ip_header)
     }
 
     fn keep_order(&mut self, slot: usize) {

@@ -1,4 +1,4 @@
-//! The part of the silicon that is the same for every vendor: queue pairs on the RC transport,
+//! The part of the silicon that is the same for every vendor: queue pairs on the transport,
 //! memory keys, and the commands by which a kernel driver manages them.
 
 mod address;
@@ -16,11 +16,12 @@ use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use bellpull_hw_specs::uverbs::{QueryQpResp, access, event, qp_state};
 use bellpull_roce::cm::Cm;
 use bellpull_roce::{
-    Device, LocalGid, Options, Path, Psn, QpState, Receiving, Rights, RnrTimer, Sending,
+    DatagramSettings, Device, LocalGid, Options, Path, Psn, QpState, Receiving, Rights, RnrTimer,
+    Sending,
 };
 use nix::errno::Errno::{EADDRNOTAVAIL, EINVAL, ENOMEM};
 
-pub(crate) use self::address::spelling;
+pub(crate) use self::address::{guid, infiniband_gid, mac_address, port_of_mac, spelling};
 pub(crate) use self::alarm::{Alarm, Armed};
 use self::chip::{Chip, Pair};
 pub(crate) use self::events::EventSink;
@@ -28,7 +29,7 @@ pub(crate) use self::faults::Sabotage;
 pub(crate) use self::memory::Memory;
 pub(crate) use self::rings::{Overrun, Queue, Rings, SharedQueue};
 use crate::ModelOptions;
-use crate::user::Result;
+use crate::user::{Result, refuse};
 
 /// Whether a doorbell is in order, or else why not.
 type Verdict = std::result::Result<(), &'static str>;
@@ -58,6 +59,7 @@ pub(crate) struct Nic<R: Rings> {
 impl<R: Rings> Nic<R> {
     pub(crate) fn start(link: &Options, options: &ModelOptions) -> std::io::Result<Self> {
         let device = Device::open(Chip::new(options), link)?;
+        device.lock().host_mut().udp_port = device.local_addr().port();
         let (domains, queues) = (AtomicU32::new(0x10), AtomicU32::new(0x400));
         let ignores_lids = options.emulated && device.lid() == 0;
         Ok(Self { device, domains, queues, ignores_lids })
@@ -130,8 +132,25 @@ impl<R: Rings> Nic<R> {
         self.device.lock().host().cqs.get(&cqn).map(look)
     }
 
+    pub(crate) fn change_cq<T>(
+        &self,
+        cqn: u32,
+        change: impl FnOnce(&mut R::Cq) -> Result<T>,
+    ) -> Result<T> {
+        change(self.device.lock().host_mut().cqs.get_mut(&cqn).ok_or(EINVAL)?)
+    }
+
     pub(crate) fn destroy_cq(&self, cqn: u32) {
         self.device.lock().host_mut().cqs.remove(&cqn);
+    }
+
+    /// Makes ready to send datagrams on an address handle's path, until it is released.
+    pub(crate) fn hold_path(&self, path: &Path) -> Result<()> {
+        self.device.lock().hold_path(path).map_err(|error| refuse(EADDRNOTAVAIL, error))
+    }
+
+    pub(crate) fn release_path(&self, path: &Path) {
+        self.device.lock().release_path(path);
     }
 
     pub(crate) fn create_qp(&self, mut parts: Parts<R>) -> Result<u32> {
@@ -166,11 +185,12 @@ impl<R: Rings> Nic<R> {
     }
 
     /// Gives a queue pair the state and attributes that the kernel has approved. `path` is called
-    /// only for the move to RTR.
+    /// only for the move to RTR, and not for a UD queue pair, which has `datagrams` instead.
     pub(crate) fn modify_qp(
         &self,
         qpn: u32,
         next: &QueryQpResp,
+        datagrams: Option<DatagramSettings>,
         path: impl FnOnce() -> Result<Path>,
     ) -> Result<()> {
         let mut nic = self.device.lock();
@@ -194,6 +214,12 @@ impl<R: Rings> Nic<R> {
             retries: next.retry_cnt,
             rnr_retries: next.rnr_retry,
         };
+        if let (Some(settings), qp_state::RTR | qp_state::RTS) = (datagrams, next.qp_state) {
+            let starts = (state, next.qp_state) == (QpState::Receiving, qp_state::RTS);
+            return (nic.open_datagrams(qpn, settings))
+                .and_then(|()| if starts { nic.start(qpn, sending) } else { Ok(()) })
+                .map_err(|error| refuse(EINVAL, error));
+        }
         let done = match (state, next.qp_state) {
             (_, qp_state::RESET) => nic.reset(qpn).map(|()| nic.host_mut().reset(qpn)),
             (_, qp_state::ERR) => nic.fail(qpn).map(|()| nic.host_mut().failed(qpn)),
@@ -216,7 +242,7 @@ impl<R: Rings> Nic<R> {
                     |()| if state == QpState::Sending { Ok(()) } else { nic.start(qpn, sending) },
                 ),
             // The queue pair has failed since the kernel last looked.
-            _ => return Err(EINVAL),
+            _ => return Err(refuse(EINVAL, "the queue pair has failed; reset it first")),
         };
         done.map_err(|_| EINVAL)
     }

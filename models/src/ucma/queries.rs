@@ -160,7 +160,7 @@ impl Call<'_, '_> {
         let index = self.cm.gid(id).and_then(|local| self.port.index_of(local));
         let dgid = match self.port.is_roce() {
             true => agreement.path.destination,
-            false => Port::gid_of(agreement.peer_guid),
+            false => crate::nic::infiniband_gid(agreement.peer_guid),
         };
         Ok(AhAttr {
             dgid: dgid.octets(),

@@ -3,6 +3,7 @@
 mod probe;
 mod process;
 
+use std::fmt::Display;
 use std::ops::Range;
 use std::os::fd::{IntoRawFd, OwnedFd};
 use std::path::PathBuf;
@@ -17,9 +18,24 @@ pub use self::process::Process;
 /// What a system call returns.
 pub(crate) type Result<T> = std::result::Result<T, Errno>;
 
-/// Fails with `errno` unless `condition` holds.
+/// The reason for refusing a request that no library should make.
+pub(crate) const MALFORMED: &str = "the request is cut short, or sets a reserved field";
+
+/// Fails with `errno` unless `condition` holds, in silence: for what libraries try as a matter of
+/// course, and for the framing of a command.
 pub(crate) fn ensure(condition: bool, errno: Errno) -> Result<()> {
     if condition { Ok(()) } else { Err(errno) }
+}
+
+/// As [`ensure`], and tells the user the `reason`, which an errno alone would leave them to guess.
+pub(crate) fn require(condition: bool, errno: Errno, reason: impl Display) -> Result<()> {
+    if condition { Ok(()) } else { Err(refuse(errno, reason)) }
+}
+
+/// Logs why a command fails with `errno`.
+pub(crate) fn refuse(errno: Errno, reason: impl Display) -> Errno {
+    crate::log!(WARN, "refused with {errno:?}: {reason}");
+    errno
 }
 
 /// The errno of a failed call to the host's kernel.
@@ -83,7 +99,11 @@ impl Caller {
     pub(crate) fn buffer(self, address: u64, len: usize, protection: Protection) -> Result<Span> {
         if len > 0 {
             let pages = pages_of(address, len as u64).ok_or(Errno::EFAULT)?;
-            ensure(self.accessible(pages, protection), Errno::EFAULT)?;
+            require(
+                self.accessible(pages, protection),
+                Errno::EFAULT,
+                "a buffer of the command is not mapped",
+            )?;
         }
         Ok(Span { caller: self, address, len, protection })
     }
@@ -91,7 +111,8 @@ impl Caller {
     /// Memory that the device keeps, as `ib_umem_get` takes it.
     pub(crate) fn pin(self, address: u64, len: u64, protection: Protection) -> Result<Span> {
         let pages = pages_of(address, len).filter(|pages| !pages.is_empty());
-        ensure(self.accessible(pages.ok_or(Errno::EINVAL)?, protection), Errno::EFAULT)?;
+        let reason = "the memory is not mapped with the rights asked for";
+        require(self.accessible(pages.ok_or(Errno::EINVAL)?, protection), Errno::EFAULT, reason)?;
         Ok(Span { caller: self, address, len: len as usize, protection })
     }
 }

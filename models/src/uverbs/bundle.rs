@@ -5,7 +5,7 @@ use bellpull_providers::seam::Protection;
 use nix::errno::Errno::{EFAULT, EINVAL, ENOENT, EOPNOTSUPP, EPROTONOSUPPORT};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use crate::user::{Caller, Result, Span, ensure, page_size};
+use crate::user::{Caller, Result, Span, ensure, page_size, require};
 
 /// What a method accepts under one attribute number.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -156,7 +156,7 @@ impl<'a> Bundle<'a> {
             Ok(8) => self.constant(id)?,
             Ok(_) => return Err(EINVAL),
         };
-        ensure(flags & !allowed == 0, EINVAL).map(|()| flags)
+        require(flags & !allowed == 0, EINVAL, "a flag is unknown").map(|()| flags)
     }
 
     /// The handle or file descriptor that the caller gave.

@@ -10,11 +10,11 @@ use super::file::{COMP_VECTORS, NewCq, NewQp, NewSrq};
 use super::memory::Region;
 use super::transition::STANDARD_BITS;
 use super::{Bundle, Driver, File, cleared};
-use crate::user::{Result, ensure};
+use crate::user::{MALFORMED, Result, ensure, require};
 
 pub(super) fn invoke<D: Driver>(file: &mut File<D>, call: &mut Bundle<'_>) -> Result<()> {
     let command: u32 = call.constant(WRITE_CMD)?;
-    ensure(command & !(cmd::FLAG_EXTENDED | cmd::COMMAND_MASK) == 0, EINVAL)?;
+    require(command & !(cmd::FLAG_EXTENDED | cmd::COMMAND_MASK) == 0, EINVAL, MALFORMED)?;
     if command & cmd::FLAG_EXTENDED == 0 {
         plain(file, call, command)
     } else {
@@ -35,7 +35,7 @@ fn plain<D: Driver>(file: &mut File<D>, call: &mut Bundle<'_>, command: u32) -> 
         cmd::QUERY_PORT => whole(call, |it: QueryPort, _| file.port()?.attributes(it.port_num)),
         cmd::ALLOC_PD => whole(call, |_: AllocPd, call| file.alloc_pd(call.udata())),
         cmd::DEALLOC_PD => whole(call, |it: DeallocPd, _| file.dealloc_pd(it.pd_handle.into())),
-        cmd::CREATE_AH => whole(call, |it: CreateAh, _| file.create_ah(&it)),
+        cmd::CREATE_AH => whole(call, |it: CreateAh, call| file.create_ah(&it, call.udata())),
         cmd::DESTROY_AH => whole(call, |it: DestroyAh, _| file.destroy_ah(it.ah_handle.into())),
         cmd::REG_MR => whole(call, |it: RegMr, call| {
             let RegMr { start, length, hca_va: iova, access_flags: access, .. } = it;
@@ -54,6 +54,10 @@ fn plain<D: Driver>(file: &mut File<D>, call: &mut Bundle<'_>, command: u32) -> 
                 ExCreateCq { user_handle, cqe, comp_vector, comp_channel, ..Default::default() };
             create_cq(file, it, call)
         }),
+        cmd::RESIZE_CQ => whole(call, |it: ResizeCq, call| file.resize_cq(it, call.udata())),
+        cmd::POLL_CQ if D::TAKES_POLL_CQ => whole(call, |it: PollCq, _| {
+            file.cqn(it.cq_handle.into()).map(|_| PollCqResp::default())
+        }),
         cmd::DESTROY_CQ => whole(call, |it: DestroyCq, _| file.destroy_cq(it.cq_handle.into())),
         cmd::CREATE_QP => whole(call, |it: CreateQp, call| {
             // Past its `response`, the plain request is the start of the extended one.
@@ -63,7 +67,11 @@ fn plain<D: Driver>(file: &mut File<D>, call: &mut Bundle<'_>, command: u32) -> 
         }),
         cmd::QUERY_QP => whole(call, |it: QueryQp, _| file.query_qp(it.qp_handle.into())),
         cmd::MODIFY_QP => whole(call, |it: ModifyQp, call| {
-            ensure(it.attr_mask & !STANDARD_BITS == 0, EOPNOTSUPP)?;
+            require(
+                it.attr_mask & !STANDARD_BITS == 0,
+                EOPNOTSUPP,
+                "attr_mask has a bit that the model lacks",
+            )?;
             file.modify_qp(&it, call.udata())
         }),
         cmd::DESTROY_QP => whole(call, |it: DestroyQp, _| file.destroy_qp(it.qp_handle.into())),
@@ -91,7 +99,7 @@ fn extended<D: Driver>(file: &mut File<D>, call: &mut Bundle<'_>, command: u32) 
         cmd::QUERY_DEVICE => {
             let least = (size_of::<ExQueryDevice>(), offset_of!(ExQueryDeviceResp, odp_caps));
             exchange(call, least, |it: ExQueryDevice, call| {
-                ensure(it.comp_mask == 0 && it.reserved == 0, EINVAL)?;
+                require(it.comp_mask == 0 && it.reserved == 0, EINVAL, MALFORMED)?;
                 let base = file.query_device(call.udata().caller)?;
                 file.card.driver.query_device(call.udata())?;
                 Ok(ExQueryDeviceResp {
@@ -105,14 +113,19 @@ fn extended<D: Driver>(file: &mut File<D>, call: &mut Bundle<'_>, command: u32) 
             })
         }
         cmd::CREATE_CQ => whole(call, |it: ExCreateCq, call| {
-            ensure(it.comp_mask == 0 && it.reserved == 0, EINVAL)?;
+            require(it.comp_mask == 0 && it.reserved == 0, EINVAL, MALFORMED)?;
             let response_length = length(size_of::<ExCreateCqResp>());
             Ok(ExCreateCqResp { base: create_cq(file, it, call)?, comp_mask: 0, response_length })
         }),
         cmd::CREATE_QP => {
             let least = (offset_of!(ExCreateQp, create_flags), size_of::<ExCreateQpResp>());
             exchange(call, least, |it: ExCreateQp, call| {
-                ensure(it.comp_mask == 0 && it.reserved == 0 && it.create_flags == 0, EINVAL)?;
+                let reason = "the model has no QP creation flags or indirection tables";
+                require(
+                    it.comp_mask == 0 && it.reserved == 0 && it.create_flags == 0,
+                    EINVAL,
+                    reason,
+                )?;
                 let base = create_qp(file, it, call)?;
                 let response_length = length(size_of::<ExCreateQpResp>());
                 Ok(ExCreateQpResp { base, comp_mask: 0, response_length })
@@ -121,9 +134,10 @@ fn extended<D: Driver>(file: &mut File<D>, call: &mut Bundle<'_>, command: u32) 
         cmd::MODIFY_QP => {
             let least = (size_of::<ModifyQp>(), size_of::<ExModifyQpResp>());
             exchange(call, least, |it: ExModifyQp, call| {
-                ensure(
+                require(
                     it.base.attr_mask & !(STANDARD_BITS | qp_mask::RATE_LIMIT) == 0,
                     EOPNOTSUPP,
+                    "attr_mask has a bit that the model lacks",
                 )?;
                 file.modify_qp(&it.base, call.udata())?;
                 let response_length = length(size_of::<ExModifyQpResp>());
@@ -139,7 +153,6 @@ fn unmodelled(command: u32) -> nix::errno::Errno {
     let feature = match command {
         11 => "re-registration",
         14..=16 => "memory windows",
-        19 => "resizing of completion queues",
         30 | 31 => "multicast",
         37..=40 => "XRC",
         _ => "such command",
@@ -164,7 +177,8 @@ fn exchange<In: FromBytes + IntoBytes, Out: IntoBytes + Immutable>(
 ) -> Result<()> {
     let input = call.input(CORE_IN);
     ensure(input.len() >= least_in && call.output_len(CORE_OUT) >= least_out, ENOSPC)?;
-    ensure(cleared(input, size_of::<In>()), EOPNOTSUPP)?;
+    let reason = "the request has fields that the model lacks";
+    require(cleared(input, size_of::<In>()), EOPNOTSUPP, reason)?;
     let response = run(call.get(CORE_IN)?, call)?;
     if size_of::<Out>() > 0 {
         call.put_struct(CORE_OUT, &response);

@@ -5,8 +5,9 @@ use std::sync::Arc;
 
 use bellpull_hw_specs::uverbs::{QpCap, QueryDeviceResp, QueryQpResp};
 use bellpull_providers::seam::Protection;
+use bellpull_roce::Path;
 
-use super::{Bundle, File, Port, Spec, Udata};
+use super::{Bundle, File, Port, Router, Spec, Udata};
 use crate::nic::{EventSink, Nic, Rings, SharedQueue};
 use crate::quota::{Allocation, Counted};
 use crate::user::Result;
@@ -24,6 +25,9 @@ pub(crate) trait Driver: Debug + Send + Sync + Sized + 'static {
     const CQ_ATTRIBUTES: &'static [Spec];
     /// The frequency of the clock that stamps completions, or 0 if they have no timestamps.
     const CLOCK_KHZ: u64 = 0;
+
+    /// Whether it takes the command `POLL_CQ`, which finds nothing.
+    const TAKES_POLL_CQ: bool = false;
 
     /// The vendor's part of the silicon.
     type Rings: Rings;
@@ -55,6 +59,23 @@ pub(crate) trait Driver: Debug + Send + Sync + Sized + 'static {
         call: &Bundle<'_>,
     ) -> Result<(<Self::Rings as Rings>::Cq, u32)>;
 
+    /// Gives a queue the ring that `udata` names. Returns how many entries the caller is told of.
+    fn resize_cq(
+        context: &Self::Context,
+        cq: &mut <Self::Rings as Rings>::Cq,
+        cqe: u32,
+        udata: Udata<'_>,
+    ) -> Result<u32>;
+
+    /// Tells the caller how its WQEs can name `path`. The result is dropped with the handle.
+    fn create_ah(
+        &self,
+        context: &Self::Context,
+        pdn: u32,
+        path: &Path,
+        udata: Udata<'_>,
+    ) -> Result<Box<dyn Debug + Send>>;
+
     fn create_srq(
         &self,
         context: &mut Self::Context,
@@ -62,13 +83,12 @@ pub(crate) trait Driver: Debug + Send + Sync + Sized + 'static {
         udata: Udata<'_>,
     ) -> Result<Arc<dyn SharedQueue>>;
 
-    /// Returns the rings, and changes `cap` to what the caller is told. `has_srq` is whether the
-    /// receives come from a shared queue.
+    /// Returns the rings, and changes `cap` to what the caller is told.
     fn create_qp(
         &self,
         context: &mut Self::Context,
         cap: &mut QpCap,
-        has_srq: bool,
+        init: QpInit,
         udata: Udata<'_>,
     ) -> Result<Self::Rings>;
 
@@ -113,6 +133,16 @@ pub(crate) struct Method<D: Driver> {
     pub(crate) method: u16,
     pub(crate) specs: &'static [Spec],
     pub(crate) run: fn(&mut File<D>, &mut Bundle<'_>) -> Result<()>,
+}
+
+/// The core's part of a new queue pair.
+#[derive(Debug)]
+pub(crate) struct QpInit {
+    pub(crate) pdn: u32,
+    /// Whether the receives come from a shared queue.
+    pub(crate) has_srq: bool,
+    /// Present for a UD queue pair, each of whose WQEs has a destination.
+    pub(crate) router: Option<Router>,
 }
 
 /// The core's part of a new shared receive queue.

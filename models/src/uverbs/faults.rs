@@ -14,7 +14,7 @@ use nix::errno::Errno::{EIO, ENOMEM};
 use super::{Card, Driver, File, PORT_NUMBER};
 use crate::lock;
 use crate::nic::Sabotage;
-use crate::user::{Result, ensure};
+use crate::user::{Result, ensure, require};
 
 /// What a card keeps for the sake of faults.
 #[derive(Debug)]
@@ -44,7 +44,7 @@ impl<D: Driver> Health<D> {
     /// Decides the fate of a command. Its file must be locked, so that a removal cannot pass it.
     pub(super) fn admit(&self) -> Result<()> {
         ensure(!self.is_removed(), EIO)?;
-        ensure(self.spares_command(), ENOMEM)
+        require(self.spares_command(), ENOMEM, "a fault was injected")
     }
 
     pub(crate) fn is_removed(&self) -> bool {

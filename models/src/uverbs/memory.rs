@@ -7,7 +7,7 @@ use bellpull_providers::seam::Protection;
 use nix::errno::Errno::{EINVAL, EOPNOTSUPP};
 
 use crate::nic::Memory;
-use crate::user::{Caller, Result, ensure, page_size};
+use crate::user::{Caller, Result, page_size, require};
 
 /// A request for a memory region.
 #[derive(Clone, Copy, Debug)]
@@ -23,11 +23,18 @@ pub(super) struct Region {
 impl Region {
     pub(super) fn check(&self) -> Result<()> {
         let asks = |bits| self.access & bits != 0;
-        ensure(self.start % page_size() == self.iova % page_size(), EINVAL)?;
-        ensure(asks(LOCAL_WRITE) || !asks(REMOTE_WRITE | REMOTE_ATOMIC), EINVAL)?;
-        ensure(!asks(!(((FLUSH_PERSISTENT << 1) - 1) | OPTIONAL_RANGE)), EINVAL)?;
-        ensure(!asks(ON_DEMAND | FLUSH_GLOBAL | FLUSH_PERSISTENT), EOPNOTSUPP)?;
-        ensure(self.iova.checked_add(self.length).is_some(), EINVAL)
+        let reason = "the address and the IOVA differ within their pages";
+        require(self.start % page_size() == self.iova % page_size(), EINVAL, reason)?;
+        let reason = "remote writes and atomics need the local right to write";
+        require(asks(LOCAL_WRITE) || !asks(REMOTE_WRITE | REMOTE_ATOMIC), EINVAL, reason)?;
+        require(
+            !asks(!(((FLUSH_PERSISTENT << 1) - 1) | OPTIONAL_RANGE)),
+            EINVAL,
+            "an access flag is unknown",
+        )?;
+        let reason = "the model has neither on-demand paging nor FLUSH";
+        require(!asks(ON_DEMAND | FLUSH_GLOBAL | FLUSH_PERSISTENT), EOPNOTSUPP, reason)?;
+        require(self.iova.checked_add(self.length).is_some(), EINVAL, "the IOVA range wraps around")
     }
 
     fn protection(&self) -> Protection {

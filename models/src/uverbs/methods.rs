@@ -13,7 +13,7 @@ use zerocopy::IntoBytes;
 use super::events::Kind;
 use super::file::{COMP_VECTORS, NewCq, NewQp, NewSrq};
 use super::{Bundle, Driver, File, Method, PORT_NUMBER, Spec, commands};
-use crate::user::{Result, ensure};
+use crate::user::{MALFORMED, Result, require};
 
 macro_rules! methods {
     ($($object:ident, $method:ident => $run:path, [$($spec:expr),* $(,)?];)*) => {
@@ -144,10 +144,11 @@ fn query_gid_table<D: Driver>(file: &mut File<D>, call: &mut Bundle<'_>) -> Resu
     call.flags(QUERY_GID_TABLE_FLAGS, 0)?;
     let stride: usize = call.constant(QUERY_GID_TABLE_ENTRY_SIZE)?;
     let room = call.output_len(QUERY_GID_TABLE_RESP_ENTRIES);
-    ensure(room > 0 && room.is_multiple_of(stride), EINVAL)?;
+    require(room > 0 && room.is_multiple_of(stride), EINVAL, MALFORMED)?;
     let mut table = Vec::new();
     for entry in file.port()?.entries() {
-        ensure(table.len() < room, EINVAL)?;
+        let reason = "the GID table has more entries than there is room for";
+        require(table.len() < room, EINVAL, reason)?;
         table.extend(entry.as_bytes().iter().copied().chain(std::iter::repeat(0)).take(stride));
     }
     call.put(QUERY_GID_TABLE_RESP_ENTRIES, &table[..]);
@@ -157,7 +158,11 @@ fn query_gid_table<D: Driver>(file: &mut File<D>, call: &mut Bundle<'_>) -> Resu
 
 fn query_gid_entry<D: Driver>(file: &mut File<D>, call: &mut Bundle<'_>) -> Result<()> {
     call.flags(QUERY_GID_ENTRY_FLAGS, 0)?;
-    ensure(call.constant(QUERY_GID_ENTRY_PORT) == Ok(PORT_NUMBER), EINVAL)?;
+    require(
+        call.constant(QUERY_GID_ENTRY_PORT) == Ok(PORT_NUMBER),
+        EINVAL,
+        "there is no such port",
+    )?;
     let entry = file.port()?.entry(call.constant(QUERY_GID_ENTRY_GID_INDEX)?)?;
     call.put_struct(QUERY_GID_ENTRY_RESP_ENTRY, &entry);
     Ok(())
@@ -216,9 +221,10 @@ fn destroy_cq<D: Driver>(file: &mut File<D>, call: &mut Bundle<'_>) -> Result<()
 }
 
 fn create_qp<D: Driver>(file: &mut File<D>, call: &mut Bundle<'_>) -> Result<()> {
-    // The other flags are for Ethernet and datagram queue pairs, or need a capability.
+    // The other flags are for raw Ethernet and multicast, or need a capability.
     let qp_type = call.constant(CREATE_QP_TYPE)?;
-    call.flags(CREATE_QP_FLAGS, if qp_type == qp_type::RC { qp_create::SQ_SIG_ALL } else { !0 })?;
+    let is_modelled = matches!(qp_type, qp_type::RC | qp_type::UD);
+    call.flags(CREATE_QP_FLAGS, if is_modelled { qp_create::SQ_SIG_ALL } else { !0 })?;
     let request = NewQp {
         user_handle: call.get(CREATE_QP_USER_HANDLE)?,
         qp_type,
@@ -244,7 +250,11 @@ fn destroy_qp<D: Driver>(file: &mut File<D>, call: &mut Bundle<'_>) -> Result<()
 fn create_srq<D: Driver>(file: &mut File<D>, call: &mut Bundle<'_>) -> Result<()> {
     // The other types are for XRC and tag matching.
     const BASIC: u32 = 0;
-    ensure(call.constant(CREATE_SRQ_TYPE) == Ok(BASIC), EOPNOTSUPP)?;
+    require(
+        call.constant(CREATE_SRQ_TYPE) == Ok(BASIC),
+        EOPNOTSUPP,
+        "the model has only basic SRQs",
+    )?;
     let request = NewSrq {
         user_handle: call.get(CREATE_SRQ_USER_HANDLE)?,
         pd: call.object(CREATE_SRQ_PD_HANDLE)?,

@@ -27,22 +27,23 @@ use nix::errno::Errno::{EINVAL, EIO, ENOENT, EPROTONOSUPPORT};
 use nix::sys::memfd::{MFdFlags, memfd_create};
 
 pub(crate) use self::bundle::{Bundle, Spec, Udata, cleared};
-pub(crate) use self::driver::{CqInit, Driver, Method, SrqInit, Store};
+pub(crate) use self::driver::{CqInit, Driver, Method, QpInit, SrqInit, Store};
 use self::faults::Health;
 pub(crate) use self::file::File;
+pub(crate) use self::path::Router;
 pub(crate) use self::port::{PORT_NUMBER, Port};
 use self::session::Foreign;
 pub use self::session::Session;
 use crate::lock;
 use crate::nic::Nic;
-use crate::user::{Caller, Process, Result, ensure, page_size};
+use crate::user::{Caller, Process, Result, ensure, page_size, require};
 
 /// One virtual NIC with its driver loaded. It can be opened any number of times.
 #[derive(Debug)]
 pub(crate) struct Card<D: Driver> {
     pub(crate) driver: D,
     pub(crate) guid: u64,
-    pub(crate) port: Port,
+    pub(crate) port: Arc<Port>,
     pub(crate) nic: Nic<D::Rings>,
     pub(crate) health: Health<D>,
     pub(crate) ucma: Mutex<crate::ucma::Tables>,
@@ -123,7 +124,7 @@ impl<D: Driver> Node<D> {
     /// Returns the length of the mapping in whole pages, if the driver allows it.
     fn allow_mapping(&self, offset: u64, len: usize, protection: Protection) -> Result<u64> {
         let pages = (len as u64).checked_next_multiple_of(page_size()).ok_or(EINVAL)?;
-        ensure(offset.is_multiple_of(page_size()), EINVAL)?;
+        require(offset.is_multiple_of(page_size()), EINVAL, "the offset is not that of a page")?;
         D::mmap(lock(&self.file).context()?, offset, pages, protection)?;
         Ok(pages)
     }

@@ -11,12 +11,9 @@ use bellpull_roce::LocalGid;
 use nix::errno::Errno::{EINVAL, ENETUNREACH, ENODATA, ENODEV, ENOENT, ETIMEDOUT};
 
 use crate::ModelOptions;
-use crate::user::{Result, ensure};
+use crate::user::{Result, require};
 
 pub(crate) const PORT_NUMBER: u8 = 1;
-
-/// The default subnet prefix of InfiniBand.
-const SUBNET_PREFIX: u128 = 0xfe80 << 112;
 
 #[derive(Clone, Debug)]
 struct Gid {
@@ -83,7 +80,7 @@ impl Port {
     /// ConnectX, the unassigned entries are the prefix alone, which Linux lists like any other.
     pub(crate) fn infiniband(guid: u64, lid: u16, options: &ModelOptions) -> Self {
         let entry = |guid: u64| {
-            let gid = Self::gid_of(guid);
+            let gid = crate::nic::infiniband_gid(guid);
             Some(Gid { gid, kind: gid_type::IB, address: None, is_elsewhere: false })
         };
         let mut gids = vec![entry(guid)];
@@ -98,11 +95,6 @@ impl Port {
             arp_timeouts: 0.into(),
             down: false.into(),
         }
-    }
-
-    /// The GID of the InfiniBand port with this GUID.
-    pub(crate) fn gid_of(guid: u64) -> Ipv6Addr {
-        Ipv6Addr::from_bits(SUBNET_PREFIX | u128::from(guid))
     }
 
     pub(crate) fn lid(&self) -> u16 {
@@ -135,7 +127,7 @@ impl Port {
     }
 
     pub(super) fn attributes(&self, port_num: u8) -> Result<QueryPortResp> {
-        ensure(port_num == PORT_NUMBER, EINVAL)?;
+        require(port_num == PORT_NUMBER, EINVAL, "there is no such port")?;
         const CM_SUP: u32 = 1 << 16;
         const IP_BASED_GIDS: u32 = 1 << 26;
         let (roce, down) = (self.is_roce(), self.down.load(Relaxed));
@@ -181,18 +173,31 @@ impl Port {
     /// Checks an address vector as `rdma_fill_sgid_attr` and `ib_resolve_eth_dmac` do.
     pub(super) fn check_path(&self, path: &QpDest) -> Result<()> {
         if path.is_global == 0 {
-            return ensure(!self.requires_grh, EINVAL);
+            return require(
+                !self.requires_grh,
+                EINVAL,
+                "this port needs a GRH, and is_global is 0",
+            );
         }
         let gid = self.gid(path.sgid_index.into())?;
         // NVIDIA's kernel modules refuse this. Upstream Linux sends under the other's address.
-        ensure(!gid.is_elsewhere, ENODEV)?;
+        let reason = "the source GID is of another network namespace";
+        require(!gid.is_elsewhere, ENODEV, reason)?;
         let Some(source) = &gid.address else { return Ok(()) };
         let destination = Ipv6Addr::from(path.dgid).to_canonical();
-        ensure(source.gid.to_canonical().is_ipv4() == destination.is_ipv4(), EINVAL)?;
-        ensure(!destination.is_unspecified() && !destination.is_multicast(), ENETUNREACH)?;
+        require(
+            source.gid.to_canonical().is_ipv4() == destination.is_ipv4(),
+            EINVAL,
+            "one GID is IPv4 and the other IPv6",
+        )?;
+        require(
+            !destination.is_unspecified() && !destination.is_multicast(),
+            ENETUNREACH,
+            "the destination GID is empty or multicast",
+        )?;
         // Linux waits for a second first, which a model spares its tests.
         let timeouts = self.arp_timeouts.fetch_update(Relaxed, Relaxed, |left| left.checked_sub(1));
-        ensure(timeouts.is_err(), ETIMEDOUT)
+        require(timeouts.is_err(), ETIMEDOUT, "the destination did not answer ARP")
     }
 
     /// Whether an InfiniBand path's packets have a GRH with an empty GID, which names no port.

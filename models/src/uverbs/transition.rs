@@ -1,19 +1,21 @@
-//! Which changes of an RC queue pair the core allows: `modify_qp` in `core/uverbs_cmd.c`, and
+//! Which changes of a queue pair the core allows: `modify_qp` in `core/uverbs_cmd.c`, and
 //! `_ib_modify_qp` and `qp_state_table` in `core/verbs.c`.
 
+use bellpull_hw_specs::roce::CONTROLLED_QKEY;
 use bellpull_hw_specs::uverbs::qp_mask::*;
 use bellpull_hw_specs::uverbs::qp_state::{ERR, INIT, RESET, RTR, RTS, SQD, SQE};
 use bellpull_hw_specs::uverbs::{ModifyQp, QueryQpResp};
-use nix::errno::Errno::{EINVAL, EOPNOTSUPP};
+use nix::errno::Errno::{EINVAL, EOPNOTSUPP, EPERM};
 
 use super::port::{PORT_NUMBER, Port};
-use crate::user::{Result, ensure};
+use crate::user::{Result, refuse, require};
 
 /// The attributes that the plain command may name.
 pub(super) const STANDARD_BITS: u32 = (DEST_QPN << 1) - 1;
 
-/// The attributes that a transition requires and those that it allows, if it is a transition.
-fn masks(from: u8, to: u8) -> Option<(u32, u32)> {
+/// The attributes that a transition of an RC queue pair requires and those that it allows, if it is
+/// a transition.
+fn rc_masks(from: u8, to: u8) -> Option<(u32, u32)> {
     let in_rts = CUR_STATE | ALT_PATH | ACCESS_FLAGS | MIN_RNR_TIMER | PATH_MIG_STATE;
     Some(match (from, to) {
         (RESET..=ERR, RESET) | (INIT..=ERR, ERR) | (SQE, RTS) => (0, 0),
@@ -30,29 +32,75 @@ fn masks(from: u8, to: u8) -> Option<(u32, u32)> {
     })
 }
 
+/// The same for a UD queue pair.
+fn ud_masks(from: u8, to: u8) -> Option<(u32, u32)> {
+    Some(match (from, to) {
+        (RESET..=ERR, RESET) | (INIT..=ERR, ERR) => (0, 0),
+        (RESET, INIT) => (PKEY_INDEX | PORT | QKEY, 0),
+        (INIT, INIT) => (0, PKEY_INDEX | PORT | QKEY),
+        (INIT, RTR) => (0, PKEY_INDEX | QKEY),
+        (RTR, RTS) => (SQ_PSN, CUR_STATE | QKEY),
+        (RTS | SQD | SQE, RTS) => (0, CUR_STATE | QKEY),
+        (RTS, SQD) => (0, EN_SQD_ASYNC_NOTIFY),
+        _ => return None,
+    })
+}
+
+/// What libibverbs calls the `bits` of a mask.
+fn names(bits: u32) -> String {
+    let all = bellpull_hw_specs::constants().filter(|it| it.value & u64::from(bits) != 0);
+    let names = all.filter_map(|it| Some(format!("IBV_QP_{}", it.name.strip_prefix("IB_QP_")?)));
+    Vec::from_iter(names).join(" | ")
+}
+
+fn state_name(state: u8) -> &'static str {
+    let known = ["RESET", "INIT", "RTR", "RTS", "SQD", "SQE", "ERR"];
+    known.get(usize::from(state)).unwrap_or(&"an unknown state")
+}
+
 /// Checks a request against a queue pair's attributes, and returns them as it would leave them.
 ///
 /// `now.qp_state` is the state that the driver last set or saw, which the device may have left.
-pub(super) fn apply(port: &Port, now: &QueryQpResp, request: &ModifyQp) -> Result<QueryQpResp> {
+pub(super) fn apply(
+    port: &Port,
+    is_ud: bool,
+    now: &QueryQpResp,
+    request: &ModifyQp,
+) -> Result<QueryQpResp> {
     let mask = request.attr_mask;
     let sets = |bit| mask & bit != 0;
 
-    ensure(!sets(PORT) || request.port_num == PORT_NUMBER, EINVAL)?;
+    require(!sets(PORT) || request.port_num == PORT_NUMBER, EINVAL, "the only port is 1")?;
     if sets(AV) {
-        ensure(request.dest.port_num == PORT_NUMBER, EINVAL)?;
+        require(request.dest.port_num == PORT_NUMBER, EINVAL, "ah_attr.port_num must be 1")?;
         port.check_path(&request.dest)?;
     }
-    // Alternate paths are for InfiniBand alone, and the models migrate no path.
-    ensure(!sets(ALT_PATH), if port.is_roce() { EINVAL } else { EOPNOTSUPP })?;
+    // Alternate paths are for InfiniBand alone.
+    let errno = if port.is_roce() { EINVAL } else { EOPNOTSUPP };
+    require(!sets(ALT_PATH), errno, "the model has no alternate paths")?;
+    let is_controlled = sets(QKEY) && request.qkey & CONTROLLED_QKEY != 0;
+    require(!is_controlled, EPERM, "a Q_Key with the top bit is for privileged processes")?;
 
     let from = if sets(CUR_STATE) { request.cur_qp_state } else { now.qp_state };
     let to = if sets(STATE) { request.qp_state } else { from };
-    let (required, optional) = masks(from, to).ok_or(EINVAL)?;
-    ensure(mask & required == required && mask & !(required | optional | STATE) == 0, EINVAL)?;
-    ensure(!sets(PKEY_INDEX) || request.pkey_index < port.pkey_table_len(), EINVAL)?;
-    ensure(to != SQD, EOPNOTSUPP)?;
+    let invalid = |flaw: &str| {
+        refuse(
+            EINVAL,
+            format_args!("the move from {} to {} {flaw}", state_name(from), state_name(to)),
+        )
+    };
+    let masks = if is_ud { ud_masks(from, to) } else { rc_masks(from, to) };
+    let (required, optional) = masks.ok_or_else(|| invalid("does not exist"))?;
+    match (required & !mask, mask & !(required | optional | STATE)) {
+        (0, 0) => {}
+        (0, extra) => return Err(invalid(&format!("does not take {}", names(extra)))),
+        (missing, _) => return Err(invalid(&format!("needs {}", names(missing)))),
+    }
+    let has_key = !sets(PKEY_INDEX) || request.pkey_index < port.pkey_table_len();
+    require(has_key, EINVAL, "pkey_index is beyond the port's table")?;
+    require(to != SQD, EOPNOTSUPP, "the model has no SQD state")?;
     // The kernel believes a stated current state, and the firmware then does not.
-    ensure(from == now.qp_state, EINVAL)?;
+    require(from == now.qp_state, EINVAL, "cur_qp_state is not the queue pair's state")?;
 
     let mut next = if to == RESET { QueryQpResp::default() } else { *now };
     macro_rules! take {
@@ -66,6 +114,7 @@ pub(super) fn apply(port: &Port, now: &QueryQpResp, request: &ModifyQp) -> Resul
         ACCESS_FLAGS => qp_access_flags,
         PKEY_INDEX => pkey_index,
         PORT => port_num,
+        QKEY => qkey,
         AV => dest,
         PATH_MTU => path_mtu,
         TIMEOUT => timeout & 0x1f,

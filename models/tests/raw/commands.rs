@@ -78,7 +78,8 @@ fn queue_pair_creation() {
     let rig = Rig::new();
     let refusal = |change: fn(&mut CreateQp, &mut mlx5::CreateQp)| rig.create_qp(change).err();
     assert_eq!(refusal(|core, _| core.qp_type = 1), Some(EINVAL));
-    assert_eq!(refusal(|core, _| core.qp_type = qp_type::UD), Some(EOPNOTSUPP));
+    const UC: u8 = 3;
+    assert_eq!(refusal(|core, _| core.qp_type = UC), Some(EOPNOTSUPP));
     assert_eq!(refusal(|core, _| core.recv_cq_handle = 999), Some(ENOENT));
     assert_eq!(refusal(|core, _| core.max_recv_wr = 1 << 16), Some(EINVAL));
     assert_eq!(refusal(|core, _| core.max_recv_wr = 0), Some(EINVAL));

@@ -5,29 +5,32 @@ macro_rules! lookup {
     ($file:expr, $handle:expr, $pattern:pat => $parts:expr) => {
         match &mut $file.entry($handle)?.object {
             $pattern => $parts,
-            _ => return Err(EINVAL),
+            _ => return Err(refuse(EINVAL, "a handle names an object of another kind")),
         }
     };
 }
 
+mod ah;
 mod srq;
 
+use std::fmt::Debug;
 use std::sync::Arc;
 
 use bellpull_hw_specs::uverbs::{
-    AllocPdResp, CreateAh, CreateAhResp, CreateCqResp, DestroyCqResp, DestroyQpResp, ModifyQp,
-    QpCap, QpDest, QueryDeviceResp, QueryQpResp, RegMrResp, atomic_cap, qp_state, qp_type,
+    AllocPdResp, CreateCqResp, DestroyCqResp, DestroyQpResp, ModifyQp, QpCap, QueryDeviceResp,
+    QueryQpResp, RegMrResp, ResizeCq, ResizeCqResp, atomic_cap, qp_state, qp_type,
 };
+use bellpull_roce::{DatagramSettings, Mtu, Path};
 use nix::errno::Errno::{EBUSY, EINVAL, ENOENT, ENOMEM, EOPNOTSUPP};
 use slab::Slab;
 
 pub(super) use self::srq::NewSrq;
 use super::events::{Files, Kind, Queue, Source};
 use super::memory::Region;
-use super::{Bundle, Card, CqInit, Driver, PORT_NUMBER, Port, Udata, path, transition};
+use super::{Bundle, Card, CqInit, Driver, Port, QpInit, Udata, transition};
 use crate::nic::{EventSink, Parts, SharedQueue};
 use crate::quota::{Allocation, Counted};
-use crate::user::{Caller, Result, ensure};
+use crate::user::{Caller, Result, refuse, require};
 
 pub(super) const COMP_VECTORS: u32 = 4;
 
@@ -68,10 +71,10 @@ pub(super) struct CreatedQp {
 #[derive(Debug)]
 enum Object {
     Pd { pdn: u32 },
-    Ah,
+    Ah { path: Path, _vendor: Box<dyn Debug + Send> },
     Mr { key: u32 },
     Cq { cqn: u32, channel: Arc<Source>, events: Arc<Source> },
-    Qp { qpn: u32, attributes: Box<QueryQpResp>, events: Arc<Source> },
+    Qp { qpn: u32, is_ud: bool, attributes: Box<QueryQpResp>, events: Arc<Source> },
     Srq { queue: Arc<dyn SharedQueue>, events: Arc<Source> },
     Vendor { kind: u16, number: u32 },
 }
@@ -111,12 +114,14 @@ impl<D: Driver> File<D> {
 
     /// The driver and its context, for a command that is about to create an object.
     pub(crate) fn driver(&mut self) -> Result<(&D, &mut D::Context)> {
-        ensure(self.objects.len() < MOST_OBJECTS, ENOMEM)?;
+        require(self.objects.len() < MOST_OBJECTS, ENOMEM, "the context has too many objects")?;
         Ok((&self.card.driver, self.context.as_mut().ok_or(EINVAL)?))
     }
 
     fn entry(&mut self, handle: i64) -> Result<&mut Entry> {
-        self.objects.get_mut(usize::try_from(handle).map_err(|_| EINVAL)?).ok_or(ENOENT)
+        let unknown = |errno| refuse(errno, format_args!("no object has the handle {handle}"));
+        let index = usize::try_from(handle).map_err(|_| unknown(EINVAL))?;
+        self.objects.get_mut(index).ok_or_else(|| unknown(ENOENT))
     }
 
     fn insert(&mut self, object: Object, uses: &[i64]) -> u32 {
@@ -136,7 +141,7 @@ impl<D: Driver> File<D> {
 
     /// Destroys an object. Once this returns, the device is done with its memory.
     fn remove(&mut self, handle: i64) -> Result<()> {
-        ensure(self.entry(handle)?.users == 0, EBUSY)?;
+        require(self.entry(handle)?.users == 0, EBUSY, "another object still uses this one")?;
         let Entry { object, uses, .. } = self.objects.remove(handle as usize);
         for used in uses {
             self.objects[used as usize].users -= 1;
@@ -145,7 +150,8 @@ impl<D: Driver> File<D> {
             Object::Mr { key } => self.card.nic.deregister(key),
             Object::Cq { cqn, .. } => self.card.nic.destroy_cq(cqn),
             Object::Qp { qpn, .. } => self.card.nic.destroy_qp(qpn),
-            Object::Pd { .. } | Object::Ah | Object::Srq { .. } | Object::Vendor { .. } => {}
+            Object::Ah { path, .. } => self.card.nic.release_path(&path),
+            Object::Pd { .. } | Object::Srq { .. } | Object::Vendor { .. } => {}
         }
         Ok(())
     }
@@ -174,7 +180,7 @@ impl<D: Driver> File<D> {
     }
 
     pub(super) fn get_context(&mut self, udata: Udata<'_>) -> Result<()> {
-        ensure(self.context.is_none(), EINVAL)?;
+        require(self.context.is_none(), EINVAL, "the file has a context already")?;
         self.context = Some(self.card.driver.alloc_context(&self.backing, udata)?);
         Ok(())
     }
@@ -199,7 +205,7 @@ impl<D: Driver> File<D> {
     }
 
     pub(super) fn port(&self) -> Result<&Port> {
-        self.context().map(|_| &self.card.port)
+        self.context().map(|_| &*self.card.port)
     }
 
     pub(super) fn query_device(&self, caller: Caller) -> Result<QueryDeviceResp> {
@@ -231,20 +237,6 @@ impl<D: Driver> File<D> {
         lookup!(self, handle, Object::Pd { .. } => self.remove(handle))
     }
 
-    /// No queue pair can use one, but UCX creates one to learn whether an address is valid. The
-    /// vendor's part of the response stays as it is: a MAC address or a number for datagrams.
-    pub(super) fn create_ah(&mut self, request: &CreateAh) -> Result<CreateAhResp> {
-        let CreateAh { pd_handle, dgid, sgid_index, is_global, port_num, .. } = *request;
-        lookup!(self, pd_handle.into(), Object::Pd { .. } => self.driver()?);
-        ensure(port_num == PORT_NUMBER, EINVAL)?;
-        self.port()?.check_path(&QpDest { dgid, sgid_index, is_global, ..QpDest::default() })?;
-        Ok(CreateAhResp { ah_handle: self.insert(Object::Ah, &[pd_handle.into()]) })
-    }
-
-    pub(super) fn destroy_ah(&mut self, handle: i64) -> Result<()> {
-        lookup!(self, handle, Object::Ah => self.remove(handle))
-    }
-
     /// Registers the process's memory, or with `dma_buf` a part of that file.
     pub(super) fn reg_mr(
         &mut self,
@@ -267,7 +259,7 @@ impl<D: Driver> File<D> {
     }
 
     pub(super) fn create_cq(&mut self, new: NewCq, call: &Bundle<'_>) -> Result<CreateCqResp> {
-        ensure(new.comp_vector < COMP_VECTORS, EINVAL)?;
+        require(new.comp_vector < COMP_VECTORS, EINVAL, "there is no such completion vector")?;
         let caller = call.udata().caller;
         let channel = new.channel.map(|fd| self.event_files.find(caller, Kind::Completion, fd));
         let channel = Source::new(channel.transpose()?, new.user_handle);
@@ -283,6 +275,21 @@ impl<D: Driver> File<D> {
         Ok(CreateCqResp { cq_handle: self.insert_counted(object, &[], allocation), cqe })
     }
 
+    pub(super) fn resize_cq(
+        &mut self,
+        request: ResizeCq,
+        udata: Udata<'_>,
+    ) -> Result<ResizeCqResp> {
+        let (cqn, context) = (self.cqn(request.cq_handle.into())?, self.context()?);
+        let cqe =
+            self.card.nic.change_cq(cqn, |cq| D::resize_cq(context, cq, request.cqe, udata))?;
+        Ok(ResizeCqResp { cqe, reserved: 0 })
+    }
+
+    pub(super) fn cqn(&mut self, handle: i64) -> Result<u32> {
+        Ok(lookup!(self, handle, Object::Cq { cqn, .. } => *cqn))
+    }
+
     pub(super) fn destroy_cq(&mut self, handle: i64) -> Result<DestroyCqResp> {
         let (channel, events) = lookup!(self, handle, Object::Cq { channel, events, .. } => (channel.clone(), events.clone()));
         self.remove(handle)?;
@@ -293,23 +300,19 @@ impl<D: Driver> File<D> {
     }
 
     pub(super) fn create_qp(&mut self, new: NewQp, udata: Udata<'_>) -> Result<CreatedQp> {
-        match new.qp_type {
-            qp_type::RC => {}
-            3 | 4 | 8..=10 | 0xff => {
-                let name = match new.qp_type {
-                    3 => "UC",
-                    4 => "UD",
-                    8 => "raw packet",
-                    9 | 10 => "XRC",
-                    _ => "DC",
-                };
-                crate::log!(WARN, "the model has RC queue pairs only, not {name}");
-                return Err(EOPNOTSUPP);
-            }
-            _ => return Err(EINVAL),
-        }
-        let recv_cqn = lookup!(self, new.recv_cq, Object::Cq { cqn, .. } => *cqn);
-        let send_cqn = lookup!(self, new.send_cq, Object::Cq { cqn, .. } => *cqn);
+        let lacks = |name| {
+            refuse(EOPNOTSUPP, format_args!("the model has RC and UD queue pairs, not {name}"))
+        };
+        let is_ud = match new.qp_type {
+            qp_type::RC => false,
+            qp_type::UD => true,
+            qp_type::UC => return Err(lacks("UC")),
+            8 => return Err(lacks("raw packet")),
+            9 | 10 => return Err(lacks("XRC")),
+            0xff => return Err(lacks("DC")),
+            _ => return Err(refuse(EINVAL, "the type of queue pair is unknown")),
+        };
+        let (recv_cqn, send_cqn) = (self.cqn(new.recv_cq)?, self.cqn(new.send_cq)?);
         let pdn = lookup!(self, new.pd, Object::Pd { pdn } => *pdn);
         let events = self.async_source(udata.caller, new.event_fd, new.user_handle)?;
 
@@ -319,23 +322,30 @@ impl<D: Driver> File<D> {
         if shared.is_some() {
             (cap.max_recv_wr, cap.max_recv_sge) = (0, 0);
         }
+        let init =
+            QpInit { pdn, has_srq: shared.is_some(), router: is_ud.then(|| self.card.router()) };
         let (driver, context) = self.driver()?;
-        let rings = driver.create_qp(context, &mut cap, shared.is_some(), udata)?;
+        let rings = driver.create_qp(context, &mut cap, init, udata)?;
         let allocation = driver.allocate(Counted::Qp)?;
         let parts = Parts { rings, shared, pdn, send_cqn, recv_cqn, events: events.clone() };
         let qpn = self.card.nic.create_qp(parts)?;
         D::created_qp(qpn, udata);
-        let object = Object::Qp { qpn, attributes: Box::default(), events };
+        let object = Object::Qp { qpn, is_ud, attributes: Box::default(), events };
         let uses = [&[new.pd, new.send_cq, new.recv_cq], new.srq.as_slice()].concat();
         Ok(CreatedQp { handle: self.insert_counted(object, &uses, allocation), qpn, cap })
     }
 
     pub(super) fn modify_qp(&mut self, request: &ModifyQp, udata: Udata<'_>) -> Result<()> {
         let card = self.card.clone();
-        let (qpn, now) = lookup!(self, request.qp_handle.into(), Object::Qp { qpn, attributes, .. } => (*qpn, attributes));
-        let mut next = transition::apply(&card.port, now, request)?;
+        let (qpn, is_ud, now) = lookup!(self, request.qp_handle.into(), Object::Qp { qpn, is_ud, attributes, .. } => (*qpn, *is_ud, attributes));
+        let mut next = transition::apply(&card.port, is_ud, now, request)?;
         card.driver.modify_qp(&card.port, request.attr_mask, &mut next, udata)?;
-        card.nic.modify_qp(qpn, &next, || path::resolve(&card.nic, &card.port, &next))?;
+        let datagrams = is_ud.then(|| DatagramSettings {
+            qkey: next.qkey,
+            pkey: card.port.pkey(next.pkey_index.into()),
+            mtu: Mtu::from_code(card.port.active_mtu).unwrap_or(Mtu::MIN),
+        });
+        card.nic.modify_qp(qpn, &next, datagrams, || card.path_of(&next))?;
         **now = next;
         Ok(())
     }
@@ -369,7 +379,7 @@ impl<D: Driver> File<D> {
     pub(crate) fn remove_vendor(&mut self, handle: i64, expected: u16) -> Result<u32> {
         let (kind, number) =
             lookup!(self, handle, Object::Vendor { kind, number } => (*kind, *number));
-        ensure(kind == expected, EINVAL)?;
+        require(kind == expected, EINVAL, "the handle is of another kind of object")?;
         self.remove(handle).map(|()| number)
     }
 }

@@ -7,7 +7,7 @@ use nix::errno::Errno::EINVAL;
 
 use super::{File, Object};
 use crate::nic::SharedQueue;
-use crate::user::{Result, ensure};
+use crate::user::{Result, refuse, require};
 use crate::uverbs::{Driver, SrqInit, Udata};
 
 /// A request for one.
@@ -43,7 +43,7 @@ impl<D: Driver> File<D> {
 
     pub(in crate::uverbs) fn modify_srq(&mut self, request: ModifySrq) -> Result<()> {
         let queue = lookup!(self, request.srq_handle.into(), Object::Srq { queue, .. } => queue);
-        ensure(request.attr_mask & srq_mask::MAX_WR == 0, EINVAL)?;
+        require(request.attr_mask & srq_mask::MAX_WR == 0, EINVAL, "an SRQ cannot be resized")?;
         if request.attr_mask & srq_mask::LIMIT == 0 { Ok(()) } else { queue.arm(request.srq_limit) }
     }
 

@@ -15,7 +15,7 @@ use nix::errno::Errno::{EBADF, EINVAL};
 use nix::sys::statfs::{TMPFS_MAGIC, statfs};
 
 use crate::nic::Memory;
-use crate::user::{Caller, Result, ensure, errno_of};
+use crate::user::{Caller, Result, errno_of, require};
 
 /// From `linux/magic.h`.
 const DMA_BUF_MAGIC: u64 = 0x444d_4142;
@@ -36,7 +36,11 @@ pub(super) fn attach(
         crate::log!(WARN, "only a dma-buf, or on a model a memfd, can be registered as a dma-buf");
         return Err(EINVAL);
     }
-    ensure(!range.is_empty() && range.end <= size, EINVAL)?;
+    require(
+        !range.is_empty() && range.end <= size,
+        EINVAL,
+        "the range is empty, or beyond the dma-buf",
+    )?;
 
     let writable = protection == Protection::ReadWrite;
     let reopen = || File::options().read(true).write(writable).open(&path).map_err(errno_of);
