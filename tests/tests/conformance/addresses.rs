@@ -4,8 +4,8 @@ use std::net::{IpAddr, Ipv4Addr, UdpSocket};
 
 use bellpull::ErrorKind;
 use bellpull::verbs::{
-    self, Access, DeviceKind, DeviceOptions, Endpoint, Gid, GidChoice, GidKind, LinkLayer, Mtu,
-    Operation, PathSettings, QpOptions, Remote, Request,
+    self, Access, Device, DeviceKind, DeviceOptions, Endpoint, Gid, GidChoice, GidKind, LinkLayer,
+    Mtu, Operation, PathSettings, QpOptions, Remote, Request,
 };
 use bellpull_tests::{Outcome, PATIENCE, Stop, assert_same, in_guest, pattern};
 
@@ -22,18 +22,21 @@ pub fn exchange(a: &mut End, b: &End) -> Outcome {
     Ok(())
 }
 
-/// Connects two ends by one of the device's own addresses. An InfiniBand GID counts as IPv6.
-fn over(rig: &Rig, family: &str, wanted: fn(IpAddr) -> bool) -> Outcome {
-    let device = rig.near.open()?;
+/// One of the device's own addresses. An InfiniBand GID counts as IPv6.
+pub fn gid_of_family(device: &Device, family: &str, wanted: fn(IpAddr) -> bool) -> Outcome<Gid> {
     let usable = device.gids(1)?.into_iter().filter(|entry| entry.kind != GidKind::RoceV1);
     let routable = |gid: &Gid| match gid.ip() {
         IpAddr::V6(ip) => !ip.is_unicast_link_local(),
         IpAddr::V4(_) => true,
     };
     let gids = usable.map(|entry| entry.gid).filter(|gid| wanted(gid.ip()));
-    let Some(gid) = gids.max_by_key(|gid| (gid.ip().is_loopback(), routable(gid))) else {
-        return Err(Stop::HostLacks(format!("{} has no {family} address", device.name())));
-    };
+    gids.max_by_key(|gid| (gid.ip().is_loopback(), routable(gid)))
+        .ok_or_else(|| Stop::HostLacks(format!("{} has no {family} address", device.name())))
+}
+
+fn over(rig: &Rig, family: &str, wanted: fn(IpAddr) -> bool) -> Outcome {
+    let device = rig.near.open()?;
+    let gid = gid_of_family(&device, family, wanted)?;
     let mut options = QpOptions::default();
     options.path_settings.gid = Some(GidChoice::Address(gid));
     let (mut a, mut b) = (End::new(device, &options)?, rig.far.end(|_| {})?);

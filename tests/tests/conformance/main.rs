@@ -8,6 +8,7 @@ mod allocations;
 mod atomics;
 mod bnxt;
 mod cards;
+mod datagrams;
 mod errors;
 mod events;
 mod flush;
@@ -19,6 +20,7 @@ mod neighbours;
 mod ports;
 mod posting;
 mod refusals;
+mod reset;
 mod rig;
 mod srq;
 mod target;
@@ -81,6 +83,20 @@ const ERRORS: Cases = cases![
     errors::peer_never_there,
     flush::one_cause_and_every_buffer,
     srq::a_short_receive_fails_only_its_queue_pair,
+    srq::a_reset_queue_pair_shares_receives_again,
+    reset::a_failed_connection_works_again,
+    reset::every_buffer_comes_back_once,
+];
+
+/// These hold between any two devices, if no packet is lost.
+const DATAGRAMS: Cases = cases![
+    datagrams::every_size_and_form,
+    datagrams::a_wrong_qkey_is_dropped_in_silence,
+    datagrams::replies_find_their_senders,
+    datagrams::many_laps,
+    datagrams::queue_pairs_share_receives,
+    datagrams::a_short_receive_spills_nothing,
+    reset::datagrams_flow_again,
 ];
 
 /// These are about one device.
@@ -130,6 +146,13 @@ const LOCAL: Cases = cases![
     srq::refusals,
     srq::the_deepest_queue_can_be_filled,
     srq::dropping_the_completion_queue_frees_every_buffer,
+    datagrams::replies_over_each_family,
+    datagrams::refusals,
+    datagrams::abort_flushes_the_receives,
+    datagrams::a_handle_outlives_its_drop_while_in_use,
+    datagrams::posting_and_polling_allocate_nothing,
+    reset::the_neighbours_are_spared,
+    reset::an_abort_handle_serves_the_next_life,
     allocations::none_in_posting_or_polling,
 ];
 
@@ -147,6 +170,8 @@ const ALONE: Cases = cases![lifetimes::every_drop_order, addresses::udp_source_p
 const MODELS: Cases = cases![
     teardown::no_command_fails,
     srq::a_refused_destruction_keeps_the_buffers,
+    srq::a_queue_pair_that_fails_half_connected_loses_no_receive,
+    reset::a_failed_reset_can_be_repeated,
     teardown::refusal_is_not_removal,
     cards::a_full_card_names_what_ran_out,
     cards::a_removed_card_is_not_called_full,
@@ -169,6 +194,8 @@ const BNXT: Cases = cases![
     bnxt::buffers_wait_for_the_kernel,
     bnxt::flush_needs_no_terminal_entry,
     bnxt::unknown_chip,
+    srq::a_refused_doorbell_fails_the_queue,
+    datagrams::a_handle_is_freed_when_its_work_ends,
     cards::a_hidden_msn_table_is_refused,
     cards::a_timeout_is_not_called_an_access_error,
     cards::the_smallest_ring_is_not_called_overrun,
@@ -234,7 +261,7 @@ impl Plan {
 
     fn one_device(&mut self, target: &Target) {
         let rig = Rig::of(target);
-        self.add(&target.label, &rig, &[TRAFFIC, ERRORS, LOCAL], Company::Any);
+        self.add(&target.label, &rig, &[TRAFFIC, ERRORS, DATAGRAMS, LOCAL], Company::Any);
         self.add(&target.label, &rig, &[ALONE], Company::None);
     }
 
@@ -261,7 +288,7 @@ impl Plan {
             for far in targets.iter().filter(|far| far.label != near.label) {
                 let rig = Rig { near: near.clone(), far: far.clone() };
                 let label = format!("{}+{}", near.label, far.label);
-                self.add(&label, &rig, &[TRAFFIC, ERRORS], Company::Any);
+                self.add(&label, &rig, &[TRAFFIC, ERRORS, DATAGRAMS], Company::Any);
             }
         }
     }
@@ -273,8 +300,8 @@ impl Plan {
         self.add("soft+rxe0", &rig, &[STALLS], Company::Wire(wire::CLEAN));
 
         let wires: [(_, _, _, &[Cases]); 4] = [
-            ("", wire::FAR_IPV4, wire::CLEAN, &[TRAFFIC, ERRORS]),
-            ("/ipv6", wire::FAR_IPV6, wire::CLEAN, &[TRAFFIC]),
+            ("", wire::FAR_IPV4, wire::CLEAN, &[TRAFFIC, ERRORS, DATAGRAMS]),
+            ("/ipv6", wire::FAR_IPV6, wire::CLEAN, &[TRAFFIC, DATAGRAMS]),
             ("/loss", wire::FAR_IPV4, wire::LOSSY, &[TRAFFIC]),
             ("/reordering", wire::FAR_IPV4, wire::REORDERING, &[TRAFFIC]),
         ];

@@ -5,9 +5,10 @@ use std::time::{Duration, Instant};
 
 use bellpull::ErrorKind;
 use bellpull::verbs::{
-    Access, Buffer, BufferPool, Completion, CqOptions, DeviceEvent, DeviceKind, Operation,
+    Access, Buffer, BufferPool, Completion, CqOptions, DeviceEvent, DeviceKind, Fault, Operation,
     PostError, QpId, QpOptions, Request, SharedReceiveQueue, SrqId, SrqOptions, Status,
 };
+use bellpull_hw_specs::bnxt::DB_INDEX_MASK;
 use bellpull_tests::{Outcome, PATIENCE, Stop};
 
 use crate::events::{is_readable, next_event};
@@ -419,5 +420,55 @@ pub fn a_refused_destruction_keeps_the_buffers(rig: &Rig) -> Outcome {
     meddler.to_refuse.store(1, Relaxed);
     drop(server.end);
     assert_eq!(server.pool.available(), 0);
+    Ok(())
+}
+
+/// The message that was never polled gives its receive back, and the others stay in the queue.
+pub fn a_reset_queue_pair_shares_receives_again(rig: &Rig) -> Outcome {
+    let mut server = Server::new(rig, 3, 8)?;
+    let mut client = server.accept(rig, &rig.near)?;
+    for id in (0..8).step_by(2) {
+        server.fill()?;
+        server.end.cq.arm()?;
+        client.0.qp().post(Request::send(b"unpolled"))?;
+        client.0.expect(0, Operation::Send, 8);
+        assert!(is_readable(&server.end.cq, PATIENCE));
+        rig.far.within(|| Ok(server.end.cq.reset_qp(client.1)?))?;
+        rig.near.within(|| Ok(client.0.cq.reset_qp(client.0.id)?))?;
+        let done = server.end.next();
+        assert_eq!((done.id, done.buffer.is_some()), (id, true));
+        client.0.connect(&mut server.end)?;
+        server.exchange(&mut client, id + 1)?;
+    }
+    assert_eq!(server.close(&[client.1])?, [8]);
+    Ok(())
+}
+
+/// It reaches RTR, where it could take a receive, and the move to RTS fails.
+pub fn a_queue_pair_that_fails_half_connected_loses_no_receive(rig: &Rig) -> Outcome {
+    let mut server = Server::new(rig, 2, 8)?;
+    server.fill()?;
+    let (options, mut client) = (server.options(), rig.near.end(|_| {})?);
+    let qp = server.end.cq.create_qp(&server.end.domain, &options)?;
+    server.end.device.inject(Fault::FailCommand(2.try_into()?))?;
+    let error = server.end.cq.qp(qp)?.connect(client.qp().endpoint()).unwrap_err();
+    assert!(error.to_string().contains("ready to send"), "{error}");
+    assert_eq!(next_event(&server.end.device)?, DeviceEvent::LastWqeReached(qp));
+
+    server.end.cq.reset_qp(qp)?;
+    server.end.id = qp;
+    client.connect(&mut server.end)?;
+    server.exchange(&mut (client, qp), 0)?;
+    assert_eq!(server.close(&[qp])?, [1]);
+    Ok(())
+}
+
+pub fn a_refused_doorbell_fails_the_queue(rig: &Rig) -> Outcome {
+    let (device, meddler) = teardown::open(rig)?;
+    let mut server = Server::on(End::new(device, &QpOptions::default())?, 1, 8)?;
+    meddler.doorbells.noise.store(DB_INDEX_MASK, Relaxed);
+    server.fill()?;
+    assert_eq!(next_event(&server.end.device)?, DeviceEvent::SrqFailed(server.srq));
+    assert_eq!(server.close(&[])?, [0]);
     Ok(())
 }

@@ -2,7 +2,7 @@
 
 use std::io;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering::Relaxed};
 
 use bellpull::ErrorKind;
 use bellpull::verbs::{Access, Device, DeviceOptions, Fault, QpOptions, Region, Remote, Request};
@@ -25,6 +25,22 @@ pub struct Meddler {
     pub swallow: AtomicBool,
     /// How many commands the model has failed.
     failed: AtomicU32,
+    pub doorbells: Arc<Doorbells>,
+}
+
+/// Carries doorbells to a model.
+#[derive(Debug)]
+pub struct Doorbells {
+    model: Arc<dyn Observer>,
+    /// The bits to set in the next one.
+    pub noise: AtomicU64,
+}
+
+impl Observer for Doorbells {
+    fn stored(&self, offset: u64, first: [u8; 8], len: usize) {
+        let word = u64::from_le_bytes(first) | self.noise.swap(0, Relaxed);
+        self.model.stored(offset, word.to_le_bytes(), len);
+    }
 }
 
 // SAFETY: the model does all that is done, and a command that is refused here does nothing.
@@ -51,15 +67,16 @@ unsafe impl Kernel for Meddler {
     }
 
     fn observer(&self) -> Option<Arc<dyn Observer>> {
-        self.kernel.observer()
+        Some(self.doorbells.clone())
     }
 }
 
 pub fn open(rig: &Rig) -> Outcome<(Device, Arc<Meddler>)> {
     let model = Model::named(&rig.near.label).expect("a model");
     let kernel = boot(model, &ModelOptions::default(), false)?.open()?;
-    let meddler =
-        Arc::new(Meddler { kernel, to_refuse: 0.into(), swallow: false.into(), failed: 0.into() });
+    let doorbells = Arc::new(Doorbells { model: kernel.observer().unwrap(), noise: 0.into() });
+    let (to_refuse, swallow, failed) = Default::default();
+    let meddler = Arc::new(Meddler { kernel, to_refuse, swallow, failed, doorbells });
     let (name, driver, options) = (model.name(), model.driver(), DeviceOptions::default());
     Ok((
         bellpull_providers::open_model(
