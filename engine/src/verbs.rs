@@ -161,7 +161,8 @@ pub mod cm {
     /// Opens the device by which this host reaches `address`, which may be one of its own.
     ///
     /// If the route leaves by no NIC or rxe device, that is `soft`, unless hardware is required. A
-    /// device that `options` or the environment name is opened whatever the route.
+    /// device that `options` or the environment name is opened whatever the route, and for the
+    /// unspecified address this is [`open`](super::open).
     #[doc(alias("rdma_resolve_addr", "rdma_getaddrinfo"))]
     pub fn open_for(address: impl ToSocketAddrs, options: &DeviceOptions) -> Result<Device> {
         bellpull_providers::open_device_for(address, options, super::models())

@@ -204,6 +204,9 @@ pub fn open_device_for(
     if let Some(name) = &options.name {
         return open_named(name, &candidates, &options);
     }
+    if addresses.iter().any(|address| address.ip().is_unspecified()) {
+        return open_best(&candidates, &options);
+    }
     let mut refused = Vec::new();
     for candidate in candidates.iter().filter(|it| it.is_eligible(&options)) {
         let checked = candidate.assess(&options).and_then(|(device, _)| {

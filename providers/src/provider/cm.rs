@@ -9,7 +9,7 @@ use std::time::Duration;
 use bellpull_base::clock;
 use nix::poll::{PollFd, PollFlags};
 
-use super::Path;
+use super::AddressVector;
 use crate::verbs::{Gid, Mtu, PathSettings};
 
 /// A listener or one end of a connection, as in `struct rdma_cm_id`. It only exchanges messages,
@@ -32,9 +32,8 @@ pub(crate) trait CmId: AsFd + Debug + Send + Sync {
     ) -> io::Result<()>;
     /// What is known so far of the two ends.
     fn route(&self) -> io::Result<Route>;
-    /// The path that the request and the reply have fixed. It is known once the peer's has come.
-    /// Its read depths, retries and RNR timer are for the caller to fill in.
-    fn path(&self) -> io::Result<Path>;
+    /// It is known once the peer's request or reply has come.
+    fn path(&self) -> io::Result<AgreedPath>;
 
     /// Sends a request (REQ).
     fn connect(&mut self, offer: &Offer) -> io::Result<()>;
@@ -72,8 +71,8 @@ pub(crate) enum CmEvent {
         reason: u16,
         private_data: Vec<u8>,
     },
-    /// A message was repeated as often as allowed, and not answered.
-    Unanswered,
+    /// A message could not be delivered, or was never answered. The text says which.
+    Unanswered(String),
     /// The peer has sent a DREQ, or answered ours.
     Disconnected,
     DeviceRemoved,
@@ -95,10 +94,25 @@ pub(crate) struct Offer {
     pub private_data: Vec<u8>,
 }
 
+/// The part of a [`Path`](super::Path) that the connection manager fixes.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct AgreedPath {
+    pub vector: AddressVector,
+    /// The two ends' GIDs, which within an InfiniBand subnet the vector lacks.
+    pub local: Gid,
+    pub remote: Gid,
+    pub mtu: Mtu,
+    pub remote_number: u32,
+    pub send_psn: u32,
+    pub receive_psn: u32,
+    pub timeout: u8,
+    pub partition_index: u16,
+}
+
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Route {
     pub local: SocketAddr,
-    /// Unspecified for a listener.
+    /// It means nothing for a listener.
     pub peer: SocketAddr,
     pub place: Place,
 }
@@ -112,8 +126,6 @@ pub(crate) enum Place {
     /// A port of the device that made the id.
     Port {
         number: u8,
-        local: Gid,
-        remote: Gid,
         /// Known once there is a path.
         mtu: Option<Mtu>,
     },

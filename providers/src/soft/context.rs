@@ -14,6 +14,7 @@ use super::events::Events;
 use super::host::Host;
 use crate::dispatch::AnyCompletionRing;
 use crate::internal::DeviceOptionsExt;
+use crate::provider::cm::CmId;
 use crate::provider::{
     AddressVector, Control, DatagramSettings, Destination, Handle, Memory, MrKeys, Opened, Path,
     Provider,
@@ -294,8 +295,8 @@ impl Control for Context {
         })
     }
 
-    fn create_cm_id(self: Arc<Self>) -> Result<Box<dyn crate::provider::cm::CmId>> {
-        Err(error!(Unsupported, "soft has no connection manager"))
+    fn create_cm_id(self: Arc<Self>) -> Result<Box<dyn CmId>> {
+        Ok(Box::new(super::cm::Id::create(self)?))
     }
 
     fn event_fd(&self) -> BorrowedFd<'_> {

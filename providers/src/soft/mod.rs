@@ -3,6 +3,7 @@
 //! The queues are rings in ordinary memory. Each file that holds one has both of its ends: the
 //! owner's, which takes no lock, and the device's, which [`host`] uses on the transport's behalf.
 
+mod cm;
 mod completion_queue;
 mod context;
 mod doorbell;

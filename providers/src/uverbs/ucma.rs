@@ -16,8 +16,8 @@ use bellpull_hw_specs::uverbs::{self, qp_state, qp_type};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::Context;
-use crate::provider::cm::{CmEvent, CmId, Offer, Place, Route};
-use crate::provider::{AddressVector, GlobalRoute, Path};
+use crate::provider::cm::{AgreedPath, CmEvent, CmId, Offer, Place, Route};
+use crate::provider::{AddressVector, GlobalRoute};
 use crate::seam::Ucma;
 use crate::verbs::{Gid, Mtu, PathSettings};
 use crate::{Error, ErrorKind, Result};
@@ -145,13 +145,13 @@ impl Id {
         if route.node_guid != device.node_guid || number > device.phys_port_cnt {
             return Ok(Place::OtherDevice);
         }
-        let (local, remote) = (Gid::from(path.sgid), Gid::from(path.dgid));
+        let local = Gid::from(path.sgid);
         if route.node_guid == 0 && !self.context.gid_table(number)?.iter().any(|it| it.gid == local)
         {
             return Ok(Place::OtherDevice);
         }
         let mtu = Mtu::from_code(path.mtu as u8);
-        Ok(Place::Port { number, local, remote, mtu })
+        Ok(Place::Port { number, mtu })
     }
 
     /// `None` for an event that is dealt with here.
@@ -178,7 +178,7 @@ impl Id {
                 private_data: record.conn.private_data().into(),
             },
             event::DISCONNECTED if record.status == 0 => CmEvent::Disconnected,
-            event::DISCONNECTED | event::UNREACHABLE => CmEvent::Unanswered,
+            event::DISCONNECTED | event::UNREACHABLE => CmEvent::Unanswered(cause().to_string()),
             event::DEVICE_REMOVAL => CmEvent::DeviceRemoved,
             // A bond's failover and the end of time-wait ask nothing of us.
             _ => return Ok(None),
@@ -222,11 +222,12 @@ impl CmId for Id {
         Ok(Route { local, peer, place: self.place(&route)? })
     }
 
-    fn path(&self) -> io::Result<Path> {
+    fn path(&self) -> io::Result<AgreedPath> {
         let initial = self.attributes(qp_state::INIT)?;
         let receiving = self.attributes(qp_state::RTR)?;
         let sending = self.attributes(qp_state::RTS)?;
-        let (vector, local) = (receiving.ah_attr, self.query_route()?.ib_route[0].sgid.into());
+        let (vector, record) = (receiving.ah_attr, self.query_route()?.ib_route[0]);
+        let (local, remote) = (record.sgid.into(), record.dgid.into());
         let vector = AddressVector {
             port: vector.port_num,
             remote_lid: vector.dlid,
@@ -242,20 +243,17 @@ impl CmId for Id {
             static_rate: vector.static_rate,
             resolve_timeout: MAC_TIMEOUT,
         };
-        Ok(Path {
+        Ok(AgreedPath {
             vector,
+            local,
+            remote,
             mtu: Mtu::from_code(receiving.path_mtu as u8).ok_or_else(malformed)?,
             remote_number: receiving.dest_qp_num,
             send_psn: sending.sq_psn,
             // The kernel's own is a random 32-bit number, of which the wire carries 24.
             receive_psn: receiving.rq_psn & 0xFF_FFFF,
             timeout: sending.timeout,
-            retries: 0,
-            rnr_retries: 0,
-            rnr_timer: 0,
-            reads_out: 0,
-            reads_in: 0,
-            partition_index: Some(initial.pkey_index),
+            partition_index: initial.pkey_index,
         })
     }
 

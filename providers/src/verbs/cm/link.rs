@@ -21,10 +21,10 @@ use bellpull_base::os::Process;
 use bellpull_base::{ErrorExt, error};
 
 use super::{Terms, Wait, address, refusal, rejection, terms};
-use crate::provider::cm::{CmEvent, CmId, Offer, Place, Route};
+use crate::provider::cm::{AgreedPath, CmEvent, CmId, Offer, Place, Route};
 use crate::verbs::queue_pair::{Lease, Qp, State as QpState};
 use crate::verbs::route::Fit;
-use crate::verbs::{CompletionQueue, Connection, Device, Gid, QpId, QueuePair};
+use crate::verbs::{CompletionQueue, Connection, Device, QpId, QueuePair};
 use crate::{Error, ErrorKind, Result};
 
 /// One end of a connection that rdma_cm makes for a queue pair. A client gets it from
@@ -182,8 +182,8 @@ impl Link {
     /// owns the queue pair. Once this is true it stays so, even if the link has since ended.
     ///
     /// With nobody listening the error is `Unreachable`, and for any other
-    /// [rejection](Self::reject_reason) `PeerFailed`. A silent peer is given up after a minute or
-    /// more; to give up sooner, drop the link.
+    /// [rejection](Self::reject_reason) `PeerFailed`. The kernel gives a silent peer a minute or
+    /// more, and `soft` seven seconds. To give up sooner, drop the link.
     #[doc(alias("rdma_establish", "rdma_notify", "RDMA_CM_EVENT_ESTABLISHED"))]
     pub fn poll_established(&mut self, cq: &mut CompletionQueue) -> Result<bool> {
         let heard = self.take_events();
@@ -330,11 +330,11 @@ impl Link {
                 (self.reject_reason, self.private_data) = (Some(reason), private_data);
                 return Err(rejection::explain(peer, reason));
             }
-            (CmEvent::Unanswered, state) => {
+            (CmEvent::Unanswered(why), state) => {
                 return Err(match state {
-                    State::Requesting => error!(Unreachable, "{peer} does not answer")
+                    State::Requesting => error!(Unreachable, "cannot reach {peer}: {why}")
                         .remedy("check that it has an RDMA device at that address"),
-                    _ => error!(PeerFailed, "{peer} has stopped answering"),
+                    _ => error!(PeerFailed, "{peer} has stopped answering: {why}"),
                 });
             }
             (CmEvent::DeviceRemoved, _) => {
@@ -374,24 +374,23 @@ impl Link {
         Ok(())
     }
 
-    /// Returns the GIDs of a route that suits `qp`.
-    fn check_route(&self, qp: &Qp) -> Result<[Gid; 2]> {
-        let Place::Port { number, local, remote, mtu } = self.route.place else {
+    fn check_route(&self, qp: &Qp) -> Result<()> {
+        let Place::Port { number, mtu } = self.route.place else {
             let (peer, device) = (self.route.peer.ip(), self.device.name());
             return Err(error!(Unreachable, "the route to {peer} does not leave by {device}")
                 .remedy("open the device that it leaves by, as `cm::open_for` does"));
         };
-        terms::check_path(qp, number, mtu).map(|()| [local, remote])
+        terms::check_path(qp, number, mtu)
     }
 
     fn connect_qp(&mut self, qp: &mut Qp, terms: Terms) -> Result<()> {
-        let [local, remote] = self.check_route(qp)?;
-        let path =
-            terms.apply(qp, self.id.path().map_err(|cause| self.lost("connect to", cause))?)?;
+        self.check_route(qp)?;
+        let agreed = self.id.path().map_err(|cause| self.lost("connect to", cause))?;
+        let path = terms.apply(&qp.site, agreed)?;
         if path.vector.port != qp.site.port.number {
-            qp.move_to(path.vector.port, path.partition_index.unwrap_or(0))?;
+            qp.move_to(path.vector.port, agreed.partition_index)?;
         }
-        let (remote_number, mtu) = (path.remote_number, path.mtu);
+        let AgreedPath { local, remote, remote_number, mtu, .. } = agreed;
         qp.connect_by(&path, Connection { local, remote, remote_number, mtu, fit: Fit::Managed })?;
         self.terms = Some(terms);
         Ok(())

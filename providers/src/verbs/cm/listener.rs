@@ -1,5 +1,6 @@
 //! Waiting for connection requests.
 
+use std::io;
 use std::net::{SocketAddr, ToSocketAddrs};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Duration;
@@ -36,11 +37,22 @@ impl Listener {
                 error!(NotFound, "{} is not an address of {}", address.ip(), device.name())
                     .remedy("open the device that has it, as `cm::open_for` does")
             };
+            if address.ip().is_multicast() {
+                return Err(not_ours());
+            }
             let mut id = device.create_cm_id()?;
             let listening = id.bind(address).and_then(|()| id.listen()).and_then(|()| id.route());
-            let route = listening.map_err(|cause| match address::is_not_ours(&cause) {
-                true => device.failure().unwrap_or_else(not_ours),
-                false => refusal(device, format_args!("listen at {address}"), cause),
+            let route = listening.map_err(|mut cause| {
+                if address::is_not_ours(&cause) {
+                    // The kernel says the same if the port is taken and either address is "any".
+                    let mut any_port = address;
+                    any_port.set_port(0);
+                    if id.bind(any_port).is_err() {
+                        return device.failure().unwrap_or_else(not_ours);
+                    }
+                    cause = io::Error::from_raw_os_error(libc::EADDRINUSE);
+                }
+                refusal(device, format_args!("listen at {address}"), cause)
             })?;
             // The kernel takes a loopback address for "any", which would open the port to the world.
             match route.place {

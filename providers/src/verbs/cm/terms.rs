@@ -4,8 +4,9 @@ use bellpull_base::{ErrorExt, error};
 
 use crate::Result;
 use crate::provider::Path;
-use crate::provider::cm::Offer;
+use crate::provider::cm::{AgreedPath, Offer};
 use crate::verbs::queue_pair::Qp;
+use crate::verbs::site::Site;
 use crate::verbs::{Mtu, PathSettings};
 
 /// The read depths and retries of this end of a [`Link`](super::Link).
@@ -30,11 +31,12 @@ pub struct Terms {
 impl Terms {
     /// What `qp` asks for, before it has heard from the peer.
     pub(super) fn wanted(qp: &Qp) -> Self {
+        let Site { endpoint, settings, .. } = &qp.site;
         Self {
-            reads_out: qp.site.endpoint.read_depth,
-            reads_in: qp.site.endpoint.read_depth,
-            retries: qp.site.settings.retries.unwrap_or(6),
-            rnr_retries: qp.site.settings.rnr_retries.unwrap_or(7),
+            reads_out: endpoint.read_depth,
+            reads_in: endpoint.read_depth,
+            retries: settings.retries.unwrap_or(6),
+            rnr_retries: settings.rnr_retries.unwrap_or(7),
         }
     }
 
@@ -64,23 +66,28 @@ impl Terms {
     }
 
     /// Completes the connection manager's `path`. A setting that was made overrides it.
-    pub(super) fn apply(self, qp: &Qp, mut path: Path) -> Result<Path> {
-        let settings = &qp.site.settings;
-        let is_initial = path.partition_index == Some(qp.site.partitions.initial_index());
+    pub(super) fn apply(self, site: &Site, path: AgreedPath) -> Result<Path> {
+        let AgreedPath { mut vector, mtu, remote_number, send_psn, receive_psn, .. } = path;
+        let settings = &site.settings;
+        let is_initial = path.partition_index == site.partitions.initial_index();
         if let Some(key) = settings.partition_key.filter(|_| !is_initial) {
             return Err(error!(InvalidInput, "the path is not in partition {key:#06x}")
                 .remedy("use the address of an IPoIB interface in that partition"));
         }
-        if let Some(route) = &mut path.vector.route {
+        vector.service_level = settings.service_level.unwrap_or(vector.service_level);
+        if let Some(route) = &mut vector.route {
             route.traffic_class = settings.traffic_class.unwrap_or(route.traffic_class);
             if settings.udp_source_port.is_some() {
                 route.flow_label = settings.flow_label();
             }
         }
-        path.vector.service_level = settings.service_level.unwrap_or(path.vector.service_level);
-        let is_settled = is_initial && path.vector.port == qp.site.port.number;
         Ok(Path {
-            partition_index: path.partition_index.filter(|_| !is_settled),
+            vector,
+            mtu,
+            remote_number,
+            send_psn,
+            receive_psn,
+            partition_index: Some(path.partition_index).filter(|_| !is_initial),
             timeout: settings.ack_timeout.map_or(path.timeout, |_| settings.timeout_code()),
             retries: self.retries,
             rnr_retries: self.rnr_retries,
@@ -88,7 +95,6 @@ impl Terms {
             // With a depth of 0 a read would wait for ever. This way the peer refuses it.
             reads_out: self.reads_out.max(1),
             reads_in: self.reads_in.max(1),
-            ..path
         })
     }
 }
@@ -96,15 +102,17 @@ impl Terms {
 /// Refuses a path that `qp` must not take. The client's kernel chooses its port and MTU, and the
 /// two ends have no way to agree on others.
 pub(super) fn check_path(qp: &Qp, port: u8, mtu: Option<Mtu>) -> Result<()> {
-    if let Some(named) = qp.site.settings.device_port.filter(|&named| named != port) {
+    let Site { settings, port: own, .. } = &qp.site;
+    if let Some(named) = settings.device_port.filter(|&named| named != port) {
         return Err(error!(Unreachable, "the path is by port {port}, and device-port is {named}"));
     }
-    let link =
-        if port == qp.site.port.number { qp.site.port } else { qp.domain.device().port(port)? }.mtu;
-    let most = qp.site.settings.mtu.map_or(link, |cap| cap.min(link));
+    let port = if port == own.number { *own } else { qp.domain.device().port(port)? };
+    let most = settings.mtu.map_or(port.mtu, |cap| cap.min(port.mtu));
     if let Some(mtu) = mtu.filter(|&mtu| mtu > most) {
         return Err(error!(Unsupported, "the path's MTU is {mtu}, and this end's is {most}")
-            .remedy("rdma_cm takes it from the client's network interface, so lower it there"));
+            .remedy(
+                "lower the MTU of the client's network interface, or on `soft` its setting mtu",
+            ));
     }
     Ok(())
 }

@@ -44,12 +44,8 @@ impl Qp {
     pub fn move_to(&mut self, number: u8, partition_index: u16) -> Result<()> {
         let device = self.domain.device();
         let port = device.port(number)?;
-        device.control().init_qp(
-            self.handle,
-            number,
-            partition_index,
-            self.blueprint.options.access.rights(),
-        )?;
+        let rights = self.blueprint.options.access.rights();
+        device.control().init_qp(self.handle, number, partition_index, rights)?;
         (self.site.port, self.max_message) = (port, self.max_message.min(port.max_message));
         Ok(())
     }
