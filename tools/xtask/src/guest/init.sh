@@ -20,6 +20,7 @@ mount -t overlay -o lowerdir=/host,upperdir=/changes/upper,workdir=/changes/work
 
 mount -t proc proc /root/proc
 mount -t sysfs sysfs /root/sys
+mount -t configfs configfs /root/sys/kernel/config
 mount -t devtmpfs devtmpfs /root/dev
 mount -t tmpfs run /root/run
 mkdir /root/dev/shm /root/run/guest

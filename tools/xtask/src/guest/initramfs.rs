@@ -10,7 +10,7 @@ use anyhow::{Result, ensure};
 use super::kernel::Kernel;
 use crate::tool::{self, BUSYBOX, ZSTD};
 
-const MODULES: [&str; 12] = [
+const MODULES: [&str; 14] = [
     "virtio_pci",
     "virtio_console",
     "9pnet_virtio",
@@ -22,6 +22,8 @@ const MODULES: [&str; 12] = [
     "sch_netem",
     "sch_tbf",
     "ib_uverbs",
+    "rdma_ucm",
+    "nvmet_rdma",
     "rdma_rxe",
 ];
 

@@ -9,12 +9,12 @@ use anyhow::{Result, ensure};
 
 use super::lab::Lab;
 use super::process::{self, expect};
-use super::{Check, MODELS, programs, pyverbs};
+use super::{Check, MODELS, programs, pyverbs, rdma_cm};
 use crate::tool::{self, IP, TC};
 
 /// rxe0's address, and the one in the namespace at the other end of its wire.
-const NEAR: &str = "192.0.2.1";
-const FAR: &str = "192.0.2.2";
+pub const NEAR: &str = "192.0.2.1";
+pub const FAR: &str = "192.0.2.2";
 
 pub fn is_guest() -> bool {
     env::var_os("BELLPULL_TEST_GUEST").is_some()
@@ -31,6 +31,7 @@ pub fn checks() -> Vec<Check> {
         Check::new("guest: emulate beside rxe", beside_rxe),
         Check::new("guest: pyverbs rxe", |lab| pyverbs::run(lab, "rxe")),
     ];
+    checks.extend(rdma_cm::guest_checks());
     for model in MODELS {
         checks
             .push(Check::new(format!("guest: {model} against rxe"), |lab| against_rxe(lab, model)));
@@ -89,7 +90,7 @@ fn against_rxe(lab: &Lab, model: &str) -> Result<()> {
     Ok(())
 }
 
-fn in_the_peer(program: impl AsRef<OsStr>) -> Result<Command> {
+pub fn in_the_peer(program: impl AsRef<OsStr>) -> Result<Command> {
     let mut command = IP.command()?;
     command.args(["netns", "exec", "peer"]).arg(program);
     Ok(command)

@@ -14,6 +14,7 @@ pub mod packages;
 pub mod process;
 mod programs;
 mod pyverbs;
+mod rdma_cm;
 
 use std::path::PathBuf;
 use std::time::Instant;

@@ -55,7 +55,12 @@ impl Process {
             matches!(fields[..], [_, address, _, "0A", ..] if address.ends_with(&local))
         };
         let table = |name| fs::read_to_string(format!("/proc/{id}/net/{name}")).unwrap_or_default();
-        match self.watch(|_| (table("tcp") + &table("tcp6")).lines().any(listens))? {
+        self.await_listening(|| (table("tcp") + &table("tcp6")).lines().any(listens))
+    }
+
+    /// Waits until `listens` says that it does.
+    pub fn await_listening(&mut self, listens: impl Fn() -> bool) -> Result<()> {
+        match self.watch(|_| listens())? {
             None => Ok(()),
             Some(status) => bail!("{} never listened ({status})\n{}", self.title, self.printed()),
         }
