@@ -12,7 +12,7 @@ use bellpull_tests::Outcome;
 
 use crate::rig::{ALL_RIGHTS, End, Memory, Rig, next};
 
-fn open_descriptors() -> Outcome<usize> {
+pub fn open_descriptors() -> Outcome<usize> {
     Ok(std::fs::read_dir("/proc/self/fd")?.count())
 }
 

@@ -8,6 +8,7 @@ mod allocations;
 mod atomics;
 mod bnxt;
 mod cards;
+mod cm;
 mod datagrams;
 mod errors;
 mod events;
@@ -156,6 +157,33 @@ const LOCAL: Cases = cases![
     allocations::none_in_posting_or_polling,
 ];
 
+/// rdma_cm between any two devices, if nothing that is sent only once is lost.
+const CM: Cases = cases![
+    cm::links::either_end_disconnects,
+    cm::links::depths_and_retries_are_negotiated,
+    cm::failures::a_rejection_has_a_reason_and_data,
+    cm::failures::nobody_listens,
+    cm::failures::either_end_leaves_at_each_step,
+    cm::failures::an_mtu_that_the_server_lacks,
+];
+
+/// rdma_cm on one device.
+const CM_LOCAL: Cases = cases![
+    cm::links::ipv6,
+    cm::links::the_unspecified_address,
+    cm::links::an_event_loop_with_a_shared_receive_queue,
+    cm::links::a_link_on_another_thread_flushes_its_queue_pair,
+    cm::failures::a_wait_that_times_out_can_be_resumed,
+    cm::failures::bad_calls_lose_nothing,
+    cm::failures::a_reset_frees_the_queue_pair_from_its_link,
+];
+
+/// In these, chosen packets of the client's are lost: at a model's port, or on the guest's wire.
+const CM_CUTS: Cases = cases![
+    cm::failures::a_message_stands_in_for_a_lost_rtu,
+    cm::failures::a_stale_connection_is_named,
+];
+
 /// In these, `soft` stalls in the middle of a message to any device.
 const STALLS: Cases = cases![
     srq::receives_complete_out_of_order,
@@ -176,6 +204,7 @@ const MODELS: Cases = cases![
     cards::a_full_card_names_what_ran_out,
     cards::a_removed_card_is_not_called_full,
     cards::a_removed_card_says_that_it_has_failed,
+    cm::failures::a_removed_card_ends_every_wait,
     cards::one_doorbell_page_serves_one_process,
     cards::many_queues_leave_doorbell_pages_for_others,
     cards::completion_queues_spread_over_the_vectors,
@@ -225,6 +254,8 @@ const NEIGHBOURS: Cases = cases![
 /// These change the kernel's devices or the process's limits, so they run only in the guest.
 const GUEST: Cases = cases![
     kernel::port_events,
+    cm::failures::a_second_device_comes_and_goes,
+    cm::failures::no_route_leads_there,
     kernel::locked_memory_limit,
     kernel::doorbell_after_a_change_of_user
 ];
@@ -265,9 +296,17 @@ impl Plan {
         self.add(&target.label, &rig, &[ALONE], Company::None);
     }
 
+    fn connection_manager(&mut self, target: &Target) {
+        let rig = Rig::of(target);
+        self.add(&target.label, &rig, &[CM, CM_LOCAL], Company::Any);
+        self.add(&target.label, &rig, &[cases![cm::failures::nothing_is_left_open]], Company::None);
+    }
+
     fn software(&mut self, targets: &[Target]) {
         for near in targets {
             near.variants().for_each(|variant| self.one_device(&variant));
+            let on_infiniband = near.variants().filter(|it| it.label.ends_with("infiniband"));
+            on_infiniband.for_each(|variant| self.connection_manager(&variant));
             // What a bnxt sends again comes from a table, which has a variant of its own.
             let tables = near.variants().filter(|variant| variant.label.ends_with("msn-table"));
             for lossy in tables.chain([near.clone()]).map(Target::lossy) {
@@ -289,6 +328,11 @@ impl Plan {
                 let rig = Rig { near: near.clone(), far: far.clone() };
                 let label = format!("{}+{}", near.label, far.label);
                 self.add(&label, &rig, &[TRAFFIC, ERRORS, DATAGRAMS], Company::Any);
+                match (&*near.label, &*far.label) {
+                    ("soft", _) => self.add(&label, &rig, &[CM], Company::Any),
+                    (_, "soft") => self.add(&label, &rig, &[CM, CM_CUTS], Company::Any),
+                    _ => self.add(&label, &rig, &[CM_CUTS], Company::Any),
+                }
             }
         }
     }
@@ -300,7 +344,7 @@ impl Plan {
         self.add("soft+rxe0", &rig, &[STALLS], Company::Wire(wire::CLEAN));
 
         let wires: [(_, _, _, &[Cases]); 4] = [
-            ("", wire::FAR_IPV4, wire::CLEAN, &[TRAFFIC, ERRORS, DATAGRAMS]),
+            ("", wire::FAR_IPV4, wire::CLEAN, &[TRAFFIC, ERRORS, DATAGRAMS, CM, CM_CUTS]),
             ("/ipv6", wire::FAR_IPV6, wire::CLEAN, &[TRAFFIC, DATAGRAMS]),
             ("/loss", wire::FAR_IPV4, wire::LOSSY, &[TRAFFIC]),
             ("/reordering", wire::FAR_IPV4, wire::REORDERING, &[TRAFFIC]),
@@ -331,7 +375,10 @@ fn main() -> ExitCode {
     let software: Vec<_> = names.iter().filter(is_software).map(|n| Target::named(n)).collect();
 
     let mut plan = Plan::default();
-    names.iter().for_each(|name| plan.one_device(&Target::named(name)));
+    for target in names.iter().map(|name| Target::named(name)) {
+        plan.one_device(&target);
+        plan.connection_manager(&target);
+    }
     plan.software(&software);
     if in_guest() {
         plan.add("rxe0", &Rig::of(&Target::named("rxe0")), &[GUEST], Company::None);

@@ -6,9 +6,10 @@ use std::thread;
 use std::time::Instant;
 
 use bellpull::tokio::AsyncWorker;
-use bellpull::verbs::{Access, CqOptions, QpOptions, Region, Request, SrqOptions, Status};
+use bellpull::verbs::cm::{Link, Listener};
+use bellpull::verbs::{Access, CqOptions, QpOptions, Region, Remote, Request, SrqOptions, Status};
 use bellpull::{Event, MemoryOptions, Pool};
-use bellpull_tests::{Outcome, PATIENCE, cases, is_emulated};
+use bellpull_tests::{Outcome, PATIENCE, Stop, cases, is_emulated};
 use nix::poll::{PollFd, PollFlags, poll};
 use nix::sys::wait::{WaitStatus, waitpid};
 use nix::unistd::{ForkResult, alarm, fork};
@@ -21,6 +22,7 @@ use crate::rig::{Setting, Visit};
 pub const ALONE: Cases = cases![
     a_child_takes_no_lock_and_logs_nothing,
     a_child_leaves_the_runtime_to_its_parent,
+    a_child_leaves_links_to_its_parent,
     a_child_neither_wakes_nor_unwatches_for_its_parent
 ];
 
@@ -153,5 +155,42 @@ fn a_child_neither_wakes_nor_unwatches_for_its_parent(setting: &Setting) -> Outc
     assert_eq!(worker.next_event(PATIENCE), Some(Event::Interrupted(2)));
     memory.store(0, 1)?;
     assert_eq!(worker.next_event(PATIENCE), Some(Event::WordChanged(1)));
+    Ok(())
+}
+
+/// The child shares the channels of rdma_cm, and so could take the parent's events or keep its
+/// connections alive.
+fn a_child_leaves_links_to_its_parent(setting: &Setting) -> Outcome {
+    let Queues { domain, mut cq, .. } = Queues::new(setting)?;
+    let gids = domain.device().gids(1)?;
+    let Some(ip) = gids.iter().map(|entry| entry.gid.ip()).find(|ip| ip.is_ipv4()) else {
+        return Err(Stop::HostLacks(format!("{} has no IPv4 address", setting.device)));
+    };
+    let [near, far] = [(); 2].map(|()| cq.create_qp(&domain, &QpOptions::default()).unwrap());
+    let mut listener = Listener::bind(domain.device(), (ip, 0))?;
+    let mut ours = Link::connect(&mut cq, near, listener.local_addr(), &[])?;
+    while ours.local_addr().port() == 0 {
+        assert!(!ours.poll_established(&mut cq)?);
+    }
+    let mut theirs = listener.wait(PATIENCE)?.expect("a request");
+    theirs.accept(&mut cq, far, &[])?;
+    ours.wait_established(&mut cq, PATIENCE)?;
+
+    let mut inherited = Some((listener, ours, theirs));
+    in_a_child(|| {
+        let (mut listener, mut ours, mut theirs) = inherited.take().unwrap();
+        if listener.poll().is_ok() || ours.disconnect().is_ok() || theirs.poll_closed().is_ok() {
+            std::process::abort();
+        }
+    })?;
+    let (_listener, ours, mut theirs) = inherited.unwrap();
+    theirs.wait_established(&mut cq, PATIENCE)?;
+    cq.qp(near)?.post(Request::write((), Remote::default()))?;
+    assert_eq!(cq.wait(PATIENCE)?.expect("a completion").status, Status::Success);
+
+    // This copy stands for that of a child which lives on.
+    let _copy = ours.as_fd().try_clone_to_owned()?;
+    drop(ours);
+    assert!(theirs.wait_closed(PATIENCE)?);
     Ok(())
 }
