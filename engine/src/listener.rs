@@ -12,6 +12,7 @@ use nix::poll::{PollFd, PollFlags, ppoll};
 
 use crate::control::{Acceptor, Flag, PendingClient};
 use crate::engine::FOR_EVER;
+use crate::session::MAX_REASON;
 use crate::{Engine, ListenOptions, Result, Secret};
 
 /// A TCP socket on which peers connect.
@@ -27,7 +28,8 @@ pub struct Listener {
 }
 
 /// A client that waits for [`Worker::accept`](crate::Worker::accept). It can be sent to the
-/// thread of any of the engine's workers. Dropping it refuses the client.
+/// thread of any of the engine's workers. Nothing exists on a device for it yet. Dropping it refuses the
+/// client.
 #[must_use = "dropping it refuses the client"]
 #[doc(alias("ucp_conn_request_h", "ucp_listener_reject", "RDMA_CM_EVENT_CONNECT_REQUEST"))]
 pub struct Incoming {
@@ -98,6 +100,24 @@ impl Incoming {
     #[doc(alias("ucp_conn_request_query", "rdma_get_peer_addr"))]
     pub fn peer_addr(&self) -> SocketAddr {
         self.client.channel.address
+    }
+
+    /// The client's [greeting](crate::PeerOptions::greeting). To answer it, accept the client with
+    /// options that have one.
+    #[doc(alias = "private_data")]
+    pub fn greeting(&self) -> &[u8] {
+        &self.client.offer.greeting
+    }
+
+    /// Turns the client away. Its connect fails as
+    /// [`PermissionDenied`](crate::ErrorKind::PermissionDenied), with the first 1000 characters of
+    /// `reason`.
+    #[doc(alias = "rdma_reject")]
+    pub fn refuse(self, reason: impl ToString) {
+        let reason = String::from_iter(reason.to_string().chars().take(MAX_REASON));
+        if !self.engine.shared.is_inherited() {
+            self.client.channel.refuse(error!(PermissionDenied, "{reason}"));
+        }
     }
 }
 

@@ -129,9 +129,23 @@ pub struct PeerOptions {
     /// The secret that the listener requires, for a side that connects. A side that accepts takes
     /// its listener's, from [`ListenOptions::secret`], and refuses to be given another.
     pub secret: Option<Secret>,
+    /// Up to 4 KiB for the other end, which has them as [`Incoming::greeting`](crate::Incoming::greeting)
+    /// and [`Peer::greeting`](crate::Peer::greeting). A secret vouches for them, and does not hide them.
+    #[doc(alias = "private_data")]
+    pub greeting: Vec<u8>,
 }
 
 impl PeerOptions {
+    pub(crate) const MAX_GREETING: usize = 4 << 10;
+
+    pub(crate) fn check_greeting(&self) -> Result<()> {
+        let (len, most) = (self.greeting.len(), Self::MAX_GREETING);
+        if len > most {
+            return Err(error!(InvalidInput, "a greeting of {len} bytes; the most is {most}"));
+        }
+        Ok(())
+    }
+
     /// Refuses a secret that would not be the one `in_force`, and so would protect nothing.
     pub(crate) fn check_secret(&self, in_force: Option<&Secret>) -> Result<()> {
         match &self.secret {
@@ -154,6 +168,7 @@ impl Default for PeerOptions {
             max_request: None,
             inline: 64,
             secret: None,
+            greeting: Vec::new(),
         }
     }
 }

@@ -1,4 +1,4 @@
-//! What goes over a peer's control connection: keys by name, and small messages.
+//! What goes over a peer's control connection: its greeting, keys by name, and small messages.
 
 use std::net::SocketAddr;
 use std::time::Duration;
@@ -7,10 +7,23 @@ use bellpull_base::error;
 
 use super::Peer;
 use crate::session::Session;
+use crate::wire::Offer;
 use crate::worker::{Link, Unpacking};
 use crate::{RemoteKey, Request, Result};
 
 impl Peer<'_> {
+    /// The [greeting](crate::PeerOptions::greeting) that it gave when it connected or accepted. It is
+    /// empty if it gave none, as the first release never does.
+    pub fn greeting(&self) -> &[u8] {
+        &self.link.greeting
+    }
+
+    /// The greeting in a record from [`Worker::offer`](crate::Worker::offer). Reading it creates
+    /// nothing on any device.
+    pub fn greeting_in(record: &[u8]) -> Result<Vec<u8>> {
+        Offer::from_bytes(record).map(|offer| offer.greeting)
+    }
+
     /// Opens a key that this peer [packed](crate::Grant::pack), and maps its memory if it can.
     ///
     /// It asks the peer whether the key still stands, which takes a TCP round trip. So unpack a key

@@ -38,7 +38,7 @@ use crate::wire::Frame;
 use crate::{Error, ErrorKind, Result, Secret};
 
 /// The most characters that are kept of a peer's reason for a refusal.
-const MAX_REASON: usize = 1000;
+pub(crate) const MAX_REASON: usize = 1000;
 
 /// One end of a control connection.
 ///

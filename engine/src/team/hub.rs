@@ -54,7 +54,8 @@ impl Hub {
             Self { team, seats, ranks: HashMap::new(), meeting: None, phase: Phase::Forming };
         let max_peers = size as u32 + SPARE_PEERS;
         let worker = WorkerOptions { max_peers, max_outstanding: 64, ..WorkerOptions::default() };
-        listener.serve_by(&worker, options, move |worker, event| hub.handle(worker, event))
+        listener
+            .serve_by(&worker, options, move |worker: &mut Worker, event| hub.handle(worker, event))
     }
 
     fn handle(&mut self, worker: &mut Worker, event: Event) -> Result<()> {

@@ -4,7 +4,7 @@ use bellpull_base::record::{Format, Reader, Writer};
 
 use super::{MAX_DEVICES, Protocols};
 use crate::verbs::{Endpoint, Remote};
-use crate::{MessageOptions, Result};
+use crate::{MessageOptions, PeerOptions, Result};
 
 const FORMAT: Format = Format { kind: 3, version: 1, name: "connection record" };
 /// The most queue pairs between two workers.
@@ -54,6 +54,11 @@ impl Offer {
     pub fn new(incarnation: u64, token: u32, lanes: Vec<LaneOffer>) -> Self {
         let protocols = Protocols::OURS;
         Self { incarnation, token, lanes, protocols, greeting: Vec::new(), messages: None }
+    }
+
+    /// Its bytes, with the greeting in `options`.
+    pub fn greet(&self, options: &PeerOptions) -> Vec<u8> {
+        Self { greeting: options.greeting.clone(), ..self.clone() }.to_bytes()
     }
 
     pub fn to_bytes(&self) -> Vec<u8> {
@@ -111,6 +116,9 @@ impl Offer {
         let mut offer = Self { protocols, ..Self::new(from.incarnation, token, lanes) };
         if !from.is_empty() {
             offer.greeting = from.take_bytes()?.to_vec();
+            if offer.greeting.len() > PeerOptions::MAX_GREETING {
+                return Err(from.bad("length of the greeting"));
+            }
             let [short, longest, credits] =
                 [from.take()?, from.take()?, from.take()?].map(u32::from_le_bytes);
             let ring = u64::from_le_bytes(from.take()?);
@@ -158,5 +166,10 @@ mod tests {
             (offer.to_bytes(), b"\x02\0\0\0hi\0\x01\0\0\x02\0\0\0\x04\0\0\0\x03\0\0\0\0\0\0\0");
         assert_eq!(bytes[8..bytes.len() - 4], [body, appended, more].concat());
         assert_eq!(Offer::from_bytes(&bytes).unwrap(), offer);
+
+        let opens = |len| {
+            Offer::from_bytes(&Offer { greeting: vec![0; len], ..offer.clone() }.to_bytes()).is_ok()
+        };
+        assert_eq!([4096, 4097].map(opens), [true, false]);
     }
 }

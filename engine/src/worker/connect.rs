@@ -26,9 +26,10 @@ impl Worker {
         address: impl ToSocketAddrs,
         options: &PeerOptions,
     ) -> Result<PeerId> {
-        let (lanes, deadline) = (self.count_lanes(options)?, self.reply_deadline());
+        let (lanes, deadline) = (self.prepare(options)?, self.reply_deadline());
         let dial = self.dial(Resolution::now(address), deadline);
-        self.run_errand(Connecting::new(dial, lanes, options).blocking()).map(Found::into_peer)
+        let connected = self.run_errand(Connecting::new(dial, lanes, options).blocking());
+        connected.map(Found::into_peer).inspect_err(|_| self.sweep())
     }
 
     /// As [`connect_with`](Self::connect_with), without the wait. A host's name is resolved on
@@ -54,10 +55,18 @@ impl Worker {
         options: &PeerOptions,
     ) -> Result<Request<PeerId>> {
         self.start_errand(|worker, deadline| {
-            let lanes = worker.count_lanes(options)?;
+            let lanes = worker.prepare(options)?;
             let name = worker.errands.resolver.start(address.to_string(), &worker.sleep.inbox)?;
             Ok(Connecting::new(worker.dial(name, deadline), lanes, options))
         })
+    }
+
+    /// Makes ready for a new link with `options`, and gives its number of lanes.
+    fn prepare(&mut self, options: &PeerOptions) -> Result<usize> {
+        let lanes = self.count_lanes(options)?;
+        options.check_greeting()?;
+        self.sweep();
+        Ok(lanes)
     }
 
     fn dial(&self, name: Arc<Resolution>, deadline: Instant) -> Dial {
@@ -81,7 +90,7 @@ impl Worker {
         incoming.accepted = true;
         let (client, channel) = (&incoming.client, &incoming.client.channel);
         let checked = options.check_secret(client.secret.as_ref());
-        let accepted = checked.and_then(|()| self.count_lanes(options)).and_then(|_| {
+        let accepted = checked.and_then(|()| self.prepare(options)).and_then(|_| {
             let lanes = pairing::lanes_to_offer(&client.offer, self.rails.len());
             self.establish(lanes, options, |worker, index, ours| {
                 // The search for the client's MAC address gets only half the timeout, since other
@@ -89,7 +98,7 @@ impl Worker {
                 let search = clock::until(worker.deadline_in(worker.engine.timeout() / 2));
                 worker.join_lanes(index, ours, &client.offer, search)?;
                 // An endpoint that is packed after connecting also suits a first-release client.
-                channel.accept(client.offer.incarnation, ours.to_bytes())?;
+                channel.accept(client.offer.incarnation, ours.greet(options))?;
                 worker.attach(index, channel, false);
                 Ok(())
             })
@@ -103,7 +112,8 @@ impl Worker {
     /// the peer's own to [`join`](Self::join).
     ///
     /// Such a connection has no secret, names or messages, and carries no revocation. A peer that
-    /// dies is noticed only by an operation that goes unanswered.
+    /// dies is noticed only by an operation that goes unanswered. To vet a peer before making an
+    /// offer to it, see [`Peer::greeting_in`](crate::Peer::greeting_in).
     ///
     /// ```
     /// # use bellpull::{Engine, EngineOptions, PeerOptions};
@@ -120,8 +130,9 @@ impl Worker {
     pub fn offer(&mut self, options: &PeerOptions) -> Result<(PeerId, Vec<u8>)> {
         options.check_secret(None)?;
         let mut record = Vec::new();
-        let peer = self.establish(self.count_lanes(options)?, options, |worker, index, ours| {
-            record = ours.to_bytes();
+        let lanes = self.prepare(options)?;
+        let peer = self.establish(lanes, options, |worker, index, ours| {
+            record = ours.greet(options);
             worker.links[index].keep_offer(ours);
             Ok(())
         })?;

@@ -40,6 +40,7 @@ pub struct Link {
     lock_word: u64,
     errors: u64,
     name: String,
+    pub(crate) greeting: Box<[u8]>,
     pub(super) watchdog: Watchdog,
     pub(super) aborter: Option<Arc<QpAborter>>,
     control: Option<Control>,
@@ -105,6 +106,7 @@ impl Link {
             lock_word: 0,
             errors: 0,
             name: String::new(),
+            greeting: Box::default(),
             watchdog: Watchdog::default(),
             aborter: None,
             control: None,
@@ -141,6 +143,7 @@ impl Link {
         self.incarnation = theirs.incarnation;
         self.lock_word = u64::from(theirs.token) << 32;
         self.protocol = protocol;
+        self.greeting = theirs.greeting[..].into();
         self.set_state(State::Open);
     }
 

@@ -161,7 +161,7 @@ impl Worker {
 
     /// Its peers, including those that are still connecting, or have failed and are not yet closed.
     pub fn peers(&self) -> impl Iterator<Item = PeerId> {
-        self.links.iter().map(Link::id)
+        self.links.iter().map(Link::id).filter(|peer| !self.errands.discarded.contains(peer))
     }
 
     /// Its counts for each of the engine's devices, in order.

@@ -7,7 +7,7 @@ use bellpull::ErrorKind::{
     Closed, ForeignKey, InvalidInput, Malformed, NotFound, QueueFull, Revoked, TimedOut,
     Unreachable, Unsupported,
 };
-use bellpull::{Access, Event, Listener, Path, PeerId, Request, Worker};
+use bellpull::{Access, Event, Incoming, Listener, Path, PeerId, Request, Worker, WorkerOptions};
 use bellpull_tests::{Outcome, PATIENCE};
 use nix::sys::socket::{Backlog, listen};
 
@@ -17,14 +17,14 @@ use crate::rig::{Setting, Way, poll_until, refused, rounds, uncertain};
 /// A timeout that a case waits out.
 const BRIEF: Duration = Duration::from_millis(400);
 
-/// Drives a client until it has made its offer, and accepts it.
-fn accept(server: &mut Worker, listener: &Listener, client: &mut Worker) -> Outcome<PeerId> {
+/// Drives a client until it has made its offer.
+pub fn incoming(listener: &Listener, client: &mut Worker) -> Incoming {
     let mut incoming = None;
     poll_until(client, |_| {
         incoming = listener.next(Duration::ZERO).unwrap();
         incoming.is_some()
     });
-    Ok(server.accept(incoming.unwrap())?)
+    incoming.unwrap()
 }
 
 /// Either end would hang the other if it blocked.
@@ -36,7 +36,7 @@ pub fn one_thread_plays_both_ends(setting: &Setting) -> Outcome {
     for (number, host) in (1..).zip(["127.0.0.1", "localhost"]) {
         let connect = worker.start_connect(format!("{host}:{port}"), &setting.peer)?;
         worker.announce(&connect, number)?;
-        accept(&mut server, &listener, &mut worker)?;
+        server.accept(incoming(&listener, &mut worker))?;
         assert_eq!(worker.next_event(PATIENCE), Some(Event::Ended(number)));
         let id = worker.wait(connect)?;
 
@@ -143,6 +143,12 @@ pub fn silent_servers_delay_no_other(setting: &Setting) -> Outcome {
     Ok(())
 }
 
+fn room_for_one() -> WorkerOptions {
+    let mut options = WorkerOptions::default();
+    options.max_peers = 1;
+    options
+}
+
 pub fn a_dropped_connect_frees_its_peer(setting: &Setting) -> Outcome {
     let engine = setting.open()?;
     let (listener, mut server) = (engine.listen("127.0.0.1:0")?, engine.worker()?);
@@ -150,13 +156,14 @@ pub fn a_dropped_connect_frees_its_peer(setting: &Setting) -> Outcome {
     let ways: [GiveUp; 3] = [
         |_, connect| drop(connect),
         |worker, connect| worker.wait_for_quorum(&[connect], 1).unwrap(),
-        |worker, _| *worker = worker.engine().worker().unwrap(),
+        |worker, _| *worker = worker.engine().worker_with(&room_for_one()).unwrap(),
     ];
-    let mut worker = engine.worker()?;
+    // A peer that kept its place would shut the next one out.
+    let mut worker = engine.worker_with(&room_for_one())?;
     for give_up in ways {
         let connect = worker.start_connect(listener.local_addr(), &setting.peer)?;
         worker.announce(&connect, 1)?;
-        let client = accept(&mut server, &listener, &mut worker)?;
+        let client = server.accept(incoming(&listener, &mut worker))?;
         assert_eq!(worker.peers().count(), 1);
         give_up(&mut worker, connect);
         poll_until(&mut worker, |worker| worker.peers().count() == 0);

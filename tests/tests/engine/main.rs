@@ -12,6 +12,7 @@ mod connecting;
 mod deadlines;
 mod event_loops;
 mod footprint;
+mod greetings;
 mod keys;
 mod layouts;
 mod locks;
@@ -177,6 +178,11 @@ const CONTROL: Cases = cases![
     connecting::a_dropped_connect_frees_its_peer,
     connecting::a_stopped_peer_delays_no_other,
     connecting::a_full_worker_says_so,
+    greetings::cross_a_listener_both_ways,
+    greetings::cross_in_records,
+    greetings::a_refusal_gives_its_reason,
+    greetings::hooks_see_each_client_come_and_go,
+    greetings::a_server_outlives_its_hooks_mistakes,
 ];
 
 /// These are about the engine's own queues, and need only one device.

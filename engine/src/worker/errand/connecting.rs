@@ -61,7 +61,7 @@ impl Connecting {
         {
             self.peer = Some(worker.establish(self.lanes, &self.options, |_, _, ours| {
                 *step = Step::Record(ours.clone());
-                channel.with_session(|session| session.offer(ours.to_bytes()))
+                channel.with_session(|session| session.offer(ours.greet(&self.options)))
             })?);
         }
         let Some(peer) = self.peer else { return Ok(false) };
@@ -128,8 +128,7 @@ impl Errand for Connecting {
         if let Stage::Talking(channel, _) = &self.stage {
             channel.close(why.clone());
         }
-        // The user may have found the link among the worker's peers, and freed it.
-        self.peer.take().map(|peer| worker.abort(peer));
+        self.peer.into_iter().for_each(|peer| worker.discard(peer));
     }
 }
 

@@ -49,6 +49,8 @@ pub(super) struct Errands {
     /// The results that have yet to be collected.
     found: BTreeMap<u64, (Arc<Claim>, Found)>,
     started: u64,
+    /// The links that were [discarded](Worker::discard), and still have their places.
+    pub discarded: Vec<PeerId>,
     /// The times at which the engine's thread will wake the worker.
     alarms: BTreeSet<Instant>,
     mapping_turns: MappingTurns,
@@ -65,9 +67,9 @@ struct Running {
 
 impl Default for Errands {
     fn default() -> Self {
-        let (running, found, alarms, mapping_turns, resolver) = Default::default();
+        let (running, found, discarded, alarms, mapping_turns, resolver) = Default::default();
         let process = Process::current();
-        Self { running, found, started: 0, alarms, mapping_turns, resolver, process }
+        Self { running, found, started: 0, discarded, alarms, mapping_turns, resolver, process }
     }
 }
 
@@ -163,6 +165,24 @@ impl Worker {
         for peer in unwanted {
             // Nothing was posted to it, so it may be told that this end has flushed.
             self.links.get(peer).and_then(|link| link.channel()).inspect(|it| it.say_goodbye());
+            self.discard(peer);
+        }
+    }
+
+    /// Ends a link that its user was never given. It keeps its place until the next
+    /// [sweep](Self::sweep), since errands advance inside calls that may have borrowed any link.
+    fn discard(&mut self, peer: PeerId) {
+        // The user may have found it among the worker's peers, and freed it.
+        if let Ok(link) = self.links.find(peer) {
+            self.end(link, error!(Closed, "the connect was given up at this end"), false);
+            self.events.retract_disconnected(peer);
+            self.errands.discarded.push(peer);
+        }
+    }
+
+    /// Frees the places of the discarded links. No link may be borrowed.
+    pub(super) fn sweep(&mut self) {
+        while let Some(peer) = self.errands.discarded.pop() {
             self.abort(peer).ok();
         }
     }

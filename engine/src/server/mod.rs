@@ -1,5 +1,7 @@
 //! A listener that accepts its clients by itself.
 
+mod hooks;
+
 use std::fmt;
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, BorrowedFd};
@@ -8,20 +10,22 @@ use std::sync::{Arc, OnceLock};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
-use bellpull_base::ErrorExt;
 use bellpull_base::os::Notifier;
+use bellpull_base::{ErrorExt, error};
 use nix::poll::{PollFd, PollFlags, ppoll};
 
 use crate::control::Notice;
 use crate::verbs::{Device, DeviceEvent, DeviceKind};
 use crate::{
-    Engine, Error, ErrorKind, Event, Listener, PeerId, PeerOptions, Result, Worker, WorkerOptions,
+    Engine, Error, ErrorKind, Event, Incoming, Listener, PeerId, PeerOptions, Result, Worker,
+    WorkerOptions,
 };
 
 /// A thread that accepts every client of a [`Listener`], and frees each when it has gone.
 ///
 /// It is for a target that only publishes memory. It discards messages, and passes signals on to
-/// the engine's other workers. Dropping it disconnects the clients.
+/// the engine's other workers. Dropping it disconnects the clients. To vet and greet them, see
+/// [`Listener::serve_with_hooks`].
 ///
 /// Its descriptor becomes readable when it has a [`failure`](Self::failure), and stays so.
 #[must_use = "dropping a server stops it"]
@@ -41,6 +45,30 @@ struct State {
     alarm: Notifier,
 }
 
+/// What a server does with its clients.
+pub(crate) trait Service: Send + 'static {
+    fn accept(
+        &mut self,
+        worker: &mut Worker,
+        incoming: Incoming,
+        options: &PeerOptions,
+    ) -> Result<PeerId> {
+        worker.accept_with(incoming, options)
+    }
+
+    fn handle(&mut self, worker: &mut Worker, event: Event) -> Result<()>;
+
+    /// The server has stopped, and has cut off the clients that it still had.
+    fn on_stopped(&mut self, _why: &Error) {}
+}
+
+/// A handler of events is a service that accepts every client.
+impl<F: FnMut(&mut Worker, Event) -> Result<()> + Send + 'static> Service for F {
+    fn handle(&mut self, worker: &mut Worker, event: Event) -> Result<()> {
+        self(worker, event)
+    }
+}
+
 /// How often an idle server looks for a removal that the kernel does not announce.
 const REMOVAL_CHECK: Duration = Duration::from_secs(1);
 
@@ -54,21 +82,18 @@ impl Listener {
 
     /// As [`serve`](Self::serve), with options for its worker and for each client.
     pub fn serve_with(self, worker: &WorkerOptions, peers: &PeerOptions) -> Result<Server> {
-        self.serve_by(worker, peers, |worker, event| match event {
-            Event::Disconnected(peer) => dismiss(worker, peer),
-            Event::Message(peer) => discard_messages(worker, peer),
-            _ => Ok(()),
-        })
+        self.serve_by(worker, peers, tidy)
     }
 
-    /// As [`serve_with`](Self::serve_with), with the worker's events going to `handle`. No
-    /// client is accepted while that runs.
+    /// As [`serve_with`](Self::serve_with), with what it does in the hands of `service`. No client is
+    /// accepted while that runs.
     pub(crate) fn serve_by(
         self,
         worker: &WorkerOptions,
         peers: &PeerOptions,
-        handle: impl FnMut(&mut Worker, Event) -> Result<()> + Send + 'static,
+        service: impl Service,
     ) -> Result<Server> {
+        peers.check_greeting()?;
         peers.check_secret(self.secret())?;
         let (engine, address) = (self.engine.clone(), self.local_addr());
         let (worker, peers) = (engine.worker_with(worker)?, peers.clone());
@@ -80,7 +105,7 @@ impl Listener {
             alarm: Notifier::new()?,
         });
         let shared = state.clone();
-        let serve = move || run(self, worker, &peers, &shared, handle);
+        let serve = move || run(self, worker, &peers, &shared, service);
         let thread = bellpull_base::os::spawn("bellpull-server", serve)
             .map_err(|cause| Error::os("start the server's thread", cause))?;
         Ok(Server { address, state, thread: Some(thread), engine })
@@ -119,7 +144,7 @@ fn run(
     mut worker: Worker,
     options: &PeerOptions,
     state: &State,
-    mut handle: impl FnMut(&mut Worker, Event) -> Result<()>,
+    mut service: impl Service,
 ) {
     let engine = listener.engine.clone();
     let in_kernel = |it: &Device| matches!(it.kind(), DeviceKind::Hardware | DeviceKind::Kernel);
@@ -128,7 +153,7 @@ fn run(
     while !state.stopping.load(Ordering::Acquire) {
         if let Ok(Some(incoming)) = listener.next(Duration::ZERO) {
             let address = incoming.peer_addr();
-            match worker.accept_with(incoming, options) {
+            match service.accept(&mut worker, incoming, options) {
                 Ok(_) => crate::log!(INFO, %address, "client connected"),
                 Err(error) => crate::log!(WARN, %error, "cannot accept a client"),
             }
@@ -141,13 +166,14 @@ fn run(
             worker.prepare_to_sleep();
         }
         while let Some(event) = worker.poll_event() {
-            let handled = handle(&mut worker, event);
+            let handled = service.handle(&mut worker, event);
             handled.inspect_err(|error| crate::log!(DEBUG, %error, "a client has gone")).ok();
         }
         state.clients.store(worker.peer_count(), Ordering::Relaxed);
         if let Some(failure) = failure {
             if is_lost[0] {
-                drop(listener);
+                drop((listener, worker));
+                service.on_stopped(&failure);
                 return state.report(failure, "the server has stopped");
             }
             state.report(failure, "the server refuses clients that need this device");
@@ -156,6 +182,8 @@ fn run(
         // Whatever ends the sleep, the loop looks again.
         ppoll(&mut fds.map(|fd| PollFd::new(fd, PollFlags::POLLIN)), longest_sleep, None).ok();
     }
+    drop((listener, worker));
+    service.on_stopped(&error!(Closed, "the server was dropped"));
 }
 
 /// Marks the devices that have failed since the last call, and returns the error of the first.
@@ -179,6 +207,15 @@ impl State {
         crate::log!(ERROR, %error, "{consequence}");
         self.failure.get_or_init(|| error);
         self.alarm.notify();
+    }
+}
+
+/// Frees the clients that have gone, and discards what the others send.
+fn tidy(worker: &mut Worker, event: Event) -> Result<()> {
+    match event {
+        Event::Disconnected(peer) => dismiss(worker, peer),
+        Event::Message(peer) => discard_messages(worker, peer),
+        _ => Ok(()),
     }
 }
 
