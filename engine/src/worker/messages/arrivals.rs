@@ -129,11 +129,19 @@ impl Arrivals {
             } else if !is_ring && !inbound.is_polled {
                 // Only a faulty peer writes to its ring and rings no bell.
                 return Some(peer);
+            } else if !is_ring {
+                self.defer_long_messages(peer);
             } else if self.line.len() > 1 {
                 self.line.rotate_left(1);
             }
         }
         None
+    }
+
+    /// Sends a peer's long messages to the back of the line, all together so that they keep their order.
+    #[cold]
+    fn defer_long_messages(&mut self, peer: PeerId) {
+        self.line.make_contiguous().sort_by_key(|it| it.peer == peer && it.body.is_some());
     }
 }
 
