@@ -20,6 +20,9 @@ each_is!(Send, Sync: verbs::Device, verbs::ProtectionDomain, verbs::Region, verb
 each_is!(Send, Sync: verbs::FrozenBuffer, verbs::DmaBuf, verbs::Endpoint, verbs::Completion);
 each_is!(Send, Sync: View<'static>, Span<'static>);
 each_is!(Clone, Send, Sync: Interrupter);
+#[cfg(feature = "tokio")]
+each_is!(Clone, Send, Sync: bellpull::tokio::SharedWorker);
+each_is!(Send, Sync: Request<PeerId>, Request<RemoteKey>);
 each_is!(Send: Peer<'static>);
 each_is!(Send: Worker, Incoming, Team, Symmetric, Request<Buffer>, verbs::CompletionQueue);
 

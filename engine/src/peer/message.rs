@@ -46,6 +46,32 @@ impl Peer<'_> {
     }
 }
 
+#[cfg(feature = "tokio")]
+impl Peer<'_> {
+    /// Sends a message without waiting, or gives `None` while the backlog is full. One that cannot
+    /// leave at once is queued, and has a request.
+    pub(crate) fn begin_send(
+        &mut self,
+        message: &[u8],
+    ) -> Option<Result<Option<crate::Request<()>>>> {
+        let mut begin = || {
+            // A request would cost a completion for each message.
+            if self.link.outbound()?.is_short(message.len())? && !self.link.has_waiting_jobs() {
+                match self.send(message).within(Duration::ZERO).post() {
+                    Err(error) if error.kind() == crate::ErrorKind::QueueFull => {}
+                    posted => return posted.map(|()| Some(None)),
+                }
+            }
+            (!self.is_backed_up()).then(|| self.send(message).queue().map(Some)).transpose()
+        };
+        begin().transpose()
+    }
+
+    pub(crate) fn is_backed_up(&self) -> bool {
+        self.link.check_backlog_room().is_err()
+    }
+}
+
 impl Worker {
     /// Takes the next message from any peer, driving the worker for up to `timeout` until there is one.
     /// To wait for other things too, see [`Event::Received`](crate::Event::Received).
@@ -79,12 +105,17 @@ impl Worker {
         Ok(self.take_message().map(|body| Message { worker: self, sender, body: Some(body) }))
     }
 
-    #[inline(never)]
-    fn wait_for_message(&mut self, timeout: Duration) -> Result<Option<PeerId>> {
+    pub(crate) fn require_messages(&self) -> Result<()> {
         if !self.takes_messages() {
             return Err(error!(InvalidInput, "the worker takes no messages")
                 .remedy("create it with `WorkerOptions::messages`"));
         }
+        Ok(())
+    }
+
+    #[inline(never)]
+    fn wait_for_message(&mut self, timeout: Duration) -> Result<Option<PeerId>> {
+        self.require_messages()?;
         self.progress();
         Ok(match self.peek_message() {
             None if !timeout.is_zero() => self.drive_for(timeout, Self::await_message),

@@ -69,6 +69,8 @@ impl<F: FnMut(&mut Worker, Event) -> Result<()> + Send + 'static> Service for F 
     }
 }
 
+/// A client that never stops sending must not keep others from being accepted.
+const EVENTS_PER_TURN: usize = 256;
 /// How often an idle server looks for a removal that the kernel does not announce.
 const REMOVAL_CHECK: Duration = Duration::from_secs(1);
 
@@ -165,7 +167,11 @@ fn run(
             // It tells the device's clients the cause, as it disconnects them.
             worker.prepare_to_sleep();
         }
-        while let Some(event) = worker.poll_event() {
+        let mut events = 0;
+        while events < EVENTS_PER_TURN
+            && let Some(event) = worker.poll_event()
+        {
+            events += 1;
             let handled = service.handle(&mut worker, event);
             handled.inspect_err(|error| crate::log!(DEBUG, %error, "a client has gone")).ok();
         }
@@ -177,6 +183,10 @@ fn run(
                 return state.report(failure, "the server has stopped");
             }
             state.report(failure, "the server refuses clients that need this device");
+        }
+        // Taking a message may have polled the worker, which must then be armed again.
+        if events > 0 {
+            continue;
         }
         let fds = [listener.as_fd(), worker.as_fd(), state.stop_notifier.as_fd()];
         // Whatever ends the sleep, the loop looks again.
@@ -215,6 +225,7 @@ fn tidy(worker: &mut Worker, event: Event) -> Result<()> {
     match event {
         Event::Disconnected(peer) => dismiss(worker, peer),
         Event::Message(peer) => discard_messages(worker, peer),
+        Event::Received(_) => worker.receive(Duration::ZERO).map(drop),
         _ => Ok(()),
     }
 }

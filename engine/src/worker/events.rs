@@ -85,6 +85,22 @@ impl Events {
         Some(event)
     }
 
+    /// Takes out the ends of requests that `take` wants, newest first.
+    #[cfg(feature = "tokio")]
+    pub fn extract_ended(&mut self, mut take: impl FnMut(u64) -> bool) {
+        let (mut unseen, mut place) = (self.ended, self.queue.len());
+        while unseen > 0 {
+            place -= 1;
+            if let Event::Ended(id) = self.queue[place] {
+                unseen -= 1;
+                if take(id) {
+                    self.queue.remove(place);
+                    self.ended -= 1;
+                }
+            }
+        }
+    }
+
     /// Takes back the news that a peer has gone, since the user has closed it.
     pub fn retract_disconnected(&mut self, peer: PeerId) {
         self.queue.retain(|&event| event != Event::Disconnected(peer));

@@ -253,7 +253,7 @@ impl Link {
     }
 
     /// Whether it has any that are not posted whole.
-    pub(super) fn has_waiting_jobs(&self) -> bool {
+    pub(crate) fn has_waiting_jobs(&self) -> bool {
         self.backlog.as_ref().is_some_and(|backlog| backlog.has_waiting())
     }
 

@@ -18,6 +18,30 @@ impl Worker {
         sleep::prepare_to_sleep(self);
     }
 
+    /// How long a wait should poll in vain before it sleeps.
+    #[cfg(feature = "tokio")]
+    pub(crate) fn patience(&self) -> std::time::Duration {
+        sleep::Sleeper::spin(self)
+    }
+
+    /// Takes the [`Event::Ended`]s that `take` wants out of turn, and leaves all other events.
+    #[cfg(feature = "tokio")]
+    pub(crate) fn extract_ended(&mut self, take: impl FnMut(u64) -> bool) {
+        self.events.extract_ended(take);
+    }
+
+    /// Whether an event that was taken earlier would still be given, if it had not been.
+    #[cfg(feature = "tokio")]
+    pub(crate) fn still_has(&self, event: Event) -> bool {
+        match event {
+            Event::Disconnected(peer) => self.links.get(peer).is_some(),
+            Event::WordChanged(id) | Event::Incoming(id) | Event::Interrupted(id) => {
+                self.sources.as_ref().is_some_and(|sources| sources.place_of(id).is_some())
+            }
+            _ => true,
+        }
+    }
+
     /// How many peers it has.
     pub(crate) fn peer_count(&self) -> usize {
         self.links.len()
@@ -27,7 +51,8 @@ impl Worker {
         self.poll_messages_and(Self::poll_sources)
     }
 
-    fn poll_sources(&mut self) -> Option<Event> {
+    /// As [`poll_event`](Self::poll_event), without [`Event::Received`].
+    pub(crate) fn poll_sources(&mut self) -> Option<Event> {
         let Found { event, begins_round } = match &mut self.sources {
             Some(sources) => sources.poll(&mut self.events)?,
             None => Found { event: self.events.pop()?, begins_round: false },

@@ -76,7 +76,7 @@ impl Sources {
         self.words > 0
     }
 
-    fn place_of(&self, id: u64) -> Option<usize> {
+    pub fn place_of(&self, id: u64) -> Option<usize> {
         self.turns.iter().position(|turn| matches!(turn, Turn::Source(other, _) if *other == id))
     }
 

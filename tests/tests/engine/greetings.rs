@@ -10,6 +10,7 @@ use bellpull_tests::{Outcome, PATIENCE, pattern};
 
 use crate::connecting::incoming;
 use crate::rig::{Setting, refused};
+use crate::tasks::with_messages;
 
 const LONGEST: usize = 4096;
 
@@ -126,5 +127,22 @@ pub fn a_server_outlives_its_hooks_mistakes(setting: &Setting) -> Outcome {
         worker.close(id)?;
         assert_eq!(departures.recv_timeout(PATIENCE)?, (name.into(), Closed));
     }
+    Ok(())
+}
+
+/// There are more of them than it has credits for, and its hook hears of their sender after them.
+pub fn a_server_discards_messages(setting: &Setting) -> Outcome {
+    let (log, departures) = mpsc::channel();
+    let server = setting.open()?.listen("127.0.0.1:0")?.serve_with_hooks(
+        &with_messages(),
+        &setting.peer,
+        |_| Ok((Vec::new(), ())),
+        move |(), why| log.send(why.kind()).unwrap(),
+    )?;
+    let mut worker = setting.open()?.worker_with(&with_messages())?;
+    let id = worker.connect(server.local_addr())?;
+    (0..600u64).try_for_each(|number| worker.peer(id)?.send(number).post())?;
+    worker.close(id)?;
+    assert_eq!(departures.recv_timeout(PATIENCE)?, Closed);
     Ok(())
 }

@@ -30,6 +30,7 @@ mod rights;
 mod signals;
 mod steady_state;
 mod striping;
+mod tasks;
 mod transfers;
 mod watches;
 
@@ -108,6 +109,8 @@ const ONE_PATH: Cases = cases![
     footprint::unwanted_results_take_no_memory,
     event_loops::descriptor,
     event_loops::tokio_tasks,
+    tasks::share_one_worker,
+    tasks::exchange_messages_under_pressure,
     watches::changes_merge_and_end_with_their_watch,
     watches::busy_sources_starve_no_other,
     watches::each_source_makes_the_descriptor_readable,
@@ -180,6 +183,11 @@ const CONTROL: Cases = cases![
     connecting::a_full_worker_says_so,
     greetings::cross_a_listener_both_ways,
     greetings::cross_in_records,
+    greetings::a_server_discards_messages,
+    tasks::are_woken_only_when_their_waits_are_over,
+    tasks::that_are_cancelled_pass_their_turns_on,
+    tasks::end_with_their_runtime_and_the_worker_with_them,
+    tasks::leave_an_idle_thread_asleep,
     greetings::a_refusal_gives_its_reason,
     greetings::hooks_see_each_client_come_and_go,
     greetings::a_server_outlives_its_hooks_mistakes,

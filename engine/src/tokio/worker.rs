@@ -1,44 +1,14 @@
-//! Waiting in a [Tokio](https://tokio.rs) task. It needs the `tokio` feature, and a runtime with
-//! I/O enabled.
-//!
-//! Start operations as usual, and await their ends. Every future here is safe to cancel: memory
-//! that the device may touch belongs to the worker, and no message or event is taken until it is
-//! returned. So `tokio::time::timeout` gives any of them a deadline.
-//!
-//! Starting an operation blocks the thread when its queue is full, or when it takes several round
-//! trips (see [`Op`](crate::Op)). To rule out the first, start it `within` a time of 0, and await
-//! a [flush](AsyncWorker::flush) if it is refused.
-//!
-//! ```
-//! # use bellpull::{Access, Engine, EngineOptions};
-//! use bellpull::tokio::AsyncWorker;
-//!
-//! # tokio::runtime::Builder::new_current_thread().enable_io().build().unwrap().block_on(async {
-//! # let engine = Engine::open(&EngineOptions::default())?;
-//! # let grant = engine.allocate(8)?.grant(.., Access::ATOMIC)?;
-//! # let mut worker = engine.worker()?;
-//! # let id = worker.loopback()?;
-//! # let key = worker.peer(id)?.unpack(&grant.pack())?;
-//! let mut worker = AsyncWorker::new(worker)?;
-//! let request = worker.peer(id)?.fetch_add(&key, 0, 1).start()?;
-//! assert_eq!(worker.wait(request).await?, 0);
-//! # Ok::<(), bellpull::Error>(()) }).unwrap();
-//! ```
+//! A worker that one task owns, and drives while it waits.
 
-use std::mem::ManuallyDrop;
 use std::net::ToSocketAddrs;
-use std::os::fd::{AsFd, OwnedFd};
 use std::time::Duration;
 
-use bellpull_base::os::Process;
-use bellpull_base::{ErrorExt, error};
+use bellpull_base::error;
 
-use ::tokio::io::Interest;
-use ::tokio::io::unix::AsyncFd;
-
+use super::readiness::Readiness;
 use crate::{
-    Counter, Engine, Error, Event, Incoming, Listener, Memory, Outcome, Peer, PeerId, PeerOptions,
-    RemoteKey, Request, Result, Worker,
+    Counter, Engine, Event, Memory, Message, Outcome, Peer, PeerId, PeerOptions, RemoteKey,
+    Request, Result, Worker,
 };
 
 /// A [`Worker`] whose waits are futures.
@@ -50,58 +20,14 @@ pub struct AsyncWorker {
     worker: Worker,
 }
 
-/// A [`Listener`] whose wait is a future.
-#[derive(Debug)]
-pub struct AsyncListener {
-    readiness: Readiness,
-    listener: Listener,
-}
-
-#[derive(Debug)]
-struct Readiness {
-    fd: ManuallyDrop<AsyncFd<OwnedFd>>,
-    process: Process,
-}
-
-impl Drop for Readiness {
-    fn drop(&mut self) {
-        // A forked child shares the runtime's epoll instance, and would deregister for its parent.
-        if self.process.is_current() {
-            // SAFETY: the field is not used again.
-            unsafe { ManuallyDrop::drop(&mut self.fd) };
-        }
-    }
-}
-
-impl Readiness {
-    fn new(source: &impl AsFd) -> Result<Self> {
-        if ::tokio::runtime::Handle::try_current().is_err() {
-            return Err(error!(InvalidInput, "this must be called within a Tokio runtime"));
-        }
-        let register = || {
-            let fd = source.as_fd().try_clone_to_owned()?;
-            // SAFETY: an `OwnedFd` stays open and the same for as long as it is owned.
-            std::io::Result::Ok(unsafe { AsyncFd::register_with_interest(fd, Interest::READABLE) }?)
-        };
-        let fd = register().map_err(|cause| Error::os("register with the runtime", cause))?;
-        Ok(Self { fd: ManuallyDrop::new(fd), process: Process::current() })
-    }
-
-    async fn changed(&self) -> Result<()> {
-        let ready = self.fd.readable().await;
-        ready
-            .map(|mut ready| ready.clear_ready())
-            .map_err(|cause| Error::os("wait in the runtime", cause))
-    }
-}
-
 impl AsyncWorker {
     /// Registers a worker with the present runtime.
     pub fn new(worker: Worker) -> Result<Self> {
         Ok(Self { readiness: Readiness::new(&worker)?, worker })
     }
 
-    /// Makes a worker, and connects it to `address` on the runtime's blocking pool.
+    /// Makes a worker, and connects it to `address` on the runtime's blocking pool. To give
+    /// a worker more peers, [`wait`](Self::wait) for its [`start_connect`](Worker::start_connect).
     pub async fn connect(
         engine: &Engine,
         address: impl ToSocketAddrs + Send + 'static,
@@ -204,12 +130,34 @@ impl AsyncWorker {
     /// As [`Worker::next_event`]. Give it words, listeners and interrupters through
     /// [`get_mut`](Self::get_mut).
     pub async fn next_event(&mut self) -> Result<Event> {
-        if self.worker.has_watches() {
+        if self.worker.has_watches() || self.worker.takes_messages() {
             // A source that always has an event must not keep the thread from its other tasks.
             ::tokio::task::coop::consume_budget().await;
         }
         let arm = if self.worker.watches_words() { Worker::arm } else { Worker::prepare_to_sleep };
         self.until(arm, |worker| worker.poll_event().map(Ok)).await
+    }
+
+    /// As [`Peer::send`]. It ends at once if a short message can leave, as with
+    /// [`post`](crate::Op::post), and otherwise when the message is complete. If it is cancelled, the
+    /// message may still be sent.
+    pub async fn send(&mut self, peer: PeerId, message: &[u8]) -> Result<()> {
+        ::tokio::task::coop::consume_budget().await;
+        match self.until_peer(peer, |peer| peer.begin_send(message)).await? {
+            Some(request) => self.wait(request).await,
+            None => Ok(()),
+        }
+    }
+
+    /// As [`Worker::receive`].
+    pub async fn receive(&mut self) -> Result<Message<'_>> {
+        self.worker.require_messages()?;
+        ::tokio::task::coop::consume_budget().await;
+        let peek = |worker: &mut Worker| worker.peek_message().map(Ok);
+        self.until(Worker::prepare_to_sleep, peek).await?;
+        // Only a writer that takes back what it has put in its ring can cause this.
+        let withdrawn = || error!(Malformed, "a peer has withdrawn the message that it had sent");
+        self.worker.receive(Duration::ZERO)?.ok_or_else(withdrawn)
     }
 
     /// As [`Peer::send_message`].
@@ -270,33 +218,6 @@ impl AsyncWorker {
             }
             self.readiness.changed().await?;
             self.worker.progress();
-        }
-    }
-}
-
-impl AsyncListener {
-    /// Registers a listener with the present runtime.
-    pub fn new(listener: Listener) -> Result<Self> {
-        Ok(Self { readiness: Readiness::new(&listener)?, listener })
-    }
-
-    /// The address that it is bound to.
-    pub fn local_addr(&self) -> std::net::SocketAddr {
-        self.listener.local_addr()
-    }
-
-    /// Gives the listener back.
-    pub fn into_inner(self) -> Listener {
-        self.listener
-    }
-
-    /// As [`Listener::next`].
-    pub async fn next(&mut self) -> Result<Incoming> {
-        loop {
-            if let Some(incoming) = self.listener.next(Duration::ZERO)? {
-                return Ok(incoming);
-            }
-            self.readiness.changed().await?;
         }
     }
 }
