@@ -14,6 +14,8 @@ use crate::workspace::cargo_here;
 
 /// The directories whose integration tests take their devices from the environment.
 const SUITE_PACKAGES: [&str; 3] = ["tests", "engine", "tools/cli"];
+/// The examples that do too. They have no cases to filter, and ignore their arguments.
+const SERVICES: &[&str] = &["replicated_log", "rpc", "rpc_tokio"];
 
 /// Variables that start like this follow the job into the guest.
 const INHERITED: [&str; 3] = ["BELLPULL_", "RUST_", "PROPTEST_"];
@@ -87,9 +89,13 @@ fn suite(message: &str, workspace: &Path) -> Option<Suite> {
     let message: Value = serde_json::from_str(message).ok()?;
     let name = message["target"]["name"].as_str()?;
     let directory = Path::new(message["manifest_path"].as_str()?).parent()?;
-    let wanted = message["target"]["kind"][0] == "test"
-        && name != "simulation" // It brings its own world.
-        && SUITE_PACKAGES.iter().any(|package| directory == workspace.join(package));
+    let wanted = match message["target"]["kind"][0].as_str()? {
+        // The simulation brings its own world.
+        "test" if name == "simulation" => false,
+        "test" => SUITE_PACKAGES.iter().any(|package| directory == workspace.join(package)),
+        "example" => SERVICES.contains(&name) && message["profile"]["test"] == true,
+        _ => false,
+    };
     let executable = message["executable"].as_str().filter(|_| wanted)?;
     Some(Suite {
         name: name.into(),
@@ -113,11 +119,12 @@ mod tests {
     }
 
     #[test]
-    fn only_integration_tests_that_use_devices_are_suites() {
+    fn only_tests_that_take_their_devices_from_the_environment_are_suites() {
         let picked = |package: &str, kind: &str, name: &str| {
             let message = serde_json::json!({
                 "manifest_path": format!("/w/{package}/Cargo.toml"),
                 "target": { "kind": [kind], "name": name },
+                "profile": { "test": true },
                 "executable": "/w/target/t",
             });
             suite(&message.to_string(), Path::new("/w")).is_some()
@@ -125,6 +132,8 @@ mod tests {
         assert!(picked("tests", "test", "conformance"));
         assert!(picked("tools/cli", "test", "transfer"));
         assert!(!picked("tools/cli", "bin", "bellpull"));
+        assert!(picked("examples", "example", "rpc"));
+        assert!(!picked("examples", "example", "sequencer"));
         assert!(!picked("roce", "test", "loss"));
     }
 }
