@@ -169,7 +169,6 @@ const CM: Cases = cases![
 
 /// rdma_cm on one device.
 const CM_LOCAL: Cases = cases![
-    cm::links::ipv6,
     cm::links::the_unspecified_address,
     cm::links::an_event_loop_with_a_shared_receive_queue,
     cm::links::a_link_on_another_thread_flushes_its_queue_pair,
@@ -177,6 +176,12 @@ const CM_LOCAL: Cases = cases![
     cm::failures::bad_calls_lose_nothing,
     cm::failures::a_reset_frees_the_queue_pair_from_its_link,
 ];
+
+/// On InfiniBand, no GID tells the address that these need.
+const CM_ETHERNET: Cases = cases![cm::links::ipv6, cm::links::link_local_ipv6];
+
+/// These read the capture of a server on `soft`.
+const CM_CAPTURED: Cases = cases![cm::links::the_clients_path_settings_reach_the_server];
 
 /// In these, chosen packets of the client's are lost: at a model's port, or on the guest's wire.
 const CM_CUTS: Cases = cases![
@@ -204,6 +209,7 @@ const MODELS: Cases = cases![
     cards::a_full_card_names_what_ran_out,
     cards::a_removed_card_is_not_called_full,
     cards::a_removed_card_says_that_it_has_failed,
+    cm::failures::each_command_fails_in_turn,
     cm::failures::a_removed_card_ends_every_wait,
     cards::one_doorbell_page_serves_one_process,
     cards::many_queues_leave_doorbell_pages_for_others,
@@ -330,7 +336,9 @@ impl Plan {
                 self.add(&label, &rig, &[TRAFFIC, ERRORS, DATAGRAMS], Company::Any);
                 match (&*near.label, &*far.label) {
                     ("soft", _) => self.add(&label, &rig, &[CM], Company::Any),
-                    (_, "soft") => self.add(&label, &rig, &[CM, CM_CUTS], Company::Any),
+                    (_, "soft") => {
+                        self.add(&label, &rig, &[CM, CM_CUTS, CM_CAPTURED], Company::Any)
+                    }
                     _ => self.add(&label, &rig, &[CM_CUTS], Company::Any),
                 }
             }
@@ -342,6 +350,8 @@ impl Plan {
         let near = Target::named("soft").across_the_wire(wire::FAR_IPV4);
         let rig = Rig { near, far: Target::named("rxe0") };
         self.add("soft+rxe0", &rig, &[STALLS], Company::Wire(wire::CLEAN));
+        let rig = Rig { near: rig.far, far: rig.near };
+        self.add("rxe0+soft", &rig, &[CM_CAPTURED], Company::Wire(wire::CLEAN));
 
         let wires: [(_, _, _, &[Cases]); 4] = [
             ("", wire::FAR_IPV4, wire::CLEAN, &[TRAFFIC, ERRORS, DATAGRAMS, CM, CM_CUTS]),
@@ -378,6 +388,7 @@ fn main() -> ExitCode {
     for target in names.iter().map(|name| Target::named(name)) {
         plan.one_device(&target);
         plan.connection_manager(&target);
+        plan.add(&target.label, &Rig::of(&target), &[CM_ETHERNET], Company::Any);
     }
     plan.software(&software);
     if in_guest() {

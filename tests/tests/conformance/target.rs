@@ -1,6 +1,7 @@
 //! The devices of the suite, and their variants.
 
 use std::net::IpAddr;
+use std::path::Path;
 
 use bellpull::verbs::{self, Device, DeviceOptions, Progress, QpOptions};
 use bellpull_tests::Outcome;
@@ -47,6 +48,12 @@ impl Target {
     pub fn lossy(mut self) -> Self {
         self.label += "/loss";
         (self.options.loss, self.options.seed) = (Some(0.05), Some(1));
+        self
+    }
+
+    /// This software device, recording its packets.
+    pub fn capturing(mut self, path: &Path) -> Self {
+        self.options.capture = Some(path.into());
         self
     }
 

@@ -1,6 +1,7 @@
 //! rdma_cm: connections that are refused, given up or cut off.
 
-use std::net::{Ipv4Addr, UdpSocket};
+use std::net::{Ipv4Addr, SocketAddr, UdpSocket};
+use std::num::NonZeroU32;
 use std::process::Command;
 use std::time::Duration;
 
@@ -267,7 +268,11 @@ fn outlive(mut scene: Scene<'_>, remove: impl FnOnce(&End) -> Outcome) -> Outcom
     remove(&scene.server)?;
 
     let (End { cq, id, device, .. }, gone) = (&mut scene.server, ErrorKind::DeviceFailed);
-    expect(established.wait_closed(PATIENCE), gone, "removed");
+    match established.wait_closed(PATIENCE) {
+        // There the client is on the same device, and the kernel may take its end apart first.
+        Ok(true) if device.kind() == DeviceKind::Kernel => {}
+        outcome => expect(outcome, gone, "removed"),
+    }
     expect(scene.listener.wait(PATIENCE), gone, "removed");
     expect(request.accept(cq, *id, &[]), gone, device.name());
     Ok(())
@@ -319,4 +324,38 @@ pub fn no_route_leads_there(rig: &Rig) -> Outcome {
         .and_then(|mut link| link.wait_established(&mut cq, PATIENCE));
     expect(outcome, ErrorKind::Unreachable, "cannot find a path");
     Ok(())
+}
+
+/// Whichever command fails at either end, the error names it, and the next attempt starts afresh.
+pub fn each_command_fails_in_turn(rig: &Rig) -> Outcome {
+    for victim in 0..2 {
+        let mut scene = Scene::new(rig)?;
+        let device = scene.ends().nth(victim).expect("an end").device.clone();
+        let mut failed = Vec::new();
+        for nth in (1..=16).filter_map(NonZeroU32::new) {
+            let address = scene.listen_anew()?;
+            device.inject(Fault::FailCommand(nth))?;
+            let outcome = connect_step_by_step(&mut scene, address);
+            // These take the fault, if the handshake had fewer commands.
+            (0..nth.get()).for_each(|_| drop(device.port(1)));
+            if let Err(error) = outcome {
+                assert_eq!(error.raw_os_error(), Some(libc::ENOMEM), "command {nth}: {error}");
+                failed.push(nth.get());
+            }
+            scene.renew()?;
+        }
+        assert!(failed.len() > 7 && !failed.contains(&16), "these commands failed: {failed:?}");
+    }
+    Ok(())
+}
+
+/// Ends at the first error, so the end at fault is heard before its peer.
+fn connect_step_by_step(scene: &mut Scene<'_>, address: SocketAddr) -> Result<(), Error> {
+    let Scene { client, server, listener, .. } = scene;
+    let mut ours = Link::connect(&mut client.cq, client.id, address, &[])?;
+    ours.poll_established(&mut client.cq)?;
+    let mut theirs = listener.wait(PATIENCE)?.expect("a request");
+    theirs.accept(&mut server.cq, server.id, &[])?;
+    ours.wait_established(&mut client.cq, PATIENCE)?;
+    theirs.wait_established(&mut server.cq, PATIENCE)
 }

@@ -1,12 +1,13 @@
 //! rdma_cm: connections that work.
 
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV6};
 use std::os::fd::AsFd;
 use std::thread;
 use std::time::Duration;
 
 use bellpull::verbs::cm::{Link, Listener};
 use bellpull::verbs::{Access, Operation, QpOptions, Request, SrqOptions, Status};
+use bellpull_hw_specs::roce::opcode::SEND_ONLY;
 use bellpull_tests::{Outcome, PATIENCE, Stop, assert_same, pattern};
 use nix::poll::{PollFd, PollFlags, poll};
 
@@ -176,5 +177,51 @@ pub fn a_link_on_another_thread_flushes_its_queue_pair(rig: &Rig) -> Outcome {
     drop(ours);
     expect_flushed(&mut scene.server, 7);
     assert!(watcher.join().expect("no panic")?);
+    Ok(())
+}
+
+pub fn link_local_ipv6(rig: &Rig) -> Outcome {
+    let mut scene = Scene::new(rig)?;
+    let link_local = scene.server.device.gids(1)?.into_iter().find_map(|it| match it.gid.ip() {
+        IpAddr::V6(ip) if ip.is_unicast_link_local() => Some((ip, it.interface?)),
+        _ => None,
+    });
+    let lacks = || Stop::HostLacks(format!("{} has no link-local address", rig.far.label));
+    let (ip, interface) = link_local.ok_or_else(lacks)?;
+    scene.listener = Listener::bind(&scene.server.device, SocketAddrV6::new(ip, 0, 0, interface))?;
+    let address = SocketAddrV6::new(ip, scene.listener.local_addr().port(), 0, interface);
+    let mut links = [scene.dial(address.into(), &[])?, scene.listener.wait(PATIENCE)?.unwrap()];
+    scene.accept(&mut links[1], &[])?;
+    scene.establish(&mut links)?;
+    exchange(&mut scene.client, &scene.server)
+}
+
+/// The server has no settings of its own, and its capture shows how it sends.
+pub fn the_clients_path_settings_reach_the_server(rig: &Rig) -> Outcome {
+    const CLASS: u8 = 104;
+    const TIMEOUT: Duration = Duration::from_millis(4);
+    let path = std::env::temp_dir().join(format!("bellpull-{:x}.pcap", fastrand::u64(..)));
+    let rig = Rig { near: rig.near.clone(), far: rig.far.clone().capturing(&path) };
+    let client = |options: &mut QpOptions| {
+        let path = &mut options.path_settings;
+        (path.traffic_class, path.ack_timeout, path.retries) =
+            (Some(CLASS), Some(TIMEOUT), Some(2));
+    };
+    let mut scene = Scene::with(&rig, false, client, |_| {})?;
+    let _links = scene.connect()?;
+    scene.client.qp().abort()?;
+    scene.server.qp().post(Request::send(()))?;
+    assert_eq!(scene.server.next().status, Status::RetriesExceeded);
+
+    // Each record has 16 bytes of its own, and then Ethernet, IPv4, UDP and the opcode.
+    let (capture, mut classes) = (std::fs::read(&path)?, Vec::new());
+    std::fs::remove_file(path)?;
+    let mut rest = &capture[24..];
+    while let Some((header, more)) = rest.split_first_chunk::<16>() {
+        let frame;
+        (frame, rest) = more.split_at(u32::from_le_bytes(header[8..12].try_into()?) as usize);
+        classes.extend((frame[42] == SEND_ONLY).then_some(frame[15]));
+    }
+    assert!(classes.len() > 2 && classes.iter().all(|&class| class == CLASS), "{classes:?}");
     Ok(())
 }

@@ -24,7 +24,7 @@ struct Scene<'a> {
 /// An address at which `device` can listen, of the family that is wanted if it has both.
 fn address_of(target: &Target, device: &Device, wants_ipv6: bool) -> Outcome<IpAddr> {
     let is_software = matches!(device.kind(), DeviceKind::Embedded | DeviceKind::Model);
-    if is_software && device.port(1)?.link_layer == LinkLayer::InfiniBand && !wants_ipv6 {
+    if is_software && device.port(1)?.link_layer == LinkLayer::InfiniBand {
         return Ok(Ipv4Addr::LOCALHOST.into());
     }
     let gids = target.within(|| Ok(device.gids(1)?))?;

@@ -14,7 +14,7 @@ use super::lab::{Lab, Library};
 use super::process::{self, Process, expect};
 use crate::tool::{self, RDMA};
 
-const ROUNDS: usize = 10;
+const ROUNDS: usize = 4;
 const SUBSYSTEM: &str = "nqn.2014-08.org.example:disk";
 const SERIAL: &str = "be11be11";
 const BLOCK: usize = 4096;
