@@ -1,5 +1,6 @@
 //! Sequences of safe API calls, with drops and forgets in any order.
 
+mod cm;
 mod engine;
 mod operations;
 mod verbs;
@@ -10,9 +11,10 @@ use crate::support::{Input, world};
 
 pub fn run(bytes: &[u8]) {
     let input = &mut Input::new(bytes);
-    match input.below(4) {
+    match input.below(5) {
         0 | 1 => world::run(0, |world| verbs::tell(world, input)),
         2 => world::run(0, |world| engine::tell(world, input, false)),
+        4 => world::run(0, |world| cm::tell(world, input)),
         // An engine that shares memory names a socket by chance, unlike any other process's.
         _ => world::run(std::process::id().into(), |world| engine::tell(world, input, true)),
     }
