@@ -58,3 +58,7 @@ mod readme {}
 #[cfg(doctest)]
 #[doc = include_str!("../../docs/shared-receives.md")]
 mod shared_receives {}
+
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/rdma-cm.md")]
+mod rdma_cm {}
