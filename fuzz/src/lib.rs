@@ -8,6 +8,7 @@
 pub mod calls;
 pub mod commands;
 pub mod completions;
+pub mod connections;
 pub mod messages;
 pub mod packets;
 pub mod records;
