@@ -164,7 +164,9 @@ impl Program {
             ConnParam { qp_num: 2, valid: 1 - input.below(2) as u8, ..Default::default() };
         let cmd = input.below(24) as u32;
         macro_rules! bytes {
-            ($type:ident { $($fields:tt)* }) => { $type { $($fields)* ..Default::default() }.as_bytes().to_vec() };
+            ($type:ident { $($field:ident $(: $value:expr)?),* $(,)? }) => {
+                $type { $($field $(: $value)?,)* ..Default::default() }.as_bytes().to_vec()
+            };
         }
         let mut request = match cmd {
             cmd::CREATE_ID => {

@@ -49,6 +49,8 @@ impl Call<'_, '_> {
         self.need_room(size_of::<DestroyIdResp>())?;
         let DestroyId { response, id, .. } = self.request()?;
         let id = self.find(id, self.channel)?;
+        let is_next = self.cm.peek_event(self.channel).is_some_and(|&(owner, _)| owner == id);
+        ensure(!(is_next && self.spares_events), EBUSY, "its event may be about to be taken")?;
         self.cm.destroy_id(id);
         let events_reported = self.tables.contexts.remove(&id).map_or(0, |it| it.events_reported);
         self.respond(response, &DestroyIdResp { events_reported })

@@ -36,7 +36,9 @@ const LINGER: Duration = Duration::from_millis(250);
 pub trait CmSession: Debug + Send {
     /// Performs a `write` of the command at this address in the process. It never blocks: with no
     /// event, `GET_EVENT` fails with `EAGAIN`.
-    fn write(&self, address: u64, len: u64) -> io::Result<()>;
+    ///
+    /// If it `spares_events`, `DESTROY_ID` fails with `EBUSY` while the next event is that ID's.
+    fn write(&self, address: u64, len: u64, spares_events: bool) -> io::Result<()>;
 }
 
 /// What the kernel keeps for all of a card's channels. It is locked before the NIC.
@@ -120,6 +122,7 @@ struct Call<'a, 'nic> {
     is_removed: bool,
     caller: Caller,
     channel: Channel,
+    spares_events: bool,
     header: CmdHdr,
     /// All that was written behind the header.
     request: &'a [u8],
@@ -225,21 +228,23 @@ impl<D: Driver> File<D> {
     }
 
     /// As `ucma_write`.
-    fn write(&self, caller: Caller, message: &[u8]) -> io::Result<()> {
-        let (header, request) = CmdHdr::read_from_prefix(message).unwrap_or_default();
-        match self.command(caller, message.len(), header, request) {
-            Ok(()) => Ok(()),
-            Err(Refusal(EAGAIN, _)) => Err(EAGAIN.into()),
-            Err(Refusal(errno, why)) => {
-                crate::log!(WARN, "rdma_cm refuses to {}: {why} ({errno:?})", verb(header.cmd));
-                Err(errno.into())
-            }
+    fn write(&self, caller: Caller, message: &[u8], spares_events: bool) -> io::Result<()> {
+        let Err(Refusal(errno, why)) = self.command(caller, message, spares_events) else {
+            return Ok(());
+        };
+        // These two only say to try again.
+        if ![EAGAIN, EBUSY].contains(&errno) {
+            let verb = verb(u32::read_from_prefix(message).map_or(u32::MAX, |(command, _)| command));
+            crate::log!(WARN, "rdma_cm refuses to {verb}: {why} ({errno:?})");
         }
+        Err(errno.into())
     }
 
-    fn command(&self, caller: Caller, len: usize, header: CmdHdr, request: &[u8]) -> Result<()> {
-        let is_whole = len >= size_of::<CmdHdr>() + usize::from(header.in_len);
-        ensure(is_whole, EINVAL, "less was written than the header says")?;
+    fn command(&self, caller: Caller, message: &[u8], spares_events: bool) -> Result<()> {
+        let parts = CmdHdr::read_from_prefix(message).ok();
+        let (header, request) = parts
+            .filter(|(header, request)| request.len() >= header.in_len.into())
+            .ok_or_else(|| Refusal(EINVAL, "less was written than the header says".into()))?;
         let (card, tables) = (&self.card, &mut *lock(&self.card.ucma));
         // How often a program looks for events is a matter of timing, and Linux always lets go.
         if ![cmd::GET_EVENT, cmd::DESTROY_ID].contains(&header.cmd) {
@@ -248,7 +253,7 @@ impl<D: Driver> File<D> {
         card.nic.with_cm(|cm| {
             let (port, guid, is_removed) = (&card.port, card.guid, card.health.is_removed());
             let channel = self.channel;
-            Call { cm, tables, port, guid, is_removed, caller, channel, header, request }.run()
+            Call { cm, tables, port, guid, is_removed, caller, channel, spares_events, header, request }.run()
         })
     }
 }
@@ -310,7 +315,7 @@ impl<D: Driver> Ucma for Local<D> {
             return Err(EACCES.into());
         }
         // SAFETY: it serves this message alone, for whose addresses our caller answers.
-        self.file.write(unsafe { Caller::vouches() }, message)
+        self.file.write(unsafe { Caller::vouches() }, message, false)
     }
 }
 
@@ -322,13 +327,13 @@ struct Foreign<D: Driver> {
 }
 
 impl<D: Driver> CmSession for Foreign<D> {
-    fn write(&self, address: u64, len: u64) -> io::Result<()> {
+    fn write(&self, address: u64, len: u64, spares_events: bool) -> io::Result<()> {
         self.process.begin_command();
         // SAFETY: nothing that a command makes of it outlasts this call.
         let caller = unsafe { Caller::is(&self.process) };
         let mut message = vec![0; len.min(size_of::<CmdHdr>() as u64 + 0xffff) as usize];
         caller.buffer(address, message.len(), Protection::Read)?.read(0, &mut message);
-        self.file.write(caller, &message)
+        self.file.write(caller, &message, spares_events)
     }
 }
 

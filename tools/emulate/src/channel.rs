@@ -1,16 +1,22 @@
 //! Serves one open of `rdma_cm`, from the first message to the last close.
 
-use std::io;
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::time::{Duration, Instant};
+use std::{fs, io};
 
-use bellpull_models::{Machine, Process, Readiness};
+use bellpull_models::{CmSession, Machine, Process, Readiness};
 use nix::errno::Errno;
+use nix::poll::{PollFd, PollFlags, poll};
 use nix::sys::socket::{MsgFlags, send};
 
 use crate::connection::{Connection, garbled};
 use crate::wire::Message;
+
+/// The longest that a thread may take from its wake-up to asking for its event.
+const GRACE: Duration = Duration::from_millis(100);
 
 /// Keeps a token in the program's socket while an event waits.
 #[derive(Debug)]
@@ -37,6 +43,7 @@ pub(crate) fn serve(machine: Arc<dyn Machine>, socket: OwnedFd) -> io::Result<()
     let connection = Arc::new(Connection(socket));
     let Some((Message::OpenChannel { fd }, files)) = connection.receive()? else { return Ok(()) };
     let [directory, memory] = files.try_into().map_err(|_| Errno::EMFILE)?;
+    let threads = format!("/proc/self/fd/{}/task", directory.as_raw_fd()).into();
     let process = Process::new(directory, memory, |_| Err(Errno::EIO.into()));
     let tokens = Arc::new(Tokens { connection: connection.clone(), stale: 0.into() });
     let session = match machine.serve_cm(process, fd, tokens.clone()) {
@@ -45,15 +52,72 @@ pub(crate) fn serve(machine: Arc<dyn Machine>, socket: OwnedFd) -> io::Result<()
     };
     connection.answer(Ok(None))?;
 
-    while let Some((question, mut files)) = connection.receive()? {
-        let asker = Connection(files.pop().ok_or(Errno::EMFILE)?);
-        let result = match question {
-            Message::Write { address, len } => session.write(address, len),
-            Message::Settle => Ok(()),
-            _ => return Err(garbled()),
+    let channel = Channel { connection, tokens, session, threads };
+    while let Some(question) = channel.next_question()? {
+        let result = match channel.run(&question, true) {
+            Err(error) if error.raw_os_error() == Some(libc::EBUSY) => {
+                channel.let_woken_thread_pass()?;
+                channel.run(&question, false)
+            }
+            result => result,
         };
-        (0..tokens.stale.swap(0, Relaxed)).try_for_each(|_| asker.send(Message::Retract, None))?;
-        asker.answer(result.map(|()| None))?;
+        channel.answer(&question, result)?;
     }
     Ok(())
+}
+
+struct Channel {
+    connection: Arc<Connection>,
+    tokens: Arc<Tokens>,
+    session: Box<dyn CmSession>,
+    /// The program's `/proc/self/task`.
+    threads: PathBuf,
+}
+
+struct Question {
+    message: Message,
+    asker: Connection,
+}
+
+impl Channel {
+    fn next_question(&self) -> io::Result<Option<Question>> {
+        let Some((message, mut files)) = self.connection.receive()? else { return Ok(None) };
+        if !matches!(message, Message::Write { .. } | Message::Settle) {
+            return Err(garbled());
+        }
+        Ok(Some(Question { message, asker: Connection(files.pop().ok_or(Errno::EMFILE)?) }))
+    }
+
+    fn run(&self, question: &Question, spares_events: bool) -> io::Result<()> {
+        let Message::Write { address, len } = question.message else { return Ok(()) };
+        self.session.write(address, len, spares_events)
+    }
+
+    fn answer(&self, Question { asker, .. }: &Question, result: io::Result<()>) -> io::Result<()> {
+        let stale = self.tokens.stale.swap(0, Relaxed);
+        (0..stale).try_for_each(|_| asker.send(Message::Retract, None))?;
+        asker.answer(result.map(|()| None))
+    }
+
+    /// Destroying an ID takes its events with it. If `poll` has just woken another thread for one,
+    /// that thread then waits for an event for ever. `rping` has this race, which on Linux lasts for
+    /// one wake-up. Here it would last for as long as a command takes, so that thread goes first.
+    fn let_woken_thread_pass(&self) -> io::Result<()> {
+        let has_question = |timeout: u8| {
+            poll(&mut [PollFd::new(self.connection.0.as_fd(), PollFlags::POLLIN)], timeout) == Ok(1)
+        };
+        let start = Instant::now();
+        while self.has_running_thread() && start.elapsed() < GRACE && !has_question(1) {}
+        if has_question(0)
+            && let Some(question) = self.next_question()?
+        {
+            self.answer(&question, self.run(&question, false))?;
+        }
+        Ok(())
+    }
+
+    fn has_running_thread(&self) -> bool {
+        let mut threads = fs::read_dir(&self.threads).into_iter().flatten().flatten();
+        threads.any(|it| fs::read_to_string(it.path().join("status")).is_ok_and(|it| it.contains("State:\tR")))
+    }
 }

@@ -80,7 +80,7 @@ impl Root {
     }
 
     /// The variables that lead a program here.
-    pub(crate) fn environment(&self) -> [(&OsStr, OsString); 3] {
+    pub(crate) fn environment(&self) -> [(&OsStr, OsString); 5] {
         // A sanitizer's runtime insists on being first, so what the user preloads stays in front.
         let mut preload = env::var_os("LD_PRELOAD").unwrap_or_default();
         preload.push(if preload.is_empty() { "" } else { ":" });
@@ -89,6 +89,14 @@ impl Root {
             (OsStr::from_bytes(ROOT_VARIABLE.to_bytes()), self.0.path().into()),
             ("SYSFS_PATH".as_ref(), self.path("sys").into()),
             ("LD_PRELOAD".as_ref(), preload),
+            // ASan wants no library before it, lest that hide `malloc`. Ours has no allocator, and
+            // passes each call on to ASan's hook.
+            with_default("ASAN_OPTIONS", "verify_asan_link_order=0"),
+            // A doorbell's trap reads the registers, which Valgrind otherwise leaves out of date.
+            with_default(
+                "VALGRIND_OPTS",
+                "--px-default=allregs-at-mem-access --px-file-backed=allregs-at-mem-access",
+            ),
         ]
     }
 
@@ -141,6 +149,13 @@ impl Root {
         put(&function.join("current_link_speed"), "16.0 GT/s PCIe")?;
         put(&function.join("current_link_width"), 16)
     }
+}
+
+/// A tool's variable with `options` in front, where those that the user has set override them.
+fn with_default(variable: &'static str, options: &str) -> (&'static OsStr, OsString) {
+    let mut value = OsString::from(format!("{options} "));
+    value.push(env::var_os(variable).unwrap_or_default());
+    (variable.as_ref(), value)
 }
 
 fn make_room(path: &Path) -> io::Result<()> {

@@ -9,13 +9,15 @@ use anyhow::{Result, bail, ensure};
 use super::lab::{Lab, Library};
 use super::process::{self, Process, expect};
 use super::{Check, MODELS};
-use crate::tool::BUSYBOX;
+use crate::tool::{BUSYBOX, VALGRIND};
 
 pub fn checks() -> Vec<Check> {
     let mut checks = vec![
         Check::new("emulate statuses", statuses),
         Check::new("emulate refusals", refusals),
         Check::new("emulate parallel jobs", parallel_jobs),
+        Check::new("emulate asan", address_sanitizer),
+        Check::new("emulate valgrind", valgrind),
         Check::new("emulate mlx5 srq", |lab| hazard(lab, "mlx5", "srq")),
     ];
     for model in MODELS {
@@ -39,6 +41,29 @@ fn hazard(lab: &Lab, model: &str, name: &str) -> Result<()> {
         _ if printed == "survived\n" => Ok(()),
         _ => bail!("{name} drew a complaint:\n{printed}"),
     }
+}
+
+/// With GCC, ASan's runtime is a shared library, and both it and we handle `SIGSEGV`.
+fn address_sanitizer(lab: &Lab) -> Result<()> {
+    let program = lab.compile_with("hazards", Some("-fsanitize=address"))?;
+    let run = |name| {
+        let mut command = lab.emulate("mlx5", &program);
+        Process::start(command.arg(name).env("ASAN_OPTIONS", "detect_leaks=0"))?.end()
+    };
+    let (status, printed) = run("threads")?;
+    ensure!(status.success() && printed == "survived\n", "it gave {status}:\n{printed}");
+    let (_, printed) = run("overflow")?;
+    expect(&printed, "counted").and(expect(&printed, "heap-buffer-overflow"))
+}
+
+/// Memcheck cannot see what a kernel or a NIC writes, so it is told not to ask what is defined.
+fn valgrind(lab: &Lab) -> Result<()> {
+    let mut command = lab.emulate("mlx5", VALGRIND.path()?);
+    command.arg("--undef-value-errors=no").arg(lab.compile("hazards")?).arg("overflow");
+    let printed = process::run(&mut command)?;
+    ["survived", "0 bytes after a block of size 8", "1 errors from 1 contexts"]
+        .into_iter()
+        .try_for_each(|text| expect(&printed, text))
 }
 
 /// Bellpull's own discovery, ioctls, mappings and register stores, as on a NIC.

@@ -48,11 +48,18 @@ impl Lab {
         }
     }
 
-    /// One of the C programs in `c/`, built against conda-forge's libibverbs.
+    /// One of the C programs in `c/`, built against conda-forge's rdma-core.
     pub fn compile(&self, name: &str) -> Result<PathBuf> {
+        self.compile_with(name, None)
+    }
+
+    /// The same with one more flag, such as a sanitizer's.
+    pub fn compile_with(&self, name: &str, flag: Option<&str>) -> Result<PathBuf> {
         let sources = Path::new(env!("CARGO_MANIFEST_DIR")).join("src/oracle/c");
-        let (source, program) =
-            (sources.join(format!("{name}.c")), self.conda.with_file_name(name));
+        let (source, program) = (
+            sources.join(format!("{name}.c")),
+            self.conda.with_file_name([name, flag.unwrap_or("")].concat()),
+        );
         let changed = |path: &Path| fs::metadata(path).and_then(|file| file.modified()).ok();
         if changed(&program) <= changed(&source).max(changed(&sources.join("rig.h"))) {
             let prefix = self.conda.display();
@@ -60,7 +67,9 @@ impl Lab {
             cc.args(["-O1", "-Wall", "-Wextra", "-Werror", "-pthread", "-o"])
                 .args([&program, &source]);
             cc.args([format!("-I{prefix}/include"), format!("-L{prefix}/lib")]);
-            tool::output(cc.args([&format!("-Wl,-rpath,{prefix}/lib"), "-libverbs"]))?;
+            tool::output(
+                cc.args([&format!("-Wl,-rpath,{prefix}/lib"), "-libverbs", "-lrdmacm"]).args(flag),
+            )?;
         }
         Ok(program)
     }

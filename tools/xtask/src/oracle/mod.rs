@@ -6,6 +6,7 @@
 mod accumulate;
 mod dissector;
 mod drivers;
+mod emulated_cm;
 mod emulation;
 mod headers;
 mod kernel;
@@ -26,6 +27,7 @@ use lab::Lab;
 const GROUPS: &[fn() -> Vec<Check>] = &[
     emulation::checks,
     programs::checks,
+    emulated_cm::checks,
     pyverbs::checks,
     headers::checks,
     dissector::checks,

@@ -169,6 +169,14 @@ static void shared_receives(void) {
     CHECK(!ibv_destroy_qp(qps[0]) && !ibv_destroy_qp(qps[1]) && !ibv_destroy_srq(srq));
 }
 
+// A bug for a checker to find, once the device has shown that it works under that checker.
+static void overflow(void) {
+    count_to(3);
+    fputs("counted\n", stderr);
+    volatile char *volatile block = malloc(8);
+    block[8] = 1;
+}
+
 int main(int count, char **arguments) {
     static const struct {
         const char *name;
@@ -176,6 +184,7 @@ int main(int count, char **arguments) {
     } hazards[] = {
         {"bad-addresses", bad_addresses}, {"unmapping", unmapping}, {"threads", threads},
         {"handlers", handlers},           {"forking", forking},     {"srq", shared_receives},
+        {"overflow", overflow},
     };
     for (size_t index = 0; index < sizeof hazards / sizeof *hazards; index++) {
         if (count == 2 && !strcmp(arguments[1], hazards[index].name)) {

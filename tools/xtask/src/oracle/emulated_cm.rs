@@ -1,0 +1,200 @@
+//! librdmacm and its programs on the models, and the models' connection manager against Linux's.
+
+use std::collections::BTreeSet;
+use std::net::{Ipv4Addr, UdpSocket};
+use std::process::Command;
+use std::{fs, io};
+
+use anyhow::{Result, ensure};
+
+use super::lab::{Lab, Library};
+use super::process::{self, Process, expect};
+use super::{Check, MODELS};
+use crate::tool::{self, IP, TSHARK, UNSHARE};
+
+const LOCALHOST: &str = "127.0.0.1";
+const ROUNDS: usize = 10;
+
+pub fn checks() -> Vec<Check> {
+    let mut checks = vec![
+        Check::new("rdma_cm parallel jobs", parallel_jobs),
+        Check::new("rdma_cm own address", own_address),
+        Check::new("tshark rdma_cm", dissect),
+    ];
+    for model in ["mlx5", "bnxt-p7"] {
+        checks.push(Check::new(format!("rdma_cm {model} ucma"), move |lab| {
+            as_on_linux(lab.emulate(model, lab.compile("ucma")?).arg(LOCALHOST))
+        }));
+        checks.push(Check::new(format!("rdma_cm {model} rping"), move |lab| {
+            rping(lab, [model, model], "0.0.0.0", LOCALHOST, |_| {})?;
+            let lossy = [1, 2].map(|seed| format!("{model} --loss 20% --seed {seed}"));
+            rping(lab, lossy.each_ref().map(String::as_str), "::", "::1", |_| {})
+        }));
+        checks
+            .push(Check::new(format!("rdma_cm {model} perftest"), move |lab| perftest(lab, model)));
+    }
+    // conda-forge's program, over Debian's libraries, which are older than the P7.
+    checks.push(Check::new("rdma_cm debian", |lab| {
+        rping(lab, [MODELS[0], MODELS[1]], LOCALHOST, LOCALHOST, |command| {
+            let library = |name| format!("/usr/lib/x86_64-linux-gnu/lib{name}.so.1");
+            command.env("LD_PRELOAD", ["ibverbs", "rdmacm"].map(library).join(":"));
+        })
+    }));
+    checks
+}
+
+fn as_on_linux(command: &mut Command) -> Result<()> {
+    expect(&process::run(command)?, "as on Linux")
+}
+
+fn free_port() -> Result<u16> {
+    Ok(UdpSocket::bind((Ipv4Addr::UNSPECIFIED, 0))?.local_addr()?.port())
+}
+
+/// Waits until an emulated server has bound a UDP address, in its own network namespace.
+fn await_bound(server: &mut Process, ip: Ipv4Addr, port: u16) -> Result<()> {
+    let (table, local) = (
+        format!("/proc/{}/net/udp", server.id()),
+        format!(": {:08X}:{port:04X} ", ip.to_bits().swap_bytes()),
+    );
+    server.await_listening(|| fs::read_to_string(&table).is_ok_and(|it| it.contains(&local)))
+}
+
+/// The options of either end of `rping`, which then checks and prints each ping.
+fn rping_options(role: &str, address: &str, port: u16) -> Vec<String> {
+    let line = format!("{role} -V -v -S 5000 -C {ROUNDS} -a {address} -p {port}");
+    line.split(' ').map(Into::into).collect()
+}
+
+/// It can exit with 0 after a failure.
+fn count_pings(printed: &str) -> Result<()> {
+    let pings = printed.matches("ping data: ").count();
+    ensure!(pings == ROUNDS, "rping printed {pings} pings of {ROUNDS}:\n{printed:.2000}");
+    Ok(())
+}
+
+fn rping(
+    lab: &Lab,
+    nics: [&str; 2],
+    bound: &str,
+    asked: &str,
+    adapt: fn(&mut Command),
+) -> Result<()> {
+    let port = free_port()?;
+    let [mut server, mut client] =
+        [(nics[0], "-s", bound), (nics[1], "-c", asked)].map(|(nic, role, address)| {
+            let mut command = lab.emulate(nic, lab.program(Library::CondaForge, "rping"));
+            adapt(command.args(rping_options(role, address, port)));
+            command
+        });
+    let mut server = Process::start(&mut server)?;
+    await_bound(&mut server, Ipv4Addr::LOCALHOST, port)?;
+    count_pings(&process::run(&mut client)?)?;
+    count_pings(&server.succeed()?)
+}
+
+/// With `-R`, even its parameters go over a connection of rdma_cm.
+fn perftest(lab: &Lab, model: &str) -> Result<()> {
+    let port = free_port()?;
+    let [mut server, mut client] = [(); 2].map(|()| {
+        let mut command = lab.emulate(model, lab.program(Library::Debian, "ib_write_bw"));
+        command.env("LD_LIBRARY_PATH", lab.conda.join("lib"));
+        command.args(["-R", "-F", "-n", "25", "-s", "4096", "-p", &port.to_string()]);
+        command
+    });
+    let mut server = Process::start(&mut server)?;
+    await_bound(&mut server, Ipv4Addr::LOCALHOST, port)?;
+    let printed = process::run(client.arg(LOCALHOST))?;
+    let is_result = |line: &str| line.split_whitespace().take(2).eq(["4096", "25"]);
+    ensure!(printed.lines().any(is_result), "it reports no result:\n{printed}");
+    expect(&server.succeed()?, "rdma_cm QPs\t : ON")
+}
+
+/// Two scripts each start a server on one port, and then a client. The later job's client goes
+/// first, while the earlier job's server is still there for the taking.
+fn parallel_jobs(lab: &Lab) -> Result<()> {
+    let port = free_port()?;
+    let mut jobs = Vec::new();
+    for _ in 0..2 {
+        let [server, client] =
+            ["-s", "-c"].map(|role| rping_options(role, LOCALHOST, port).join(" "));
+        let script = format!(r#""$@" {server} & read go; "$@" {client} >/dev/null && wait $!"#);
+        let emulated = lab.emulate("mlx5", lab.program(Library::CondaForge, "rping"));
+        let mut shell = Command::new("sh");
+        shell.args(["-c", &script, "job"]).arg(emulated.get_program()).args(emulated.get_args());
+        let (input, go) = io::pipe()?;
+        let mut job = Process::start_with_input(&mut shell, input)?;
+        let alias = Ipv4Addr::new(127, 128, 0, 0).to_bits() | job.id().as_raw().cast_unsigned();
+        await_bound(&mut job, alias.into(), port)?;
+        jobs.push((job, go));
+    }
+    jobs.into_iter().rev().try_for_each(|(job, go)| {
+        drop(go);
+        count_pings(&job.succeed()?)
+    })
+}
+
+/// Both ends name the host by an address that is not loopback, in a network namespace of their own.
+fn own_address(lab: &Lab) -> Result<()> {
+    const OWN: &str = "198.51.100.1";
+    let mut holder = UNSHARE.command()?;
+    let script = format!(r#""$0" link set lo up && "$0" address add {OWN} dev lo && exec "$@""#);
+    holder.args(["--net", "--map-root-user", "sh", "-c", &script]).arg(IP.path()?);
+    let inner = lab.emulate("mlx5", lab.compile("ucma")?);
+    as_on_linux(holder.arg(inner.get_program()).args(inner.get_args()).arg(OWN))
+}
+
+/// Wireshark must read in our MADs the numbers that `ucma.c` has given.
+fn dissect(lab: &Lab) -> Result<()> {
+    const KINDS: [&str; 9] = [
+        "ConnectRequest",
+        "MsgRcptAck",
+        "ConnectReject",
+        "ConnectReply",
+        "ReadyToUse",
+        "DisconnectRequest",
+        "DisconnectReply",
+        "ServiceIDResReq",
+        "ServiceIDResReqResp",
+    ];
+    const MESSAGES: [&str; 6] = [
+        "req.responderres == 4 && req.initdepth == 2 && req.retrcount == 5 && req.rnrretrcount == 6 \
+         && req.e2eflowctrl == 1 && req.srq == 0 && req.transpsvctype == 0 && req.pppmtu == 5 \
+         && req.pkey == 0xffff && req.maxcmretr == 15 && req.remoteresptout == 17 \
+         && req.localresptout == 17 && req.prim_localacktout == 17 && req.prim_hoplim == 64",
+        "req.localqpn == 0x1000 && req.serviceid.protocol == 6 && req.ip_cm.ipv == 4 \
+         && req.serviceid.dport == udp.dstport && req.ip_cm.dip4 == 127.0.0.1 \
+         && req.prim_localgid_ipv4 == ip.src && req.ip_cm.private contains \"may I\"",
+        "rep.respres == 1 && rep.initdepth == 4 && rep.rnrretrcount == 3 && rep.private contains \"you may\"",
+        "rep.localqpn == 0x2000",
+        "rej.reason == 28 && rej.msgrej == 0 && rej.private contains \"not now\"",
+        "rej.reason == 28 && rej.msgrej == 1",
+    ];
+    let pcap = tempfile::NamedTempFile::new()?;
+    let nic = format!("mlx5 --pcap {}", pcap.path().display());
+    as_on_linux(lab.emulate(&nic, lab.compile("ucma")?).arg(LOCALHOST))?;
+
+    // One pass, in which each filter colours the frames that match it.
+    let mut tshark = TSHARK.command()?;
+    tshark.args(["-n", "-d", "udp.port==1-65535,infiniband", "-r"]).arg(pcap.path());
+    let qualify = |filter: &str| {
+        ["req.", "rep.", "rej."].iter().fold(format!(" {filter}"), |it, kind| {
+            it.replace(&format!(" {kind}"), &format!(" infiniband.cm.{kind}"))
+        })
+    };
+    let filters = MESSAGES.map(qualify);
+    tshark.arg("-z").arg(format!("io,stat,0,_ws.expert || _ws.malformed,{}", filters.join(",")));
+    let printed = tool::text(&mut tshark)?;
+
+    let kinds: BTreeSet<_> =
+        printed.lines().filter_map(|line| Some(line.split_once(" CM: ")?.1.trim())).collect();
+    ensure!(kinds == KINDS.into(), "the capture has the messages {kinds:?}");
+    // The table's one row has its interval, and then frames and bytes for each filter.
+    let row = printed.lines().find(|line| line.contains("<>")).unwrap_or_default();
+    let frames: Vec<_> =
+        row.split('|').skip(2).step_by(2).filter_map(|it| it.trim().parse::<u32>().ok()).collect();
+    let is_right =
+        frames.len() == 1 + MESSAGES.len() && frames[0] == 0 && !frames[1..].contains(&0);
+    ensure!(is_right, "tshark complains, or finds a message missing:\n{printed}");
+    Ok(())
+}
