@@ -21,7 +21,6 @@ mod ucma;
 mod user;
 mod uverbs;
 
-use bellpull_base::log;
 use bellpull_base::os::lock;
 #[doc(hidden)]
 pub use bellpull_roce::cm::Readiness;
@@ -37,3 +36,13 @@ pub use ucma::CmSession;
 pub use user::Process;
 #[doc(hidden)]
 pub use uverbs::Session;
+
+/// As [`bellpull_base::log`], but a model finds no fault with a program that has ended.
+macro_rules! log {
+    ($($event:tt)+) => {
+        if !$crate::user::has_just_exited() {
+            bellpull_base::log!($($event)+)
+        }
+    };
+}
+use log;

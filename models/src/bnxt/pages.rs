@@ -13,7 +13,7 @@ use zerocopy::{Immutable, IntoBytes};
 use super::Bnxt;
 use super::qp::Qp;
 use crate::nic::Rings;
-use crate::user::{Result, page_size, require};
+use crate::user::{Result, page_size, refuse, require};
 use crate::uverbs::{Bundle, File, Method, Spec};
 
 /// The pages of the node, by number. Linux fixes only the first, and hands out the others' offsets.
@@ -71,7 +71,8 @@ impl Grants {
     }
 
     pub(super) fn mmap(&self, offset: u64, len: u64, protection: Protection) -> Result<()> {
-        let page = u32::try_from(offset / page_size()).map_err(|_| EINVAL)?;
+        let page = u32::try_from(offset / page_size())
+            .map_err(|_| refuse(EINVAL, "the offset is beyond every page"))?;
         let reason = "the mapping is not one of this context's pages";
         require(
             len == page_size() && (page == SHARED || self.0.contains_key(&page)),
@@ -145,11 +146,10 @@ fn release(file: &mut File<Bnxt>, handle: i64, kind: u16) -> Result<()> {
 fn alloc_page(file: &mut File<Bnxt>, call: &mut Bundle<'_>) -> Result<()> {
     let paced = file.driver()?.1.fifo.is_some();
     let page = match call.constant::<u32>(attr::ALLOC_PAGE_TYPE)?.into() {
-        // The chip does not offer push.
-        page_type::WC_PAGE => return Err(EINVAL),
+        page_type::WC_PAGE => return Err(refuse(EINVAL, "the chip does not offer push")),
         page_type::DBR_BAR_PAGE if paced => FIFO_REGISTERS,
         page_type::DBR_PAGE if paced => PACING_DATA,
-        _ => return Err(EOPNOTSUPP),
+        _ => return Err(refuse(EOPNOTSUPP, "the type of page is unknown, or needs pacing")),
     };
     call.created(attr::ALLOC_PAGE_HANDLE, grant(file, page, object::ALLOC_PAGE)?);
     call.put(attr::ALLOC_PAGE_MMAP_OFFSET, &offset_of(page));
@@ -171,9 +171,9 @@ fn get_toggle(file: &mut File<Bnxt>, call: &mut Bundle<'_>) -> Result<()> {
             cq.context.toggle.as_ref().filter(|_| cq.context.dpi == dpi).map(|page| page.number)
         }),
         toggle_mem::SRQ_TOGGLE_MEM => file.driver()?.1.srqs.get(id).map(|srq| srq.toggle_page()),
-        _ => return Err(EOPNOTSUPP),
+        _ => return Err(refuse(EOPNOTSUPP, "only CQs and SRQs have toggle pages")),
     };
-    let page = page.flatten().ok_or(EINVAL)?;
+    let page = page.flatten().ok_or_else(|| refuse(EINVAL, "no such queue has a toggle page"))?;
     call.created(attr::TOGGLE_MEM_HANDLE, grant(file, page, object::GET_TOGGLE_MEM)?);
     call.put(attr::TOGGLE_MEM_MMAP_PAGE, &offset_of(page));
     call.put(attr::TOGGLE_MEM_MMAP_LENGTH, &(page_size() as u32));

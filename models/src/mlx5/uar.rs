@@ -12,7 +12,7 @@ use super::qp::Qp;
 use super::wqe::Control;
 use crate::nic::Nic;
 use crate::quota::Allocation;
-use crate::user::{Result, page_size, require};
+use crate::user::{Result, decline, page_size, refuse, require};
 use crate::uverbs::{Bundle, File, Method, Spec, Store};
 
 /// Both halves of a BlueFlame register, in bytes.
@@ -113,10 +113,12 @@ fn alloc(file: &mut File<Mlx5>, call: &mut Bundle<'_>) -> Result<()> {
     let write_combining = match call.constant::<u32>(attr::UAR_OBJ_ALLOC_TYPE)?.into() {
         uar_type::BF if driver.blueflame => !driver.broken_blueflame,
         uar_type::NC => false,
-        _ => return Err(EOPNOTSUPP),
+        uar_type::BF => return Err(decline(EOPNOTSUPP, "the host has no write combining")),
+        _ => return Err(refuse(EOPNOTSUPP, "the type of UAR is unknown")),
     };
     let uars = &mut context.uars.0;
-    let index = (0..MOST_UARS).find(|&it| !uars.contains_key(&mmap_offset(it))).ok_or(ENOMEM)?;
+    let index = (0..MOST_UARS).find(|&it| !uars.contains_key(&mmap_offset(it)));
+    let index = index.ok_or_else(|| refuse(ENOMEM, "the context has too many UARs"))?;
     let (page_id, allocation) = driver.allocate_uar()?;
     uars.insert(mmap_offset(index), Uar { page_id, write_combining, _allocation: allocation });
     call.created(attr::UAR_OBJ_ALLOC_HANDLE, file.insert_vendor(object::UAR, index as u32));

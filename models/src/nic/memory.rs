@@ -12,7 +12,7 @@ use bellpull_roce::{Access, Atomic, Denied, DmaTarget, Mr, MrTable, Rights};
 use memmap2::MmapRaw;
 use nix::errno::Errno::ENOMEM;
 
-use crate::user::{Process, Span};
+use crate::user::{Process, Span, refuse};
 
 /// What a memory key stands for.
 #[derive(Debug)]
@@ -86,7 +86,7 @@ impl Regions {
                     self.mrs.reissue(key, registration);
                     key
                 }
-                None => self.mrs.insert(registration).map_err(|_| ENOMEM)?,
+                None => self.mrs.insert(registration).map_err(|error| refuse(ENOMEM, error))?,
             }
         };
         self.memory.insert(key, memory);

@@ -137,7 +137,14 @@ impl<R: Rings> Nic<R> {
         cqn: u32,
         change: impl FnOnce(&mut R::Cq) -> Result<T>,
     ) -> Result<T> {
-        change(self.device.lock().host_mut().cqs.get_mut(&cqn).ok_or(EINVAL)?)
+        change(
+            self.device
+                .lock()
+                .host_mut()
+                .cqs
+                .get_mut(&cqn)
+                .ok_or_else(|| refuse(EINVAL, "the CQ is gone"))?,
+        )
     }
 
     pub(crate) fn destroy_cq(&self, cqn: u32) {
@@ -161,7 +168,8 @@ impl<R: Rings> Nic<R> {
             depths.recv_depth = None;
             parts.rings.share(shared.number());
         }
-        let qpn = nic.create_qp(slot, depths, R::QPN_BITS).map_err(|_| ENOMEM)?;
+        let qpn =
+            nic.create_qp(slot, depths, R::QPN_BITS).map_err(|error| refuse(ENOMEM, error))?;
         parts.rings.assign(qpn);
         let chip = nic.host_mut();
         chip.pairs.insert(Pair::new(qpn, parts));
@@ -194,7 +202,7 @@ impl<R: Rings> Nic<R> {
         path: impl FnOnce() -> Result<Path>,
     ) -> Result<()> {
         let mut nic = self.device.lock();
-        let state = nic.status(qpn).map_err(|_| EINVAL)?.state;
+        let state = nic.status(qpn).map_err(|error| refuse(EINVAL, error))?.state;
         let grants = |right| next.qp_access_flags & right != 0;
         let answers = next.max_dest_rd_atomic > 0;
         let receiving = Receiving {
@@ -244,7 +252,7 @@ impl<R: Rings> Nic<R> {
             // The queue pair has failed since the kernel last looked.
             _ => return Err(refuse(EINVAL, "the queue pair has failed; reset it first")),
         };
-        done.map_err(|_| EINVAL)
+        done.map_err(|error| refuse(EINVAL, error))
     }
 
     /// Passes a doorbell to a completion queue.

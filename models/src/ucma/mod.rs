@@ -26,7 +26,7 @@ use nix::errno::Errno::{self, *};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use crate::lock;
-use crate::user::{Caller, Process, errno_of};
+use crate::user::{Caller, Process};
 use crate::uverbs::{Card, Driver, Port};
 
 /// How long a card that is switched off waits for its peers to confirm. It covers four tries.
@@ -234,7 +234,8 @@ impl<D: Driver> File<D> {
         };
         // These two only say to try again.
         if ![EAGAIN, EBUSY].contains(&errno) {
-            let verb = verb(u32::read_from_prefix(message).map_or(u32::MAX, |(command, _)| command));
+            let verb =
+                verb(u32::read_from_prefix(message).map_or(u32::MAX, |(command, _)| command));
             crate::log!(WARN, "rdma_cm refuses to {verb}: {why} ({errno:?})");
         }
         Err(errno.into())
@@ -253,7 +254,19 @@ impl<D: Driver> File<D> {
         card.nic.with_cm(|cm| {
             let (port, guid, is_removed) = (&card.port, card.guid, card.health.is_removed());
             let channel = self.channel;
-            Call { cm, tables, port, guid, is_removed, caller, channel, spares_events, header, request }.run()
+            Call {
+                cm,
+                tables,
+                port,
+                guid,
+                is_removed,
+                caller,
+                channel,
+                spares_events,
+                header,
+                request,
+            }
+            .run()
         })
     }
 }
@@ -355,7 +368,7 @@ impl<D: Driver> Card<D> {
         readiness: Arc<dyn Readiness>,
     ) -> io::Result<Box<dyn CmSession>> {
         // SAFETY: the caller is not used beyond this line.
-        let name = FileName::of(unsafe { Caller::is(&process) }, fd).map_err(errno_of)?;
+        let name = FileName::of(unsafe { Caller::is(&process) }, fd)?;
         Ok(Box::new(Foreign { file: File::open(self, name, readiness), process }))
     }
 

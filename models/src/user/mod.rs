@@ -14,6 +14,7 @@ use nix::errno::Errno;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 pub use self::process::Process;
+pub(crate) use self::process::has_just_exited;
 
 /// What a system call returns.
 pub(crate) type Result<T> = std::result::Result<T, Errno>;
@@ -21,13 +22,8 @@ pub(crate) type Result<T> = std::result::Result<T, Errno>;
 /// The reason for refusing a request that no library should make.
 pub(crate) const MALFORMED: &str = "the request is cut short, or sets a reserved field";
 
-/// Fails with `errno` unless `condition` holds, in silence: for what libraries try as a matter of
-/// course, and for the framing of a command.
-pub(crate) fn ensure(condition: bool, errno: Errno) -> Result<()> {
-    if condition { Ok(()) } else { Err(errno) }
-}
-
-/// As [`ensure`], and tells the user the `reason`, which an errno alone would leave them to guess.
+/// Fails with `errno` unless `condition` holds, and tells the user the `reason`, which an errno
+/// alone would leave them to guess.
 pub(crate) fn require(condition: bool, errno: Errno, reason: impl Display) -> Result<()> {
     if condition { Ok(()) } else { Err(refuse(errno, reason)) }
 }
@@ -38,9 +34,17 @@ pub(crate) fn refuse(errno: Errno, reason: impl Display) -> Errno {
     errno
 }
 
-/// The errno of a failed call to the host's kernel.
+/// As [`refuse`], for what libraries try as a matter of course and then do without. It is no
+/// user's mistake, so only a debug log has it.
+pub(crate) fn decline(errno: Errno, reason: impl Display) -> Errno {
+    crate::log!(DEBUG, "declined with {errno:?}: {reason}");
+    errno
+}
+
+/// Passes on the failure of a call to the host's kernel.
 pub(crate) fn errno_of(error: std::io::Error) -> Errno {
-    error.raw_os_error().map_or(Errno::EINVAL, Errno::from_raw)
+    let errno = error.raw_os_error().map_or(Errno::EINVAL, Errno::from_raw);
+    refuse(errno, format_args!("the host failed the model: {error}"))
 }
 
 pub(crate) fn page_size() -> u64 {
@@ -98,7 +102,8 @@ impl Caller {
     /// A buffer that is read or written during the command. A bad one gives `EFAULT`.
     pub(crate) fn buffer(self, address: u64, len: usize, protection: Protection) -> Result<Span> {
         if len > 0 {
-            let pages = pages_of(address, len as u64).ok_or(Errno::EFAULT)?;
+            let pages = pages_of(address, len as u64)
+                .ok_or_else(|| refuse(Errno::EFAULT, "a buffer wraps around"))?;
             require(
                 self.accessible(pages, protection),
                 Errno::EFAULT,

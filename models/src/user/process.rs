@@ -1,5 +1,6 @@
 //! Another process, for which a model plays the kernel.
 
+use std::cell::Cell;
 use std::fmt;
 use std::fs::File;
 use std::io;
@@ -47,11 +48,11 @@ impl Process {
     }
 
     pub(crate) fn read(&self, address: u64, to: &mut [u8]) -> Result<()> {
-        self.memory.read_exact_at(to, address).map_err(|_| EFAULT)
+        accessed(self.memory.read_exact_at(to, address))
     }
 
     pub(crate) fn write(&self, address: u64, from: &[u8]) -> Result<()> {
-        self.memory.write_all_at(from, address).map_err(|_| EFAULT)
+        accessed(self.memory.write_all_at(from, address))
     }
 
     pub(super) fn accessible(&self, pages: Range<u64>, protection: Protection) -> bool {
@@ -68,6 +69,22 @@ impl Process {
     pub(super) fn path(&self, name: &str) -> PathBuf {
         format!("/proc/self/fd/{}/{name}", self.directory.as_raw_fd()).into()
     }
+}
+
+thread_local! {
+    static HAS_JUST_EXITED: Cell<bool> = const { Cell::new(false) };
+}
+
+/// Whether this thread's last access to a process found that it has exited. A kernel would have
+/// kept its pinned pages. We read zeroes instead, and whatever seems wrong with those is not.
+pub(crate) fn has_just_exited() -> bool {
+    HAS_JUST_EXITED.get()
+}
+
+/// A bad address gives an errno, and an address space that is gone gives the end of the file.
+fn accessed(result: io::Result<()>) -> Result<()> {
+    HAS_JUST_EXITED.set(result.as_ref().is_err_and(|error| error.raw_os_error().is_none()));
+    result.map_err(|_| EFAULT)
 }
 
 impl fmt::Debug for Process {

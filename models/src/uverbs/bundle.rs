@@ -5,7 +5,7 @@ use bellpull_providers::seam::Protection;
 use nix::errno::Errno::{EFAULT, EINVAL, ENOENT, EOPNOTSUPP, EPROTONOSUPPORT};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use crate::user::{Caller, Result, Span, ensure, page_size, require};
+use crate::user::{Caller, MALFORMED, Result, Span, page_size, refuse, require};
 
 /// What a method accepts under one attribute number.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -68,12 +68,16 @@ impl Spec {
 
 /// Splits a message into its header and its attributes.
 pub(super) fn split(message: &mut [u8], driver_id: u32) -> Result<(IoctlHdr, &mut [u8])> {
-    let (header, _) = IoctlHdr::read_from_prefix(message).map_err(|_| EFAULT)?;
+    let (header, _) = IoctlHdr::read_from_prefix(message).map_err(|_| refuse(EFAULT, MALFORMED))?;
     let length = size_of::<IoctlHdr>() + usize::from(header.num_attrs) * size_of::<Attr>();
-    ensure(usize::from(header.length) == length && length as u64 <= page_size(), EINVAL)?;
-    ensure(header.reserved1 == 0 && header.reserved2 == 0, EPROTONOSUPPORT)?;
-    ensure(header.driver_id == driver_id, EINVAL)?;
-    Ok((header, message.get_mut(size_of::<IoctlHdr>()..length).ok_or(EFAULT)?))
+    let reason = "the ioctl's length is not that of its attributes, or is above a page";
+    require(usize::from(header.length) == length && length as u64 <= page_size(), EINVAL, reason)?;
+    require(header.reserved1 == 0 && header.reserved2 == 0, EPROTONOSUPPORT, MALFORMED)?;
+    require(header.driver_id == driver_id, EINVAL, "the ioctl is for another vendor's driver")?;
+    Ok((
+        header,
+        message.get_mut(size_of::<IoctlHdr>()..length).ok_or_else(|| refuse(EFAULT, MALFORMED))?,
+    ))
 }
 
 /// An attribute that the method knows.
@@ -104,15 +108,30 @@ impl<'a> Bundle<'a> {
     ) -> Result<Self> {
         let mut arguments = Vec::<Argument>::new();
         for (index, bytes) in message.chunks_exact(size_of::<Attr>()).enumerate() {
-            let attr = Attr::read_from_bytes(bytes).map_err(|_| EFAULT)?;
+            let attr = Attr::read_from_bytes(bytes).map_err(|_| refuse(EFAULT, MALFORMED))?;
+            let demand = |condition, errno, flaw| {
+                require(condition, errno, format_args!("attribute {:#x} {flaw}", attr.attr_id))
+            };
             let Some(spec) = specs.clone().find(|spec| spec.id == attr.attr_id) else {
-                ensure(attr.flags & attr_flag::MANDATORY == 0, EPROTONOSUPPORT)?;
+                demand(
+                    attr.flags & attr_flag::MANDATORY == 0,
+                    EPROTONOSUPPORT,
+                    "is unknown to the model",
+                )?;
                 continue;
             };
-            ensure(arguments.iter().all(|seen| seen.attr.attr_id != spec.id), EINVAL)?;
+            demand(
+                arguments.iter().all(|seen| seen.attr.attr_id != spec.id),
+                EINVAL,
+                "comes twice",
+            )?;
             let len = usize::from(attr.len);
-            ensure(len >= spec.min && (len <= spec.max || spec.extensible), EINVAL)?;
-            ensure(attr.attr_data == 0, EINVAL)?;
+            demand(
+                len >= spec.min && (len <= spec.max || spec.extensible),
+                EINVAL,
+                "has the wrong length",
+            )?;
+            demand(attr.attr_data == 0, EINVAL, "sets a reserved field")?;
 
             let (mut input, mut output) = (Vec::new(), Span::EMPTY);
             match spec.kind {
@@ -124,12 +143,14 @@ impl<'a> Bundle<'a> {
                 Kind::Output => output = caller.buffer(attr.data, len, Protection::ReadWrite)?,
                 Kind::Object => {}
             }
-            ensure(cleared(&input, spec.max), EOPNOTSUPP)?;
+            demand(cleared(&input, spec.max), EOPNOTSUPP, "has fields that the model lacks")?;
             arguments.push(Argument { attr, index, input, output });
         }
         let bundle = Self { caller, arguments, message };
-        ensure(specs.filter(|spec| spec.mandatory).all(|spec| bundle.has(spec.id)), EINVAL)?;
-        Ok(bundle)
+        match specs.filter(|spec| spec.mandatory).find(|spec| !bundle.has(spec.id)) {
+            Some(spec) => Err(refuse(EINVAL, format_args!("attribute {:#x} is missing", spec.id))),
+            None => Ok(bundle),
+        }
     }
 
     fn argument(&self, id: u16) -> Result<&Argument> {
@@ -146,7 +167,9 @@ impl<'a> Bundle<'a> {
 
     /// A constant, which must fit the type that the kernel keeps it in.
     pub(crate) fn constant<T: TryFrom<u64>>(&self, id: u16) -> Result<T> {
-        self.get::<u64>(id)?.try_into().map_err(|_| EINVAL)
+        self.get::<u64>(id)?
+            .try_into()
+            .map_err(|_| refuse(EINVAL, format_args!("attribute {id:#x} is out of range")))
     }
 
     pub(crate) fn flags(&self, id: u16, allowed: u32) -> Result<u32> {
@@ -154,7 +177,7 @@ impl<'a> Bundle<'a> {
             Err(_) => 0,
             Ok(4) => self.get(id)?,
             Ok(8) => self.constant(id)?,
-            Ok(_) => return Err(EINVAL),
+            Ok(_) => return Err(refuse(EINVAL, "flags take four or eight bytes")),
         };
         require(flags & !allowed == 0, EINVAL, "a flag is unknown").map(|()| flags)
     }
@@ -227,7 +250,11 @@ impl Udata<'_> {
 
     /// Responds as `ib_copy_to_udata` does, which takes the room for granted.
     pub(crate) fn respond(&self, response: &(impl IntoBytes + Immutable)) -> Result<()> {
-        ensure(size_of_val(response) <= self.output.len(), EFAULT)?;
+        require(
+            size_of_val(response) <= self.output.len(),
+            EFAULT,
+            "the driver's response has no room",
+        )?;
         self.output.write(0, response);
         Ok(())
     }

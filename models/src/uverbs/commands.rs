@@ -10,7 +10,7 @@ use super::file::{COMP_VECTORS, NewCq, NewQp, NewSrq};
 use super::memory::Region;
 use super::transition::STANDARD_BITS;
 use super::{Bundle, Driver, File, cleared};
-use crate::user::{MALFORMED, Result, ensure, require};
+use crate::user::{MALFORMED, Result, decline, refuse, require};
 
 pub(super) fn invoke<D: Driver>(file: &mut File<D>, call: &mut Bundle<'_>) -> Result<()> {
     let command: u32 = call.constant(WRITE_CMD)?;
@@ -176,7 +176,11 @@ fn exchange<In: FromBytes + IntoBytes, Out: IntoBytes + Immutable>(
     run: impl FnOnce(In, &Bundle<'_>) -> Result<Out>,
 ) -> Result<()> {
     let input = call.input(CORE_IN);
-    ensure(input.len() >= least_in && call.output_len(CORE_OUT) >= least_out, ENOSPC)?;
+    if input.len() < least_in || call.output_len(CORE_OUT) < least_out {
+        // With an empty request, libibverbs asks whether the ioctl carries these commands.
+        let tell = if input.is_empty() { decline } else { refuse };
+        return Err(tell(ENOSPC, "the request or the room for its response is too short"));
+    }
     let reason = "the request has fields that the model lacks";
     require(cleared(input, size_of::<In>()), EOPNOTSUPP, reason)?;
     let response = run(call.get(CORE_IN)?, call)?;

@@ -16,7 +16,7 @@ use zerocopy::IntoBytes;
 
 use crate::lock;
 use crate::nic::EventSink;
-use crate::user::{Caller, Result, errno_of};
+use crate::user::{Caller, Result, errno_of, refuse};
 
 /// No pipe holds more records than this: sixteen pages of 64 KiB, at eight bytes each.
 const MOST_UNREAD: usize = 1 << 17;
@@ -44,7 +44,8 @@ impl Files {
     /// Returns a file descriptor, which is the caller's to close.
     pub(super) fn create(&mut self, caller: Caller, kind: Kind) -> Result<u32> {
         self.0.retain(|file| !file.abandoned());
-        let (reader, writer) = nix::unistd::pipe2(OFlag::O_CLOEXEC)?;
+        let (reader, writer) =
+            nix::unistd::pipe2(OFlag::O_CLOEXEC).map_err(|errno| errno_of(errno.into()))?;
         let writer = File::from(writer);
         let metadata = writer.metadata().map_err(errno_of)?;
         let identity = (metadata.dev(), metadata.ino());
@@ -54,10 +55,17 @@ impl Files {
 
     /// The queue behind one of the caller's file descriptors.
     pub(super) fn find(&mut self, caller: Caller, kind: Kind, fd: i64) -> Result<Arc<Queue>> {
-        let fd = i32::try_from(fd).map_err(|_| EINVAL)?;
-        let metadata = std::fs::metadata(caller.descriptor(fd)).map_err(|_| EBADF)?;
+        let bad = |errno| {
+            refuse(errno, format_args!("descriptor {fd} is no {kind:?} event file of this context"))
+        };
+        let fd = i32::try_from(fd).map_err(|_| bad(EINVAL))?;
+        let metadata = std::fs::metadata(caller.descriptor(fd)).map_err(|_| bad(EBADF))?;
         let wanted = (kind, (metadata.dev(), metadata.ino()));
-        self.0.iter_mut().find(|file| (file.kind, file.identity) == wanted).ok_or(EBADF)?.queue()
+        self.0
+            .iter_mut()
+            .find(|file| (file.kind, file.identity) == wanted)
+            .ok_or_else(|| bad(EBADF))?
+            .queue()
     }
 }
 

@@ -14,7 +14,7 @@ use nix::errno::Errno::{EIO, ENOMEM};
 use super::{Card, Driver, File, PORT_NUMBER};
 use crate::lock;
 use crate::nic::Sabotage;
-use crate::user::{Result, ensure, require};
+use crate::user::{Result, require};
 
 /// What a card keeps for the sake of faults.
 #[derive(Debug)]
@@ -43,7 +43,7 @@ impl<D: Driver> Health<D> {
 
     /// Decides the fate of a command. Its file must be locked, so that a removal cannot pass it.
     pub(super) fn admit(&self) -> Result<()> {
-        ensure(!self.is_removed(), EIO)?;
+        require(!self.is_removed(), EIO, "the device has been removed")?;
         require(self.spares_command(), ENOMEM, "a fault was injected")
     }
 
@@ -66,7 +66,9 @@ impl<D: Driver> Health<D> {
 
 impl<D: Driver> Card<D> {
     pub(super) fn inject(&self, fault: Fault) -> Result<()> {
-        ensure(!self.nic.is_inherited() && !self.health.removed.load(Relaxed), EIO)?;
+        if self.nic.is_inherited() || self.health.is_removed() {
+            return Err(EIO);
+        }
         crate::log!(WARN, %fault, "injecting a fault");
         match fault {
             Fault::PortDown => self.set_port_down(true),

@@ -7,7 +7,7 @@ use bellpull_providers::seam::Protection;
 use nix::errno::Errno::{EINVAL, EOPNOTSUPP};
 
 use crate::nic::Memory;
-use crate::user::{Caller, Result, page_size, require};
+use crate::user::{Caller, Result, page_size, refuse, require};
 
 /// A request for a memory region.
 #[derive(Clone, Copy, Debug)]
@@ -49,7 +49,10 @@ impl Region {
     }
 
     pub(super) fn attach(&self, caller: Caller, fd: i32) -> Result<Memory> {
-        let end = self.start.checked_add(self.length).ok_or(EINVAL)?;
+        let end = self
+            .start
+            .checked_add(self.length)
+            .ok_or_else(|| refuse(EINVAL, "the range wraps around"))?;
         dma_buf::attach(caller, fd, self.start..end, self.protection())
     }
 }

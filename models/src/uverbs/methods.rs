@@ -7,13 +7,13 @@ use bellpull_hw_specs::uverbs::{
     DestroyCqResp, DestroyQpResp, DestroySrqResp, GidEntry, QpCap, QueryPortRespEx, access,
     cq_flag, qp_create, qp_type,
 };
-use nix::errno::Errno::{EINVAL, EOPNOTSUPP};
+use nix::errno::Errno::{self, EINVAL, EOPNOTSUPP};
 use zerocopy::IntoBytes;
 
 use super::events::Kind;
 use super::file::{COMP_VECTORS, NewCq, NewQp, NewSrq};
 use super::{Bundle, Driver, File, Method, PORT_NUMBER, Spec, commands};
-use crate::user::{MALFORMED, Result, require};
+use crate::user::{MALFORMED, Result, decline, refuse, require};
 
 macro_rules! methods {
     ($($object:ident, $method:ident => $run:path, [$($spec:expr),* $(,)?];)*) => {
@@ -163,7 +163,11 @@ fn query_gid_entry<D: Driver>(file: &mut File<D>, call: &mut Bundle<'_>) -> Resu
         EINVAL,
         "there is no such port",
     )?;
-    let entry = file.port()?.entry(call.constant(QUERY_GID_ENTRY_GID_INDEX)?)?;
+    let entry = file.port()?.entry(call.constant(QUERY_GID_ENTRY_GID_INDEX)?);
+    let entry = entry.map_err(|errno| match errno {
+        Errno::ENODATA => decline(errno, "that entry of the GID table is empty"),
+        _ => refuse(errno, "the index is beyond the GID table"),
+    })?;
     call.put_struct(QUERY_GID_ENTRY_RESP_ENTRY, &entry);
     Ok(())
 }
@@ -272,4 +276,10 @@ fn create_srq<D: Driver>(file: &mut File<D>, call: &mut Bundle<'_>) -> Result<()
 fn destroy_srq<D: Driver>(file: &mut File<D>, call: &mut Bundle<'_>) -> Result<()> {
     call.put(DESTROY_SRQ_RESP, &file.destroy_srq(call.object(DESTROY_SRQ_HANDLE)?)?);
     Ok(())
+}
+
+/// Refuses a method that the model lacks.
+pub(super) fn unmodelled((object, method): (u16, u16)) -> Errno {
+    let reason = format!("the model has no method {method:#x} of uverbs object {object:#x}");
+    refuse(Errno::EPROTONOSUPPORT, reason)
 }

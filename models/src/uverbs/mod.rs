@@ -23,7 +23,7 @@ use bellpull_hw_specs::uverbs::{attr, method, object};
 use bellpull_providers::Fault;
 use bellpull_providers::seam::{Kernel, Observer, Protection, Ucma};
 use memmap2::{MmapOptions, MmapRaw};
-use nix::errno::Errno::{EINVAL, EIO, ENOENT, EPROTONOSUPPORT};
+use nix::errno::Errno::{EINVAL, EIO, ENOENT};
 use nix::sys::memfd::{MFdFlags, memfd_create};
 
 pub(crate) use self::bundle::{Bundle, Spec, Udata, cleared};
@@ -36,7 +36,7 @@ use self::session::Foreign;
 pub use self::session::Session;
 use crate::lock;
 use crate::nic::Nic;
-use crate::user::{Caller, Process, Result, ensure, page_size, require};
+use crate::user::{Caller, Process, Result, page_size, refuse, require};
 
 /// One virtual NIC with its driver loaded. It can be opened any number of times.
 #[derive(Debug)]
@@ -108,7 +108,9 @@ impl<D: Driver> Node<D> {
         let (header, attributes) = bundle::split(message, D::ID)?;
         let wanted = (header.object_id, header.method_id);
         let mut methods = Method::<D>::CORE.iter().chain(D::METHODS);
-        let method = methods.find(|it| (it.object, it.method) == wanted).ok_or(EPROTONOSUPPORT)?;
+        let method = methods
+            .find(|it| (it.object, it.method) == wanted)
+            .ok_or_else(|| methods::unmodelled(wanted))?;
         let added = if wanted == (object::CQ, method::CQ_CREATE) { D::CQ_ATTRIBUTES } else { &[] };
 
         let mut call = Bundle::parse(caller, attributes, method.specs.iter().chain(added))?;
@@ -123,7 +125,9 @@ impl<D: Driver> Node<D> {
 
     /// Returns the length of the mapping in whole pages, if the driver allows it.
     fn allow_mapping(&self, offset: u64, len: usize, protection: Protection) -> Result<u64> {
-        let pages = (len as u64).checked_next_multiple_of(page_size()).ok_or(EINVAL)?;
+        let pages = (len as u64)
+            .checked_next_multiple_of(page_size())
+            .ok_or_else(|| refuse(EINVAL, "the mapping is too long"))?;
         require(offset.is_multiple_of(page_size()), EINVAL, "the offset is not that of a page")?;
         D::mmap(lock(&self.file).context()?, offset, pages, protection)?;
         Ok(pages)
@@ -139,7 +143,10 @@ unsafe impl<D: Driver> Kernel for Node<D> {
     }
 
     unsafe fn ioctl(&self, message: &mut [u8]) -> io::Result<()> {
-        ensure(!self.card.nic.is_inherited(), EIO)?;
+        // A forked child logs nothing, since another thread may have held the logger's lock.
+        if self.card.nic.is_inherited() {
+            return Err(EIO.into());
+        }
         // SAFETY: it serves this message alone, for whose addresses our caller answers.
         Ok(self.command(unsafe { Caller::vouches() }, message)?)
     }
@@ -217,7 +224,7 @@ impl<D: Driver> Observer for Bus<D> {
             None => unsafe { bellpull_base::racy::read(window.as_ptr().add(place), bytes) },
         }
         let file = lock(&file);
-        if let Ok(context) = file.context() {
+        if let Some(context) = &file.context {
             D::stored(context, &file.card.nic, Store { offset, bytes });
         }
     }

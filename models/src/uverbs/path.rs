@@ -34,8 +34,10 @@ impl<D: Driver> Card<D> {
 
     /// The path of a reliable connection with these attributes.
     pub(super) fn path_of(&self, qp: &QueryQpResp) -> Result<Path> {
-        let (mtu, pkey) =
-            (Mtu::from_code(qp.path_mtu).ok_or(EINVAL)?, self.port.pkey(qp.pkey_index.into()));
+        let (mtu, pkey) = (
+            Mtu::from_code(qp.path_mtu).ok_or_else(|| refuse(EINVAL, "there is no such MTU"))?,
+            self.port.pkey(qp.pkey_index.into()),
+        );
         Ok(Path { mtu, pkey, ..self.path_to(&qp.dest, qp.dest_qp_num)? })
     }
 }

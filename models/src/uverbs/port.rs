@@ -11,7 +11,7 @@ use bellpull_roce::LocalGid;
 use nix::errno::Errno::{EINVAL, ENETUNREACH, ENODATA, ENODEV, ENOENT, ETIMEDOUT};
 
 use crate::ModelOptions;
-use crate::user::{Result, require};
+use crate::user::{Result, refuse, require};
 
 pub(crate) const PORT_NUMBER: u8 = 1;
 
@@ -179,7 +179,9 @@ impl Port {
                 "this port needs a GRH, and is_global is 0",
             );
         }
-        let gid = self.gid(path.sgid_index.into())?;
+        let empty =
+            |errno| refuse(errno, format_args!("the GID table has no entry {}", path.sgid_index));
+        let gid = self.gid(path.sgid_index.into()).map_err(empty)?;
         // NVIDIA's kernel modules refuse this. Upstream Linux sends under the other's address.
         let reason = "the source GID is of another network namespace";
         require(!gid.is_elsewhere, ENODEV, reason)?;

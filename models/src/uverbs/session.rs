@@ -54,7 +54,7 @@ impl<D: Driver> Session for Foreign<D> {
     }
 
     fn store(&self, offset: u64, bytes: &[u8]) {
-        if let Ok(context) = lock(&self.node.file).context() {
+        if let Some(context) = &lock(&self.node.file).context {
             D::trapped(context, &self.node.card.nic, Store { offset, bytes });
         }
     }

@@ -118,6 +118,8 @@ impl Channel {
 
     fn has_running_thread(&self) -> bool {
         let mut threads = fs::read_dir(&self.threads).into_iter().flatten().flatten();
-        threads.any(|it| fs::read_to_string(it.path().join("status")).is_ok_and(|it| it.contains("State:\tR")))
+        threads.any(|it| {
+            fs::read_to_string(it.path().join("status")).is_ok_and(|it| it.contains("State:\tR"))
+        })
     }
 }

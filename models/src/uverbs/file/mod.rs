@@ -95,7 +95,7 @@ pub(crate) struct File<D: Driver> {
     pub(crate) card: Arc<Card<D>>,
     /// The memory behind the node's mappings.
     backing: Arc<std::fs::File>,
-    context: Option<D::Context>,
+    pub(super) context: Option<D::Context>,
     objects: Slab<Entry>,
     event_files: Files,
     /// The first asynchronous event file, where events go unless their object names another.
@@ -109,13 +109,13 @@ impl<D: Driver> File<D> {
     }
 
     pub(super) fn context(&self) -> Result<&D::Context> {
-        self.context.as_ref().ok_or(EINVAL)
+        self.context.as_ref().ok_or_else(no_context)
     }
 
     /// The driver and its context, for a command that is about to create an object.
     pub(crate) fn driver(&mut self) -> Result<(&D, &mut D::Context)> {
         require(self.objects.len() < MOST_OBJECTS, ENOMEM, "the context has too many objects")?;
-        Ok((&self.card.driver, self.context.as_mut().ok_or(EINVAL)?))
+        Ok((&self.card.driver, self.context.as_mut().ok_or_else(no_context)?))
     }
 
     fn entry(&mut self, handle: i64) -> Result<&mut Entry> {
@@ -382,4 +382,8 @@ impl<D: Driver> File<D> {
         require(kind == expected, EINVAL, "the handle is of another kind of object")?;
         self.remove(handle).map(|()| number)
     }
+}
+
+fn no_context() -> nix::errno::Errno {
+    refuse(EINVAL, "the file has no context yet, or has lost it with the device")
 }

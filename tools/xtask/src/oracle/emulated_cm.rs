@@ -7,9 +7,10 @@ use std::{fs, io};
 
 use anyhow::{Result, ensure};
 
+use super::kernel::{FAR, NEAR, in_the_peer};
 use super::lab::{Lab, Library};
 use super::process::{self, Process, expect};
-use super::{Check, MODELS};
+use super::{Check, MODELS, rdma_cm};
 use crate::tool::{self, IP, TSHARK, UNSHARE};
 
 const LOCALHOST: &str = "127.0.0.1";
@@ -41,6 +42,15 @@ pub fn checks() -> Vec<Check> {
         })
     }));
     checks
+}
+
+pub fn guest_checks() -> Vec<Check> {
+    vec![
+        Check::new("guest: ucma rxe", |lab| {
+            as_on_linux(Command::new(lab.compile("ucma")?).arg(NEAR))
+        }),
+        Check::new("guest: rping mlx5 against rxe", against_rxe),
+    ]
 }
 
 fn as_on_linux(command: &mut Command) -> Result<()> {
@@ -197,4 +207,25 @@ fn dissect(lab: &Lab) -> Result<()> {
         frames.len() == 1 + MESSAGES.len() && frames[0] == 0 && !frames[1..].contains(&0);
     ensure!(is_right, "tshark complains, or finds a message missing:\n{printed}");
     Ok(())
+}
+
+/// The emulated NIC has port 4791, in a network namespace of its own. Each end is the server in turn.
+fn against_rxe(lab: &Lab) -> Result<()> {
+    const PORT: u16 = 7175;
+    let program = lab.program(Library::CondaForge, "rping");
+    let emulated = |role, address| -> Result<Command> {
+        let inner = lab.emulate(&format!("mlx5 --address {FAR}"), &program);
+        let mut command = in_the_peer(inner.get_program())?;
+        command.args(inner.get_args()).args(rping_options(role, address, PORT));
+        Ok(command)
+    };
+    let mut server = Process::start(&mut emulated("-s", FAR)?)?;
+    await_bound(&mut server, FAR.parse()?, PORT)?;
+    count_pings(&process::run(Command::new(&program).args(rping_options("-c", FAR, PORT)))?)?;
+    count_pings(&server.succeed()?)?;
+
+    let mut server = Process::start(Command::new(&program).args(rping_options("-s", NEAR, PORT)))?;
+    server.await_listening(|| rdma_cm::is_listening().unwrap_or(false))?;
+    count_pings(&process::run(&mut emulated("-c", NEAR)?)?)?;
+    count_pings(&server.succeed()?)
 }

@@ -9,7 +9,7 @@ use anyhow::{Result, ensure};
 
 use super::lab::Lab;
 use super::process::{self, expect};
-use super::{Check, MODELS, programs, pyverbs, rdma_cm};
+use super::{Check, MODELS, emulated_cm, programs, pyverbs, rdma_cm};
 use crate::tool::{self, IP, TC};
 
 /// rxe0's address, and the one in the namespace at the other end of its wire.
@@ -32,6 +32,7 @@ pub fn checks() -> Vec<Check> {
         Check::new("guest: pyverbs rxe", |lab| pyverbs::run(lab, "rxe")),
     ];
     checks.extend(rdma_cm::guest_checks());
+    checks.extend(emulated_cm::guest_checks());
     for model in MODELS {
         checks
             .push(Check::new(format!("guest: {model} against rxe"), |lab| against_rxe(lab, model)));
@@ -42,6 +43,7 @@ pub fn checks() -> Vec<Check> {
 fn boot(lab: &Lab) -> Result<()> {
     // The compiler is slow in there.
     lab.compile("exchange")?;
+    lab.compile("ucma")?;
     let (xtask, mut guest) = (env::current_exe()?, Command::new(env::current_exe()?));
     guest.args(["guest", "--"]).arg(xtask).args(["oracle", "guest:", "--built"]).arg(&lab.built);
     let status = guest.status()?;

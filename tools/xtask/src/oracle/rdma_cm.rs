@@ -72,7 +72,7 @@ fn rping(lab: &Lab, device: &str, [our_address, their_address]: [&str; 2]) -> Re
 }
 
 /// Whether the kernel has a listener on `rping`'s port.
-fn is_listening() -> Result<bool> {
+pub fn is_listening() -> Result<bool> {
     let ids = tool::text(RDMA.command()?.args(["resource", "show", "cm_id"]))?;
     Ok(ids.lines().any(|id| id.contains("LISTEN") && id.contains(":7174")))
 }
