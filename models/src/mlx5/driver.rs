@@ -28,7 +28,7 @@ use super::{MAX_QPS, MAX_RECV_WQE_SIZE, MAX_SEND_WQE_SIZE, Record};
 use crate::ModelOptions;
 use crate::nic::{Alarm, Nic, SharedQueue, mac_address};
 use crate::quota::{Allocation, Counted, ObjectQuotas, Quota};
-use crate::user::{MALFORMED, Result, Span, page_size, refuse, require};
+use crate::user::{MALFORMED, Result, Span, decline, page_size, refuse, require};
 use crate::uverbs::{
     Bundle, CqInit, Driver, Method, Port, QpInit, Spec, SrqInit, Store, Udata, cleared,
 };
@@ -186,7 +186,10 @@ impl Driver for Mlx5 {
             MALFORMED,
         )?;
         let request: AllocUcontextReq = udata.request();
-        require(request.flags == 0 && request.comp_mask == 0, EOPNOTSUPP, "the model has no DEVX")?;
+        // libmlx5 asks for it on every open, and then asks again without.
+        if request.flags != 0 || request.comp_mask != 0 {
+            return Err(decline(EOPNOTSUPP, "the model has no DEVX"));
+        }
         require(
             (request.reserved0, request.reserved1, request.reserved2) == (0, 0, 0),
             EOPNOTSUPP,

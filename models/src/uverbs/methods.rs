@@ -4,8 +4,8 @@ use bellpull_hw_specs::uverbs::attr::*;
 use bellpull_hw_specs::uverbs::method::*;
 use bellpull_hw_specs::uverbs::object::{ASYNC_EVENT, CQ, DEVICE, MR, PD, QP, SRQ};
 use bellpull_hw_specs::uverbs::{
-    DestroyCqResp, DestroyQpResp, DestroySrqResp, GidEntry, QpCap, QueryPortRespEx, access,
-    cq_flag, qp_create, qp_type,
+    DRIVER_NS, DestroyCqResp, DestroyQpResp, DestroySrqResp, GidEntry, QpCap, QueryPortRespEx,
+    access, cq_flag, qp_create, qp_type,
 };
 use nix::errno::Errno::{self, EINVAL, EOPNOTSUPP};
 use zerocopy::IntoBytes;
@@ -280,6 +280,10 @@ fn destroy_srq<D: Driver>(file: &mut File<D>, call: &mut Bundle<'_>) -> Result<(
 
 /// Refuses a method that the model lacks.
 pub(super) fn unmodelled((object, method): (u16, u16)) -> Errno {
+    // Queries that libraries try unasked: a port's speed, which is newer than Linux 6.12, and mlx5's
+    // capabilities by DEVX.
+    const PROBES: [(u16, u16); 2] = [(DEVICE, 7), (DRIVER_NS, DRIVER_NS)];
+    let tell = if PROBES.contains(&(object, method)) { decline } else { refuse };
     let reason = format!("the model has no method {method:#x} of uverbs object {object:#x}");
-    refuse(Errno::EPROTONOSUPPORT, reason)
+    tell(Errno::EPROTONOSUPPORT, reason)
 }

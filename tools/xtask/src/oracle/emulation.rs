@@ -37,6 +37,8 @@ fn hazard(lab: &Lab, model: &str, name: &str) -> Result<()> {
     expect(&printed, "survived")?;
     match name {
         "unmapping" => expect(&printed, "was unmapped or cut off while it was registered"),
+        "bad-addresses" => expect(&printed, "refused with EFAULT"),
+        "srq" => expect(&printed, "another object still uses this one"),
         "forking" => expect(&printed, "open it again after fork"),
         _ if printed == "survived\n" => Ok(()),
         _ => bail!("{name} drew a complaint:\n{printed}"),

@@ -57,6 +57,7 @@ pub fn checks() -> Vec<Check> {
 fn devinfo(lab: &Lab, model: &str) -> Result<()> {
     let program = lab.program(Library::CondaForge, "ibv_devinfo");
     let printed = process::run(lab.emulate(model, program).arg("-v"))?;
+    ensure!(!printed.contains("WARN"), "a model warns of what is routine:\n{printed}");
     let (name, part) = match model {
         "mlx5" => ("mlx5_0", 0x1017),
         "bnxt-p5" => ("bnxt_re0", 0x1750),
