@@ -60,6 +60,7 @@ constants! {
         CQ = 3,
         QP = 4,
         SRQ = 5,
+        AH = 6,
         MR = 7,
         ASYNC_EVENT = 16,
     }
@@ -72,6 +73,7 @@ constants! {
         QUERY_GID_TABLE = 5,
         QUERY_GID_ENTRY = 6,
         PD_DESTROY = 0,
+        AH_DESTROY = 0,
         CQ_CREATE = 0,
         CQ_DESTROY = 1,
         QP_CREATE = 0,
@@ -110,6 +112,7 @@ constants! {
 
         ASYNC_EVENT_ALLOC_FD_HANDLE = 0,
         DESTROY_PD_HANDLE = 0,
+        DESTROY_AH_HANDLE = 0,
         DESTROY_MR_HANDLE = 0,
 
         REG_DMABUF_MR_HANDLE = 0,

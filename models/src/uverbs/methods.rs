@@ -2,7 +2,7 @@
 
 use bellpull_hw_specs::uverbs::attr::*;
 use bellpull_hw_specs::uverbs::method::*;
-use bellpull_hw_specs::uverbs::object::{ASYNC_EVENT, CQ, DEVICE, MR, PD, QP, SRQ};
+use bellpull_hw_specs::uverbs::object::{AH, ASYNC_EVENT, CQ, DEVICE, MR, PD, QP, SRQ};
 use bellpull_hw_specs::uverbs::{
     DRIVER_NS, DestroyCqResp, DestroyQpResp, DestroySrqResp, GidEntry, QpCap, QueryPortRespEx,
     access, cq_flag, qp_create, qp_type,
@@ -55,6 +55,7 @@ impl<D: Driver> Method<D> {
         ASYNC_EVENT, ASYNC_EVENT_ALLOC => alloc_async_event, [
             Spec::object(ASYNC_EVENT_ALLOC_FD_HANDLE),
         ];
+        AH, AH_DESTROY => destroy_ah, [Spec::object(DESTROY_AH_HANDLE)];
         PD, PD_DESTROY => destroy_pd, [Spec::object(DESTROY_PD_HANDLE)];
         MR, MR_DESTROY => destroy_mr, [Spec::object(DESTROY_MR_HANDLE)];
         MR, REG_DMABUF_MR => reg_dmabuf_mr, [
@@ -178,6 +179,10 @@ fn alloc_async_event<D: Driver>(file: &mut File<D>, call: &mut Bundle<'_>) -> Re
     Ok(())
 }
 
+fn destroy_ah<D: Driver>(file: &mut File<D>, call: &mut Bundle<'_>) -> Result<()> {
+    file.destroy_ah(call.object(DESTROY_AH_HANDLE)?)
+}
+
 fn destroy_pd<D: Driver>(file: &mut File<D>, call: &mut Bundle<'_>) -> Result<()> {
     file.dealloc_pd(call.object(DESTROY_PD_HANDLE)?)
 }
@@ -280,9 +285,9 @@ fn destroy_srq<D: Driver>(file: &mut File<D>, call: &mut Bundle<'_>) -> Result<(
 
 /// Refuses a method that the model lacks.
 pub(super) fn unmodelled((object, method): (u16, u16)) -> Errno {
-    // Queries that libraries try unasked: a port's speed, which is newer than Linux 6.12, and mlx5's
-    // capabilities by DEVX.
-    const PROBES: [(u16, u16); 2] = [(DEVICE, 7), (DRIVER_NS, DRIVER_NS)];
+    // Queries that libraries try unasked: a port's speed, which is newer than Linux 6.12, mlx5's
+    // description of its switch port, and its capabilities by DEVX.
+    const PROBES: [(u16, u16); 3] = [(DEVICE, 7), (DEVICE, DRIVER_NS + 1), (DRIVER_NS, DRIVER_NS)];
     let tell = if PROBES.contains(&(object, method)) { decline } else { refuse };
     let reason = format!("the model has no method {method:#x} of uverbs object {object:#x}");
     tell(Errno::EPROTONOSUPPORT, reason)

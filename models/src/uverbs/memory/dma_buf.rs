@@ -15,7 +15,7 @@ use nix::errno::Errno::{EBADF, EINVAL};
 use nix::sys::statfs::{TMPFS_MAGIC, statfs};
 
 use crate::nic::Memory;
-use crate::user::{Caller, Result, errno_of, refuse, require};
+use crate::user::{Caller, Result, decline, errno_of, refuse, require};
 
 /// From `linux/magic.h`.
 const DMA_BUF_MAGIC: u64 = 0x444d_4142;
@@ -28,8 +28,10 @@ pub(super) fn attach(
     protection: Protection,
 ) -> Result<Memory> {
     let path = caller.descriptor(fd);
-    let metadata = fs::metadata(&path)
-        .map_err(|_| refuse(EBADF, format_args!("descriptor {fd} is not open")))?;
+    // With -1, libraries ask whether the device takes dma-bufs at all.
+    let tell = if fd == -1 { decline } else { refuse };
+    let metadata =
+        fs::metadata(&path).map_err(|_| tell(EBADF, format!("descriptor {fd} is not open")))?;
     let (size, name) = (metadata.len(), fs::read_link(&path));
     let file_system = statfs(&path).map_err(|errno| errno_of(errno.into()))?.filesystem_type();
     let is_memfd = file_system == TMPFS_MAGIC

@@ -98,9 +98,7 @@ fn statuses(lab: &Lab) -> Result<()> {
 
 fn refusals(lab: &Lab) -> Result<()> {
     let path = |name| lab.program(Library::CondaForge, name).display().to_string();
-    for model in MODELS {
-        ends(lab, model, &[&path("ibv_ud_pingpong")], 1, "RC queue pairs only, not UD")?;
-    }
+    ends(lab, "mlx5", &[&path("ibv_uc_pingpong")], 1, "RC and UD queue pairs, not UC")?;
     let busybox = BUSYBOX.path()?.display().to_string();
     ends(lab, "mlx5", &[&busybox, "true"], 125, "is statically linked")?;
     ends(lab, "mlx5 --address 0.0.0.0", &["true"], 2, "give one address of this host")?;
