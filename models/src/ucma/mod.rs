@@ -104,7 +104,8 @@ impl From<cm::Error> for Refusal {
             cm::Error::WrongState(_) | cm::Error::BadAddress(_) | cm::Error::TooLong(_) => EINVAL,
             // Unlike TCP, `cma_check_port` says "in use" only if neither address is a wildcard.
             cm::Error::InUse { by_wildcard: false, .. } => EADDRINUSE,
-            cm::Error::InUse { .. } | cm::Error::NotLocal(_) => EADDRNOTAVAIL,
+            cm::Error::InUse { .. } => EADDRNOTAVAIL,
+            cm::Error::NotLocal(_) => ENODEV,
             cm::Error::NoRoute(_) => ENETUNREACH,
             cm::Error::Exhausted(_) => ENOMEM,
             cm::Error::Socket(_, cause) => cause.raw_os_error().map_or(EINVAL, Errno::from_raw),

@@ -111,7 +111,7 @@ static void binding(void) {
     uint16_t port = rdma_get_src_port(owner);
     FAILS(rdma_bind_addr(rival, at(host, port)), EADDRINUSE);
     FAILS(rdma_bind_addr(rival, at(any, port)), EADDRNOTAVAIL);
-    FAILS(rdma_bind_addr(rival, at(elsewhere, 0)), EADDRNOTAVAIL);
+    FAILS(rdma_bind_addr(rival, at(elsewhere, 0)), ENODEV);
     FAILS(rdma_bind_addr(owner, at(host, 0)), EINVAL);
     FAILS(rdma_listen(owner, 1), EINVAL);
     FAILS(rdma_resolve_addr(owner, NULL, at(host, port), 5000), EINVAL);
