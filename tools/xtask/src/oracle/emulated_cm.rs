@@ -27,19 +27,16 @@ pub fn checks() -> Vec<Check> {
             as_on_linux(lab.emulate(model, lab.compile("ucma")?).arg(LOCALHOST))
         }));
         checks.push(Check::new(format!("rdma_cm {model} rping"), move |lab| {
-            rping(lab, [model, model], "0.0.0.0", LOCALHOST, |_| {})?;
+            rping(lab, Library::CondaForge, [model, model], "0.0.0.0", LOCALHOST)?;
             let lossy = [1, 2].map(|seed| format!("{model} --loss 20% --seed {seed}"));
-            rping(lab, lossy.each_ref().map(String::as_str), "::", "::1", |_| {})
+            rping(lab, Library::CondaForge, lossy.each_ref().map(String::as_str), "::", "::1")
         }));
         checks
             .push(Check::new(format!("rdma_cm {model} perftest"), move |lab| perftest(lab, model)));
     }
-    // conda-forge's program, over Debian's libraries, which are older than the P7.
+    // Debian's library is older than the P7.
     checks.push(Check::new("rdma_cm debian", |lab| {
-        rping(lab, [MODELS[0], MODELS[1]], LOCALHOST, LOCALHOST, |command| {
-            let library = |name| format!("/usr/lib/x86_64-linux-gnu/lib{name}.so.1");
-            command.env("LD_PRELOAD", ["ibverbs", "rdmacm"].map(library).join(":"));
-        })
+        rping(lab, Library::Debian, [MODELS[0], MODELS[1]], LOCALHOST, LOCALHOST)
     }));
     checks
 }
@@ -83,18 +80,12 @@ fn count_pings(printed: &str) -> Result<()> {
     Ok(())
 }
 
-fn rping(
-    lab: &Lab,
-    nics: [&str; 2],
-    bound: &str,
-    asked: &str,
-    adapt: fn(&mut Command),
-) -> Result<()> {
+fn rping(lab: &Lab, library: Library, nics: [&str; 2], bound: &str, asked: &str) -> Result<()> {
     let port = free_port()?;
     let [mut server, mut client] =
         [(nics[0], "-s", bound), (nics[1], "-c", asked)].map(|(nic, role, address)| {
-            let mut command = lab.emulate(nic, lab.program(Library::CondaForge, "rping"));
-            adapt(command.args(rping_options(role, address, port)));
+            let mut command = lab.emulate(nic, lab.program(library, "rping"));
+            command.args(rping_options(role, address, port));
             command
         });
     let mut server = Process::start(&mut server)?;
@@ -211,8 +202,9 @@ fn dissect(lab: &Lab) -> Result<()> {
 
 /// The emulated NIC has port 4791, in a network namespace of its own. Each end is the server in turn.
 fn against_rxe(lab: &Lab) -> Result<()> {
-    const PORT: u16 = 7175;
-    let program = lab.program(Library::CondaForge, "rping");
+    const PORT: u16 = 7174;
+    // That of rdma-core 65 can hang at its exit, if an event comes just as it destroys its ID.
+    let program = lab.program(Library::Debian, "rping");
     let emulated = |role, address| -> Result<Command> {
         let inner = lab.emulate(&format!("mlx5 --address {FAR}"), &program);
         let mut command = in_the_peer(inner.get_program())?;

@@ -16,6 +16,7 @@ const DEBIAN: &[&str] = &[
     "openmpi-bin",
     "perftest",
     "python3-pyverbs",
+    "rdmacm-utils",
     "tshark",
 ];
 
