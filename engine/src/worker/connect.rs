@@ -158,6 +158,7 @@ impl Worker {
         if let Some(peer) = self.loopback.filter(|&peer| self.links.find(peer).is_ok()) {
             return Ok(peer);
         }
+        self.sweep();
         let options = PeerOptions::default();
         let peer = self.establish(1, &options, |worker, index, ours| {
             worker.join_lanes(index, ours, ours, worker.engine.timeout())?;
