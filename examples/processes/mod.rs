@@ -29,10 +29,13 @@ pub fn play(roles: &[Role]) -> Outcome {
         let (name, argument) = part.split_once(' ').ok_or("the role has no argument")?;
         return roles.iter().find(|role| role.0 == name).ok_or("no such role")?.1(argument);
     }
-    let devices = env::var("BELLPULL_TEST_DEVICES").unwrap_or("soft,mlx5-model".into());
-    // On one host the path `auto` uses shared memory where it can, so one run of it will do.
-    let by_rdma = devices.split(',').map(|device| (device.trim(), "rdma"));
-    for (device, path) in by_rdma.clone().chain(by_rdma.take(1).map(|it| (it.0, "auto"))) {
+    let devices = env::var("BELLPULL_TEST_DEVICES");
+    let runs = match &devices {
+        Ok(devices) => devices.split(',').map(|device| (device.trim(), "rdma")).collect(),
+        // On one host, the path `auto` uses shared memory where it can.
+        Err(_) => vec![("soft", "rdma"), ("mlx5-model", "rdma"), ("soft", "auto")],
+    };
+    for (device, path) in runs {
         println!("on {device}, with the path {path}:");
         let mut command = command(roles[0].0, "")?;
         command.env("BELLPULL_DEVICE", device).env("BELLPULL_PATH", path);
