@@ -165,9 +165,8 @@ pub fn replies_over_each_family(rig: &Rig) -> Outcome {
     if rig.near.open()?.port(1)?.link_layer == LinkLayer::InfiniBand {
         return replies_find_their_senders(rig);
     }
-    let families: [(_, fn(IpAddr) -> bool); 2] =
-        [("IPv4", |ip| ip.is_ipv4()), ("IPv6", |ip| ip.is_ipv6())];
-    for (family, wanted) in families {
+    let is_ipv4: fn(IpAddr) -> bool = |ip| ip.is_ipv4();
+    for (family, wanted) in [("IPv4", is_ipv4), ("IPv6", |ip| ip.is_ipv6())] {
         let (end, mut options) = (rig.near.end(|_| {})?, QpOptions::default());
         let gid = gid_of_family(&end.device, family, wanted)?;
         options.path_settings.gid = Some(GidChoice::Address(gid));

@@ -152,6 +152,7 @@ const LOCAL: Cases = cases![
     datagrams::abort_flushes_the_receives,
     datagrams::a_handle_outlives_its_drop_while_in_use,
     datagrams::posting_and_polling_allocate_nothing,
+    reset::amid_a_flush,
     reset::the_neighbours_are_spared,
     reset::an_abort_handle_serves_the_next_life,
     allocations::none_in_posting_or_polling,

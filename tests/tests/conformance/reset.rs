@@ -110,6 +110,23 @@ pub fn datagrams_flow_again(rig: &Rig) -> Outcome {
     Ok(())
 }
 
+/// On rxe the flush runs in a task of its own, which races with the reset.
+pub fn amid_a_flush(rig: &Rig) -> Outcome {
+    let (mut a, _b, to_b) = datagrams::pair(rig)?;
+    for round in 0..100 {
+        let ids = Vec::from_iter(0..1 + round % 8);
+        for &id in &ids {
+            let mut buffer = a.pool.take().unwrap();
+            buffer.set_len(8)?;
+            a.qp().post_deferred(Request::send(buffer).id(id), &to_b)?;
+        }
+        a.end.cq.reset_qp(a.end.id)?;
+        assert_eq!(drain(&mut a.end)?, ids);
+        a.say(b"alive", &to_b)?;
+    }
+    Ok(())
+}
+
 /// Its CQEs lie among those of a neighbour, which must all arrive, and in order.
 pub fn the_neighbours_are_spared(rig: &Rig) -> Outcome {
     let (mut a, mut b) = rig.pair()?;
