@@ -21,11 +21,19 @@ pub enum Format {
     BnxtCqe,
     /// `bnxt-wqe`: a send or receive entry.
     BnxtWqe,
+    /// `mlx5-datagram`: a send entry of a UD queue pair.
+    Mlx5Datagram,
 }
 
 impl Format {
-    pub(crate) const ALL: [Self; 5] =
-        [Self::Mlx5Cqe, Self::Mlx5Wqe, Self::Mlx5Receive, Self::BnxtCqe, Self::BnxtWqe];
+    pub(crate) const ALL: [Self; 6] = [
+        Self::Mlx5Cqe,
+        Self::Mlx5Wqe,
+        Self::Mlx5Datagram,
+        Self::Mlx5Receive,
+        Self::BnxtCqe,
+        Self::BnxtWqe,
+    ];
 }
 
 impl fmt::Display for Format {
@@ -33,6 +41,7 @@ impl fmt::Display for Format {
         f.write_str(match self {
             Self::Mlx5Cqe => "mlx5-cqe",
             Self::Mlx5Wqe => "mlx5-wqe",
+            Self::Mlx5Datagram => "mlx5-datagram",
             Self::Mlx5Receive => "mlx5-receive",
             Self::BnxtCqe => "bnxt-cqe",
             Self::BnxtWqe => "bnxt-wqe",

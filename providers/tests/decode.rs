@@ -219,8 +219,34 @@ fn bnxt_entries_are_little_endian() {
     );
 }
 
-const FORMATS: [Format; 5] =
-    [Format::Mlx5Cqe, Format::Mlx5Wqe, Format::Mlx5Receive, Format::BnxtCqe, Format::BnxtWqe];
+#[test]
+fn datagrams_name_their_peers() {
+    let send = "0000050a 00012305 00000008 00000000\n11111111 00000000 80000456 0000c001\n\
+                00000000 02be0000 80016840 00300001\n00000000 00000000 0000ffff c0000201\n\
+                00000008 00000042 00005500 00000040\n";
+    assert_eq!(
+        entries(send, Some(Format::Mlx5Datagram))[0].to_string(),
+        "mlx5-datagram: send on QP 0x123: opcode=0xa wqe_index=0x5 qpn=0x123 ds=0x5 fm_ce_se=0x8 \
+         qkey=0x11111111 dqp=0x456 rlid=0xc001 rmac=0x2be00008001 tclass=0x68 rgid=0xffffc0000201 \
+         byte_count=0x8 lkey=0x42 addr=0x550000000040"
+    );
+    let received = "30 00 ff ff 00 00 00 00 09 00 00 00 00 00 00 00\n\
+                    02 be 00 00 80 01 56 34 05 00 20 00 07 00 00 12\n";
+    assert_eq!(
+        entries(received, Some(Format::BnxtCqe))[0].to_string(),
+        "bnxt-cqe: datagram receive: success: cqe_type=0x2 status=0x0 qp_handle=0x9 wr_id=0x7 \
+         length=0x30 flags=0x0 src_qp=0x123456 toggle=0x1"
+    );
+}
+
+const FORMATS: [Format; 6] = [
+    Format::Mlx5Cqe,
+    Format::Mlx5Wqe,
+    Format::Mlx5Datagram,
+    Format::Mlx5Receive,
+    Format::BnxtCqe,
+    Format::BnxtWqe,
+];
 
 proptest! {
     #[test]

@@ -5,8 +5,14 @@ use bellpull::decode::{Entry, Format, find};
 
 use crate::support::{Input, assert_printable};
 
-const FORMATS: [Format; 5] =
-    [Format::Mlx5Cqe, Format::Mlx5Wqe, Format::Mlx5Receive, Format::BnxtCqe, Format::BnxtWqe];
+const FORMATS: [Format; 6] = [
+    Format::Mlx5Cqe,
+    Format::Mlx5Wqe,
+    Format::Mlx5Datagram,
+    Format::Mlx5Receive,
+    Format::BnxtCqe,
+    Format::BnxtWqe,
+];
 
 /// How many entries the `*` of a squeezed dump can stand for.
 const MOST_REPEATS: usize = 512;

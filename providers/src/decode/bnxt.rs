@@ -1,10 +1,10 @@
 //! The entries and doorbells of bnxt.
 
 use bellpull_hw_specs::bnxt::{
-    AtomicHdr, CQE_PHASE, CQE_TYPE_MASK, CqBase, CqReqEntry, CqResRc, CqTerminal, DB_EPOCH,
-    DB_INDEX_MASK, DB_TOGGLE_MASK, DB_TOGGLE_SHIFT, DB_TYPE_SHIFT, DB_XID_MASK, DB_XID_SHIFT,
-    HEADER_SLOTS, NO_CONS_IDX, RdmaHdr, RecvHdr, SLOT, SendHdr, Sge, WR_ID_MASK, cqe_type, db_type,
-    req_status, res_flag, res_status, wqe_flag, wqe_type,
+    AtomicHdr, CQE_PHASE, CQE_TYPE_MASK, CqBase, CqReqEntry, CqResRc, CqResUd, CqTerminal,
+    DB_EPOCH, DB_INDEX_MASK, DB_TOGGLE_MASK, DB_TOGGLE_SHIFT, DB_TYPE_SHIFT, DB_XID_MASK,
+    DB_XID_SHIFT, HEADER_SLOTS, NO_CONS_IDX, RdmaHdr, RecvHdr, SLOT, SendHdr, Sge, UD_LENGTH_MASK,
+    WR_ID_MASK, cqe_type, db_type, req_status, res_flag, res_status, wqe_flag, wqe_type,
 };
 
 use super::{Entry, causes, view};
@@ -40,6 +40,15 @@ pub(super) fn completion(entry: &mut Entry, bytes: &[u8]) -> Result<()> {
             entry.field("sq_cons_idx", cqe.sq_cons_idx.get(), meaning);
         }
         cqe_type::RES_RC => receive(entry, &view(bytes)),
+        cqe_type::RES_UD => {
+            // Its other fields lie where a connection's do.
+            let cqe: CqResUd = view(bytes);
+            let length = u32::from(cqe.length.get() & UD_LENGTH_MASK).into();
+            let flags = (cqe.flags.get() & (res_flag::SRQ | res_flag::IMM)).into();
+            receive(entry, &CqResRc { length, flags, ..view(bytes) });
+            let high = cqe.src_qp_high_srq_or_rq_wr_id.get() >> 24;
+            entry.number("src_qp", high << 16 | u32::from(cqe.src_qp_low.get()));
+        }
         cqe_type::TERMINAL => {
             let cqe: CqTerminal = view(bytes);
             entry.number("qp_handle", cqe.qp_handle.get());
@@ -133,6 +142,12 @@ pub(super) fn request(entry: &mut Entry, bytes: &[u8]) -> Result<()> {
     match kind {
         wqe_type::SEND | wqe_type::SEND_IMM | wqe_type::SEND_INVAL => {
             entry.size("length", header.length.get());
+            // Only a datagram names its peer.
+            if header.dst_qp != 0 {
+                entry.number("q_key", header.q_key.get());
+                entry.number("dst_qp", header.dst_qp.get());
+                entry.number("avid", header.avid.get());
+            }
         }
         wqe_type::RDMA_WRITE | wqe_type::RDMA_WRITE_IMM | wqe_type::RDMA_READ => {
             let header: RdmaHdr = view(bytes);

@@ -1,7 +1,9 @@
 //! The entries and doorbells of mlx5.
 
+use std::net::Ipv6Addr;
+
 use bellpull_hw_specs::mlx5::{
-    AtomicSeg, CQ_ARM_SN_SHIFT, CQ_CI_MASK, CQ_DB_REQ_NOT_SOL, CQ_DOORBELL, CQE_OPCODE_SHIFT,
+    AtomicSeg, Av, CQ_ARM_SN_SHIFT, CQ_CI_MASK, CQ_DB_REQ_NOT_SOL, CQ_DOORBELL, CQE_OPCODE_SHIFT,
     CQE_OWNER_MASK, CQE_SOLICITED, Cqe64, CtrlSeg, DS_MASK, DataSeg, ErrCqe, FENCE_MODE_MASK,
     INLINE_SEG, INVALID_LKEY, InlDataSeg, RaddrSeg, SEGMENT, STRONG_ORDERING, UAR_SIZE, cqe_opcode,
     ctrl, opcode, syndrome,
@@ -151,7 +153,10 @@ pub(super) fn send(entry: &mut Entry, bytes: &[u8]) -> Result<()> {
         entry.number("imm", control.imm.get());
     }
 
+    let is_datagram = entry.format == Format::Mlx5Datagram;
     let headers = match code {
+        opcode::SEND | opcode::SEND_IMM if is_datagram => size_of::<Av>() / SEGMENT,
+        _ if is_datagram => return Ok(()),
         opcode::SEND | opcode::SEND_IMM => 0,
         opcode::RDMA_WRITE | opcode::RDMA_WRITE_IMM | opcode::RDMA_READ => 1,
         opcode::ATOMIC_CS | opcode::ATOMIC_FA => 2,
@@ -161,7 +166,9 @@ pub(super) fn send(entry: &mut Entry, bytes: &[u8]) -> Result<()> {
         entry.causes.push("The WQE is malformed: ds leaves no room for its opcode's segments.");
         return Ok(());
     }
-    if headers >= 1 {
+    if is_datagram {
+        address(entry, &view(rest));
+    } else if headers >= 1 {
         let remote: RaddrSeg = view(rest);
         entry.number("raddr", remote.raddr.get());
         entry.number("rkey", remote.rkey.get());
@@ -188,6 +195,16 @@ pub(super) fn send(entry: &mut Entry, bytes: &[u8]) -> Result<()> {
         rest = &rest[len.next_multiple_of(SEGMENT)..];
     }
     Ok(())
+}
+
+fn address(entry: &mut Entry, av: &Av) {
+    entry.number("qkey", av.qkey.get());
+    entry.number("dqp", av.dqp_dct.get() & LOW_24);
+    entry.field("rlid", av.rlid.get(), "the peer's LID, or on RoCE the UDP source port");
+    entry.number("rmac", av.rmac.iter().fold(0, |mac, &byte| mac << 8 | u64::from(byte)));
+    entry.number("tclass", av.tclass);
+    let gid = Ipv6Addr::from(av.rgid);
+    entry.field("rgid", gid.to_bits() as u64, format!("the low half of {gid}"));
 }
 
 /// Only the queue knows its stride, so the entry ends at a terminator or with the bytes.

@@ -26,7 +26,7 @@ impl Format {
         let mut entry = Entry { format: self, summary, status: None, fields, causes, len: 0 };
         let explain = match self {
             Self::Mlx5Cqe => mlx5::completion,
-            Self::Mlx5Wqe => mlx5::send,
+            Self::Mlx5Wqe | Self::Mlx5Datagram => mlx5::send,
             Self::Mlx5Receive => mlx5::receive,
             Self::BnxtCqe => bnxt::completion,
             Self::BnxtWqe => bnxt::request,

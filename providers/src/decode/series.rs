@@ -60,7 +60,8 @@ impl Series {
         } else {
             match self.format.decode(&self.bytes) {
                 Ok(entry) => {
-                    let block = if self.format == Format::Mlx5Wqe { SEND_WQE_BB } else { ROW };
+                    let in_blocks = matches!(self.format, Format::Mlx5Wqe | Format::Mlx5Datagram);
+                    let block = if in_blocks { SEND_WQE_BB } else { ROW };
                     let len = entry.len.next_multiple_of(block);
                     found.push_back(Ok(Found { line, entry }));
                     len

@@ -26,6 +26,7 @@ pub(crate) struct Queues {
     send: SendQueue,
     receive: ReceiveQueue,
     memory: Pages,
+    transport: Transport,
 }
 
 // SAFETY: the pointers are into `memory`, which moves with them.
@@ -95,6 +96,7 @@ impl Queues {
                 send: SendQueue::new(start.add(shape.bytes()), blocks, record, number, uar.clone()),
                 receive: ReceiveQueue::new(start, shape, record),
                 memory,
+                transport: *transport,
             };
             Ok(NewQp {
                 handle,
@@ -167,7 +169,7 @@ impl WorkQueues for Queues {
 
     fn cursor(&self, queue: Queue) -> Option<RingCursor> {
         Some(match queue {
-            Queue::Send => self.send.cursor(),
+            Queue::Send => self.send.cursor(self.transport),
             Queue::Receive => self.receive.cursor(),
         })
     }

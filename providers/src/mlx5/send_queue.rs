@@ -202,9 +202,9 @@ impl SendQueue {
     }
 
     /// Where the next WQE will lie.
-    pub fn cursor(&self) -> RingCursor {
+    pub fn cursor(&self, transport: Transport) -> RingCursor {
         RingCursor {
-            format: Format::Mlx5Wqe,
+            format: if transport == Transport::Ud { Format::Mlx5Datagram } else { Format::Mlx5Wqe },
             ring: self.ring,
             len: self.end().addr() - self.ring.addr(),
             next: (self.counter as u32 & self.mask) as usize * SEND_WQE_BB,

@@ -70,7 +70,7 @@ fn doorbells(format: Option<Format>) -> impl Iterator<Item = String> {
     let stores = RUNG.try_with(RefCell::take).unwrap_or_default();
     stores.into_iter().map(move |Store(offset, first, len)| match format {
         Some(Format::BnxtCqe | Format::BnxtWqe) => decode::bnxt::doorbell(first),
-        Some(Format::Mlx5Cqe | Format::Mlx5Wqe | Format::Mlx5Receive) => {
+        Some(Format::Mlx5Cqe | Format::Mlx5Wqe | Format::Mlx5Datagram | Format::Mlx5Receive) => {
             decode::mlx5::doorbell(offset, first, len)
         }
         None => format!("doorbell: {len} bytes at {offset:#x}, starting {first:02x?}"),

@@ -41,7 +41,7 @@ pub struct Arguments {
 }
 
 fn format() -> impl TypedValueParser<Value = Format> {
-    let names = ["mlx5-cqe", "mlx5-wqe", "mlx5-receive", "bnxt-cqe", "bnxt-wqe"];
+    let names = ["mlx5-cqe", "mlx5-wqe", "mlx5-datagram", "mlx5-receive", "bnxt-cqe", "bnxt-wqe"];
     PossibleValuesParser::new(names).try_map(|name| name.parse::<Format>())
 }
 
