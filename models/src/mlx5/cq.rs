@@ -55,7 +55,7 @@ impl Completion {
     }
 
     /// Writes what the format defines over `junk`, and nothing more. The owner bit is left clear.
-    pub(super) fn encode(&self, junk: [u8; 64], timestamp: u64) -> Cqe64 {
+    pub(super) fn encode(&self, junk: [u8; 64], timestamp: u64, is_roce: bool) -> Cqe64 {
         let mut cqe: Cqe64 = transmute!(junk);
         let low_24 = |word: u32, value| word & 0xff00_0000 | value;
         cqe.srqn_uidx.set(low_24(cqe.srqn_uidx.get(), self.uidx));
@@ -71,7 +71,7 @@ impl Completion {
                 }
                 (if success { cqe_opcode::REQ } else { cqe_opcode::REQ_ERR }, status)
             }
-            Work::Receive(Ok(arrival)) => (describe(&mut cqe, arrival), Status::Success),
+            Work::Receive(Ok(arrival)) => (describe(&mut cqe, arrival, is_roce), Status::Success),
             Work::Receive(Err(status)) => (cqe_opcode::RESP_ERR, status),
             Work::Resized => (cqe_opcode::RESIZE_CQ, Status::Success),
             Work::Garbled => (UNASSIGNED_OPCODE, Status::Success),
@@ -91,16 +91,22 @@ impl Completion {
 }
 
 /// Fills in a successful receive, and returns its opcode.
-fn describe(cqe: &mut Cqe64, arrival: Received) -> u8 {
+fn describe(cqe: &mut Cqe64, arrival: Received, is_roce: bool) -> u8 {
     cqe.byte_cnt.set(arrival.len);
     cqe.imm_inval_pkey.set(arrival.immediate.unwrap_or(0));
     cqe.op_own = if arrival.solicited { CQE_SOLICITED } else { 0 };
     // No tag matching.
     cqe.app = 0;
     cqe.flags_rqpn.set(cqe.flags_rqpn.get() & !CQE_GRH_MASK);
-    if let Some(Origin { qp, slid, has_grh, .. }) = arrival.origin {
+    if let Some(Origin { qp, slid, has_grh, is_ipv4 }) = arrival.origin {
         const GRH_IN_BUFFER: u32 = 1 << 28;
-        cqe.flags_rqpn.set(qp | if has_grh { GRH_IN_BUFFER } else { 0 });
+        // On RoCE the place of the SL says which header that is, and UCX goes by it.
+        let header = match (is_roce, is_ipv4) {
+            (false, _) => 0,
+            (true, false) => 1 << 24,
+            (true, true) => 2 << 24,
+        };
+        cqe.flags_rqpn.set(qp | header | if has_grh { GRH_IN_BUFFER } else { 0 });
         (cqe.slid, cqe.ml_path) = (slid.into(), 0);
     }
     match arrival {
@@ -139,6 +145,7 @@ pub(super) struct Context {
     pub(super) ignore_overrun: bool,
     /// Timestamps are the nanoseconds since then.
     pub(super) powered_on: Instant,
+    pub(super) is_roce: bool,
     pub(super) events: Arc<dyn EventSink>,
 }
 
@@ -195,7 +202,7 @@ impl Cq {
         let mut junk = [0; 64];
         self.junk.fill(&mut junk);
         let timestamp = clock::now().saturating_duration_since(self.context.powered_on);
-        let mut cqe = completion.encode(junk, timestamp.as_nanos() as u64);
+        let mut cqe = completion.encode(junk, timestamp.as_nanos() as u64, self.context.is_roce);
         cqe.op_own |= (self.alarm.produced() / entries % 2) as u8;
         let end = ((self.alarm.produced() % entries) as usize + 1) * stride;
         ring.publish(end - size_of::<Cqe64>(), &cqe, offset_of!(Cqe64, op_own));

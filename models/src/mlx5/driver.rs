@@ -277,8 +277,18 @@ impl Driver for Mlx5 {
         udata.respond(&cqn)?;
 
         let (stride, ignore_overrun) = (request.cqe_size as usize, flags & IGNORE_OVERRUN != 0);
-        let powered_on = self.powered_on;
-        let cq = cq::Context { cqn, ring, stride, record, uar, ignore_overrun, powered_on, events };
+        let Self { powered_on, is_roce, .. } = *self;
+        let cq = cq::Context {
+            cqn,
+            ring,
+            stride,
+            record,
+            uar,
+            ignore_overrun,
+            powered_on,
+            is_roce,
+            events,
+        };
         Ok((Cq::new(cq, Alarm::new(channel), self.seed), entries - 1))
     }
 
