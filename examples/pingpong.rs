@@ -1,4 +1,5 @@
-//! Plays against rdma-core's `ibv_rc_pingpong`, at either end, through the verbs layer.
+//! Plays against rdma-core's `ibv_rc_pingpong`, at either end, through the verbs layer. With `-u`
+//! it plays against `ibv_ud_pingpong`.
 //!
 //! ```text
 //! ibv_rc_pingpong -g 1 &
@@ -14,16 +15,19 @@ use std::net::{Ipv4Addr, Ipv6Addr, TcpListener, TcpStream};
 use std::time::{Duration, Instant};
 
 use bellpull::verbs::{self, Buffer, BufferPool, CompletionQueue, CqOptions, DeviceOptions};
-use bellpull::verbs::{Endpoint, GidChoice, Mtu, QpId, QpOptions, Request};
+use bellpull::verbs::{AddressHandle, Endpoint, GidChoice, Mtu, QpId, QpOptions, Request};
 
 type Result<T> = std::result::Result<T, Box<dyn Error>>;
 
-const USAGE: &str = "usage: pingpong [-p PORT] [-g GID_INDEX] [-n ROUNDS] [-s BYTES] [SERVER]";
+const USAGE: &str = "usage: pingpong [-u] [-p PORT] [-g GID_INDEX] [-n ROUNDS] [-s BYTES] [SERVER]";
 const PATIENCE: Duration = Duration::from_secs(30);
 const SENT: u64 = 0;
 const RECEIVED: u64 = 1;
+/// That of `ibv_ud_pingpong`.
+const QKEY: u32 = 0x1111_1111;
 
 struct Options {
+    datagrams: bool,
     port: u16,
     gid: u16,
     rounds: usize,
@@ -32,11 +36,13 @@ struct Options {
 }
 
 fn options() -> Result<Options> {
-    let mut options = Options { port: 18515, gid: 1, rounds: 1000, size: 4096, server: None };
+    let mut options =
+        Options { datagrams: false, port: 18515, gid: 1, rounds: 1000, size: 4096, server: None };
     let mut words = std::env::args().skip(1);
     while let Some(word) = words.next() {
         let mut value = || words.next().ok_or(USAGE);
         match word.as_str() {
+            "-u" => (options.datagrams, options.size) = (true, options.size.min(1024)),
             "-p" => options.port = value()?.parse()?,
             "-g" => options.gid = value()?.parse()?,
             "-n" => options.rounds = value()?.parse()?,
@@ -59,7 +65,7 @@ fn hear(stream: &mut TcpStream, ours: &Endpoint) -> Result<Endpoint> {
     stream.read_exact(&mut line)?;
     let fields = str::from_utf8(&line[..51])?.split(':').map(|it| u128::from_str_radix(it, 16));
     let [lid, number, psn, gid] = fields.collect::<std::result::Result<Vec<_>, _>>()?[..] else {
-        return Err("the peer is no ibv_rc_pingpong".into());
+        return Err("the peer plays another game".into());
     };
     let (gid, mtu) = (Ipv6Addr::from_bits(gid).octets().into(), Mtu::new(1024).ok_or("no MTU")?);
     let mut theirs = Endpoint::new(number.try_into()?, psn.try_into()?, gid, mtu);
@@ -70,23 +76,48 @@ fn hear(stream: &mut TcpStream, ours: &Endpoint) -> Result<Endpoint> {
 struct Table {
     cq: CompletionQueue,
     qp: QpId,
+    datagrams: bool,
+    /// Where datagrams go.
+    peer: Option<AddressHandle>,
     buffers: BufferPool,
     unacknowledged: usize,
 }
 
 impl Table {
+    fn endpoint(&mut self) -> Result<Endpoint> {
+        Ok(match self.datagrams {
+            true => self.cq.datagram_qp(self.qp)?.endpoint().clone(),
+            false => self.cq.qp(self.qp)?.endpoint().clone(),
+        })
+    }
+
+    fn meet(&mut self, peer: &Endpoint) -> Result<()> {
+        match self.datagrams {
+            true => self.peer = Some(self.cq.datagram_qp(self.qp)?.resolve(peer, QKEY)?),
+            false => _ = self.cq.qp(self.qp)?.connect(peer)?,
+        }
+        Ok(())
+    }
+
     fn buffer(&self) -> Result<Buffer> {
         Ok(self.buffers.take().ok_or("the peer acknowledges nothing")?)
     }
 
     fn expect(&mut self) -> Result<()> {
         let buffer = self.buffer()?;
-        Ok(self.cq.qp(self.qp)?.post_receive(RECEIVED, buffer)?)
+        Ok(match self.datagrams {
+            true => self.cq.datagram_qp(self.qp)?.post_receive(RECEIVED, buffer),
+            false => self.cq.qp(self.qp)?.post_receive(RECEIVED, buffer),
+        }?)
     }
 
     fn send(&mut self, ball: Buffer) -> Result<()> {
         self.unacknowledged += 1;
-        Ok(self.cq.qp(self.qp)?.post(Request::send(ball).id(SENT))?)
+        let request = Request::send(ball).id(SENT);
+        Ok(match &self.peer {
+            Some(peer) => self.cq.datagram_qp(self.qp)?.post(request, peer),
+            None => self.cq.qp(self.qp)?.post(request),
+        }?)
     }
 
     /// Waits for one completion, and returns the buffer if it is a receive's.
@@ -111,15 +142,20 @@ impl Table {
 }
 
 fn main() -> Result<()> {
-    let Options { port, gid, rounds, size, server } = options()?;
+    let Options { datagrams, port, gid, rounds, size, server } = options()?;
     let device = verbs::open(&DeviceOptions::default())?;
     let domain = device.create_pd()?;
     let mut cq = device.create_cq(&CqOptions::default())?;
     let mut qp = QpOptions::default();
     qp.path_settings.gid = Some(GidChoice::Index(gid));
-    let qp = cq.create_qp(&domain, &qp)?;
-    let ours = cq.qp(qp)?.endpoint().clone();
-    let mut table = Table { cq, qp, buffers: domain.create_buffers(4, size)?, unacknowledged: 0 };
+    let (qp, buffers) = match datagrams {
+        true => {
+            (cq.create_datagram_qp(&domain, &qp, QKEY)?, domain.create_datagram_buffers(4, size)?)
+        }
+        false => (cq.create_qp(&domain, &qp)?, domain.create_buffers(4, size)?),
+    };
+    let mut table = Table { cq, qp, datagrams, peer: None, buffers, unacknowledged: 0 };
+    let ours = table.endpoint()?;
     table.expect()?;
 
     // The client speaks first. The server answers only once it is ready for the first message.
@@ -131,7 +167,7 @@ fn main() -> Result<()> {
     if server.is_some() {
         tell(&mut stream, &ours)?;
     }
-    table.cq.qp(qp)?.connect(&hear(&mut stream, &ours)?)?;
+    table.meet(&hear(&mut stream, &ours)?)?;
     if server.is_some() {
         stream.write_all(b"done\0")?;
     } else {

@@ -1,4 +1,5 @@
-//! Sends every RC operation over loopback, and writes what the kernel saw to a pcap file.
+//! Sends every RC and UD operation over loopback, and writes what the kernel saw to a pcap file.
+//! It prints the number of its UD queue pair.
 //!
 //! It needs a network namespace of its own, for port 4791 and a packet socket. There, `lo` must
 //! have `gso_max_segs 1`, so that trains of packets are taken apart before they are seen.
@@ -23,6 +24,7 @@ use nix::sys::socket::{
 const PCAP_HEADER: [u32; 6] = [0xa1b2_c3d4, 4 << 16 | 2, 0, 0, 1 << 18, 1];
 /// Loopback shows each packet twice, and this is the type of its arrival.
 const PACKET_HOST: u8 = 0;
+const QKEY: u32 = 0x0123_4567;
 
 #[derive(Parser)]
 struct Arguments {
@@ -110,6 +112,17 @@ fn exchange(arguments: &Arguments, mut capture: impl FnMut() -> Result<()>) -> R
         }
         finish(&mut cq, 10, Status::Success)?;
     }
+
+    let datagrams = cq.create_datagram_qp(&domain, &options, QKEY)?;
+    let (mut qp, pool) = (cq.datagram_qp(datagrams)?, domain.create_datagram_buffers(2, 61)?);
+    let (itself, source) = (qp.resolve(qp.endpoint(), QKEY)?, memory.source(..61)?);
+    println!("{}", qp.endpoint().number);
+    for request in [Request::send(source), Request::send_with_immediate(source, 5)] {
+        qp.post_receive(0, pool.take().context("no buffer")?).map_err(|it| it.error)?;
+        qp.post(request, &itself).map_err(|it| it.error)?;
+    }
+    finish(&mut cq, 4, Status::Success)?;
+
     let forged = Remote { key: !remote.key, ..remote };
     cq.qp(a)?.post(Request::write(memory.source(..8)?, forged)).map_err(|it| it.error)?;
     finish(&mut cq, 1, Status::RemoteAccess)

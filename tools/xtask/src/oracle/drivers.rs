@@ -29,6 +29,16 @@ const SHARED_CONTESTS: [(&str, &str, u32); 4] = [
     ("bnxt-p7", "", 10_000),
 ];
 
+/// The same, with datagrams, and whether those arrive in a shared queue.
+const DATAGRAM_CONTESTS: [(&str, &str, u32, bool); 6] = [
+    ("mlx5", "", 1_500, false),
+    ("mlx5", "cqe-v0,no-blueflame", 3_000, true),
+    ("bnxt-p5", "", 1_500, false),
+    ("bnxt-p5", "msn-table", 3_000, true),
+    ("bnxt-p7", "", 1_500, false),
+    ("bnxt-p7", "", 3_000, true),
+];
+
 pub fn checks() -> Vec<Check> {
     let own = CONTESTS.map(|(model, variant, sends)| {
         let name = format!("differential {model} {variant}");
@@ -40,8 +50,17 @@ pub fn checks() -> Vec<Check> {
             differential(lab, model, variant, sends, &["--shared"])
         })
     });
+    let datagrams = DATAGRAM_CONTESTS.map(|(model, variant, sends, is_shared)| {
+        let (kind, flags) = match is_shared {
+            true => ("ud srq", &["--datagrams", "--shared"][..]),
+            false => ("ud", &["--datagrams"][..]),
+        };
+        let name = format!("differential {kind} {model} {variant}");
+        Check::new(name.trim_end(), move |lab| differential(lab, model, variant, sends, flags))
+            .slow_if(is_shared)
+    });
     let barriers = Check::new("barriers", |_| barriers::check(&barriers::build(None)?).map(drop));
-    own.into_iter().chain(shared).chain([barriers]).collect()
+    own.into_iter().chain(shared).chain(datagrams).chain([barriers]).collect()
 }
 
 fn differential(lab: &Lab, model: &str, variant: &str, sends: u32, flags: &[&str]) -> Result<()> {

@@ -25,6 +25,9 @@ pub fn checks() -> Vec<Check> {
             let hazards = ["bad-addresses", "unmapping", "threads", "handlers", "forking"];
             hazards.into_iter().try_for_each(|name| hazard(lab, model, name))
         }));
+        checks.push(Check::new(format!("emulate {model} resize"), move |lab| {
+            hazard(lab, model, "resize")
+        }));
         checks.push(Check::new(format!("selftest {model}"), move |lab| selftest(lab, model)));
     }
     checks

@@ -7,7 +7,7 @@ use std::{env, fs};
 
 use anyhow::{Result, ensure};
 
-use super::lab::Lab;
+use super::lab::{Lab, Library};
 use super::process::{self, expect};
 use super::{Check, MODELS, emulated_cm, programs, pyverbs, rdma_cm};
 use crate::tool::{self, IP, TC};
@@ -28,6 +28,7 @@ pub fn checks() -> Vec<Check> {
         Check::new("guest: example rxe", |lab| {
             programs::against_the_example(lab, |program| Command::new(program))
         }),
+        Check::new("guest: example soft ud", datagrams_from_soft),
         Check::new("guest: emulate beside rxe", beside_rxe),
         Check::new("guest: pyverbs rxe", |lab| pyverbs::run(lab, "rxe")),
     ];
@@ -55,6 +56,16 @@ fn exchange(server: &mut Command, client: &mut Command, host: &str) -> Result<[S
     let printed = process::pair(server, client, host)?;
     printed.iter().try_for_each(|printed| expect(printed, "requests checked"))?;
     Ok(printed)
+}
+
+/// `soft`, at the far end of the wire, against `ibv_ud_pingpong` on rxe.
+fn datagrams_from_soft(lab: &Lab) -> Result<()> {
+    let mut theirs = Command::new(lab.program(Library::CondaForge, "ibv_ud_pingpong"));
+    theirs.args(["-c", "-e", "-g", "1", "-n", "50", "-s", "1024"]);
+    let mut ours = in_the_peer(lab.built.join("examples/pingpong"))?;
+    ours.env("BELLPULL_DEVICE", "soft").env("BELLPULL_ADDRESS", format!("{FAR}:4791"));
+    ours.args(["-u", "-g", "0", "-n", "50", "-s", "1024"]);
+    programs::play(&mut [theirs, ours], NEAR)
 }
 
 /// Where rxe holds port 4791, and RDMA netlink and /dev/infiniband are real.

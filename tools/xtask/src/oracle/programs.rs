@@ -21,6 +21,10 @@ const UCX_TESTS: [&str; 6] = [
     "cswap",
 ];
 
+/// The same for UCP, which finds its peer over UD and receives from shared queues.
+const UCP_TESTS: [&str; 5] =
+    ["tag_lat", "tag_bw -s 100000", "ucp_put_bw -s 20000", "ucp_get -s 20000", "ucp_fadd"];
+
 pub fn checks() -> Vec<Check> {
     let mut checks = Vec::new();
     for model in MODELS {
@@ -30,6 +34,9 @@ pub fn checks() -> Vec<Check> {
                 pingpong(lab, Library::CondaForge, "ibv_rc_pingpong", model, options)
             }));
         }
+        checks.push(Check::new(format!("pingpong {model} ud"), move |lab| {
+            pingpong(lab, Library::CondaForge, "ibv_ud_pingpong", model, "-n 100 -r 20 -e")
+        }));
         checks.push(Check::new(format!("example {model}"), move |lab| {
             against_the_example(lab, |program| lab.emulate(model, program))
         }));
@@ -50,7 +57,10 @@ pub fn checks() -> Vec<Check> {
             pingpong(lab, Library::CondaForge, "ibv_srq_pingpong", nic, "-n 100 -q 4 -r 16 -e")
         }));
     }
-    checks.extend(UCX_TESTS.map(|test| Check::new(format!("ucx {test}"), |lab| ucx(lab, test))));
+    checks.extend(UCX_TESTS.map(|test| Check::new(format!("ucx {test}"), |lab| uct(lab, test))));
+    checks.extend(UCP_TESTS.map(|test| {
+        Check::new(format!("ucp {test}"), |lab| ucp(lab, test)).slow_if(test != UCP_TESTS[0])
+    }));
     checks
 }
 
@@ -69,35 +79,42 @@ fn devinfo(lab: &Lab, model: &str) -> Result<()> {
 }
 
 /// Runs two ends of a game of ping-pong.
-fn play(mut ends: [Command; 2]) -> Result<()> {
-    let [server, client] = ends.each_mut().map(|end| end.args(["-g", "1", "-s", "16384"]));
-    for printed in process::pair(server, client, LOCALHOST)? {
+pub fn play([server, client]: &mut [Command; 2], host: &str) -> Result<()> {
+    for printed in process::pair(server, client, host)? {
         expect(&printed, " iters in ")?;
         ensure!(!printed.contains("invalid data"), "its data check failed:\n{printed}");
     }
     Ok(())
 }
 
-fn pingpong(lab: &Lab, library: Library, name: &str, nic: &str, options: &str) -> Result<()> {
-    play([(); 2].map(|()| {
-        let mut command = lab.emulate(nic, lab.program(library, name));
-        command.arg("-c").args(options.split_whitespace());
-        command
-    }))
+/// Several packets to a message, or the longest datagram.
+fn size_for(program: &str) -> [&'static str; 2] {
+    ["-s", if program == "ibv_ud_pingpong" { "1024" } else { "16384" }]
 }
 
-/// Bellpull's verbs layer against `ibv_rc_pingpong`, as its client and as its server.
+fn pingpong(lab: &Lab, library: Library, name: &str, nic: &str, options: &str) -> Result<()> {
+    let mut ends = [(); 2].map(|()| {
+        let mut command = lab.emulate(nic, lab.program(library, name));
+        command.args(["-c", "-g", "1"]).args(size_for(name)).args(options.split_whitespace());
+        command
+    });
+    play(&mut ends, LOCALHOST)
+}
+
+/// Bellpull's verbs layer against `ibv_rc_pingpong` and `ibv_ud_pingpong`, at both ends of each.
 pub fn against_the_example(lab: &Lab, launch: impl Fn(&Path) -> Command) -> Result<()> {
-    for ours in 0..2 {
-        play(std::array::from_fn(|end| {
-            let (program, options) = match end == ours {
-                true => (lab.built.join("examples/pingpong"), "-n 50"),
-                false => (lab.program(Library::CondaForge, "ibv_rc_pingpong"), "-n 50 -c -e"),
-            };
-            let mut command = launch(&program);
-            command.args(options.split_whitespace());
-            command
-        }))?;
+    for (name, transport) in [("ibv_rc_pingpong", None), ("ibv_ud_pingpong", Some("-u"))] {
+        for is_server in [true, false] {
+            let mut ours = launch(&lab.built.join("examples/pingpong"));
+            let mut theirs = launch(&lab.program(Library::CondaForge, name));
+            ours.args(transport);
+            theirs.args(["-c", "-e"]);
+            let mut ends = if is_server { [ours, theirs] } else { [theirs, ours] };
+            for end in &mut ends {
+                end.args(["-n", "50", "-g", "1"]).args(size_for(name));
+            }
+            play(&mut ends, LOCALHOST)?;
+        }
     }
     Ok(())
 }
@@ -118,11 +135,19 @@ fn perftest(lab: &Lab, model: &str, operation: &str, kind: &str) -> Result<()> {
     Ok(())
 }
 
+fn uct(lab: &Lab, test: &str) -> Result<()> {
+    ucx(lab, test, |command| command.args(["-x", "rc_mlx5", "-d", "mlx5_0:1"]))
+}
+
+fn ucp(lab: &Lab, test: &str) -> Result<()> {
+    ucx(lab, test, |command| command.env("UCX_TLS", "rc_x"))
+}
+
 /// UCX's own mlx5 driver, which writes its entries and rings its doorbells without libmlx5.
-fn ucx(lab: &Lab, test: &str) -> Result<()> {
+fn ucx(lab: &Lab, test: &str, choose: fn(&mut Command) -> &mut Command) -> Result<()> {
     let [mut server, mut client] = [(); 2].map(|()| {
         let mut command = lab.emulate("mlx5", lab.program(Library::CondaForge, "ucx_perftest"));
-        command.env("UCX_IB_MLX5_DEVX", "n").args(["-x", "rc_mlx5", "-d", "mlx5_0:1"]);
+        choose(&mut command).env("UCX_IB_MLX5_DEVX", "n");
         // Otherwise it aims its atomics at an alias of the region, which only DEVX could create.
         command.env("UCX_IB_INDIRECT_ATOMIC", "n");
         // Queues that are short enough to wrap.

@@ -1,4 +1,4 @@
-"""Runs the RC part of rdma-core's test suite, and prints one verdict for each test.
+"""Runs the RC and UD part of rdma-core's test suite, and prints one verdict for each test.
 
 Usage: pyverbs.py [--gid INDEX]
 """
@@ -12,9 +12,9 @@ import tempfile
 import unittest
 
 PACKAGED = pathlib.Path("/usr/share/doc/rdma-core/tests")
-SUBJECTS = "device pd mr cq cq_events cqex qp qpex atomic relaxed_ordering".split()
+SUBJECTS = "device pd mr addr cq cq_events cqex qp qpex atomic relaxed_ordering".split()
 # Other transports, and memory on a card.
-OFF_TOPIC = re.compile(r"_(ud|uc|xrc|raw)(_|$)|\.(DM|SharedDM|DeviceMemory|DmaBuf)")
+OFF_TOPIC = re.compile(r"_(uc|xrc|raw)(_|$)|\.(DM|SharedDM|DeviceMemory|DmaBuf)")
 
 
 def unpack(directory):

@@ -26,10 +26,8 @@ const DIFFERENCES: &[(&[&str], [&str; 3])] = &[
     (&["test_mr_rereg"], [SKIPPED, SKIPPED, SKIPPED]),
     // The models have no memory windows.
     (&["MWTest", "bind_mw"], [PASSED, SKIPPED, SKIPPED]),
-    // These use UD queue pairs. The first also expects an error that rxe does not give.
-    (&["test_resize_cq"], [FAILED, SKIPPED, SKIPPED]),
-    (&["test_query_data_in_order", "rq_bad_flow"], [PASSED, SKIPPED, SKIPPED]),
-    (&["qp_state_bad_flow", "larger_sgl_bad_flow"], [PASSED, SKIPPED, SKIPPED]),
+    // It expects an error that rxe does not give.
+    (&["test_resize_cq"], [FAILED, PASSED, PASSED]),
     // Neither card has atomic writes.
     (&["rc_atomic_write"], [PASSED, SKIPPED, SKIPPED]),
     // This version of libbnxt_re has no extended queues.

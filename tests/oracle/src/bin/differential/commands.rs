@@ -4,7 +4,7 @@
 //! compared is the driver data of each kind of command, and the methods that only this vendor has.
 
 use anyhow::{Context, Result, ensure};
-use bellpull_hw_specs::uverbs::{DRIVER_NS, RegMrResp, attr, cmd, method, object};
+use bellpull_hw_specs::uverbs::{CreateAh, DRIVER_NS, RegMrResp, attr, cmd, method, object};
 use zerocopy::{FromBytes, IntoBytes};
 
 use crate::differences::{self, Tally};
@@ -59,12 +59,25 @@ pub fn response<T: FromBytes + IntoBytes>(command: &Command) -> T {
 
 /// The lkey of the memory that a write-style command registered last.
 pub fn latest_key(commands: &[Command]) -> Option<u32> {
-    let is_registration = |it: &&Command| {
-        (it.object, it.method) == (object::DEVICE, method::INVOKE_WRITE)
-            && padded::<u32>(it.inputs.get(&attr::WRITE_CMD)) == cmd::REG_MR
-    };
-    let latest = commands.iter().rfind(is_registration)?;
+    let latest = commands.iter().rfind(|it| is_written(it, cmd::REG_MR))?;
     Some(padded::<RegMrResp>(latest.outputs.get(&attr::CORE_OUT)).lkey)
+}
+
+fn is_written(command: &Command, number: u32) -> bool {
+    (command.object, command.method) == (object::DEVICE, method::INVOKE_WRITE)
+        && padded::<u32>(command.inputs.get(&attr::WRITE_CMD)) == number
+}
+
+/// The address of each handle, less the NIC's own two bytes. On a bnxt no WQE has it.
+fn addresses(commands: &[Command]) -> Vec<Vec<u8>> {
+    let address = |command: &Command| {
+        let mut request: CreateAh = padded(command.inputs.get(&attr::CORE_IN));
+        request.dgid[14..].fill(0);
+        // On Ethernet the kernel ignores it, and a model takes a port from it.
+        request.dlid = 0;
+        request.as_bytes()[std::mem::offset_of!(CreateAh, dgid)..].to_vec()
+    };
+    commands.iter().filter(|it| is_written(it, cmd::CREATE_AH)).map(address).collect()
 }
 
 /// To the kernel, bytes that are left off are zeroes.
@@ -93,6 +106,8 @@ pub fn compare(is_mlx5: bool, [theirs, ours]: [&[Command]; 2], tally: &mut Tally
         let is_silent = request::<[u8; 256]>(command) == [0; 256];
         ensure!(is_silent || Kind::of(command).is_some(), "unexpected driver data: {command:x?}");
     }
+    let [a, b] = [theirs, ours].map(addresses);
+    ensure!(a == b, "the address handles:\nrdma-core {a:x?}\nBellpull  {b:x?}");
 
     let shape = |it: &Command| {
         let outputs: Vec<_> = it.outputs.iter().map(|(&id, bytes)| (id, bytes.len())).collect();

@@ -6,13 +6,13 @@ use std::time::Instant;
 use anyhow::{Context, Result, ensure};
 use bellpull_models::Machine;
 
-use crate::differences::Tally;
+use crate::buffer_script::BufferScript;
+use crate::differences::{Difference, Tally};
 use crate::judge::{self, Judge};
 use crate::player::{Completion, Names, Player};
 use crate::recorder::Recorder;
 use crate::rings::{self, Places, Ring};
 use crate::script::{Round, Script, Setup};
-use crate::shared_script::SharedScript;
 use crate::{PATIENCE, commands};
 
 /// A driver on a model of its own. The model moves only when it is stepped, so that the rings stand
@@ -66,14 +66,17 @@ impl Contest<'_> {
         self.close(tally)
     }
 
-    /// As [`play`](Self::play), with a shared receive queue.
-    pub fn play_shared(
+    /// As [`play`](Self::play), with a shared receive queue or with datagrams.
+    pub fn play_into_buffers(
         &mut self,
-        script: &mut SharedScript,
+        script: &mut BufferScript,
         sends: u64,
         tally: &mut Tally,
     ) -> Result<()> {
         let (names, rings) = self.open(&script.setup)?;
+        if script.setup.datagrams.is_some() && !self.is_mlx5 {
+            tally.note(Difference::DatagramTable);
+        }
         let (mut judge, goal) = (Judge::new(self.is_mlx5, names, tally), self.totals.sends + sends);
         while self.totals.sends <= goal {
             judge.marker = script.random.u8(1..);
@@ -88,7 +91,7 @@ impl Contest<'_> {
         // Bellpull picks its own iovas, so rdma-core follows, and both post the same addresses.
         let (is_mlx5, [theirs, ours]) = (self.is_mlx5, &mut self.sides);
         let mut our_names = ours.open(is_mlx5, setup, &Names::default()).context("Bellpull")?;
-        if setup.srq_depth.is_some() {
+        if setup.buffers > 0 {
             our_names.buffers_key =
                 commands::latest_key(&ours.recorder.log().commands).context("no pool")?;
         }

@@ -11,7 +11,7 @@ use crate::script::Request;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Difference {
-    /// Each NIC draws its own queue pair numbers and keys. Where rdma-core has its own, Bellpull
+    /// Each NIC draws its own queue pair numbers, keys and addresses. Where rdma-core has its own, Bellpull
     /// must have the matching one.
     Names,
     /// Ring addresses, handles, user indices and UAR pages are each driver's own choice. The rings
@@ -44,6 +44,12 @@ pub enum Difference {
     /// rdma-core maps the toggle page of a P7's shared receive queue, so as to arm the queue once
     /// more after the kernel has. Bellpull leaves arming to the kernel, and needs no such page.
     SrqToggle,
+    /// rdma-core keeps a retransmission table behind a bnxt's UD send ring, which the kernel does
+    /// not give to the NIC. Bellpull keeps none.
+    DatagramTable,
+    /// On a bnxt, rdma-core gets the top 8 bits of a datagram's source queue pair wrong. Bellpull
+    /// reads them as the kernel's `bnxt_qplib_cq_process_res_ud` does.
+    SenderNumber,
 }
 
 /// Whether [`Difference::EmptyReadKey`] applies to a request.

@@ -13,6 +13,7 @@ use crate::script::{Post, Round};
 /// In each pair, rdma-core comes first.
 pub struct Judge<'a> {
     is_mlx5: bool,
+    qps: [[u32; 2]; 2],
     /// Bits of a 32-bit word, as it lies in memory, and the name that each side has there.
     names: Vec<(u32, [u32; 2])>,
     /// A bnxt's first consumer doorbell, less its index.
@@ -28,8 +29,18 @@ impl<'a> Judge<'a> {
         let (mask, shift) = if is_mlx5 { (!0xff, 8) } else { (DB_XID_MASK, 0) };
         let qp = |index: usize| (order(mask), sides.map(|side| order(side.qps[index] << shift)));
         let key = |of: fn(Names) -> u32| (!0, sides.map(|side| order(of(side))));
-        let names = vec![key(|side| side.key), key(|side| side.buffers_key), qp(0), qp(1)];
-        Self { is_mlx5, names, consumer: None, marker: 0, tally }
+        let mut names = vec![key(|side| side.key), key(|side| side.buffers_key), qp(0), qp(1)];
+        if is_mlx5 && sides[0].host != sides[1].host {
+            // An address vector has the peer's number, the end of its GID and the end of its MAC.
+            let part = |mask: u32, of: &dyn Fn(Names) -> u32| {
+                (order(mask), sides.map(|side| order(of(side))))
+            };
+            names.extend([0, 1].map(|index| part(0xff_ffff, &|side| side.qps[index])));
+            names.extend(
+                [0, 16].map(|shift| part(0xffff << shift, &|side| u32::from(side.host) << shift)),
+            );
+        }
+        Self { is_mlx5, qps: sides.map(|side| side.qps), names, consumer: None, marker: 0, tally }
     }
 
     /// Compares a ring, or a copy from one.
@@ -108,8 +119,25 @@ impl<'a> Judge<'a> {
         Ok(())
     }
 
+    /// Each datagram is from the other queue pair. Its number, which is a name, is then made 0.
+    fn check_senders(&mut self, sides: &mut [Vec<Completion>; 2]) -> Result<()> {
+        for (side, completions) in sides.iter_mut().enumerate() {
+            for done in completions {
+                let Some(named) = done.sender.as_mut().map(std::mem::take) else { continue };
+                let real = self.qps[side][1 - done.qp];
+                if named != real {
+                    let is_known = side == 0 && !self.is_mlx5 && named as u16 == real as u16;
+                    ensure!(is_known, "side {side} has {named:#x} for the sender {real:#x}");
+                    self.tally.note(Difference::SenderNumber);
+                }
+            }
+        }
+        Ok(())
+    }
+
     /// Each queue's completions must be the same and in the same order.
-    pub fn completions(&mut self, round: &Round, sides: [Vec<Completion>; 2]) -> Result<()> {
+    pub fn completions(&mut self, round: &Round, mut sides: [Vec<Completion>; 2]) -> Result<()> {
+        self.check_senders(&mut sides)?;
         for post in &round.posts {
             let Post::Send { batch, .. } = post else { continue };
             for _ in batch.iter().filter(|request| is_empty_read(request)) {
@@ -117,7 +145,10 @@ impl<'a> Judge<'a> {
             }
         }
         let is_receive = |id| {
-            round.posts.iter().any(|post| matches!(post, Post::Receive { id: it, .. } if *it == id))
+            round.posts.iter().all(|post| match post {
+                Post::Send { batch, .. } => batch.iter().all(|request| request.id != id),
+                _ => true,
+            })
         };
         let [mut theirs, mut ours] = sides.map(|mut completions| {
             completions.sort_by_cached_key(|it| (it.qp, is_receive(it.id)));

@@ -9,6 +9,7 @@
 //!
 //! `differences` lists what may differ, and why.
 
+mod buffer_script;
 mod commands;
 mod contest;
 mod differences;
@@ -18,7 +19,6 @@ mod player;
 mod recorder;
 mod rings;
 mod script;
-mod shared_script;
 mod vendor;
 
 use std::os::fd::OwnedFd;
@@ -35,12 +35,12 @@ use clap::Parser;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 
+use buffer_script::BufferScript;
 use contest::{Contest, Side, Totals};
 use differences::Tally;
 use ours::Ours;
 use recorder::Recorder;
 use script::{Script, Setup};
-use shared_script::SharedScript;
 use vendor::Vendor;
 
 /// Reached only by a driver that hangs.
@@ -70,6 +70,10 @@ struct Arguments {
     /// Receive from a shared queue
     #[arg(long)]
     shared: bool,
+
+    /// Use UD queue pairs
+    #[arg(long)]
+    datagrams: bool,
 
     /// Seeds the sequences
     #[arg(long, default_value_t = 0)]
@@ -128,6 +132,7 @@ fn conduct(
 
     let (mut random, mut tally, mut scripts) =
         (fastrand::Rng::with_seed(arguments.seed), Tally::default(), 0);
+    let Arguments { shared, datagrams, .. } = *arguments;
     while contest.totals.sends < arguments.sends {
         let is_marathon = scripts == 0 && arguments.sends > MARATHON;
         let (seed, least_depth) = (random.fork(), if is_marathon { 100 } else { 1 });
@@ -136,10 +141,10 @@ fn conduct(
             let [a, b] = setup.limits.map(|it| u64::from(it.send_depth));
             if is_marathon { MARATHON } else { random.u64(..500 + 20 * a.max(b)) }
         };
-        let (played, setup) = if arguments.shared {
-            let mut script = SharedScript::new(seed, &device, least_depth);
+        let (played, setup) = if shared || datagrams {
+            let mut script = BufferScript::new(seed, &device, least_depth, shared, datagrams);
             let sends = sends(&script.setup);
-            (contest.play_shared(&mut script, sends, &mut tally), script.setup)
+            (contest.play_into_buffers(&mut script, sends, &mut tally), script.setup)
         } else {
             let mut script = Script::new(seed, &device, least_depth);
             let sends = sends(&script.setup);

@@ -5,13 +5,14 @@ use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use bellpull_hw_specs::uverbs::{wc_opcode, wc_status};
 use bellpull_models::{Machine, Model};
 use bellpull_providers::{
-    self as verbs, Access, Buffer, CompletionQueue, CqOptions, Device, DeviceOptions, GidChoice,
-    IncomingPayload, Mtu, Operation, OutgoingPayload, Payload, QpId, QpOptions, QueuePair, Region,
-    Registration, Remote, Sink, Source, SrqId, SrqOptions, Status,
+    self as verbs, Access, AddressHandle, Buffer, CompletionQueue, CqOptions, DatagramQueuePair,
+    Device, DeviceOptions, GidChoice, IncomingPayload, Mtu, Operation, OutgoingPayload, Payload,
+    QpId, QpOptions, QueuePair, Region, Registration, Remote, Sink, Source, SrqId, SrqOptions,
+    Status,
 };
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
@@ -30,7 +31,9 @@ struct Session {
     cq: CompletionQueue,
     qps: [QpId; 2],
     srq: Option<SrqId>,
-    /// The shared queue's buffers that are not posted, by address.
+    /// For datagrams, the way to each queue pair.
+    handles: Option<[AddressHandle; 2]>,
+    /// The buffers that are not posted, by address.
     buffers: BTreeMap<u64, Buffer>,
     names: Names,
     _registration: Registration,
@@ -65,10 +68,18 @@ impl Player for Ours {
         let access = Access::READ | Access::WRITE | Access::ATOMIC;
         let registration = domain.register(&self.region, .., access)?;
         let mut cq = device.create_cq(&CqOptions::with_depth(setup.cq_depth))?;
-        let (mut srq, mut buffers) = (None, BTreeMap::new());
-        if let Some(depth) = setup.srq_depth {
-            srq = Some(cq.create_srq(&domain, &SrqOptions::with_depth(depth))?);
-            let pool = domain.create_buffers(depth as usize, BUFFER as usize)?;
+        let share = |depth| {
+            let mut options = SrqOptions::with_depth(depth);
+            options.datagrams = setup.datagrams.is_some();
+            cq.create_srq(&domain, &options)
+        };
+        let (srq, mut buffers) = (setup.srq_depth.map(share).transpose()?, BTreeMap::new());
+        if setup.buffers > 0 {
+            let (count, size) = (setup.buffers as usize + 1, BUFFER as usize);
+            let pool = match setup.datagrams {
+                Some(_) => domain.create_datagram_buffers(count, size),
+                None => domain.create_buffers(count, size),
+            }?;
             buffers.extend(std::iter::from_fn(|| pool.take()).map(by_address));
         }
         let mut create = |index: usize| {
@@ -81,12 +92,31 @@ impl Player for Ours {
             options.path_settings.mtu = Mtu::new(setup.mtu);
             options.path_settings.ack_timeout = Some(Duration::from_secs(4));
             options.path_settings.rnr_retries = Some(0);
-            cq.create_qp(&domain, &options)
+            let Some(it) = setup.datagrams else { return cq.create_qp(&domain, &options) };
+            options.path_settings.service_level = Some(it.service_level);
+            options.path_settings.traffic_class = Some(it.traffic_class);
+            options.path_settings.udp_source_port =
+                (it.flow_label != 0).then_some(0xC000 | it.flow_label);
+            cq.create_datagram_qp(&domain, &options, it.qkeys[index])
         };
         let qps = [create(0)?, create(1)?];
-        let ends = [cq.qp(qps[0])?.endpoint().clone(), cq.qp(qps[1])?.endpoint().clone()];
-        cq.qp(qps[0])?.connect(&ends[1])?;
-        cq.qp(qps[1])?.connect(&ends[0])?;
+        let (ends, handles) = if let Some(it) = setup.datagrams {
+            let ends = [
+                cq.datagram_qp(qps[0])?.endpoint().clone(),
+                cq.datagram_qp(qps[1])?.endpoint().clone(),
+            ];
+            let first = cq.datagram_qp(qps[1])?.resolve(&ends[0], it.qkeys[0])?;
+            let second = first.with_queue_pair(ends[1].number, it.qkeys[1])?;
+            (ends, Some([first, second]))
+        } else {
+            let ends = [cq.qp(qps[0])?.endpoint().clone(), cq.qp(qps[1])?.endpoint().clone()];
+            cq.qp(qps[0])?.connect(&ends[1])?;
+            cq.qp(qps[1])?.connect(&ends[0])?;
+            (ends, None)
+        };
+        // The pool has a spare buffer, so that there is always a second.
+        let [first, second] = [0, 1].map(|index| buffers.keys().nth(index).copied().unwrap_or(0));
+        let [.., high, low] = ends[0].addresses[0].gid.octets();
         let address = registration.remote().address;
         let names = Names {
             qps: ends.map(|end| end.number),
@@ -94,14 +124,17 @@ impl Player for Ours {
             address,
             // The API does not tell a pool's key, so it is taken from the kernel's answer.
             buffers_key: 0,
-            buffers_address: buffers.keys().next().copied().unwrap_or(0),
+            buffers_address: first,
+            buffers_stride: second - first,
+            host: handles.as_ref().map_or(0, |_| u16::from_be_bytes([high, low])),
         };
-        self.session = Some(Session { cq, qps, srq, buffers, names, _registration: registration });
+        self.session =
+            Some(Session { cq, qps, srq, handles, buffers, names, _registration: registration });
         Ok(names)
     }
 
     fn post(&mut self, posts: &[Post]) -> Result<()> {
-        let Session { cq, qps, srq, buffers, names, .. } = self.session()?;
+        let Session { cq, qps, srq, handles, buffers, names, .. } = self.session()?;
         for post in posts {
             match post {
                 Post::Receive { qp, id, segments } => match &sinks(names, segments)[..] {
@@ -110,15 +143,23 @@ impl Player for Ours {
                     }
                     list => cq.qp(qps[*qp])?.post_receive(*id, list).map_err(|it| it.error)?,
                 },
-                &Post::SharedReceive { id, buffer, len } => {
-                    let address = names.buffers_address + u64::from(buffer * BUFFER);
-                    let mut buffer =
-                        buffers.remove(&address).context("a buffer has not come back")?;
+                &Post::BufferReceive { qp, id, buffer, len } => {
+                    let mut buffer = buffers
+                        .remove(&names.buffer(buffer))
+                        .context("a buffer has not come back")?;
                     buffer.set_len(len as usize)?;
-                    let mut srq = cq.srq(srq.context("there is no shared queue")?)?;
-                    srq.post_receive(id, buffer).map_err(|it| it.error)?;
+                    let posted = match *srq {
+                        Some(srq) => cq.srq(srq)?.post_receive(id, buffer),
+                        None => cq.datagram_qp(qps[qp])?.post_receive(id, buffer),
+                    };
+                    posted.map_err(|it| it.error)?;
                 }
-                Post::Send { qp, batch } => send(cq.qp(qps[*qp])?, names, batch)?,
+                Post::Send { qp, batch } => match handles {
+                    Some(to) => {
+                        send_datagrams(cq.datagram_qp(qps[*qp])?, &to[1 - qp], names, batch)?
+                    }
+                    None => send(cq.qp(qps[*qp])?, names, batch)?,
+                },
             }
         }
         Ok(())
@@ -142,6 +183,7 @@ impl Player for Ours {
                 opcode: Some(opcode(it.operation)),
                 len: Some(it.len),
                 immediate: it.immediate,
+                sender: it.sender().map(|sender| sender.number),
             });
             buffers.extend(it.buffer.map(by_address));
         }
@@ -163,11 +205,13 @@ fn by_address(buffer: Buffer) -> (u64, Buffer) {
     (buffer.as_ptr().addr() as u64, buffer)
 }
 
-/// The three ways to post.
+/// The ways to post.
 enum Way<'a, 'b> {
     Post(&'a mut QueuePair<'b>),
     Write(&'a mut QueuePair<'b>),
     Batch(&'a mut verbs::Batch<'b>),
+    PostDatagram(&'a mut DatagramQueuePair<'b>, &'a AddressHandle),
+    WriteDatagram(&'a mut DatagramQueuePair<'b>, &'a AddressHandle),
 }
 
 /// Ids choose between calls that mean the same, so that each is compared.
@@ -182,6 +226,18 @@ fn send(mut qp: QueuePair<'_>, names: &Names, batch: &[Request]) -> Result<()> {
             false => Way::Write(&mut qp).submit(names, request),
         }),
     }
+}
+
+fn send_datagrams(
+    mut qp: DatagramQueuePair<'_>,
+    to: &AddressHandle,
+    names: &Names,
+    batch: &[Request],
+) -> Result<()> {
+    (1..).zip(batch).try_for_each(|(count, request)| match count == batch.len() {
+        true => Way::PostDatagram(&mut qp, to).submit(names, request),
+        false => Way::WriteDatagram(&mut qp, to).submit(names, request),
+    })
 }
 
 impl Way<'_, '_> {
@@ -216,7 +272,12 @@ impl Way<'_, '_> {
             Operation::Send => New::send(data),
             _ => New::send_with_immediate(data, it.immediate),
         };
-        self.flag_and_post(it, request)
+        let posted = match self {
+            Self::PostDatagram(qp, to) => qp.post(flagged(it, request), to),
+            Self::WriteDatagram(qp, to) => qp.post_deferred(flagged(it, request), to),
+            _ => return self.flag_and_post(it, request),
+        };
+        Ok(posted.map_err(|refused| refused.error)?)
     }
 
     fn incoming(self, it: &Request, from: Remote, into: impl IncomingPayload) -> Result<()> {
@@ -230,16 +291,21 @@ impl Way<'_, '_> {
     }
 
     fn flag_and_post(self, it: &Request, request: verbs::Request<impl Payload>) -> Result<()> {
-        let request = request.id(it.id).signaled(it.signaled);
-        let request = if it.fenced { request.fenced() } else { request };
-        let request = if it.solicited { request.solicited() } else { request };
+        let request = flagged(it, request);
         let posted = match self {
             Self::Post(qp) => qp.post(request),
             Self::Write(qp) => qp.post_deferred(request),
             Self::Batch(batch) => batch.post(request),
+            _ => bail!("a datagram can only be sent"),
         };
         Ok(posted.map_err(|refused| refused.error)?)
     }
+}
+
+fn flagged<P: Payload>(it: &Request, request: verbs::Request<P>) -> verbs::Request<P> {
+    let request = request.id(it.id).signaled(it.signaled);
+    let request = if it.fenced { request.fenced() } else { request };
+    if it.solicited { request.solicited() } else { request }
 }
 
 fn sources(names: &Names, segments: &[Segment]) -> Vec<Source<'static>> {
@@ -267,7 +333,7 @@ fn opcode(operation: Operation) -> u32 {
         Operation::Read => wc_opcode::RDMA_READ,
         Operation::FetchAdd => wc_opcode::FETCH_ADD,
         Operation::CompareSwap => wc_opcode::COMP_SWAP,
-        Operation::Receive => wc_opcode::RECV,
+        Operation::Receive | Operation::ReceiveDatagram => wc_opcode::RECV,
         _ => wc_opcode::RECV_RDMA_WITH_IMM,
     }
 }

@@ -32,6 +32,10 @@ static struct ibv_srq *srq;
 static struct ibv_mr *mr, *buffers_mr;
 static void *memory, *buffers;
 
+/* The handle is null unless the queue pairs are UD. */
+static struct ibv_ah *ah;
+static uint32_t qkeys[2];
+
 static void fail(const char *what)
 {
     fprintf(stderr, "player: %s: %s\n", what, strerror(errno));
@@ -62,8 +66,8 @@ static bool is_mlx5(void)
 
 static struct ibv_qp *create_qp(void)
 {
-    struct ibv_qp_init_attr_ex init = {.send_cq = cq, .recv_cq = cq, .qp_type = IBV_QPT_RC};
-    init.srq = srq;
+    struct ibv_qp_init_attr_ex init = {.send_cq = cq, .recv_cq = cq, .srq = srq};
+    init.qp_type = ah ? IBV_QPT_UD : IBV_QPT_RC;
     init.cap.max_send_wr = number();
     init.cap.max_recv_wr = number();
     init.cap.max_send_sge = number();
@@ -74,7 +78,7 @@ static struct ibv_qp *create_qp(void)
 
     /* The flags only size the ring. Without them each entry has room to bind a memory window. */
     init.comp_mask = IBV_QP_INIT_ATTR_PD | IBV_QP_INIT_ATTR_SEND_OPS_FLAGS;
-    init.send_ops_flags = IBV_QP_EX_WITH_RDMA_WRITE;
+    init.send_ops_flags = ah ? IBV_QP_EX_WITH_SEND : IBV_QP_EX_WITH_RDMA_WRITE;
     init.pd = parent ? parent : pd;
     return ibv_create_qp_ex(context, &init);
 }
@@ -111,21 +115,54 @@ static void connect_qp(int index, enum ibv_mtu mtu, const uint32_t psns[2])
                               IBV_QP_RNR_RETRY | IBV_QP_MAX_QP_RD_ATOMIC));
 }
 
-/* Makes a shared receive queue and memory for its buffers, unless the depth is 0. */
-static void create_srq(void)
+static void start_datagrams(int index, uint32_t psn)
+{
+    struct ibv_qp_attr attr = {.port_num = PORT, .qkey = qkeys[index], .sq_psn = psn};
+    attr.qp_state = IBV_QPS_INIT;
+    SUCCEED(ibv_modify_qp(qps[index], &attr,
+                          IBV_QP_STATE | IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_QKEY));
+    attr.qp_state = IBV_QPS_RTR;
+    SUCCEED(ibv_modify_qp(qps[index], &attr, IBV_QP_STATE));
+    attr.qp_state = IBV_QPS_RTS;
+    SUCCEED(ibv_modify_qp(qps[index], &attr, IBV_QP_STATE | IBV_QP_SQ_PSN));
+}
+
+/* Makes a shared receive queue and memory for buffers, each unless its size is 0. */
+static void create_receives(void)
 {
     struct ibv_srq_init_attr init = {.attr = {.max_wr = number(), .max_sge = 1}};
     uint64_t iova = number();
     size_t len = number();
     srq = NULL;
-    if (init.attr.max_wr == 0)
-        return;
-    MUST(srq = ibv_create_srq(pd, &init));
-    SUCCEED(posix_memalign(&buffers, sysconf(_SC_PAGESIZE), len));
-    MUST(buffers_mr = ibv_reg_mr_iova(pd, buffers, len, iova, IBV_ACCESS_LOCAL_WRITE));
+    buffers_mr = NULL;
+    if (init.attr.max_wr > 0)
+        MUST(srq = ibv_create_srq(pd, &init));
+    if (len > 0) {
+        SUCCEED(posix_memalign(&buffers, sysconf(_SC_PAGESIZE), len));
+        MUST(buffers_mr = ibv_reg_mr_iova(pd, buffers, len, iova, IBV_ACCESS_LOCAL_WRITE));
+    }
 }
 
-/* Makes two connected queue pairs on one completion queue. Answers their numbers and the keys. */
+/* Makes a handle for the port's own address, if one is wanted. Returns the end of that address. */
+static unsigned create_ah(void)
+{
+    bool is_wanted = number();
+    struct ibv_ah_attr attr = {.is_global = 1, .port_num = PORT};
+    attr.grh = (struct ibv_global_route){.sgid_index = GID_INDEX, .hop_limit = 64};
+    for (int i = 0; i < 2; i++)
+        qkeys[i] = number();
+    attr.sl = number();
+    attr.grh.traffic_class = number();
+    attr.grh.flow_label = number();
+    ah = NULL;
+    if (!is_wanted)
+        return 0;
+    SUCCEED(ibv_query_gid(context, PORT, GID_INDEX, &attr.grh.dgid));
+    MUST(ah = ibv_create_ah(pd, &attr));
+    return attr.grh.dgid.raw[14] << 8 | attr.grh.dgid.raw[15];
+}
+
+/* Makes two ready queue pairs on one completion queue. Answers with their names. */
 static void open_device(void)
 {
     struct ibv_device **devices = ibv_get_device_list(NULL);
@@ -153,23 +190,28 @@ static void open_device(void)
     MUST(cq = ibv_create_cq(context, number(), NULL, channel, 0));
 
     enum ibv_mtu mtu = at_most(IBV_MTU_4096);
-    create_srq();
+    create_receives();
+    unsigned host = create_ah();
     uint32_t psns[2];
     for (int i = 0; i < 2; i++) {
         MUST(qps[i] = create_qp());
         psns[i] = number();
     }
     for (int i = 0; i < 2; i++)
-        connect_qp(i, mtu, psns);
-    printf("%x %x %x %x", qps[0]->qp_num, qps[1]->qp_num, mr->lkey, srq ? buffers_mr->lkey : 0);
+        ah ? start_datagrams(i, psns[i]) : connect_qp(i, mtu, psns);
+    printf("%x %x %x %x %x", qps[0]->qp_num, qps[1]->qp_num, mr->lkey,
+           buffers_mr ? buffers_mr->lkey : 0, host);
 }
 
 static void close_device(void)
 {
     for (int i = 0; i < 2; i++)
         SUCCEED(ibv_destroy_qp(qps[i]));
-    if (srq) {
+    if (ah)
+        SUCCEED(ibv_destroy_ah(ah));
+    if (srq)
         SUCCEED(ibv_destroy_srq(srq));
+    if (buffers_mr) {
         SUCCEED(ibv_dereg_mr(buffers_mr));
         free(buffers);
     }
@@ -203,16 +245,7 @@ static void post_receive(void)
     struct ibv_qp *qp = qps[at_most(1)];
     wr.wr_id = number();
     wr.num_sge = read_segments(segments);
-    SUCCEED(ibv_post_recv(qp, &wr, &bad));
-}
-
-static void post_shared_receive(void)
-{
-    struct ibv_sge segments[MOST_SEGMENTS];
-    struct ibv_recv_wr wr = {.sg_list = segments}, *bad;
-    wr.wr_id = number();
-    wr.num_sge = read_segments(segments);
-    SUCCEED(ibv_post_srq_recv(srq, &wr, &bad));
+    SUCCEED(srq ? ibv_post_srq_recv(srq, &wr, &bad) : ibv_post_recv(qp, &wr, &bad));
 }
 
 static void read_request(struct ibv_send_wr *wr, uint8_t *bytes)
@@ -246,14 +279,18 @@ static void post_send(void)
     static uint8_t bytes[MOST_BATCHED][MOST_INLINE];
     static struct ibv_send_wr wrs[MOST_BATCHED];
     struct ibv_send_wr *bad;
-    struct ibv_qp *qp = qps[at_most(1)];
-    int count = at_most(MOST_BATCHED);
+    int index = at_most(1), count = at_most(MOST_BATCHED);
     for (int i = 0; i < count; i++) {
         wrs[i] = (struct ibv_send_wr){.next = i + 1 < count ? &wrs[i + 1] : NULL};
         wrs[i].sg_list = &segments[i][0];
         read_request(&wrs[i], bytes[i]);
+        if (ah) {
+            wrs[i].wr.ud.ah = ah;
+            wrs[i].wr.ud.remote_qpn = qps[!index]->qp_num;
+            wrs[i].wr.ud.remote_qkey = qkeys[!index];
+        }
     }
-    SUCCEED(ibv_post_send(qp, wrs, &bad));
+    SUCCEED(ibv_post_send(qps[index], wrs, &bad));
 }
 
 /* Answers whether an event had come since the last time. */
@@ -270,14 +307,14 @@ static void arm(void)
     printf("%x", events > 0);
 }
 
-/* Answers seven numbers for each completion that there is. */
+/* Answers eight numbers for each completion that there is. */
 static void poll_cq(void)
 {
     struct ibv_wc wc;
     int count;
     while ((count = ibv_poll_cq(cq, 1, &wc)) > 0)
-        printf("%" PRIx64 " %x %x %x %x %x %x ", wc.wr_id, wc.qp_num, wc.status, wc.opcode,
-               wc.byte_len, wc.wc_flags, be32toh(wc.imm_data));
+        printf("%" PRIx64 " %x %x %x %x %x %x %x ", wc.wr_id, wc.qp_num, wc.status, wc.opcode,
+               wc.byte_len, wc.wc_flags, be32toh(wc.imm_data), wc.src_qp);
     MUST(count == 0);
 }
 
@@ -307,7 +344,6 @@ int main(void)
         {"send", post_send},     {"receive", post_receive}, {"poll", poll_cq},
         {"arm", arm},            {"abort", abort_qps},      {"open", open_device},
         {"close", close_device}, {"pid", tell_pid},         {"answer", end_answer},
-        {"share", post_shared_receive},
     };
     char word[16];
     while (scanf("%15s", word) == 1) {

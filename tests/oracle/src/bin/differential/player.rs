@@ -29,12 +29,19 @@ pub struct Names {
     pub qps: [u32; 2],
     pub key: u32,
     pub address: u64,
-    /// The same for the buffers of a shared receive queue.
+    /// The same for the buffers, and how far apart they are.
     pub buffers_key: u32,
     pub buffers_address: u64,
+    pub buffers_stride: u64,
+    /// The last two bytes of the NIC's GID, which are those of its MAC address too.
+    pub host: u16,
 }
 
 impl Names {
+    pub fn buffer(&self, index: u32) -> u64 {
+        self.buffers_address + u64::from(index) * self.buffers_stride
+    }
+
     /// A segment's address and key.
     pub fn locate(&self, segment: &Segment) -> (u64, u32) {
         (self.address + segment.offset, if segment.forged { FORGED_KEY } else { self.key })
@@ -50,6 +57,8 @@ pub struct Completion {
     pub opcode: Option<u32>,
     pub len: Option<u32>,
     pub immediate: Option<u32>,
+    /// The number of the queue pair that sent a datagram.
+    pub sender: Option<u32>,
 }
 
 impl Completion {

@@ -10,6 +10,8 @@ use crate::commands::{Kind, request, response};
 use crate::recorder::Command;
 use crate::script::Setup;
 
+const TABLE: &str = "retransmission table";
+
 /// Memory that a driver writes for its NIC.
 #[derive(Clone, Copy, Debug)]
 pub struct Ring {
@@ -60,7 +62,9 @@ pub fn find(is_mlx5: bool, setup: &Setup, commands: &[Command]) -> Result<Places
     let rings =
         qps.into_iter().zip(&setup.limits).flat_map(|(qp, it)| of_bnxt(&granted, &request(qp), it));
     // A queue pair that has a shared queue gives no address for a receive ring.
-    let rings = rings.filter(|ring| ring.address != 0).chain(srq.map(|(entries, command)| {
+    let is_read =
+        |ring: &Ring| ring.address != 0 && (ring.name != TABLE || setup.datagrams.is_none());
+    let rings = rings.filter(is_read).chain(srq.map(|(entries, command)| {
         shared(
             request::<bnxt::SrqReq>(command).srqva,
             entries * bnxt::STATIC_WQE_SLOTS * bnxt::SLOT,
@@ -108,7 +112,7 @@ fn of_bnxt(granted: &bnxt::UctxResp, qp: &bnxt::QpReq, limits: &QueueLimits) -> 
     let receives = (limits.receive_depth + 1) as usize * receive_slots * bnxt::SLOT;
     [
         Ring { variable, ..ring("send ring", qp.qpsva, slots * bnxt::SLOT) },
-        ring("retransmission table", qp.qpsva + (slots * bnxt::SLOT) as u64, table),
+        ring(TABLE, qp.qpsva + (slots * bnxt::SLOT) as u64, table),
         ring("receive ring", qp.qprva, receives),
     ]
 }

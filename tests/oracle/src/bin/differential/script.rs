@@ -8,13 +8,13 @@ pub const MEMORY: u64 = 1 << 18;
 /// A key that nobody has registered.
 pub const FORGED_KEY: u32 = 0xdead_00be;
 
-/// The size of each buffer for a shared receive queue. They lie in a row, in a registration of their own.
+/// The size of each buffer of a pool. They lie in a row, in a registration of their own.
 pub const BUFFER: u32 = 1024;
 
 const LONGEST_MESSAGE: u32 = 40_000;
 const LONGEST_BATCH: u32 = 64;
 
-/// Two queue pairs on one completion queue, connected to each other.
+/// Two queue pairs on one completion queue, which talk to each other.
 #[derive(Debug)]
 pub struct Setup {
     pub cq_depth: u32,
@@ -23,6 +23,20 @@ pub struct Setup {
     pub first_psns: [u32; 2],
     /// The depth of the shared queue from which both receive, if they have one.
     pub srq_depth: Option<u32>,
+    /// How many buffers there are to receive into.
+    pub buffers: u32,
+    /// Present if the queue pairs are UD.
+    pub datagrams: Option<Datagrams>,
+}
+
+/// The queue pairs' Q_Keys, and what goes into the one address handle.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Datagrams {
+    pub qkeys: [u32; 2],
+    pub service_level: u8,
+    pub traffic_class: u8,
+    /// Of 14 bits, which are then those of the UDP source port. It is 0 where none can be chosen.
+    pub flow_label: u16,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -68,8 +82,10 @@ pub enum Post {
         id: u64,
         segments: Vec<Segment>,
     },
-    /// A receive into the start of the buffer with this index.
-    SharedReceive {
+    /// A receive into the start of the buffer with this index. It goes to the shared queue, if
+    /// there is one, and otherwise to `qp`.
+    BufferReceive {
+        qp: usize,
         id: u64,
         buffer: u32,
         len: u32,
@@ -122,6 +138,8 @@ impl Script {
             mtu: 256 << random.u32(0..5),
             limits,
             srq_depth: None,
+            buffers: 0,
+            datagrams: None,
             // Most are soon to wrap.
             first_psns: [(); 2].map(|()| 0xff_ffff - (random.u32(..1 << 24) >> random.u32(..24))),
         };

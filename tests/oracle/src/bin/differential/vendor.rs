@@ -4,18 +4,21 @@ use std::io::{BufRead, BufReader, BufWriter, Write};
 use std::os::unix::net::UnixStream;
 
 use anyhow::{Context, Result, bail, ensure};
-use bellpull_hw_specs::uverbs::{send_flag, wc_flag, wr_opcode};
+use bellpull_hw_specs::roce::Grh;
+use bellpull_hw_specs::uverbs::{send_flag, wc_flag, wc_opcode, wr_opcode};
 use bellpull_providers::Operation;
 
 use crate::PATIENCE;
 use crate::differences::is_empty_read;
 use crate::player::{Completion, Names, Player};
-use crate::script::{BUFFER, Data, MEMORY, Post, Request, Segment, Setup};
+use crate::script::{Data, MEMORY, Post, Request, Segment, Setup};
 
 pub struct Vendor {
     orders: BufWriter<UnixStream>,
     answers: BufReader<UnixStream>,
     names: Names,
+    /// What a receive needs ahead of its message.
+    grh: u64,
 }
 
 impl Vendor {
@@ -23,7 +26,7 @@ impl Vendor {
         socket.set_read_timeout(Some(PATIENCE))?;
         socket.set_write_timeout(Some(PATIENCE))?;
         let orders = BufWriter::with_capacity(1 << 16, socket.try_clone()?);
-        Ok(Self { orders, answers: BufReader::new(socket), names: Names::default() })
+        Ok(Self { orders, answers: BufReader::new(socket), names: Names::default(), grh: 0 })
     }
 
     pub fn pid(&mut self) -> Result<i32> {
@@ -86,22 +89,42 @@ impl Vendor {
 
 impl Player for Vendor {
     fn open(&mut self, setup: &Setup, other: &Names) -> Result<Names> {
-        let Names { address, buffers_address, .. } = *other;
+        let Names { address, buffers_address, buffers_stride, .. } = *other;
         let mtu_code = setup.mtu.ilog2() - 7;
         let mut numbers = vec![address, MEMORY, setup.cq_depth.into(), mtu_code.into()];
-        let srq_depth = setup.srq_depth.unwrap_or(0);
-        numbers.extend([srq_depth.into(), buffers_address, (srq_depth * BUFFER).into()]);
+        let first_page = buffers_address & !0xfff;
+        let len = other.buffer(setup.buffers) - first_page;
+        numbers.extend([setup.srq_depth.unwrap_or(0).into(), first_page, len]);
+        let it = setup.datagrams.unwrap_or_default();
+        numbers.extend([
+            u64::from(setup.datagrams.is_some()),
+            it.qkeys[0].into(),
+            it.qkeys[1].into(),
+        ]);
+        numbers.extend([
+            u64::from(it.service_level),
+            it.traffic_class.into(),
+            it.flow_label.into(),
+        ]);
+        self.grh = setup.datagrams.map_or(0, |_| size_of::<Grh>() as u64);
         for (it, psn) in setup.limits.iter().zip(setup.first_psns) {
             let depths = [it.send_depth, it.receive_depth];
             let widths = [it.send_segments, it.receive_segments, it.inline];
             numbers.extend(depths.into_iter().chain(widths).chain([psn]).map(u64::from));
         }
-        let [a, b, key, buffers_key] = self.ask("open", &numbers)?[..] else {
+        let [a, b, key, buffers_key, host] = self.ask("open", &numbers)?[..] else {
             bail!("no names came back")
         };
         let (key, buffers_key) = (key as u32, buffers_key as u32);
-        self.names =
-            Names { qps: [a as u32, b as u32], key, address, buffers_key, buffers_address };
+        self.names = Names {
+            qps: [a as u32, b as u32],
+            key,
+            address,
+            buffers_key,
+            buffers_address,
+            buffers_stride,
+            host: host as u16,
+        };
         Ok(self.names)
     }
 
@@ -113,11 +136,12 @@ impl Player for Vendor {
                     batch.iter().for_each(|request| self.spell_request(request, &mut numbers));
                     self.order("send", &numbers)?;
                 }
-                &Post::SharedReceive { id, buffer, len } => {
-                    let address = self.names.buffers_address + u64::from(buffer * BUFFER);
+                &Post::BufferReceive { qp, id, buffer, len } => {
+                    let (address, len) =
+                        (self.names.buffer(buffer) - self.grh, u64::from(len) + self.grh);
                     self.order(
-                        "share",
-                        &[id, 1, address, len.into(), self.names.buffers_key.into()],
+                        "receive",
+                        &[qp as u64, id, 1, address, len, self.names.buffers_key.into()],
                     )?;
                 }
                 Post::Receive { qp, id, segments } => {
@@ -136,14 +160,16 @@ impl Player for Vendor {
 
     fn poll(&mut self) -> Result<Vec<Completion>> {
         let numbers = self.ask("poll", &[])?;
-        let read = |&[id, qp, status, opcode, len, flags, immediate]: &[u64; 7]| {
+        let read = |&[id, qp, status, opcode, len, flags, immediate, sender]: &[u64; 8]| {
             let qp = self.names.qps.iter().position(|&number| u64::from(number) == qp);
+            let is_datagram = self.grh > 0 && opcode == wc_opcode::RECV.into();
             Ok(Completion {
                 id,
                 qp: qp.context("a completion names neither queue pair")?,
                 status: status as u32,
                 opcode: Some(opcode as u32),
-                len: Some(len as u32),
+                len: Some((len - if is_datagram { self.grh } else { 0 }) as u32),
+                sender: is_datagram.then_some(sender as u32),
                 immediate: (flags as u32 & wc_flag::WITH_IMM != 0).then_some(immediate as u32),
             })
         };

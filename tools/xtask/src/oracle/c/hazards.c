@@ -177,6 +177,29 @@ static void overflow(void) {
     block[8] = 1;
 }
 
+// Grows and shrinks a completion queue that has entries in it, at many places in its ring.
+static void resizing(void) {
+    struct ibv_qp *qp = loop(NULL);
+    struct ibv_mr *from = new_region(pd, 8), *to = new_region(pd, 8);
+    struct ibv_send_wr wr = {.opcode = IBV_WR_RDMA_WRITE, .wr.rdma = {(uintptr_t)to->addr, to->rkey}};
+    struct ibv_qp *witness = loop(NULL);
+    uint64_t polled = 0;
+    for (int round = 0; round < 12; round++) {
+        int size = round % 3 == 2 ? 1000 : 15 << round % 3;
+        for (int count = 0; count < 7; count++, wr.wr_id++)
+            post(qp, wr, from, from->addr, 8);
+        // This takes as long as those, so most of them have their entries by now.
+        CHECK(transfer(witness, IBV_WR_RDMA_READ, from, to) == IBV_WC_SUCCESS);
+        CHECK(!ibv_resize_cq(qp->send_cq, size) && qp->send_cq->cqe >= size);
+        for (int count = 0; count < 5; count++, wr.wr_id++)
+            post(qp, wr, from, from->addr, 8);
+        while (polled < wr.wr_id) {
+            struct ibv_wc wc = await(qp->send_cq);
+            CHECK(!wc.status && wc.wr_id == polled++);
+        }
+    }
+}
+
 int main(int count, char **arguments) {
     static const struct {
         const char *name;
@@ -184,7 +207,7 @@ int main(int count, char **arguments) {
     } hazards[] = {
         {"bad-addresses", bad_addresses}, {"unmapping", unmapping}, {"threads", threads},
         {"handlers", handlers},           {"forking", forking},     {"srq", shared_receives},
-        {"overflow", overflow},
+        {"overflow", overflow},           {"resize", resizing},
     };
     for (size_t index = 0; index < sizeof hazards / sizeof *hazards; index++) {
         if (count == 2 && !strcmp(arguments[1], hazards[index].name)) {
