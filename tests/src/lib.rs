@@ -62,3 +62,7 @@ mod shared_receives {}
 #[cfg(doctest)]
 #[doc = include_str!("../../docs/rdma-cm.md")]
 mod rdma_cm {}
+
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/datagrams.md")]
+mod datagrams {}
