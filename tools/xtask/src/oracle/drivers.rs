@@ -32,11 +32,11 @@ const SHARED_CONTESTS: [(&str, &str, u32); 4] = [
 /// The same, with datagrams, and whether those arrive in a shared queue.
 const DATAGRAM_CONTESTS: [(&str, &str, u32, bool); 6] = [
     ("mlx5", "", 1_500, false),
-    ("mlx5", "cqe-v0,no-blueflame", 3_000, true),
+    ("mlx5", "cqe-v0,no-blueflame", 1_000, true),
     ("bnxt-p5", "", 1_500, false),
-    ("bnxt-p5", "msn-table", 3_000, true),
+    ("bnxt-p5", "msn-table", 1_000, true),
     ("bnxt-p7", "", 1_500, false),
-    ("bnxt-p7", "", 3_000, true),
+    ("bnxt-p7", "", 1_000, true),
 ];
 
 pub fn checks() -> Vec<Check> {

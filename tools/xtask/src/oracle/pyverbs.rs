@@ -26,11 +26,14 @@ const DIFFERENCES: &[(&[&str], [&str; 3])] = &[
     (&["test_mr_rereg"], [SKIPPED, SKIPPED, SKIPPED]),
     // The models have no memory windows.
     (&["MWTest", "bind_mw"], [PASSED, SKIPPED, SKIPPED]),
-    // It expects an error that rxe does not give.
-    (&["test_resize_cq"], [FAILED, PASSED, PASSED]),
+    // It expects an error that rxe does not give. This version of libbnxt_re cannot resize.
+    (&["test_resize_cq"], [FAILED, PASSED, SKIPPED]),
     // Neither card has atomic writes.
     (&["rc_atomic_write"], [PASSED, SKIPPED, SKIPPED]),
-    // This version of libbnxt_re has no extended queues.
+    // This version of libbnxt_re has no extended queues. The first test happens to ask for none.
+    (&["create_ud_qp_ex_with_attr"], [PASSED, PASSED, PASSED]),
+    (&["modify_ud_qp", "query_ud_qp", "rq_bad_flow"], [PASSED, PASSED, SKIPPED]),
+    (&["qp_state_bad_flow", "larger_sgl_bad_flow"], [PASSED, PASSED, SKIPPED]),
     (&["cq_ex_bad_flow", "traffic_cq_ex", "_qp_ex"], [PASSED, PASSED, SKIPPED]),
     // It also puts the addend where the chip expects the value to compare, and so adds zero.
     // rdma-core fixed that in commit 61773a85f.
