@@ -47,7 +47,8 @@ impl Worker {
     /// worker.announce(&request, 7)?;
     /// assert_eq!(worker.next_event(engine.timeout()), Some(Event::Ended(7)));
     /// let id = worker.wait(request)?;
-    /// # worker.close(id)
+    /// # worker.close(id)?;
+    /// # Ok::<(), bellpull::Error>(())
     /// ```
     pub fn start_connect(
         &mut self,
