@@ -43,20 +43,20 @@ pub fn inside<T: Send>(name: &str, work: impl FnOnce() -> Outcome<T> + Send) -> 
 pub fn shape(shape: Shape) -> Outcome {
     static CURRENT: Mutex<Option<Shape>> = Mutex::new(None);
     let mut current = CURRENT.lock()?;
-    if *current != Some(shape) {
-        *current = None;
-        // Adding before deleting leaves nothing of the last shape, whether or not there was one.
-        for ((namespace, link), netem) in
-            [("", "near"), ("-netns peer", "far")].into_iter().zip(shape)
-        {
-            run(&format!("tc {namespace} qdisc replace dev {link} root pfifo"))?;
-            match netem {
-                "" => run(&format!("tc {namespace} qdisc delete dev {link} root"))?,
-                _ => run(&format!("tc {namespace} qdisc replace dev {link} root netem {netem}"))?,
-            }
+    let last = current.take();
+    let links = [("", "near"), ("-netns peer", "far")];
+    for (end, ((namespace, link), netem)) in links.into_iter().zip(shape).enumerate() {
+        if last.is_some_and(|last| last[end] == netem) {
+            continue;
         }
-        *current = Some(shape);
+        // Adding before deleting leaves nothing of the last shape, whether or not there was one.
+        run(&format!("tc {namespace} qdisc replace dev {link} root pfifo"))?;
+        match netem {
+            "" => run(&format!("tc {namespace} qdisc delete dev {link} root"))?,
+            _ => run(&format!("tc {namespace} qdisc replace dev {link} root netem {netem}"))?,
+        }
     }
+    *current = Some(shape);
     Ok(())
 }
 
