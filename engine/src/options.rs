@@ -50,6 +50,10 @@ pub struct WorkerOptions {
     /// Lets it [send](crate::Peer::send) and [receive](crate::Worker::receive) messages on the data
     /// path. By default it does neither, and keeps no memory for them.
     pub messages: Option<MessageOptions>,
+    /// Lets a connection outlive the loss of a NIC, if it has several and the peer's worker has this
+    /// option too. Every operation then goes through the backlog, which costs an allocation and several
+    /// times the instructions. By default the loss of any NIC ends the connection.
+    pub failover: bool,
 }
 
 impl Default for WorkerOptions {
@@ -60,6 +64,7 @@ impl Default for WorkerOptions {
             spin: Duration::from_micros(200),
             backlog: 1024,
             messages: None,
+            failover: false,
         }
     }
 }

@@ -24,6 +24,8 @@ pub(crate) struct Channel {
     pub address: SocketAddr,
     /// Whether this side has operations in flight, for which a departing peer should wait.
     pub busy: Arc<AtomicBool>,
+    /// The same, for operations in this side's backlog.
+    pub has_backlog: AtomicBool,
     plane: Arc<ControlPlane>,
     state: Mutex<State>,
     /// Set when the session opens.
@@ -87,6 +89,7 @@ impl Channel {
             stream,
             address,
             busy: Arc::default(),
+            has_backlog: false.into(),
             plane: plane.clone(),
             state: Mutex::new(State { session, owner, peer: 0, is_blocked: false, is_shut: false }),
             subscriber: OnceLock::new(),
@@ -228,9 +231,11 @@ impl Channel {
         let ControlPlane { directory, imports, .. } = &*self.plane;
         let peer = || lock(&self.state).peer;
         match event {
-            Event::Welcomed | Event::Answered | Event::Message | Event::Credits => {
-                self.wake_worker()
-            }
+            Event::Welcomed
+            | Event::Answered
+            | Event::Message
+            | Event::Credits
+            | Event::Reroute => self.wake_worker(),
             Event::Offered => self.pass_on_record(),
             Event::Opened => {
                 self.subscribe(peer());
@@ -252,7 +257,7 @@ impl Channel {
             // A worker with operations in flight closes the channel itself, once they have ended.
             Event::Goodbye => {
                 self.wake_worker();
-                if !self.busy.load(Ordering::Relaxed) {
+                if !self.busy.load(Ordering::Relaxed) && !self.has_backlog.load(Ordering::Relaxed) {
                     self.close(departed());
                 }
             }
@@ -322,7 +327,7 @@ fn nonce() -> Result<Nonce> {
 }
 
 // Each idle peer has a channel, so its size is part of what a peer costs.
-const _: () = assert!(size_of::<Channel>() <= 296);
+const _: () = assert!(size_of::<Channel>() <= 328);
 
 #[cfg(test)]
 mod tests;

@@ -55,6 +55,13 @@ impl Inbox {
             Notice::Device(index, event) => {
                 let is_minor = matches!(event, verbs::DeviceEvent::QueuePairFailed(..));
                 let has_room = !is_minor || mail.devices.len() < MAX_EVENTS;
+                // Of a port's changes, only the last counts.
+                if let verbs::DeviceEvent::PortUp(port) | verbs::DeviceEvent::PortDown(port) = event
+                {
+                    let changes =
+                        [verbs::DeviceEvent::PortUp(port), verbs::DeviceEvent::PortDown(port)];
+                    mail.devices.retain(|it| it.0 != index || !changes.contains(&it.1));
+                }
                 if has_room && !mail.devices.contains(&(index, event)) {
                     mail.devices.push((index, event));
                 }

@@ -67,13 +67,13 @@ impl Import {
         let gate = |right, open: bool| {
             Gate(AtomicUsize::new(if open && key.access.contains(right) { key.len + 1 } else { 0 }))
         };
-        let mapped = attachment.is_ok();
+        let (mapped, takes_first) = (attachment.is_ok(), key.avoided & 1 == 0);
         Self {
             owner: key.owner,
             first: key.entries[0],
             mapped: attachment.as_ref().map_or(0, Attachment::address),
-            posted_writes: gate(Access::WRITE, !key.is_relaxed()),
-            posted_reads: gate(Access::READ, true),
+            posted_writes: gate(Access::WRITE, takes_first && !key.is_relaxed()),
+            posted_reads: gate(Access::READ, takes_first),
             posted_atomics: gate(Access::ATOMIC, true),
             direct_writes: gate(Access::WRITE, mapped),
             direct_reads: gate(Access::READ, mapped),

@@ -59,6 +59,7 @@ impl Grant {
             multiplexed: store.backing.is_some(),
             cpu_atomics: shared.atomicity() == Atomicity::Global,
             locked: store.lock.is_some(),
+            avoided: store.avoided,
             lock: lock_registration.as_ref().map(Registration::remote),
             entries,
         };

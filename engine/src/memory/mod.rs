@@ -39,9 +39,29 @@ pub struct MemoryOptions {
     pub huge_pages: bool,
     /// How peers accumulate into it.
     pub accumulation: Accumulation,
+    /// The NICs that its transfers keep to, by their places in [`Engine::devices`]: those nearest to a
+    /// GPU, say. By default they take any. Peers learn this from its keys.
+    ///
+    /// Atomics, signals and gets of up to 8 bytes still take the first NIC. So that work can go on, a
+    /// connection that has none of these NICs takes the others.
+    pub devices: Vec<usize>,
 }
 
 impl MemoryOptions {
+    /// A bit for each of the engine's devices that is not among those named.
+    fn avoided(&self, engine: &Engine) -> Result<u8> {
+        let count = engine.devices().len();
+        if let Some(device) = self.devices.iter().find(|&&device| device >= count) {
+            return Err(error!(
+                InvalidInput,
+                "there is no device {device} among the engine's {count}"
+            ));
+        }
+        let is_avoided =
+            |device: &usize| !self.devices.is_empty() && !self.devices.contains(device);
+        Ok((0..count).filter(is_avoided).map(|device| 1 << device).sum())
+    }
+
     /// Fails if huge pages are asked of memory that is already allocated.
     pub(crate) fn refuse_huge_pages(&self) -> Result<()> {
         if self.huge_pages {
@@ -94,7 +114,11 @@ pub(crate) struct Store {
     lock: Option<Arc<Lock>>,
     /// The MRs for local use, one for each device. They are made when first needed, since each MR
     /// counts against the locked-memory limit.
-    local: OnceLock<Vec<Registration>>,
+    ///
+    /// The second list starts at the first device that is `avoided`. A routine WR looks only in the
+    /// first list, and so needs no other check.
+    local: [OnceLock<Vec<Registration>>; 2],
+    avoided: u8,
     pub engine: Engine,
     this: Weak<Self>,
 }
@@ -148,7 +172,20 @@ impl Engine {
     /// Takes a dma-buf. It fails on devices that cannot register one, such as rxe and `soft`.
     #[doc(alias = "ibv_reg_dmabuf_mr")]
     pub fn register_dma_buf(&self, dma_buf: DmaBuf) -> Result<DmaBufMemory> {
-        let store = Store::new(self, Bytes::Device(dma_buf), None, None);
+        self.register_dma_buf_with(dma_buf, &MemoryOptions::default())
+    }
+
+    /// As [`register_dma_buf`](Self::register_dma_buf), with options. Only
+    /// [`devices`](MemoryOptions::devices) may be set.
+    pub fn register_dma_buf_with(
+        &self,
+        dma_buf: DmaBuf,
+        options: &MemoryOptions,
+    ) -> Result<DmaBufMemory> {
+        if options.shared || options.huge_pages || options.accumulation != Accumulation::Atomics {
+            return Err(error!(InvalidInput, "a dma-buf takes no option but its devices"));
+        }
+        let store = Store::new(self, Bytes::Device(dma_buf), None, None, options.avoided(self)?);
         store.span(.., None)?;
         Ok(DmaBufMemory(store))
     }
@@ -168,7 +205,14 @@ impl Memory {
             Accumulation::Atomics => None,
             Accumulation::Locked => Some(Lock::new(engine, backing.is_some())?),
         };
-        Ok(Self { store: Store::new(engine, Bytes::Host(region.clone()), backing, lock), region })
+        let store = Store::new(
+            engine,
+            Bytes::Host(region.clone()),
+            backing,
+            lock,
+            options.avoided(engine)?,
+        );
+        Ok(Self { store, region })
     }
 
     /// Its size in bytes.
@@ -255,6 +299,7 @@ impl Store {
         bytes: Bytes,
         backing: Option<Backing>,
         lock: Option<Arc<Lock>>,
+        avoided: u8,
     ) -> Arc<Self> {
         let (len, location) = match &bytes {
             Bytes::Host(region) => (region.len(), Location::of_address(region.as_ptr().addr())),
@@ -267,7 +312,8 @@ impl Store {
             location,
             backing,
             lock,
-            local: OnceLock::new(),
+            local: Default::default(),
+            avoided,
             engine: engine.clone(),
         })
     }
@@ -291,7 +337,7 @@ impl Store {
         region: Option<&'a Region>,
     ) -> Result<Span<'a>> {
         let range = select(range, self.len)?;
-        let registrations = match self.local.get() {
+        let registrations = match self.local[0].get() {
             Some(registrations) => registrations,
             None => self.register_locally()?,
         };
@@ -307,8 +353,11 @@ impl Store {
     #[cold]
     fn register_locally(&self) -> Result<&Vec<Registration>> {
         let register = |domain| self.register(domain, 0..self.len(), Access::NONE);
-        let made = self.engine.shared.domains.iter().map(register).collect::<Result<_>>()?;
-        Ok(self.local.get_or_init(|| made))
+        let mut made: Vec<_> =
+            self.engine.shared.domains.iter().map(register).collect::<Result<_>>()?;
+        let rest = made.split_off(made.len().min(self.avoided.trailing_zeros() as usize));
+        self.local[1].get_or_init(|| rest);
+        Ok(self.local[0].get_or_init(|| made))
     }
 
     fn register(
@@ -317,10 +366,16 @@ impl Store {
         range: Range<usize>,
         access: Access,
     ) -> Result<Registration> {
-        match &self.bytes {
-            Bytes::Host(region) => domain.register(region, range, access),
-            Bytes::Device(dma_buf) => domain.register_dma_buf(dma_buf, range, access),
-        }
+        let register = |domain: &ProtectionDomain| match &self.bytes {
+            Bytes::Host(region) => domain.register(region, range.clone(), access),
+            Bytes::Device(dma_buf) => domain.register_dma_buf(dma_buf, range.clone(), access),
+        };
+        // No queue pair is on a device that has been removed, so any MR can keep its place in the list.
+        register(domain).or_else(|error| {
+            let works = |domain: &&ProtectionDomain| domain.device().failure().is_none();
+            let other = self.engine.shared.domains.iter().find(works).filter(|_| !works(&domain));
+            other.map_or(Err(error), register)
+        })
     }
 }
 

@@ -20,8 +20,8 @@ use crate::{Engine, Error, Result};
 #[derive(Clone, Copy, Debug)]
 #[doc(alias("ibv_sge", "lkey"))]
 pub struct Span<'a> {
-    /// The MR that gives the lkey, for each device.
-    pub(crate) registrations: &'a [Registration],
+    /// The MR that gives the lkey, for each device up to the first that its memory avoids.
+    pub(super) registrations: &'a [Registration],
     /// `None` for a dma-buf, which the CPU cannot reach.
     pub(crate) region: Option<&'a Region>,
     pub(super) store: &'a Store,
@@ -57,7 +57,32 @@ impl<'a> Span<'a> {
 
     #[inline(always)]
     pub(crate) fn registration(self, rail: RailIx) -> Result<&'a Registration> {
-        self.registrations.get(rail.device()).ok_or_else(foreign)
+        #[cold]
+        fn later(store: &Store, index: usize) -> Result<&Registration> {
+            store.local[1].get().and_then(|rest| rest.get(index)).ok_or_else(foreign)
+        }
+        match self.registrations.get(rail.device()) {
+            Some(registration) => Ok(registration),
+            None => later(self.store, rail.device() - self.registrations.len()),
+        }
+    }
+
+    /// As [`source`](Self::source), unless its memory may keep to other NICs.
+    #[inline(always)]
+    pub(crate) fn routine_source(self, rail: RailIx) -> Option<Source<'a>> {
+        self.registrations.get(rail.device())?.source(self.start..self.start + self.len).ok()
+    }
+
+    /// As [`sink`](Self::sink), unless its memory may keep to other NICs.
+    #[inline(always)]
+    pub(crate) fn routine_sink(self, rail: RailIx) -> Option<Sink<'a>> {
+        self.registrations.get(rail.device())?.sink(self.start..self.start + self.len).ok()
+    }
+
+    /// A bit for each device that its memory should not be reached by.
+    #[inline(always)]
+    pub(crate) fn avoided(self) -> u8 {
+        self.store.avoided
     }
 }
 
@@ -80,7 +105,7 @@ impl OwnedSpan {
 
     pub fn as_span(&self) -> Span<'_> {
         let Self { store, start, len } = self;
-        let registrations = store.local.get().map_or(&[][..], Vec::as_slice);
+        let registrations = store.local[0].get().map_or(&[][..], Vec::as_slice);
         Span { registrations, region: store.region(), store, start: *start, len: *len }
     }
 

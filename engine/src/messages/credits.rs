@@ -50,8 +50,9 @@ impl Window {
     }
 
     /// Gives back what it has borrowed, once the peer can send no more.
-    pub fn close(self, spare: &mut Spare) {
-        spare.free += self.borrowed;
+    pub fn close(&mut self, spare: &mut Spare) {
+        spare.free += std::mem::take(&mut self.borrowed);
+        self.announced = self.announced.min(self.limit());
     }
 
     #[inline(always)]
@@ -59,8 +60,10 @@ impl Window {
         self.taken + u64::from(RESERVE + self.borrowed)
     }
 
-    pub fn arrived(&self) -> u64 {
-        self.arrived
+    /// How many messages have arrived, and the limit, for a peer that will get no earlier limit.
+    pub fn restate(&mut self) -> (u64, u64) {
+        (self.announced, self.before_update) = (self.limit(), 0);
+        (self.arrived, self.announced)
     }
 
     #[inline(always)]
@@ -116,8 +119,9 @@ impl Window {
 
     /// As [`on_announced`](Self::on_announced), for a send that carried nothing else.
     pub fn on_update_sent(&mut self) {
-        self.before_update = std::mem::replace(&mut self.announced, 0);
-        self.on_announced();
+        if self.limit() > self.announced {
+            (self.before_update, self.announced) = (self.announced, self.limit());
+        }
     }
 }
 
@@ -143,7 +147,7 @@ mod tests {
         }
 
         fn send(&mut self) -> bool {
-            let may = self.window.arrived() < self.limit;
+            let may = self.window.arrived < self.limit;
             if may {
                 assert!(self.window.has_room());
                 self.window.on_arrival();
@@ -186,6 +190,8 @@ mod tests {
                         2 => _ = sender.read(),
                         _ => {
                             sender.window.on_announced();
+                            // An update that was due, and that a message has overtaken.
+                            sender.window.on_update_sent();
                             sender.unread.push_back((limit, false));
                         }
                     }

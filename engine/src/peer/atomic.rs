@@ -295,8 +295,15 @@ pub(super) fn mapping<'k>(op: &mut Posting<'_>, key: &'k Import) -> Result<Optio
     op.await_no_atomics(key).map(|()| Some(view))
 }
 
-/// Checks that the device on which the link's atomics leave has any.
+/// Checks that the device on which the link's atomics leave has any, and leads to the peer's first.
 pub(super) fn require_device_atomics(link: &LinkMut<'_>) -> Result<()> {
+    if link.rdma().primary().is_some_and(|lane| lane.remote_device() != 0) {
+        return Err(error!(
+            Unreachable,
+            "{}: the way to the NIC that serves its atomics is down",
+            link.name()
+        ));
+    }
     link.cqs().take(1).try_for_each(|cq| require_atomics(cq.device()))
 }
 

@@ -129,6 +129,11 @@ impl<D: Destination> Issue for Get<'_, D> {
         })
     }
 
+    fn fill_slices(&mut self, op: &mut Posting<'_>) -> Option<Result<()>> {
+        let side = self.into.side_mut();
+        side.span().is_none().then(|| get(op, self.key, self.offset, side))
+    }
+
     #[inline(always)]
     fn into_buffer(self) -> Option<Buffer> {
         self.into.into_buffer().ok()
@@ -194,12 +199,11 @@ impl<D: Destination> OpKind for Strided<'_, D> {
     type Output = D::Output;
 }
 
-impl<D: Destination> Issue for Strided<'_, D> {
+impl<D: Destination> Strided<'_, D> {
     #[inline(never)]
-    fn issue(self, op: &mut Posting<'_>) -> Ended {
-        let Get { key, offset, mut into } = self.get;
-        let mut side = into.side_mut();
-        let result = Runs::new(self.remote, self.local, D::UNIT, side.len()).and_then(|runs| {
+    fn read(&mut self, op: &mut Posting<'_>) -> Result<()> {
+        let (key, offset, mut side) = (self.get.key, self.get.offset, self.get.into.side_mut());
+        Runs::new(self.remote, self.local, D::UNIT, side.len()).and_then(|runs| {
             path::check(&op.link, key, Access::READ, offset, runs.extent)?;
             if let Some(result) =
                 Direction::Get.transfer_if_runs_overlap(op, key, offset, side.span(), runs)
@@ -222,8 +226,17 @@ impl<D: Destination> Issue for Strided<'_, D> {
                 (offset + run.remote * D::UNIT, part)
             });
             op.batch(|op| read_each(op, key, pieces, Route::Best))
-        });
-        Ended { result: result.map(|()| 0), buffer: into.into_buffer().ok() }
+        })
+    }
+}
+
+impl<D: Destination> Issue for Strided<'_, D> {
+    fn issue(mut self, op: &mut Posting<'_>) -> Ended {
+        Ended { result: self.read(op).map(|()| 0), buffer: self.into_buffer() }
+    }
+
+    fn fill_slices(&mut self, op: &mut Posting<'_>) -> Option<Result<()>> {
+        self.get.into.side().span().is_none().then(|| self.read(op))
     }
 
     fn job(&self, link: &mut LinkMut<'_>) -> Result<Option<Box<dyn Job>>> {
@@ -247,18 +260,27 @@ impl<D: Destination> OpKind for Vectored<'_, D> {
     type Output = ();
 }
 
-impl<D: Destination> Issue for Vectored<'_, D> {
+impl<D: Destination> Vectored<'_, D> {
     #[inline(never)]
-    fn issue(self, op: &mut Posting<'_>) -> Ended {
-        let Self { key, pieces } = self;
-        path::check_pieces(&op.link, key, Access::READ, pieces)
-            .and_then(|()| {
-                Direction::Get.transfer_if_pieces_overlap(op, key, pieces).unwrap_or_else(|| {
-                    let sides = pieces.iter_mut().map(|(offset, into)| (*offset, into.side_mut()));
-                    op.batch(|op| read_each(op, key, sides, Route::Best))
-                })
+    fn read(&mut self, op: &mut Posting<'_>) -> Result<()> {
+        let (key, pieces) = (self.key, &mut *self.pieces);
+        path::check_pieces(&op.link, key, Access::READ, pieces).and_then(|()| {
+            Direction::Get.transfer_if_pieces_overlap(op, key, pieces).unwrap_or_else(|| {
+                let sides = pieces.iter_mut().map(|(offset, into)| (*offset, into.side_mut()));
+                op.batch(|op| read_each(op, key, sides, Route::Best))
             })
-            .into()
+        })
+    }
+}
+
+impl<D: Destination> Issue for Vectored<'_, D> {
+    #[inline(always)]
+    fn issue(mut self, op: &mut Posting<'_>) -> Ended {
+        self.read(op).into()
+    }
+
+    fn fill_slices(&mut self, op: &mut Posting<'_>) -> Option<Result<()>> {
+        self.pieces.iter().all(|(_, into)| into.side().span().is_none()).then(|| self.read(op))
     }
 
     fn job(&self, link: &mut LinkMut<'_>) -> Result<Option<Box<dyn Job>>> {
@@ -313,7 +335,7 @@ fn read_routine(
     {
         return false;
     }
-    let Ok(sink) = span.sink(sender.lane().rail()) else { return false };
+    let Some(sink) = span.routine_sink(sender.lane().rail()) else { return false };
     sender.post(wr, Request::read(sink, key.first.at(offset as u64))).is_ok()
 }
 
@@ -332,7 +354,7 @@ fn get_buffer(op: &mut Posting<'_>, key: &Import, offset: usize, mut buffer: Buf
         if !is_one_wr || path::mapping(op, key, true)?.is_some() {
             return Ok(None);
         }
-        let Some(lane) = path::home_lane(&op.link) else { return Ok(None) };
+        let Some(lane) = path::home_lane(&op.link, key) else { return Ok(None) };
         path::remote_addr(&op.link, key, lane, offset).map(|(from, _)| Some((lane, from)))
     };
     let result = match find_source() {
@@ -370,7 +392,8 @@ fn read_word(
     len: usize,
     slot: Option<SlotId>,
 ) -> Result<()> {
-    let (wr, from) = (Wr { slot, bytes: len, ..op.wr() }, key.first.at(offset as u64));
+    let (from, _) = path::remote_addr(&op.link, key, LaneIx::PRIMARY, offset)?;
+    let wr = Wr { slot, bytes: len, ..op.wr() };
     op.fetch_word(LaneIx::PRIMARY, wr, len, |sink| Request::read(sink, from))
 }
 
@@ -383,7 +406,8 @@ pub(super) fn read_each<'d>(
 ) -> Result<()> {
     let (mut window, wr) = (None::<Window<'d>>, op.wr());
     let mut read_all = || loop {
-        let is_admitted = op.link.admits_rdma(key, route == Route::Best && key.is_mapped);
+        let is_admitted = key.posted_reads.admits(0, 0)
+            && op.link.admits_rdma(key, route == Route::Best && key.is_mapped);
         let Some((offset, side)) =
             op.post_while_routine(is_admitted, &mut pieces, #[inline(always)] |sender, (offset, side)| {
                 matches!(*side, Side::Span(span) if read_routine(sender, key, *offset, span, wr))
@@ -411,11 +435,11 @@ pub(super) fn read_each<'d>(
 
 #[inline(never)]
 fn read_span(op: &mut Posting<'_>, key: &Import, offset: usize, span: Span<'_>) -> Result<()> {
-    let stripes = path::stripes(op, span.len)?;
-    let size = op.link.rdma().request_size(span.len, stripes).max(1);
+    let stripes = op.stripes(span.len, path::avoided(key, Some(span)))?;
+    let size = op.link.rdma().request_size(span.len, stripes.count()).max(1);
     let (mut done, mut count) = (0, 0);
     while done < span.len {
-        let (lane, len) = (LaneIx::stripe(count, stripes), size.min(span.len - done));
+        let (lane, len) = (stripes.lane(count), size.min(span.len - done));
         let (from, rail) = path::remote_addr(&op.link, key, lane, offset + done)?;
         let wr = Wr { fetches: true, bytes: len, ..op.wr() };
         op.post(lane, wr, Request::read(span.part(done, len).sink(rail)?, from))?;
@@ -441,12 +465,12 @@ impl<'d> Window<'d> {
         mut offset: usize,
         mut rest: &'d mut [u8],
     ) -> Result<()> {
-        let stripes = path::stripes(op, rest.len())?;
+        let stripes = op.stripes(rest.len(), path::avoided(key, None))?;
         while !rest.is_empty() {
             if self.next - self.oldest == WINDOW {
                 self.land_oldest(op)?;
             }
-            let (mut len, lane) = (rest.len(), LaneIx::stripe(self.next, stripes));
+            let (mut len, lane) = (rest.len(), stripes.lane(self.next));
             let step = if len <= 8 {
                 op.step(|op, slot| read_word(op, key, offset, len, Some(slot)))?
             } else {

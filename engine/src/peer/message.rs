@@ -116,8 +116,7 @@ impl Worker {
     #[inline(never)]
     fn wait_for_message(&mut self, timeout: Duration) -> Result<Option<PeerId>> {
         self.require_messages()?;
-        self.progress();
-        Ok(match self.peek_message() {
+        Ok(match self.poll_for_message() {
             None if !timeout.is_zero() => self.drive_for(timeout, Self::await_message),
             next => next,
         })
@@ -178,11 +177,10 @@ impl<D: Data> Issue for Send<D> {
     #[inline(always)]
     fn through_mapping(&mut self, link: &mut LinkMut<'_>) -> Option<Result<u64>> {
         let Side::Bytes(bytes) = self.0.side() else { return None };
-        link.try_send_by_ring(bytes).then(|| {
-            link.count_operation();
-            link.count_mapped_bytes(bytes.len());
-            Ok(0)
-        })
+        let sent = link.try_send_by_ring(bytes)?;
+        link.count_operation();
+        link.count_mapped_bytes(bytes.len());
+        Some(sent.map(|()| 0))
     }
 
     #[inline(always)]
@@ -264,7 +262,7 @@ impl Job for Sending {
                 staging.take().zip(grant.take()).into_iter().for_each(|it| outbound.keep(it));
                 return Ok(Some(0));
             }
-            (Some(number), _) if number > next => {
+            (number, _) if number.map_or(outbound.is_behind(), |number| number > next) => {
                 return Err(error!(PeerFailed, "its NIC has lost messages that it had received"));
             }
             _ => {}
@@ -273,7 +271,9 @@ impl Job for Sending {
         {
             let limit = timeout.saturating_mul(len.div_ceil(1 << 20) as u32);
             return match outbound.long() {
-                Long::Declined => Err(error!(Exhausted, "the peer has no memory for {len} bytes")),
+                Long::Declined => {
+                    Err(error!(Exhausted, "the peer has had no room for {len} bytes"))
+                }
                 _ if clock::since(announced_at) < limit => Ok(None),
                 _ => Err(error!(PeerFailed, "it has not fetched a long message in {limit:?}")
                     .remedy("its worker must be driven, and must take its messages")),
@@ -282,7 +282,10 @@ impl Job for Sending {
         match op.link.time_without_credit()? {
             Some(time) if time >= timeout => {
                 let name = op.link.name();
-                return Err(error!(TimedOut, "{name} has taken no message for {timeout:?}"));
+                return Err(error!(
+                    TimedOut,
+                    "{name} has made no room for a message in {timeout:?}"
+                ));
             }
             Some(_) => return Ok(None),
             None => {}

@@ -86,6 +86,11 @@ impl<'a> Peer<'a> {
         self.link.cqs().map(|cq| cq.device())
     }
 
+    #[cfg(feature = "_internal")]
+    pub(crate) fn carry_steps(&mut self, theirs: Vec<Vec<u8>>) -> Vec<Vec<u8>> {
+        self.link.carry_steps(theirs)
+    }
+
     /// The [dump](crate::verbs::CompletionQueue::dump) of each of its queue pairs, for a bug report.
     pub fn dump(&self) -> String {
         let lanes = self.link.cqs().zip(self.link.rdma().lanes());
@@ -146,7 +151,7 @@ impl<'a> Peer<'a> {
     /// Sets a flush going, and gives its result once that is known.
     #[cfg(feature = "tokio")]
     pub(crate) fn poll_flush(&mut self) -> Option<Result<()>> {
-        self.link.poll_flush()
+        Some(self.link.poll_flush()?.and_then(|()| self.link.take_unreported().map_or(Ok(()), Err)))
     }
 
     /// Sets the name by which errors call it.

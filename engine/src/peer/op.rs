@@ -15,13 +15,13 @@ use std::fmt;
 use std::sync::atomic::{Ordering, fence};
 use std::time::{Duration, Instant};
 
-use bellpull_base::error;
+use bellpull_base::{ErrorExt, error};
 
 use super::Peer;
 use crate::transport::{SlotId, Wr};
 use crate::verbs::Buffer;
-use crate::worker::{Ended, Handle, Job, LinkMut, Posting};
-use crate::{Counter, Outcome, Request, Result};
+use crate::worker::{Ended, Handle, Job, LinkMut, Pinned, Posting};
+use crate::{Counter, Error, Outcome, Request, Result};
 
 /// An operation that has been described, and not yet run. Run it in one of these ways:
 ///
@@ -82,6 +82,11 @@ pub trait Issue: Sized {
     /// that needs its caller until it is complete.
     fn job(&self, _link: &mut LinkMut<'_>) -> Result<Option<Box<dyn Job>>> {
         Ok(None)
+    }
+
+    /// If it is a get into slices, does it. That can be repeated.
+    fn fill_slices(&mut self, _op: &mut Posting<'_>) -> Option<Result<()>> {
+        None
     }
 
     #[inline(always)]
@@ -345,12 +350,50 @@ fn issue(
 /// As [`Issue::issue`], behind whatever is in the link's backlog.
 #[inline(always)]
 fn issue_in_turn(op: &mut Posting<'_>, kind: impl Issue) -> Ended {
-    if !op.link.is_plain()
-        && let Err(error) = op.await_backlog()
-    {
-        return Ended { result: Err(error), buffer: kind.into_buffer() };
+    if !op.link.is_plain() {
+        if op.link.has_failover() {
+            return issue_with_failover(op, kind);
+        }
+        if let Err(error) = op.await_backlog() {
+            return refusal(kind, error);
+        }
     }
     kind.issue(op)
+}
+
+/// Runs an operation so that it can be repeated if a NIC is lost: as a job, or else to its end.
+#[cold]
+#[inline(never)]
+fn issue_with_failover(op: &mut Posting<'_>, mut kind: impl Issue) -> Ended {
+    match kind.job(&mut op.link) {
+        Ok(Some(job)) => return op.run_job(job, kind.into_buffer()),
+        Ok(None) => {}
+        Err(error) => return refusal(kind, error),
+    }
+    loop {
+        if let Err(error) = op.pin() {
+            return refusal(kind, error);
+        }
+        let Some(filled) = kind.fill_slices(op) else { break };
+        if let Pinned::Ended(result) = op.unpin(filled.map(|()| 0)) {
+            return Ended { result, buffer: kind.into_buffer() };
+        }
+    }
+    let Ended { result, buffer } = kind.issue(op);
+    let result = match op.unpin(result) {
+        Pinned::Ended(result) => result,
+        Pinned::Interrupted(why) => {
+            // Until the link has moved, the peer's old queue pairs may still take its WRs.
+            op.without_deadline(|op| op.wait_while(|link| !link.is_open())).ok();
+            Err(why.uncertain())
+        }
+    };
+    Ended { result, buffer }
+}
+
+#[inline(always)]
+fn refusal(kind: impl Issue, error: Error) -> Ended {
+    Ended { result: Err(error), buffer: kind.into_buffer() }
 }
 
 /// Posts an operation or adds it to the backlog, for a request whose `slot` has one part.
@@ -362,12 +405,15 @@ fn queue_to(peer: &mut Peer<'_>, kind: impl Issue, slot: SlotId) -> Ended {
     let job = peer.link.check_backlog_room().and_then(|()| kind.job(&mut peer.link));
     let job = job.and_then(|job| {
         job.ok_or_else(|| {
-            error!(InvalidInput, "this operation takes several round trips, and cannot be queued")
+            error!(
+                InvalidInput,
+                "this operation needs its caller until it is complete, so it cannot be queued"
+            )
         })
     });
     let ended = match job {
         Ok(job) => peer.link.queue(job, kind.into_buffer(), slot),
-        Err(error) => Ended { result: Err(error), buffer: kind.into_buffer() },
+        Err(error) => refusal(kind, error),
     };
     match ended.result {
         Ok(_) => peer.link.count_operation(),
@@ -434,7 +480,7 @@ fn keep(
     link: &mut LinkMut<'_>,
     handle: Handle,
     Ended { result, buffer }: Ended,
-) -> Result<Handle, (crate::Error, Option<Buffer>)> {
+) -> Result<Handle, (Error, Option<Buffer>)> {
     let slot = &mut link.slots()[handle.slot()];
     match result {
         Ok(value) => {

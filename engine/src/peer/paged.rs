@@ -14,7 +14,7 @@ use super::path::{self, Route};
 use super::transfer::Transfer;
 use super::{Op, OpKind, Peer, Signal, get, put};
 use crate::import::Import;
-use crate::transport::{LaneIx, Wr};
+use crate::transport::Wr;
 use crate::verbs::{Access, Payload, Registration, Remote, Request};
 use crate::wire::MAX_LANES;
 use crate::worker::{Ended, Job, LinkMut, Posting};
@@ -188,7 +188,7 @@ impl<'a, const GETS: bool> Paged<'a, GETS> {
             }
         }
         let is_mapped = path::mapping(op, key, span.region.is_some())?.is_some();
-        if is_mapped || !op.link.rdma().takes_whole(self.remote.len) {
+        if is_mapped || !op.link.rdma().is_one_piece(self.remote.len) {
             return self.piece_by_piece(op);
         }
         match GETS {
@@ -258,15 +258,15 @@ impl<'a, const GETS: bool> Paged<'a, GETS> {
         let Self { key, offset, remote, span, local } = *self;
         // A page that makes one WR is short, and the cast lets the compiler know it.
         let (count, len) = (remote.indices.len(), remote.len as u32 as usize);
-        let lanes = path::stripes(op, count.saturating_mul(len))?;
+        let stripes = op.stripes(count.saturating_mul(len), path::avoided(key, Some(span)))?;
         let is_relaxed = !GETS && key.is_relaxed;
         if is_relaxed {
             op.pass_fence()?;
         }
         let wr = Wr { bytes: len, fetches: GETS, ..op.wr() };
-        let (mut shares, mut turn) = (Shares::new(count, lanes), 0);
-        while let Some((stripe, share)) = shares.next_turn(&mut turn) {
-            let lane = LaneIx::stripe(stripe, lanes);
+        let mut shares = Shares::new(count, stripes.count());
+        while let Some((stripe, share)) = shares.next_turn() {
+            let lane = stripes.lane(stripe);
             let (first, rail) = path::remote_addr(&op.link, key, lane, offset)?;
             let mr = span.registration(rail)?;
             let (remote_stride, local_stride, start) = (remote.stride, local.stride, span.start);
@@ -292,12 +292,13 @@ struct Shares {
     lanes: usize,
     /// The first page of each lane's that is not posted.
     next: [usize; MAX_LANES],
+    turn: usize,
 }
 
 impl Shares {
     #[inline(always)]
     fn new(count: usize, lanes: usize) -> Self {
-        let mut shares = Self { count, lanes, next: [0; MAX_LANES] };
+        let mut shares = Self { count, lanes, next: [0; MAX_LANES], turn: 0 };
         (1..lanes).for_each(|lane| shares.next[lane] = shares.end(lane - 1));
         shares
     }
@@ -311,12 +312,12 @@ impl Shares {
         }
     }
 
-    /// The first lane from `turn` on that has pages left, and those pages. It moves `turn` past that.
+    /// The next lane in turn that has pages left, and those pages.
     #[inline(always)]
-    fn next_turn(&self, turn: &mut usize) -> Option<(usize, Range<usize>)> {
+    fn next_turn(&mut self) -> Option<(usize, Range<usize>)> {
         (0..self.lanes).find_map(|_| {
-            let lane = *turn;
-            *turn = if lane + 1 == self.lanes { 0 } else { lane + 1 };
+            let lane = self.turn;
+            self.turn = if lane + 1 == self.lanes { 0 } else { lane + 1 };
             Some((lane, self.next[lane]..self.end(lane))).filter(|(_, pages)| !pages.is_empty())
         })
     }
@@ -338,9 +339,9 @@ mod tests {
         fn each_page_is_posted_once_and_the_lanes_share_them_evenly(
             (count, lanes, run) in (0..70usize, 1..=MAX_LANES, 1..9usize),
         ) {
-            let (mut shares, mut turn) = (Shares::new(count, lanes), 0);
+            let mut shares = Shares::new(count, lanes);
             let mut posted = vec![Vec::new(); lanes];
-            while let Some((lane, pages)) = shares.next_turn(&mut turn) {
+            while let Some((lane, pages)) = shares.next_turn() {
                 shares.advance(lane, run.min(pages.len()));
                 posted[lane].extend(pages.take(run));
                 let least = posted.iter().map(Vec::len).min().unwrap();

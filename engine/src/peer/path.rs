@@ -5,10 +5,10 @@ use std::fmt;
 use super::Peer;
 use super::data::Local;
 use crate::import::Import;
-use crate::transport::{LaneIx, RailIx};
+use crate::transport::{Avoided, LaneIx, RailIx};
 use crate::verbs::{Access, Remote};
 use crate::worker::{Link, Posting};
-use crate::{Path, RemoteKey, Result, View};
+use crate::{Path, RemoteKey, Result, Span, View};
 
 /// The ways that a transfer may take.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -102,18 +102,19 @@ pub(super) fn mapping<'k>(
     }
 }
 
-/// Over how many lanes to spread `len` bytes. Only the primary lane keeps behind a fence by itself.
+/// The NICs that a transfer between a key and perhaps a span should not take.
 #[inline(always)]
-pub(super) fn stripes(op: &mut Posting<'_>, len: usize) -> Result<usize> {
-    match op.link.rdma().stripes(len) {
-        1 => Ok(1),
-        stripes => op.pass_fence().map(|()| stripes),
-    }
+pub(super) fn avoided(key: &Import, span: Option<Span<'_>>) -> Avoided {
+    Avoided { ours: span.map_or(0, Span::avoided), theirs: key.key.avoided }
 }
 
-/// The lane that can post one of the engine's `Buffer`s in place, unless that would pass a fence.
-pub(super) fn home_lane(link: &Link) -> Option<LaneIx> {
-    Some(link.rdma().home()).filter(|&lane| lane == LaneIx::PRIMARY || !link.rdma().is_fenced())
+/// The lane that can post one of the engine's `Buffer`s in place, unless that would pass a fence, or
+/// the key's memory keeps to other NICs.
+pub(super) fn home_lane(link: &Link, key: &Import) -> Option<LaneIx> {
+    let (rdma, lane) = (link.rdma(), link.rdma().home());
+    let device = rdma.lanes().get(lane.index())?.remote_device();
+    let is_allowed = key.key.avoided >> device & 1 == 0;
+    (is_allowed && (lane == LaneIx::PRIMARY || !rdma.is_fenced())).then_some(lane)
 }
 
 /// The address and rkey of the key's byte at `offset` on a lane, and that lane's rail.

@@ -10,7 +10,7 @@ use super::path::{self, Route};
 use super::transfer::Transfer;
 use super::{Data, Layout, Op, OpKind, Peer};
 use crate::import::Import;
-use crate::transport::{LaneIx, RailIx, Sender, Wr};
+use crate::transport::{LaneIx, RailIx, Sender, Stripes, Wr};
 use crate::verbs::{Access, Buffer, FrozenBuffer, Remote, Request};
 use crate::worker::{Ended, Job, LinkMut, Posting};
 use crate::{RemoteKey, Result, View};
@@ -219,7 +219,7 @@ fn write_routine(
             if !sender.takes_whole(span.len) {
                 return false;
             }
-            let Ok(source) = span.source(sender.lane().rail()) else { return false };
+            let Some(source) = span.routine_source(sender.lane().rail()) else { return false };
             sender.post(wr, Request::write(source, to)).is_ok()
         }
     }
@@ -291,7 +291,7 @@ fn target_in_place(
     let is_mapped = path::mapping(op, key, true)?.is_some();
     let rdma = op.link.rdma();
     let is_one_wr = (rdma.max_inline() + 1..=rdma.max_request()).contains(&len);
-    let lane = path::home_lane(&op.link).filter(|&lane| striped || lane == LaneIx::PRIMARY);
+    let lane = path::home_lane(&op.link, key).filter(|&lane| striped || lane == LaneIx::PRIMARY);
     let Some(lane) = lane.filter(|_| is_one_wr && !is_mapped) else { return Ok(None) };
     target(op, key, lane, offset).map(|(to, _)| Some((lane, to)))
 }
@@ -315,12 +315,14 @@ pub(super) fn write(
             Side::Span(span) => view.copy(offset, span, Access::WRITE),
         };
     }
-    let stripes = if striped { path::stripes(op, side.len())? } else { 1 };
-    let size = op.link.rdma().request_size(side.len(), stripes);
+    let stripes = match striped {
+        true => op.stripes(side.len(), path::avoided(key, side.span()))?,
+        false => Stripes::PRIMARY,
+    };
+    let size = op.link.rdma().request_size(side.len(), stripes.count());
     let (mut done, mut count) = (0, 0);
     while done < side.len() {
-        let (lane, part) =
-            (LaneIx::stripe(count, stripes), side.part(done, size.min(side.len() - done)));
+        let (lane, part) = (stripes.lane(count), side.part(done, size.min(side.len() - done)));
         let (len, to) = write_once(op, key, lane, offset + done, part, wr)?;
         follow_write(op, key, lane, to)?;
         (done, count) = (done + len, count + 1);
@@ -406,7 +408,8 @@ pub(super) fn write_each<'d>(
             let wr = Wr { deferred: true, ..Wr::default() };
             loop {
                 let could_map = route == Route::Best && key.is_mapped;
-                let is_admitted = !key.is_relaxed && op.link.admits_rdma(key, could_map);
+                let is_admitted =
+                    key.posted_writes.admits(0, 0) && op.link.admits_rdma(key, could_map);
                 let Some(piece) = op.post_while_routine(
                     is_admitted,
                     &mut pieces,

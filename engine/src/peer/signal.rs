@@ -216,19 +216,29 @@ struct Signalling {
 
 impl Job for Signalling {
     fn advance(&mut self, op: &mut Posting<'_>) -> Result<Option<u64>> {
-        if let Some(data) = &mut self.data
-            && data.advance(op)?.is_none()
-        {
-            return Ok(None);
+        if self.is_sent {
+            // Only its wake had found no room.
+            return op.link.after_signal(false).map(|()| Some(0));
         }
-        if !op.link.rdma().is_settled() {
-            op.link.request_flush();
+        let is_posted = self.data.as_mut().map_or(Ok(Some(0)), |data| data.advance(op))?.is_some();
+        if !is_posted || op.has_acted() || !op.link.have_earlier_jobs_ended() {
             return Ok(None);
         }
         let Self { offset, value, adds, .. } = *self;
-        Signal { key: &self.key, offset, value, adds }.issue(op).result?;
-        self.is_sent = true;
-        Ok(Some(0))
+        let signal = Signal { key: &self.key, offset, value, adds };
+        let sent = match self.data {
+            Some(_) => signal
+                .check(&op.link)
+                .and_then(|()| signal.prepare(op))
+                .and_then(|()| signal.send(op, false)),
+            None => signal.issue(op).result.map(drop),
+        };
+        self.is_sent = op.has_acted();
+        sent.map(|()| Some(0))
+    }
+
+    fn covers_earlier(&self) -> bool {
+        self.data.is_none() && !self.is_sent
     }
 
     /// The target may have seen the signal, and changed the word or the data since.
@@ -298,6 +308,13 @@ impl<D: Data> Issue for PutWithSignal<'_, D> {
     #[inline(never)]
     fn issue(self, op: &mut Posting<'_>) -> Ended {
         let Self { put, signal } = self;
+        if !path::avoided(put.key, put.data.side().span()).is_none()
+            && signal.check(&op.link).is_ok()
+        {
+            // The data keep to their own NICs, and so the signal has to wait for them.
+            let Ended { result, buffer } = put.issue(op);
+            return Ended { result: result.and_then(|_| signal.issue(op).result), buffer };
+        }
         let prepared = (signal.check(&op.link))
             .and_then(|()| path::mapping(op, &signal.key.import, false))
             .and_then(|_| signal.prepare(op));

@@ -8,10 +8,12 @@ use super::data::Side;
 use super::{overlap, path, put};
 use crate::import::Import;
 use crate::memory::OwnedSpan;
-use crate::transport::{LaneIx, Wr};
+use crate::transport::{Avoided, LaneIx, Wr};
 use crate::verbs::{Access, Remote, Request};
 use crate::worker::{Job, LinkMut, Posting};
 use crate::{Memory, Result, View};
+
+const MAX_PIECES: usize = 1 << 20;
 
 /// Pieces that move in one direction, in no order.
 pub(super) struct Transfer {
@@ -25,6 +27,9 @@ pub(super) struct Transfer {
     /// Where a get into a `Buffer` lands first, since a buffer belongs to one device.
     landing: Option<Memory>,
     total: usize,
+    avoided: Avoided,
+    /// How many turns its lanes have had.
+    turn: usize,
     /// The first piece that is not posted whole, and how much of it is.
     next: usize,
     done: usize,
@@ -45,7 +50,7 @@ enum Local {
 
 impl Transfer {
     /// Checks each piece, at its offset in the key's range. It gives `None` if one cannot wait in a
-    /// backlog: a get's slice, or a span that may overlap the key's memory.
+    /// backlog: a get's slice, a span that may overlap the other side, or too many of them.
     pub fn new<'d>(
         link: &LinkMut<'_>,
         key: &Import,
@@ -53,15 +58,14 @@ impl Transfer {
         sides: impl IntoIterator<Item = (usize, Side<'d, &'d [u8]>)>,
     ) -> Result<Option<Self>> {
         link.check_owner(key.owner)?;
-        let (mut pieces, mut copies) = (Vec::new(), Vec::new());
+        let (mut pieces, mut copies, mut avoided) =
+            (Vec::new(), Vec::new(), path::avoided(key, None));
         for (offset, side) in sides {
             let len = side.len();
             key.check(right, offset, len)?;
             let local = match side {
                 _ if len == 0 => continue,
-                Side::Span(span) if overlap::extents_meet(key, 0, key.key.len, span) => {
-                    return Ok(None);
-                }
+                _ if pieces.len() == MAX_PIECES => return Ok(None),
                 Side::Span(span) => Local::Span(OwnedSpan::new(span)),
                 Side::Bytes(_) if right == Access::READ => return Ok(None),
                 Side::Bytes(bytes) => {
@@ -69,10 +73,28 @@ impl Transfer {
                     Local::Copy(copies.len() - len)
                 }
             };
+            avoided.ours |= path::avoided(key, side.span()).ours;
             pieces.push(Piece { offset, len, local });
         }
+        let start = pieces.iter().map(|piece| piece.offset).min().unwrap_or(0);
+        let extent = pieces.iter().map(|piece| piece.offset + piece.len - start).max().unwrap_or(0);
+        let may_overlap = |piece: &Piece| matches!(&piece.local, Local::Span(it) if overlap::extents_meet(key, start, extent, it.as_span()));
+        if pieces.iter().any(may_overlap) {
+            return Ok(None);
+        }
         let (key, total) = (share(link, key)?, pieces.iter().map(|piece| piece.len).sum());
-        Ok(Some(Self { key, right, pieces, copies, landing: None, total, next: 0, done: 0 }))
+        Ok(Some(Self {
+            key,
+            right,
+            pieces,
+            copies,
+            landing: None,
+            total,
+            avoided,
+            turn: 0,
+            next: 0,
+            done: 0,
+        }))
     }
 
     /// A get of `len` bytes, which are [delivered](Job::deliver) to a buffer.
@@ -179,12 +201,13 @@ impl Job for Transfer {
         if path::mapping(op, &self.key, is_reachable)?.is_some() {
             self.copy(op)?;
         } else {
-            let lanes = path::stripes(op, self.total)?;
-            let size = op.piece_size(self.total, lanes).max(1);
+            let stripes = op.stripes(self.total, self.avoided)?;
+            let size = op.piece_size(self.total, stripes.count()).max(1);
             // Each lane takes more as soon as it has room, so a faster one carries more.
             let mut idle_turns = 0;
-            while idle_turns < lanes && self.next < self.pieces.len() {
-                let lane = op.link.next_lane(lanes);
+            while idle_turns < stripes.count() && self.next < self.pieces.len() {
+                let lane = stripes.lane(self.turn);
+                self.turn += 1;
                 idle_turns = if self.post_run(op, lane, size)? { 0 } else { idle_turns + 1 };
             }
         }
@@ -197,7 +220,9 @@ impl Job for Transfer {
     }
 
     fn copied(&self) -> usize {
-        self.copies.len() + self.landing.as_ref().map_or(0, Memory::len)
+        self.copies.len()
+            + size_of_val(&self.pieces[..])
+            + self.landing.as_ref().map_or(0, Memory::len)
     }
 
     fn deliver(&self, into: &mut [u8]) {

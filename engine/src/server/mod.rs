@@ -129,7 +129,8 @@ impl Server {
     /// to recover from that.
     ///
     /// Every client needs the engine's first device, so when that one fails, the server also
-    /// disconnects them all and closes its port.
+    /// disconnects them all and closes its port. With [failover](WorkerOptions::failover) it does so only
+    /// when the last one fails.
     pub fn failure(&self) -> Option<Error> {
         self.state.failure.get().cloned()
     }
@@ -151,7 +152,7 @@ fn run(
     let engine = listener.engine.clone();
     let in_kernel = |it: &Device| matches!(it.kind(), DeviceKind::Hardware | DeviceKind::Kernel);
     let longest_sleep = engine.devices().any(in_kernel).then_some(REMOVAL_CHECK.into());
-    let mut is_lost = vec![false; engine.devices().len()];
+    let (mut is_lost, has_failover) = (vec![false; engine.devices().len()], worker.has_failover());
     while !state.stopping.load(Ordering::Acquire) {
         if let Ok(Some(incoming)) = listener.next(Duration::ZERO) {
             let address = incoming.peer_addr();
@@ -177,7 +178,7 @@ fn run(
         }
         state.clients.store(worker.peer_count(), Ordering::Relaxed);
         if let Some(failure) = failure {
-            if is_lost[0] {
+            if is_lost[0] && !has_failover || !is_lost.contains(&false) {
                 drop((listener, worker));
                 service.on_stopped(&failure);
                 return state.report(failure, "the server has stopped");

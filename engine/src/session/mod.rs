@@ -40,6 +40,9 @@ use crate::{Error, ErrorKind, Result, Secret};
 /// The most characters that are kept of a peer's reason for a refusal.
 pub(crate) const MAX_REASON: usize = 1000;
 
+/// The most bytes of failover steps that wait for the worker. Each counts as a KiB more than it is.
+const MAX_REROUTES: usize = 256 << 10;
+
 /// One end of a control connection.
 ///
 /// The driver's duties are these:
@@ -60,6 +63,8 @@ pub struct Session {
     heartbeat: Heartbeat,
     messages: Messages,
     questions: Questions,
+    /// The steps of a failover that the worker has yet to take.
+    reroutes: Vec<Vec<u8>>,
     sent_goodbye: bool,
     received_goodbye: bool,
     closed: Option<Error>,
@@ -95,6 +100,8 @@ pub enum Event {
     Message,
     /// The peer has returned credits, so [`send_message`](Session::send_message) may succeed.
     Credits,
+    /// A step of a failover can be [taken](Session::take_reroute).
+    Reroute,
     /// The peer has flushed, and waits for this end to finish its operations and close.
     Goodbye,
 }
@@ -134,6 +141,7 @@ impl Session {
             heartbeat: Heartbeat::default(),
             messages: Messages::default(),
             questions: Questions::default(),
+            reroutes: Vec::new(),
             sent_goodbye: false,
             received_goodbye: false,
             closed: None,
@@ -249,6 +257,17 @@ impl Session {
             Frame::Taken { count } => {
                 self.messages.on_credits(count);
                 Some(Event::Credits)
+            }
+            Frame::Reroute(step) => {
+                if self.reroutes.iter().map(|step| step.len() + 1024).sum::<usize>() > MAX_REROUTES
+                {
+                    return Err(error!(
+                        Malformed,
+                        "it moves between its NICs without waiting for an answer"
+                    ));
+                }
+                self.reroutes.push(step);
+                Some(Event::Reroute)
             }
             Frame::Goodbye => {
                 self.received_goodbye = true;
@@ -397,6 +416,16 @@ impl Session {
             self.send(&Frame::Taken { count });
         }
         Some(message)
+    }
+
+    /// Sends a step of a failover.
+    pub fn send_reroute(&mut self, step: Vec<u8>) {
+        self.send_if_open(&Frame::Reroute(step));
+    }
+
+    /// Takes the oldest step of a failover that the peer has sent.
+    pub fn take_reroute(&mut self) -> Option<Vec<u8>> {
+        (!self.reroutes.is_empty()).then(|| self.reroutes.remove(0))
     }
 
     /// Tells the peer that this end has flushed. The peer answers by ending the stream.

@@ -17,7 +17,7 @@ pub(crate) struct Lane {
     pub(super) rail: RailIx,
     /// Which of a key's entries is good on this lane: the index of the peer's device.
     pub(super) remote_device: u8,
-    /// The longest transfer that is neither split nor striped, and needs no longer timeout.
+    /// The longest transfer that is neither split nor spread, and needs no longer timeout.
     pub(super) longest_routine: u32,
     /// This end's mailbox, where fetched words land.
     pub(super) mailbox: MailboxKey,

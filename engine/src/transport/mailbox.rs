@@ -18,28 +18,32 @@ const FETCHED: usize = 128;
 
 pub(super) struct Mailbox {
     region: Region,
-    /// One MR for each device that has a lane.
-    registrations: Vec<Registration>,
+    /// One MR for each device that has a lane, with that device's index.
+    registrations: Vec<(usize, Registration)>,
     /// One less than the number of words from [`FETCHED`] on, which is a power of two.
     mask: u32,
 }
 
 impl Mailbox {
     /// A mailbox for send queues of `depth` WRs.
-    pub fn new(domains: &[ProtectionDomain], depth: u32) -> Result<Self> {
+    pub fn new<'a>(
+        domains: impl Iterator<Item = (usize, &'a ProtectionDomain)>,
+        depth: u32,
+    ) -> Result<Self> {
         let words = depth.next_power_of_two();
         let region = Region::new(FETCHED + 8 * words as usize)?;
-        let register = |domain: &ProtectionDomain| {
+        let register = |(device, domain): (usize, &ProtectionDomain)| {
             let register = |access| domain.register(&region, .., access);
             register_strict_or_relaxed(Access::READ | Access::WRITE, register)
+                .map(|mr| (device, mr))
         };
-        let registrations = domains.iter().map(register).collect::<Result<_>>()?;
+        let registrations = domains.map(register).collect::<Result<_>>()?;
         Ok(Self { region, registrations, mask: words - 1 })
     }
 
     /// How this end's `device` names it.
     pub fn key(&self, device: usize) -> MailboxKey {
-        let mr = &self.registrations[device];
+        let mr = self.registration(device);
         MailboxKey {
             host: self.region.as_ptr().expose_provenance(),
             address: mr.remote().address,
@@ -50,7 +54,11 @@ impl Mailbox {
 
     /// How the peer names it, on a lane to this end's `device`.
     pub fn remote(&self, device: usize) -> Remote {
-        self.registrations[device].remote()
+        self.registration(device).remote()
+    }
+
+    fn registration(&self, device: usize) -> &Registration {
+        &self.registrations.iter().find(|it| it.0 == device).expect("the device has a lane").1
     }
 
     pub fn store(&self, offset: usize, value: u64) -> Result<()> {

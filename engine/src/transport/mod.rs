@@ -23,6 +23,7 @@ mod retries;
 #[cfg(test)]
 pub(crate) mod rig;
 mod statistics;
+mod stripes;
 mod waiters;
 mod wake;
 mod watchdog;
@@ -35,6 +36,7 @@ pub(crate) use mailbox::register_strict_or_relaxed;
 pub(crate) use rail::{Rail, Rails};
 pub(crate) use receives::Arrival;
 pub use statistics::Statistics;
+pub(crate) use stripes::{Avoided, Stripes};
 pub(crate) use watchdog::{Verdict, Watchdog};
 pub(crate) use window::Guard;
 pub use window::Wr;
@@ -53,10 +55,8 @@ impl LaneIx {
     /// The lane to the peer's first device. It carries atomics, signals and all that is not striped.
     pub const PRIMARY: Self = Self(0);
 
-    /// The lane for the `nth` piece of a transfer that is spread over `stripes` lanes.
-    #[inline]
-    pub fn stripe(nth: usize, stripes: usize) -> Self {
-        Self(if stripes > 1 { (nth % stripes) as u8 } else { 0 })
+    pub fn index(self) -> usize {
+        self.0.into()
     }
 }
 

@@ -25,6 +25,11 @@ pub(crate) struct Rail {
     depth: u32,
     /// The CQ cannot be trusted, and has no lanes.
     is_broken: bool,
+    /// Its device has reported that it has lost its link, or has gone for good.
+    is_port_down: bool,
+    is_removed: bool,
+    /// Any of its lanes may have to take a peer's wakes and messages.
+    pub(super) has_failover: bool,
     /// The lane of each queue pair, by [`QpId::index`], or else [`NO_ROUTE`].
     routes: Vec<(LinkIx, LaneIx)>,
     pub(super) bounce: Bounce,
@@ -39,7 +44,7 @@ pub(crate) struct Rail {
 impl Rail {
     fn new(domain: &ProtectionDomain, options: &WorkerOptions, index: RailIx) -> Result<Self> {
         let overdraft = options.max_peers.saturating_add(OVERDRAFT);
-        let wakes = if index == RailIx::FIRST { wake::CREDITS } else { 0 };
+        let wakes = if index == RailIx::FIRST || options.failover { wake::CREDITS } else { 0 };
         let messages = options.messages.as_ref().filter(|_| wakes > 0);
         let receives = match messages {
             Some(messages) => Self::receives_for(options.max_peers, messages),
@@ -60,6 +65,9 @@ impl Rail {
             credits: Credits::new(budget, overdraft as i32, is_always_polled),
             depth,
             is_broken: false,
+            is_port_down: false,
+            is_removed: false,
+            has_failover: options.failover,
             routes: Vec::new(),
             bounce: Bounce::new(domain),
             past: Statistics::default(),
@@ -73,7 +81,7 @@ impl Rail {
     }
 
     /// The queue from which its lanes take their receives, if they share one.
-    pub(super) fn srq(&self) -> Option<SrqId> {
+    pub fn srq(&self) -> Option<SrqId> {
         self.receives.as_ref().map(Receives::srq)
     }
 
@@ -108,6 +116,19 @@ impl Rail {
 
     pub fn is_broken(&self) -> bool {
         self.is_broken
+    }
+
+    /// Whether new lanes on it could carry anything.
+    pub fn is_up(&self) -> bool {
+        !self.is_port_down && !self.is_removed
+    }
+
+    pub fn set_port_down(&mut self, is_down: bool) {
+        self.is_port_down = is_down;
+    }
+
+    pub fn mark_removed(&mut self) {
+        self.is_removed = true;
     }
 
     /// Gives up its CQ. Tells whether that is news.

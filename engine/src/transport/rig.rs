@@ -54,7 +54,8 @@ impl Rig {
 
         let (mut connection, link) = (Connection::default(), LinkIx(0));
         let (devices, count) = ((&mut rails, &domains[..]), options.queue_pairs as usize);
-        let mut lanes = connection.create_lanes(link, devices, count, options, PATIENCE).unwrap();
+        let mut lanes =
+            connection.create_lanes(link, devices, 0..count, options, PATIENCE).unwrap();
         lanes.iter_mut().for_each(|lane| lane.places_before_ack = places_before_ack);
         let offer = Offer::new(1, 1, lanes);
         connection.join(link, &mut rails, (&offer, &offer), Protocol::default(), PATIENCE).unwrap();

@@ -67,6 +67,8 @@ pub(crate) enum Frame {
     /// Asks for a sign of life.
     Ping,
     Pong,
+    /// A [step of a failover](super::Reroute).
+    Reroute(Vec<u8>),
     /// From a later release, and ignored.
     Unknown,
 }
@@ -117,6 +119,7 @@ impl Frame {
             Self::Goodbye => out.put([12]),
             Self::Ping => out.put([13]),
             Self::Pong => out.put([14]),
+            Self::Reroute(step) => out.put([15]).put_bytes(step),
             Self::Unknown => out.put([0]),
         };
         out.finish()
@@ -170,6 +173,7 @@ impl Frame {
             12 => Self::Goodbye,
             13 => Self::Ping,
             14 => Self::Pong,
+            15 => Self::Reroute(from.take_bytes()?.to_vec()),
             _ => Self::Unknown,
         })
     }
@@ -200,6 +204,7 @@ mod tests {
                 .prop_map(|(question, found)| Frame::Answer { question, found }),
             any::<u64>().prop_map(|grant| Frame::Revoked { grant }),
             any::<Vec<u8>>().prop_map(Frame::Message),
+            any::<Vec<u8>>().prop_map(Frame::Reroute),
             any::<u32>().prop_map(|count| Frame::Taken { count }),
             prop::sample::select(vec![Frame::Ready, Frame::Goodbye, Frame::Unknown]),
             prop::sample::select(vec![Frame::Ping, Frame::Pong]),
@@ -222,7 +227,7 @@ mod tests {
         let (nonce, word) = (*b"sixteen of nonce", || b"ab".to_vec());
         let (question, grant, features) = (1, 2, 3);
         let refusal = |kind| Frame::Refusal { kind, reason: "no".into() };
-        let bodies: [(Frame, &[u8]); 18] = [
+        let bodies: [(Frame, &[u8]); 19] = [
             (
                 Frame::Hello { oldest: 1, newest: 2, features, nonce },
                 b"\x01\x01\0\x02\0\x03\0\0\0\0\0\0\0sixteen of nonce",
@@ -253,6 +258,7 @@ mod tests {
             (Frame::Goodbye, b"\x0c"),
             (Frame::Ping, b"\x0d"),
             (Frame::Pong, b"\x0e"),
+            (Frame::Reroute(word()), b"\x0f\x02\0\0\0ab"),
         ];
         for (frame, body) in bodies {
             let bytes = frame.encode();

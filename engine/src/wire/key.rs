@@ -13,6 +13,8 @@ const SHARED: u32 = 1 << 1;
 const CPU_ATOMICS: u32 = 1 << 2;
 const LOCKED: u32 = 1 << 3;
 const MULTIPLEXED: u32 = 1 << 4;
+/// Where [`Key::avoided`] starts among the flags.
+const AVOIDED: u32 = 8;
 
 /// All that a peer learns of a grant: an rkey and an address for each device, and how to use them.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -34,6 +36,8 @@ pub(crate) struct Key {
     pub cpu_atomics: bool,
     /// Accumulates take a lock.
     pub locked: bool,
+    /// A bit for each of the owner's devices that transfers should leave to the others.
+    pub avoided: u8,
     /// The lock's address and rkey on the first device, if the key has the rights to accumulate.
     pub lock: Option<Remote>,
     /// The address of the first byte, and the rkey, on each of the owner's devices. There is at
@@ -54,6 +58,7 @@ impl Key {
             multiplexed: false,
             cpu_atomics: false,
             locked: false,
+            avoided: 0,
             lock: None,
             entries: vec![first],
         }
@@ -73,6 +78,7 @@ impl Key {
             (self.multiplexed, MULTIPLEXED),
         ];
         let flags: u32 = flags.iter().filter(|(set, _)| *set).map(|(_, flag)| flag).sum();
+        let flags = flags | u32::from(self.avoided) << AVOIDED;
         let mut out = Writer::new(FORMAT, self.owner);
         out.put(self.grant.to_le_bytes()).put(self.len.to_le_bytes());
         out.put(self.access.bits().to_le_bytes()).put(flags.to_le_bytes());
@@ -117,6 +123,7 @@ impl Key {
             multiplexed: flags & MULTIPLEXED != 0,
             cpu_atomics: flags & CPU_ATOMICS != 0,
             locked: flags & LOCKED != 0,
+            avoided: (flags >> AVOIDED) as u8,
             lock,
             entries,
         })
@@ -138,6 +145,7 @@ mod tests {
             multiplexed: false,
             cpu_atomics: false,
             locked: true,
+            avoided: 0,
             lock: Some(Remote { address: 0x2000, key: 0x22 }),
             entries: vec![Remote { address: 0x1000, key: 0x11 }],
         }
@@ -151,6 +159,10 @@ mod tests {
             \x22\0\0\0\x19\x2f\x9e\x85";
         assert_eq!(sample().to_bytes(), stored);
         assert_eq!(Key::from_bytes(stored).unwrap(), sample());
+
+        let key = Key { avoided: 0x82, ..sample() };
+        assert_eq!(key.to_bytes()[36..40], [0x0a, 0x82, 0, 0]);
+        assert_eq!(Key::from_bytes(&key.to_bytes()).unwrap(), key);
     }
 
     #[test]

@@ -49,6 +49,25 @@ pub(crate) struct LaneOffer {
     pub endpoint: Endpoint,
 }
 
+impl LaneOffer {
+    pub(super) fn write(&self, out: &mut Writer) {
+        out.put([self.device, if self.places_before_ack { PLACES_BEFORE_ACK } else { 0 }]);
+        out.put(self.mailbox.address.to_le_bytes()).put(self.mailbox.key.to_le_bytes());
+        out.put_bytes(&self.endpoint.to_bytes());
+    }
+
+    pub(super) fn read(from: &mut Reader<'_>) -> Result<Self> {
+        let [device, flags] = from.take()?;
+        if usize::from(device) >= MAX_DEVICES {
+            return Err(from.bad("device index"));
+        }
+        let address = u64::from_le_bytes(from.take()?);
+        let mailbox = Remote { address, key: u32::from_le_bytes(from.take()?) };
+        let endpoint = Endpoint::from_bytes(from.take_bytes()?)?;
+        Ok(Self { device, places_before_ack: flags & PLACES_BEFORE_ACK != 0, mailbox, endpoint })
+    }
+}
+
 impl Offer {
     /// A record of this release, with no greeting and no messages.
     pub fn new(incarnation: u64, token: u32, lanes: Vec<LaneOffer>) -> Self {
@@ -64,11 +83,7 @@ impl Offer {
     pub fn to_bytes(&self) -> Vec<u8> {
         let mut out = Writer::new(FORMAT, self.incarnation);
         out.put(self.token.to_le_bytes()).put([self.lanes.len() as u8]);
-        for lane in &self.lanes {
-            out.put([lane.device, if lane.places_before_ack { PLACES_BEFORE_ACK } else { 0 }]);
-            out.put(lane.mailbox.address.to_le_bytes()).put(lane.mailbox.key.to_le_bytes());
-            out.put_bytes(&lane.endpoint.to_bytes());
-        }
+        self.lanes.iter().for_each(|lane| lane.write(&mut out));
         let has_more = !self.greeting.is_empty() || self.messages.is_some();
         if self.protocols != Protocols::UNSTATED || has_more {
             let Protocols { oldest, newest, features } = self.protocols;
@@ -93,17 +108,9 @@ impl Offer {
         if token == 0 || from.incarnation == 0 {
             return Err(from.bad("identity"));
         }
-        let mut lanes = Vec::new();
-        for index in 0..count {
-            let [device, flags] = from.take()?;
-            if usize::from(device) >= MAX_DEVICES || (index == 0 && device != 0) {
-                return Err(from.bad("device index"));
-            }
-            let address = u64::from_le_bytes(from.take()?);
-            let mailbox = Remote { address, key: u32::from_le_bytes(from.take()?) };
-            let endpoint = Endpoint::from_bytes(from.take_bytes()?)?;
-            let places_before_ack = flags & PLACES_BEFORE_ACK != 0;
-            lanes.push(LaneOffer { device, places_before_ack, mailbox, endpoint });
+        let lanes = (0..count).map(|_| LaneOffer::read(&mut from)).collect::<Result<Vec<_>>>()?;
+        if lanes[0].device != 0 {
+            return Err(from.bad("device index"));
         }
         let protocols = match from.is_empty() {
             true => Protocols::UNSTATED,

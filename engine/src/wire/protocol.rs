@@ -10,6 +10,9 @@ use crate::Result;
 /// Queue pairs are paired by subnet, and not by their order in the records.
 pub(crate) const PAIRING_BY_SUBNET: u64 = 1 << 0;
 
+/// The link moves to other NICs when one is lost. Only a worker that has that option states it.
+pub(crate) const FAILOVER: u64 = 1 << 1;
+
 /// What one end can speak.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Protocols {

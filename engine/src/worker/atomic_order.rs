@@ -136,6 +136,14 @@ impl AtomicOrder {
         Some(self.holds.swap_remove(place).first.link)
     }
 
+    /// Forgets the atomics of a link whose WRs will be numbered afresh.
+    pub fn on_lanes_replaced(&mut self, link: PeerId) {
+        self.on_link_failed(link);
+        self.latest.iter_mut().for_each(|keys| keys.retain(|_, atomic| atomic.link != link));
+        self.unrecorded.retain(|(_, atomic)| atomic.link != link);
+        self.stalled.retain(|(_, atomic)| atomic.link != link);
+    }
+
     /// Takes a failed link out of the line. Whoever waited for its held atomics waits for what they
     /// waited for.
     pub fn on_link_failed(&mut self, link: PeerId) {

@@ -7,7 +7,7 @@ use bellpull_base::{ErrorExt, error};
 use super::{Ended, Handle, Posting, Slots};
 use crate::transport::SlotId;
 use crate::verbs::Buffer;
-use crate::{Error, Result};
+use crate::{Error, ErrorKind, Result};
 
 /// The most bytes of its caller's data that a backlog keeps copies of, before its latest job.
 const MAX_COPIED: usize = 16 << 20;
@@ -27,13 +27,23 @@ pub trait Job: Send + Sync {
         true
     }
 
-    /// How many of the caller's bytes it has copied.
+    /// Whether it vouches for all earlier operations, and so must fail if one of them does.
+    fn covers_earlier(&self) -> bool {
+        false
+    }
+
+    /// How much memory it holds for its caller's data and pieces.
     fn copied(&self) -> usize {
         0
     }
 
     /// Fills the caller's buffer, if that was the destination. It is called once the job is complete.
     fn deliver(&self, _into: &mut [u8]) {}
+}
+
+/// The error of an operation that would have vouched for one that has failed for `why`.
+pub(super) fn earlier_has_failed(why: &Error) -> Error {
+    Error::new(why.kind(), format!("an earlier operation has failed: {why}"))
 }
 
 /// A job, and who waits for it.
@@ -75,7 +85,7 @@ impl Entry {
     pub fn advance(&mut self, op: &mut Posting<'_>) -> bool {
         let Ok(job) = &mut self.job else { return true };
         let advanced = job.advance(op).or_else(|error| match error.kind() {
-            crate::ErrorKind::QueueFull => Ok(None),
+            ErrorKind::QueueFull => Ok(None),
             _ => Err(error),
         });
         self.has_begun |= op.has_acted();
@@ -102,7 +112,11 @@ impl Entry {
             buffer.iter_mut().for_each(|buffer| job.deliver(buffer));
             Ok(value)
         });
-        let result = result.map_err(|error| if has_begun { error.uncertain() } else { error });
+        let result = result.map_err(|error| match (has_begun, error.kind()) {
+            (false, _) => error,
+            (true, ErrorKind::QueueFull) => error.with_kind(ErrorKind::TimedOut).uncertain(),
+            (true, _) => error.uncertain(),
+        });
         Retired { waiter, ended: Ended { result, buffer } }
     }
 }
@@ -128,9 +142,13 @@ impl Backlog {
         !self.waiting.is_empty()
     }
 
+    pub fn len(&self) -> usize {
+        self.posted.len() + self.waiting.len()
+    }
+
     /// Refuses another job if it has `most` of them, or too many bytes.
     pub fn check_room(&self, most: usize) -> Result<()> {
-        let (jobs, copied) = (self.posted.len() + self.waiting.len(), self.copied);
+        let (jobs, copied) = (self.len(), self.copied);
         if jobs >= most || copied >= MAX_COPIED {
             return Err(error!(
                 QueueFull,
@@ -153,6 +171,13 @@ impl Backlog {
 
     /// A job that failed before it began is retired at once.
     pub fn put_back(&mut self, entry: Entry, is_posted: bool) {
+        if let Some(why) = entry.failure().filter(|why| why.kind() != ErrorKind::Cancelled) {
+            for later in &mut self.waiting {
+                if later.job.as_ref().is_ok_and(|job| job.covers_earlier()) {
+                    later.job = Err(earlier_has_failed(why));
+                }
+            }
+        }
         match is_posted {
             false => self.waiting.push_front(entry),
             true if entry.has_begun || entry.job.is_ok() => self.posted.push_back(entry),

@@ -10,7 +10,7 @@ use bellpull_base::{ErrorExt, error};
 
 use super::backlog::{Backlog, Entry, Job, Retired};
 use super::wait::timed_out;
-use super::{Ended, Handle, LinkMut, Outcome, Posting, Request, Worker};
+use super::{Ended, LinkMut, Outcome, Posting, Request, Worker};
 use crate::transport::{LinkIx, SlotId};
 use crate::verbs::Buffer;
 use crate::{Error, ErrorKind, Result};
@@ -53,6 +53,15 @@ impl Worker {
         self.chores.links.retain(|&other| other != index);
     }
 
+    /// Makes progress, unless a job has asked. That one is in the middle of a progress, or about to have
+    /// one, and must not find its lanes gone.
+    #[inline(never)]
+    pub(super) fn progress_outside_jobs(&mut self) {
+        if !self.chores.is_running {
+            self.progress();
+        }
+    }
+
     /// Tells whether anything moved.
     pub(super) fn do_chores(&mut self) -> bool {
         if self.chores.is_running {
@@ -76,15 +85,23 @@ impl Worker {
 
     fn do_chores_of(&mut self, index: LinkIx) -> bool {
         self.chores.is_running = true;
-        let has_moved = self.serve_messages(index) | self.feed(index);
+        let has_moved = self.steer(index) | self.serve_messages(index) | self.feed(index);
         self.chores.is_running = false;
         has_moved
+    }
+
+    /// Feeds a link outside a progress. Its other chores wait for one, since a failover can take long.
+    pub(super) fn feed_now(&mut self, index: LinkIx) {
+        if !std::mem::replace(&mut self.chores.is_running, true) {
+            self.feed(index);
+            self.chores.is_running = false;
+        }
     }
 
     /// Posts as much of a link's backlog as its lanes take, and retires the jobs that are over.
     fn feed(&mut self, index: LinkIx) -> bool {
         let mut has_moved = self.retire_jobs(index);
-        while self.links[index].is_open()
+        while self.links[index].may_feed()
             && let Some(mut entry) = self.backlog(index).and_then(Backlog::take_next)
         {
             let link = LinkMut::new(self, index);
@@ -100,8 +117,9 @@ impl Worker {
                 break;
             }
         }
-        self.links[index].update_gates();
-        self.retire_jobs(index) | has_moved
+        has_moved |= self.retire_jobs(index);
+        self.links[index].on_backlog_changed();
+        has_moved
     }
 
     fn backlog(&mut self, index: LinkIx) -> Option<&mut Backlog> {
@@ -184,7 +202,7 @@ impl Worker {
             self.links[index].backlog.as_mut().is_some_and(|it| it.stop(waiter, &why))
         };
         if let Some(&index) = self.chores.links.iter().find(has_stopped) {
-            self.do_chores_of(index);
+            self.feed_now(index);
         }
     }
 }
@@ -201,12 +219,36 @@ impl LinkMut<'_> {
         if let Err(error) = self.is_ready().and_then(|_| self.check_backlog_room()) {
             return Ended { result: Err(error), buffer };
         }
+        self.push_job(job, buffer, waiter);
+        Result::Ok(()).into()
+    }
+
+    /// As [`queue`](Self::queue), for a flush. Those are wanted most when the backlog is full, so they
+    /// have as much room again.
+    pub(super) fn queue_flush_job(&mut self, waiter: SlotId) -> Result<()> {
+        let most = 2 * self.worker.chores.max_jobs;
+        if self.backlog.as_ref().is_some_and(|backlog| backlog.len() >= most) {
+            return self.check_backlog_room();
+        }
+        self.push_job(Box::new(Flush), None, waiter);
+        Ok(())
+    }
+
+    fn push_job(&mut self, job: Box<dyn Job>, buffer: Option<Buffer>, waiter: SlotId) {
         let (index, entry) = (self.ix(), Entry::new(job, buffer, waiter, self.slots()));
         self.backlog.get_or_insert_default().push(entry);
-        self.update_gates();
+        self.on_backlog_changed();
         self.worker.add_chore(index);
-        self.worker.do_chores_of(index);
-        Result::Ok(()).into()
+        self.worker.feed_now(index);
+    }
+
+    /// For a job: whether all that came before it is complete, and has been reported. If not, it soon
+    /// will be.
+    pub(crate) fn have_earlier_jobs_ended(&mut self) -> bool {
+        let index = self.ix();
+        self.request_flush();
+        self.worker.retire_jobs(index);
+        self.rdma.is_settled()
     }
 
     pub(crate) fn check_backlog_room(&self) -> Result<()> {
@@ -216,7 +258,7 @@ impl LinkMut<'_> {
 
     /// Waits until the backlog has posted all that it has, and has room for more.
     pub(crate) fn await_backlog(&mut self, deadline: Option<Instant>) -> Result<()> {
-        if self.backlog.is_none() {
+        if !self.has_jobs() {
             return Ok(());
         }
         self.wait_for_room(deadline, |link| {
@@ -248,37 +290,28 @@ impl LinkMut<'_> {
             let full = || error!(QueueFull, "the queue was still full at the deadline");
             self.worker.stop_job(own.slot(), full);
         }
-        self.hand_over(own, is_posted.map(|()| slot))
-    }
-
-    /// Gives the result of the job that `own` waits for, if it has one. If not, the job passes to its
-    /// `heir`, or else runs on with nobody waiting for it.
-    fn hand_over(&mut self, own: Handle, heir: Option<Option<SlotId>>) -> Ended {
         if self.slots()[own.slot()].has_ended() {
             return self.slots().close(own);
         }
-        let Some(heir) = heir else {
+        if is_posted.is_none() {
             self.slots().abandon(own);
             return Result::<()>::Err(timed_out()).into();
-        };
-        self.backlog.get_or_insert_default().hand_over(own.slot(), heir);
-        heir.into_iter().for_each(|heir| self.slots()[heir].add_parts(1));
+        }
+        self.backlog.get_or_insert_default().hand_over(own.slot(), slot);
+        slot.into_iter().for_each(|slot| self.slots()[slot].add_parts(1));
         self.slots()[own.slot()].set_parts(0);
         self.slots().close(own)
     }
 }
 
 /// Waits until all that came before it is complete.
-pub(super) struct Flush;
+struct Flush;
 
 impl Job for Flush {
     fn advance(&mut self, op: &mut Posting<'_>) -> Result<Option<u64>> {
-        op.link.request_flush();
-        if !op.link.rdma().is_settled() {
+        if !op.link.have_earlier_jobs_ended() {
             return Ok(None);
         }
-        let index = op.link.ix();
-        op.link.worker.retire_jobs(index);
         op.link.take_unreported().map_or(Ok(Some(0)), Err)
     }
 

@@ -6,10 +6,11 @@ use std::time::Duration;
 use super::Worker;
 use super::aborter::QpAborter;
 use super::atomic_order::Mark;
+use super::failover::Failover;
 use crate::engine::require_atomics;
 use crate::holders::Holder;
-use crate::transport::{self, Lane, LinkIx};
-use crate::wire::Offer;
+use crate::transport::{self, Lane, LinkIx, RailIx};
+use crate::wire::{FAILOVER, LaneOffer, Offer};
 use crate::{PeerId, PeerOptions, Result};
 
 impl Worker {
@@ -43,18 +44,35 @@ impl Worker {
         count: usize,
         options: &PeerOptions,
     ) -> Result<Offer> {
-        for rail in self.rails.iter_mut().take(count) {
-            rail.recreate_cq(|cq| self.sleep.watch_cq(cq))?;
+        let (token, lanes) = self.make_lanes(index, 0..count, options)?;
+        let mut offer = Offer::new(self.engine.shared.incarnation, token, lanes);
+        if self.offers_failover && count > 1 {
+            offer.protocols.features |= FAILOVER;
+            self.links[index].failover = Some(Box::new(Failover::new(options)));
         }
-        let messages = self.offer_messages(index)?;
+        offer.messages = self.offer_messages(index)?;
+        Ok(offer)
+    }
+
+    /// Gives a link that has no queue pairs one for each of `numbers`. Returns what its peer must know:
+    /// the token for this end's locks, and the lanes.
+    pub(super) fn make_lanes(
+        &mut self,
+        index: LinkIx,
+        numbers: impl ExactSizeIterator<Item = usize> + Clone,
+        options: &PeerOptions,
+    ) -> Result<(u32, Vec<LaneOffer>)> {
+        for number in numbers.clone() {
+            let rail = RailIx((number % self.rails.len()) as u8);
+            self.rails[rail].recreate_cq(|cq| self.sleep.watch_cq(cq))?;
+        }
         let (shared, link) = (&self.engine.shared, &mut self.links[index]);
         let devices = (&mut self.rails, &shared.domains[..]);
-        let lanes = link.rdma.create_lanes(index, devices, count, options, shared.timeout)?;
+        let lanes = link.rdma.create_lanes(index, devices, numbers, options, shared.timeout)?;
         let aborter =
             QpAborter::new(link.rdma.aborter(&mut self.rails)?, &self.sleep.inbox, link.id());
         let aborter = link.aborter.insert(Arc::new(aborter));
-        let token = shared.locks.enrol(Arc::downgrade(aborter) as Weak<dyn Holder>);
-        Ok(Offer { messages, ..Offer::new(shared.incarnation, token, lanes) })
+        Ok((shared.locks.enrol(Arc::downgrade(aborter) as Weak<dyn Holder>), lanes))
     }
 
     /// Connects the link's lanes to those in `theirs`, and opens it. The search for the peer's MAC
@@ -71,7 +89,9 @@ impl Worker {
             return Err(error.clone());
         }
         let protocol = ours.protocols.meet(theirs.protocols)?;
-        link.rdma.join(index, &mut self.rails, (ours, theirs), protocol, timeout)?;
+        let pairs = link.rdma.join(index, &mut self.rails, (ours, theirs), protocol, timeout)?;
+        link.failover.take_if(|_| !protocol.has(FAILOVER) || pairs.len() < 2);
+        link.failover.iter_mut().for_each(|failover| failover.on_joined(&pairs));
         link.open(theirs, protocol);
         self.order_atomics(index);
         self.accept_messages(index, theirs.messages);

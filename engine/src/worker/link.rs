@@ -2,12 +2,14 @@
 
 use std::fmt;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use bellpull_base::{ErrorExt, error};
 
 use super::aborter::QpAborter;
 use super::active::Activity;
-use super::backlog::Backlog;
+use super::backlog::{Backlog, earlier_has_failed};
+use super::failover::Failover;
 use super::messages::Exchange;
 use crate::control::Channel;
 use crate::import::Import;
@@ -48,6 +50,8 @@ pub struct Link {
     pub(super) backlog: Option<Box<Backlog>>,
     /// Present if the worker takes messages.
     pub(super) messages: Option<Box<Exchange>>,
+    /// Present if both ends have that option, and there are several lanes.
+    pub(super) failover: Option<Box<Failover>>,
     /// It is listed in the worker's chores.
     pub(super) has_chores: bool,
 }
@@ -61,7 +65,8 @@ struct Gates {
     mapping: u64,
     /// For WRs on the primary lane. The second is for operations that could use a mapping instead.
     rdma: [u64; 2],
-    /// The link is open, and nothing in its backlog must go first. If not, all gates are closed.
+    /// The link is open, has no failover, and has nothing in its backlog that must go first. If not, all
+    /// gates are closed.
     is_plain: bool,
 }
 
@@ -72,6 +77,8 @@ enum State {
     /// They are connected, and the peer's may not be.
     Answered,
     Open,
+    /// It is moving to other NICs, and has no lanes that can post.
+    Rerouting,
     Failed {
         why: Error,
         /// It had work in flight.
@@ -112,6 +119,7 @@ impl Link {
             control: None,
             backlog: None,
             messages: None,
+            failover: None,
             has_chores: false,
         }
     }
@@ -141,9 +149,25 @@ impl Link {
             self.name = format!("the peer at {}", path.remote);
         }
         self.incarnation = theirs.incarnation;
-        self.lock_word = u64::from(theirs.token) << 32;
+        self.set_lock_token(theirs.token);
         self.protocol = protocol;
         self.greeting = theirs.greeting[..].into();
+        self.set_state(State::Open);
+    }
+
+    pub(super) fn set_lock_token(&mut self, token: u32) {
+        self.lock_word = u64::from(token) << 32;
+    }
+
+    /// Destroys its queue pairs, and posts nothing until it has others and is [resumed](Self::resume).
+    pub(super) fn suspend(&mut self, rails: &mut Rails) -> Stopped {
+        self.set_state(State::Rerouting);
+        let stopped = self.rdma.stop(rails, false);
+        self.aborter = None;
+        stopped
+    }
+
+    pub(super) fn resume(&mut self) {
         self.set_state(State::Open);
     }
 
@@ -216,14 +240,26 @@ impl Link {
     /// Ends what waited for all of its WRs to be placed: a fence, or a peer that has said goodbye.
     #[inline(always)]
     pub(super) fn on_idle(&mut self) {
-        #[cold]
-        fn hang_up(channel: &Channel) {
+        self.lift_fence();
+        if self.is_departing() {
+            self.hang_up_if_done();
+        }
+    }
+
+    /// Ends the wait of a peer that has said goodbye, unless this end has work left.
+    #[cold]
+    pub(super) fn hang_up_if_done(&self) {
+        let has_work = self.activity.is_active() || self.has_jobs();
+        if let Some(channel) = self.channel().filter(|_| self.is_departing() && !has_work) {
             channel.close(crate::session::departed());
         }
-        self.lift_fence();
-        if let Some(Control { channel, is_departing: true, .. }) = &self.control {
-            hang_up(channel);
-        }
+    }
+
+    /// Follows a change to its backlog.
+    pub(super) fn on_backlog_changed(&mut self) {
+        self.update_gates();
+        self.channel().inspect(|it| it.has_backlog.store(self.has_jobs(), Ordering::Relaxed));
+        self.hang_up_if_done();
     }
 
     fn set_state(&mut self, state: State) {
@@ -231,8 +267,8 @@ impl Link {
         self.update_gates();
     }
 
-    pub(super) fn update_gates(&mut self) {
-        let is_plain = self.is_open() && !self.has_waiting_jobs();
+    fn update_gates(&mut self) {
+        let is_plain = self.is_open() && !self.has_waiting_jobs() && self.failover.is_none();
         let gate = |allowed: bool| if is_plain && allowed { self.incarnation } else { 0 };
         self.gates = Gates {
             is_plain,
@@ -258,12 +294,41 @@ impl Link {
     }
 
     pub(super) fn needs_chores(&self) -> bool {
-        self.has_jobs() || self.messages.as_ref().is_some_and(|exchange| exchange.needs_chores())
+        let is_alive = self.failure().is_none();
+        self.has_jobs()
+            || self.messages.as_ref().is_some_and(|exchange| exchange.needs_chores())
+            || self.failover.as_ref().is_some_and(|failover| is_alive && failover.needs_chores())
+    }
+
+    /// Whether its chores have a deadline, with no WR in flight to keep the worker's timer going.
+    pub(super) fn awaits_peer(&self) -> bool {
+        self.has_waiting_jobs()
+            || self.messages.as_ref().is_some_and(|it| it.is_fetching())
+            || !self.may_feed() && self.failure().is_none()
+    }
+
+    /// Whether its backlog may be posted.
+    pub(super) fn may_feed(&self) -> bool {
+        self.is_open() && self.failover.as_ref().is_none_or(|failover| failover.is_steady())
+    }
+
+    pub(crate) fn has_failover(&self) -> bool {
+        self.failover.is_some()
+    }
+
+    pub(super) fn is_rerouting(&self) -> bool {
+        matches!(self.state, State::Rerouting)
     }
 
     /// The failure of a posted operation that has not ended the link, if no flush has reported it.
     pub(crate) fn take_unreported(&mut self) -> Option<Error> {
         self.backlog.as_mut()?.unreported.take()
+    }
+
+    /// Fails while there is such a failure, for what must come after every earlier operation.
+    pub(crate) fn check_unreported(&self) -> Result<()> {
+        let unreported = self.backlog.as_ref().and_then(|backlog| backlog.unreported.as_ref());
+        unreported.map_or(Ok(()), |why| Err(earlier_has_failed(why)))
     }
 
     /// Whether it is open, `key` is its peer's, and a mapping may be used at once.
@@ -390,6 +455,7 @@ impl Link {
     fn why_not_ready(&self) -> Option<Error> {
         match &self.state {
             State::Open | State::Answered => None,
+            State::Rerouting => self.failover.as_ref()?.interruption().cloned(),
             State::Failed { why, .. } if why.kind() == ErrorKind::Closed => Some(why.clone()),
             State::Failed { why, .. } => Some(why.clone().with_kind(ErrorKind::PeerFailed)),
             State::Offered(_) | State::Vacant => {

@@ -8,7 +8,6 @@ use std::time::{Duration, Instant};
 
 use bellpull_base::{ErrorExt, error};
 
-use super::chores::Flush;
 use super::slots::Slots;
 use super::wait::timed_out;
 use super::{Counter, Ended, Handle, Link, Outcome, Request, Worker};
@@ -114,11 +113,6 @@ impl<'a> LinkMut<'a> {
     pub(crate) fn on_posted(&mut self) {
         let Parts { link, active, .. } = self.parts();
         active.activate(link);
-    }
-
-    /// As [`Connection::next_lane`](crate::transport::Connection::next_lane).
-    pub(crate) fn next_lane(&mut self, stripes: usize) -> LaneIx {
-        self.rdma.next_lane(stripes)
     }
 
     /// Has the next progress flush the writes that somebody waits for.
@@ -231,7 +225,7 @@ impl<'a> LinkMut<'a> {
     #[inline(always)]
     pub(crate) fn flush(&mut self, deadline: impl FnOnce(&Self) -> Option<Instant>) -> Result<()> {
         if self.activity.is_active() || !self.is_plain() {
-            self.settle(deadline(self))?;
+            self.settle_and_report(deadline(self))?;
         }
         // Stores to a mapping are complete once the CPU no longer holds them back.
         fence(Ordering::SeqCst);
@@ -239,7 +233,13 @@ impl<'a> LinkMut<'a> {
     }
 
     #[inline(never)]
-    fn settle(&mut self, deadline: Option<Instant>) -> Result<()> {
+    fn settle_and_report(&mut self, deadline: Option<Instant>) -> Result<()> {
+        self.settle(deadline)?;
+        self.take_unreported().map_or(Ok(()), Err)
+    }
+
+    #[inline(never)]
+    pub(super) fn settle(&mut self, deadline: Option<Instant>) -> Result<()> {
         self.drive(deadline, |link| link.poll_flush()).ok_or_else(timed_out)?
     }
 
@@ -283,7 +283,7 @@ impl<'a> LinkMut<'a> {
             return handle;
         }
         self.worker.slots[slot].set_parts(1);
-        if let Err(error) = self.queue(Box::new(Flush), None, slot).result {
+        if let Err(error) = self.queue_flush_job(slot) {
             self.worker.slots.end_part(slot, Some(&error));
         }
         handle
@@ -293,7 +293,10 @@ impl<'a> LinkMut<'a> {
     pub(crate) fn fence(&mut self, deadline: Option<Instant>) -> Result<()> {
         fence(Ordering::SeqCst);
         self.is_ready()?;
-        if !self.must_await_jobs() && self.try_fence() { Ok(()) } else { self.settle(deadline) }
+        if self.must_await_jobs() || !self.try_fence() {
+            self.settle(deadline)?;
+        }
+        self.check_unreported()
     }
 
     /// Does what follows a signal: sends a wake if the target sleeps, and makes sure that the WRs
@@ -304,7 +307,7 @@ impl<'a> LinkMut<'a> {
             return self.send_wake();
         }
         if self.worker.wakes.devices_batch() && !batched && self.activity.is_active() {
-            self.worker.progress();
+            self.worker.progress_outside_jobs();
         }
         Ok(())
     }
@@ -312,12 +315,14 @@ impl<'a> LinkMut<'a> {
     #[cold]
     #[inline(never)]
     fn send_wake(&mut self) -> Result<()> {
-        self.wait_for_place(LaneIx::PRIMARY, None)?;
+        // The signal has left, so no caller's deadline counts. A job tries again at its next turn.
+        let deadline = self.worker.chores.is_running().then(|| self.worker.ticker.due());
+        self.wait_for_place(LaneIx::PRIMARY, deadline)?;
         let Parts { link, rails, active, .. } = self.parts();
         link.rdma.post_wake(rails)?;
         active.activate(link);
         // A software device would hold the wake back, in the hope of a fuller batch.
-        self.worker.progress();
+        self.worker.progress_outside_jobs();
         Ok(())
     }
 

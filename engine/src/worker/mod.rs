@@ -27,6 +27,7 @@ mod connect;
 mod errand;
 mod establish;
 mod events;
+mod failover;
 mod failure;
 #[cfg(all(test, loom))]
 mod interleavings;
@@ -55,6 +56,7 @@ use bellpull_base::error;
 pub use backlog::Job;
 pub(crate) use errand::Unpacking;
 pub use events::Event;
+pub(crate) use failover::Pinned;
 pub(crate) use link::Link;
 pub use link_mut::LinkMut;
 pub(crate) use messages::{Body, Long};
@@ -109,6 +111,7 @@ pub struct Worker {
     /// Where accumulates combine elements.
     scratch: Vec<u64>,
     loopback: Option<PeerId>,
+    offers_failover: bool,
     errands: Box<Errands>,
     engine: Engine,
 }
@@ -147,6 +150,7 @@ impl Engine {
             deadline: None,
             scratch: Vec::new(),
             loopback: None,
+            offers_failover: options.failover,
             errands: Box::default(),
             engine: self.clone(),
         })

@@ -42,6 +42,10 @@ impl Worker {
         }
     }
 
+    pub(crate) fn has_failover(&self) -> bool {
+        self.offers_failover
+    }
+
     /// How many peers it has.
     pub(crate) fn peer_count(&self) -> usize {
         self.links.len()

@@ -7,14 +7,14 @@
 use std::sync::atomic::{Ordering, fence};
 use std::time::{Duration, Instant};
 
-use bellpull_base::ErrorExt;
+use bellpull_base::{ErrorExt, error};
 
 use super::atomic_order::Mark;
 use super::link_mut::Parts;
 use super::wait::deadline_after;
 use super::{Ended, Handle, Job, LinkMut};
 use crate::import::Import;
-use crate::transport::{Guard, LaneIx, LaneSet, Room, Sender, SlotId, Wr};
+use crate::transport::{Avoided, Guard, LaneIx, LaneSet, Room, Sender, SlotId, Stripes, Wr};
 use crate::verbs::{Buffer, Payload, PostError, Refused, Remote, Request, Sink};
 use crate::{Error, ErrorKind, Result};
 
@@ -74,6 +74,9 @@ impl<'a> Posting<'a> {
         };
         let result = job(&mut op);
         op.link.track(op.lanes_used, slot);
+        if op.has_posted() && op.link.is_rerouting() {
+            op.link.slots()[slot].fail(&error!(Unreachable, "a NIC was lost as it was posted"));
+        }
         if op.has_copied {
             fence(Ordering::SeqCst);
         }
@@ -97,6 +100,15 @@ impl<'a> Posting<'a> {
             self.link.worker.active.request_flush_of_all(&mut self.link.worker.links);
         }
         false
+    }
+
+    /// The lanes for a transfer of `len` bytes. Only the primary lane keeps behind a fence by itself.
+    #[inline(always)]
+    pub(crate) fn stripes(&mut self, len: usize, avoided: Avoided) -> Result<Stripes> {
+        match self.link.rdma.stripes(len, avoided) {
+            Stripes::PRIMARY => Ok(Stripes::PRIMARY),
+            stripes => self.pass_fence().map(|()| stripes),
+        }
     }
 
     /// The size of the WRs in which a job moves `len` bytes over so many `lanes`.
@@ -429,7 +441,7 @@ impl<'a> Posting<'a> {
             return Ok(());
         }
         self.link.ring();
-        self.link.worker.progress();
+        self.link.worker.progress_outside_jobs();
         if !self.link.worker.atomics.is_stalled(key.id(), &self.link.worker.links) {
             let end = self.deadline_in(self.link.engine().timeout() / WAITS_PER_TIMEOUT);
             self.link.drive(Some(end), |link| blocker(link, key).is_none().then_some(()));
@@ -504,7 +516,7 @@ impl<'a> Posting<'a> {
     }
 
     pub(crate) fn flush(&mut self) -> Result<()> {
-        self.link.flush(|_| self.deadline)
+        self.link.settle(self.deadline).inspect(|()| fence(Ordering::SeqCst))
     }
 
     pub(crate) fn fence(&mut self) -> Result<()> {

@@ -273,11 +273,14 @@ impl Worker {
             let id = link.id();
             self.events.push(Event::Message(id), &self.links);
         }
+        if self.links[index].has_failover() {
+            self.add_chore(index);
+        }
         let link = &mut self.links[index];
         match closed {
             Some(why) => self.fail_after_polling(index, why),
             None if !link.is_departing() => {}
-            None if link.activity.is_active() => self.active.request_flush(link),
+            None if link.activity.is_active() || link.has_jobs() => self.active.request_flush(link),
             None => self.fail(index, departed()),
         }
     }

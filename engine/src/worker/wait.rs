@@ -273,7 +273,7 @@ impl Sleeper for Worker {
 
     fn arm_timer(&mut self) {
         // A job that waits for its peer's application has a deadline, and no WR in flight.
-        let has_waiting = self.chores.links().iter().any(|&it| self.links[it].has_waiting_jobs());
+        let has_waiting = self.chores.links().iter().any(|&it| self.links[it].awaits_peer());
         let tick = self.needs_ticks().then_some(self.ticker.due());
         self.sleep.set_timer(tick.or_else(|| has_waiting.then(|| clock::now() + TICK)));
     }

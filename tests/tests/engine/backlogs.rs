@@ -96,6 +96,7 @@ pub fn a_stalled_peer_blocks_nothing(setting: &Setting) -> Outcome {
         }
     };
     refused(Err::<(), _>(full), QueueFull);
+    let flush = worker.peer(id)?.start_flush();
     assert_eq!(puts.len(), 3 + 1024, "the send queue's places, and the backlog's");
     refused(worker.peer(id)?.put(&key, 0, 1u64).within(Duration::ZERO).post(), QueueFull);
 
@@ -108,7 +109,8 @@ pub fn a_stalled_peer_blocks_nothing(setting: &Setting) -> Outcome {
     worker.announce(&puts[1000], 9)?;
     stalled.resume()?;
     assert_eq!(worker.next_event(PATIENCE), Some(Event::Ended(9)));
-    worker.wait_for_quorum(&puts, puts.len())?;
+    worker.wait(flush)?;
+    assert!(puts.iter().all(|put| matches!(worker.status(put), Some(Ok(())))));
     let due = |index| if index == 100 { 0 } else { index as u64 };
     assert!((0..1027).all(|index| stalled.target.word(index) == due(index)));
     Ok(())

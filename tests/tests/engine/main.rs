@@ -11,6 +11,7 @@ mod completion;
 mod connecting;
 mod deadlines;
 mod event_loops;
+mod failover;
 mod footprint;
 mod greetings;
 mod keys;
@@ -135,6 +136,7 @@ const RDMA: Cases = cases![
     revocation::connecting_tells_which_keys_were_revoked_meanwhile,
     transfers::dma_buf,
     striping::over_queue_pairs_and_devices,
+    striping::streams_spread_or_keep_to_their_memorys_nics,
     striping::udp_source_ports,
     pages::spread_evenly_over_devices,
     pages::another_engines_span_is_refused,
@@ -200,6 +202,10 @@ const ANY_DEVICE: Cases = cases![
     messages::long_ones_share_a_bounded_memory,
     messages::a_receiver_that_takes_none_ends_every_wait,
     messages::need_both_ends,
+    messages::any_mix_keeps_its_order,
+    messages::an_event_loop_that_takes_one_is_woken_by_the_next,
+    messages::a_long_one_is_complete_although_its_receiver_closes_at_once,
+    messages::a_huge_one_holds_up_only_huge_ones,
     backlogs::keep_atomics_flushes_and_fences_in_order,
     backlogs::a_cancelled_transfer_lands_nothing_later,
 ];
@@ -207,6 +213,17 @@ const ANY_DEVICE: Cases = cases![
 /// These have backlogs that wait for a NIC.
 const BACKLOGS: Cases =
     cases![backlogs::a_stalled_peer_blocks_nothing, backlogs::end_with_their_peer_or_their_key];
+
+/// Only a model can lose its port, or be removed.
+const FAILOVER: Cases = cases![
+    failover::work_goes_on_whichever_nic_is_lost,
+    failover::a_nic_that_returns_is_taken_back,
+    failover::an_atomic_is_never_repeated,
+    failover::a_silent_path_is_left_after_the_timeout,
+    failover::the_last_nic_takes_the_link_with_it,
+    failover::a_flap_of_every_port_loses_nothing,
+    failover::needs_both_ends,
+];
 
 /// These are about mappings.
 const P2P: Cases = cases![keys::revocation_in_mid_copy_counts_as_an_error];
@@ -243,6 +260,7 @@ fn main() -> ExitCode {
         let (rdma, model) = (Setting::new(&device, Way::Rdma), Model::named(&device));
         if device == "soft" {
             add(rdma.clone(), &[CONTROL]);
+            add(rdma.with_failover(), &[TRANSFERS, ATOMICS]);
             add(rdma.clone(), &[ANY_DEVICE, BACKLOGS]);
             add(Setting::new(&device, Way::P2p), &[ANY_DEVICE]);
         }
@@ -251,6 +269,9 @@ fn main() -> ExitCode {
         }
         if model.is_some() {
             add(rdma.clone(), &[MODELS]);
+        }
+        if matches!(model, Some(Model::Mlx5 | Model::BnxtP7)) {
+            add(rdma.clone(), &[FAILOVER]);
         }
         if matches!(model, Some(Model::Mlx5 | Model::BnxtP7)) {
             add(rdma.variant("adaptive-routing"), &[TRANSFERS, ATOMICS, ONE_PATH, RDMA]);

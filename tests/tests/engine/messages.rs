@@ -1,11 +1,16 @@
 //! Messages on the data path.
 
+use std::collections::VecDeque;
+use std::os::fd::AsFd;
 use std::time::Duration;
 
-use bellpull::ErrorKind::{Cancelled, InvalidInput, PeerFailed, QueueFull, TimedOut, Unsupported};
+use bellpull::ErrorKind::{
+    Cancelled, Exhausted, InvalidInput, PeerFailed, QueueFull, TimedOut, Unsupported,
+};
 use bellpull::{Access, Event, MessageOptions, PeerId, Request, Worker, WorkerOptions};
 use bellpull_tests::{Outcome, PATIENCE, allocations_in, assert_same, pattern};
 use fastrand::Rng;
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
 use crate::rig::{READ_WRITE, Setting, Way, contents, poll_until, refused, rounds, uncertain};
 
@@ -347,4 +352,83 @@ pub fn need_both_ends(setting: &Setting) -> Outcome {
         refused(engine.worker_with(&options(change)), InvalidInput);
     }
     Ok(())
+}
+
+/// Each end acts at random, so long messages overtake the ring, and wait behind each other.
+pub fn any_mix_keeps_its_order(setting: &Setting) -> Outcome {
+    let ([mut a, mut b], mut dice) = (pair(setting, &options(|_| {}))?, Rng::with_seed(5));
+    let (mut due, mut number) = (VecDeque::new(), 0);
+    while number < 300 || !due.is_empty() {
+        match dice.u8(..8) {
+            0 if number < 300 => {
+                let len = dice.choice([8, 8, 2 * SHORT]).unwrap();
+                drop(a.worker.peer(a.peer)?.send(&pattern(number, len)).queue()?);
+                due.push_back(pattern(number, len));
+                number += 1;
+            }
+            1 => {
+                if let Some(next) = b.worker.receive(Duration::ZERO)? {
+                    assert_same(&next, &due.pop_front().expect("one is due"), "the next message");
+                }
+            }
+            _ => _ = [a.worker.progress(), b.worker.progress()],
+        }
+    }
+    Ok(())
+}
+
+pub fn an_event_loop_that_takes_one_is_woken_by_the_next(setting: &Setting) -> Outcome {
+    let [mut a, mut b] = pair(setting, &options(|_| {}))?;
+    for text in ["first", "second"] {
+        a.worker.peer(a.peer)?.send(text).wait()?;
+        a.worker.flush()?;
+        let (mut readable, mut has_come) =
+            ([PollFd::new(b.worker.as_fd(), PollFlags::POLLIN)], false);
+        assert!(text == "first" || poll(&mut readable, PollTimeout::try_from(PATIENCE)?)? == 1);
+        while poll(&mut [PollFd::new(b.worker.as_fd(), PollFlags::POLLIN)], PollTimeout::ZERO)? == 1
+            || !has_come
+        {
+            b.worker.arm();
+            has_come |= b.worker.next_event(Duration::ZERO) == Some(Event::Received(b.peer));
+        }
+        assert_eq!(b.worker.receive(Duration::ZERO)?.as_deref(), Some(text.as_bytes()));
+        assert_eq!(b.worker.next_event(Duration::ZERO), None);
+    }
+    Ok(())
+}
+
+pub fn a_long_one_is_complete_although_its_receiver_closes_at_once(setting: &Setting) -> Outcome {
+    let mut server = setting.open()?.worker_with(&options(|_| {}))?;
+    let mut client = setting.open()?.worker_with(&options(|_| {}))?;
+    let listener = server.engine().listen("127.0.0.1:0")?;
+    let address = listener.local_addr();
+    let serving = std::thread::spawn(move || {
+        let peer = server.accept(listener.next(PATIENCE)?.expect("a client"))?;
+        assert_eq!(server.receive(PATIENCE)?.map(|it| it.len()), Some(5000));
+        server.close(peer)
+    });
+    let peer = client.connect(address)?;
+    let last = client.peer(peer)?.send(&[0u8; 5000]).queue()?;
+    serving.join().unwrap()?;
+    Ok(client.wait(last)?)
+}
+
+pub fn a_huge_one_holds_up_only_huge_ones(setting: &Setting) -> Outcome {
+    const HUGE: usize = (1 << 20) + 1;
+    let options = options(|it| it.longest = HUGE as u32);
+    let mut hasty = setting.clone();
+    hasty.engine.timeout = Some(Duration::from_secs(2));
+    let mut server = hasty.open()?.worker_with(&options)?;
+    let mut client = setting.open()?.worker_with(&options)?;
+    let [hog, other] =
+        [join(setting, &mut client, &mut server)?, join(setting, &mut client, &mut server)?];
+    let mut send = |peer, len| {
+        let request = client.peer(peer)?.send(&vec![0u8; len]).queue()?;
+        poll_until(&mut server, |_| client.test(&request));
+        client.wait(request)
+    };
+    send(hog[0], HUGE)?;
+    send(other[0], 5000)?;
+    uncertain(send(other[0], HUGE), Exhausted);
+    Ok(send(other[0], 8)?)
 }

@@ -31,6 +31,8 @@ pub struct Setting {
     pub engine: EngineOptions,
     pub memory: MemoryOptions,
     pub peer: PeerOptions,
+    /// For both ends.
+    pub failover: bool,
     /// Beyond all the rights that the device has.
     pub flags: Access,
     is_crossed: bool,
@@ -70,6 +72,7 @@ impl Setting {
             engine,
             memory,
             peer: PeerOptions::default(),
+            failover: false,
             flags: Access::NONE,
             is_crossed: false,
         }
@@ -104,6 +107,21 @@ impl Setting {
         })
     }
 
+    /// With two devices, and workers that would outlive either.
+    pub fn with_failover(&self) -> Self {
+        self.with(|setting| {
+            setting.label = setting.label.replace('/', "/failover/");
+            setting.engine.devices.resize(2, setting.engine.devices[0].clone());
+            setting.failover = true;
+        })
+    }
+
+    pub fn worker_options(&self) -> WorkerOptions {
+        let mut options = WorkerOptions::default();
+        options.failover = self.failover;
+        options
+    }
+
     pub fn locked(&self) -> Self {
         self.with(|setting| setting.memory.accumulation = Accumulation::Locked)
     }
@@ -129,12 +147,16 @@ impl Setting {
         let rights = if engine.has_atomics() { ALL } else { READ_WRITE };
         let grant = memory.grant(.., rights | self.flags)?;
         grant.publish("memory")?;
-        let server = engine.listen("127.0.0.1:0")?.serve()?;
+        let listener = engine.listen("127.0.0.1:0")?;
+        let server = match self.failover {
+            true => listener.serve_with(&self.worker_options(), &self.peer)?,
+            false => listener.serve()?,
+        };
         Ok(Target { memory, grant, server, engine })
     }
 
     pub fn origin(&self, address: SocketAddr) -> Outcome<Origin> {
-        let mut worker = self.open()?.worker()?;
+        let mut worker = self.open()?.worker_with(&self.worker_options())?;
         let id = worker.connect_with(address, &self.peer)?;
         let key = worker.peer(id)?.look_up("memory")?;
         assert_eq!(key.view().is_some(), self.way != Way::Rdma, "whether the memory is mapped");

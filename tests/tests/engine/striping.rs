@@ -6,10 +6,11 @@ use std::sync::atomic::{AtomicU16, Ordering};
 
 use bellpull::ErrorKind::{InvalidInput, Unsupported};
 use bellpull::verbs::{DeviceKind, Endpoint, Mtu};
-use bellpull_tests::{Outcome, PATIENCE};
+use bellpull::{Pages, Peer, RemoteKey, Signal};
+use bellpull_tests::{Outcome, PATIENCE, assert_same, pattern};
 
 use crate::raw::exchange_endpoints;
-use crate::rig::{Setting, kind_of, refused};
+use crate::rig::{Origin, Setting, kind_of, refused};
 use crate::transfers::round_trips;
 
 const STRIPED: usize = 256 << 10;
@@ -39,6 +40,60 @@ pub fn over_queue_pairs_and_devices(setting: &Setting) -> Outcome {
         peer.put(key, 0, &vec![7u8; STRIPED]).wait()?;
         assert!(target.bytes().iter().all(|&byte| byte == 7));
     }
+    Ok(())
+}
+
+/// The bytes that `work` moves through each of the origin's two devices, in units of `len`.
+fn shares(
+    origin: &mut Origin,
+    len: usize,
+    work: impl FnOnce(&mut Peer<'_>, &RemoteKey) -> Outcome,
+) -> Outcome<[u64; 2]> {
+    let totals =
+        |origin: &Origin| [0, 1].map(|device| origin.worker.statistics()[device].rdma_bytes);
+    let before = totals(origin);
+    let (mut peer, key) = origin.peer()?;
+    work(&mut peer, key).and_then(|()| Ok(peer.flush()?))?;
+    Ok([0, 1].map(|device| (totals(origin)[device] - before[device]) / len as u64))
+}
+
+pub fn streams_spread_or_keep_to_their_memorys_nics(setting: &Setting) -> Outcome {
+    const LEN: usize = 32 << 10;
+    let wide = setting.with(|s| s.engine.devices.push(s.engine.devices[0].clone()));
+    for (ours, theirs, due) in [
+        (None, None, [1, 1]),
+        (Some(1), None, [0, 2]),
+        (Some(0), None, [2, 0]),
+        (None, Some(1), [0, 2]),
+    ] {
+        let (target, mut origin) =
+            wide.with(|s| s.memory.devices = Vec::from_iter(theirs)).pair(STRIPED + 8)?;
+        let options = wide.with(|s| s.memory.devices = Vec::from_iter(ours)).memory;
+        let local = origin.worker.engine().allocate_with(STRIPED, &options)?;
+        local.write(0, &pattern(1, STRIPED))?;
+        let (all, part, indices) = (local.span(..)?, local.span(..LEN)?, Vec::from_iter(0..8));
+        let streamed = shares(&mut origin, 2 * LEN, |peer, key| {
+            (0..2).try_for_each(|_| peer.put(key, 0, part).post())?;
+            Ok((0..2)
+                .try_for_each(|_| peer.get(key, 0, part).queue().and_then(|it| peer.wait(it)))?)
+        });
+        let pages = Pages::new(&indices, LEN, LEN);
+        let paged = shares(&mut origin, STRIPED / 2, |peer, key| {
+            Ok(peer.put_pages(key, 0, pages, all, pages).post()?)
+        });
+        assert_eq!([streamed?, paged?], [due; 2], "here {ours:?}, and there {theirs:?}");
+        assert_same(&target.bytes()[..STRIPED], &pattern(1, STRIPED), "the pages");
+
+        let short = shares(&mut origin, 100, |peer, key| {
+            peer.put(key, 0, local.span(..100)?).post()?;
+            Ok(peer
+                .put_with_signal(key, 0, local.span(..100)?, Signal::set(key, STRIPED, 1))
+                .post()?)
+        });
+        assert_eq!(short?, if due[0] > 0 { [2, 0] } else { [0, 2] });
+    }
+    let beyond = wide.with(|s| s.memory.devices = vec![2]);
+    refused(wide.open()?.allocate_with(8, &beyond.memory), InvalidInput);
     Ok(())
 }
 

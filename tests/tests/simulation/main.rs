@@ -7,10 +7,12 @@ mod handshake;
 mod host;
 mod operation;
 mod reference;
+mod services;
 mod slow_path;
 mod story;
 
 use std::ops::Range;
+use std::time::Duration;
 use std::{env, panic};
 
 use story::Tally;
@@ -28,7 +30,11 @@ fn seeds() -> Range<u64> {
 
 /// Returns a digest of its packets.
 fn tell(seed: u64, tally: &mut Tally) -> u64 {
-    panic::catch_unwind(panic::AssertUnwindSafe(|| story::tell(seed, tally))).unwrap_or_else(|_| {
+    naming(seed, || story::tell(seed, tally))
+}
+
+fn naming<T>(seed: u64, story: impl FnOnce() -> T) -> T {
+    panic::catch_unwind(panic::AssertUnwindSafe(story)).unwrap_or_else(|_| {
         panic!("seed {seed} fails: BELLPULL_SEEDS={seed} cargo test --workspace --test simulation")
     })
 }
@@ -50,6 +56,30 @@ fn every_operation_ends_once_and_means_what_it_says() {
             tally.retransmissions,
             tally.handshakes,
             tally.failed_handshakes,
+        ];
+        assert!(!all.contains(&0), "the stories have gone tame");
+    }
+}
+
+#[test]
+fn messages_cancellations_and_failovers_match_a_shadow_copy() {
+    let (seeds, mut tally) = (seeds(), services::Tally::default());
+    for seed in seeds.clone() {
+        naming(seed, || services::tell(seed, &mut tally));
+    }
+    println!("seeds {seeds:?}: {tally:#?}");
+    assert!(tally.longest_pause < Duration::from_millis(100));
+    if seeds.end - seeds.start >= QUICK.end {
+        let all = [
+            tally.messages,
+            tally.transfers,
+            tally.cancelled_midway,
+            tally.unknown_atomics,
+            tally.reported_losses,
+            tally.silent_losses,
+            tally.returns,
+            tally.restarts,
+            tally.longest_pause.as_micros() as u64,
         ];
         assert!(!all.contains(&0), "the stories have gone tame");
     }

@@ -174,3 +174,16 @@ fn a_closed_session_keeps_its_first_reason_and_says_no_more() {
     assert_eq!(feed(&mut session, &Frame::Message(vec![1])), []);
     assert_eq!((ending(&session), heap_size(&session)), (Some(Closed), 0));
 }
+
+#[test]
+fn steps_of_a_failover_come_in_order_and_take_bounded_memory() {
+    let (mut sender, mut receiver) = open_pair();
+    (0..2).for_each(|step| sender.send_reroute(vec![step]));
+    assert_eq!(relay(&mut sender, &mut receiver), [Event::Reroute, Event::Reroute]);
+    let taken = [(); 3].map(|()| receiver.take_reroute());
+    assert_eq!(taken, [Some(vec![0]), Some(vec![1]), None]);
+
+    (0..300).for_each(|_| sender.send_reroute(Vec::new()));
+    assert_eq!(relay(&mut sender, &mut receiver).len(), 257);
+    assert_eq!(receiver.closed().map(Error::kind), Some(ErrorKind::Malformed));
+}

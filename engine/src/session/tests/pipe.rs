@@ -176,6 +176,7 @@ impl End {
                 Event::Rechecked { stands } => assert_eq!(self.rechecks.pop_front(), Some(stands)),
                 Event::Revoked { grant } => self.heard.revocations.push(grant),
                 Event::Opened | Event::Message | Event::Credits | Event::Goodbye => {}
+                Event::Reroute => panic!("nobody has sent a step of a failover"),
             }
         }
     }

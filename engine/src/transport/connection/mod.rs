@@ -9,16 +9,15 @@ use std::ops::{Index, IndexMut};
 pub(crate) use setup::{Stopped, count_lanes};
 
 use super::mailbox::{self, Mailbox};
+use super::stripes::{Avoided, SPREAD, STRIPED, Stripes};
 use super::wake::WakeCredits;
 use super::wr_id::WrId;
 use bellpull_base::error;
 
-use super::{Arrival, Lane, LaneIx, LaneSet, Rail, Rails, Sender, SlotId, Statistics, Wr};
+use super::{Arrival, Lane, LaneIx, LaneSet, Rail, RailIx, Rails, Sender, SlotId, Statistics, Wr};
 use crate::verbs::{Buffer, Completion, Operation, PostError, Request};
 use crate::{Error, Result};
 
-/// Transfers of this many bytes are striped.
-const STRIPED: usize = 256 << 10;
 /// The most bytes of bounce buffers that one connection holds.
 const MAX_BOUNCED: usize = 2 << 20;
 
@@ -29,6 +28,8 @@ pub(crate) struct Connection {
     /// The most bytes in one WR, and the most that a WQE carries inline.
     max_request: usize,
     inline: usize,
+    /// The longest transfer that [is one piece](Self::is_one_piece).
+    longest_piece: u32,
     /// The lane on this end's first device. It is the primary unless the peer lists its NICs in
     /// another order.
     home: LaneIx,
@@ -88,6 +89,10 @@ impl Connection {
         &self.lanes
     }
 
+    pub fn uses(&self, rail: RailIx) -> bool {
+        self.lanes.iter().any(|lane| lane.rail == rail)
+    }
+
     #[inline(always)]
     pub fn primary(&self) -> Option<&Lane> {
         self.lanes.first()
@@ -113,22 +118,38 @@ impl Connection {
         self.inline
     }
 
-    /// As [`Sender::takes_whole`], which is the same on every lane.
+    /// Whether `len` bytes make one WR that needs no longer timeout, and are too few to stripe.
     #[inline(always)]
-    pub fn takes_whole(&self, len: usize) -> bool {
-        self.primary().is_some_and(|lane| (1..=lane.longest_routine as usize).contains(&len))
+    pub fn is_one_piece(&self, len: usize) -> bool {
+        len.wrapping_sub(1) < self.longest_piece as usize
     }
 
-    /// Over how many lanes to spread `len` bytes.
+    /// The lanes for a transfer of `len` bytes.
     #[inline(always)]
-    pub fn stripes(&self, len: usize) -> usize {
-        if len >= STRIPED { self.lanes.len().max(1) } else { 1 }
+    pub fn stripes(&mut self, len: usize, avoided: Avoided) -> Stripes {
+        if self.lanes.len() <= 1 || len < SPREAD && avoided.is_none() {
+            return Stripes::PRIMARY;
+        }
+        self.choose_stripes(len, avoided)
     }
 
-    /// The lane whose turn it is, among the first `stripes`.
-    pub fn next_lane(&mut self, stripes: usize) -> LaneIx {
-        self.turn = (self.turn + 1) % self.lanes.len().max(1) as u8;
-        LaneIx::stripe(self.turn.into(), stripes)
+    #[inline(never)]
+    fn choose_stripes(&mut self, len: usize, avoided: Avoided) -> Stripes {
+        let all =
+            Stripes::among(self.lanes.iter().map(|it| (it.rail.0, it.remote_device)), avoided);
+        if len >= STRIPED {
+            return all;
+        }
+        if len < SPREAD || !self.has_several_nics() {
+            return all.only(0);
+        }
+        self.turn = (self.turn + 1) % all.count() as u8;
+        all.only(self.turn.into())
+    }
+
+    fn has_several_nics(&self) -> bool {
+        let devices = |lane: &Lane| (lane.rail, lane.remote_device);
+        self.lanes.iter().any(|lane| devices(lane) != devices(&self.lanes[0]))
     }
 
     /// The size of the WRs into which to split `len` bytes.

@@ -4,8 +4,9 @@ use std::time::Duration;
 
 use bellpull_base::{clock, error};
 
-use super::{Connection, STRIPED};
+use super::Connection;
 use crate::transport::mailbox::Mailbox;
+use crate::transport::stripes::{SPREAD, STRIPED};
 use crate::transport::window::BYTES_PER_CQE;
 use crate::transport::{
     Lane, LaneIx, LinkIx, RailIx, Rails, SlotId, Statistics, pairing, retries, wake,
@@ -30,32 +31,34 @@ pub(crate) fn count_lanes(options: &PeerOptions, devices: usize) -> Result<usize
 }
 
 impl Connection {
-    /// Creates `count` queue pairs, on each device in turn, whose retries outlast `timeout`. Returns
-    /// what the peer must know of them. If it fails, [stop](Self::stop) the connection.
+    /// Creates a queue pair for each of `numbers`, which count round the devices. Their retries outlast
+    /// `timeout`. Returns what the peer must know of them. If it fails, [stop](Self::stop) the connection.
     pub fn create_lanes(
         &mut self,
         link: LinkIx,
         (rails, domains): (&mut Rails, &[ProtectionDomain]),
-        count: usize,
+        numbers: impl ExactSizeIterator<Item = usize> + Clone,
         options: &PeerOptions,
         timeout: Duration,
     ) -> Result<Vec<LaneOffer>> {
-        let used = &domains[..count.min(domains.len())];
+        let is_used = |device| numbers.clone().any(|number| number % domains.len() == device);
+        let used = domains.iter().enumerate().filter(|&(device, _)| is_used(device));
         let mailbox = self.mailbox.insert(Mailbox::new(used, options.depth)?);
         let limits = domains.iter().map(|domain| domain.device().capabilities().max_inline);
         self.inline = limits.fold(options.inline, u32::min) as usize;
         self.max_request = options.max_request.map_or(usize::MAX, |most| most as usize);
-        self.lanes.reserve_exact(count);
+        self.lanes.reserve_exact(numbers.len());
 
         let mut offers = Vec::new();
-        for number in 0..count {
+        for number in numbers.clone() {
             let index = RailIx((number % domains.len()) as u8);
             let (rail, domain) = (&mut rails[index], &domains[index.device()]);
             let device = domain.device();
             let mut qp = QpOptions::default();
             qp.limits.send_depth = options.depth;
-            qp.limits.receive_depth = if number == 0 { wake::CREDITS } else { 0 };
-            qp.srq = rail.srq().filter(|_| number == 0);
+            let receives = number == 0 || rail.has_failover;
+            qp.limits.receive_depth = if receives { wake::CREDITS } else { 0 };
+            qp.srq = rail.srq().filter(|_| receives);
             qp.limits.inline = self.inline as u32;
             qp.path_settings = device.fill_path_settings(&options.path_settings);
             retries::outlast(&mut qp.path_settings, timeout, device.kind());
@@ -64,7 +67,7 @@ impl Connection {
             }
             let id = rail.cq.create_qp(domain, &qp)?;
             self.lanes.push(Lane::new(id, index, options.depth, mailbox.key(index.device())));
-            rail.set_route(id, Some((link, LaneIx(number as u8))));
+            rail.set_route(id, Some((link, LaneIx(offers.len() as u8))));
 
             let qp = rail.cq.qp(id)?;
             self.max_request = self.max_request.min(qp.max_message() as usize);
@@ -89,7 +92,8 @@ impl Connection {
     }
 
     /// Connects each lane to its partner in `theirs`, and destroys those that have none. The search
-    /// for the peer's MAC addresses goes on for up to `timeout`.
+    /// for the peer's MAC addresses goes on for up to `timeout`. Returns the places in the two records
+    /// of each lane that is left.
     pub fn join(
         &mut self,
         link: LinkIx,
@@ -97,22 +101,36 @@ impl Connection {
         (ours, theirs): (&Offer, &Offer),
         protocol: Protocol,
         timeout: Duration,
-    ) -> Result<()> {
+    ) -> Result<Vec<(usize, usize)>> {
         let pairs = pairing::pair(ours, theirs, protocol);
+        self.connect(link, rails, &pairs, &theirs.lanes, timeout).map(|()| pairs)
+    }
+
+    /// As [`join`](Self::join), for `pairs` that are settled. The first is the primary lane.
+    pub fn connect(
+        &mut self,
+        link: LinkIx,
+        rails: &mut Rails,
+        pairs: &[(usize, usize)],
+        theirs: &[LaneOffer],
+        timeout: Duration,
+    ) -> Result<()> {
         let kept = Vec::from_iter(pairs.iter().map(|&(ours, _)| ours));
         self.keep_lanes(link, rails, &kept)?;
-        self.home = LaneIx(kept.iter().position(|&number| number == 0).unwrap_or(0) as u8);
+        self.home = LaneIx((0..kept.len()).min_by_key(|&lane| kept[lane]).unwrap_or(0) as u8);
 
-        let unstriped = if self.lanes.len() > 1 { STRIPED - 1 } else { BYTES_PER_CQE };
         let deadline = clock::now() + timeout;
-        for (lane, &(_, partner)) in self.lanes.iter_mut().zip(&pairs) {
-            let (offer, cq) = (&theirs.lanes[partner], &mut rails[lane.rail].cq);
+        for (lane, &(_, partner)) in self.lanes.iter_mut().zip(pairs) {
+            let (offer, cq) = (&theirs[partner], &mut rails[lane.rail].cq);
             let time_left = deadline.saturating_duration_since(clock::now());
             lane.path = Some(cq.qp(lane.qp)?.connect_within(&offer.endpoint, time_left)?);
             (lane.remote_device, lane.remote_mailbox) = (offer.device, offer.mailbox);
-            lane.longest_routine = unstriped.min(self.max_request) as u32;
             lane.window.open(offer.places_before_ack, cq.device().capabilities().strong_order);
         }
+        let unstriped = if self.lanes.len() > 1 { STRIPED - 1 } else { BYTES_PER_CQE };
+        self.longest_piece = unstriped.min(self.max_request) as u32;
+        let unspread = if self.has_several_nics() { SPREAD as u32 - 1 } else { u32::MAX };
+        self.lanes.iter_mut().for_each(|it| it.longest_routine = self.longest_piece.min(unspread));
         Ok(())
     }
 
@@ -150,7 +168,8 @@ impl Connection {
                 }
             }
         }
-        (self.mailbox, self.fence) = (None, 0);
+        (self.mailbox, self.fence, self.last_relaxed) = (None, 0, 0);
+        self.wakes = wake::WakeCredits::default();
         Stopped(lanes)
     }
 }

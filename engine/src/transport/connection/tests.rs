@@ -9,10 +9,15 @@ const SECOND: LaneIx = LaneIx(1);
 
 #[test]
 fn only_long_transfers_are_striped() {
-    let rig = Rig::with_lanes(3);
-    let stripes = [0, STRIPED - 1, STRIPED, usize::MAX].map(|len| rig.connection.stripes(len));
+    let mut rig = Rig::with_lanes(3);
+    let stripes = [0, STRIPED - 1, STRIPED, usize::MAX]
+        .map(|len| rig.connection.stripes(len, Avoided::default()).count());
     assert_eq!(stripes, [1, 1, 3, 3]);
-    assert_eq!(Connection::default().stripes(STRIPED), 1, "with no lanes");
+    assert_eq!(
+        Connection::default().stripes(STRIPED, Avoided::default()),
+        Stripes::PRIMARY,
+        "with no lanes"
+    );
 }
 
 #[test]
@@ -137,7 +142,8 @@ fn take(rig: &mut Rig, (step, lane, deferred): (Step, u8, bool), slot: SlotId) -
             return awaited.into();
         }
         Step::BouncedWrite { awaited } => {
-            let is_posted = connection.try_bounced_write(rails, wr(awaited), &[2; 100], to);
+            let is_posted =
+                connection.try_bounced(rails, wr(awaited), &[2; 100], |it| Request::write(it, to));
             return (is_posted && awaited).into();
         }
         Step::ReadWord => {

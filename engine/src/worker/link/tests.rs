@@ -25,6 +25,7 @@ fn gates(link: &Link, owner: u64) -> [bool; 3] {
         multiplexed: false,
         cpu_atomics: false,
         locked: false,
+        avoided: 0,
         lock: None,
         entries: vec![Remote::default()],
     };

@@ -8,7 +8,7 @@ use std::collections::VecDeque;
 
 use super::fetch::{Landing, Landings};
 use super::inbound::Inbound;
-use crate::messages::Spare;
+use crate::messages::{MAX_WINDOW, Spare};
 use crate::transport::{LinkIx, RailIx};
 use crate::verbs::Buffer;
 use crate::wire::Kind;
@@ -27,6 +27,9 @@ pub(in crate::worker) struct Arrivals {
     line: VecDeque<Place>,
     /// How many of those are rings.
     rings: usize,
+    /// The worker was armed while a ring had messages. Once they are taken, it may sleep with no other
+    /// call, so such a ring must not be left polled.
+    may_sleep: bool,
     taken: u64,
     pub(super) spare: Spare,
     pub(super) landings: Landings,
@@ -68,6 +71,7 @@ impl Arrivals {
         Self {
             line: VecDeque::with_capacity(options.buffers as usize),
             rings: 0,
+            may_sleep: false,
             taken: 0,
             spare: Spare::new(options.buffers),
             landings: Landings::new(options.longest as usize),
@@ -97,51 +101,51 @@ impl Arrivals {
             self.line.retain(|it| it.body.is_some() || !inbound(links, it.peer).try_stop_polling());
             self.rings -= before - self.line.len();
         }
+        self.may_sleep = self.rings > 0;
+    }
+
+    /// The peer's next message. It gives `None` only if the peer has erased that since the peek.
+    #[inline(always)]
+    fn copy_from_ring(&mut self, inbound: &mut Inbound) -> Option<Body> {
+        let (len, ring) = (inbound.peek_ring()?, &inbound.ring.as_ref()?.reader);
+        let mut copy = std::mem::take(&mut self.copy);
+        copy.resize(self.options.short as usize, 0);
+        ring.read(inbound.window.taken(), &mut copy[..len]);
+        inbound.window.on_arrival();
+        Some(Body::Copied(copy, len))
     }
 
     /// Discards what a peer has in the line.
-    pub(super) fn forget(&mut self, peer: PeerId, inbound: Inbound) {
+    pub(super) fn forget(&mut self, peer: PeerId, mut inbound: Inbound) {
         self.line.retain(|place| place.peer != peer);
         self.rings -= usize::from(inbound.is_polled);
         inbound.window.close(&mut self.spare);
     }
 
-    /// Brings the next message to the front of the line, and names its sender.
+    /// Brings the place of the next message to the front of the line, and names its sender.
     #[inline(always)]
     fn peek(&mut self, links: &mut Links, mut on_drained: impl FnMut(PeerId)) -> Option<PeerId> {
         for _ in 0..self.line.len() {
-            let Place { peer, body } = self.line.front()?;
-            let (peer, is_ring) = (*peer, body.is_none());
-            if let Some(Body::Short(..)) = body {
+            let &Place { peer, ref body } = self.line.front()?;
+            if body.is_some() {
                 return Some(peer);
             }
-            // A long message's announcement may have overtaken messages in the ring.
             let inbound = inbound(links, peer);
-            if inbound.peek_ring().is_some() == is_ring {
+            if inbound.peek_ring().is_some() {
                 return Some(peer);
             }
             if inbound.take_disconnection() {
                 on_drained(peer);
             }
-            if is_ring && self.rings > POLLED_RINGS && inbound.try_stop_polling() {
+            if (self.may_sleep || self.rings > POLLED_RINGS) && inbound.try_stop_polling() {
                 self.line.pop_front();
                 self.rings -= 1;
-            } else if !is_ring && !inbound.is_polled {
-                // Only a faulty peer writes to its ring and rings no bell.
-                return Some(peer);
-            } else if !is_ring {
-                self.defer_long_messages(peer);
+                self.may_sleep &= self.rings > 0;
             } else if self.line.len() > 1 {
                 self.line.rotate_left(1);
             }
         }
         None
-    }
-
-    /// Sends a peer's long messages to the back of the line, all together so that they keep their order.
-    #[cold]
-    fn defer_long_messages(&mut self, peer: PeerId) {
-        self.line.make_contiguous().sort_by_key(|it| it.peer == peer && it.body.is_some());
     }
 }
 
@@ -175,16 +179,15 @@ impl Worker {
         let inbound = inbound(&mut self.links, peer);
         let by_device = matches!(body, Some(Body::Short(..)));
         let body = match body {
+            // The announcement of a long message may have overtaken messages in the ring.
+            Some(Body::Long(landing)) if inbound.ring_precedes(landing.latest_number) => {
+                arrivals.line.push_front(Place { peer, body: Some(Body::Long(landing)) });
+                arrivals.copy_from_ring(inbound)?
+            }
             Some(body) => body,
             None => {
                 arrivals.line.push_back(Place { peer, body: None });
-                // The peer may have changed the cell since the peek.
-                let (len, ring) = (inbound.peek_ring()?, &inbound.ring.as_ref()?.reader);
-                let mut copy = std::mem::take(&mut arrivals.copy);
-                copy.resize(arrivals.options.short as usize, 0);
-                ring.read(inbound.window.taken(), &mut copy[..len]);
-                inbound.window.on_arrival();
-                Body::Copied(copy, len)
+                arrivals.copy_from_ring(inbound)?
             }
         };
         let uses_ring = !by_device && inbound.is_polled;
@@ -200,14 +203,36 @@ impl Worker {
             self.notify(LinkIx(peer.index() as u32), Kind::Credit);
         }
         if needs_progress {
-            self.progress();
+            self.catch_up();
         }
         Some(body)
+    }
+
+    /// Brings what the devices have into the line. With no WR in flight, a progress takes only one.
+    #[inline(never)]
+    fn catch_up(&mut self) {
+        (0..MAX_WINDOW).all(|_| self.progress());
+    }
+
+    /// Drives the worker until there is a message, or nothing more to do at once.
+    #[inline(always)]
+    pub(crate) fn poll_for_message(&mut self) -> Option<PeerId> {
+        for _ in 0..MAX_WINDOW {
+            let is_busy = self.progress();
+            match self.peek_message() {
+                None if is_busy => {}
+                next => return next,
+            }
+        }
+        None
     }
 
     /// Makes a message's memory ready for another.
     #[inline(always)]
     pub(crate) fn recycle(&mut self, body: Body) {
+        if self.engine.shared.is_inherited() {
+            return std::mem::forget(body);
+        }
         match (body, &mut self.arrivals) {
             (Body::Short(buffer, rail), _) => self.rails[rail].post_receive(buffer),
             (Body::Copied(copy, _), Some(arrivals)) => arrivals.copy = copy,

@@ -6,14 +6,15 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::time::Instant;
 
-use bellpull_base::error;
+use bellpull_base::{clock, error};
 
 use super::Body;
 use crate::import::Import;
 use crate::messages::MAX_WINDOW;
 use crate::share::{Attaching, Attachment};
-use crate::transport::{LaneIx, LinkIx, Wr};
+use crate::transport::{Avoided, LinkIx, Wr};
 use crate::verbs::{Access, Request};
 use crate::wire::{Announcement, Key, Kind};
 use crate::worker::{Handle, LinkMut, Posting, Worker};
@@ -30,46 +31,55 @@ pub(super) fn capacity_for(len: usize) -> usize {
 
 /// The memory that a worker's long messages are read into.
 pub(in crate::worker) struct Landings {
+    /// For messages of up to [`KEPT`] bytes, and for longer ones. So no huge message holds up the rest.
+    budgets: [Budget; 2],
+    kept: VecDeque<Memory>,
+}
+
+struct Budget {
     /// The bytes of the messages that have a landing.
     used: Arc<AtomicUsize>,
     most: usize,
     /// The peers that wait for one, oldest first.
     line: VecDeque<PeerId>,
-    kept: VecDeque<Memory>,
 }
 
-/// Private memory for one message. It counts against the worker's limit until it is dropped.
+/// Private memory for one message. It counts against its budget until it is dropped.
 pub(crate) struct Landing {
     memory: Memory,
     len: usize,
     used: Arc<AtomicUsize>,
+    /// The message's number in its sender's sequence is at most this.
+    pub(super) latest_number: u64,
 }
 
 impl Landings {
-    pub fn new(most: usize) -> Self {
-        Self { used: Arc::default(), most, line: VecDeque::new(), kept: VecDeque::new() }
+    pub fn new(longest: usize) -> Self {
+        let budget = |most| Budget { used: Arc::default(), most, line: VecDeque::new() };
+        Self { budgets: [longest.min(64 * KEPT), longest].map(budget), kept: VecDeque::new() }
     }
 
     /// A landing for `peer`, or `None` until those before it have theirs and there is room.
     fn take(&mut self, peer: PeerId, len: usize, engine: &Engine) -> Option<Result<Landing>> {
-        if !self.line.contains(&peer) {
-            self.line.push_back(peer);
+        let Budget { used, most, line } = &mut self.budgets[usize::from(len > KEPT)];
+        if !line.contains(&peer) {
+            line.push_back(peer);
         }
-        if self.line[0] != peer || self.used.load(Relaxed) + len > self.most {
+        if line[0] != peer || used.load(Relaxed) + len > *most {
             return None;
         }
-        self.line.pop_front();
+        line.pop_front();
         let capacity = capacity_for(len);
         let kept = self.kept.iter().position(|memory| memory.len() == capacity);
         let memory = kept.and_then(|place| self.kept.remove(place));
         Some(memory.map_or_else(|| engine.allocate(capacity), Ok).map(|memory| {
-            self.used.fetch_add(len, Relaxed);
-            Landing { memory, len, used: self.used.clone() }
+            used.fetch_add(len, Relaxed);
+            Landing { memory, len, used: used.clone(), latest_number: 0 }
         }))
     }
 
     pub(super) fn leave_line(&mut self, peer: PeerId) {
-        self.line.retain(|&other| other != peer);
+        self.budgets.iter_mut().for_each(|budget| budget.line.retain(|&other| other != peer));
     }
 
     /// Takes back the landing of a message that was read whole.
@@ -100,6 +110,8 @@ pub(super) struct Fetch {
     len: usize,
     source: Source,
     landing: Option<Landing>,
+    /// When to decline it if it still has no landing. That is well before its sender gives the link up.
+    deadline: Instant,
     /// How many bytes have been asked for.
     done: usize,
     /// The slot that waits for its reads.
@@ -129,11 +141,10 @@ impl Fetch {
             self.done += len;
             return Ok(self.done == self.len);
         }
-        let lanes = op.link.rdma().stripes(self.len);
-        let size = op.piece_size(self.len, lanes);
+        let stripes = op.link.rdma.stripes(self.len, Avoided { ours: 0, theirs: key.key.avoided });
+        let size = op.piece_size(self.len, stripes.count());
         while self.done < self.len {
-            let (lane, len) =
-                (LaneIx::stripe(self.done / size, lanes), size.min(self.len - self.done));
+            let (lane, len) = (stripes.lane(self.done / size), size.min(self.len - self.done));
             if !op.is_hungry(lane, size) {
                 return Ok(false);
             }
@@ -142,8 +153,12 @@ impl Fetch {
             let entry =
                 key.key.entries.get(device).ok_or_else(|| error!(Malformed, "a bad key"))?;
             let sink = landing.memory.span(self.done..self.done + len)?.sink(rail)?;
-            let wr = Wr { fetches: true, bytes: len, ..op.wr() };
+            // It is no work of the caller's, which a flush would wait for or a failure lose.
+            let step = self.step.slot();
+            let wr =
+                Wr { fetches: true, internal: true, bytes: len, waiter: Some(step), ..op.wr() };
             op.post(lane, wr, Request::read(sink, entry.at(self.done as u64)))?;
+            op.link.slots()[step].add_parts(1);
             self.done += len;
         }
         Ok(true)
@@ -163,7 +178,7 @@ impl Worker {
         if inbound.fetch.is_some() || inbound.window.untaken() >= MAX_WINDOW.into() {
             return Err(error!(Malformed, "it announced a long message out of turn"));
         }
-        if len > arrivals.landings.most || key.owner != owner {
+        if len > arrivals.options.longest as usize || key.owner != owner {
             return Err(error!(Malformed, "it announced a message that this end cannot take"));
         }
         let shared = &self.engine.shared;
@@ -179,8 +194,9 @@ impl Worker {
                 }
             }
         };
-        let step = self.slots.open();
-        inbound.fetch = Some(Box::new(Fetch { len, source, landing: None, done: 0, step }));
+        let (step, deadline) = (self.slots.open(), clock::now() + shared.timeout / 2);
+        inbound.fetch =
+            Some(Box::new(Fetch { len, source, landing: None, deadline, done: 0, step }));
         self.add_chore(index);
         Ok(())
     }
@@ -188,8 +204,8 @@ impl Worker {
     /// Tells whether anything moved.
     pub(super) fn advance_fetch(&mut self, index: LinkIx) -> bool {
         let link = &mut self.links[index];
-        let (peer, is_open) = (link.id(), link.is_open());
-        let exchange = link.messages.as_mut().filter(|_| is_open);
+        let (peer, may_feed) = (link.id(), link.may_feed());
+        let exchange = link.messages.as_mut().filter(|_| may_feed);
         let Some(mut fetch) = exchange.and_then(|it| it.inbound.fetch.take()) else { return false };
         let before = fetch.done;
         let outcome;
@@ -207,6 +223,7 @@ impl Worker {
         match outcome {
             Err(why) => {
                 crate::log!(WARN, len = fetch.len, %why, "cannot fetch a long message");
+                arrivals.landings.leave_line(peer);
                 exchange.owe(Kind::Declined);
             }
             Ok(true) if has_landed => {
@@ -215,11 +232,11 @@ impl Worker {
                 if let Source::Known(key) = source {
                     inbound.latest_key = Some(key).filter(|key| key.key.len <= KEPT);
                 }
-                inbound.window.on_arrival();
-                if inbound.peek_ring().is_some() {
-                    arrivals.poll_ring(peer, inbound);
+                if let Some(mut landing) = landing {
+                    landing.latest_number = inbound.window.taken() + u64::from(MAX_WINDOW);
+                    inbound.window.on_arrival();
+                    arrivals.push(peer, Body::Long(Box::new(landing)));
                 }
-                landing.into_iter().for_each(|it| arrivals.push(peer, Body::Long(Box::new(it))));
                 exchange.owe(Kind::Fetched);
             }
             Ok(_) => {
@@ -250,6 +267,12 @@ impl Worker {
                 Ok(landing) => fetch.landing = landing,
                 Err(why) => return (fetch, Err(why)),
             }
+        }
+        if fetch.landing.is_none() && clock::now() >= fetch.deadline {
+            return (
+                fetch,
+                Err(error!(Exhausted, "long messages that were not taken leave no room")),
+            );
         }
         if fetch.done == fetch.len {
             return (fetch, Ok(true));

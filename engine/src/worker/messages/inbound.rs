@@ -64,10 +64,17 @@ impl Inbound {
         self.ring.as_ref().filter(|_| next < self.end)?.reader.peek(next)
     }
 
+    /// Whether the next message is in the ring, and before a long one that is at most `latest_number`.
+    #[inline(always)]
+    pub fn ring_precedes(&self, latest_number: u64) -> bool {
+        self.window.taken() < latest_number && self.peek_ring().is_some()
+    }
+
     /// Stops polling the ring if that is safe, and tells whether it has.
     pub fn try_stop_polling(&mut self) -> bool {
         // Behind a message that came by the device, the ring can have others that do not show yet.
         let has_stopped = self.window.untaken() == 0
+            && !self.owes_disconnection
             && match &self.ring {
                 Some(_) if self.end != u64::MAX => self.peek_ring().is_none(),
                 Some(ring) => ring.reader.stop_polling(self.window.taken()),
@@ -79,8 +86,14 @@ impl Inbound {
 
     /// Notes that the link has failed. Tells whether any messages wait to be taken.
     pub fn stop(&mut self) -> bool {
-        (self.fetch, self.latest_key) = (None, None);
-        self.end = self.window.taken() + u64::from(MAX_WINDOW);
+        self.latest_key = None;
+        let (taken, mut by_device) = (self.window.taken(), self.window.untaken());
+        let has_come = |&number: &u64| {
+            self.ring.as_ref().is_some_and(|ring| ring.reader.peek(number).is_some())
+                || by_device.checked_sub(1).inspect(|&left| by_device = left).is_some()
+        };
+        self.end =
+            taken + (taken..).take(2 * MAX_WINDOW as usize).take_while(has_come).count() as u64;
         self.owes_disconnection = self.has_messages();
         self.owes_disconnection
     }

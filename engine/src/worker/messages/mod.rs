@@ -54,18 +54,46 @@ impl Exchange {
 
     #[inline(always)]
     fn on_posted(&mut self, kind: Kind) {
+        self.owed &= !(1 << Kind::Credit as u8);
         match kind {
             Kind::Credit => self.inbound.window.on_update_sent(),
             _ => self.inbound.window.on_announced(),
         }
     }
 
+    pub fn is_fetching(&self) -> bool {
+        self.inbound.fetch.is_some()
+    }
+
     pub fn needs_chores(&self) -> bool {
-        self.owed != 0 || self.inbound.fetch.is_some() || self.outbound.needs_chores()
+        self.owed != 0 || self.is_fetching() || self.outbound.needs_chores()
     }
 }
 
 impl Link {
+    /// A ring's bells could be lost in a failover.
+    fn may_use_rings(&self) -> bool {
+        self.path() != Path::Rdma && !self.has_failover()
+    }
+
+    /// How many messages it has received, and how many its peer may send in all. That replaces whatever
+    /// it has said or owed on queue pairs that are gone.
+    pub(super) fn restate_window(&mut self) -> (u64, u64) {
+        let Some(exchange) = &mut self.messages else { return (0, 0) };
+        exchange.owed = 0;
+        exchange.inbound.window.restate()
+    }
+
+    /// Takes what its peer has [restated](Self::restate_window).
+    pub(super) fn resume_sending(&mut self, received: u64, limit: u64) -> Result<()> {
+        self.messages.as_mut().map_or(Ok(()), |exchange| exchange.outbound.resume(received, limit))
+    }
+
+    /// Whether its peer lacks messages that were complete, and so cannot be sent again.
+    pub(super) fn has_lost_messages(&self) -> bool {
+        !self.has_jobs() && self.messages.as_ref().is_some_and(|it| it.outbound.is_behind())
+    }
+
     /// The sending side of its messages, if both ends take any.
     #[inline(always)]
     pub(crate) fn outbound(&mut self) -> Result<&mut Outbound> {
@@ -88,7 +116,7 @@ impl Worker {
         let Some(arrivals) = &mut self.arrivals else { return Ok(None) };
         let (peers, options) = (self.links.len() as u32, &arrivals.options);
         self.rails.iter_mut().try_for_each(|rail| rail.reserve_receives(peers, options))?;
-        let may_map = self.links[index].path() != Path::Rdma;
+        let may_map = self.links[index].may_use_rings();
         let (inbound, offer) = Inbound::new(&self.engine, arrivals, may_map);
         let exchange = Exchange { outbound: Outbound::default(), inbound, owed: 0 };
         self.links[index].messages = Some(Box::new(exchange));
@@ -98,9 +126,13 @@ impl Worker {
     /// Prepares a link that has just been joined to send, as its peer's record says.
     pub(super) fn accept_messages(&mut self, index: LinkIx, theirs: Option<MessageOffer>) {
         let link = &mut self.links[index];
-        let (owner, may_map) = (link.incarnation(), link.path() != Path::Rdma);
+        let (owner, may_map) = (link.incarnation(), link.may_use_rings());
         let Some(exchange) = &mut link.messages else { return };
-        let Some(theirs) = theirs else { return exchange.inbound.ring = None };
+        let Some(theirs) = theirs else {
+            exchange.inbound.ring = None;
+            let close = |it: &mut Box<Arrivals>| exchange.inbound.window.close(&mut it.spare);
+            return self.arrivals.iter_mut().for_each(close);
+        };
         let mapper = may_map.then_some((&self.engine.shared.lease_client, &self.sleep.inbox));
         if !exchange.outbound.accept(owner, theirs, mapper) && theirs.ring != 0 {
             exchange.owe(Kind::NoRing);
@@ -208,17 +240,26 @@ impl Worker {
     /// Ends a failed link's part in messages. Tells whether it has some that wait to be taken, in which
     /// case its disconnection is announced after the last of them.
     pub(super) fn stop_messages(&mut self, index: LinkIx) -> bool {
-        self.rails.iter_mut().for_each(|rail| rail.refill_receives());
+        self.abandon_fetch(index);
         let link = &mut self.links[index];
         let peer = link.id();
         let (Some(exchange), Some(arrivals)) = (&mut link.messages, &mut self.arrivals) else {
             return false;
         };
         (exchange.outbound, exchange.owed) = (Outbound::default(), 0);
-        arrivals.landings.leave_line(peer);
         // Its last bell may have been lost.
         arrivals.poll_ring(peer, &mut exchange.inbound);
         exchange.inbound.stop()
+    }
+
+    /// Forgets the long message that a link was fetching when it lost its queue pairs, and posts the
+    /// receives that those had taken.
+    pub(super) fn abandon_fetch(&mut self, index: LinkIx) {
+        self.rails.iter_mut().for_each(|rail| rail.refill_receives());
+        let link = &mut self.links[index];
+        let peer = link.id();
+        link.messages.iter_mut().for_each(|exchange| exchange.inbound.fetch = None);
+        self.arrivals.iter_mut().for_each(|arrivals| arrivals.landings.leave_line(peer));
     }
 
     /// Discards the messages of a link that is about to be removed.

@@ -7,15 +7,15 @@ use bellpull_base::{clock, error};
 
 use super::fetch::{KEPT, capacity_for};
 use crate::control::Inbox;
-use crate::import::Imports;
-use crate::messages::{RingWriter, ring_len};
+use crate::import::{Import, Imports};
+use crate::messages::{MAX_WINDOW, RingWriter, ring_len};
 use crate::share::{Attaching, Attachment, LeaseClient};
-use crate::transport::{LaneIx, Wr};
+use crate::transport::{LaneIx, Room, Wr};
 use crate::verbs::{Access, Region, Remote, Request};
 use crate::wire::{Header, Key, Kind, MessageOffer};
 use crate::worker::link_mut::Parts;
 use crate::worker::{LinkMut, Posting};
-use crate::{Engine, Grant, Memory, MemoryOptions, Result};
+use crate::{Engine, Grant, Memory, MemoryOptions, Result, View};
 
 #[derive(Default)]
 pub(crate) struct Outbound {
@@ -23,11 +23,13 @@ pub(crate) struct Outbound {
     /// once it has been fetched.
     sent: u64,
     limit: u64,
+    /// What `sent` was before a failover set it back to what the peer has.
+    sent_before: u64,
     /// The peer's limits on a message. Both are 0 if it takes none.
     short: usize,
     longest: usize,
     /// Once there is a ring, every short message goes through it.
-    ring: Option<RingWriter>,
+    ring: Option<(RingWriter, Arc<Import>)>,
     attaching: Option<(Attaching, Key)>,
     /// The number of the latest message that found no credit, and when it first did.
     starved: Option<(u64, Instant)>,
@@ -80,18 +82,20 @@ impl Outbound {
         Attachment::watch(import.clone());
         // SAFETY: the import keeps these bytes mapped, or blank pages in their place, and nothing makes
         // a reference to them.
-        let region = unsafe { Region::from_raw_parts(start, len, import) };
-        self.ring = Some(RingWriter::new(region, self.short));
+        let region = unsafe { Region::from_raw_parts(start, len, import.clone()) };
+        self.ring = Some((RingWriter::new(region, self.short), import));
         Some(true)
     }
 
     pub(super) fn needs_chores(&self) -> bool {
-        self.attaching.is_some() || self.ring.is_some() && self.starved.is_some()
+        self.is_behind()
+            || self.attaching.is_some()
+            || self.ring.is_some() && self.starved.is_some()
     }
 
     /// Has the peer send a credit when its ring has room, if a message waits for that.
     pub(super) fn ask_for_credit(&self) {
-        if let (Some(ring), Some(_)) = (&self.ring, self.starved) {
+        if let (Some((ring, _)), Some(_)) = (&self.ring, self.starved) {
             ring.ask_for_credit();
         }
     }
@@ -108,9 +112,25 @@ impl Outbound {
         }
     }
 
+    /// Goes on from what the peer has `received`, on new queue pairs.
+    pub(super) fn resume(&mut self, received: u64, limit: u64) -> Result<()> {
+        self.sent_before = self.sent_before.max(self.sent);
+        // The answer to a long message may have been lost.
+        if received > self.sent_before + 1 || limit > received + u64::from(MAX_WINDOW) {
+            return Err(error!(Malformed, "it claims messages that were never sent"));
+        }
+        (self.sent, self.limit, self.long) = (received, limit, Long::Fetched);
+        Ok(())
+    }
+
+    /// Whether some messages must be sent again.
+    pub fn is_behind(&self) -> bool {
+        self.sent < self.sent_before
+    }
+
     fn has_credit(&mut self) -> bool {
         let has_credit = match &mut self.ring {
-            Some(ring) => ring.has_room(self.sent),
+            Some((ring, _)) => ring.has_room(self.sent),
             None => self.sent < self.limit,
         };
         if has_credit {
@@ -163,33 +183,35 @@ impl Outbound {
 }
 
 impl LinkMut<'_> {
-    /// Writes a short message to the peer's ring, if nothing has to be waited for. Tells whether it did.
+    /// Writes a short message to the peer's ring, if nothing has to be waited for. That includes room
+    /// for a bell.
     #[inline(always)]
-    pub(crate) fn try_send_by_ring(&mut self, message: &[u8]) -> bool {
-        self.messages.as_ref().is_some_and(|exchange| exchange.outbound.ring.is_some())
-            && self.is_plain()
-            && !self.rdma.is_fenced()
-            && self.write_to_ring(message)
+    pub(crate) fn try_send_by_ring(&mut self, message: &[u8]) -> Option<Result<()>> {
+        self.messages.as_ref()?.outbound.ring.as_ref()?;
+        let Parts { link, rails, .. } = self.parts();
+        let has_room = || link.rdma.room(rails, LaneIx::PRIMARY) == Room::Free;
+        let is_free =
+            link.is_plain() && !link.rdma.is_fenced() && (!link.activity.is_active() || has_room());
+        if is_free { self.write_to_ring(message) } else { None }
     }
 
-    fn write_to_ring(&mut self, message: &[u8]) -> bool {
-        let Some(Outbound { sent, short, ring: Some(ring), .. }) =
-            self.messages.as_mut().map(|exchange| &mut exchange.outbound)
-        else {
-            return false;
-        };
+    /// `None` if the ring has no room for it.
+    fn write_to_ring(&mut self, message: &[u8]) -> Option<Result<()>> {
+        let Outbound { sent, short, ring, .. } = &mut self.messages.as_mut()?.outbound;
+        let (ring, import) = ring.as_mut()?;
         if message.len() > *short || !ring.has_room(*sent) {
-            return false;
+            return None;
         }
         let needs_bell = ring.write(*sent, message);
         *sent += 1;
-        if needs_bell {
+        let written = View(import).confirm();
+        if needs_bell && written.is_ok() {
             let index = self.ix();
             self.worker.notify(index, Kind::Bell);
             // A software device would hold the bell back, in the hope of a fuller batch.
-            self.worker.progress();
+            self.worker.progress_outside_jobs();
         }
-        true
+        Some(written)
     }
 
     /// Posts a short message on the primary lane, if nothing has to be waited for. Tells whether it did.
@@ -245,12 +267,12 @@ impl Posting<'_> {
         self.await_credit()?;
         if self.link.outbound()?.ring.is_some() {
             self.pass_fence()?;
-            self.link.is_ready()?;
-            if self.link.write_to_ring(message) {
-                self.on_copy(message.len());
-                return Ok(());
-            }
-            return Err(error!(QueueFull, "{} has no room in its ring", self.link.name()));
+            self.admit(LaneIx::PRIMARY, Wr { internal: true, ..Wr::default() })?;
+            let Some(written) = self.link.write_to_ring(message) else {
+                return Err(error!(QueueFull, "{} has no room in its ring", self.link.name()));
+            };
+            self.on_copy(message.len());
+            return written;
         }
         self.post_send(Kind::Short, message)?;
         self.link.outbound()?.sent += 1;

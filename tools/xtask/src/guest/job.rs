@@ -15,7 +15,7 @@ use crate::workspace::cargo_here;
 /// The directories whose integration tests take their devices from the environment.
 const SUITE_PACKAGES: [&str; 3] = ["tests", "engine", "tools/cli"];
 /// The examples that do too. They have no cases to filter, and ignore their arguments.
-const SERVICES: &[&str] = &["replicated_log", "rpc", "rpc_tokio"];
+const SERVICES: &[&str] = &["kv_transfer", "replicated_log", "rpc", "rpc_tokio"];
 
 /// Variables that start like this follow the job into the guest.
 const INHERITED: [&str; 3] = ["BELLPULL_", "RUST_", "PROPTEST_"];
