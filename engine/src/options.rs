@@ -79,8 +79,8 @@ pub struct MessageOptions {
     pub short: u32,
     /// How many buffers its peers share, beyond the eight that it keeps for each: 512 by default.
     pub buffers: u32,
-    /// The longest message, which is also the most memory that long ones take in all until they have
-    /// been read: 1 GiB by default, and at most that.
+    /// The longest message, which is also the most memory that those of over 1 MiB take in all until
+    /// they are dropped: 1 GiB by default, and at most that.
     pub longest: u32,
 }
 

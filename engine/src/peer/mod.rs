@@ -123,7 +123,7 @@ impl<'a> Peer<'a> {
     /// Makes every operation so far take effect before any later one.
     ///
     /// The call does not wait: the device holds the next request back, for up to a round trip.
-    /// Work that was striped, or sent to memory with relaxed ordering, is flushed instead. A later
+    /// Work that was spread over NICs, is in the backlog, or was sent to memory with relaxed ordering, is flushed instead. A later
     /// operation of those kinds, or through a mapping, waits for a flush in its own call. If the peer
     /// lists its NICs in another order, a [`Buffer`](crate::Buffer) in flight is flushed too.
     #[doc(alias = "ucp_worker_fence")]

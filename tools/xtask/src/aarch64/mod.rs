@@ -37,10 +37,12 @@ pub fn run(Options { full, selection }: &Options) -> Result<u8> {
         println!("{}", barriers::check(&toolchain.hot_paths()?)?);
     }
     let build = ["test", "--workspace", "--profile=emulated"];
-    let suites = suite::build(toolchain.cargo().args(build), &toolchain.root)?;
+    let targets = if *full { &[] } else { plan::QUICK_TARGETS };
+    let suites = suite::build(toolchain.cargo().args(build).args(targets), &toolchain.root)?;
     let emulated = Emulated { toolchain, suites };
 
-    SKIPS.iter().try_for_each(|skip| emulated.announce(skip))?;
+    let is_built = |skip: &&Skip| *full || emulated.find(skip.suite).is_ok();
+    SKIPS.iter().filter(is_built).try_for_each(|skip| emulated.announce(skip))?;
     let runs = if *full { emulated.full()? } else { emulated.quick()? };
     suite::run_all(selection.apply(runs)?, 2)
 }

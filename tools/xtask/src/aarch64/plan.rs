@@ -25,10 +25,26 @@ const fn part(
 /// A device by itself, with none of its variants.
 const PLAIN: &[&str] = &["--skip=/", "--skip=+"];
 
+/// What a quick run builds: the library's own tests, and the suites that reach a driver or a mapping.
+/// Building takes longer than running.
+pub const QUICK_TARGETS: &[&str] = &[
+    "--exclude=bellpull-bench",
+    "--exclude=bellpull-examples",
+    "--exclude=bellpull-oracle",
+    "--exclude=xtask",
+    "--lib",
+    "--test=command",
+    "--test=conformance",
+    "--test=engine",
+    "--test=raw",
+    "--test=sharing",
+    "--test=soft",
+    "--test=transport",
+];
+
 /// What a quick run takes of the long suites, the longest first. Any other runs whole, with small
 /// pages. Each driver and each path meets large pages, which no other task has.
 pub const QUICK: &[Part] = &[
-    part("tests/faults", SMALL_PAGES, Some("soft"), &["/rdma::", "--skip=a_million"]),
     part("tests/engine", LARGE_PAGES, Some("mlx5-model"), &["mlx5-model/rdma::"]),
     part("tests/conformance", LARGE_PAGES, Some("mlx5-model,bnxt-p7-model"), PLAIN),
     part("tests/conformance", SMALL_PAGES, Some("soft,bnxt-p5-model"), PLAIN),
@@ -36,14 +52,13 @@ pub const QUICK: &[Part] = &[
     part("tests/engine", LARGE_PAGES, Some("soft"), &["/p2p::"]),
     part("tools/cli/command", LARGE_PAGES, None, &["selftest::passes", "--skip=/loss"]),
     part("roce/transport", SMALL_PAGES, None, &["--skip=goodput::"]),
-    part("tests/simulation", SMALL_PAGES, None, &["--skip=slow_path::"]),
     part("models/raw", LARGE_PAGES, None, &[]),
     part("models", LARGE_PAGES, None, &[]),
     part("engine", LARGE_PAGES, None, &[]),
 ];
 
-/// How many cases and stories a quick run draws.
-pub const QUICK_COUNTS: [(&str, &str); 2] = [("PROPTEST_CASES", "16"), ("BELLPULL_SEEDS", "0..30")];
+/// How many cases a quick run draws.
+pub const QUICK_COUNTS: [(&str, &str); 1] = [("PROPTEST_CASES", "16")];
 
 /// A test that qemu-user cannot run.
 pub struct Skip {
