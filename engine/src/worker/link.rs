@@ -186,14 +186,18 @@ impl Link {
     /// Catches up with its control channel. Tells whether to announce that there are messages.
     pub(super) fn read_channel(&mut self) -> bool {
         let Some(control) = &mut self.control else { return false };
-        let is_open = control.channel.is_open();
         control.is_departing = control.channel.is_departing();
         let is_news = !control.has_announced && control.channel.has_message();
         control.has_announced |= is_news;
-        if is_open && matches!(self.state, State::Answered) {
+        self.open_if_confirmed();
+        is_news
+    }
+
+    /// Opens a link that was accepted, if its client has confirmed by now.
+    pub(super) fn open_if_confirmed(&mut self) {
+        if matches!(self.state, State::Answered) && self.channel().is_some_and(|it| it.is_open()) {
             self.set_state(State::Open);
         }
-        is_news
     }
 
     /// Lets later messages be announced, now that the user has taken the event for the earlier ones.

@@ -34,7 +34,11 @@ fn talkers(setting: &Setting) -> Outcome<[(Worker, PeerId); 2]> {
         client.test(&connecting)
     });
     let to_server = client.wait(connecting)?;
-    Ok([(client, to_server), (server, to_client.expect("it has connected"))])
+    let to_client = to_client.expect("it has connected");
+    // Only a link that is open at both ends can move.
+    server.peer(to_client)?.send("open").wait()?;
+    assert!(client.receive(PATIENCE)?.is_some());
+    Ok([(client, to_server), (server, to_client)])
 }
 
 pub fn work_goes_on_whichever_nic_is_lost(setting: &Setting) -> Outcome {
@@ -65,6 +69,7 @@ pub fn work_goes_on_whichever_nic_is_lost(setting: &Setting) -> Outcome {
                 assert_same(&next, &message(received), &format!("message {received}"));
                 received += 1;
             }
+            assert!(client.peer(to_server).unwrap().failure().is_none(), "{fault} on {device}");
             received == 24 && requests.iter().all(|it| client.status(it).is_some())
         });
         requests.into_iter().try_for_each(|request| client.wait(request))?;

@@ -152,6 +152,7 @@ impl Worker {
         why: &Error,
     ) -> bool {
         let link = &mut self.links[index];
+        link.open_if_confirmed();
         let Some(failover) = link.live_failover() else { return false };
         let blamed = blamed.and_then(|lane| failover.routes.in_use().get(lane.index()).copied());
         if !failover.routes.has_other_than(blamed, is_up(&self.rails)) {
