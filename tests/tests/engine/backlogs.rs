@@ -42,7 +42,7 @@ pub fn every_kind_gives_what_start_does(setting: &Setting) -> Outcome {
             assert_same(&target.bytes()[..LEN], &bytes, "the data before a signal");
         }
         origin.worker.wait(put)?;
-        assert_same(&target.bytes()[..LEN], &bytes, &format!("a put of kind {kind}"));
+        assert_same(&target.bytes()[..LEN], &bytes, format!("a put of kind {kind}"));
 
         ours.write(0, &[0; LEN])?;
         let (mut peer, key) = origin.peer()?;
@@ -57,7 +57,7 @@ pub fn every_kind_gives_what_start_does(setting: &Setting) -> Outcome {
         assert_eq!(peer.wait(value)?.to_le_bytes(), bytes[3..5]);
         assert_same(&peer.wait(buffer)?, &bytes, "a get into a buffer");
         peer.wait(get)?;
-        assert_same(&contents(&ours), &bytes, &format!("a get of kind {kind}"));
+        assert_same(&contents(&ours), &bytes, format!("a get of kind {kind}"));
     }
     Ok(())
 }

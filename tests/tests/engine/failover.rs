@@ -66,7 +66,7 @@ pub fn work_goes_on_whichever_nic_is_lost(setting: &Setting) -> Outcome {
         let mut received = 0;
         poll_until(&mut client, |client| {
             if let Some(next) = server.receive(Duration::ZERO).unwrap() {
-                assert_same(&next, &message(received), &format!("message {received}"));
+                assert_same(&next, &message(received), format!("message {received}"));
                 received += 1;
             }
             assert!(client.peer(to_server).unwrap().failure().is_none(), "{fault} on {device}");

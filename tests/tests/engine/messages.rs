@@ -111,7 +111,7 @@ pub fn every_source_and_size_comes_whole_and_in_order(setting: &Setting) -> Outc
             assert_same(
                 &bytes,
                 &pattern(index as u64, len),
-                &format!("{len} bytes of kind {source}"),
+                format!("{len} bytes of kind {source}"),
             );
         }
         a.worker.wait_for_quorum(&requests, requests.len())?;

@@ -122,7 +122,9 @@ impl Link {
             Some([out, _]) => out.push(bytes),
             None => {
                 let send = |session: &mut Session| session.send_reroute(bytes);
-                self.channel().map(|channel| channel.with_session(send));
+                if let Some(channel) = self.channel() {
+                    channel.with_session(send);
+                }
             }
         }
     }
