@@ -20,6 +20,8 @@ pub fn checks() -> Vec<Check> {
     let mut checks = vec![
         Check::new("rdma_cm parallel jobs", parallel_jobs),
         Check::new("rdma_cm own address", own_address),
+        Check::new("rdma_cm soft and emulate", soft_and_emulate),
+        Check::new("rdma_cm killed peer", killed_peer),
         Check::new("tshark rdma_cm", dissect),
     ];
     for model in ["mlx5", "bnxt-p7"] {
@@ -47,6 +49,7 @@ pub fn guest_checks() -> Vec<Check> {
             as_on_linux(Command::new(lab.compile("ucma")?).arg(NEAR))
         }),
         Check::new("guest: rping mlx5 against rxe", against_rxe),
+        Check::new("guest: soft against soft", soft_on_two_hosts),
     ]
 }
 
@@ -135,6 +138,62 @@ fn parallel_jobs(lab: &Lab) -> Result<()> {
     })
 }
 
+/// Our example on `soft`, which takes the options of `rping` but for `-v`.
+fn on_soft(mut command: Command, role: &str, address: &str, port: u16) -> Command {
+    let options = rping_options(role, address, port).into_iter().filter(|it| it != "-v");
+    command.env("BELLPULL_DEVICE", "soft").args(options);
+    command
+}
+
+fn expect_pings_on_soft(printed: &str) -> Result<()> {
+    expect(printed, &format!("soft: {ROUNDS} pings"))
+}
+
+/// Each is the other's server in turn.
+fn soft_and_emulate(lab: &Lab) -> Result<()> {
+    let ours =
+        |role, port| on_soft(Command::new(lab.built.join("examples/rping")), role, LOCALHOST, port);
+    let theirs = |role, port| {
+        let mut command = lab.emulate("mlx5", lab.program(Library::Debian, "rping"));
+        command.args(rping_options(role, LOCALHOST, port));
+        command
+    };
+    let port = free_port()?;
+    let mut server = Process::start(&mut ours("-s", port))?;
+    server.await_text("listening")?;
+    count_pings(&process::run(&mut theirs("-c", port))?)?;
+    expect_pings_on_soft(&server.succeed()?)?;
+
+    let mut server = Process::start(&mut theirs("-s", port))?;
+    await_bound(&mut server, Ipv4Addr::LOCALHOST, port)?;
+    expect_pings_on_soft(&process::run(&mut ours("-c", port))?)?;
+    count_pings(&server.succeed()?)
+}
+
+/// A client that pings without end is killed. Its supervisor must disconnect, as a kernel would.
+fn killed_peer(lab: &Lab) -> Result<()> {
+    let port = free_port()?;
+    let start = |role| {
+        let mut command = lab.emulate("mlx5", lab.program(Library::Debian, "rping"));
+        Process::start(command.args([
+            role,
+            "-v",
+            "-S",
+            "5000",
+            "-a",
+            LOCALHOST,
+            "-p",
+            &port.to_string(),
+        ]))
+    };
+    let mut server = start("-s")?;
+    await_bound(&mut server, Ipv4Addr::LOCALHOST, port)?;
+    let mut client = start("-c")?;
+    client.await_text("ping data: ")?;
+    client.terminate()?;
+    server.await_text("DISCONNECT EVENT").map(drop)
+}
+
 /// Both ends name the host by an address that is not loopback, in a network namespace of their own.
 fn own_address(lab: &Lab) -> Result<()> {
     const OWN: &str = "198.51.100.1";
@@ -220,4 +279,14 @@ fn against_rxe(lab: &Lab) -> Result<()> {
     server.await_listening(|| rdma_cm::is_listening().unwrap_or(false))?;
     count_pings(&process::run(&mut emulated("-c", NEAR)?)?)?;
     count_pings(&server.succeed()?)
+}
+
+/// Neither needs port 4791, which rxe holds at one end.
+fn soft_on_two_hosts(lab: &Lab) -> Result<()> {
+    const PORT: u16 = 7175;
+    let program = lab.built.join("examples/rping");
+    let mut server = Process::start(&mut on_soft(Command::new(&program), "-s", NEAR, PORT))?;
+    server.await_text("listening")?;
+    expect_pings_on_soft(&process::run(&mut on_soft(in_the_peer(&program)?, "-c", NEAR, PORT))?)?;
+    expect_pings_on_soft(&server.succeed()?)
 }
