@@ -19,15 +19,19 @@ const ROUNDS: usize = 10;
 pub fn checks() -> Vec<Check> {
     let mut checks = vec![
         Check::new("rdma_cm parallel jobs", parallel_jobs),
-        Check::new("rdma_cm own address", own_address),
+        Check::new("rdma_cm own address", own_address).slow_if(true),
         Check::new("rdma_cm soft and emulate", soft_and_emulate),
         Check::new("rdma_cm killed peer", killed_peer),
+        Check::new("rdma_cm udaddy", udaddy),
         Check::new("tshark rdma_cm", dissect),
     ];
     for model in ["mlx5", "bnxt-p7"] {
-        checks.push(Check::new(format!("rdma_cm {model} ucma"), move |lab| {
-            as_on_linux(lab.emulate(model, lab.compile("ucma")?).arg(LOCALHOST))
-        }));
+        checks.push(
+            Check::new(format!("rdma_cm {model} ucma"), move |lab| {
+                as_on_linux(lab.emulate(model, lab.compile("ucma")?).arg(LOCALHOST))
+            })
+            .slow_if(model != "mlx5"),
+        );
         checks.push(Check::new(format!("rdma_cm {model} rping"), move |lab| {
             rping(lab, Library::CondaForge, [model, model], "0.0.0.0", LOCALHOST)?;
             let lossy = [1, 2].map(|seed| format!("{model} --loss 20% --seed {seed}"));
@@ -68,6 +72,11 @@ fn await_bound(server: &mut Process, ip: Ipv4Addr, port: u16) -> Result<()> {
         format!(": {:08X}:{port:04X} ", ip.to_bits().swap_bytes()),
     );
     server.await_listening(|| fs::read_to_string(&table).is_ok_and(|it| it.contains(&local)))
+}
+
+/// Where the emulated servers that a process has started listen.
+fn alias_of(parent: u32) -> Ipv4Addr {
+    Ipv4Addr::from_bits(Ipv4Addr::new(127, 128, 0, 0).to_bits() | parent)
 }
 
 /// The options of either end of `rping`, which then checks and prints each ping.
@@ -114,6 +123,15 @@ fn perftest(lab: &Lab, model: &str) -> Result<()> {
     expect(&server.succeed()?, "rdma_cm QPs\t : ON")
 }
 
+/// It looks a UD service up, and exchanges datagrams with it. Its port cannot be chosen.
+fn udaddy(lab: &Lab) -> Result<()> {
+    let program = lab.program(Library::CondaForge, "udaddy");
+    let mut server = Process::start(&mut lab.emulate("mlx5", &program))?;
+    await_bound(&mut server, alias_of(std::process::id()), 7174)?;
+    let client = process::run(lab.emulate("bnxt-p7", &program).args(["-s", LOCALHOST]))?;
+    [client, server.succeed()?].iter().try_for_each(|it| expect(it, "data transfers complete"))
+}
+
 /// Two scripts each start a server on one port, and then a client. The later job's client goes
 /// first, while the earlier job's server is still there for the taking.
 fn parallel_jobs(lab: &Lab) -> Result<()> {
@@ -128,8 +146,8 @@ fn parallel_jobs(lab: &Lab) -> Result<()> {
         shell.args(["-c", &script, "job"]).arg(emulated.get_program()).args(emulated.get_args());
         let (input, go) = io::pipe()?;
         let mut job = Process::start_with_input(&mut shell, input)?;
-        let alias = Ipv4Addr::new(127, 128, 0, 0).to_bits() | job.id().as_raw().cast_unsigned();
-        await_bound(&mut job, alias.into(), port)?;
+        let alias = alias_of(job.id().as_raw().cast_unsigned());
+        await_bound(&mut job, alias, port)?;
         jobs.push((job, go));
     }
     jobs.into_iter().rev().try_for_each(|(job, go)| {
