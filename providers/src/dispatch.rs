@@ -11,8 +11,8 @@ use std::time::Duration;
 use crate::dump::Dump;
 use crate::hint::{cold, out_of_line};
 use crate::provider::{
-    CompletionRing, Cqe, Destination, FastPoll, Handle, NewQp, NewSrq, Path, QpInit, Queue,
-    RingCursor, SharedQueue, WorkQueues, Wqe,
+    CompletionRing, Cqe, Destination, FastPoll, Handle, Message, NewQp, NewSrq, Path, QpInit,
+    Queue, RingCursor, SharedQueue, WorkQueues, Wqe,
 };
 use crate::trace;
 use crate::verbs::{Data, QpId, Sge, SrqId, Status};
@@ -233,6 +233,15 @@ impl CompletionRing for AnyCompletionRing {
                 debug_assert!(!self.is_nic(), "a NIC's poll must be inlined above");
                 FastPoll::Other
             }
+        }
+    }
+
+    #[inline(always)]
+    fn next_received(&mut self) -> Option<(u32, u32, Message)> {
+        match self {
+            Self::Mlx5(ring) => ring.next_received(),
+            Self::Bnxt(ring) => ring.next_received(),
+            _ => None,
         }
     }
 

@@ -149,6 +149,12 @@ pub(crate) trait CompletionRing: Send {
         FastPoll::Other
     }
 
+    /// The next common case: takes the next completion only if it is a receive that has succeeded.
+    /// Returns the `qp` and `position` of its [`Cqe`], and its message.
+    fn next_received(&mut self) -> Option<(u32, u32, Message)> {
+        None
+    }
+
     /// Whether the device has sent or received packets since the last call. Only a device whose
     /// work is done by the polling thread ever returns true.
     fn moved_packets(&mut self) -> bool {
@@ -503,12 +509,6 @@ pub(crate) enum FastPoll {
     Sent {
         qp: u32,
         position: u32,
-    },
-    /// The same for [`CqeKind::Received`].
-    Received {
-        qp: u32,
-        position: u32,
-        message: Message,
     },
     /// Nothing was taken, and [`CompletionRing::next`] must look.
     Other,

@@ -35,7 +35,7 @@ use crate::dump::Dump;
 use crate::mmio::barrier;
 use crate::pages::Pages;
 use crate::provider::{
-    CompletionRing, Control, Cqe, CqeKind, FastPoll, Handle, NewQp, NewSrq, QpInit, Queue,
+    CompletionRing, Control, Cqe, CqeKind, FastPoll, Handle, Message, NewQp, NewSrq, QpInit, Queue,
     RingCursor,
 };
 use crate::uverbs::{Channel, Inbox};
@@ -213,19 +213,6 @@ impl Cq {
         self.tracker(id).filter(|tracker| !tracker.is_abandoned() || is_shared).map(|_| named)
     }
 
-    /// The rest of [`poll_fast`](CompletionRing::poll_fast): a receive that has succeeded.
-    #[inline(always)]
-    fn poll_received(&mut self, entry: Entry) -> FastPoll {
-        let is_receive = matches!(entry.kind(), cqe_type::RES_RC | cqe_type::RES_UD);
-        if !is_receive || entry.status() != res_status::OK {
-            return FastPoll::Other;
-        }
-        let Some((id, position, _)) = self.awaited_receive(entry) else { return FastPoll::Other };
-        let message = entry.message();
-        self.consume();
-        FastPoll::Received { qp: id.tag(), position, message }
-    }
-
     fn receive_entry(&mut self, entry: Entry) -> Option<Cqe> {
         let (id, position, is_shared) = self.awaited_receive(entry)?;
         let kind = if entry.status() == res_status::OK {
@@ -300,7 +287,7 @@ impl CompletionRing for Cq {
             return if self.failed.is_empty() { FastPoll::Empty } else { FastPoll::Other };
         };
         if entry.kind() != cqe_type::REQ || entry.status() != req_status::OK {
-            return self.poll_received(entry);
+            return FastPoll::Other;
         }
         let (id, reported) = entry.progress();
         let passed = self.tracker(id).and_then(|tracker| tracker.pass_quickly(reported));
@@ -309,6 +296,19 @@ impl CompletionRing for Cq {
             self.consume();
         }
         FastPoll::Sent { qp: id.tag(), position }
+    }
+
+    #[inline(always)]
+    fn next_received(&mut self) -> Option<(u32, u32, Message)> {
+        let entry = self.peek()?;
+        let is_receive = matches!(entry.kind(), cqe_type::RES_RC | cqe_type::RES_UD);
+        if !is_receive || entry.status() != res_status::OK {
+            return None;
+        }
+        let (id, position, _) = self.awaited_receive(entry)?;
+        let message = entry.message();
+        self.consume();
+        Some((id.tag(), position, message))
     }
 
     fn next(&mut self) -> Option<Cqe> {

@@ -143,19 +143,6 @@ impl Cq {
         unsafe { set_record(self.record, CQ_SET_CI, self.consumed & CQ_CI_MASK) };
     }
 
-    /// The rest of [`poll_fast`](CompletionRing::poll_fast): a receive that a send has filled.
-    #[inline(always)]
-    fn poll_send_received(&mut self, entry: Entry, opcode: u8) -> FastPoll {
-        let is_send = matches!(opcode, cqe_opcode::RESP_SEND | cqe_opcode::RESP_SEND_IMM);
-        if !is_send || self.indices.is_some() {
-            return FastPoll::Other;
-        }
-        let message = entry.message(opcode == cqe_opcode::RESP_SEND_IMM, false);
-        let (qp, position) = (entry.user_index(), entry.position());
-        self.consume();
-        FastPoll::Received { qp, position, message }
-    }
-
     #[cold]
     fn index_by_number(&self, number: u32) -> u32 {
         self.indices.as_ref().and_then(|indices| indices.get(&number).copied()).unwrap_or(u32::MAX)
@@ -185,11 +172,24 @@ impl CompletionRing for Cq {
     fn poll_fast(&mut self) -> FastPoll {
         let Some((entry, opcode)) = self.peek() else { return FastPoll::Empty };
         if opcode != cqe_opcode::REQ || self.indices.is_some() {
-            return self.poll_send_received(entry, opcode);
+            return FastPoll::Other;
         }
         let (qp, position) = (entry.user_index(), entry.position());
         self.consume();
         FastPoll::Sent { qp, position }
+    }
+
+    #[inline(always)]
+    fn next_received(&mut self) -> Option<(u32, u32, Message)> {
+        let (entry, opcode) = self.peek()?;
+        let is_send = matches!(opcode, cqe_opcode::RESP_SEND | cqe_opcode::RESP_SEND_IMM);
+        if !is_send || self.indices.is_some() {
+            return None;
+        }
+        let message = entry.message(opcode == cqe_opcode::RESP_SEND_IMM, false);
+        let (qp, position) = (entry.user_index(), entry.position());
+        self.consume();
+        Some((qp, position, message))
     }
 
     #[inline]

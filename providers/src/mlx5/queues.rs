@@ -152,7 +152,7 @@ impl WorkQueues for Queues {
     unsafe fn post_datagram(&mut self, wqe: Wqe, to: &Destination, data: Data<'_>) -> u32 {
         // SAFETY: as in `write_datagram`.
         let written = unsafe { self.send.write_datagram(wqe, &to.av, data) };
-        self.send.ring_now(written, false);
+        self.send.ring_for_datagram(written);
         written.position()
     }
 

@@ -268,6 +268,16 @@ impl SendQueue {
         unsafe { self.uar.blueflame(blocks, block) };
     }
 
+    /// As [`ring_now`](Self::ring_now). A datagram with up to four segments, or 60 bytes inline, has
+    /// two blocks, and for a count that is a constant the BlueFlame copy needs no loop.
+    #[inline(always)]
+    pub fn ring_for_datagram(&mut self, written: Written) {
+        match written.blocks {
+            2 => self.ring_now(Written { blocks: 2, ..written }, false),
+            _ => self.ring_now(written, false),
+        }
+    }
+
     /// Stores the producer counter in the doorbell record, behind the WQEs that it announces.
     #[inline(always)]
     fn update_doorbell_record(&mut self) {

@@ -37,6 +37,8 @@ impl Poller {
         Self { ring: ManuallyDrop::new(ring), qps, srqs, backlog, depth, device }
     }
 
+    /// Only a successful send is handled inline. With receives here too, every poll would take 2 to
+    /// 7 instructions more, even an empty one.
     #[inline(always)]
     pub fn poll(&mut self) -> Result<Option<Completion>> {
         if self.backlog.is_empty() {
@@ -47,18 +49,27 @@ impl Poller {
                         return Ok(Some(completion));
                     }
                 }
-                FastPoll::Received { qp, position, message } => {
-                    if let Some(completion) = self.complete_receive(qp, position, message) {
-                        return Ok(Some(completion));
-                    }
-                }
                 FastPoll::Other => {}
             }
         }
         // The slow path writes to a variable of its own. If it shared the return value with the
         // fast path above, that value could not stay in registers.
         let mut found = None;
-        self.poll_slow(&mut found).map(|()| found)
+        self.poll_receive(&mut found).map(|()| found)
+    }
+
+    /// The first part of the slow path, which spares a successful receive the rest.
+    #[inline(never)]
+    fn poll_receive(&mut self, found: &mut Option<Completion>) -> Result<()> {
+        if self.backlog.is_empty()
+            && let Some((qp, position, message)) = self.ring.next_received()
+            && let Some(completion) = self.complete_receive(qp, position, message)
+        {
+            // What it replaces is `None`. Forgetting that spares the test for a buffer.
+            std::mem::forget(found.replace(completion));
+            return Ok(());
+        }
+        self.poll_slow(found)
     }
 
     #[inline(never)]
