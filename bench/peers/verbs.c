@@ -9,7 +9,7 @@
 
 #include <infiniband/verbs.h>
 
-enum { DEPTH = 4096, ROUND = 128 };
+enum { DEPTH = 4096, ROUND = 128, QKEY = 1, GRH = 40 };
 enum { RIGHTS = IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_ATOMIC };
 #define MARKER UINT64_MAX
 
@@ -168,8 +168,42 @@ COUNTER void count_shared(struct ibv_srq *srq, uint64_t count)
     }
 }
 
-/* Takes one completion, if there is one. */
-INLINED int poll_one(const struct lane *lane, uint64_t *id)
+COUNTER void count_datagram(const struct lane *lane, struct ibv_ah *ah, uint32_t qpn, uint64_t count)
+{
+    uint64_t local = (uintptr_t)words;
+    uint32_t lkey = key->lkey;
+#if EXTENDED
+    struct ibv_qp_ex *qp = lane->qpx;
+    qp->wr_flags = IBV_SEND_SIGNALED;
+    for (uint64_t i = 0; i < count; i++) {
+        ibv_wr_start(qp);
+        qp->wr_id = i;
+        ibv_wr_send(qp);
+        ibv_wr_set_ud_addr(qp, ah, qpn, QKEY);
+        ibv_wr_set_sge(qp, lkey, local + 8 * i, length);
+        CHECK(ibv_wr_complete(qp) == 0);
+    }
+#else
+    struct ibv_qp *qp = lane->qp;
+    struct ibv_sge sge = {.lkey = lkey};
+    struct ibv_send_wr *bad, wr = {
+        .sg_list = &sge, .num_sge = 1, .opcode = IBV_WR_SEND, .send_flags = IBV_SEND_SIGNALED,
+        .wr.ud = {ah, qpn, QKEY},
+    };
+    for (uint64_t i = 0; i < count; i++) {
+        sge.addr = local + 8 * i;
+        sge.length = length;
+        wr.wr_id = i;
+        CHECK(ibv_post_send(qp, &wr, &bad) == 0);
+    }
+#endif
+}
+
+/* What is read from a completion. Each includes those before it. */
+enum fields { ID, LENGTH, SENDER };
+
+/* Takes one completion, if there is one, and adds up its fields. */
+INLINED int poll_fields(const struct lane *lane, enum fields fields, uint64_t *sum)
 {
 #if EXTENDED
     if (lane->cqx) {
@@ -177,7 +211,9 @@ INLINED int poll_one(const struct lane *lane, uint64_t *id)
         struct ibv_poll_cq_attr attributes = {0};
         if (ibv_start_poll(cq, &attributes)) return 0;
         CHECK(cq->status == IBV_WC_SUCCESS);
-        *id = cq->wr_id;
+        *sum = cq->wr_id;
+        if (fields >= LENGTH) *sum += ibv_wc_read_byte_len(cq);
+        if (fields >= SENDER) *sum += ibv_wc_read_src_qp(cq);
         ibv_end_poll(cq);
         return 1;
     }
@@ -185,18 +221,40 @@ INLINED int poll_one(const struct lane *lane, uint64_t *id)
     struct ibv_wc done;
     if (ibv_poll_cq(lane->cq, 1, &done) != 1) return 0;
     CHECK(done.status == IBV_WC_SUCCESS);
-    *id = done.wr_id;
+    *sum = done.wr_id;
+    if (fields >= LENGTH) *sum += done.byte_len;
+    if (fields >= SENDER) *sum += done.src_qp;
     return 1;
+}
+
+INLINED int poll_one(const struct lane *lane, uint64_t *id)
+{
+    return poll_fields(lane, ID, id);
+}
+
+INLINED uint64_t poll_all(const struct lane *lane, enum fields fields, uint64_t count)
+{
+    uint64_t total = 0;
+    for (uint64_t i = 0, sum; i < count; i++) {
+        CHECK(poll_fields(lane, fields, &sum));
+        total += sum;
+    }
+    return total;
 }
 
 COUNTER uint64_t count_poll(struct lane lane, uint64_t count)
 {
-    uint64_t ids = 0;
-    for (uint64_t i = 0, id; i < count; i++) {
-        CHECK(poll_one(&lane, &id));
-        ids += id;
-    }
-    return ids;
+    return poll_all(&lane, ID, count);
+}
+
+COUNTER uint64_t count_received(struct lane lane, uint64_t count)
+{
+    return poll_all(&lane, LENGTH, count);
+}
+
+COUNTER uint64_t count_heard(struct lane lane, uint64_t count)
+{
+    return poll_all(&lane, SENDER, count);
 }
 
 COUNTER void count_empty(struct lane lane, uint64_t count)
@@ -219,7 +277,7 @@ static void open_device(void)
     if (thread) CHECK((domain = ibv_alloc_parent_domain(context, &parent)));
 }
 
-static void connect_to(struct ibv_qp *qp, const struct ibv_qp *other)
+static struct ibv_ah_attr own_address(void)
 {
     struct ibv_gid_entry gids[32];
     ssize_t count = ibv_query_gid_table(context, gids, 32, 0);
@@ -228,13 +286,19 @@ static void connect_to(struct ibv_qp *qp, const struct ibv_qp *other)
         if (gids[i].gid_type == IBV_GID_TYPE_ROCE_V2 && gids[i].gid.global.subnet_prefix == 0 && !gid)
             gid = &gids[i];
     CHECK(gid);
+    return (struct ibv_ah_attr){
+        .is_global = 1, .port_num = 1,
+        .grh = {.dgid = gid->gid, .sgid_index = gid->gid_index, .hop_limit = 64},
+    };
+}
 
+static void connect_to(struct ibv_qp *qp, const struct ibv_qp *other)
+{
     struct ibv_qp_attr to = {
         .qp_state = IBV_QPS_INIT, .port_num = 1, .qp_access_flags = RIGHTS,
         .path_mtu = IBV_MTU_1024, .dest_qp_num = other->qp_num, .min_rnr_timer = 12,
         .max_dest_rd_atomic = 16, .max_rd_atomic = 16, .timeout = 16, .retry_cnt = 6,
-        .ah_attr = {.is_global = 1, .port_num = 1,
-                    .grh = {.dgid = gid->gid, .sgid_index = gid->gid_index, .hop_limit = 64}},
+        .ah_attr = own_address(),
     };
     CHECK(!ibv_modify_qp(qp, &to, IBV_QP_STATE | IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS));
     to.qp_state = IBV_QPS_RTR;
@@ -252,38 +316,87 @@ static struct ibv_srq *new_srq(void)
     return srq;
 }
 
-/* A queue pair that is connected to another of the same device. `srq` may be null. */
-static struct lane lane_with(struct ibv_srq *srq)
+/* A lane that has no queue pair yet. `fields` are those that a poll may read. */
+static struct lane empty_lane(uint64_t fields)
 {
     struct ibv_cq_init_attr_ex alone = {
-        .cqe = 4 * DEPTH, .comp_mask = IBV_CQ_INIT_ATTR_MASK_FLAGS,
+        .cqe = 4 * DEPTH, .wc_flags = fields, .comp_mask = IBV_CQ_INIT_ATTR_MASK_FLAGS,
         .flags = IBV_CREATE_CQ_ATTR_SINGLE_THREADED,
     };
     struct lane lane = {.cqx = ibv_create_cq_ex(context, &alone)};
     lane.cq = lane.cqx ? ibv_cq_ex_to_cq(lane.cqx) : ibv_create_cq(context, 4 * DEPTH, NULL, NULL, 0);
     CHECK(lane.cq);
+    return lane;
+}
 
-    struct ibv_qp *ends[2];
-    for (int i = 0; i < 2; i++) {
-        struct ibv_qp_init_attr_ex wanted = {
-            .send_cq = lane.cq, .recv_cq = lane.cq, .qp_type = IBV_QPT_RC, .pd = domain,
-            .cap = {DEPTH, 1, 1, 1, 64}, .srq = srq,
-            .comp_mask = IBV_QP_INIT_ATTR_PD | (EXTENDED ? IBV_QP_INIT_ATTR_SEND_OPS_FLAGS : 0),
-            .send_ops_flags = IBV_QP_EX_WITH_RDMA_WRITE | IBV_QP_EX_WITH_RDMA_READ |
-                              IBV_QP_EX_WITH_ATOMIC_FETCH_AND_ADD,
-        };
-        CHECK((ends[i] = ibv_create_qp_ex(context, &wanted)));
-    }
-    connect_to(ends[0], ends[1]);
-    connect_to(ends[1], ends[0]);
-    lane.qp = ends[0];
+/* The lane, with a new queue pair. `srq` may be null. */
+static struct lane with_qp(struct lane lane, enum ibv_qp_type type, struct ibv_srq *srq)
+{
+    int is_ud = type == IBV_QPT_UD;
+    struct ibv_qp_init_attr_ex wanted = {
+        .send_cq = lane.cq, .recv_cq = lane.cq, .qp_type = type, .pd = domain,
+        .cap = {DEPTH, is_ud ? DEPTH : 1, 1, 1, 64}, .srq = srq,
+        .comp_mask = IBV_QP_INIT_ATTR_PD | (EXTENDED ? IBV_QP_INIT_ATTR_SEND_OPS_FLAGS : 0),
+        .send_ops_flags = is_ud ? IBV_QP_EX_WITH_SEND
+                                : IBV_QP_EX_WITH_RDMA_WRITE | IBV_QP_EX_WITH_RDMA_READ |
+                                      IBV_QP_EX_WITH_ATOMIC_FETCH_AND_ADD,
+    };
+    CHECK((lane.qp = ibv_create_qp_ex(context, &wanted)));
     lane.qpx = EXTENDED ? ibv_qp_to_qp_ex(lane.qp) : NULL;
     return lane;
 }
 
+/* A new queue pair on the completion queue of `near`, which is connected to that of `far`. */
+static struct lane lane_to(struct lane near, struct lane far)
+{
+    near = with_qp(near, IBV_QPT_RC, NULL);
+    connect_to(near.qp, far.qp);
+    connect_to(far.qp, near.qp);
+    return near;
+}
+
+/* A lane that is connected to another queue pair of its completion queue. */
 static struct lane new_lane(void)
 {
-    return lane_with(NULL);
+    struct lane far = with_qp(empty_lane(0), IBV_QPT_RC, NULL);
+    return lane_to(far, far);
+}
+
+/* A UD queue pair with `count` receives. Each takes a GRH and a word, in the remote half. */
+static struct lane datagram_lane(int count)
+{
+    struct lane lane = with_qp(empty_lane(IBV_WC_EX_WITH_BYTE_LEN | IBV_WC_EX_WITH_SRC_QP), IBV_QPT_UD, NULL);
+    struct ibv_qp_attr to = {.qp_state = IBV_QPS_INIT, .port_num = 1, .qkey = QKEY};
+    CHECK(!ibv_modify_qp(lane.qp, &to, IBV_QP_STATE | IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_QKEY));
+    to.qp_state = IBV_QPS_RTR;
+    CHECK(!ibv_modify_qp(lane.qp, &to, IBV_QP_STATE));
+    to.qp_state = IBV_QPS_RTS;
+    CHECK(!ibv_modify_qp(lane.qp, &to, IBV_QP_STATE | IBV_QP_SQ_PSN));
+    for (int i = 0; i < count; i++) {
+        struct ibv_sge sge = {(uintptr_t)(words + DEPTH) + i % ROUND * (GRH + 8), GRH + 8, key->lkey};
+        struct ibv_recv_wr wr = {.wr_id = i, .sg_list = &sge, .num_sge = 1}, *bad;
+        CHECK(ibv_post_recv(lane.qp, &wr, &bad) == 0);
+    }
+    return lane;
+}
+
+static struct ibv_ah *new_ah(void)
+{
+    struct ibv_ah_attr address = own_address();
+    struct ibv_ah *ah = ibv_create_ah(domain, &address);
+    CHECK(ah);
+    return ah;
+}
+
+/* Sends a word. `ah` is null on a connection. */
+static void send_word(const struct lane *lane, uint64_t word, struct ibv_ah *ah, uint32_t qpn)
+{
+    struct ibv_sge sge = {(uintptr_t)&word, 8, 0};
+    struct ibv_send_wr *bad, wr = {
+        .sg_list = &sge, .num_sge = 1, .opcode = IBV_WR_SEND, .send_flags = IBV_SEND_INLINE,
+        .wr.ud = {ah, qpn, QKEY},
+    };
+    CHECK(ibv_post_send(lane->qp, &wr, &bad) == 0);
 }
 
 /*
@@ -330,8 +443,11 @@ static void posts(void)
     struct lane lanes[LOOP_COUNT];
     for (int i = 0; i < LOOP_COUNT; i++) lanes[i] = new_lane();
     struct ibv_srq *srq = new_srq();
+    struct lane sender = datagram_lane(0);
+    struct ibv_ah *ah = new_ah();
     mute_doorbells(1);
     count_shared(srq, COUNTED);
+    count_datagram(&sender, ah, sender.qp->qp_num, COUNTED);
     for (int i = 0; i < LOOP_COUNT; i++) LOOPS[i](&lanes[i], COUNTED);
 }
 
@@ -348,6 +464,27 @@ static void polls(void)
     count_empty(lane, COUNTED);
 }
 
+static void receives(void)
+{
+    struct ibv_srq *srq = new_srq();
+    struct lane server = with_qp(empty_lane(IBV_WC_EX_WITH_BYTE_LEN), IBV_QPT_RC, srq);
+    struct lane client = lane_to(empty_lane(0), server), other = new_lane();
+    struct lane sender = datagram_lane(0), receiver = datagram_lane(COUNTED);
+    struct ibv_ah *ah = new_ah();
+    count_shared(srq, COUNTED);
+    for (uint64_t i = 0; i < COUNTED; i++) {
+        send_word(&client, i, NULL, 0);
+        send_word(&sender, i, ah, receiver.qp->qp_num);
+        if (i % 32 == 31) drain(&other);
+    }
+    drain(&client);
+    drain(&other);
+    mute_doorbells(1);
+    uint64_t sum = COUNTED * (COUNTED - 1) / 2 + 8 * COUNTED;
+    CHECK(count_received(server, COUNTED) == sum);
+    CHECK(count_heard(receiver, COUNTED) == sum + (uint64_t)COUNTED * (GRH + sender.qp->qp_num));
+}
+
 static void check(void)
 {
     struct lane lane = new_lane();
@@ -360,17 +497,20 @@ static void check(void)
     }
 
     struct ibv_srq *srq = new_srq();
-    lane = lane_with(srq);
+    lane = lane_to(empty_lane(0), with_qp(empty_lane(0), IBV_QPT_RC, srq));
     for (int i = 0; i < ROUND; i++) words[i] = 0;
     count_shared(srq, ROUND);
-    for (uint64_t i = 0; i < ROUND; i++) {
-        struct ibv_sge sge = {(uintptr_t)&i, 8, 0};
-        struct ibv_send_wr wr, *bad;
-        describe(&wr, &sge, IBV_WR_SEND, IBV_SEND_INLINE, i, 0, 0);
-        CHECK(ibv_post_send(lane.qp, &wr, &bad) == 0);
-    }
+    for (uint64_t i = 0; i < ROUND; i++) send_word(&lane, i, NULL, 0);
     drain(&lane);
     verify(0, ROUND);
+
+    struct lane sender = datagram_lane(0), receiver = datagram_lane(ROUND);
+    count_datagram(&sender, new_ah(), receiver.qp->qp_num, ROUND);
+    double deadline = now() + 30e9;
+    for (uint64_t i = 0, id; i < ROUND; i++) {
+        while (!poll_one(&receiver, &id)) CHECK(usleep(50) == 0 && now() < deadline);
+        CHECK(id == i && words[DEPTH + (i * (GRH + 8) + GRH) / 8] == i);
+    }
 }
 
 static void time_both(void)
@@ -432,6 +572,7 @@ int main(int count, char **arguments)
     const char *mode = arguments[1];
     if (!strcmp(mode, "posts")) posts();
     else if (!strcmp(mode, "polls")) polls();
+    else if (!strcmp(mode, "receives")) receives();
     else if (!strcmp(mode, "check")) check();
     else if (!strcmp(mode, "time")) time_both();
     else if (!strcmp(mode, "live")) live();

@@ -5,9 +5,9 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use bellpull::verbs::{
-    self, Access, Buffer, CompletionQueue, CqOptions, Device, DeviceOptions, ProtectionDomain,
-    QpId, QpOptions, QueuePair, Region, Registration, Remote, Request, SharedReceiveQueue,
-    SrqOptions,
+    self, Access, AddressHandle, Buffer, CompletionQueue, CqOptions, DatagramQueuePair, Device,
+    DeviceOptions, ProtectionDomain, QpId, QpOptions, QueuePair, Region, Registration, Remote,
+    Request, SharedReceiveQueue, SrqOptions,
 };
 
 use crate::doorbells::Doorbells;
@@ -16,6 +16,7 @@ use crate::{COUNTED, clock};
 const DEPTH: u32 = 4096;
 const ROUND: u64 = 128;
 const HALF: usize = 8 * DEPTH as usize;
+const QKEY: u32 = 1;
 const PATIENCE: Duration = Duration::from_secs(30);
 
 /// What every loop is given, at run time. Operation `i` moves word `i`.
@@ -107,6 +108,38 @@ counted! {
         Ok(())
     }
 
+    fn count_datagram(qp: &mut DatagramQueuePair<'_>, work: &Work<'_>, to: &AddressHandle) -> bellpull::Result<()> {
+        let &Work { count, len, local, .. } = work;
+        for i in 0..count {
+            let at = 8 * i as usize;
+            qp.post(Request::send(local.source(at..at + len)?).id(i), to)?;
+        }
+        Ok(())
+    }
+
+    fn count_received(cq: &mut CompletionQueue, buffers: &mut [Option<Buffer>]) -> Result<u64> {
+        let mut sum = 0;
+        for buffer in buffers {
+            let Some(done) = cq.poll()? else { return Err(anyhow!("a completion is missing")) };
+            assert!(done.status.is_success());
+            sum += done.id + u64::from(done.len);
+            *buffer = done.buffer;
+        }
+        Ok(sum)
+    }
+
+    fn count_heard(cq: &mut CompletionQueue, buffers: &mut [Option<Buffer>]) -> Result<u64> {
+        let mut sum = 0;
+        for buffer in buffers {
+            let Some(done) = cq.poll()? else { return Err(anyhow!("a completion is missing")) };
+            // Only a success has one.
+            let Some(sender) = done.sender() else { return Err(anyhow!("a receive has failed")) };
+            sum += done.id + u64::from(done.len) + u64::from(sender.number);
+            *buffer = done.buffer;
+        }
+        Ok(sum)
+    }
+
     fn count_poll(cq: &mut CompletionQueue, count: u64) -> Result<u64> {
         let mut ids = 0;
         for _ in 0..count {
@@ -128,7 +161,7 @@ counted! {
 const LOOPS: [Loop; 6] =
     [count_inline, count_variable, count_batch, count_write, count_read, count_add];
 
-/// A queue pair that is connected to another of the same device.
+/// A queue pair, and its completion queue.
 struct Lane {
     cq: CompletionQueue,
     qp: QpId,
@@ -153,29 +186,13 @@ impl Rig {
         Ok(Self { device, domain, region, registration, bytes })
     }
 
+    fn cq(&self) -> Result<CompletionQueue> {
+        Ok(self.device.create_cq(&CqOptions::with_depth(4 * DEPTH))?)
+    }
+
+    /// A lane that is connected to another queue pair of its completion queue.
     fn lane(&self) -> Result<Lane> {
-        self.lane_on(
-            self.device.create_cq(&CqOptions::with_depth(4 * DEPTH))?,
-            QpOptions::default(),
-        )
-    }
-
-    /// A lane with a shared receive queue, to which `count` words are posted.
-    fn shared_lane(&self, count: u64, before_posting: impl FnOnce() -> Result<()>) -> Result<Lane> {
-        let mut cq = self.device.create_cq(&CqOptions::with_depth(4 * DEPTH))?;
-        let srq = cq.create_srq(&self.domain, &SrqOptions::with_depth(DEPTH))?;
-        let mut options = QpOptions::default();
-        options.srq = Some(srq);
-        let mut lane = self.lane_on(cq, options)?;
-        let pool = self.domain.create_buffers(count as usize, 8)?;
-        let mut buffers = Vec::from_iter(std::iter::from_fn(|| pool.take()));
-        before_posting()?;
-        count_shared(&mut lane.cq.srq(srq)?, black_box(&mut buffers))?;
-        Ok(lane)
-    }
-
-    fn lane_on(&self, mut cq: CompletionQueue, mut options: QpOptions) -> Result<Lane> {
-        (options.limits.send_depth, options.limits.receive_depth) = (DEPTH, 1);
+        let (mut cq, options) = (self.cq()?, options(1));
         let ends = [cq.create_qp(&self.domain, &options)?, cq.create_qp(&self.domain, &options)?];
         for (near, far) in [(ends[0], ends[1]), (ends[1], ends[0])] {
             let far = cq.qp(far)?.endpoint().clone();
@@ -184,10 +201,49 @@ impl Rig {
         Ok(Lane { cq, qp: ends[0] })
     }
 
-    fn run(&self, lane: &mut Lane, post: Loop, count: u64) -> Result<()> {
+    /// A sender, and a receiver with a shared queue to which `count` words are posted.
+    fn shared_lanes(
+        &self,
+        count: u64,
+        before_posting: impl FnOnce() -> Result<()>,
+    ) -> Result<[Lane; 2]> {
+        let (mut near, mut far, mut options) = (self.cq()?, self.cq()?, options(1));
+        let sender = near.create_qp(&self.domain, &options)?;
+        let srq = far.create_srq(&self.domain, &SrqOptions::with_depth(DEPTH))?;
+        options.srq = Some(srq);
+        let receiver = far.create_qp(&self.domain, &options)?;
+        near.qp(sender)?.connect(far.qp(receiver)?.endpoint())?;
+        far.qp(receiver)?.connect(near.qp(sender)?.endpoint())?;
+        let pool = self.domain.create_buffers(count as usize, 8)?;
+        let mut buffers = Vec::from_iter(std::iter::from_fn(|| pool.take()));
+        before_posting()?;
+        count_shared(&mut far.srq(srq)?, black_box(&mut buffers))?;
+        Ok([Lane { cq: near, qp: sender }, Lane { cq: far, qp: receiver }])
+    }
+
+    /// A sender, a receiver to which `count` words are posted, and the way from one to the other.
+    fn datagram_lanes(&self, count: u64) -> Result<([Lane; 2], AddressHandle)> {
+        let lane = || {
+            let mut cq = self.cq()?;
+            anyhow::Ok(Lane { qp: cq.create_datagram_qp(&self.domain, &options(DEPTH), QKEY)?, cq })
+        };
+        let (mut near, mut far) = (lane()?, lane()?);
+        let (mut receiver, pool) =
+            (far.datagrams()?, self.domain.create_datagram_buffers(count as usize, 8)?);
+        for (i, buffer) in (0..).zip(std::iter::from_fn(|| pool.take())) {
+            receiver.post_receive(i, buffer)?;
+        }
+        let to = near.datagrams()?.resolve(receiver.endpoint(), QKEY)?;
+        Ok(([near, far], to))
+    }
+
+    fn work(&self, count: u64) -> Work<'_> {
         let to = self.registration.remote().at(HALF as u64);
-        let work = Work { count, len: 8, bytes: &self.bytes, local: &self.registration, to };
-        Ok(post(&mut lane.cq.qp(lane.qp)?, black_box(&work))?)
+        Work { count, len: 8, bytes: &self.bytes, local: &self.registration, to }
+    }
+
+    fn run(&self, lane: &mut Lane, post: Loop, count: u64) -> Result<()> {
+        Ok(post(&mut lane.cq.qp(lane.qp)?, black_box(&self.work(count)))?)
     }
 
     /// Posts a read of the last word, which no loop uses. A batch never goes by BlueFlame, so its
@@ -214,7 +270,27 @@ impl Rig {
     }
 }
 
+fn options(receive_depth: u32) -> QpOptions {
+    let mut options = QpOptions::default();
+    (options.limits.send_depth, options.limits.receive_depth) = (DEPTH, receive_depth);
+    options
+}
+
 impl Lane {
+    fn datagrams(&mut self) -> Result<DatagramQueuePair<'_>> {
+        Ok(self.cq.datagram_qp(self.qp)?)
+    }
+
+    /// Waits for the receives of `ROUND` words, each of which must hold its own number.
+    fn await_words(&mut self) -> Result<()> {
+        for i in 0..ROUND {
+            let done = self.cq.wait(PATIENCE)?.context("no completion came")?;
+            let arrived = done.buffer.is_some_and(|word| *word == i.to_ne_bytes());
+            ensure!(done.id == i && arrived, "word {i} has not arrived");
+        }
+        Ok(())
+    }
+
     fn await_marker(&mut self) -> Result<()> {
         loop {
             let done = self.cq.wait(PATIENCE)?.context("no completion came")?;
@@ -229,7 +305,9 @@ impl Lane {
 pub fn posts() -> Result<()> {
     let rig = Rig::new()?;
     let mut lanes = LOOPS.iter().map(|_| rig.lane()).collect::<Result<Vec<_>>>()?;
-    let _shared = rig.shared_lane(COUNTED, || Doorbells::find()?.mute())?;
+    let ([mut sender, _receiver], to) = rig.datagram_lanes(1)?;
+    let _shared = rig.shared_lanes(COUNTED, || Doorbells::find()?.mute())?;
+    count_datagram(&mut sender.datagrams()?, black_box(&rig.work(COUNTED)), &to)?;
     LOOPS.iter().zip(&mut lanes).try_for_each(|(&post, lane)| rig.run(lane, post, COUNTED))
 }
 
@@ -248,6 +326,31 @@ pub fn polls() -> Result<()> {
     count_empty(&mut lane.cq, black_box(COUNTED))
 }
 
+/// Each message is polled with its length, and a datagram with its sender's number too.
+pub fn receives() -> Result<()> {
+    let rig = Rig::new()?;
+    let ([mut client, mut server], mut other) =
+        (rig.shared_lanes(COUNTED, || Ok(()))?, rig.lane()?);
+    let ([mut sender, mut receiver], to) = rig.datagram_lanes(COUNTED)?;
+    for i in 0..COUNTED {
+        client.cq.qp(client.qp)?.post(Request::send(&i.to_ne_bytes()))?;
+        sender.datagrams()?.post(Request::send(&i.to_ne_bytes()), &to)?;
+        // No socket may overflow, since nothing sends a datagram again.
+        if i % 32 == 31 {
+            rig.drain(&mut other)?;
+        }
+    }
+    rig.drain(&mut client)?;
+    rig.drain(&mut other)?;
+    Doorbells::find()?.mute()?;
+    let (sum, number) =
+        ((8..COUNTED + 8).sum::<u64>(), u64::from(sender.datagrams()?.endpoint().number));
+    let slots = || Vec::from_iter((0..COUNTED).map(|_| None));
+    ensure!(count_received(&mut server.cq, black_box(&mut slots()))? == sum);
+    ensure!(count_heard(&mut receiver.cq, black_box(&mut slots()))? == sum + COUNTED * number);
+    Ok(())
+}
+
 /// Runs the counted loops with the model listening, and checks what they move.
 pub fn check() -> Result<()> {
     let rig = Rig::new()?;
@@ -261,14 +364,16 @@ pub fn check() -> Result<()> {
         rig.drain(&mut lane)?;
         rig.verify(to, ROUND)?;
     }
-    let Lane { mut cq, qp } = rig.shared_lane(ROUND, || Ok(()))?;
+    let [mut client, mut server] = rig.shared_lanes(ROUND, || Ok(()))?;
     for i in 0..ROUND {
-        cq.qp(qp)?.post(Request::send(&i.to_ne_bytes()).signaled(false))?;
-        let done = cq.wait(PATIENCE)?.context("no completion came")?;
-        let arrived = done.buffer.is_some_and(|word| *word == i.to_ne_bytes());
-        ensure!(done.id == i && arrived, "word {i} has not arrived");
+        client.cq.qp(client.qp)?.post(Request::send(&i.to_ne_bytes()))?;
     }
-    Ok(())
+    server.await_words()?;
+
+    let ([mut sender, mut receiver], to) = rig.datagram_lanes(ROUND)?;
+    rig.region.write(0, &rig.bytes)?;
+    count_datagram(&mut sender.datagrams()?, &rig.work(ROUND), &to)?;
+    receiver.await_words()
 }
 
 /// The time to post a write and to poll its completion. The model works between the two.

@@ -23,6 +23,7 @@ fn main() -> Result<()> {
     match arguments.iter().map(String::as_str).collect::<Vec<_>>()[..] {
         ["posts"] => driver::posts(),
         ["polls"] => driver::polls(),
+        ["receives"] => driver::receives(),
         ["check"] => driver::check(),
         ["time"] => driver::time(),
         ["live"] => driver::live(),

@@ -35,7 +35,8 @@ pub struct Options {
     #[arg(long)]
     record: bool,
 
-    /// Of the counts, take only the engine's rows whose names contain one of these texts
+    /// Of the counts, take only the engine's rows whose names contain one of these texts, or with
+    /// `drivers` those of the drivers
     #[arg(long, value_name = "TEXT", conflicts_with = "record")]
     only: Vec<String>,
 

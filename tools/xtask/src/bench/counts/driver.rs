@@ -13,7 +13,7 @@ use crate::oracle::process;
 const COUNTED: f64 = 2048.0;
 
 /// Each case's function, its name, and its target on mlx5 and on bnxt.
-const CASES: [(&str, &str, [f64; 2]); 9] = [
+const CASES: [(&str, &str, [f64; 2]); 12] = [
     ("inline", "8-byte inline write, with doorbell", [0.33, 0.28]),
     ("variable", "the same, length known at run time", [0.55, 0.45]),
     ("batch", "write in a batch of 16", [0.25, 0.2]),
@@ -21,7 +21,10 @@ const CASES: [(&str, &str, [f64; 2]); 9] = [
     ("read", "read", [0.45, 0.45]),
     ("add", "fetch-add", [0.45, 0.45]),
     ("shared", "receive on a shared queue", [0.5, 0.5]),
+    ("datagram", "registered UD send", [0.5, 0.5]),
     ("poll", "poll one completion", [0.7, 0.45]),
+    ("received", "poll a shared queue's receive", [0.7, 0.5]),
+    ("heard", "poll a UD receive", [0.7, 0.5]),
     ("empty", "empty poll", [0.75, 0.2]),
 ];
 
@@ -60,8 +63,8 @@ fn driver(bench: &Bench, nic: &str, program: &Path) -> Result<Figures> {
     process::run(&mut bench.emulate(nic, program, &["check"]))?;
     // Each store of a BlueFlame copy is a trap, and polling does not depend on how the requests
     // were posted.
-    let polls = count(bench, &format!("{nic} --variant no-blueflame"), program, &["polls"])?;
-    Ok(count(bench, nic, program, &["posts"])?.best(polls))
+    let polls = |mode| count(bench, &format!("{nic} --variant no-blueflame"), program, &[mode]);
+    Ok(count(bench, nic, program, &["posts"])?.best(polls("polls")?).best(polls("receives")?))
 }
 
 fn count(bench: &Bench, nic: &str, program: &Path, arguments: &[&str]) -> Result<Figures> {
