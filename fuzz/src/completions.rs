@@ -5,13 +5,34 @@ use bellpull_base::racy;
 use bellpull_providers::fuzzing::completion_ring;
 
 use crate::support::book::Book;
+use crate::support::medley::Medley;
 use crate::support::world::{self, HOME, MODELS, Nic, Simulation};
 use crate::support::{Input, traffic};
 
 const BUFFERS: usize = 8;
 
 pub fn run(bytes: &[u8]) {
-    world::run(0, |world| poll(world, &mut Input::new(bytes)));
+    let input = &mut Input::new(bytes);
+    let story = if input.any() { poll_a_medley } else { poll };
+    world::run(0, |world| story(world, input));
+}
+
+/// As [`poll`], with datagrams, shared receives and resets.
+fn poll_a_medley(world: &Simulation, input: &mut Input<'_>) {
+    let nic = Nic::open(Some(input.pick(&MODELS)), world::address(HOME, 0));
+    world::drive(world, &[&nic]);
+    let mut medley = Medley::new(&nic.device, input);
+    while input.more() {
+        match input.below(8) {
+            0..5 => medley.step(input),
+            5 | 6 => world::wait(world, input),
+            _ => {
+                spoil(input, &medley.cq);
+                medley.book.device_lies = true;
+            }
+        }
+    }
+    medley.close();
 }
 
 /// Whatever the ring holds, each request ends once, and every buffer comes back.

@@ -1,4 +1,4 @@
-//! RoCE packets: into the parser, and from a lawless peer into a connected queue pair.
+//! RoCE packets: into the parser, and from a lawless peer into RC and UD queue pairs.
 
 use std::net::{Ipv6Addr, SocketAddr, SocketAddrV6};
 use std::ops::Range;
@@ -6,10 +6,13 @@ use std::ops::Range;
 use bellpull::verbs::{Access, CqOptions, Endpoint, Gid, Mtu, Region, Registration};
 use bellpull_hw_specs::roce::{Bth, ICRC_LEN};
 use bellpull_roce::icrc::Envelope;
-use bellpull_roce::packet::{End, Extent, Header, Kind, Request, Response, Syndrome};
+use bellpull_roce::packet::{
+    DatagramHeader, End, Extent, Header, Kind, Request, Response, Syndrome,
+};
 use bellpull_roce::{Atomic, Psn, Remote};
 
 use crate::support::book::Book;
+use crate::support::medley::{Medley, QKEY};
 use crate::support::world::{self, HOME, Nic, Simulation};
 use crate::support::{GUARD, Input, assert_guarded, contents, traffic};
 
@@ -24,12 +27,18 @@ pub fn run(bytes: &[u8]) {
     let input = &mut Input::new(bytes);
     match input.below(4) {
         0 => parse(input),
+        1 => world::run(0, |world| pelt(world, input)),
         _ => world::run(0, |world| converse(world, input)),
     }
 }
 
 fn parse(input: &mut Input<'_>) {
     let (index, flip, mut packet) = (input.below(64), input.any::<u16>(), input.rest().to_vec());
+    if let Some((header, payload)) = DatagramHeader::parse(&packet) {
+        let again = emit_datagram(&header, payload);
+        assert_eq!(DatagramHeader::parse(&again), Some((header, payload)));
+        assert!(again.len() == packet.len() && Header::parse(&packet).is_none());
+    }
     let Some((header, payload)) = Header::parse(&packet) else { return };
     let again = emit(&header, payload);
     assert_eq!((again.len(), Header::parse(&again)), (packet.len(), Some((header, payload))));
@@ -47,6 +56,45 @@ fn emit(header: &Header, payload: &[u8]) -> Vec<u8> {
     let mut packet = vec![0; header.packet_len(payload.len())];
     header.emit(&mut packet, payload.len()).copy_from_slice(payload);
     packet
+}
+
+fn emit_datagram(header: &DatagramHeader, payload: &[u8]) -> Vec<u8> {
+    let mut packet = vec![0; header.packet_len(payload.len())];
+    header.emit(&mut packet, payload.len()).copy_from_slice(payload);
+    packet
+}
+
+/// A stranger's datagrams stay within their receives, each of which ends once.
+fn pelt(world: &Simulation, input: &mut Input<'_>) {
+    let ip = input.pick(&[HOME, Ipv6Addr::LOCALHOST.into()]);
+    let [home, abroad] = [0, 1].map(|number| world::address(ip, number));
+    let nic = Nic::open(world::any_device(input), home);
+    world::drive(world, &[&nic]);
+    let (mut medley, from, to) = (Medley::new(&nic.device, input), mapped(abroad), mapped(home));
+    while input.more() {
+        medley.step(input);
+        let Some(victim) = medley.listener(input) else { continue };
+        let header = DatagramHeader {
+            pkey: 0xffff,
+            dest_qp: victim.number,
+            psn: Psn::new(0),
+            solicited: input.any(),
+            qkey: QKEY,
+            source_qp: input.pick(&[PEER_QP, 0, 1, 0xff_ffff]),
+            immediate: input.any(),
+        };
+        let mut packet = emit_datagram(&header, &vec![1; input.pick(&[8, 0, MTU, 301, 4097])]);
+        if input.one_in(4) {
+            input.edit(&mut packet);
+        }
+        Envelope::new(from, to, packet.len()).seal(0, &mut packet);
+        world.send(from, to, &packet);
+        world.idle();
+        while let Some((_, reply)) = world.receive(from) {
+            assert!(DatagramHeader::parse(&reply).is_some(), "the victim sent rubbish");
+        }
+    }
+    medley.close();
 }
 
 /// Whatever the peer sends, it reaches only what it has keys for, it is answered with good

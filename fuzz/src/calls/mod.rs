@@ -12,7 +12,8 @@ use crate::support::{Input, world};
 pub fn run(bytes: &[u8]) {
     let input = &mut Input::new(bytes);
     match input.below(5) {
-        0 | 1 => world::run(0, |world| verbs::tell(world, input)),
+        0 => world::run(0, |world| verbs::tell(world, input)),
+        1 => world::run(0, |world| verbs::tell_a_medley(world, input)),
         2 => world::run(0, |world| engine::tell(world, input, false)),
         4 => world::run(0, |world| cm::tell(world, input)),
         // An engine that shares memory names a socket by chance, unlike any other process's.

@@ -7,6 +7,7 @@ use bellpull::verbs::{
 
 use super::Limbo;
 use crate::support::book::{Book, Posted};
+use crate::support::medley::Medley;
 use crate::support::world::{self, HOME, Nic, Simulation};
 use crate::support::{GUARD, Input, assert_guarded, contents, traffic};
 
@@ -72,6 +73,21 @@ pub fn tell(world: &Simulation, input: &mut Input<'_>) {
     (0..8).for_each(|_| world.idle());
     a.close();
     b.close();
+}
+
+/// The same for datagrams, shared receives and resets, on one device.
+pub fn tell_a_medley(world: &Simulation, input: &mut Input<'_>) {
+    let nic = Nic::open(world::any_device(input), world::address(HOME, 0));
+    world::drive(world, &[&nic]);
+    let mut medley = Medley::new(&nic.device, input);
+    while input.more() {
+        match input.below(16) {
+            0..11 => medley.step(input),
+            11..15 => world::wait(world, input),
+            _ => _ = nic.device.inject(input.pick(&FAULTS[..3])),
+        }
+    }
+    medley.close();
 }
 
 impl Side {
@@ -190,7 +206,7 @@ impl Side {
     }
 
     fn destroy(&mut self, input: &mut Input<'_>) -> Option<()> {
-        match input.below(11) {
+        match input.below(12) {
             0 => self.limbo.lose_one(input, &mut self.locals),
             1 => self.limbo.lose_one(input, &mut self.windows),
             2 => self.limbo.lose_one(input, &mut self.pools),
@@ -206,6 +222,13 @@ impl Side {
             9 => {
                 let Queue { cq, qps, book } = input.among(&mut self.queues)?;
                 let buffers = book.destroy(cq, input.take_from(qps)?);
+                self.hold(buffers);
+            }
+            10 => {
+                let Queue { cq, qps, book } = input.among(&mut self.queues)?;
+                let id = *input.among(qps)?;
+                let buffers = book.reset(cq, id);
+                self.public.endpoints.push((id, cq.qp(id).unwrap().endpoint().clone()));
                 self.hold(buffers);
             }
             _ => {

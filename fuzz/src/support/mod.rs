@@ -4,6 +4,7 @@ pub mod book;
 pub mod envelope;
 pub mod host;
 mod input;
+pub mod medley;
 pub mod traffic;
 pub mod world;
 
