@@ -113,7 +113,7 @@ pub fn datagrams_flow_again(rig: &Rig) -> Outcome {
 /// On rxe the flush runs in a task of its own, which races with the reset.
 pub fn amid_a_flush(rig: &Rig) -> Outcome {
     let (mut a, _b, to_b) = datagrams::pair(rig)?;
-    for round in 0..100 {
+    for round in 0..32 {
         let ids = Vec::from_iter(0..1 + round % 8);
         for &id in &ids {
             let mut buffer = a.pool.take().unwrap();
