@@ -14,7 +14,7 @@ use nix::errno::Errno::{EIO, ENOMEM};
 use super::{Card, Driver, File, PORT_NUMBER};
 use crate::lock;
 use crate::nic::Sabotage;
-use crate::user::{Result, require};
+use crate::user::{Result, decline, require};
 
 /// What a card keeps for the sake of faults.
 #[derive(Debug)]
@@ -43,7 +43,10 @@ impl<D: Driver> Health<D> {
 
     /// Decides the fate of a command. Its file must be locked, so that a removal cannot pass it.
     pub(super) fn admit(&self) -> Result<()> {
-        require(!self.is_removed(), EIO, "the device has been removed")?;
+        // The fault was logged, and each object that is then destroyed would only repeat it.
+        if self.is_removed() {
+            return Err(decline(EIO, "the device has been removed"));
+        }
         require(self.spares_command(), ENOMEM, "a fault was injected")
     }
 
