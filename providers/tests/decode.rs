@@ -230,6 +230,13 @@ fn datagrams_name_their_peers() {
          qkey=0x11111111 dqp=0x456 rlid=0xc001 rmac=0x2be00008001 tclass=0x68 rgid=0xffffc0000201 \
          byte_count=0x8 lkey=0x42 addr=0x550000000040"
     );
+    let compact = "0000050a 00012303 00000008 00000000\n11111111 00000000 00000456 00000007\n\
+                   00000008 00000042 00005500 00000040\n00000000 00000000 00000000 00000000\n";
+    assert_eq!(
+        entries(compact, Some(Format::Mlx5Datagram))[0].to_string(),
+        "mlx5-datagram: send on QP 0x123: opcode=0xa wqe_index=0x5 qpn=0x123 ds=0x3 fm_ce_se=0x8 \
+         qkey=0x11111111 dqp=0x456 rlid=0x7 byte_count=0x8 lkey=0x42 addr=0x550000000040"
+    );
     let received = "30 00 ff ff 00 00 00 00 09 00 00 00 00 00 00 00\n\
                     02 be 00 00 80 01 56 34 05 00 20 00 07 00 00 12\n";
     assert_eq!(

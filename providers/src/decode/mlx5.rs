@@ -4,9 +4,9 @@ use std::net::Ipv6Addr;
 
 use bellpull_hw_specs::mlx5::{
     AtomicSeg, Av, CQ_ARM_SN_SHIFT, CQ_CI_MASK, CQ_DB_REQ_NOT_SOL, CQ_DOORBELL, CQE_OPCODE_SHIFT,
-    CQE_OWNER_MASK, CQE_SOLICITED, Cqe64, CtrlSeg, DS_MASK, DataSeg, ErrCqe, FENCE_MODE_MASK,
-    INLINE_SEG, INVALID_LKEY, InlDataSeg, RaddrSeg, SEGMENT, STRONG_ORDERING, UAR_SIZE, cqe_opcode,
-    ctrl, opcode, syndrome,
+    CQE_OWNER_MASK, CQE_SOLICITED, Cqe64, CtrlSeg, DS_MASK, DataSeg, EXTENDED_UD_AV, ErrCqe,
+    FENCE_MODE_MASK, INLINE_SEG, INVALID_LKEY, InlDataSeg, RaddrSeg, SEGMENT, STRONG_ORDERING,
+    UAR_SIZE, cqe_opcode, ctrl, opcode, syndrome,
 };
 
 use super::{Entry, Format, causes, view};
@@ -155,7 +155,7 @@ pub(super) fn send(entry: &mut Entry, bytes: &[u8]) -> Result<()> {
 
     let is_datagram = entry.format == Format::Mlx5Datagram;
     let headers = match code {
-        opcode::SEND | opcode::SEND_IMM if is_datagram => size_of::<Av>() / SEGMENT,
+        opcode::SEND | opcode::SEND_IMM if is_datagram => address_segments(rest),
         _ if is_datagram => return Ok(()),
         opcode::SEND | opcode::SEND_IMM => 0,
         opcode::RDMA_WRITE | opcode::RDMA_WRITE_IMM | opcode::RDMA_READ => 1,
@@ -167,7 +167,7 @@ pub(super) fn send(entry: &mut Entry, bytes: &[u8]) -> Result<()> {
         return Ok(());
     }
     if is_datagram {
-        address(entry, &view(rest));
+        address(entry, &rest[..headers * SEGMENT]);
     } else if headers >= 1 {
         let remote: RaddrSeg = view(rest);
         entry.number("raddr", remote.raddr.get());
@@ -197,10 +197,26 @@ pub(super) fn send(entry: &mut Entry, bytes: &[u8]) -> Result<()> {
     Ok(())
 }
 
-fn address(entry: &mut Entry, av: &Av) {
+/// The start of an address vector, with zeroes for what `bytes` lack.
+fn vector(bytes: &[u8]) -> Av {
+    let mut padded = [0; size_of::<Av>()];
+    padded.iter_mut().zip(bytes).for_each(|(to, &from)| *to = from);
+    view(&padded)
+}
+
+/// Within an InfiniBand subnet, a vector's first segment can do.
+fn address_segments(bytes: &[u8]) -> usize {
+    if vector(bytes).dqp_dct.get() & EXTENDED_UD_AV == 0 { 1 } else { size_of::<Av>() / SEGMENT }
+}
+
+fn address(entry: &mut Entry, bytes: &[u8]) {
+    let av = vector(bytes);
     entry.number("qkey", av.qkey.get());
     entry.number("dqp", av.dqp_dct.get() & LOW_24);
     entry.field("rlid", av.rlid.get(), "the peer's LID, or on RoCE the UDP source port");
+    if bytes.len() < size_of::<Av>() {
+        return;
+    }
     entry.number("rmac", av.rmac.iter().fold(0, |mac, &byte| mac << 8 | u64::from(byte)));
     entry.number("tclass", av.tclass);
     let gid = Ipv6Addr::from(av.rgid);
