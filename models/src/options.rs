@@ -81,6 +81,8 @@ pub struct ModelOptions {
     pub own_gids: bool,
     /// How many look-ups of a RoCE peer's MAC address time out before one succeeds.
     pub arp_timeouts: u32,
+    /// Whether a RoCE port's MTU can be above 1024, where its interface allows.
+    pub jumbo_frames: bool,
     /// Acknowledges a write before its data are in memory, as a NIC may. On by default.
     pub late_placement: bool,
     /// Places writes out of order, as a NIC does under adaptive routing. It needs `late_placement`.
@@ -138,6 +140,7 @@ impl Default for ModelOptions {
             other_namespaces: false,
             own_gids: true,
             arp_timeouts: 0,
+            jumbo_frames: true,
             late_placement: true,
             adaptive_routing: false,
             relaxed_only: false,
@@ -170,6 +173,7 @@ const VARIANTS: &[(&str, Change)] = &[
     ("grh", |options| options.requires_grh = true),
     ("other-namespaces", |options| options.other_namespaces = true),
     ("no-own-gid", |options| (options.other_namespaces, options.own_gids) = (true, false)),
+    ("no-jumbo-frames", |options| options.jumbo_frames = false),
     ("prompt-placement", |options| options.late_placement = false),
     ("adaptive-routing", |options| options.adaptive_routing = true),
     ("relaxed-only", |options| options.relaxed_only = true),

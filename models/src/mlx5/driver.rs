@@ -106,6 +106,7 @@ fn pin_ring(udata: Udata<'_>, address: u64, len: u64, protection: Protection) ->
 
 impl Driver for Mlx5 {
     const ID: u32 = driver_id::MLX5;
+    const DATAGRAM_MTU: Option<bellpull_roce::Mtu> = Some(bellpull_roce::Mtu::MAX);
     const METHODS: &'static [Method<Self>] = uar::METHODS;
     const CQ_ATTRIBUTES: &'static [Spec] =
         &[Spec::input::<u32>(attr::CREATE_CQ_UAR_INDEX).optional()];

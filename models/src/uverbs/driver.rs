@@ -29,6 +29,9 @@ pub(crate) trait Driver: Debug + Send + Sync + Sized + 'static {
     /// Whether it takes the command `POLL_CQ`, which finds nothing.
     const TAKES_POLL_CQ: bool = false;
 
+    /// The MTU of a UD queue pair, where that is not its port's.
+    const DATAGRAM_MTU: Option<bellpull_roce::Mtu> = None;
+
     /// The vendor's part of the silicon.
     type Rings: Rings;
     /// What the driver keeps for each open node.

@@ -51,6 +51,7 @@ impl Router {
     pub(crate) fn path(&self, av: &QpDest, udp_port: u16, dest_qp: u32) -> Result<Path> {
         if !self.is_roce() {
             require(av.dlid != 0, EINVAL, "the destination's LID is 0")?;
+            require(av.is_global != 0 || !self.port.requires_grh, EINVAL, "the port needs a GRH")?;
             // No queue pair has the number 0 here, so the peer drops every packet.
             let dest_qp = if self.port.names_no_port(av) { 0 } else { dest_qp };
             return Ok(Path::new(self.subnet, self.subnet, av.dlid, dest_qp, Mtu::MAX));

@@ -64,10 +64,12 @@ impl Port {
             addresses.iter().for_each(|address| add(address, false));
         }
         gids.resize(if options.emulated { 16 } else { 255 }, None);
+        let most = if options.jumbo_frames { mtu::MTU_4096 } else { mtu::MTU_1024 };
+        let least = addresses.iter().map(|it| it.mtu.code()).min();
         Self {
             link_layer: link_layer::ETHERNET,
             lid,
-            active_mtu: addresses.iter().map(|it| it.mtu.code()).min().unwrap_or(mtu::MTU_1024),
+            active_mtu: least.unwrap_or(mtu::MTU_1024).min(most),
             gids,
             pkeys: vec![DEFAULT_PKEY],
             requires_grh: true,

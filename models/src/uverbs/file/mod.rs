@@ -343,7 +343,7 @@ impl<D: Driver> File<D> {
         let datagrams = is_ud.then(|| DatagramSettings {
             qkey: next.qkey,
             pkey: card.port.pkey(next.pkey_index.into()),
-            mtu: Mtu::from_code(card.port.active_mtu).unwrap_or(Mtu::MIN),
+            mtu: D::DATAGRAM_MTU.or(Mtu::from_code(card.port.active_mtu)).unwrap_or(Mtu::MIN),
         });
         card.nic.modify_qp(qpn, &next, datagrams, || card.path_of(&next))?;
         **now = next;
