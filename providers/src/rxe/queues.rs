@@ -111,7 +111,6 @@ impl Queues {
     }
 }
 
-/// RESET leaves the rings' indices as they are, so there is nothing to reset here.
 impl WorkQueues for Queues {
     #[inline(never)]
     unsafe fn write_send(&mut self, wqe: Wqe, data: Data<'_>) -> u32 {
@@ -165,6 +164,12 @@ impl WorkQueues for Queues {
             wc_status::SUCCESS => Status::Flushed,
             code => Status::from_code(code),
         }
+    }
+
+    /// `rxe_qp_reset` leaves the completer amid any read that was under way. It would then take the
+    /// answer to an atomic for an error, and yet report a success.
+    fn can_reset(&self) -> bool {
+        false
     }
 
     /// `rxe_qp_error` does not wait for a copy that has begun. Only `rxe_destroy_qp` does.

@@ -183,14 +183,8 @@ impl Control for Context {
     }
 
     fn reset_qp(&self, qp: Handle) -> Result<()> {
-        // An rxe task that is flushing a WQE can put the queue pair back in the error state, while
-        // the command waits for that task. The first command leaves no task and no WQE behind, so
-        // nothing undoes the second.
-        let commands = if self.vendor.driver_id == abi::driver_id::RXE { 2 } else { 1 };
-        for _ in 0..commands {
-            self.modify_qp(qp, qp_state::RESET, abi::ModifyQp::default())
-                .map_err(|cause| Error::os("reset a queue pair", cause))?;
-        }
+        self.modify_qp(qp, qp_state::RESET, abi::ModifyQp::default())
+            .map_err(|cause| Error::os("reset a queue pair", cause))?;
         self.events.restart(qp);
         Ok(())
     }
