@@ -62,7 +62,7 @@ impl Completion {
         if let Some(buffer) = &mut self.buffer {
             buffer.set_origin(origin);
         }
-        let len = len.wrapping_sub(Grh::LEN as u32).min(self.len);
+        let len = len.saturating_sub(Grh::LEN as u32).min(self.len);
         Self { operation: Operation::ReceiveDatagram, len, immediate, ..self }
     }
 }

@@ -13,7 +13,7 @@ use bellpull_base::error;
 use super::queue_pair::{Qp, State};
 use super::queue_table::QueueTable;
 use super::srq::Srq;
-use super::{Completion, Device, QpId, Status};
+use super::{Completion, Device, Operation, QpId, Status};
 use crate::Result;
 use crate::dispatch::AnyCompletionRing;
 use crate::provider::{CompletionRing, Cqe, CqeKind, FastPoll, Message, Queue, WorkQueues};
@@ -164,7 +164,7 @@ impl Poller {
             }
         {
             let done = ended.into_success(qp.id);
-            if !qp.takes_datagrams() {
+            if done.operation != Operation::ReceiveDatagram {
                 return Some(done.of_message(message));
             }
             message.origin.lid &= qp.lid_mask;
@@ -262,6 +262,20 @@ mod tests {
         let (near, far) = (near?, cq.qp(far?)?.endpoint().clone());
         cq.qp(near)?.connect(&far)?;
         Ok((domain, cq, near))
+    }
+
+    #[test]
+    fn a_datagram_that_is_shorter_than_its_route_header_is_empty() -> Result<()> {
+        let (domain, mut cq, _) = unanswered()?;
+        let id = cq.create_datagram_qp(&domain, &QpOptions::default(), 1)?;
+        let pool = domain.create_datagram_buffers(4, 8)?;
+        for (position, (len, expected)) in (0..).zip([(0, 0), (39, 0), (43, 3), (49, 8)]) {
+            cq.datagram_qp(id)?.post_receive(0, pool.take().unwrap())?;
+            let kind = CqeKind::Received(Message { len, ..Message::default() });
+            let done = cq.poller.complete(Cqe { qp: id.tag(), position, kind }).unwrap();
+            assert_eq!((done.operation, done.len), (Operation::ReceiveDatagram, expected));
+        }
+        Ok(())
     }
 
     proptest! {
