@@ -447,6 +447,7 @@ pub(crate) struct Destination {
     /// The address handle's place in the device's table.
     pub ah_number: u32,
     /// mlx5 has no such table. Each of its WQEs carries the whole vector, with the fields above.
+    /// It is kept in the WQE's own layout, so that a post has only to copy it.
     pub av: Av,
 }
 
@@ -548,7 +549,8 @@ pub(crate) struct Message {
 /// What a CQE says of a datagram's sender. Its GID is in the route header.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Origin {
-    /// Its queue pair's number, and whether there is a route header, as mlx5 packs them.
+    /// Its queue pair's number, the service level, and whether there is a route header. They are
+    /// packed as in mlx5's CQE, so that a poll there copies one word.
     pub flags_and_number: u32,
     /// It means nothing to a port that has no LID itself.
     pub lid: u16,
@@ -564,6 +566,12 @@ impl Origin {
     #[inline(always)]
     pub fn number(self) -> u32 {
         self.flags_and_number & 0xFF_FFFF
+    }
+
+    /// On RoCE, mlx5 has the kind of IP header here instead.
+    #[inline(always)]
+    pub fn service_level(self) -> u8 {
+        (self.flags_and_number >> 24) as u8 & 0xF
     }
 
     #[inline(always)]

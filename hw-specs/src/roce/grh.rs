@@ -67,21 +67,39 @@ impl Grh {
     }
 
     /// The GIDs of the packet's source and of its destination, unless the bytes are no header.
+    #[inline]
+    pub fn addresses(&self) -> Option<[Ipv6Addr; 2]> {
+        Some(match self.is_ipv4()? {
+            true => [32, 36].map(|at| Ipv4Addr::from(self.field::<4>(at)).to_ipv6_mapped()),
+            false => [8, 24].map(|at| self.field::<16>(at).into()),
+        })
+    }
+
+    /// The packet's traffic class, unless the bytes are no header. On RoCE it lacks the two ECN
+    /// bits, which switches change.
+    #[inline]
+    pub fn traffic_class(&self) -> Option<u8> {
+        const ECN: u8 = 3;
+        let [first, second, .., next_header] = self.field::<7>(0);
+        let class = first << 4 | second >> 4;
+        Some(match self.is_ipv4()? {
+            true => self.0[Self::IPV4_START + 1] & !ECN,
+            false if next_header == BTH => class,
+            false => class & !ECN,
+        })
+    }
+
+    /// `None` if the bytes are no header.
     ///
     /// The undefined bytes before an IPv4 header can look like the start of an IPv6 header. As in
     /// Linux's `ib_get_rdma_header_version`, the IPv4 checksum then decides.
     #[inline]
-    pub fn addresses(&self) -> Option<[Ipv6Addr; 2]> {
-        let (bytes, ipv4) = (&self.0, &self.0[Self::IPV4_START..]);
-        let is_ipv4 = match bytes[0] >> 4 {
-            6 => ipv4[0] == PLAIN_IPV4 && checksum(ipv4) == 0,
-            _ if ipv4[0] >> 4 == 4 => true,
-            _ => return None,
-        };
-        Some(match is_ipv4 {
-            true => [32, 36].map(|at| Ipv4Addr::from(self.field::<4>(at)).to_ipv6_mapped()),
-            false => [8, 24].map(|at| self.field::<16>(at).into()),
-        })
+    fn is_ipv4(&self) -> Option<bool> {
+        let ipv4 = &self.0[Self::IPV4_START..];
+        match self.0[0] >> 4 {
+            6 => Some(ipv4[0] == PLAIN_IPV4 && checksum(ipv4) == 0),
+            _ => (ipv4[0] >> 4 == 4).then_some(true),
+        }
     }
 
     #[inline]

@@ -33,14 +33,25 @@ pub struct Sender {
     pub lid: u16,
     /// The address to which it sent the datagram.
     pub(super) addressed: Option<Gid>,
+    /// It means something only on InfiniBand.
+    pub(super) service_level: u8,
+    pub(super) traffic_class: u8,
 }
 
 impl Sender {
     #[inline(always)]
     pub(super) fn new(origin: Origin, grh: &Grh) -> Self {
-        let gids = if origin.has_grh() { grh.addresses() } else { None };
+        let grh = origin.has_grh().then_some(grh);
+        let gids = grh.and_then(Grh::addresses);
         let gid = |end: usize| gids.map(|gids| gids[end].octets().into());
-        Self { number: origin.number(), gid: gid(0), lid: origin.lid, addressed: gid(1) }
+        Self {
+            number: origin.number(),
+            gid: gid(0),
+            lid: origin.lid,
+            addressed: gid(1),
+            service_level: origin.service_level(),
+            traffic_class: grh.and_then(Grh::traffic_class).unwrap_or(0),
+        }
     }
 }
 
@@ -77,7 +88,7 @@ impl AddressHandle {
         number: u32,
         qkey: u32,
     ) -> Result<Self> {
-        check_addressee(number, qkey)?;
+        check_destination(number, qkey)?;
         let (domain, device, link) = (&qp.domain, qp.domain.device(), qp.site.port.link_layer);
         domain.0.deferred_free.sweep();
         let (handle, destination) = (device.provider().create_ah(domain.0.handle, link, &vector))
@@ -95,7 +106,7 @@ impl AddressHandle {
     /// A handle for another queue pair on the same port of the same peer. The two share the
     /// device's handle, so this takes no system call.
     pub fn with_queue_pair(&self, number: u32, qkey: u32) -> Result<Self> {
-        check_addressee(number, qkey)?;
+        check_destination(number, qkey)?;
         Ok(Self { destination: self.destination.aimed(number, qkey), ..self.clone() })
     }
 
@@ -139,7 +150,7 @@ impl Addressee for &AddressHandle {
     }
 }
 
-fn check_addressee(number: u32, qkey: u32) -> Result<()> {
+fn check_destination(number: u32, qkey: u32) -> Result<()> {
     // 0 and 1 are for management, and the last number is for multicast.
     if !(2..0xFF_FFFF).contains(&number) {
         return Err(error!(

@@ -260,13 +260,14 @@ impl CompletionQueue {
     /// before any later one. Its unread events are discarded.
     ///
     /// It keeps its id and its options, but has a new endpoint to give to its peers. The number in
-    /// that stays the same, except on bnxt. If this call fails, it can be made again.
+    /// that may change. Its port is chosen again, unless its settings name one. If this call fails,
+    /// it can be made again.
     #[doc(alias = "IBV_QPS_RESET")]
     pub fn reset_qp(&mut self, id: QpId) -> Result<()> {
         let device = self.device().clone();
         let qp = self.any_qp(id)?;
         let about = |error: Error| error.about(device.name());
-        let site = Site::survey(&device, &qp.blueprint.options).map_err(about)?;
+        let site = Site::survey(&device, &qp.blueprint).map_err(about)?;
         qp.lease.end();
         let done = if qp.queues.can_reset() {
             self.restart_qp(id, site)
@@ -279,10 +280,10 @@ impl CompletionQueue {
     fn restart_qp(&mut self, id: QpId, site: Site) -> Result<()> {
         let qp = self.any_qp(id)?;
         qp.give_up_shared_receive();
-        // rxe starts again in the right place only if it has flushed its rings, in the error state.
+        // If the reset fails, this leaves a failed queue pair, and none whose state is unknown.
         qp.stop()?;
         let (handle, abort_handle) = (qp.handle, qp.abort_handle.clone());
-        abort_handle.excluding(|| {
+        abort_handle.suspended(|| {
             self.device().control().reset_qp(handle)?;
             self.poller.evict(id);
             self.begin_again(id, site, None)

@@ -7,7 +7,7 @@ use super::post::refuse_if;
 use super::queue_pair::{Qp, State};
 use super::wr_table::WrSummary;
 use super::{
-    AbortHandle, AddressHandle, Buffer, Data, Endpoint, Failure, Operation, OutgoingPayload,
+    AbortHandle, AddressHandle, Buffer, Data, Endpoint, Failure, Mtu, Operation, OutgoingPayload,
     PostError, QpId, QueueLimits, Refused, Request, Sender,
 };
 use crate::Result;
@@ -33,15 +33,21 @@ impl DatagramQueuePair<'_> {
     }
 
     /// Makes the handle with which to reach a peer's UD queue pair, whose Q_Key is `qkey`. On RoCE
-    /// this can block for up to five seconds, while the kernel looks for the peer's MAC address.
+    /// this can block for up to five seconds, while the kernel looks for the peer's MAC address. On
+    /// InfiniBand both queue pairs must be in one partition.
     #[doc(alias = "ibv_create_ah")]
     pub fn resolve(&self, remote: &Endpoint, qkey: u32) -> Result<AddressHandle> {
         let (way, vector) = self.0.site.way_to(remote)?;
+        self.0.site.partitions.index_for(remote)?;
         AddressHandle::create(self.0, (way.mtu, vector), remote.number, qkey)
     }
 
     /// As [`resolve`](Self::resolve), for the sender of a datagram. A datagram tells neither its
-    /// sender's own Q_Key nor its MTU, so the handle has this end's MTU.
+    /// sender's own Q_Key nor its MTU, so the handle has this end's MTU. It has the
+    /// datagram's service level and traffic class, unless the queue pair's settings name them.
+    ///
+    /// The sender chose its address, so expect errors. On RoCE the kernel looks for its MAC address
+    /// only once, which can still block for a second.
     #[doc(alias("ibv_create_ah_from_wc", "ibv_init_ah_from_wc"))]
     pub fn reply_to(&self, sender: &Sender, qkey: u32) -> Result<AddressHandle> {
         AddressHandle::create(self.0, self.0.site.way_back(sender)?, sender.number, qkey)
@@ -78,8 +84,9 @@ impl DatagramQueuePair<'_> {
 
     /// Posts a receive, into a [datagram buffer](super::ProtectionDomain::create_datagram_buffers).
     ///
-    /// A datagram that is longer than its receive fails the queue pair, though rxe drops it instead.
-    /// So where strangers can send, make each buffer [`max_message`](Self::max_message) long.
+    /// A datagram that is longer than its receive fails the queue pair, though rxe drops it instead
+    /// unless the receive is shared. So where strangers can send, make each buffer
+    /// [`max_message`](Self::max_message) long.
     #[inline(always)]
     #[doc(alias = "ibv_post_recv")]
     pub fn post_receive(&mut self, id: u64, into: Buffer) -> Result<(), Refused> {
@@ -104,9 +111,10 @@ impl DatagramQueuePair<'_> {
         self.0.limits
     }
 
-    /// The most bytes in a datagram that it can receive, which is its port's MTU.
+    /// The most bytes in a datagram that it can receive, which is the largest MTU. Most devices
+    /// take a datagram that is above their port's MTU, if the link has carried it.
     pub fn max_message(&self) -> u32 {
-        self.0.site.port.mtu.bytes()
+        Mtu::MAX.bytes()
     }
 
     /// How many more requests its send queue takes now.

@@ -45,6 +45,12 @@ impl Partitions {
         full.or(self.0.first()).map_or(0, |&(_, index)| index)
     }
 
+    /// Drops every key but that at the [initial index](Self::initial_index).
+    pub fn keep_initial(&mut self) {
+        let initial = self.initial_index();
+        self.0.retain(|&(_, index)| index == initial);
+    }
+
     /// The keys that the endpoint lists.
     pub fn keys(&self) -> Vec<u16> {
         self.0.iter().map(|&(key, _)| key).take(u8::MAX.into()).collect()

@@ -65,7 +65,8 @@ pub(super) enum State {
     Failed,
 }
 
-/// A queue pair, as its completion queue owns it. The fields that a post touches come first.
+/// A queue pair, as its completion queue owns it. The fields that a post touches come first, and
+/// then those that a poll does.
 #[repr(C)]
 pub(super) struct Qp {
     pub queues: AnyWorkQueues,
@@ -81,6 +82,12 @@ pub(super) struct Qp {
     pub strong_order: bool,
     pub state: State,
     pub receive: WrTable,
+    /// The shared queue that it receives from. `receive` then stays empty.
+    pub srq: Option<SrqId>,
+    /// Whether a receive from that queue has succeeded.
+    pub has_received_shared: bool,
+    /// 0 if its port has no LID, since a CQE then holds anything in place of the sender's.
+    pub lid_mask: u16,
     pub handle: Handle,
     /// Whether the device is known to have stopped the queue pair: it was moved to the error state,
     /// or destroyed.
@@ -92,12 +99,6 @@ pub(super) struct Qp {
     pub failure: Option<Failure>,
     pub abort_handle: AbortHandle,
     pub site: Site,
-    /// The shared queue that it receives from. `receive` then stays empty.
-    pub srq: Option<SrqId>,
-    /// Whether a receive from that queue has succeeded.
-    pub has_received_shared: bool,
-    /// 0 if its port has no LID, since a CQE then holds anything in place of the sender's.
-    pub lid_mask: u16,
     pub blueprint: Blueprint,
     /// It is valid while an rdma_cm link has the queue pair.
     pub lease: Lease,
@@ -118,7 +119,7 @@ impl Qp {
         domain: &ProtectionDomain,
         blueprint: Blueprint,
     ) -> Result<Box<Self>> {
-        let site = Site::survey(domain.device(), &blueprint.options)?;
+        let site = Site::survey(domain.device(), &blueprint)?;
         let (id, new) = (blueprint.init.id, ring.create_qp(&blueprint.init)?);
         let abort_handle = AbortHandle::new(domain.device(), new.handle);
         let mut qp = Self::new(domain, blueprint, site, new, abort_handle);

@@ -7,13 +7,12 @@ use bellpull_base::{ErrorExt, error, log, record};
 
 use super::endpoint::{Extension, HidesHost};
 use super::partition::Partitions;
+use super::queue_pair::Blueprint;
 use super::route::{self, Fit};
 use super::sources::Sources;
-use super::{
-    Device, Endpoint, Gid, LinkLayer, Mtu, PathSettings, Port, QpOptions, Sender, port_choice,
-};
+use super::{Device, Endpoint, Gid, LinkLayer, Mtu, PathSettings, Port, Sender, port_choice};
 use crate::Result;
-use crate::provider::{AddressVector, GlobalRoute};
+use crate::provider::{AddressVector, GlobalRoute, Transport};
 
 const MAX_24_BITS: u32 = 0xFF_FFFF;
 
@@ -61,8 +60,8 @@ pub(super) struct Site {
 
 impl Site {
     /// Chooses a port and reads its tables. This changes nothing on the device.
-    pub fn survey(device: &Device, options: &QpOptions) -> Result<Self> {
-        let capabilities = device.capabilities();
+    pub fn survey(device: &Device, blueprint: &Blueprint) -> Result<Self> {
+        let (capabilities, options) = (device.capabilities(), &blueprint.options);
         let settings = device.fill_path_settings(&options.path_settings);
         settings.check()?;
         if settings.udp_source_port.is_some() && !capabilities.udp_source_port {
@@ -75,7 +74,11 @@ impl Site {
         };
         let port = port_choice::for_queue_pair(device, &settings)?;
         let sources = Sources::read(device, &port, &settings)?;
-        let partitions = Partitions::read(device, &port, &settings)?;
+        let mut partitions = Partitions::read(device, &port, &settings)?;
+        if blueprint.init.transport == Transport::Ud {
+            // It starts before any peer is known, and cannot change its key to suit one.
+            partitions.keep_initial();
+        }
         let extension = Extension {
             empty_addresses: sources.empty_addresses(),
             partition_keys: partitions.keys(),
@@ -120,15 +123,30 @@ impl Site {
         Ok((connection, self.vector(remote.lid, route.filter(|_| global))))
     }
 
-    /// The way back to the sender of a datagram, from the address to which that was sent.
+    /// The way back to the sender of a datagram: from the address to which that was sent, and in
+    /// the class in which it came.
     pub fn way_back(&self, sender: &Sender) -> Result<(Mtu, AddressVector)> {
+        let (mtu, mut route) = self.route_back(sender)?;
+        if let Some(route) = &mut route {
+            route.traffic_class = self.settings.traffic_class.unwrap_or(sender.traffic_class);
+        }
+        let mut vector = self.vector(sender.lid, route);
+        if self.port.link_layer == LinkLayer::InfiniBand {
+            vector.service_level = self.settings.service_level.unwrap_or(sender.service_level);
+        }
+        // The address may be forged, so the kernel looks for its MAC address only once.
+        vector.resolve_timeout = Duration::ZERO;
+        Ok((mtu, vector))
+    }
+
+    fn route_back(&self, sender: &Sender) -> Result<(Mtu, Option<GlobalRoute>)> {
         let addresses = &self.endpoint.addresses;
         let Some((remote, local)) = sender.gid.zip(sender.addressed) else {
             if self.port.link_layer == LinkLayer::Ethernet {
                 return Err(error!(InvalidInput, "the datagram came with no IP header"));
             }
             let mtu = addresses.first().map_or(self.port.mtu, |address| address.mtu);
-            return Ok((mtu, self.vector(sender.lid, None)));
+            return Ok((mtu, None));
         };
         let own = addresses.iter().find(|address| address.gid == local).ok_or_else(|| {
             error!(
@@ -137,7 +155,7 @@ impl Site {
             )
             .remedy("if the address is new, reset the queue pair; or else see its gid setting")
         })?;
-        Ok((own.mtu, self.vector(sender.lid, self.global_route(local, remote, own.mtu))))
+        Ok((own.mtu, self.global_route(local, remote, own.mtu)))
     }
 
     /// `None` if `local` is none of its addresses.
@@ -178,4 +196,46 @@ pub(super) fn fits_24_bits(name: &str, value: u32) -> Result<u32> {
         return Err(error!(InvalidInput, "{name} is {value:#x}, which does not fit 24 bits"));
     }
     Ok(value)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::net::Ipv4Addr;
+
+    use bellpull_hw_specs::roce::Grh;
+
+    use super::super::{CqOptions, DeviceOptions, QpOptions};
+    use super::*;
+    use crate::open_device;
+    use crate::provider::Origin;
+
+    #[test]
+    fn a_reply_has_the_datagrams_class_unless_the_settings_name_one() -> Result<()> {
+        let mut options = DeviceOptions::named("soft");
+        options.address = Some((Ipv4Addr::LOCALHOST, 0).into());
+        let device = open_device(&options, Vec::new())?;
+        let (domain, mut cq) = (device.create_pd()?, device.create_cq(&CqOptions::default())?);
+        let id = cq.create_datagram_qp(&domain, &QpOptions::default(), 1)?;
+        let site = &mut cq.datagram_qp(id)?.0.site;
+        let classes = |site: &Site, grh: Grh| {
+            let sender = Sender::new(Origin::on_roce(5 << 24 | 7, 9), &grh);
+            let (_, vector) = site.way_back(&sender).unwrap();
+            (vector.service_level, vector.route.unwrap().traffic_class)
+        };
+
+        // Each header has the class 0x6B, whose low two bits are ECN on RoCE.
+        let gid = Ipv4Addr::LOCALHOST.to_ipv6_mapped();
+        let (mut ipv4, mut infiniband) = (Grh::roce(gid, gid, 32), Grh::infiniband(gid, gid, 32));
+        ipv4.0[Grh::IPV4_START + 1] = 0x6B;
+        infiniband.0[..2].copy_from_slice(&[0x66, 0xB0]);
+        let mut ipv6 = infiniband;
+        ipv6.0[6] = libc::IPPROTO_UDP as u8;
+        assert_eq!([classes(site, ipv4), classes(site, ipv6)], [(0, 0x68); 2]);
+
+        site.port.link_layer = LinkLayer::InfiniBand;
+        assert_eq!(classes(site, infiniband), (5, 0x6B));
+        (site.settings.service_level, site.settings.traffic_class) = (Some(2), Some(0));
+        assert_eq!(classes(site, infiniband), (2, 0));
+        Ok(())
+    }
 }

@@ -21,20 +21,20 @@ use crate::events::next_event;
 use crate::rig::{ALL_RIGHTS, End, Rig};
 
 /// One model, which several `Device`s share as processes share a card.
-pub struct Card {
+struct Card {
     model: Model,
     machine: Arc<dyn Machine>,
 }
 
 impl Card {
-    pub fn boot(rig: &Rig, variants: &str) -> Outcome<Self> {
+    fn boot(rig: &Rig, variants: &str) -> Outcome<Self> {
         let model = Model::named(&rig.near.label).expect("a model");
         let mut options = ModelOptions::default();
         options.vary(variants)?;
         Ok(Self { model, machine: boot(model, &options, false)? })
     }
 
-    pub fn open(&self) -> bellpull::Result<Device> {
+    fn open(&self) -> bellpull::Result<Device> {
         self.open_filtered(|_| Ok(()))
     }
 

@@ -6,12 +6,12 @@ use std::time::Instant;
 use bellpull::ErrorKind;
 use bellpull::verbs::{
     Access, AddressHandle, BufferPool, Completion, DatagramQueuePair, DeviceKind, GidChoice,
-    LinkLayer, Operation, PostError, QpId, QpOptions, Remote, Request, SrqOptions, Status,
+    LinkLayer, Operation, PostError, QpId, QpOptions, Remote, Request, Source, SrqOptions, Status,
 };
 use bellpull_tests::{Outcome, PATIENCE, Stop, allocations_in, assert_same, pattern};
 
 use crate::addresses::gid_of_family;
-use crate::cards::Card;
+use crate::ports;
 use crate::rig::{End, Rig};
 use crate::target::Target;
 
@@ -29,6 +29,11 @@ impl Station {
 
     pub fn new(target: &Target) -> Outcome<Self> {
         Self::on(target, target.end(|_| {})?, &QpOptions::default())
+    }
+
+    /// On the rig's model, on loopback, as the variant that `words` name.
+    pub fn varied(rig: &Rig, words: &str) -> Outcome<Self> {
+        Self::on(&rig.near, ports::end(rig, words, &[])?, &QpOptions::default())
     }
 
     /// Puts a UD queue pair in the place of the end's own.
@@ -133,6 +138,63 @@ pub fn a_wrong_qkey_is_dropped_in_silence(rig: &Rig) -> Outcome {
     a.say(b"right", &to_b)?;
     b.hear(1, b"right");
     b.end.expect_nothing();
+    Ok(())
+}
+
+/// A datagram to a neighbour shows that the first has arrived. On rxe each queue pair has a task of
+/// its own, so that one can still be late. A device that kept it would be behind in every round.
+pub fn one_that_finds_no_receive_is_dropped_in_silence(rig: &Rig) -> Outcome {
+    for _ in 0..20 {
+        let (mut a, mut b, to_b) = pair(rig)?;
+        let first = b.end.id;
+        b.end.id = b.add(&rig.far, &QpOptions::default(), QKEY)?;
+        b.listen(1)?;
+        a.say(b"lost", &to_b)?;
+        a.say(b"next door", &to_b.with_queue_pair(b.qp().endpoint().number, QKEY)?)?;
+        b.hear(1, b"next door");
+
+        b.end.id = first;
+        b.listen(2)?;
+        a.say(b"kept", &to_b)?;
+        if b.expect(2, Operation::ReceiveDatagram, 4).buffer.unwrap().starts_with(b"kept") {
+            b.end.expect_nothing();
+            return Ok(());
+        }
+    }
+    panic!("a datagram waits for its receive");
+}
+
+/// Connections between the first two tables would meet in the default partition.
+pub fn a_peer_in_another_partition_is_refused(rig: &Rig) -> Outcome {
+    let with = |keys| Station::varied(rig, &format!("infiniband,pkeys={keys}"));
+    let (mut a, mut other, mut b) = (with("0x7fff+0x8012")?, with("0xffff")?, with("0x0012")?);
+    for error in [
+        a.qp().resolve(other.qp().endpoint(), QKEY).unwrap_err(),
+        other.qp().resolve(a.qp().endpoint(), QKEY).unwrap_err(),
+    ] {
+        assert_eq!(error.kind(), ErrorKind::Unreachable, "{error}");
+        assert!(error.to_string().contains("(0x8012)"), "{error}");
+    }
+    let to_b = a.way_to(&mut b)?;
+    b.listen(1)?;
+    a.say(b"member", &to_b)?;
+    b.hear(1, b"member");
+    Ok(())
+}
+
+/// Such a model fails a send that has none.
+pub fn a_reply_has_a_grh_where_the_port_needs_one(rig: &Rig) -> Outcome {
+    let station = || Station::varied(rig, "infiniband,grh");
+    let (mut a, mut b) = (station()?, station()?);
+    let to_b = a.way_to(&mut b)?;
+    a.listen(2)?;
+    b.listen(1)?;
+    a.say(b"ping", &to_b)?;
+    let sender = b.hear(1, b"ping").sender().unwrap();
+    assert_eq!(sender.gid, Some(a.qp().endpoint().addresses[0].gid));
+    let back = b.qp().reply_to(&sender, QKEY)?;
+    b.say(b"pong", &back)?;
+    a.hear(2, b"pong");
     Ok(())
 }
 
@@ -314,6 +376,27 @@ pub fn abort_flushes_the_receives(rig: &Rig) -> Outcome {
     Ok(())
 }
 
+pub fn a_failed_send_fails_the_queue_pair(rig: &Rig) -> Outcome {
+    let (mut a, mut b, to_b) = pair(rig)?;
+    (0..3).try_for_each(|id| a.listen(id))?;
+    let memory = a.end.memory(&[1; 8], Access::NONE)?;
+    // SAFETY: the bytes are within a region that outlives the request.
+    let source = unsafe { Source::from_raw(memory.remote().address, 8, memory.local_key() ^ 1) };
+    a.qp().post(Request::send(source).id(3), &to_b)?;
+    let mut ended = [(); 4].map(|()| a.end.next()).map(|done| (done.id, done.status));
+    ended.sort_unstable_by_key(|&(id, _)| id);
+    assert_eq!(ended[..3], [0, 1, 2].map(|id| (id, Status::Flushed)));
+    assert!(matches!(ended[3], (3, Status::LocalProtection | Status::LocalOperation)), "{ended:?}");
+    assert_eq!(a.pool.available(), Station::BUFFERS);
+    assert_eq!(a.qp().post(Request::send(()), &to_b).unwrap_err().error, PostError::Failed);
+
+    a.end.cq.reset_qp(a.end.id)?;
+    b.listen(1)?;
+    a.say(b"again", &to_b)?;
+    b.hear(1, b"again");
+    Ok(())
+}
+
 /// rxe and bnxt look a handle up by its number when they come to the WQE.
 pub fn a_handle_outlives_its_drop_while_in_use(rig: &Rig) -> Outcome {
     let (mut a, mut b, to_b) = pair(rig)?;
@@ -331,9 +414,7 @@ pub fn a_handle_outlives_its_drop_while_in_use(rig: &Rig) -> Outcome {
 
 /// A bnxt has a table of handles, which can fill.
 pub fn a_handle_is_freed_when_its_work_ends(rig: &Rig) -> Outcome {
-    let end = End::new(Card::boot(rig, "objects=4")?.open()?, &QpOptions::default())?;
-    let (mut a, mut b) =
-        (Station::on(&rig.near, end, &QpOptions::default())?, Station::new(&rig.far)?);
+    let (mut a, mut b) = (Station::varied(rig, "objects=4")?, Station::new(&rig.far)?);
     for _ in 0..3 {
         for id in 0..4 {
             let to_b = a.way_to(&mut b)?;
@@ -351,7 +432,8 @@ pub fn posting_and_polling_allocate_nothing(rig: &Rig) -> Outcome {
     let (mut a, mut b, to_b) = pair(rig)?;
     let round = |_| -> Outcome {
         (0..2).try_for_each(|id| b.listen(id))?;
-        let buffer = a.pool.take().unwrap();
+        let mut buffer = a.pool.take().unwrap();
+        buffer.set_len(to_b.max_message() as usize)?;
         a.qp().post_deferred(Request::send(b"inline"), &to_b)?;
         a.qp().post(Request::send(buffer), &to_b)?;
         let (mut left, deadline) = (4, Instant::now() + PATIENCE);

@@ -10,6 +10,7 @@ mod bnxt;
 mod cards;
 mod cm;
 mod datagrams;
+mod echo;
 mod errors;
 mod events;
 mod flush;
@@ -93,6 +94,7 @@ const ERRORS: Cases = cases![
 const DATAGRAMS: Cases = cases![
     datagrams::every_size_and_form,
     datagrams::a_wrong_qkey_is_dropped_in_silence,
+    datagrams::one_that_finds_no_receive_is_dropped_in_silence,
     datagrams::replies_find_their_senders,
     datagrams::many_laps,
     datagrams::queue_pairs_share_receives,
@@ -150,11 +152,13 @@ const LOCAL: Cases = cases![
     datagrams::replies_over_each_family,
     datagrams::refusals,
     datagrams::abort_flushes_the_receives,
+    datagrams::a_failed_send_fails_the_queue_pair,
     datagrams::a_handle_outlives_its_drop_while_in_use,
     datagrams::posting_and_polling_allocate_nothing,
     reset::amid_a_flush,
     reset::the_neighbours_are_spared,
     reset::an_abort_handle_serves_the_next_life,
+    reset::memory_that_it_frees_may_abort,
     allocations::none_in_posting_or_polling,
 ];
 
@@ -195,6 +199,7 @@ const STALLS: Cases = cases![
     srq::receives_complete_out_of_order,
     srq::abort_in_mid_message,
     srq::destroy_in_mid_message,
+    reset::amid_a_read,
 ];
 
 /// These count the process's descriptors, or need a port that there is one of.
@@ -242,12 +247,15 @@ const ROCE_PORTS: Cases = cases![
     ports::gids_of_other_namespaces_are_not_used,
     ports::gid_is_named_by_its_interface,
     ports::mac_is_looked_up_until_the_timeout,
+    echo::the_documented_server_outlasts_a_bad_client,
 ];
 
 /// These need a model that can be on InfiniBand.
 const INFINIBAND_PORTS: Cases = cases![
     ports::empty_gids_are_not_used,
     ports::partition_has_a_full_member,
+    datagrams::a_peer_in_another_partition_is_refused,
+    datagrams::a_reply_has_a_grh_where_the_port_needs_one,
     ports::first_release_in_another_container
 ];
 

@@ -20,7 +20,7 @@ fn open(rig: &Rig, words: &str, settings: &[(&str, &str)]) -> Outcome<Device> {
     Ok(verbs::open(&options)?)
 }
 
-fn end(rig: &Rig, words: &str, settings: &[(&str, &str)]) -> Outcome<End> {
+pub fn end(rig: &Rig, words: &str, settings: &[(&str, &str)]) -> Outcome<End> {
     End::new(open(rig, words, settings)?, &QpOptions::default())
 }
 

@@ -1,8 +1,12 @@
 //! Resetting a queue pair, so that it can be used again.
 
-use std::time::Duration;
+use std::sync::mpsc;
+use std::thread;
+use std::time::{Duration, Instant};
 
-use bellpull::verbs::{Fault, Operation, PostError, Remote, Request, Status};
+use bellpull::verbs::{
+    AbortHandle, Access, Fault, Operation, PostError, Region, Remote, Request, Status,
+};
 use bellpull_tests::{Outcome, PATIENCE};
 
 use crate::addresses::exchange;
@@ -78,6 +82,38 @@ pub fn every_buffer_comes_back_once(rig: &Rig) -> Outcome {
         a.expect_nothing();
     }
     Ok(())
+}
+
+/// A requester that remembered the read would take the atomic's answer for one of its responses.
+pub fn amid_a_read(rig: &Rig) -> Outcome {
+    /// Far more than a responder sends in one step.
+    const LONG: usize = 4 << 20;
+    let mut a = rig.far.end(|qp| qp.path_settings.ack_timeout = Some(Duration::from_secs(4)))?;
+    let mut b = rig.near.clone().stalling().end(|_| {})?;
+    a.connect(&mut b)?;
+    let (sink, source) =
+        (a.memory(&vec![0; LONG], Access::NONE)?, b.memory(&vec![1; LONG], Access::READ)?);
+    a.qp().post(Request::read(sink.sink(..)?, source.remote()).id(1))?;
+    let start = Instant::now();
+    while sink.word(0) == 0 {
+        assert!(start.elapsed() < PATIENCE, "the read has not begun");
+        b.device.progress();
+        assert!(a.cq.wait(Duration::from_millis(20))?.is_none(), "the read has ended");
+    }
+    rig.far.within(|| Ok(a.cq.reset_qp(a.id)?))?;
+    let done = a.next();
+    assert_eq!((done.id, done.status), (1, Status::Flushed));
+    drop((b, source));
+
+    let mut b = rig.near.end(|_| {})?;
+    a.connect(&mut b)?;
+    if a.has_atomics() {
+        let word = b.memory(&7_u64.to_ne_bytes(), Access::ATOMIC)?;
+        a.qp().post(Request::fetch_add(sink.sink(..8)?, word.remote(), 1).id(2))?;
+        a.expect(2, Operation::FetchAdd, 8);
+        assert_eq!((sink.word(0), word.word(0)), (7, 8));
+    }
+    exchange(&mut a, &b)
 }
 
 pub fn datagrams_flow_again(rig: &Rig) -> Outcome {
@@ -164,6 +200,29 @@ pub fn an_abort_handle_serves_the_next_life(rig: &Rig) -> Outcome {
         assert_eq!((done.id, done.status), (id, Status::Flushed));
     }
     Ok(())
+}
+
+/// The reset ends the last request that uses a dropped region, and so drops the region's owner.
+pub fn memory_that_it_frees_may_abort(rig: &Rig) -> Outcome {
+    struct Aborts(AbortHandle, mpsc::Sender<bool>);
+
+    impl Drop for Aborts {
+        fn drop(&mut self) {
+            self.1.send(self.0.abort().is_ok()).ok();
+        }
+    }
+
+    let (mut a, backing, (tell, told)) = (rig.near.end(|_| {})?, Region::new(8)?, mpsc::channel());
+    let aborts = Aborts(a.qp().abort_handle(), tell);
+    // SAFETY: the owner keeps the bytes mapped, and no reference to them is ever made.
+    let region = unsafe { Region::from_raw_parts(backing.as_ptr(), 8, (backing, aborts)) };
+    let inbox = a.domain.register(&region, .., Access::NONE)?;
+    a.qp().post_receive(0, inbox.sink(..)?)?;
+    drop((inbox, region));
+    assert!(told.try_recv().is_err(), "it was freed in flight");
+    let reset = thread::spawn(move || a.cq.reset_qp(a.id));
+    assert_eq!(told.recv_timeout(PATIENCE), Ok(true), "the abort never returns");
+    Ok(reset.join().unwrap()?)
 }
 
 /// Whichever of its commands fails, no buffer is lost, and the next try works.

@@ -38,10 +38,14 @@ impl AbortHandle {
         }
     }
 
-    /// Keeps other threads from aborting the queue pair during `change`. In RESET they could not.
-    pub(in crate::verbs) fn excluding<T>(&self, change: impl FnOnce() -> T) -> T {
-        let _target = lock(&self.target);
-        change()
+    /// Has `abort` do nothing during `reset`, as if it had come just before. In RESET it would fail.
+    ///
+    /// The lock is not held meanwhile, since a reset frees memory whose owner may abort as it drops.
+    pub(in crate::verbs) fn suspended<T>(&self, reset: impl FnOnce() -> T) -> T {
+        let target = lock(&self.target).take();
+        let outcome = reset();
+        *lock(&self.target) = target;
+        outcome
     }
 
     /// Points every clone at the queue pair that replaces a destroyed one.
