@@ -10,7 +10,7 @@
 
 use std::error::Error;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use bellpull::verbs::cm::{self, Link, Listener};
 use bellpull::verbs::{Access, Completion, CompletionQueue, CqOptions, DeviceOptions};
@@ -58,7 +58,8 @@ struct End {
 impl End {
     /// Waits until an `operation` has ended. `None` says that the peer has disconnected.
     fn next(&mut self, operation: Operation) -> Result<Option<Completion>> {
-        loop {
+        let start = Instant::now();
+        while start.elapsed() < PATIENCE {
             let Some(done) = self.cq.wait(Duration::from_millis(50))? else {
                 // After a disconnection this flushes the receives, so the next wait ends.
                 self.link.poll_closed()?;
@@ -71,6 +72,7 @@ impl End {
                 status => return Err(format!("{:?} failed: {status}", done.operation).into()),
             }
         }
+        Err("the peer has gone silent".into())
     }
 
     fn tell(&mut self, Remote { address, key }: Remote, len: usize) -> Result<()> {
