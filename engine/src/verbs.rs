@@ -160,9 +160,10 @@ pub mod cm {
 
     /// Opens the device by which this host reaches `address`, which may be one of its own.
     ///
-    /// If the route leaves by no NIC or rxe device, that is `soft`, unless hardware is required. A
-    /// device that `options` or the environment name is opened whatever the route, and for the
-    /// unspecified address this is [`open`](super::open).
+    /// If the route leaves by no NIC or rxe device that can be opened, that is `soft`, unless
+    /// hardware is required or a NIC fails the path settings. The setting `gid` can choose another
+    /// NIC than the route's. A device that `options` or the environment name is opened whatever the
+    /// route, and for the unspecified address this is [`open`](super::open).
     #[doc(alias("rdma_resolve_addr", "rdma_getaddrinfo"))]
     pub fn open_for(address: impl ToSocketAddrs, options: &DeviceOptions) -> Result<Device> {
         bellpull_providers::open_device_for(address, options, super::models())

@@ -207,18 +207,24 @@ pub fn open_device_for(
     if addresses.iter().any(|address| address.ip().is_unspecified()) {
         return open_best(&candidates, &options);
     }
-    let mut refused = Vec::new();
+    let (mut named, mut refused) = (None, Vec::new());
     for candidate in candidates.iter().filter(|it| it.is_eligible(&options)) {
-        let checked = candidate.assess(&options).and_then(|(device, _)| {
-            let routed = cm::check_route(&device, &addresses);
-            routed.map(|()| device).map_err(|error| Refusal { error, by_settings: false })
-        });
-        match checked {
-            Ok(device) => return Ok(chosen(device, &refused)),
+        if candidate.kind == DeviceKind::Embedded && (named.is_some() || bars_soft(&refused)) {
+            continue;
+        }
+        match candidate.assess(&options) {
+            Ok((device, _)) => match cm::way(&device, &options.path_settings, &addresses)? {
+                cm::Way::Routed => return Ok(chosen(device, &refused)),
+                // A GID's index can fit several devices, and then the route decides.
+                cm::Way::Named => _ = named.get_or_insert(device),
+                cm::Way::Elsewhere(error) => {
+                    refused.push((candidate, Refusal { error, by_settings: false }));
+                }
+            },
             Err(refusal) => refused.push((candidate, refusal)),
         }
     }
-    Err(none_usable(&refused, &options))
+    named.map(|device| chosen(device, &refused)).ok_or_else(|| none_usable(&refused, &options))
 }
 
 /// Runs the provider for the kernel driver `driver`, such as `mlx5`, over a model. `abi_version`
@@ -256,11 +262,7 @@ fn open_best(candidates: &[Candidate], options: &DeviceOptions) -> Result<Device
     for candidate in candidates.iter().filter(|it| it.is_eligible(options)) {
         let is_worth_opening = match &best {
             Some((device, merit)) => candidate.kind == device.kind() && candidate.may_beat(*merit),
-            // `soft` has every address of the host, so it would quietly accept a wrong setting
-            // that was meant for a NIC.
-            None if candidate.kind == DeviceKind::Embedded => {
-                !refused.iter().any(|(_, refusal)| refusal.by_settings)
-            }
+            None if candidate.kind == DeviceKind::Embedded => !bars_soft(&refused),
             None => true,
         };
         match is_worth_opening.then(|| candidate.assess(options)) {
@@ -273,6 +275,12 @@ fn open_best(candidates: &[Candidate], options: &DeviceOptions) -> Result<Device
     }
     let Some((device, _)) = best else { return Err(none_usable(&refused, options)) };
     Ok(chosen(device, &refused))
+}
+
+/// `soft` has every address of the host, so it would quietly accept a wrong setting that was meant
+/// for a NIC.
+fn bars_soft(refused: &[(&Candidate, Refusal)]) -> bool {
+    refused.iter().any(|(_, refusal)| refusal.by_settings)
 }
 
 /// Logs why `device` was preferred to those that were `refused`.

@@ -62,8 +62,8 @@ pub(crate) trait CmId: AsFd + Debug + Send + Sync {
 #[derive(Debug)]
 pub(crate) enum CmEvent {
     Resolved(io::Result<()>),
-    /// A listener's only event, but for the removal of its device.
-    Request(Box<dyn CmId>, Offer),
+    /// It comes to a listener, with a new id. If that could not be made, it has been rejected.
+    Request(io::Result<Box<dyn CmId>>, Offer),
     Reply(Offer),
     /// The end that accepted has got the RTU.
     Established,
@@ -76,6 +76,8 @@ pub(crate) enum CmEvent {
     /// The peer has sent a DREQ, or answered ours.
     Disconnected,
     DeviceRemoved,
+    /// A bond has failed over, and the id's address is now on another port or device.
+    AddressMoved,
 }
 
 /// What one end says in a request or a reply, from its own point of view.
@@ -106,6 +108,7 @@ pub(crate) struct AgreedPath {
     pub send_psn: u32,
     pub receive_psn: u32,
     pub timeout: u8,
+    pub partition_key: u16,
     pub partition_index: u16,
 }
 

@@ -30,7 +30,9 @@ pub(super) struct Id {
 
 impl Id {
     pub fn create(context: Arc<Context>) -> Result<Self> {
-        let create = |cm: &mut Cm<'_>, channel| cm.create_id(channel, IdOptions::default());
+        // As on a kernel device, so that a server which works here works there too.
+        let options = IdOptions { mutes_requests: true, ..IdOptions::default() };
+        let create = |cm: &mut Cm<'_>, channel| cm.create_id(channel, options);
         Self::on_new_channel(&context, create).map_err(|it| Error::os("create an rdma_cm id", it))
     }
 
@@ -64,21 +66,19 @@ impl Id {
     }
 
     /// Moves the id of a request from this listener's channel to one of its own.
-    fn adopt(&self, id: cm::Id) -> io::Result<Self> {
+    fn adopt(&self, id: cm::Id) -> io::Result<Box<dyn CmId>> {
         let adopted = Self::on_new_channel(&self.context, |cm, to| cm.migrate(id, to).map(|()| id));
         if adopted.is_err() {
             self.context.lock()?.cm().destroy_id(id);
         }
-        adopted
+        Ok(Box::new(adopted?))
     }
 
     /// `None` for an event that asks nothing of us.
-    fn translate(&self, id: cm::Id, event: Event) -> io::Result<Option<CmEvent>> {
-        Ok(Some(match event {
+    fn translate(&self, id: cm::Id, event: Event) -> Option<CmEvent> {
+        Some(match event {
             Event::Posted { kind: RESOLVED, .. } => CmEvent::Resolved(Ok(())),
-            Event::Request { terms, .. } => {
-                CmEvent::Request(Box::new(self.adopt(id)?), offer_in(terms))
-            }
+            Event::Request { terms, .. } => CmEvent::Request(self.adopt(id), offer_in(terms)),
             Event::Reply(terms) => CmEvent::Reply(offer_in(terms)),
             Event::Established => CmEvent::Established,
             Event::Rejected { reason, private_data } => CmEvent::Rejected { reason, private_data },
@@ -87,8 +87,8 @@ impl Id {
             Event::Disconnected { timed_out: true } => {
                 CmEvent::Unanswered(cm::Unreachable::Silent.to_string())
             }
-            _ => return Ok(None),
-        }))
+            _ => return None,
+        })
     }
 }
 
@@ -141,7 +141,8 @@ impl CmId for Id {
         })?;
         let index = self.context.device.gids().iter().position(|local| *local == own);
         let route = GlobalRoute {
-            local_index: index.and_then(|index| index.try_into().ok()).unwrap_or(u8::MAX),
+            local_index: (index.and_then(|index| index.try_into().ok()))
+                .ok_or_else(|| io::Error::other("the GID table lacks the path's address"))?,
             local: agreed.path.source.octets().into(),
             remote: agreed.path.destination.octets().into(),
             traffic_class: agreed.path.traffic_class,
@@ -159,11 +160,13 @@ impl CmId for Id {
             },
             local: route.local,
             remote: route.remote,
-            mtu: Mtu::from_code(agreed.path.mtu.code()).unwrap_or(Mtu::MIN),
+            mtu: Mtu::from_code(agreed.path.mtu.code())
+                .ok_or_else(|| io::Error::other("the path has no valid MTU"))?,
             remote_number: agreed.path.dest_qp,
             send_psn: agreed.send_psn.get(),
             receive_psn: agreed.recv_psn.get(),
             timeout: agreed.ack_timeout,
+            partition_key: agreed.path.pkey,
             partition_index: 0,
         })
     }
@@ -206,7 +209,7 @@ impl CmId for Id {
             self.context.device.poll();
         }
         while let Some((id, event)) = self.call(|cm, _| Ok(cm.next_event(channel)))? {
-            if let Some(event) = self.translate(id, event)? {
+            if let Some(event) = self.translate(id, event) {
                 return Ok(Some(event));
             }
         }

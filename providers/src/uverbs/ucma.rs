@@ -69,13 +69,13 @@ impl Id {
     }
 
     /// Moves the id of a request from this listener's channel to one of its own.
-    fn adopt(&self, id: u32) -> io::Result<Self> {
+    fn adopt(&self, id: u32) -> io::Result<Box<dyn CmId>> {
         let fd = self.as_fd().as_raw_fd() as u32;
         let adopted = Self::vacant(self.context.clone()).and_then(|mut new| {
             let _: abi::MigrateResp =
                 new.ask(cmd::MIGRATE_ID, |response| abi::MigrateId { response, id, fd })?;
             new.handle = Some(id);
-            Ok(new)
+            Ok(Box::new(new) as _)
         });
         adopted.inspect_err(|_| self.destroy(id))
     }
@@ -168,7 +168,7 @@ impl Id {
             event::ROUTE_RESOLVED => CmEvent::Resolved(Ok(())),
             event::ADDR_ERROR | event::ROUTE_ERROR => CmEvent::Resolved(Err(cause())),
             event::CONNECT_REQUEST => {
-                CmEvent::Request(Box::new(self.adopt(record.id)?), peers_offer(&record.conn))
+                CmEvent::Request(self.adopt(record.id), peers_offer(&record.conn))
             }
             event::CONNECT_RESPONSE => CmEvent::Reply(peers_offer(&record.conn)),
             event::CONNECT_ERROR => return Err(cause()),
@@ -180,7 +180,8 @@ impl Id {
             event::DISCONNECTED if record.status == 0 => CmEvent::Disconnected,
             event::DISCONNECTED | event::UNREACHABLE => CmEvent::Unanswered(cause().to_string()),
             event::DEVICE_REMOVAL => CmEvent::DeviceRemoved,
-            // A bond's failover and the end of time-wait ask nothing of us.
+            event::ADDR_CHANGE => CmEvent::AddressMoved,
+            // Such as the end of time-wait, which asks nothing of us.
             _ => return Ok(None),
         }))
     }
@@ -253,6 +254,7 @@ impl CmId for Id {
             // The kernel's own is a random 32-bit number, of which the wire carries 24.
             receive_psn: receiving.rq_psn & 0xFF_FFFF,
             timeout: sending.timeout,
+            partition_key: record.pkey.get(),
             partition_index: initial.pkey_index,
         })
     }

@@ -177,13 +177,23 @@ const CM_LOCAL: Cases = cases![
     cm::links::the_unspecified_address,
     cm::links::an_event_loop_with_a_shared_receive_queue,
     cm::links::a_link_on_another_thread_flushes_its_queue_pair,
+    cm::links::a_short_lived_client_wakes_each_poll,
+    cm::failures::destroying_the_queue_pair_ends_the_handshake,
     cm::failures::a_wait_that_times_out_can_be_resumed,
     cm::failures::bad_calls_lose_nothing,
     cm::failures::a_reset_frees_the_queue_pair_from_its_link,
 ];
 
 /// On InfiniBand, no GID tells the address that these need.
-const CM_ETHERNET: Cases = cases![cm::links::ipv6, cm::links::link_local_ipv6];
+const CM_ETHERNET: Cases = cases![
+    cm::links::ipv6,
+    cm::links::link_local_ipv6,
+    cm::terms::a_request_to_another_gid_is_refused
+];
+
+/// The peer in these is a bare connection manager on loopback, which only software devices reach.
+const CM_STRANGERS: Cases =
+    cases![cm::terms::a_reply_with_unequal_depths, cm::terms::a_request_with_unequal_depths];
 
 /// These read the capture of a server on `soft`.
 const CM_CAPTURED: Cases = cases![cm::links::the_clients_path_settings_reach_the_server];
@@ -256,6 +266,7 @@ const INFINIBAND_PORTS: Cases = cases![
     ports::partition_has_a_full_member,
     datagrams::a_peer_in_another_partition_is_refused,
     datagrams::a_reply_has_a_grh_where_the_port_needs_one,
+    cm::terms::the_path_must_be_in_the_named_partition,
     ports::first_release_in_another_container
 ];
 
@@ -271,6 +282,7 @@ const GUEST: Cases = cases![
     kernel::port_events,
     cm::failures::a_second_device_comes_and_goes,
     cm::failures::no_route_leads_there,
+    cm::failures::the_kernels_connection_manager_is_missing,
     kernel::locked_memory_limit,
     kernel::doorbell_after_a_change_of_user
 ];
@@ -320,6 +332,7 @@ impl Plan {
     fn software(&mut self, targets: &[Target]) {
         for near in targets {
             near.variants().for_each(|variant| self.one_device(&variant));
+            self.add(&near.label, &Rig::of(near), &[CM_STRANGERS], Company::Any);
             let on_infiniband = near.variants().filter(|it| it.label.ends_with("infiniband"));
             on_infiniband.for_each(|variant| self.connection_manager(&variant));
             // What a bnxt sends again comes from a table, which has a variant of its own.

@@ -7,7 +7,7 @@ use bellpull_base::{ErrorExt, error};
 use super::refusal;
 use crate::provider::cm::Place;
 use crate::verbs::gid_table::GidTable;
-use crate::verbs::{Device, Gid, GidEntry, LinkLayer, PathSettings, Port};
+use crate::verbs::{Device, Gid, GidEntry, LinkLayer, PathSettings, Port, PortState, port_choice};
 use crate::{Error, ErrorKind, Result};
 
 /// The addresses that a name has. One of IPv4 that is written as IPv6 counts as IPv4.
@@ -35,7 +35,7 @@ pub(super) fn first_that_works<T>(
     Err(first.unwrap_or_else(|| error!(InvalidInput, "the name has no address")))
 }
 
-/// The address of `port` from which to reach `peer`.
+/// The device's address from which to reach `peer`. Of equally good ones, that of `port` wins.
 ///
 /// Left to itself the kernel follows its routes, and with two NICs in one subnet those all lead to
 /// the first. On InfiniBand it must be left to itself, as IPoIB's addresses are not GIDs.
@@ -48,8 +48,14 @@ pub(super) fn source(
     if port.link_layer == LinkLayer::InfiniBand {
         return Ok(None);
     }
-    let usable = GidTable::read(device, port.number)?.usable(port, settings.gid.as_ref())?;
-    let entries: Vec<_> = usable.iter().map(|local| local.entry).collect();
+    let usable =
+        |port: &Port| GidTable::read(device, port.number)?.usable(port, settings.gid.as_ref());
+    let others = (1..=device.capabilities().ports)
+        .filter(|&number| number != port.number && settings.device_port.is_none())
+        .filter_map(|number| device.port(number).ok())
+        .filter(|other| other.state == PortState::Active && other.link_layer == port.link_layer)
+        .flat_map(|other| usable(&other).unwrap_or_default());
+    let entries: Vec<_> = others.chain(usable(port)?).map(|local| local.entry).collect();
     let suitable = || entries.iter().filter(|entry| can_reach(entry, peer));
     let routed = suitable().nth(1).and_then(|_| routed_source(peer).ok());
     let best = suitable().max_by_key(|entry| {
@@ -95,19 +101,66 @@ fn routed_source(peer: SocketAddr) -> std::io::Result<SocketAddr> {
     socket.local_addr()
 }
 
-/// Succeeds if the host's route to one of `addresses` leaves by `device`.
-pub(crate) fn check_route(device: &Device, addresses: &[SocketAddr]) -> Result<()> {
-    first_that_works(addresses, |peer| {
+/// Whether a device leads to an address.
+pub(crate) enum Way {
+    /// The host's route leaves by it.
+    Routed,
+    /// The route does not, but the setting `gid` names an address of its own that may reach there.
+    Named,
+    Elsewhere(Error),
+}
+
+/// How `device` leads to one of `addresses`. It is an error if the route may leave by the device,
+/// and its connection manager cannot be used.
+pub(crate) fn way(
+    device: &Device,
+    settings: &PathSettings,
+    addresses: &[SocketAddr],
+) -> Result<Way> {
+    let mut fault = None;
+    let routed = first_that_works(addresses, |peer| {
         let ip = peer.ip();
         let mut source = routed_source(peer)
             .map_err(|cause| Error::os(format_args!("find a route to {ip}"), cause))?;
         source.set_port(0);
-        // Binding makes the connection manager name the device, on IPoIB as on Ethernet.
-        let mut id = device.create_cm_id()?;
-        match id.bind(source).and_then(|()| id.route()).map(|route| route.place) {
-            Ok(Place::Port { .. }) => Ok(()),
-            Err(cause) if !is_not_ours(&cause) => Err(refusal(device, "bind an address", cause)),
-            _ => Err(error!(Unreachable, "the route to {ip} leaves from {}", source.ip())),
+        match has(device, source) {
+            Ok(true) => return Ok(()),
+            Err(error) if may_have(device, source.ip()) => _ = fault.get_or_insert(error),
+            _ => {}
+        }
+        Err(error!(Unreachable, "the route to {ip} leaves from {}", source.ip()))
+    });
+    let Err(elsewhere) = routed else { return Ok(Way::Routed) };
+    fault.map_or(Ok(()), Err)?;
+    if settings.gid.is_some() {
+        let (port, _) = port_choice::best(device, settings)?;
+        let has_source = |&peer| matches!(source(device, &port, settings, peer), Ok(Some(_)));
+        if addresses.iter().any(has_source) {
+            return Ok(Way::Named);
+        }
+    }
+    Ok(Way::Elsewhere(elsewhere))
+}
+
+/// Whether `address` is the device's. Binding it makes the connection manager name its device, on
+/// IPoIB as on Ethernet.
+fn has(device: &Device, address: SocketAddr) -> Result<bool> {
+    let mut id = device.create_cm_id()?;
+    match id.bind(address).and_then(|()| id.route()) {
+        Ok(route) => Ok(matches!(route.place, Place::Port { .. })),
+        Err(cause) if is_not_ours(&cause) => Ok(false),
+        Err(cause) => Err(refusal(device, "bind an address", cause)),
+    }
+}
+
+/// What can be told of that with no connection manager. IPoIB's addresses are in no GID table.
+fn may_have(device: &Device, ip: IpAddr) -> bool {
+    (1..=device.capabilities().ports).filter_map(|number| device.port(number).ok()).any(|port| {
+        match port.link_layer {
+            LinkLayer::InfiniBand => !ip.is_loopback(),
+            LinkLayer::Ethernet => {
+                device.gids(port.number).is_ok_and(|all| all.iter().any(|it| it.gid.ip() == ip))
+            }
         }
     })
 }

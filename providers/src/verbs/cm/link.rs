@@ -20,7 +20,7 @@ use std::time::Duration;
 use bellpull_base::os::Process;
 use bellpull_base::{ErrorExt, error};
 
-use super::{Terms, Wait, address, refusal, rejection, terms};
+use super::{LOOK_FOR_MESSAGE, LOOK_FOR_REMOVAL, Terms, Wait, address, refusal, rejection, terms};
 use crate::provider::cm::{AgreedPath, CmEvent, CmId, Offer, Place, Route};
 use crate::verbs::queue_pair::{Lease, Qp, State as QpState};
 use crate::verbs::route::Fit;
@@ -75,6 +75,13 @@ impl Link {
     pub const MAX_ACCEPT_DATA: usize = 196;
     /// The most private data in [`reject`](Self::reject).
     pub const MAX_REJECT_DATA: usize = 148;
+
+    /// The [reason](Self::reject_reason) if nobody listens at the port.
+    pub const REASON_NO_LISTENER: u16 = 8;
+    /// The reason if the peer still has a connection to a queue pair of this number.
+    pub const REASON_STALE: u16 = 10;
+    /// The reason if the peer's program refused, or has ended.
+    pub const REASON_REFUSED: u16 = 28;
 
     /// Starts to connect a new queue pair to the server at `address`. Go on with
     /// [`wait_established`](Self::wait_established) or [`poll_established`](Self::poll_established).
@@ -180,20 +187,27 @@ impl Link {
 
     /// Takes the handshake as far as it goes without waiting, and tells whether it is done. `cq`
     /// owns the queue pair. Once this is true it stays so, even if the link has since ended.
+    /// Follow it at once with [`poll_closed`](Self::poll_closed), as the peer may have left.
     ///
     /// With nobody listening the error is `Unreachable`, and for any other
     /// [rejection](Self::reject_reason) `PeerFailed`. The kernel gives a silent peer a minute or
     /// more, and `soft` seven seconds. To give up sooner, drop the link.
     #[doc(alias("rdma_establish", "rdma_notify", "RDMA_CM_EVENT_ESTABLISHED"))]
     pub fn poll_established(&mut self, cq: &mut CompletionQueue) -> Result<bool> {
-        let heard = self.take_events();
+        if !self.was_established && !matches!(self.state, State::Requested(_)) {
+            // A disconnection that waits behind the RTU stays, and keeps the descriptor readable.
+            self.take_events_until(|link| link.was_established)?;
+        }
         if self.was_established {
             return Ok(true);
         }
-        heard?;
-        let (Some((qp, _)), false) = (&self.qp, matches!(self.state, State::Closed)) else {
+        let (Some((qp, lease)), false) = (&self.qp, matches!(self.state, State::Closed)) else {
             return Err(error!(InvalidInput, "the link was not accepted, or was given up"));
         };
+        if !lease.is_valid() {
+            self.end(State::Failed(stopped()));
+            return Err(stopped());
+        }
         let QueuePair(qp) = cq.qp(*qp)?;
         self.attempt(|link| link.advance(qp))?;
         Ok(self.was_established)
@@ -203,10 +217,13 @@ impl Link {
     pub fn wait_established(&mut self, cq: &mut CompletionQueue, timeout: Duration) -> Result<()> {
         let wait = Wait::new(timeout);
         while !self.poll_established(cq)? {
-            if !wait.sleep(&*self.id)? {
+            let is_accepted = matches!(self.state, State::Accepted(_));
+            if !wait
+                .sleep(&*self.id, if is_accepted { LOOK_FOR_MESSAGE } else { LOOK_FOR_REMOVAL })?
+            {
                 return Err(self.timed_out(timeout));
             }
-            if let State::Accepted(_) = self.state {
+            if is_accepted {
                 cq.poller.read_ahead();
             }
         }
@@ -241,9 +258,18 @@ impl Link {
     /// which flushes its receives. So watch the link's descriptor beside the completion queue's,
     /// or give the link to a thread that [waits](Self::wait_closed). A peer whose host dies says
     /// nothing, and shows only as a failed request.
+    ///
+    /// During the handshake this is false, and leaves all news to
+    /// [`poll_established`](Self::poll_established).
     #[doc(alias = "RDMA_CM_EVENT_DISCONNECTED")]
     pub fn poll_closed(&mut self) -> Result<bool> {
-        self.take_events().map(|()| matches!(self.state, State::Closed))
+        match self.state {
+            State::Established | State::Closing | State::Closed | State::Failed(_) => {
+                self.take_events()?
+            }
+            _ => self.check_process()?,
+        }
+        Ok(matches!(self.state, State::Closed))
     }
 
     /// Sleeps for up to `timeout` until the link [is closed](Self::poll_closed), and tells whether
@@ -251,8 +277,9 @@ impl Link {
     pub fn wait_closed(&mut self, timeout: Duration) -> Result<bool> {
         let wait = Wait::new(timeout);
         loop {
-            let is_closed = self.poll_closed()?;
-            if is_closed || !wait.sleep(&*self.id)? {
+            self.take_events()?;
+            let is_closed = matches!(self.state, State::Closed);
+            if is_closed || !wait.sleep(&*self.id, LOOK_FOR_REMOVAL)? {
                 return Ok(is_closed);
             }
         }
@@ -264,20 +291,24 @@ impl Link {
         &self.private_data
     }
 
-    /// Why the peer rejected the link, if it has: 8 if nobody listens, 10 for a stale connection,
-    /// and 28 if its program refused. IBTA 12.6.7.2 has the others.
+    /// Why the peer rejected the link, if it has, such as [`REASON_STALE`](Self::REASON_STALE).
+    /// IBTA 12.6.7.2 lists the reasons.
     #[doc(alias = "RDMA_CM_EVENT_REJECTED")]
     pub fn reject_reason(&self) -> Option<u16> {
         self.reject_reason
     }
 
-    /// What the two ends agreed on, once the queue pair is connected.
+    /// What the two ends agreed on, once the queue pair is connected. Of a request that waits for
+    /// an answer, the most that the client allows.
     #[doc(alias = "rdma_conn_param")]
     pub fn terms(&self) -> Option<Terms> {
-        self.terms
+        match &self.state {
+            State::Requested(request) => Some(Terms::requested(request)),
+            _ => self.terms,
+        }
     }
 
-    /// This end's address. A client's has port 0 until its request is sent.
+    /// This end's address. A client's has port 0 until its path is known.
     #[doc(alias = "rdma_get_local_addr")]
     pub fn local_addr(&self) -> SocketAddr {
         self.route.local
@@ -289,8 +320,12 @@ impl Link {
         self.route.peer
     }
 
-    /// Takes the steps that need no queue pair.
     fn take_events(&mut self) -> Result<()> {
+        self.take_events_until(|_| false)
+    }
+
+    /// Takes the steps that need no queue pair, until there are no more or the link `is_done`.
+    fn take_events_until(&mut self, is_done: fn(&Self) -> bool) -> Result<()> {
         self.check_process()?;
         match &self.state {
             State::Failed(error) => return Err(error.clone()),
@@ -300,7 +335,7 @@ impl Link {
         self.attempt(|link| {
             while let Some(event) = link.id.next_event().map_err(|it| link.lost("hear from", it))? {
                 link.handle(event)?;
-                if let State::Closed = link.state {
+                if matches!(link.state, State::Closed) || is_done(link) {
                     return Ok(());
                 }
             }
@@ -348,19 +383,18 @@ impl Link {
 
     /// Takes the steps that need the queue pair.
     fn advance(&mut self, qp: &mut Qp) -> Result<()> {
-        let is_ours = self.qp.as_ref().is_some_and(|(_, lease)| lease.is_valid());
-        if !is_ours || (qp.state == QpState::Failed && self.terms.is_none()) {
-            return Err(error!(InvalidInput, "the queue pair was stopped during the handshake"));
+        if qp.state == QpState::Failed && self.terms.is_none() {
+            return Err(stopped());
         }
         match &self.state {
             State::Resolved(data) => {
                 let request = Terms::wanted(qp).offer(qp, data);
                 self.check_route(qp)?;
-                self.id.connect(&request).map_err(|cause| self.lost("connect to", cause))?;
+                self.id.connect(&request).map_err(|cause| self.refused("connect to", cause))?;
                 self.state = State::Requesting;
             }
             State::Replied(reply) => {
-                self.connect_qp(qp, Terms::wanted(qp).narrowed(&qp.site.settings, reply))?;
+                self.connect_qp(qp, Terms::replied(qp, reply)?)?;
                 self.id.confirm().map_err(|cause| self.lost("connect to", cause))?;
                 self.establish();
             }
@@ -386,10 +420,10 @@ impl Link {
     fn connect_qp(&mut self, qp: &mut Qp, terms: Terms) -> Result<()> {
         self.check_route(qp)?;
         let agreed = self.id.path().map_err(|cause| self.lost("connect to", cause))?;
-        let path = terms.apply(&qp.site, agreed)?;
-        if path.vector.port != qp.site.port.number {
-            qp.move_to(path.vector.port, agreed.partition_index)?;
+        if agreed.vector.port != qp.site.port.number {
+            qp.move_to(agreed.vector.port)?;
         }
+        let path = terms.apply(&qp.site, agreed)?;
         let AgreedPath { local, remote, remote_number, mtu, .. } = agreed;
         qp.connect_by(&path, Connection { local, remote, remote_number, mtu, fit: Fit::Managed })?;
         self.terms = Some(terms);
@@ -436,15 +470,24 @@ impl Link {
         }
     }
 
-    /// The error for a step that the connection manager refused. We take each step only in its
-    /// turn, so if it is invalid, a rejection or a timeout has ended the connection meanwhile.
-    fn lost(&self, action: &str, cause: io::Error) -> Error {
-        let peer = self.route.peer;
-        let error = refusal(&self.device, format_args!("{action} {peer}"), cause);
-        match error.raw_os_error() {
-            Some(libc::EINVAL) => error!(PeerFailed, "{peer} has given the connection up"),
-            _ => error,
+    /// The error for a step that the connection manager refused.
+    fn refused(&self, action: &str, cause: io::Error) -> Error {
+        refusal(&self.device, format_args!("{action} {}", self.route.peer), cause)
+    }
+
+    /// The same, once the peer has a part in it. We take each step only in its turn, so if it is
+    /// invalid, a rejection or a timeout has ended the connection meanwhile. An event may say how.
+    fn lost(&mut self, action: &str, cause: io::Error) -> Error {
+        let error = self.refused(action, cause);
+        if error.raw_os_error() != Some(libc::EINVAL) {
+            return error;
         }
+        while let Ok(Some(event)) = self.id.next_event() {
+            if let Err(why) = self.handle(event) {
+                return why;
+            }
+        }
+        error!(PeerFailed, "{} has given the connection up", self.route.peer)
     }
 
     fn timed_out(&self, timeout: Duration) -> Error {
@@ -460,6 +503,9 @@ impl Link {
 impl AsFd for Link {
     /// The descriptor that is readable when [`poll_established`](Self::poll_established), or after
     /// that [`poll_closed`](Self::poll_closed), is worth calling. Do not read it.
+    ///
+    /// Call `poll_closed` once as soon as the link is established, without waiting for this. If the
+    /// client's confirmation is lost, its disconnection is both events in one.
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.id.as_fd()
     }
@@ -480,6 +526,10 @@ fn check_len(message: &str, data: &[u8], most: usize) -> Result<()> {
         }
         _ => Ok(()),
     }
+}
+
+fn stopped() -> Error {
+    error!(InvalidInput, "the queue pair was stopped during the handshake")
 }
 
 fn unresolved(device: &Device, peer: SocketAddr, cause: io::Error) -> Error {

@@ -7,10 +7,15 @@ use std::time::Duration;
 
 use bellpull_base::{ErrorExt, error, log};
 
-use super::{Link, Wait, address, refusal};
-use crate::Result;
-use crate::provider::cm::{CmEvent, CmId, Place};
+use super::{LOOK_FOR_REMOVAL, Link, Wait, address, refusal};
+use crate::provider::cm::{CmEvent, CmId, Offer, Place};
 use crate::verbs::Device;
+use crate::{Error, ErrorKind, Result};
+
+/// The most events that one poll takes, so that a stream of requests which it rejects cannot hold
+/// it. It is the kernel's usual backlog: any that are left came during the call, and woke the
+/// descriptor anew.
+const MAX_EVENTS: usize = 1024;
 
 /// Listens for rdma_cm's connection requests, on one device.
 ///
@@ -20,8 +25,9 @@ pub struct Listener {
     id: Box<dyn CmId>,
     local: SocketAddr,
     device: Device,
-    /// Whether the connection manager has told of the device's removal.
-    removed: bool,
+    /// Why no more requests will come, if the connection manager has told of that.
+    failure: Option<Error>,
+    has_warned: bool,
 }
 
 impl Listener {
@@ -41,8 +47,8 @@ impl Listener {
                 return Err(not_ours());
             }
             let mut id = device.create_cm_id()?;
-            let listening = id.bind(address).and_then(|()| id.listen()).and_then(|()| id.route());
-            let route = listening.map_err(|mut cause| {
+            let failed = |cause| refusal(device, format_args!("listen at {address}"), cause);
+            let route = id.bind(address).and_then(|()| id.route()).map_err(|mut cause| {
                 if address::is_not_ours(&cause) {
                     // The kernel says the same if the port is taken and either address is "any".
                     let mut any_port = address;
@@ -52,7 +58,7 @@ impl Listener {
                     }
                     cause = io::Error::from_raw_os_error(libc::EADDRINUSE);
                 }
-                refusal(device, format_args!("listen at {address}"), cause)
+                failed(cause)
             })?;
             // The kernel takes a loopback address for "any", which would open the port to the world.
             match route.place {
@@ -60,7 +66,9 @@ impl Listener {
                 Place::EveryDevice if address.ip().is_unspecified() => {}
                 _ => return Err(not_ours()),
             }
-            Ok(Self { id, local: route.local, device: device.clone(), removed: false })
+            id.listen().map_err(failed)?;
+            let (local, device) = (route.local, device.clone());
+            Ok(Self { id, local, device, failure: None, has_warned: false })
         })
     }
 
@@ -73,26 +81,56 @@ impl Listener {
     /// Takes the next request, without waiting. It is a link that has yet to be
     /// [accepted](Link::accept) or [rejected](Link::reject).
     ///
-    /// After any error but `DeviceFailed`, one request was rejected and the listener goes on.
+    /// A request is not told if its client gives up: that shows when it is accepted. So answer it
+    /// soon.
+    ///
+    /// After `Exhausted` the listener goes on, though a request may have been rejected. After any
+    /// other error, drop it.
     #[doc(alias("rdma_get_cm_event", "RDMA_CM_EVENT_CONNECT_REQUEST"))]
     pub fn poll(&mut self) -> Result<Option<Link>> {
-        let failed = |cause| refusal(&self.device, "take a connection request", cause);
-        while let Some(event) = self.id.next_event().map_err(failed)? {
-            let CmEvent::Request(id, offer) = event else {
-                self.removed |= matches!(event, CmEvent::DeviceRemoved);
-                continue;
-            };
-            let route = id.route().map_err(failed)?;
-            if let Place::Port { .. } = route.place {
-                return Ok(Some(Link::requested(&self.device, id, route, offer)));
+        for _ in 0..MAX_EVENTS {
+            let Some(event) = self.id.next_event().map_err(|it| self.failed(it))? else { break };
+            match event {
+                CmEvent::Request(id, offer) => match self.take(id, offer) {
+                    Ok(link) => return Ok(Some(link)),
+                    Err(error) if error.kind() == ErrorKind::Exhausted => return Err(error),
+                    Err(error) if self.has_warned => log!(DEBUG, %error, "rejecting a request"),
+                    Err(error) => {
+                        self.has_warned = true;
+                        log!(WARN, %error, "rejecting a request; later ones are logged at DEBUG");
+                    }
+                },
+                CmEvent::DeviceRemoved => {
+                    self.failure = Some(error!(DeviceFailed, "{} was removed", self.device.name()));
+                }
+                CmEvent::AddressMoved => {
+                    let moved = error!(
+                        Unreachable,
+                        "{} has moved, as its bond has failed over",
+                        self.local.ip()
+                    );
+                    self.failure =
+                        Some(moved.remedy("open the device that has it now, and bind again"));
+                }
+                _ => {}
             }
+        }
+        self.failure.clone().or_else(|| self.device.failure()).map_or(Ok(None), Err)
+    }
+
+    /// Makes a link of a request. An error rejects it.
+    fn take(&self, id: io::Result<Box<dyn CmId>>, offer: Offer) -> Result<Link> {
+        let id = id.map_err(|cause| self.failed(cause))?;
+        let route = id.route().map_err(|cause| self.failed(cause))?;
+        let Place::Port { .. } = route.place else {
             let (peer, local, device) = (route.peer, route.local, self.device.name());
-            log!(WARN, %peer, %local, device, "rejecting a request that came to another device");
-        }
-        match self.removed {
-            true => Err(error!(DeviceFailed, "{} was removed", self.device.name())),
-            false => self.device.failure().map_or(Ok(None), Err),
-        }
+            return Err(error!(Unreachable, "{peer} asks for {local}, which is not on {device}"));
+        };
+        Ok(Link::requested(&self.device, id, route, offer))
+    }
+
+    fn failed(&self, cause: io::Error) -> Error {
+        refusal(&self.device, "take a connection request", cause)
     }
 
     /// Takes the next request, sleeping for up to `timeout` until there is one.
@@ -101,7 +139,7 @@ impl Listener {
         let wait = Wait::new(timeout);
         loop {
             let request = self.poll()?;
-            if request.is_some() || !wait.sleep(&*self.id)? {
+            if request.is_some() || !wait.sleep(&*self.id, LOOK_FOR_REMOVAL)? {
                 return Ok(request);
             }
         }

@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 
 use bellpull_base::{ErrorExt, clock};
 
-pub(crate) use self::address::{check_route, look_up};
+pub(crate) use self::address::{Way, look_up, way};
 pub use self::link::Link;
 pub use self::listener::Listener;
 pub use self::terms::Terms;
@@ -19,8 +19,10 @@ use super::Device;
 use crate::provider::cm::CmId;
 use crate::{Error, ErrorKind, Result};
 
-/// How often a wait looks for what wakes no id: a removal of rxe, or a message ahead of the RTU.
-const LOOK_EVERY: Duration = Duration::from_millis(20);
+/// How often a wait looks for a removal of rxe, which wakes no id.
+const LOOK_FOR_REMOVAL: Duration = Duration::from_secs(1);
+/// How often an accepted link looks for a message ahead of the RTU, which wakes none either.
+const LOOK_FOR_MESSAGE: Duration = Duration::from_millis(20);
 
 /// A wait for an id's events.
 struct Wait {
@@ -33,11 +35,11 @@ impl Wait {
         Self { start: clock::now(), timeout }
     }
 
-    /// Sleeps until there may be news. Returns false if the time is up.
-    fn sleep(&self, id: &dyn CmId) -> Result<bool> {
+    /// Sleeps until there may be news, and for `at_most`. Returns false if the time is up.
+    fn sleep(&self, id: &dyn CmId, at_most: Duration) -> Result<bool> {
         let left = self.timeout.saturating_sub(clock::since(self.start));
         if !left.is_zero() {
-            id.sleep(left.min(LOOK_EVERY)).map_err(|cause| Error::os("wait for rdma_cm", cause))?;
+            id.sleep(left.min(at_most)).map_err(|cause| Error::os("wait for rdma_cm", cause))?;
         }
         Ok(!left.is_zero())
     }
@@ -54,7 +56,8 @@ fn refusal(device: &Device, action: impl std::fmt::Display, cause: io::Error) ->
         Some(libc::ENXIO) => error.with_kind(ErrorKind::DeviceFailed),
         Some(libc::EACCES) => error.remedy(
             "ports below 1024 need CAP_NET_BIND_SERVICE, and the kernel refuses a listener or link \
-             that was made before the process changed its user",
+             that was made before the process changed its user, or that has moved between threads \
+             which were started before that",
         ),
         _ => error,
     }

@@ -40,6 +40,28 @@ impl Terms {
         }
     }
 
+    /// The most that a client's `request` allows.
+    pub(super) fn requested(request: &Offer) -> Self {
+        let &Offer { reads_in, reads_out, retries, rnr_retries, .. } = request;
+        Self { reads_out: reads_in, reads_in: reads_out, retries, rnr_retries }
+    }
+
+    /// The terms of the client `qp` after the server's `reply`.
+    ///
+    /// A reply should ask for no more reads than were offered. But nothing checks that, and the
+    /// server's queue pair is already connected, so we serve as many as it says or refuse.
+    pub(super) fn replied(qp: &Qp, reply: &Offer) -> Result<Self> {
+        let (asked, most) = (reply.reads_out, qp.domain.device().capabilities().max_read_depth);
+        if asked > most {
+            return Err(error!(
+                Unsupported,
+                "the server wants {asked} reads at once, and the device serves {most}"
+            )
+            .remedy("lower the server's initiator depth"));
+        }
+        Ok(Self { reads_in: asked, ..Self::wanted(qp).narrowed(&qp.site.settings, reply) })
+    }
+
     /// These terms, narrowed to the peer's `offer`. NICs round a depth up to a power of two, which
     /// would overrun the peer, so it is rounded down first.
     pub(super) fn narrowed(self, settings: &PathSettings, offer: &Offer) -> Self {
@@ -69,8 +91,17 @@ impl Terms {
     pub(super) fn apply(self, site: &Site, path: AgreedPath) -> Result<Path> {
         let AgreedPath { mut vector, mtu, remote_number, send_psn, receive_psn, .. } = path;
         let settings = &site.settings;
-        let is_initial = path.partition_index == site.partitions.initial_index();
-        if let Some(key) = settings.partition_key.filter(|_| !is_initial) {
+        let is_ours = site.endpoint.addresses.iter().any(|address| address.gid == path.local);
+        if settings.gid.is_some() && !is_ours {
+            return Err(error!(
+                Unreachable,
+                "the path is by {}, which the setting gid excludes", path.local
+            ));
+        }
+        // Bit 15 says only whether the port is a full member of the partition.
+        if let Some(key) =
+            settings.partition_key.filter(|key| (key ^ path.partition_key) & 0x7FFF != 0)
+        {
             return Err(error!(InvalidInput, "the path is not in partition {key:#06x}")
                 .remedy("use the address of an IPoIB interface in that partition"));
         }
@@ -87,7 +118,9 @@ impl Terms {
             remote_number,
             send_psn,
             receive_psn,
-            partition_index: Some(path.partition_index).filter(|_| !is_initial),
+            partition_index: Some(path.partition_index).filter(|&index| {
+                settings.partition_key.is_none() && index != site.partitions.initial_index()
+            }),
             timeout: settings.ack_timeout.map_or(path.timeout, |_| settings.timeout_code()),
             retries: self.retries,
             rnr_retries: self.rnr_retries,

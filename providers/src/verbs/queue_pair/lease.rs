@@ -5,8 +5,9 @@ use std::sync::{Arc, Mutex};
 use bellpull_base::log;
 use bellpull_base::os::lock;
 
-use super::{AbortHandle, Qp};
+use super::{AbortHandle, Blueprint, Qp};
 use crate::Result;
+use crate::verbs::site::Site;
 
 /// The right to abort a queue pair, which one [`Link`](crate::verbs::cm::Link) has at a time. The
 /// link and the queue pair share it, and either can end it. So a link that outlives a reset cannot
@@ -15,8 +16,9 @@ use crate::Result;
 pub(in crate::verbs) struct Lease(Arc<Mutex<Option<AbortHandle>>>);
 
 impl Lease {
+    /// Whether neither has ended it, and both still exist.
     pub fn is_valid(&self) -> bool {
-        lock(&self.0).is_some()
+        Arc::strong_count(&self.0) > 1 && lock(&self.0).is_some()
     }
 
     /// Ends it, and leaves the queue pair as it is.
@@ -41,12 +43,16 @@ impl Qp {
     }
 
     /// Attaches it to the port that rdma_cm has chosen, which it can be while it is in INIT.
-    pub fn move_to(&mut self, number: u8, partition_index: u16) -> Result<()> {
-        let device = self.domain.device();
-        let port = device.port(number)?;
-        let rights = self.blueprint.options.access.rights();
-        device.control().init_qp(self.handle, number, partition_index, rights)?;
-        (self.site.port, self.max_message) = (port, self.max_message.min(port.max_message));
+    pub fn move_to(&mut self, number: u8) -> Result<()> {
+        let (device, mut options) = (self.domain.device(), self.blueprint.options.clone());
+        options.path_settings.device_port = Some(number);
+        let rights = options.access.rights();
+        let mut site = Site::survey(device, &Blueprint { options, ..self.blueprint })?;
+        site.settings.device_port = self.site.settings.device_port;
+        site.endpoint.number = self.site.endpoint.number;
+        device.control().init_qp(self.handle, number, site.partitions.initial_index(), rights)?;
+        self.max_message = self.max_message.min(site.port.max_message);
+        self.site = site;
         Ok(())
     }
 

@@ -10,24 +10,13 @@ use bellpull::verbs::{DeviceKind, DeviceOptions, Fault, Mtu, Operation, QpOption
 use bellpull::{Error, ErrorKind};
 use bellpull_tests::{Outcome, PATIENCE, pattern};
 
-use super::{Scene, expect_flushed, padded};
+use super::{Scene, expect, expect_flushed, padded};
 use crate::addresses::exchange;
 use crate::events::is_readable;
 use crate::lifetimes::open_descriptors;
 use crate::rig::{End, Rig};
 use crate::target::Target;
 use crate::wire;
-
-/// The reasons of IBTA 12.6.7.2.
-const NOBODY_LISTENS: u16 = 8;
-const STALE: u16 = 10;
-const REFUSED: u16 = 28;
-
-#[track_caller]
-fn expect<T: std::fmt::Debug>(outcome: Result<T, Error>, kind: ErrorKind, words: &str) {
-    let error = outcome.expect_err(words);
-    assert!(error.kind() == kind && error.to_string().contains(words), "{error:?}");
-}
 
 /// Loses every packet of the client's from now on, or none.
 fn cut(scene: &Scene<'_>, is_cut: bool) -> Outcome {
@@ -53,7 +42,7 @@ pub fn a_rejection_has_a_reason_and_data(rig: &Rig) -> Outcome {
             let outcome = ours.wait_established(&mut scene.client.cq, PATIENCE);
             expect(outcome, ErrorKind::PeerFailed, "its program refused");
         }
-        assert_eq!(ours.reject_reason(), Some(REFUSED));
+        assert_eq!(ours.reject_reason(), Some(Link::REASON_REFUSED));
         assert_eq!(ours.private_data(), padded(data, Link::MAX_REJECT_DATA));
         assert!(theirs.poll_closed()? && !is_readable(&ours, Duration::ZERO));
     }
@@ -74,7 +63,7 @@ pub fn nobody_listens(rig: &Rig) -> Outcome {
         let mut link = Link::connect(&mut client.cq, client.id, address, &[])?;
         let outcome = link.wait_established(&mut client.cq, PATIENCE);
         expect(outcome, ErrorKind::Unreachable, &format!("{address} rejected"));
-        assert_eq!(link.reject_reason(), Some(NOBODY_LISTENS));
+        assert_eq!(link.reject_reason(), Some(Link::REASON_NO_LISTENER));
         Ok(())
     })
 }
@@ -89,6 +78,7 @@ pub fn either_end_leaves_at_each_step(rig: &Rig) -> Outcome {
     // The server hears of it when it accepts, or just after.
     let [ours, mut theirs] = scene.request(&[])?;
     drop(ours);
+    assert!(!theirs.wait_closed(Duration::from_millis(20))?, "a request hears nothing");
     let accepted = theirs.accept(&mut scene.server.cq, scene.server.id, &[]);
     let outcome = accepted.and_then(|()| theirs.wait_established(&mut scene.server.cq, PATIENCE));
     expect(outcome, ErrorKind::PeerFailed, &theirs.peer_addr().to_string());
@@ -192,6 +182,19 @@ pub fn a_reset_frees_the_queue_pair_from_its_link(rig: &Rig) -> Outcome {
     exchange(&mut scene.client, &scene.server)
 }
 
+pub fn destroying_the_queue_pair_ends_the_handshake(rig: &Rig) -> Outcome {
+    let mut scene = Scene::new(rig)?;
+    let [mut ours, mut theirs] = scene.request(&[])?;
+    scene.accept(&mut theirs, &[])?;
+    assert!(is_readable(&ours, PATIENCE), "no reply came");
+    scene.client.cq.destroy_qp(scene.client.id)?;
+    let outcome = ours.poll_established(&mut scene.client.cq);
+    expect(outcome, ErrorKind::InvalidInput, "stopped during the handshake");
+    let outcome = theirs.wait_established(&mut scene.server.cq, PATIENCE);
+    expect(outcome, ErrorKind::PeerFailed, "rejected");
+    Ok(())
+}
+
 /// The client chooses the MTU, so a server with less must refuse.
 pub fn an_mtu_that_the_server_lacks(rig: &Rig) -> Outcome {
     let cap = |options: &mut QpOptions| options.path_settings.mtu = Some(Mtu::MIN);
@@ -249,8 +252,9 @@ pub fn a_stale_connection_is_named(rig: &Rig) -> Outcome {
     let (address, End { cq, id, .. }) = (scene.listener.local_addr(), &mut scene.client);
     rig.near.within(|| {
         let mut again = Link::connect(cq, *id, address, &[])?;
-        expect(again.wait_established(cq, PATIENCE), ErrorKind::PeerFailed, "stale connection");
-        assert_eq!(again.reject_reason(), Some(STALE));
+        let outcome = again.wait_established(cq, PATIENCE);
+        expect(outcome, ErrorKind::PeerFailed, "use a new queue pair");
+        assert_eq!(again.reject_reason(), Some(Link::REASON_STALE));
         Ok(())
     })?;
     drop(theirs);
@@ -293,6 +297,12 @@ pub fn a_second_device_comes_and_goes(rig: &Rig) -> Outcome {
         assert_eq!(by(ip)?.name(), name);
     }
     expect(by("203.0.113.9"), ErrorKind::NotFound, "cannot find a route");
+    let from = |gid: &str| {
+        let mut options = DeviceOptions::default();
+        options.path_settings.set("gid", gid).and_then(|()| cm::open_for("192.0.2.2:1", &options))
+    };
+    assert_eq!(from("198.51.100.1")?.name(), "rxe1");
+    expect(from("127.0.0.1"), ErrorKind::NotFound, "meets the path settings");
 
     let second = Rig::of(&Target::named("rxe1"));
     let (mut scene, first) = (Scene::new(&second)?, rig.near.open()?);
@@ -314,6 +324,18 @@ pub fn a_second_device_comes_and_goes(rig: &Rig) -> Outcome {
     })?;
     assert!(removal.expect("it was started").wait()?.success());
     wire::run("ip link delete second")
+}
+
+/// `soft` is no stand-in for the device that the route leaves by.
+pub fn the_kernels_connection_manager_is_missing(_: &Rig) -> Outcome {
+    let (node, hidden) = ("/dev/infiniband/rdma_cm", "/dev/infiniband/hidden");
+    std::fs::rename(node, hidden)?;
+    let [by_rxe, by_loopback] =
+        ["192.0.2.2:1", "127.0.0.1:1"].map(|it| cm::open_for(it, &DeviceOptions::default()));
+    std::fs::rename(hidden, node)?;
+    expect(by_rxe, ErrorKind::NotFound, "modprobe rdma_ucm");
+    assert_eq!(by_loopback?.name(), "soft");
+    Ok(())
 }
 
 pub fn no_route_leads_there(rig: &Rig) -> Outcome {

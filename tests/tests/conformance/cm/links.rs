@@ -6,7 +6,7 @@ use std::thread;
 use std::time::Duration;
 
 use bellpull::verbs::cm::{Link, Listener};
-use bellpull::verbs::{Access, Operation, QpOptions, Request, SrqOptions, Status};
+use bellpull::verbs::{Access, DeviceKind, Operation, QpOptions, Request, SrqOptions, Status};
 use bellpull_hw_specs::roce::opcode::SEND_ONLY;
 use bellpull_tests::{Outcome, PATIENCE, Stop, assert_same, pattern};
 use nix::poll::{PollFd, PollFlags, poll};
@@ -158,6 +158,7 @@ pub fn an_event_loop_with_a_shared_receive_queue(rig: &Rig) -> Outcome {
         }
         for mut link in std::mem::take(&mut accepting) {
             let is_done = link.poll_established(&mut server.cq)?;
+            assert!(!link.poll_closed()?);
             if is_done { &mut done } else { &mut accepting }.push(link);
         }
     }
@@ -165,6 +166,27 @@ pub fn an_event_loop_with_a_shared_receive_queue(rig: &Rig) -> Outcome {
     let mut received = Vec::from_iter(received.map(|it| (it.queue_pair, it.buffer.unwrap()[0])));
     received.sort();
     assert_eq!(received, served);
+    Ok(())
+}
+
+/// Neither of the two polls takes the wake-up that is the other's.
+pub fn a_short_lived_client_wakes_each_poll(rig: &Rig) -> Outcome {
+    let mut scene = Scene::new(rig)?;
+    let [mut ours, mut theirs] = scene.request(&[])?;
+    scene.accept(&mut theirs, &[])?;
+    for (link, end) in [&mut ours, &mut theirs].into_iter().zip(scene.ends()) {
+        assert!(is_readable(link, PATIENCE) && !link.poll_closed()?);
+        assert!(is_readable(link, Duration::ZERO), "poll_closed has taken the handshake's event");
+        if link.terms().is_none() {
+            assert!(link.poll_established(&mut end.cq)?);
+            link.disconnect()?;
+        }
+    }
+    // This is time for the disconnection to arrive. Its answer needs the server's program.
+    assert!(!ours.wait_closed(Duration::from_millis(20))?);
+    assert!(theirs.poll_established(&mut scene.server.cq)?);
+    assert!(is_readable(&theirs, PATIENCE), "poll_established has taken the disconnection");
+    assert!(theirs.poll_closed()? && ours.wait_closed(PATIENCE)?);
     Ok(())
 }
 
@@ -208,7 +230,8 @@ pub fn the_clients_path_settings_reach_the_server(rig: &Rig) -> Outcome {
             (Some(CLASS), Some(TIMEOUT), Some(2));
     };
     let mut scene = Scene::with(&rig, false, client, |_| {})?;
-    let _links = scene.connect()?;
+    let [_ours, theirs] = scene.connect()?;
+    assert_eq!(theirs.terms().map(|terms| terms.retries), Some(2));
     scene.client.qp().abort()?;
     scene.server.qp().post(Request::send(()))?;
     assert_eq!(scene.server.next().status, Status::RetriesExceeded);
@@ -216,12 +239,20 @@ pub fn the_clients_path_settings_reach_the_server(rig: &Rig) -> Outcome {
     // Each record has 16 bytes of its own, and then Ethernet, IPv4, UDP and the opcode.
     let (capture, mut classes) = (std::fs::read(&path)?, Vec::new());
     std::fs::remove_file(path)?;
-    let mut rest = &capture[24..];
+    let (mut rest, mut timeout) = (&capture[24..], None);
     while let Some((header, more)) = rest.split_first_chunk::<16>() {
         let frame;
         (frame, rest) = more.split_at(u32::from_le_bytes(header[8..12].try_into()?) as usize);
         classes.extend((frame[42] == SEND_ONLY).then_some(frame[15]));
+        // The first packet is the request. Its fields follow the BTH, DETH and MAD header.
+        timeout.get_or_insert_with(|| frame[42 + 12 + 8 + 24 + 95] >> 3);
     }
+    // 4 ms is code 10, which a kernel raises to its device's ACK delay.
+    assert_eq!(
+        timeout,
+        Some(if scene.client.device.kind() == DeviceKind::Kernel { 15 } else { 10 })
+    );
+    // `soft` also resends before the timeout, which spends no retry.
     assert!(classes.len() > 2 && classes.iter().all(|&class| class == CLASS), "{classes:?}");
     Ok(())
 }

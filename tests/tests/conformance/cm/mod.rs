@@ -2,11 +2,13 @@
 
 pub mod failures;
 pub mod links;
+pub mod terms;
 
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 
 use bellpull::verbs::cm::{Link, Listener};
 use bellpull::verbs::{Device, DeviceKind, GidKind, LinkLayer, QpOptions, Status};
+use bellpull::{Error, ErrorKind};
 use bellpull_tests::{Outcome, PATIENCE, Stop};
 
 use crate::events::is_readable;
@@ -120,6 +122,12 @@ impl<'a> Scene<'a> {
 /// `data`, as it arrives in a message that has `room`.
 fn padded(data: &[u8], room: usize) -> Vec<u8> {
     [data, &vec![0; room - data.len()]].concat()
+}
+
+#[track_caller]
+fn expect<T: std::fmt::Debug>(outcome: Result<T, Error>, kind: ErrorKind, words: &str) {
+    let error = outcome.expect_err(words);
+    assert!(error.kind() == kind && error.to_string().contains(words), "{error:?}");
 }
 
 #[track_caller]
