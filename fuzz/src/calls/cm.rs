@@ -5,7 +5,9 @@ use std::time::Duration;
 
 use bellpull::ErrorKind;
 use bellpull::verbs::cm::{Link, Listener};
-use bellpull::verbs::{CompletionQueue, CqOptions, Fault, ProtectionDomain, QpId, Request};
+use bellpull::verbs::{
+    CompletionQueue, CqOptions, DeviceKind, Fault, ProtectionDomain, QpId, QpOptions, Request,
+};
 
 use super::Limbo;
 use crate::support::world::{self, HOME, Nic, Simulation};
@@ -39,6 +41,7 @@ struct Side {
 pub fn tell(world: &Simulation, input: &mut Input<'_>) {
     let mut sides = [0, 1].map(|number| Side::open(input, number));
     world::drive(world, &[&sides[0].nic, &sides[1].nic]);
+    connect_cleanly(&mut sides).unwrap();
     sides[1].listen(input);
     while input.more() {
         let side = &mut sides[input.below(2)];
@@ -69,15 +72,39 @@ pub fn tell(world: &Simulation, input: &mut Input<'_>) {
     }
 }
 
-/// Bytes whose first says how many they are, so that the receiver can check them.
+/// Any later handshake may rightly fail. This one must not, and its links go on into the story.
+fn connect_cleanly([client, server]: &mut [Side; 2]) -> bellpull::Result<()> {
+    let mut options = QpOptions::default();
+    let far = server.cq.create_qp(&server.domain, &options)?;
+    if client.nic.device.kind() == DeviceKind::Embedded {
+        options.path_settings.mtu = Some(server.nic.device.port(1)?.mtu);
+    }
+    let near = client.cq.create_qp(&client.domain, &options)?;
+    let mut listener = Listener::bind(&server.nic.device, (HOME, PORTS[0]))?;
+    let mut ours = Link::connect(&mut client.cq, near, listener.local_addr(), &[1])?;
+    ours.poll_established(&mut client.cq)?;
+    let mut theirs = listener.wait(DEADLINE)?.expect("a request");
+    theirs.accept(&mut server.cq, far, &[2, 2])?;
+    for (side, qp, mut link) in [(client, near, ours), (server, far, theirs)] {
+        link.wait_established(&mut side.cq, DEADLINE)?;
+        side.qps.push(qp);
+        side.links.push(Held::new(link, true));
+    }
+    Ok(())
+}
+
+/// Bytes whose first says how many they are, so that the receiver can check them. There is always
+/// one, or data that were lost would look like none.
 fn private_data(input: &mut Input<'_>, most: usize) -> Vec<u8> {
-    let len = input.pick(&[1, 0, most, most + 1, 9]);
+    let len = input.pick(&[1, 2, most, most + 1, 9]);
     vec![len as u8; len]
 }
 
-fn check_private_data(link: &Link) {
+/// `is_due` says that the peer's request or reply has come.
+fn check_private_data(link: &Link, is_due: bool) {
     let (data, rest) =
         link.private_data().split_at(link.private_data().first().map_or(0, |&len| len.into()));
+    assert!(!is_due || !data.is_empty(), "the private data were lost");
     assert!(data.iter().all(|&byte| usize::from(byte) == data.len()), "{data:?}");
     assert!(rest.iter().all(|&byte| byte == 0), "{rest:?}");
 }
@@ -96,7 +123,7 @@ impl Held {
         let is_closed = matches!(self.link.poll_closed(), Ok(true));
         assert!(is_closed || !self.was_closed, "a closed link has opened again");
         (self.was_established, self.was_closed) = (is_established, is_closed);
-        check_private_data(&self.link);
+        check_private_data(&self.link, is_established && self.link.reject_reason().is_none());
         matches!(outcome, Ok(false))
     }
 }
@@ -142,7 +169,7 @@ impl Side {
     fn answer(&mut self, input: &mut Input<'_>) -> Option<()> {
         let wait = Duration::from_millis(input.pick(&[1, 0]));
         if let Some(Ok(Some(link))) = input.among(&mut self.listeners).map(|it| it.wait(wait)) {
-            check_private_data(&link);
+            check_private_data(&link, true);
             self.links.insert(0, Held::new(link, false));
         }
         let qp = self.any_qp(input)?;
