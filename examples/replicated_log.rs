@@ -94,6 +94,7 @@ impl Leader {
         let connects = replicas.iter().map(|address| worker.start_connect(address, &options));
         let connects = connects.collect::<Result<Vec<_>, _>>()?;
         worker.wait_for_quorum(&connects, QUORUM)?;
+        // Unlike a commit, an election waits for each replica: a stalled one costs it the timeout.
         let follower = |connect: Request<PeerId>| {
             let id = worker.wait(connect)?;
             let mut replica = worker.peer(id)?;

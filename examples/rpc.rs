@@ -61,7 +61,11 @@ fn serve(_: &str) -> Outcome {
     while departed < PROCESSES * THREADS {
         match worker.next_event(Duration::MAX) {
             Some(Event::Incoming(_)) => match listener.next(Duration::ZERO)? {
-                Some(client) if client.greeting() == GREETING => _ = worker.accept(client)?,
+                Some(client) if client.greeting() == GREETING => {
+                    if let Err(error) = worker.accept(client) {
+                        eprintln!("cannot accept a client: {error}");
+                    }
+                }
                 Some(client) => client.refuse("this is the checksum service, version 1"),
                 None => {}
             },

@@ -75,8 +75,10 @@ async fn accept_clients(worker: SharedWorker, mut listener: AsyncListener) -> Ou
 
 async fn answer_calls(worker: SharedWorker) -> Outcome {
     loop {
-        if let Err(error) = worker.receive(answer).await? {
-            eprintln!("cannot answer a client: {error}");
+        if let (client, Err(error)) = worker.receive(|call| (call.sender(), answer(call))).await? {
+            // Otherwise its call would wait for ever.
+            eprintln!("dropping a client: {error}");
+            worker.with(|worker| worker.abort(client)).ok();
         }
     }
 }

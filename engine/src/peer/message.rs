@@ -102,7 +102,7 @@ impl Worker {
             None => self.wait_for_message(timeout)?,
         };
         let Some(sender) = sender else { return Ok(None) };
-        Ok(self.take_message().map(|body| Message { worker: self, sender, body: Some(body) }))
+        Ok(self.take_message().map(|body| Message::new(self, sender, body)))
     }
 
     pub(crate) fn require_messages(&self) -> Result<()> {
@@ -123,7 +123,12 @@ impl Worker {
     }
 }
 
-impl Message<'_> {
+impl<'a> Message<'a> {
+    #[inline(always)]
+    pub(crate) fn new(worker: &'a mut Worker, sender: PeerId, body: Body) -> Self {
+        Self { worker, sender, body: Some(body) }
+    }
+
     /// The peer that sent it.
     #[inline]
     pub fn sender(&self) -> PeerId {

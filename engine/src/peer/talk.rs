@@ -13,7 +13,7 @@ use crate::{RemoteKey, Request, Result};
 
 impl Peer<'_> {
     /// The [greeting](crate::PeerOptions::greeting) that it gave when it connected or accepted. It is
-    /// empty if it gave none, as the first release never does.
+    /// empty if it gave none, which holds for every peer of the first release.
     pub fn greeting(&self) -> &[u8] {
         &self.link.greeting
     }
@@ -30,19 +30,19 @@ impl Peer<'_> {
     /// once, and keep it.
     #[doc(alias = "ucp_ep_rkey_unpack")]
     pub fn unpack(&mut self, packed: &[u8]) -> Result<RemoteKey> {
-        self.link.unpack(|link, deadline| Unpacking::from_bytes(link, packed, deadline))
+        self.link.unpack(|link, limit| Unpacking::from_bytes(link, packed, limit))
     }
 
     /// Fetches and [unpacks](Self::unpack) the key that this peer has
     /// [published](crate::Grant::publish) as `name`.
     pub fn look_up(&mut self, name: &str) -> Result<RemoteKey> {
-        self.link.unpack(|link, deadline| Unpacking::by_name(link, name, deadline))
+        self.link.unpack(|link, limit| Unpacking::by_name(link, name, limit))
     }
 
     /// As [`unpack`](Self::unpack), without the wait. The request ends within the engine's timeout,
     /// and dropping it calls it off.
     pub fn start_unpack(&mut self, packed: &[u8]) -> Result<Request<RemoteKey>> {
-        self.link.start_unpacking(|link, deadline| Unpacking::from_bytes(link, packed, deadline))
+        self.link.start_unpacking(|link, limit| Unpacking::from_bytes(link, packed, limit))
     }
 
     /// As [`look_up`](Self::look_up), without the wait. The request ends within the engine's
@@ -63,7 +63,16 @@ impl Peer<'_> {
     /// # Ok::<(), bellpull::Error>(())
     /// ```
     pub fn start_look_up(&mut self, name: &str) -> Result<Request<RemoteKey>> {
-        self.link.start_unpacking(|link, deadline| Unpacking::by_name(link, name, deadline))
+        self.link.start_unpacking(|link, limit| Unpacking::by_name(link, name, limit))
+    }
+
+    /// Starts an errand that has a time limit of its own.
+    #[cfg(feature = "tokio")]
+    pub(crate) fn start_unpacking(
+        &mut self,
+        make: impl FnOnce(&Link) -> Result<Unpacking>,
+    ) -> Result<Request<RemoteKey>> {
+        self.link.start_unpacking(|link, _| make(link))
     }
 
     /// Sends a message of up to 16 KiB. It waits only while the peer has 64 that it has not taken.

@@ -46,11 +46,13 @@ impl SharedWorker {
         Shared::spawn(worker).map(Self)
     }
 
-    /// Runs `calls` on the worker, [`within`](Worker::within) a time of 0, so that none of them waits.
-    /// Start operations with [`queue`](crate::Op::queue), and await their requests.
+    /// Runs `calls` on the worker, [`within`](Worker::within) a time of 0, so that what would wait
+    /// fails. Start operations with [`queue`](crate::Op::queue), and await their requests. One that
+    /// `queue` refuses, such as one that takes a lock, may wait for its peer however it is run.
     ///
     /// The other tasks are locked out meanwhile, so be brief, and do not use the handle inside. Leave
-    /// [events](Self::next_event) to the handle, which keeps the ids from 2⁶³ on for itself.
+    /// [events](Self::next_event) to the handle, which keeps the ids from 2⁶³ on for itself, and
+    /// do not [`announce`](Worker::announce) a request that a task awaits.
     pub fn with<T>(&self, calls: impl FnOnce(&mut Worker) -> T) -> T {
         self.0.visit().worker.within(Duration::ZERO, calls)
     }

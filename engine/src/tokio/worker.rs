@@ -1,11 +1,11 @@
 //! A worker that one task owns, and drives while it waits.
 
 use std::net::ToSocketAddrs;
-use std::time::Duration;
 
 use bellpull_base::error;
 
 use super::readiness::Readiness;
+use crate::worker::{Limit, Link, Unpacking};
 use crate::{
     Counter, Engine, Event, Memory, Message, Outcome, Peer, PeerId, PeerOptions, RemoteKey,
     Request, Result, Worker,
@@ -153,11 +153,15 @@ impl AsyncWorker {
     pub async fn receive(&mut self) -> Result<Message<'_>> {
         self.worker.require_messages()?;
         ::tokio::task::coop::consume_budget().await;
-        let peek = |worker: &mut Worker| worker.peek_message().map(Ok);
-        self.until(Worker::prepare_to_sleep, peek).await?;
-        // Only a writer that takes back what it has put in its ring can cause this.
-        let withdrawn = || error!(Malformed, "a peer has withdrawn the message that it had sent");
-        self.worker.receive(Duration::ZERO)?.ok_or_else(withdrawn)
+        let take = |worker: &mut Worker| loop {
+            let sender = worker.peek_message()?;
+            // A faulty peer can take back what it has put in its ring.
+            if let Some(body) = worker.take_message() {
+                return Some(Ok((sender, body)));
+            }
+        };
+        let (sender, body) = self.until(Worker::prepare_to_sleep, take).await?;
+        Ok(Message::new(&mut self.worker, sender, body))
     }
 
     /// As [`Peer::send_message`].
@@ -172,14 +176,12 @@ impl AsyncWorker {
 
     /// As [`Peer::unpack`].
     pub async fn unpack(&mut self, peer: PeerId, packed: &[u8]) -> Result<RemoteKey> {
-        let request = self.worker.peer(peer)?.start_unpack(packed)?;
-        self.wait(request).await
+        self.find_key(peer, |link, limit| Unpacking::from_bytes(link, packed, limit)).await
     }
 
     /// As [`Peer::look_up`].
     pub async fn look_up(&mut self, peer: PeerId, name: &str) -> Result<RemoteKey> {
-        let request = self.worker.peer(peer)?.start_look_up(name)?;
-        self.wait(request).await
+        self.find_key(peer, |link, limit| Unpacking::by_name(link, name, limit)).await
     }
 
     /// As [`Worker::close`]. If it is cancelled, the peer has yet to be freed.
@@ -189,6 +191,16 @@ impl AsyncWorker {
             self.until(Worker::prepare_to_sleep, |_| parted().then_some(Ok(()))).await?;
         }
         self.worker.abort(peer).and(flushed)
+    }
+
+    async fn find_key(
+        &mut self,
+        peer: PeerId,
+        make: impl FnOnce(&Link, Limit) -> Result<Unpacking>,
+    ) -> Result<RemoteKey> {
+        let limit = Limit::Mapping(self.worker.engine().timeout());
+        let request = self.worker.peer(peer)?.start_unpacking(|link| make(link, limit))?;
+        self.wait(request).await
     }
 
     async fn until_peer<T>(

@@ -169,7 +169,7 @@ impl Worker {
     ///
     /// A request from [`Op::queue`](crate::Op::queue) has only a few MiB in flight at a time, and
     /// this waits for those. Any other was posted whole, and so runs to its end. So does a message that
-    /// has left.
+    /// has left. A connect, a look-up or an unpack is called off at once.
     ///
     /// ```
     /// # use bellpull::{Access, Engine, EngineOptions, ErrorKind};
@@ -194,6 +194,7 @@ impl Worker {
     pub fn start_cancel<T: Outcome>(&mut self, request: &Request<T>) {
         if let Ok(slot) = self.slots.find(&request.handle) {
             self.stop_job(slot, || error!(Cancelled, "the operation was cancelled"));
+            self.cancel_errand(&request.handle);
         }
     }
 

@@ -47,6 +47,7 @@ impl Worker {
         self.active.forget(&mut self.links, link);
         self.forget_chores(link);
         self.forget_messages(link);
+        self.errands.discarded.retain(|&discarded| discarded != peer);
         self.links.remove(link);
         Ok(())
     }

@@ -66,6 +66,10 @@ impl Worker {
     fn prepare(&mut self, options: &PeerOptions) -> Result<usize> {
         let lanes = self.count_lanes(options)?;
         options.check_greeting()?;
+        if self.links.is_full() {
+            // A connect that has just been dropped may still have a link.
+            self.advance_errands();
+        }
         self.sweep();
         Ok(lanes)
     }

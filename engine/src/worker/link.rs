@@ -455,6 +455,11 @@ impl Link {
         if self.is_open() { Ok(true) } else { self.why_not_ready().map_or(Ok(false), Err) }
     }
 
+    /// As [`is_ready`](Self::is_ready) for its control connection, which a failover leaves alone.
+    pub(super) fn can_talk(&self) -> Result<bool> {
+        if matches!(self.state, State::Rerouting) { Ok(true) } else { self.is_ready() }
+    }
+
     #[cold]
     fn why_not_ready(&self) -> Option<Error> {
         match &self.state {

@@ -37,10 +37,19 @@ impl Links {
         self.all.len() - self.vacant.len()
     }
 
-    /// Adds a link that has no lanes yet.
+    pub fn is_full(&self) -> bool {
+        self.len() >= self.max_peers
+    }
+
+    #[cfg(test)]
     pub fn insert(&mut self, path: Path) -> Result<LinkIx> {
+        self.insert_beside(path, 0)
+    }
+
+    /// Adds a link that has no lanes yet. So many of the others are `discarded`, and do not count.
+    pub fn insert_beside(&mut self, path: Path, discarded: usize) -> Result<LinkIx> {
         static CREATED: AtomicU32 = AtomicU32::new(1);
-        if self.len() >= self.max_peers {
+        if self.len() - discarded >= self.max_peers {
             return Err(error!(Exhausted, "the worker has its {} peers", self.max_peers)
                 .remedy("close some, or raise its max_peers"));
         }

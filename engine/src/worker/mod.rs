@@ -54,6 +54,8 @@ use std::time::{Duration, Instant};
 use bellpull_base::error;
 
 pub use backlog::Job;
+#[cfg(feature = "tokio")]
+pub(crate) use errand::Limit;
 pub(crate) use errand::Unpacking;
 pub use events::Event;
 pub(crate) use failover::Pinned;

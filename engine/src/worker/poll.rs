@@ -34,7 +34,9 @@ impl Worker {
     #[cfg(feature = "tokio")]
     pub(crate) fn still_has(&self, event: Event) -> bool {
         match event {
-            Event::Disconnected(peer) => self.links.get(peer).is_some(),
+            Event::Disconnected(peer) => {
+                self.links.get(peer).is_some() && !self.errands.discarded.contains(&peer)
+            }
             Event::WordChanged(id) | Event::Incoming(id) | Event::Interrupted(id) => {
                 self.sources.as_ref().is_some_and(|sources| sources.place_of(id).is_some())
             }
@@ -48,7 +50,7 @@ impl Worker {
 
     /// How many peers it has.
     pub(crate) fn peer_count(&self) -> usize {
-        self.links.len()
+        self.links.len() - self.errands.discarded.len()
     }
 
     pub(crate) fn poll_event(&mut self) -> Option<Event> {

@@ -101,6 +101,10 @@ impl Handle {
         self.0.claim = Some(claim);
     }
 
+    pub(super) fn claim(&self) -> Option<&Claim> {
+        self.0.claim.as_deref()
+    }
+
     pub(super) fn take_claim(&mut self) -> Option<Arc<Claim>> {
         self.0.claim.take()
     }

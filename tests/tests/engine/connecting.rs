@@ -4,10 +4,12 @@ use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::time::Duration;
 
 use bellpull::ErrorKind::{
-    Closed, ForeignKey, InvalidInput, Malformed, NotFound, QueueFull, Revoked, TimedOut,
+    Cancelled, Closed, ForeignKey, InvalidInput, Malformed, NotFound, QueueFull, Revoked, TimedOut,
     Unreachable, Unsupported,
 };
-use bellpull::{Access, Event, Incoming, Listener, Path, PeerId, Request, Worker, WorkerOptions};
+use bellpull::{
+    Access, Event, Incoming, Listener, MessageOptions, Path, PeerId, Request, Worker, WorkerOptions,
+};
 use bellpull_tests::{Outcome, PATIENCE};
 use nix::sys::socket::{Backlog, listen};
 
@@ -174,6 +176,40 @@ pub fn a_dropped_connect_frees_its_peer(setting: &Setting) -> Outcome {
     let connect = worker.start_connect(listener.local_addr(), &setting.peer)?;
     poll_until(&mut worker, |worker| worker.peers().count() == 1);
     uncertain(worker.within(Duration::ZERO, |worker| worker.wait(connect)), TimedOut);
+    poll_until(&mut worker, |worker| worker.peers().count() == 0);
+    assert_eq!(worker.next_event(Duration::ZERO), None);
+    Ok(())
+}
+
+pub fn a_connect_that_is_given_up_makes_room_at_once(setting: &Setting) -> Outcome {
+    let engine = setting.open()?;
+    let (silent, target) = (engine.listen("127.0.0.1:0")?, setting.target(8)?);
+    let mut worker = engine.worker_with(&room_for_one())?;
+    for is_dropped_first in [true, false] {
+        let mut first = Some(worker.start_connect(silent.local_addr(), &setting.peer)?);
+        let _unanswered = incoming(&silent, &mut worker);
+        first.take_if(|_| is_dropped_first);
+        let second = worker.start_connect(target.server.local_addr(), &setting.peer)?;
+        first.into_iter().for_each(|first| _ = refused(worker.cancel(first), Cancelled));
+        let id = worker.wait(second)?;
+        assert_eq!(Vec::from_iter(worker.peers()), [id]);
+        worker.close(id)?;
+    }
+    Ok(())
+}
+
+pub fn a_dropped_connect_leaves_no_message(setting: &Setting) -> Outcome {
+    let (engine, mut options) = (setting.open()?, WorkerOptions::default());
+    (options.messages, options.max_peers) = (Some(MessageOptions::default()), 1);
+    let (mut server, mut worker) = (engine.worker_with(&options)?, engine.worker_with(&options)?);
+    let listener = engine.listen("127.0.0.1:0")?;
+    let connect = worker.start_connect(listener.local_addr(), &setting.peer)?;
+    let client = server.accept(incoming(&listener, &mut worker))?;
+    poll_until(&mut worker, |worker| worker.test(&connect));
+    server.peer(client)?.send("early").wait()?;
+    assert!(matches!(worker.next_event(PATIENCE), Some(Event::Received(_))));
+
+    drop(connect);
     poll_until(&mut worker, |worker| worker.peers().count() == 0);
     assert_eq!(worker.next_event(Duration::ZERO), None);
     Ok(())

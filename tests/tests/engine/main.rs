@@ -181,6 +181,8 @@ const CONTROL: Cases = cases![
     connecting::bad_requests_are_refused,
     connecting::silent_servers_delay_no_other,
     connecting::a_dropped_connect_frees_its_peer,
+    connecting::a_dropped_connect_leaves_no_message,
+    connecting::a_connect_that_is_given_up_makes_room_at_once,
     connecting::a_stopped_peer_delays_no_other,
     connecting::a_full_worker_says_so,
     greetings::cross_a_listener_both_ways,

@@ -26,7 +26,6 @@ pub(in crate::worker) struct Connecting {
 enum Stage {
     Dialing(Dial),
     Talking(Arc<Channel>, Step),
-    /// The link has the channel.
     Done,
 }
 
@@ -66,10 +65,10 @@ impl Connecting {
         }
         let Some(peer) = self.peer else { return Ok(false) };
         let index = worker.links.find(peer)?;
-        if let Some(why) = worker.links[index].failure() {
-            return Err(why.clone());
-        }
         if let Step::Record(ours) = step {
+            if let Some(why) = worker.links[index].failure() {
+                return Err(why.clone());
+            }
             let Some(record) = received(channel, is_late, Session::take_record)? else {
                 return Ok(false);
             };
@@ -77,11 +76,11 @@ impl Connecting {
             let search = if self.may_block { clock::until(self.deadline) } else { Duration::ZERO };
             worker.join_lanes(index, ours, &theirs, search)?;
             channel.confirm(theirs.incarnation)?;
+            worker.attach(index, channel, true);
             *step = Step::Rechecks;
         }
         let is_ready = channel.keys_are_current() || channel.closed().is_some() || is_late;
         if is_ready {
-            worker.attach(index, channel, true);
             self.stage = Stage::Done;
         }
         Ok(is_ready)

@@ -1,8 +1,8 @@
 //! Errands: the requests that the control plane serves, and not a queue pair.
 //!
 //! An errand is a state machine that never waits. Whatever it awaits leaves mail for its worker,
-//! which then [advances](Worker::advance_errands) all that it has. So the data path pays nothing
-//! for them. A blocking call [runs](Worker::run_errand) the same machine to its end.
+//! which then [advances](Worker::advance_errands) all that it has. So no operation and no poll
+//! looks at them. A blocking call [runs](Worker::run_errand) the same machine to its end.
 
 mod connecting;
 mod unpacking;
@@ -15,6 +15,8 @@ use bellpull_base::os::Process;
 use bellpull_base::{ErrorExt, clock, error};
 
 pub(super) use self::connecting::Connecting;
+#[cfg(feature = "tokio")]
+pub(crate) use self::unpacking::Limit;
 use self::unpacking::MappingTurns;
 pub(crate) use self::unpacking::Unpacking;
 use super::slots::Claim;
@@ -141,8 +143,19 @@ impl Worker {
         Ok(self.errands.found.remove(&claim.errand).expect("a result for each success").1)
     }
 
+    /// Calls off the errand of a request, if it has one that is still running.
+    pub(super) fn cancel_errand(&mut self, handle: &Handle) {
+        if let Some(claim) =
+            handle.claim().filter(|it| self.errands.running.contains_key(&it.errand))
+        {
+            claim.give_up();
+            self.advance_errands();
+        }
+    }
+
     /// Takes every errand as far as it goes, and clears up after those whose requests were dropped.
     pub(super) fn advance_errands(&mut self) {
+        self.discard_unwanted();
         let mut running = std::mem::take(&mut self.errands.running);
         let before = running.len();
         running.retain(|_, running| self.advance_one(running));
@@ -153,7 +166,10 @@ impl Worker {
         if self.errands.running.len() < before {
             self.on_errand_ended();
         }
+    }
 
+    /// Frees the results whose requests were dropped.
+    fn discard_unwanted(&mut self) {
         let mut unwanted = Vec::new();
         self.errands.found.retain(|_, (claim, found)| {
             let is_wanted = !claim.is_given_up();
@@ -163,8 +179,9 @@ impl Worker {
             is_wanted
         });
         for peer in unwanted {
-            // Nothing was posted to it, so it may be told that this end has flushed.
-            self.links.get(peer).and_then(|link| link.channel()).inspect(|it| it.say_goodbye());
+            // A goodbye says that this end has flushed, and the user may have answered an early event.
+            let flushed = self.links.get(peer).filter(|it| it.rdma.is_settled() && !it.has_jobs());
+            flushed.and_then(|link| link.channel()).inspect(|it| it.say_goodbye());
             self.discard(peer);
         }
     }
@@ -176,6 +193,7 @@ impl Worker {
         if let Ok(link) = self.links.find(peer) {
             self.end(link, error!(Closed, "the connect was given up at this end"), false);
             self.events.retract_disconnected(peer);
+            self.forget_messages(link);
             self.errands.discarded.push(peer);
         }
     }
@@ -190,7 +208,7 @@ impl Worker {
     /// Tells whether it is still running.
     fn advance_one(&mut self, Running { errand, slot, claim }: &mut Running) -> bool {
         let end = match claim.is_given_up() {
-            true => Err(error!(Closed, "its request was dropped")),
+            true => Err(error!(Cancelled, "it was called off")),
             false => errand.advance(self),
         };
         let error = match end {

@@ -1,7 +1,7 @@
 //! The way to a usable key: looking up its name, mapping its memory, and asking whether it stands.
 
 use std::sync::{Arc, Weak};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use bellpull_base::{clock, error};
 use rustc_hash::FxHashMap;
@@ -13,6 +13,7 @@ use crate::import::Import;
 use crate::session::{Answer, Query, QuestionId};
 use crate::share::{Attaching, Attachment};
 use crate::wire::Key;
+use crate::worker::wait::deadline_after;
 use crate::worker::{Link, LinkMut, Worker};
 use crate::{Path, PeerId, RemoteKey, Request, Result};
 
@@ -22,8 +23,42 @@ const MAX_MAPPINGS: usize = 16;
 
 pub(crate) struct Unpacking {
     peer: PeerId,
-    deadline: Instant,
+    limit: Limit,
     stage: Stage,
+}
+
+/// How long the way to a key may take.
+#[derive(Clone, Copy)]
+pub(crate) enum Limit {
+    /// All of its steps end by this time.
+    Whole(Instant),
+    /// Each step has this long.
+    EachStep(Duration),
+    /// The mapping has this long. A question ends with its answer, or with the link.
+    #[cfg(feature = "tokio")]
+    Mapping(Duration),
+}
+
+impl Limit {
+    /// The deadline for a question that starts now.
+    fn for_question(self) -> Instant {
+        match self {
+            Self::Whole(deadline) => deadline,
+            Self::EachStep(time) => deadline_after(time),
+            #[cfg(feature = "tokio")]
+            Self::Mapping(_) => deadline_after(Duration::MAX),
+        }
+    }
+
+    fn for_mapping(self) -> Instant {
+        match self {
+            // The rest of the time is for the question whether the key stands.
+            Self::Whole(deadline) => deadline - clock::until(deadline) / 4,
+            Self::EachStep(time) => deadline_after(time),
+            #[cfg(feature = "tokio")]
+            Self::Mapping(time) => deadline_after(time),
+        }
+    }
 }
 
 enum Stage {
@@ -36,17 +71,17 @@ enum Stage {
 
 impl Unpacking {
     /// For the key that the link's peer has published as `name`.
-    pub fn by_name(link: &Link, name: &str, deadline: Instant) -> Result<Self> {
+    pub fn by_name(link: &Link, name: &str, limit: Limit) -> Result<Self> {
         Directory::check_name(name)?;
         link.require_channel()?;
-        link.is_ready()?;
-        let question = Question::new(Query::LookUp(name.to_owned()));
-        Ok(Self { peer: link.id(), deadline, stage: Stage::LookingUp(name.to_owned(), question) })
+        link.can_talk()?;
+        let question = Question::new(Query::LookUp(name.to_owned()), limit);
+        Ok(Self { peer: link.id(), limit, stage: Stage::LookingUp(name.to_owned(), question) })
     }
 
-    pub fn from_bytes(link: &Link, packed: &[u8], deadline: Instant) -> Result<Self> {
-        let stage = Stage::Mapping(Mapping::new(link, packed, deadline)?);
-        Ok(Self { peer: link.id(), deadline, stage })
+    pub fn from_bytes(link: &Link, packed: &[u8], limit: Limit) -> Result<Self> {
+        let stage = Stage::Mapping(Mapping::new(link, packed, limit)?);
+        Ok(Self { peer: link.id(), limit, stage })
     }
 }
 
@@ -57,23 +92,23 @@ impl Errand for Unpacking {
         let link = (links.get(self.peer))
             .ok_or_else(|| error!(Closed, "the connection was closed at this end"))?;
         if let Stage::LookingUp(name, question) = &mut self.stage
-            && let Some(answer) = question.poll(link, self.deadline)?
+            && let Some(answer) = question.poll(link)?
         {
             let packed = answer.ok_or_else(|| {
                 error!(NotFound, "{} has published no key as {name:?}", link.name())
             })?;
-            self.stage = Stage::Mapping(Mapping::new(link, &packed, self.deadline)?);
+            self.stage = Stage::Mapping(Mapping::new(link, &packed, self.limit)?);
         }
         if let Stage::Mapping(mapping) = &mut self.stage
             && let Some(import) = mapping.poll(link, shared, turns, &sleep.inbox)?
         {
-            let question = Question::new(Query::Check(import.key.grant));
+            let question = Question::new(Query::Check(import.key.grant), self.limit);
             self.stage = Stage::Checking(import, question);
         }
         let Stage::Checking(import, question) = &mut self.stage else { return Ok(None) };
 
         let stands = match link.channel() {
-            Some(_) => match question.poll(link, self.deadline)? {
+            Some(_) => match question.poll(link)? {
                 Some(answer) => answer.is_some(),
                 None => return Ok(None),
             },
@@ -96,7 +131,7 @@ impl Errand for Unpacking {
     fn due(&self) -> Instant {
         match &self.stage {
             Stage::Mapping(mapping) => mapping.deadline,
-            _ => self.deadline,
+            Stage::LookingUp(_, question) | Stage::Checking(_, question) => question.deadline,
         }
     }
 }
@@ -110,11 +145,10 @@ struct Mapping {
 }
 
 impl Mapping {
-    fn new(link: &Link, packed: &[u8], deadline: Instant) -> Result<Self> {
+    fn new(link: &Link, packed: &[u8], limit: Limit) -> Result<Self> {
         let key = Key::from_bytes(packed)?;
         link.check_owner(key.owner)?;
-        // The rest of the time is for the question whether the key stands.
-        Ok(Self { key, deadline: deadline - clock::until(deadline) / 4, asked: None })
+        Ok(Self { key, deadline: limit.for_mapping(), asked: None })
     }
 
     fn poll(
@@ -124,7 +158,7 @@ impl Mapping {
         turns: &mut MappingTurns,
         inbox: &Arc<Inbox>,
     ) -> Result<Option<Arc<Import>>> {
-        link.is_ready()?;
+        link.can_talk()?;
         if let Some(import) = shared.imports.find(self.key.owner, self.key.grant) {
             return Ok(Some(import));
         }
@@ -193,17 +227,18 @@ impl MappingTurns {
 /// A question to the peer's engine. It may be dropped before its answer has come.
 struct Question {
     query: Query,
+    deadline: Instant,
     /// `None` while it waits for the link to open, or for a place among the session's questions.
     sent: Option<(Arc<Channel>, QuestionId)>,
 }
 
 impl Question {
-    fn new(query: Query) -> Self {
-        Self { query, sent: None }
+    fn new(query: Query, limit: Limit) -> Self {
+        Self { query, deadline: limit.for_question(), sent: None }
     }
 
     /// Sends it as soon as it can. It gives `None` until the answer has come.
-    fn poll(&mut self, link: &Link, deadline: Instant) -> Result<Option<Answer>> {
+    fn poll(&mut self, link: &Link) -> Result<Option<Answer>> {
         // An answer that came before the connection ended still counts.
         if let Some((channel, question)) = &self.sent
             && let Some(answer) = channel.with_session(|session| session.take_answer(*question))
@@ -211,12 +246,12 @@ impl Question {
             self.sent = None;
             return Ok(Some(answer));
         }
-        if link.is_ready()? && self.sent.is_none() {
+        if link.can_talk()? && self.sent.is_none() {
             let channel = link.require_channel()?;
             let question = channel.with_session(|session| session.ask(&self.query));
             self.sent = question.map(|question| (channel.clone(), question));
         }
-        if clock::now() >= deadline {
+        if clock::now() >= self.deadline {
             let peer = link.name();
             return Err(error!(
                 TimedOut,
@@ -236,22 +271,40 @@ impl Drop for Question {
 }
 
 impl LinkMut<'_> {
-    /// Starts the errand that `make` gives for this link and a deadline.
+    /// Starts the errand that `make` gives for this link and a time limit.
     pub(crate) fn start_unpacking(
         &mut self,
-        make: impl FnOnce(&Link, Instant) -> Result<Unpacking>,
+        make: impl FnOnce(&Link, Limit) -> Result<Unpacking>,
     ) -> Result<Request<RemoteKey>> {
         let link = self.ix();
-        self.worker.start_errand(|worker, deadline| make(&worker.links[link], deadline))
+        self.worker
+            .start_errand(|worker, deadline| make(&worker.links[link], Limit::Whole(deadline)))
     }
 
     /// As [`start_unpacking`](Self::start_unpacking), and drives the worker to its end.
     pub(crate) fn unpack(
         &mut self,
-        make: impl FnOnce(&Link, Instant) -> Result<Unpacking>,
+        make: impl FnOnce(&Link, Limit) -> Result<Unpacking>,
     ) -> Result<RemoteKey> {
-        let errand = make(self, self.reply_deadline())?;
+        let each_step = Limit::EachStep(self.engine().timeout());
+        let errand = make(self, self.worker.deadline.map_or(each_step, Limit::Whole))?;
         self.ring();
         self.worker.run_errand(errand).map(Found::into_key)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_whole_limit_shares_its_time_between_the_steps() {
+        let hour = Duration::from_secs(3600);
+        let minutes = |limit: Limit| {
+            let steps = [limit.for_mapping(), limit.for_question()];
+            steps.map(|deadline| (clock::until(deadline).as_secs_f64() / 60.0).round())
+        };
+        assert_eq!(minutes(Limit::Whole(clock::now() + hour)), [45.0, 60.0]);
+        assert_eq!(minutes(Limit::EachStep(hour)), [60.0, 60.0]);
     }
 }

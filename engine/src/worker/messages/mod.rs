@@ -113,9 +113,10 @@ impl Link {
 impl Worker {
     /// Prepares a new link to receive, if this worker takes messages. Returns what its peer must know.
     pub(super) fn offer_messages(&mut self, index: LinkIx) -> Result<Option<MessageOffer>> {
+        let peers = self.peer_count() as u32;
         let Some(arrivals) = &mut self.arrivals else { return Ok(None) };
-        let (peers, options) = (self.links.len() as u32, &arrivals.options);
-        self.rails.iter_mut().try_for_each(|rail| rail.reserve_receives(peers, options))?;
+        (self.rails.iter_mut())
+            .try_for_each(|rail| rail.reserve_receives(peers, &arrivals.options))?;
         let may_map = self.links[index].may_use_rings();
         let (inbound, offer) = Inbound::new(&self.engine, arrivals, may_map);
         let exchange = Exchange { outbound: Outbound::default(), inbound, owed: 0 };
