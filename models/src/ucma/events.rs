@@ -21,8 +21,13 @@ impl Call<'_, '_> {
             let uid = self.context(owner).uid;
             let is_delivered = uid != 0 || owner != id;
             if is_delivered {
-                let record = EventResp { uid, id: id.0, ..self.record(id, &event)? };
-                self.respond(response, &record)?;
+                // An event that stayed at the head would keep every other ID from its own.
+                let record = self.record(id, &event).unwrap_or_else(|Refusal(errno, why)| {
+                    crate::log!(WARN, "rdma_cm cannot describe a peer: {why}");
+                    let status = -(errno as i32);
+                    EventResp { event: event::ADDR_ERROR, status, ..Default::default() }
+                });
+                self.respond(response, &EventResp { uid, id: id.0, ..record })?;
             }
             self.cm.next_event(self.channel);
             match event {
@@ -36,6 +41,8 @@ impl Call<'_, '_> {
             if is_delivered {
                 let reported = &mut self.context(owner).events_reported;
                 *reported = reported.wrapping_add(1);
+                // Linux wakes every thread that waits, for each event.
+                self.cm.wake_another(self.channel);
                 return Ok(());
             }
         }

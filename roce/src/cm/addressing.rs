@@ -11,7 +11,8 @@
 //!
 //! An emulated NIC lives on a loopback address of its own, yet stands in for the whole host. Its
 //! listeners also bind whichever of its [aliases](crate::Options::aliases) are free, and a request
-//! for any address of the host tries those in their order.
+//! for any address of the host tries those in their order. If 127.0.0.1 is among them, it is open to
+//! the host's other software devices, and so tries the very address that was named too.
 
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV6, UdpSocket};
@@ -31,6 +32,9 @@ pub(super) struct Addressing {
     bound: IpAddr,
     pub gids: Vec<LocalGid>,
     aliases: Vec<Ipv4Addr>,
+    /// All of the host's. They are read once, since no queue pair moves during a call.
+    host: Vec<LocalGid>,
+    has_warned_of_stranger: bool,
 }
 
 /// How a destination is reached.
@@ -61,8 +65,42 @@ impl Resolution {
 }
 
 impl Addressing {
-    pub fn new(bound: IpAddr, gids: Vec<LocalGid>, aliases: Vec<Ipv4Addr>) -> Self {
-        Self { bound, gids, aliases }
+    pub fn new(bound: IpAddr, gids: Vec<LocalGid>, aliases: Vec<Ipv4Addr>) -> io::Result<Self> {
+        let host = local_gids(Ipv6Addr::UNSPECIFIED.into())?;
+        Ok(Self { bound, gids, aliases, host, has_warned_of_stranger: false })
+    }
+
+    /// Whether an address is one of this host's. In a simulation, each device is a host of its own.
+    fn is_own(&self, ip: IpAddr) -> bool {
+        !is_simulated() && (ip.is_loopback() || self.own_mtu(ip).is_some())
+    }
+
+    /// The MTU of this host's interface that has the address, if one does.
+    fn own_mtu(&self, ip: IpAddr) -> Option<Mtu> {
+        self.host.iter().find(|local| local.gid == to_gid(ip)).map(|local| local.mtu)
+    }
+
+    /// Whether an address is the GID of an emulated NIC, which means that one and not the host.
+    fn names_a_nic(&self, ip: Ipv4Addr) -> bool {
+        let own = self.gids.first().and_then(|local| local.gid.to_ipv4_mapped());
+        own.is_some_and(|own| own.octets()[..2] == ip.octets()[..2])
+    }
+
+    /// Says so, once, if a search has gone past the nearest alias before `server` answered at `place`.
+    pub fn warn_of_stranger(&mut self, place: SocketAddrV6, server: Ipv6Addr) {
+        let Some((ip, &nearest)) = place.ip().to_ipv4_mapped().zip(self.aliases.first()) else {
+            return;
+        };
+        if ip != nearest && !self.names_a_nic(ip) && !self.has_warned_of_stranger {
+            self.has_warned_of_stranger = true;
+            log!(
+                WARN,
+                "rdma_cm connects to port {} of the device at {}, which this emulation's parent did \
+                 not start and which may be another job's; to be sure, give both ends one --job",
+                place.port(),
+                server.to_canonical()
+            );
+        }
     }
 
     fn stands_in_for_host(&self) -> bool {
@@ -75,7 +113,8 @@ impl Addressing {
 
     /// The GID that an address of ours stands for.
     pub fn translate(&self, ip: IpAddr) -> Result<&LocalGid, Error> {
-        let standing_in = || self.gids.first().filter(|_| self.stands_in_for_host() && is_own(ip));
+        let standing_in =
+            || self.gids.first().filter(|_| self.stands_in_for_host() && self.is_own(ip));
         self.gid(ip).or_else(standing_in).ok_or(Error::NotLocal(ip))
     }
 
@@ -104,7 +143,8 @@ impl Addressing {
                 address.set_scope_id(local.ifindex);
             }
         }
-        let in_use = Error::InUse { address: asked, by_wildcard: asked.ip().is_unspecified() };
+        let by_wildcard = asked.ip().is_unspecified();
+        let in_use = Error::InUse { address: asked, by_wildcard, by_udp: true };
         if address.port() == UDP_PORT {
             return Err(in_use);
         }
@@ -150,7 +190,7 @@ impl Addressing {
     /// Finds the way to `destination`, from `source` if that is not a wildcard.
     pub fn resolve(&self, source: IpAddr, destination: SocketAddr) -> Result<Resolution, Error> {
         let (ip, port) = (destination.ip(), destination.port());
-        let is_within_host = is_own(ip) || self.gid(ip).is_some();
+        let is_within_host = self.is_own(ip) || self.gid(ip).is_some();
         if self.stands_in_for_host() {
             return self
                 .resolve_as_host(source, destination)
@@ -180,7 +220,7 @@ impl Addressing {
         Ok(Resolution {
             source: gid.gid.to_canonical(),
             gid: gid.clone(),
-            mtu: own_mtu(ip).map_or(gid.mtu, |mtu| mtu.min(gid.mtu)),
+            mtu: self.own_mtu(ip).map_or(gid.mtu, |mtu| mtu.min(gid.mtu)),
             places: places.collect(),
             is_within_host,
         })
@@ -192,9 +232,10 @@ impl Addressing {
         let mut ips = vec![own];
         ips.extend(&self.aliases);
         match ip {
-            // The GID of an emulated NIC means that one, and not the host.
-            IpAddr::V4(ip) if ip.octets()[..2] == own.octets()[..2] => ips = vec![ip],
-            IpAddr::V4(ip) if !ips.contains(&ip) => ips.push(ip),
+            IpAddr::V4(ip) if self.names_a_nic(ip) => ips = vec![ip],
+            IpAddr::V4(ip) if ips.contains(&Ipv4Addr::LOCALHOST) && !ips.contains(&ip) => {
+                ips.push(ip)
+            }
             _ => {}
         }
         let place = |ip: Ipv4Addr| SocketAddrV6::new(ip.to_ipv6_mapped(), destination.port(), 0, 0);
@@ -202,7 +243,7 @@ impl Addressing {
         Some(Resolution {
             source: if source.is_unspecified() { ip } else { source },
             gid: gid.clone(),
-            mtu: own_mtu(ip).map_or(gid.mtu, |mtu| mtu.min(gid.mtu)),
+            mtu: self.own_mtu(ip).map_or(gid.mtu, |mtu| mtu.min(gid.mtu)),
             places: ips.into_iter().filter(|_| is_usable).map(place).collect(),
             is_within_host: true,
         })
@@ -211,17 +252,6 @@ impl Addressing {
 
 fn is_simulated() -> bool {
     Simulation::current().is_some()
-}
-
-/// Whether an address is one of this host's. In a simulation, each device is a host of its own.
-fn is_own(ip: IpAddr) -> bool {
-    !is_simulated() && (ip.is_loopback() || own_mtu(ip).is_some())
-}
-
-/// The MTU of this host's interface that has the address, if one does.
-fn own_mtu(ip: IpAddr) -> Option<Mtu> {
-    let all = local_gids(Ipv6Addr::UNSPECIFIED.into()).ok()?;
-    all.into_iter().find(|local| local.gid == to_gid(ip)).map(|local| local.mtu)
 }
 
 /// The source address that the kernel's routes choose. Connecting a UDP socket sends nothing.

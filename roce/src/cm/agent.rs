@@ -1,20 +1,22 @@
 //! A device's IDs, and the manager's traffic: what runs with no call from the application.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::net::{Ipv6Addr, SocketAddr, SocketAddrV6};
+use std::net::{Ipv6Addr, SocketAddr};
 use std::time::{Duration, Instant};
 
 use bellpull_base::log;
-use bellpull_hw_specs::roce::mad::{GSI_QKEY, GSI_QP, MAD_LEN, reason};
+use bellpull_hw_specs::roce::mad::{GSI_QKEY, GSI_QP, MAD_LEN};
 use bellpull_hw_specs::ucma::port_space;
 use slab::Slab;
 
 use super::addressing::{Addressing, Resolution};
 use super::channel::Queue;
+use super::screening::{self, Refusal};
 use super::{
-    Arrival, Channel, Event, Handle, Incoming, Manager, Message, Output, Transmit, Unreachable,
+    Arrival, Channel, Event, Handle, Incoming, Manager, Message, Output, Service, Transmit,
+    Unreachable,
 };
-use crate::link::{Faulty, Lease, Link, Udp, to_gid};
+use crate::link::{Faulty, Lease, Link, Udp, Undelivered, is_ipv4};
 use crate::packet::DatagramHeader;
 use crate::{GsoBatch, LocalGid, Psn};
 
@@ -97,9 +99,11 @@ pub(super) struct Entry {
 pub(super) enum Stage {
     Idle,
     Bound,
-    /// `room` is how many more requests may wait in the channel.
     Listening {
+        /// How many more requests may wait in the channel.
         room: u32,
+        /// Each kind is logged once, so that a flood cannot fill the log.
+        logged: BTreeSet<Refusal>,
     },
     Resolved(Resolution),
     Connecting(Handle),
@@ -150,7 +154,7 @@ impl Agent {
         let random = bellpull_base::os::random;
         Ok(Self {
             manager: Manager::new(random()?, local.port(), random()?),
-            addressing: Addressing::new(local.ip(), gids, options.aliases.clone()),
+            addressing: Addressing::new(local.ip(), gids, options.aliases.clone())?,
             ids: Slab::new(),
             channels: Slab::new(),
             ports: BTreeSet::new(),
@@ -191,9 +195,11 @@ impl Agent {
     }
 
     /// The network could not deliver a request.
-    pub(crate) fn handle_refusal(&mut self, now: Instant, destination: SocketAddrV6, errno: i32) {
+    pub(crate) fn handle_refusal(&mut self, now: Instant, undelivered: &Undelivered) {
+        let &Undelivered { destination, errno, ref packet } = undelivered;
         let cause = (errno != libc::ECONNREFUSED).then_some(Unreachable::Network(errno));
-        self.manager.handle_refusal(now, destination, cause);
+        let asker = parse(packet).map(|request| Handle(request.sender));
+        self.manager.handle_refusal(now, asker, destination, cause);
     }
 
     /// Takes a packet that is for none of the application's queue pairs.
@@ -206,61 +212,86 @@ impl Agent {
         slid: u16,
         packet: &[u8],
     ) {
-        let Some((header, payload)) = DatagramHeader::parse(packet) else { return };
-        let message =
-            Message::parse(payload).filter(|_| (header.dest_qp, header.qkey) == (GSI_QP, GSI_QKEY));
-        let (Some(message), Some(gid)) = (message, self.addressing.answering(destination).cloned())
+        // A program that does not use rdma_cm answers nobody.
+        if self.ids.is_empty() && self.manager.is_empty() {
+            return;
+        }
+        // An IPv6 packet from anywhere can claim to be from ::ffff:127.0.0.1.
+        if is_ipv4(source) != is_ipv4(destination) {
+            return;
+        }
+        let Some((message, gid)) =
+            parse(packet).zip(self.addressing.answering(destination).cloned())
         else {
             return;
         };
         self.mads_received += 1;
         self.is_busy = true;
         let arrival = Arrival { source: *source, slid, destination: gid.gid, ifindex: gid.ifindex };
-        if let Some(incoming) = self.manager.handle_message(now, arrival, message) {
-            match self.find_listener(&incoming, [source, destination], &gid) {
-                Ok(listener) => self.adopt(listener, incoming, gid),
-                Err(reason) => self.manager.refuse(now, incoming.handle, reason),
-            }
+        if self.manager.is_new_request(arrival, &message) {
+            self.handle_request(now, arrival, destination, gid, message);
+        } else {
+            self.manager.handle_message(now, arrival, message);
         }
     }
 
-    /// The listener that has room for a request, or else the reason to give, if any.
-    fn find_listener(
-        &self,
-        incoming: &Incoming,
-        [source, destination]: [&Ipv6Addr; 2],
-        gid: &LocalGid,
-    ) -> Result<Id, Option<u16>> {
-        let service = incoming.service;
-        // Otherwise anybody could reach a listener on loopback, or pass for a client there.
-        let claimed = [service.source, service.destination].map(|end| to_gid(end.ip()));
-        if !source.to_canonical().is_loopback() && claimed != [*source, *destination] {
-            return Err(Some(reason::INVALID_GID));
+    /// Gives a new request to its listener, or turns it away.
+    fn handle_request(
+        &mut self,
+        now: Instant,
+        arrival: Arrival,
+        destination: &Ipv6Addr,
+        gid: LocalGid,
+        request: Message,
+    ) {
+        let service = screening::service_of(&request);
+        let listener = service.and_then(|service| self.find_listener(service));
+        let screen = || {
+            let service = service.ok_or(Refusal::NobodyListens)?;
+            screening::check_addresses(service, [&arrival.source, destination])?;
+            let id = listener.ok_or(Refusal::NobodyListens)?;
+            let entry = &self.ids[id.0 as usize];
+            screening::check_terms(&request, arrival, entry.options.transport, gid.mtu)?;
+            match entry.stage {
+                Stage::Listening { room: 0, .. } => Err(Refusal::Backlog),
+                _ if self.ids.len() >= MAX_IDS => Err(Refusal::NoIds),
+                _ => Ok(id),
+            }
+        };
+        let refusal = match screen() {
+            Ok(listener) => match self.manager.handle_message(now, arrival, request) {
+                Some(incoming) => return self.adopt(listener, incoming, gid),
+                None => Refusal::Stale,
+            },
+            Err(refusal) => {
+                if let Some(reason) = refusal.reason() {
+                    self.manager.refuse(arrival, &request, reason);
+                }
+                refusal
+            }
+        };
+        if let Some(Entry { stage: Stage::Listening { logged, .. }, local: Some(local), .. }) =
+            listener.map(|id| &mut self.ids[id.0 as usize])
+            && logged.insert(refusal)
+        {
+            let source = arrival.source.to_canonical();
+            log!(WARN, "rdma_cm refuses a request from {source} for {local}: {refusal}");
         }
-        let listeners = self.on_port(service.space, service.destination.port());
-        let (id, listener, room) = listeners
-            .filter(|(_, entry)| entry.covers(service.destination.ip()))
-            .find_map(|(id, entry)| match entry.stage {
-                Stage::Listening { room } => Some((id, entry, room)),
-                _ => None,
-            })
-            .ok_or(Some(reason::INVALID_SERVICE_ID))?;
-        if incoming.is_lookup != (listener.options.transport == Transport::Datagram) {
-            return Err(Some(reason::INVALID_TRANSPORT_TYPE));
-        }
-        let mtu = self.manager.agreement(incoming.handle).map(|agreement| agreement.path.mtu);
-        if mtu > Some(gid.mtu) {
-            return Err(Some(reason::INVALID_MTU));
-        }
-        // As in Linux, a client that finds the backlog full is left to try again.
-        if room == 0 || self.ids.len() >= MAX_IDS { Err(None) } else { Ok(id) }
+    }
+
+    fn find_listener(&self, service: Service) -> Option<Id> {
+        let mut bound = self.on_port(service.space, service.destination.port());
+        let found = bound.find(|(_, entry)| {
+            matches!(entry.stage, Stage::Listening { .. }) && entry.covers(service.destination.ip())
+        });
+        found.map(|(id, _)| id)
     }
 
     /// Gives a request its own ID.
     fn adopt(&mut self, listener: Id, incoming: Incoming, gid: LocalGid) {
-        let Incoming { handle, service, terms, .. } = incoming;
+        let Incoming { handle, service, terms } = incoming;
         let parent = &mut self.ids[listener.0 as usize];
-        if let Stage::Listening { room } = &mut parent.stage {
+        if let Stage::Listening { room, .. } = &mut parent.stage {
             *room -= 1;
         }
         let scoped = |mut address: SocketAddr| {
@@ -307,6 +338,11 @@ impl Agent {
                     if self.manager.agreement(handle).is_some_and(|it| it.path.dlid != 0) {
                         self.well_known.remove(&handle);
                     }
+                    if let Some((place, agreement)) =
+                        self.manager.found_at(handle).zip(self.manager.agreement(handle))
+                    {
+                        self.addressing.warn_of_stranger(place, agreement.path.destination);
+                    }
                     if let Some(id) = self.end_search(handle) {
                         self.post(id, event);
                     }
@@ -339,21 +375,14 @@ impl Agent {
                     log!(DEBUG, %error, "cannot bind port 4791, where {} answers", route.destination.ip());
                     return self.manager.handle_refusal(
                         now,
+                        Some(handle),
                         route.destination,
                         Some(Unreachable::PortHeld),
                     );
                 }
             }
         }
-        let header = DatagramHeader {
-            pkey: *pkey,
-            dest_qp: GSI_QP,
-            psn: Psn::new(self.mads_sent as u32),
-            solicited: false,
-            qkey: GSI_QKEY,
-            source_qp: GSI_QP,
-            immediate: None,
-        };
+        let header = header_of_mad(*pkey, Psn::new(self.mads_sent as u32));
         let len = header.packet_len(MAD_LEN);
         self.batch.clear();
         self.batch.accepts_route(route);
@@ -367,3 +396,17 @@ impl Agent {
         self.next_look = None;
     }
 }
+
+fn header_of_mad(pkey: u16, psn: Psn) -> DatagramHeader {
+    let (dest_qp, source_qp, qkey) = (GSI_QP, GSI_QP, GSI_QKEY);
+    DatagramHeader { pkey, dest_qp, psn, solicited: false, qkey, source_qp, immediate: None }
+}
+
+/// The MAD in a packet.
+fn parse(packet: &[u8]) -> Option<Message> {
+    let (header, payload) = DatagramHeader::parse(packet)?;
+    Message::parse(payload).filter(|_| (header.dest_qp, header.qkey) == (GSI_QP, GSI_QKEY))
+}
+
+#[cfg(test)]
+mod tests;

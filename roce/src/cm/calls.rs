@@ -71,6 +71,12 @@ impl<'a> Cm<'a> {
         Some(next)
     }
 
+    /// Signals anew that the channel has events, if it does, for a [`Readiness`] whose signal wakes
+    /// only one sleeper.
+    pub fn wake_another(&self, channel: Channel) {
+        self.agent.channels.get(channel.0).inspect(|queue| queue.signal_anew());
+    }
+
     /// Queues an [`Event::Posted`] for an ID, behind its other events.
     pub fn post(&mut self, id: Id, kind: u32, status: i32) {
         self.agent.post(id, Event::Posted { kind, status });
@@ -114,7 +120,7 @@ impl<'a> Cm<'a> {
     }
 
     fn make_room(&mut self, listener: Id) {
-        if let Ok(Entry { stage: Stage::Listening { room }, .. }) = self.entry_mut(listener) {
+        if let Ok(Entry { stage: Stage::Listening { room, .. }, .. }) = self.entry_mut(listener) {
             *room += 1;
         }
     }
@@ -175,7 +181,7 @@ impl<'a> Cm<'a> {
                 && keeps_to_family(theirs, other.options.only_ipv6);
             let are_sharing = may_share && other.options.reuse_address;
             if !are_apart && !are_sharing && (by_wildcard || address.ip() == theirs.ip()) {
-                return Err(Error::InUse { address, by_wildcard });
+                return Err(Error::InUse { address, by_wildcard, by_udp: false });
             }
         }
         Ok(())
@@ -206,7 +212,7 @@ impl<'a> Cm<'a> {
         let sockets = self.agent.addressing.advertise(self.link.inner_mut(), address);
         let entry = self.entry_mut(id)?;
         let room = if (1..=MAX_BACKLOG).contains(&backlog) { backlog } else { MAX_BACKLOG };
-        entry.stage = Stage::Listening { room };
+        entry.stage = Stage::Listening { room, logged: Default::default() };
         entry.options.reuse_address = false;
         entry.sockets = sockets;
         Ok(())

@@ -48,6 +48,13 @@ impl Queue {
         self.change(VecDeque::pop_front)
     }
 
+    pub fn signal_anew(&self) {
+        if !self.events.is_empty() {
+            self.readiness.set(false);
+            self.readiness.set(true);
+        }
+    }
+
     /// Takes out an ID's events. A listener's are its requests, with all that has followed them.
     pub fn extract(&mut self, id: Id) -> VecDeque<(Id, Event)> {
         let mut family = std::collections::BTreeSet::from([id]);

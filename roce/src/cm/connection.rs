@@ -14,6 +14,7 @@ use super::message::{
     Body, MAX_ACCEPT_DATA, MAX_ANSWER_DATA, MAX_REJECT_DATA, Message, Service, Subject, Terms,
 };
 use super::retry::{self, MAX_SILENCE, Retry, SERVICE_TIMEOUT};
+use super::search::{place_of, transaction_for};
 use super::{Agreement, Error, Event, Search, State, Unreachable};
 
 /// How many more tries a silent service port gets, once port 4791 has said that nobody listens.
@@ -39,6 +40,8 @@ pub(super) struct Connection {
     pub deadline: Option<Instant>,
     /// Whether the application has let go of it.
     pub is_released: bool,
+    /// The place at which our request found its listener.
+    pub found_at: Option<SocketAddrV6>,
     local_qpn: u32,
     transaction: u64,
     last: Option<Body>,
@@ -60,6 +63,7 @@ impl Connection {
             lookup: None,
             deadline: None,
             is_released: false,
+            found_at: None,
             local_qpn: 0,
             transaction,
             last: None,
@@ -90,6 +94,7 @@ impl Connection {
     /// Whether the peer's queue pair belongs to this connection, and so can be in no other.
     pub fn holds_peer_qp(&self) -> bool {
         self.lookup.is_none()
+            && !self.is_released
             && !matches!(self.state, State::ReqSent | State::Timewait | State::Closed)
     }
 
@@ -122,12 +127,8 @@ impl Connection {
         use State::{RepReceived, RepSent, ReqReceived, ReqSent};
         if self.lookup.is_some() {
             self.expect(&[ReqReceived])?;
-            let status = match reason {
-                reason::INVALID_SERVICE_ID => sidr_status::UNSUPPORTED,
-                _ => sidr_status::REJECT,
-            };
             let terms = Terms { private_data: data.into(), ..Terms::default() };
-            return self.answer_lookup(cx, status, terms);
+            return self.answer_lookup(cx, lookup_status(reason), terms);
         }
         self.expect(&[ReqSent, ReqReceived, RepSent, RepReceived])?;
         fits(data, MAX_REJECT_DATA)?;
@@ -261,6 +262,7 @@ impl Connection {
 
     /// Ends the search: the peer is whoever has answered for `place`.
     fn meet(&mut self, arrival: Arrival, place: usize, qpn: u32) {
+        self.found_at = self.search.as_ref().map(|search| search.address(place));
         let is_well_known = self.search.take().is_some_and(|search| search.is_well_known(place));
         let path = &mut self.agreement.path;
         path.destination = arrival.source;
@@ -332,10 +334,7 @@ impl Connection {
         if !matches!(before, RepSent | Established | DreqSent) {
             return;
         }
-        // The peer was established, so its RTU was lost. Its sends may well have arrived.
-        if before == RepSent {
-            self.report(cx, Event::Established);
-        }
+        // As in Linux, an application whose RTU was lost never hears that it was established.
         self.transaction = transaction;
         self.rest_in(State::DreqReceived);
         self.report(cx, Event::Disconnected { timed_out: false });
@@ -459,7 +458,7 @@ impl Connection {
             let (place, destination) = search.current();
             (route.source, route.destination) = (search.source(), destination);
             is_well_known = search.is_well_known(place);
-            transaction = (place as u64) << 32 | u64::from(self.handle.0);
+            transaction = transaction_for(place, self.handle);
             if let Body::Req(request) = &mut body {
                 request.gids[1] = *destination.ip();
                 request.lid = if is_well_known { PERMISSIVE_LID } else { cx.udp_port };
@@ -472,9 +471,12 @@ impl Connection {
     }
 }
 
-/// The index of the place that an answer is for.
-fn place_of(message: &Message) -> usize {
-    (message.transaction >> 32) as usize
+/// What a look-up is told in place of a REJ's reason.
+pub(super) fn lookup_status(reason: u16) -> u8 {
+    match reason {
+        reason::INVALID_SERVICE_ID => sidr_status::UNSUPPORTED,
+        _ => sidr_status::REJECT,
+    }
 }
 
 pub(super) fn fits(private_data: &[u8], room: usize) -> Result<(), Error> {

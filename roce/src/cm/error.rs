@@ -11,8 +11,9 @@ pub enum Error {
     /// The call does not apply to the ID as it is now, which the text describes.
     WrongState(&'static str),
     /// Another ID or process has the port. `by_wildcard` is whether one of the two binds every address.
+    /// `by_udp` is whether it is the host's UDP port of that number that is taken.
     #[allow(missing_docs)]
-    InUse { address: SocketAddr, by_wildcard: bool },
+    InUse { address: SocketAddr, by_wildcard: bool, by_udp: bool },
     /// The device does not have this address.
     NotLocal(IpAddr),
     /// None of the device's addresses leads to this one.
@@ -48,6 +49,9 @@ impl fmt::Display for Error {
         match self {
             Self::Unknown => write!(f, "there is no such ID or channel"),
             Self::WrongState(state) => write!(f, "the ID {state}"),
+            Self::InUse { address, by_udp: true, .. } => {
+                write!(f, "the address {address} is in use, as a UDP port of this host")
+            }
             Self::InUse { address, .. } => write!(f, "the address {address} is in use"),
             Self::NotLocal(ip) => write!(f, "{ip} is not an address of the device"),
             Self::NoRoute(ip) => write!(f, "no address of the device has a route to {ip}"),

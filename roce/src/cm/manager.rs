@@ -8,7 +8,7 @@ use std::time::Instant;
 use bellpull_hw_specs::roce::DEFAULT_PKEY;
 use bellpull_hw_specs::roce::mad::reason;
 
-use super::connection::{Connection, Context, fits};
+use super::connection::{Connection, Context, fits, lookup_status};
 use super::message::{MAX_LOOKUP_DATA, MAX_REQUEST_DATA};
 use super::{
     Agreement, Body, Error, Event, Message, Proposal, Request, Search, Service, State, Subject,
@@ -45,14 +45,12 @@ impl Arrival {
     }
 }
 
-/// A new request. The caller must either keep its connection, or [`refuse`](Manager::refuse) it.
+/// A new request, whose connection the caller keeps until it [releases](Manager::release) it.
 #[derive(Clone, Debug)]
 #[allow(missing_docs)]
 pub struct Incoming {
     pub handle: Handle,
     pub service: Service,
-    /// Whether it only looks up a datagram service.
-    pub is_lookup: bool,
     pub terms: Terms,
 }
 
@@ -161,6 +159,11 @@ impl Manager {
         self.connections.get(&handle).map(|connection| connection.agreement)
     }
 
+    /// The place at which a request of ours found its listener.
+    pub(super) fn found_at(&self, handle: Handle) -> Option<SocketAddrV6> {
+        self.connections.get(&handle)?.found_at
+    }
+
     /// The UDP port of the device that has this queue pair, if a connection to it has told us.
     pub fn peer_udp_port(&self, address: Ipv6Addr, qpn: u32) -> Option<u16> {
         let mut theirs = self.peer_qps.range((address, 0, 0)..=(address, u64::MAX, u32::MAX));
@@ -257,29 +260,46 @@ impl Manager {
         }
     }
 
-    /// Turns an [`Incoming`] away, and keeps nothing. With no `reason`, the peer hears nothing and
-    /// tries again.
-    pub fn refuse(&mut self, now: Instant, handle: Handle, reason: Option<u16>) {
-        if let Some(reason) = reason {
-            self.update(now, handle, |it, cx| it.reject(cx, reason, &[]));
-        }
-        self.forget(handle);
+    /// Whether a MAD is a request, and repeats none that we know.
+    pub fn is_new_request(&self, arrival: Arrival, message: &Message) -> bool {
+        matches!(message.body, Body::Req(_) | Body::SidrReq { .. })
+            && self.addressee(arrival, message).is_none()
     }
 
-    /// Takes in a MAD, and returns the request that it makes, if that is new.
+    /// Rejects a new request, which changes nothing here. The answer goes to the port that the
+    /// request came from, and not to one that it names.
+    pub fn refuse(&mut self, arrival: Arrival, request: &Message, reason: u16) {
+        let body = match request.body {
+            Body::SidrReq { service, .. } => Body::SidrRep {
+                service_id: service.map_or(0, Service::id),
+                status: lookup_status(reason),
+                terms: Terms::default(),
+            },
+            _ => self.rejection(Subject::Req, reason),
+        };
+        self.answer(arrival.path_back(), request, body);
+    }
+
+    /// The connection that a MAD belongs to.
+    fn addressee(&self, arrival: Arrival, message: &Message) -> Option<Handle> {
+        let handle = match message.receiver {
+            0 => *self.requests.get(&(arrival.source, message.sender))?,
+            id => Handle(id),
+        };
+        self.connections.get(&handle)?.admits(arrival, message).then_some(handle)
+    }
+
+    /// Takes in a MAD, and returns the request that it makes, if that is new and not stale.
+    ///
+    /// A [new request](Self::is_new_request) can end a stale connection. So pass on only those that
+    /// a listener would take, and [`refuse`](Self::refuse) the others.
     pub fn handle_message(
         &mut self,
         now: Instant,
         arrival: Arrival,
         message: Message,
     ) -> Option<Incoming> {
-        let handle = match message.receiver {
-            0 => self.requests.get(&(arrival.source, message.sender)).copied(),
-            id => Some(Handle(id)),
-        };
-        let connection = handle.and_then(|handle| self.connections.get(&handle));
-        let Some(handle) = connection.filter(|it| it.admits(arrival, &message)).map(|it| it.handle)
-        else {
+        let Some(handle) = self.addressee(arrival, &message) else {
             return self.handle_stranger(now, arrival, message);
         };
         if let Body::Rep { guid, terms, .. } = &message.body
@@ -305,18 +325,9 @@ impl Manager {
         arrival: Arrival,
         message: Message,
     ) -> Option<Incoming> {
-        let mut path = arrival.path_back();
+        let path = arrival.path_back();
         let answer = match &message.body {
-            Body::Req(request) => {
-                // A request leaves from a socket of its own, so its source port says nothing.
-                if path.dlid != 0 {
-                    path.dlid = Some(request.lid).filter(|&lid| lid != 0)?;
-                }
-                match self.admit(now, path, &message, request) {
-                    Ok(incoming) => return Some(incoming),
-                    Err(reason) => self.rejection(Subject::Req, reason),
-                }
-            }
+            Body::Req(request) => return self.admit(now, arrival, &message, request),
             &Body::SidrReq { service, pkey, ref private_data } => {
                 let service = service?;
                 let proposal =
@@ -324,7 +335,7 @@ impl Manager {
                 let agreement = self.draft(path, proposal);
                 let handle = self.add_passive(agreement, &message, Some(service));
                 let terms = Terms { private_data: private_data.clone(), ..Terms::default() };
-                return Some(Incoming { handle, service, is_lookup: true, terms });
+                return Some(Incoming { handle, service, terms });
             }
             // Without an answer, either would be repeated until its sender gave up.
             Body::Rep { .. } => self.rejection(Subject::Rep, reason::INVALID_COMM_ID),
@@ -335,23 +346,22 @@ impl Manager {
         None
     }
 
-    /// Makes a connection for a new REQ, or gives the reason to reject it.
+    /// Makes a connection for a new REQ, unless its queue pair is in one already.
     fn admit(
         &mut self,
         now: Instant,
-        path: Path,
+        arrival: Arrival,
         message: &Message,
         request: &Request,
-    ) -> Result<Incoming, u16> {
-        let Request { terms, guid, .. } = request;
-        let service = request.service.ok_or(reason::INVALID_SERVICE_ID)?;
-        Mtu::from_code(request.path.mtu).ok_or(reason::INVALID_MTU)?;
-        if !request.is_reliable {
-            return Err(reason::INVALID_TRANSPORT_TYPE);
+    ) -> Option<Incoming> {
+        let (Request { terms, guid, .. }, service) = (request, request.service?);
+        if self.end_stale(now, (arrival.source, *guid, terms.qpn)) {
+            self.refuse(arrival, message, reason::STALE_CONNECTION);
+            return None;
         }
-        if self.end_stale(now, (path.destination, *guid, terms.qpn)) {
-            return Err(reason::STALE_CONNECTION);
-        }
+        // A request leaves from a socket of its own, so its source port is not its device's.
+        let dlid = if arrival.slid == 0 { 0 } else { request.lid };
+        let path = Path { dlid, ..arrival.path_back() };
         let agreement = Agreement {
             peer_guid: *guid,
             send_psn: request.psn,
@@ -362,27 +372,33 @@ impl Manager {
             ..self.draft(Path { dest_qp: terms.qpn, ..path }, request.path)
         };
         let handle = self.add_passive(agreement, message, None);
-        Ok(Incoming { handle, service, is_lookup: false, terms: terms.clone() })
+        Some(Incoming { handle, service, terms: terms.clone() })
     }
 
     /// A peer that offers a queue pair again has forgotten its earlier connection. This ends that
-    /// one, and returns whether there was one (12.9.8.3).
+    /// one if it is established, and returns whether there was one (12.9.8.3).
     fn end_stale(&mut self, now: Instant, qp: PeerQp) -> bool {
-        let stale = self.peer_qps.get(&qp).copied();
-        stale.inspect(|&handle| self.disconnect(now, handle)).is_some()
+        let Some(&handle) = self.peer_qps.get(&qp) else { return false };
+        if self.state(handle) == Some(State::Established) {
+            self.disconnect(now, handle);
+        }
+        true
     }
 
-    /// A request could not be delivered to `destination`. With no `cause`, that port
+    /// The request of `asker` could not be delivered to `destination`. With no `cause`, that port
     /// is closed.
+    ///
+    /// A router need not return enough of a packet to name its `asker`. Its word then stands for
+    /// all who ask there.
     pub fn handle_refusal(
         &mut self,
         now: Instant,
+        asker: Option<Handle>,
         destination: SocketAddrV6,
         cause: Option<Unreachable>,
     ) {
-        let asking = self.timers.iter().map(|&(_, handle)| handle);
-        let asking = asking.filter(|&handle| self.state(handle) == Some(State::ReqSent));
-        for handle in asking.collect::<Vec<_>>() {
+        let everybody = || self.timers.iter().map(|&(_, handle)| handle).collect();
+        for handle in asker.map_or_else(everybody, |handle| vec![handle]) {
             self.update(now, handle, |it, cx| it.handle_refusal(cx, destination, cause));
         }
     }

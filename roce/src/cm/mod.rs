@@ -33,6 +33,7 @@ mod event;
 mod manager;
 mod message;
 mod retry;
+mod screening;
 mod search;
 
 pub use bellpull_hw_specs::roce::mad::{reason, sidr_status};

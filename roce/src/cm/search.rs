@@ -4,6 +4,19 @@ use std::net::{Ipv6Addr, SocketAddrV6};
 
 use bellpull_hw_specs::roce::UDP_PORT;
 
+use super::{Handle, Message};
+
+/// The transaction ID of a request. An answer repeats it, and so tells [`place_of`] which place was
+/// asked: the place's index is its upper half, and the connection's ID its lower.
+pub(super) fn transaction_for(place: usize, handle: Handle) -> u64 {
+    (place as u64) << 32 | u64::from(handle.0)
+}
+
+/// The index of the place that an answer is for.
+pub(super) fn place_of(answer: &Message) -> usize {
+    (answer.transaction >> 32) as usize
+}
+
 /// A request's way to its listener, until somebody answers.
 ///
 /// Within a host, the kernel says at once that a port is closed, and never loses that word. So each
@@ -40,7 +53,7 @@ impl Search {
         self.source
     }
 
-    /// The place to ask, and its index. That goes into the transaction ID, which an answer repeats.
+    /// The place to ask, and its index.
     pub(super) fn current(&self) -> (usize, SocketAddrV6) {
         (self.current, self.places[self.current].address)
     }
@@ -59,6 +72,10 @@ impl Search {
                 && (place.address.ip() == sender
                     || self.is_within_host && sender.to_canonical().is_loopback())
         })
+    }
+
+    pub(super) fn address(&self, index: usize) -> SocketAddrV6 {
+        self.places[index].address
     }
 
     /// Whether the place is RoCE's own port, where rxe and NICs listen.

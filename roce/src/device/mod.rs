@@ -45,6 +45,7 @@ pub struct Options {
     pub capture: Option<PathBuf>,
     /// With any of these, a device on a loopback address stands in for its whole host in rdma_cm.
     /// They are further loopback addresses at which such devices look for each other, nearest first.
+    /// Only with 127.0.0.1 among them does it meet the host's other software devices.
     pub aliases: Vec<Ipv4Addr>,
 }
 

@@ -229,8 +229,8 @@ impl<H: Host> Nic<H> {
                 }
                 *moved = true;
             });
-            for (destination, errno) in refusals {
-                cm.handle_refusal(now, destination, errno);
+            for undelivered in &refusals {
+                cm.handle_refusal(now, undelivered);
             }
         }
         cm.step(now, link)

@@ -20,6 +20,9 @@ pub const MAX_DATAGRAMS: usize = 4;
 /// Room for any datagram.
 pub const DATAGRAM: usize = 1 << 16;
 
+/// Room for the packet of a MAD, which is all that a probing socket sends.
+const PROBE: usize = 512;
+
 /// `UDP_NO_CHECK6_RX` of `linux/udp.h`.
 const ACCEPT_ZERO_CHECKSUM: c_int = 102;
 
@@ -51,6 +54,15 @@ pub struct Arrival {
     pub destination: SocketAddrV6,
     pub len: usize,
     pub stride: usize,
+}
+
+/// A packet that the network could not deliver.
+#[derive(Debug)]
+pub struct Undelivered {
+    pub destination: SocketAddrV6,
+    pub errno: i32,
+    /// As much of it as came back, which may be nothing.
+    pub packet: Vec<u8>,
 }
 
 impl KernelSocket {
@@ -177,7 +189,7 @@ impl KernelSocket {
         // its own with their lengths, all of which outlive the call and are valid as any bytes.
         let count =
             unsafe { libc::recvmmsg(fd, messages.as_mut_ptr(), most as _, 0, ptr::null_mut()) };
-        // An unconnected socket has no error to report but that it is empty.
+        // An error says that the socket is empty, or repeats what `next_refusal` tells in full.
         let count = usize::try_from(count).unwrap_or(0);
 
         for index in 0..count {
@@ -197,22 +209,23 @@ impl KernelSocket {
         count
     }
 
-    /// The destination and the errno of the next packet that a probing socket could not deliver.
-    pub fn next_refusal(&self) -> Option<(SocketAddrV6, i32)> {
+    /// The next packet that a probing socket could not deliver.
+    pub fn next_refusal(&self) -> Option<Undelivered> {
         let (mut name, mut control) =
             (Name::default(), Control { len: Control::CAPACITY, ..Control::new() });
-        let mut data = libc::iovec { iov_base: ptr::null_mut(), iov_len: 0 };
+        let mut packet = [0_u8; PROBE];
+        let mut data = libc::iovec { iov_base: packet.as_mut_ptr().cast(), iov_len: PROBE };
         let mut message = message(&mut name, &mut data, &mut control);
-        // SAFETY: the message points to `name` and `control` with their lengths, which outlive the
-        // call and are valid as any bytes, and to no room for data.
-        if unsafe { libc::recvmsg(self.fd.as_raw_fd(), &mut message, libc::MSG_ERRQUEUE) } < 0 {
-            return None;
-        }
+        // SAFETY: the message points to `name`, `packet` and `control` with their lengths, which
+        // outlive the call and are valid as any bytes.
+        let len = unsafe { libc::recvmsg(self.fd.as_raw_fd(), &mut message, libc::MSG_ERRQUEUE) };
+        let packet = packet.get(..usize::try_from(len).ok()?)?.to_vec();
         control.len = message.msg_controllen as _;
         // The errno opens `struct sock_extended_err`.
         let errno = control.find(libc::SOL_IP, libc::IP_RECVERR);
         let errno = errno.or_else(|| control.find(libc::SOL_IPV6, libc::IPV6_RECVERR));
-        Some((name.address(), errno.unwrap_or(libc::EHOSTUNREACH)))
+        let errno = errno.unwrap_or(libc::EHOSTUNREACH);
+        Some(Undelivered { destination: name.address(), errno, packet })
     }
 
     /// Keeps an earlier refusal from failing the next send. It can still be read.

@@ -15,6 +15,7 @@ use std::time::Instant;
 pub use self::faults::{Faults, Faulty};
 pub use self::gids::{LocalGid, local_gids};
 pub(crate) use self::gids::{is_ipv4, to_gid};
+pub(crate) use self::kernel_socket::Undelivered;
 pub(crate) use self::leases::{Lease, WatchSet};
 pub(crate) use self::socket::Socket;
 pub(crate) use self::udp::Udp;

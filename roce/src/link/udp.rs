@@ -12,7 +12,7 @@ use bellpull_hw_specs::roce::UDP_PORT;
 use super::Link;
 use super::capture::Capture;
 use super::gids::{is_ipv4, to_gid};
-use super::kernel_socket::{Arrival, DATAGRAM, MAX_DATAGRAMS, Role};
+use super::kernel_socket::{Arrival, DATAGRAM, MAX_DATAGRAMS, Role, Undelivered};
 use super::leases::{Lease, Leases};
 use super::socket::Socket;
 use crate::icrc::Envelope;
@@ -199,11 +199,11 @@ impl Udp {
     }
 
     /// As [`Link::receive`], from the leased sockets. Returns the requests that the network could
-    /// not deliver, each by its destination and errno.
+    /// not deliver.
     pub fn receive_leased(
         &mut self,
         mut deliver: impl FnMut(&Ipv6Addr, &Ipv6Addr, u16, &[u8]),
-    ) -> Vec<(SocketAddrV6, i32)> {
+    ) -> Vec<Undelivered> {
         let mut refusals = Vec::new();
         for lease in self.leases.ready() {
             if let Some(socket) = lease.socket().kernel().filter(|_| lease.is_prober()) {

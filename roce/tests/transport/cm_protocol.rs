@@ -27,6 +27,10 @@ fn place(port: u16) -> SocketAddrV6 {
     SocketAddrV6::new(GIDS[1], port, 0, 0)
 }
 
+fn from_port(slid: u16) -> Arrival {
+    Arrival { source: GIDS[1], slid, destination: GIDS[0], ifindex: 0 }
+}
+
 /// A manager, and a test that plays its peer.
 struct Rig {
     manager: Manager,
@@ -66,8 +70,14 @@ impl Rig {
     }
 
     fn hear(&mut self, slid: u16, message: Message) -> Option<cm::Incoming> {
-        let arrival = Arrival { source: GIDS[1], slid, destination: GIDS[0], ifindex: 0 };
-        self.manager.handle_message(self.now, arrival, message)
+        self.manager.handle_message(self.now, from_port(slid), message)
+    }
+
+    /// Accepts a request from queue pair 5 with queue pair 6, and returns the REP too.
+    fn accept(&mut self) -> (Handle, Message) {
+        let handle = self.hear(6001, request(77, 5)).unwrap().handle;
+        self.manager.accept(self.now, handle, &Terms { qpn: 6, ..Terms::default() }).unwrap();
+        (handle, self.sent_to(5001))
     }
 
     fn answer(&mut self, slid: u16, question: &Message, body: Body) {
@@ -139,7 +149,7 @@ fn nobody_listens_only_once_both_ports_have_said_so() {
     let mut rig = Rig::new();
     rig.connect();
     rig.sent_to(PORT);
-    rig.manager.handle_refusal(rig.now, place(PORT), None);
+    rig.manager.handle_refusal(rig.now, None, place(PORT), None);
     let question = rig.sent_to(ROCE);
     rig.answer(0, &question, nobody_listens());
     assert!(matches!(rig.output().1[..], [Event::Rejected { reason: 8, .. }]));
@@ -187,9 +197,7 @@ fn a_peer_at_port_4791_is_answered_there_whatever_its_request_says() {
 #[test]
 fn a_stranger_cannot_end_a_connection() {
     let mut rig = Rig::new();
-    let handle = rig.hear(6001, request(77, 5)).unwrap().handle;
-    rig.manager.accept(rig.now, handle, &Terms { qpn: 6, ..Terms::default() }).unwrap();
-    let ours = rig.sent_to(5001);
+    let (handle, ours) = rig.accept();
     rig.answer(5001, &ours, Body::Rtu);
     let dreq = |sender, remote_qpn| Message {
         sender,
@@ -208,11 +216,50 @@ fn a_stranger_cannot_end_a_connection() {
 }
 
 #[test]
+fn a_disconnection_after_a_lost_rtu_is_the_only_event() {
+    let mut rig = Rig::new();
+    let (_, ours) = rig.accept();
+    rig.answer(5001, &ours, Body::Dreq { remote_qpn: 6 });
+    assert_eq!(rig.output().1, [Event::Disconnected { timed_out: false }]);
+}
+
+#[test]
+fn a_released_connection_makes_no_request_stale() {
+    let mut rig = Rig::new();
+    let (handle, ours) = rig.accept();
+    rig.answer(5001, &ours, Body::Rtu);
+    rig.manager.release(rig.now, handle);
+    assert_eq!(rig.manager.state(handle), Some(State::DreqSent));
+    assert!(rig.hear(6001, request(78, 5)).is_some());
+}
+
+#[test]
+fn a_stale_request_does_not_answer_a_dreq_for_the_application() {
+    let mut rig = Rig::new();
+    let (handle, ours) = rig.accept();
+    rig.answer(5001, &ours, Body::Dreq { remote_qpn: 6 });
+    rig.output();
+    assert!(rig.hear(6001, request(78, 5)).is_none());
+    assert!(matches!(rig.sent_to(6001).body, Body::Rej { reason: reason::STALE_CONNECTION, .. }));
+    assert_eq!(rig.manager.state(handle), Some(State::DreqReceived));
+}
+
+#[test]
+fn a_refusal_moves_on_only_the_request_that_met_it() {
+    let mut rig = Rig::new();
+    let (refused, first) = (rig.connect(), rig.sent_to(PORT));
+    let (delivered, second) = (rig.connect(), rig.sent_to(PORT));
+    rig.manager.handle_refusal(rig.now, Some(refused), place(PORT), None);
+    assert_eq!(rig.sent_to(ROCE).sender, first.sender);
+    rig.answer(5001, &second, reply());
+    assert_eq!(rig.manager.state(delivered), Some(State::RepReceived));
+}
+
+#[test]
 fn a_flood_of_requests_leaves_a_bounded_number_behind_and_then_none() {
     let (mut rig, mut handles) = (Rig::new(), Vec::new());
     for id in 1..1000 {
-        let handle = rig.hear(6001, request(id, id)).unwrap().handle;
-        rig.manager.refuse(rig.now, handle, Some(reason::INVALID_SERVICE_ID));
+        rig.manager.refuse(from_port(6001), &request(id, id), reason::INVALID_SERVICE_ID);
     }
     assert!(rig.manager.is_empty());
     for id in 1..6000 {

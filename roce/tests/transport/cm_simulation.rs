@@ -234,7 +234,8 @@ impl Story<'_> {
             Event::Rejected { .. } => ("rejected", &["", "request", "reply", "established"]),
             Event::Unreachable(_) => ("unreachable", &["", "request"]),
             Event::Disconnected { timed_out: true } => ("abandoned", &["reply", "established"]),
-            Event::Disconnected { .. } => ("disconnected", &["reply", "established"]),
+            // Straight after the request, if the RTU was lost.
+            Event::Disconnected { .. } => ("disconnected", &["request", "reply", "established"]),
             Event::TimewaitExit => ("timewait", &["disconnected", "abandoned"]),
             other => panic!("{other:?}"),
         };

@@ -240,6 +240,27 @@ fn an_emulated_nic_reaches_its_nearest_listener() {
 }
 
 #[test]
+fn an_emulated_nic_with_one_alias_asks_nobody_else() {
+    let stranger = Node::plain();
+    let (_, port) = stranger.listen(V4, 0).unwrap();
+    Node::standing_in(8, &[8]).assert_nobody_listens(V4, port);
+}
+
+#[test]
+fn a_refusal_that_is_read_late_does_not_stop_a_later_request() {
+    let (client, server) = (Node::open(|it| it.progress = Progress::Manual), Node::plain());
+    let (listener, port) = server.listen(V4, 0).unwrap();
+    server.cm(|cm| cm.destroy_id(listener));
+    let early = client.connect(V4, port, 5);
+    server.listen(V4, port).unwrap();
+    let late = client.connect(V4, port, 6);
+    let (passive, _) = server.request();
+    assert!(matches!(client.next(), (id, Event::Rejected { .. }) if id == early));
+    server.cm(|cm| cm.accept(passive, &terms(7))).unwrap();
+    assert!(matches!(client.next(), (id, Event::Reply(_)) if id == late));
+}
+
+#[test]
 fn a_datagram_service_names_its_queue_pair() {
     let (mut client, mut server) = (Node::plain(), Node::plain());
     let options =

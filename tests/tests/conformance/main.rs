@@ -201,6 +201,7 @@ const CM_CAPTURED: Cases = cases![cm::links::the_clients_path_settings_reach_the
 /// In these, chosen packets of the client's are lost: at a model's port, or on the guest's wire.
 const CM_CUTS: Cases = cases![
     cm::failures::a_message_stands_in_for_a_lost_rtu,
+    cm::failures::a_disconnection_stands_in_for_a_lost_rtu,
     cm::failures::a_stale_connection_is_named,
 ];
 

@@ -242,6 +242,22 @@ pub fn a_message_stands_in_for_a_lost_rtu(rig: &Rig) -> Outcome {
     Ok(())
 }
 
+/// The server's manager reports only the disconnection, but the link was established all the same.
+pub fn a_disconnection_stands_in_for_a_lost_rtu(rig: &Rig) -> Outcome {
+    let mut scene = Scene::new(rig)?;
+    let [mut ours, mut theirs] = scene.request(&[])?;
+    scene.accept(&mut theirs, &[])?;
+    assert!(is_readable(&ours, PATIENCE), "no reply came");
+    cut(&scene, true)?;
+    assert!(ours.poll_established(&mut scene.client.cq)?);
+    // From now on a repeated reply draws no RTU, and only a repeat of the DREQ gets through.
+    ours.disconnect()?;
+    cut(&scene, false)?;
+    theirs.wait_established(&mut scene.server.cq, PATIENCE)?;
+    assert!(theirs.wait_closed(PATIENCE)? && ours.wait_closed(PATIENCE)?);
+    Ok(())
+}
+
 /// The server misses the client's giving up, and then hears from the same queue pair again.
 pub fn a_stale_connection_is_named(rig: &Rig) -> Outcome {
     let mut scene = Scene::new(rig)?;
