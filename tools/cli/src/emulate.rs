@@ -45,6 +45,11 @@ pub struct Arguments {
     #[arg(long, value_name = "A", value_parser = address)]
     address: Option<IpAddr>,
 
+    /// In rdma_cm, meet only this user's emulations of the same name [default: the nearest
+    /// relative among the processes]
+    #[arg(long, value_name = "NAME", env = "BELLPULL_JOB", hide_env_values = true)]
+    job: Option<String>,
+
     /// Variants of the model, such as no-atomics,pacing
     #[arg(long, value_name = "WORDS", env = "BELLPULL_MODEL", hide_env_values = true)]
     variant: Option<String>,
@@ -104,7 +109,7 @@ fn setting<T: Default>(
 }
 
 fn emulate(arguments: Arguments) -> Result<u8, Failure> {
-    let Arguments { nic, loss, seed, pcap, address, variant, faults, command } = arguments;
+    let Arguments { nic, loss, seed, pcap, address, job, variant, faults, command } = arguments;
     let model = match nic {
         Nic::Mlx5 => Model::Mlx5,
         Nic::BnxtP5 => Model::BnxtP5,
@@ -118,6 +123,7 @@ fn emulate(arguments: Arguments) -> Result<u8, Failure> {
     options.vary(&variant.unwrap_or_default()).map_err(io::Error::other)?;
     options.plan(&faults.unwrap_or_default()).map_err(io::Error::other)?;
 
-    let status = bellpull_emulate::run(model, &options, &command[0], &command[1..])?;
+    let job = job.as_deref().filter(|name| !name.is_empty());
+    let status = bellpull_emulate::run(model, &options, job, &command[0], &command[1..])?;
     Ok(status.code().unwrap_or_else(|| 128 + status.signal().unwrap_or(0)) as u8)
 }

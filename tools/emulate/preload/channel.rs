@@ -5,13 +5,14 @@
 //! command brings a socket of its own for the answer.
 
 use core::ffi::{c_int, c_void};
-use core::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use core::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
 
 use crate::sys::{self, Control, EAGAIN, EIO, Result, hooks, report};
 use crate::wire::{CM_NODE, Message};
 use crate::{node, socket};
 
 /// `RDMA_USER_CM_CMD_*`, which is the first word of a command.
+const GET_EVENT: u32 = 12;
 const MIGRATE_ID: u32 = 18;
 /// Which word of `MIGRATE_ID` names the channel that the ID leaves.
 const OLD_CHANNEL: usize = 5;
@@ -20,9 +21,12 @@ const O_NONBLOCK: c_int = 0o4000;
 
 /// Until a channel has been opened, a `write` costs no more than before.
 static IS_IN_USE: AtomicBool = AtomicBool::new(false);
+/// The thread that last took an event.
+static TAKER: AtomicU32 = AtomicU32::new(0);
 
 unsafe extern "C" {
     fn recv(fd: c_int, to: *mut c_void, len: usize, flags: c_int) -> isize;
+    safe fn pause() -> c_int;
 }
 
 hooks! {
@@ -31,6 +35,7 @@ hooks! {
             return next(fd, command, len);
         }
         const MSG_PEEK: c_int = 2;
+        let may_wait = sys::control(fd, Control::GetFlags, 0).is_ok_and(|it| it & O_NONBLOCK == 0);
         loop {
             let result = run(fd, command.cast(), len);
             if result != Err(EAGAIN) {
@@ -40,6 +45,8 @@ hooks! {
             // a thread can be cancelled in it.
             let mut token = 0_u8;
             match recv(fd, (&raw mut token).cast(), 1, MSG_PEEK) {
+                // On Linux, a thread that waits sleeps on when another closes the channel.
+                _ if may_wait && socket::node_of(fd) != Some(CM_NODE) => break pause() as isize,
                 ..0 => break -1,
                 0 => break report(Err(EIO), -1),
                 _ => {}
@@ -64,15 +71,25 @@ pub fn open(flags: c_int) -> Result<c_int> {
 /// If `command` is readable, it must stay so.
 #[inline(never)]
 unsafe fn run(channel: c_int, command: *const u32, len: usize) -> Result<()> {
-    ask(channel, Message::Write { address: sys::address(command) as u64, len: len as u64 })?;
+    let (address, len) = (sys::address(command) as u64, len.try_into().unwrap_or(u32::MAX));
+    let thread = sys::thread_id();
+    let taker = Some(TAKER.load(Relaxed)).filter(|&taker| taker != thread).unwrap_or(0);
+    ask(channel, Message::Write { address, len, taker })?;
     // SAFETY: the command has succeeded, so all of it is readable.
     let word = |index| unsafe { command.add(index).read_unaligned() };
-    if word(0) == MIGRATE_ID { ask(word(OLD_CHANNEL) as c_int, Message::Settle) } else { Ok(()) }
+    match word(0) {
+        GET_EVENT => TAKER.store(thread, Relaxed),
+        MIGRATE_ID => ask(word(OLD_CHANNEL) as c_int, Message::Settle)?,
+        _ => {}
+    }
+    Ok(())
 }
 
 fn ask(channel: c_int, question: Message) -> Result<()> {
     node::check_owner(channel)?;
-    let [ours, theirs] = socket::pair()?;
+    let [ours, theirs] = socket::pair().inspect_err(|_| {
+        sys::complain("each command of rdma_cm needs two free descriptors; raise ulimit -n");
+    })?;
     socket::send(channel, question, &[&theirs])?;
     drop(theirs);
     loop {

@@ -39,6 +39,7 @@ pub enum Call {
     GetPeerName = 52,
     SocketPair = 53,
     Fcntl = 72,
+    GetTid = 186,
     Futex = 202,
     StatAt = 262,
 }
@@ -64,6 +65,11 @@ pub unsafe fn call<const N: usize>(call: Call, given: [usize; N]) -> Result<usiz
         );
     }
     if (-4095..0).contains(&result) { Err(-result as c_int) } else { Ok(result as usize) }
+}
+
+pub fn thread_id() -> u32 {
+    // SAFETY: the call takes no argument.
+    unsafe { call(Call::GetTid, []) }.map_or(0, |id| id as u32)
 }
 
 /// A pointer as the argument of a system call.
@@ -113,6 +119,7 @@ impl Drop for Fd {
 /// The commands of `fcntl` that take and give only numbers.
 #[derive(Clone, Copy, Debug)]
 pub enum Control {
+    GetFlags = 3,
     SetFlags = 4,
     SetOwner = 8,
     GetOwner = 9,

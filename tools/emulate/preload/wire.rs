@@ -38,8 +38,9 @@ pub enum Message {
     /// As `Open`, for [`CM_NODE`], which the program will know as `fd`. Each later question carries
     /// a socket for its answer.
     OpenChannel { fd: i32 },
-    /// Asks for a command of rdma_cm.
-    Write { address: u64, len: u64 },
+    /// Asks for a command of rdma_cm. `taker` is the thread that last took an event, or 0 if that
+    /// is the one which asks.
+    Write { address: u64, len: u32, taker: u32 },
     /// Asks only for the channel's `Retract`s, after another channel has taken events from it.
     Settle,
     /// From the supervisor, before `Done`: a token in the channel stands for nothing, so take it out.
@@ -64,7 +65,9 @@ impl Message {
             Self::Installed { fd } => [7, fd as u64, 0],
             Self::Done { errno } => [8, errno as u64, 0],
             Self::OpenChannel { fd } => [9, fd as u64, 0],
-            Self::Write { address, len } => [10, address, len],
+            Self::Write { address, len, taker } => {
+                [10, address, u64::from(taker) << 32 | u64::from(len)]
+            }
             Self::Settle => [11, 0, 0],
             Self::Retract => [12, 0, 0],
         };
@@ -86,7 +89,7 @@ impl Message {
             7 => Self::Installed { fd: first as i32 },
             8 => Self::Done { errno: first as i32 },
             9 => Self::OpenChannel { fd: first as i32 },
-            10 => Self::Write { address: first, len: second },
+            10 => Self::Write { address: first, len: second as u32, taker: (second >> 32) as u32 },
             11 => Self::Settle,
             12 => Self::Retract,
             _ => return None,

@@ -2,8 +2,8 @@
 
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::path::PathBuf;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 use std::{fs, io};
 
@@ -24,11 +24,21 @@ struct Tokens {
     connection: Arc<Connection>,
     /// How many of them stand for events that are gone. Only the program can take them out.
     stale: AtomicU32,
+    /// When the last one was sent.
+    sent_at: Mutex<Instant>,
+}
+
+impl Tokens {
+    /// Whether a thread that the last one has woken may still be on its way.
+    fn are_fresh(&self) -> bool {
+        self.sent_at.lock().unwrap_or_else(PoisonError::into_inner).elapsed() < GRACE
+    }
 }
 
 impl Readiness for Tokens {
     fn set(&self, is_ready: bool) {
         if is_ready {
+            *self.sent_at.lock().unwrap_or_else(PoisonError::into_inner) = Instant::now();
             // This fails only if the program has closed the channel.
             let flags = MsgFlags::MSG_DONTWAIT | MsgFlags::MSG_NOSIGNAL;
             let _ = send(self.connection.0.as_raw_fd(), &[0], flags);
@@ -45,7 +55,8 @@ pub(crate) fn serve(machine: Arc<dyn Machine>, socket: OwnedFd) -> io::Result<()
     let [directory, memory] = files.try_into().map_err(|_| Errno::EMFILE)?;
     let threads = format!("/proc/self/fd/{}/task", directory.as_raw_fd()).into();
     let process = Process::new(directory, memory, |_| Err(Errno::EIO.into()));
-    let tokens = Arc::new(Tokens { connection: connection.clone(), stale: 0.into() });
+    let (stale, sent_at) = (0.into(), Instant::now().into());
+    let tokens = Arc::new(Tokens { connection: connection.clone(), stale, sent_at });
     let session = match machine.serve_cm(process, fd, tokens.clone()) {
         Ok(session) => session,
         Err(error) => return connection.answer(Err(error)),
@@ -54,14 +65,7 @@ pub(crate) fn serve(machine: Arc<dyn Machine>, socket: OwnedFd) -> io::Result<()
 
     let channel = Channel { connection, tokens, session, threads };
     while let Some(question) = channel.next_question()? {
-        let result = match channel.run(&question, true) {
-            Err(error) if error.raw_os_error() == Some(libc::EBUSY) => {
-                channel.let_woken_thread_pass()?;
-                channel.run(&question, false)
-            }
-            result => result,
-        };
-        channel.answer(&question, result)?;
+        channel.serve(&question)?;
     }
     Ok(())
 }
@@ -89,8 +93,8 @@ impl Channel {
     }
 
     fn run(&self, question: &Question, spares_events: bool) -> io::Result<()> {
-        let Message::Write { address, len } = question.message else { return Ok(()) };
-        self.session.write(address, len, spares_events)
+        let Message::Write { address, len, .. } = question.message else { return Ok(()) };
+        self.session.write(address, len.into(), spares_events)
     }
 
     fn answer(&self, Question { asker, .. }: &Question, result: io::Result<()>) -> io::Result<()> {
@@ -99,27 +103,33 @@ impl Channel {
         asker.answer(result.map(|()| None))
     }
 
+    /// Runs a command, and answers it.
+    ///
     /// Destroying an ID takes its events with it. If `poll` has just woken another thread for one,
-    /// that thread then waits for an event for ever. `rping` has this race, which on Linux lasts for
-    /// one wake-up. Here it would last for as long as a command takes, so that thread goes first.
-    fn let_woken_thread_pass(&self) -> io::Result<()> {
-        let has_question = |timeout: u8| {
-            poll(&mut [PollFd::new(self.connection.0.as_fd(), PollFlags::POLLIN)], timeout) == Ok(1)
-        };
-        let start = Instant::now();
-        while self.has_running_thread() && start.elapsed() < GRACE && !has_question(1) {}
-        if has_question(0)
-            && let Some(question) = self.next_question()?
-        {
-            self.answer(&question, self.run(&question, false))?;
+    /// that thread then waits for an event for ever. On Linux this race lasts for one wake-up. Here
+    /// it would last for as long as a command takes, so the thread that takes events goes first.
+    fn serve(&self, question: &Question) -> io::Result<()> {
+        let taker = if let Message::Write { taker, .. } = question.message { taker } else { 0 };
+        let mut spares_events = taker != 0;
+        loop {
+            match self.run(question, spares_events) {
+                Err(error) if spares_events && error.raw_os_error() == Some(libc::EBUSY) => {}
+                result => return self.answer(question, result),
+            }
+            spares_events = self.tokens.are_fresh() && self.wait_for(taker)?;
         }
-        Ok(())
     }
 
-    fn has_running_thread(&self) -> bool {
-        let mut threads = fs::read_dir(&self.threads).into_iter().flatten().flatten();
-        threads.any(|it| {
-            fs::read_to_string(it.path().join("status")).is_ok_and(|it| it.contains("State:\tR"))
-        })
+    /// Serves another thread's question, or waits a moment for one. Returns false if none can be
+    /// expected, since `taker` sleeps.
+    fn wait_for(&self, taker: u32) -> io::Result<bool> {
+        let status = fs::read_to_string(self.threads.join(format!("{taker}/status")));
+        let is_running = status.is_ok_and(|it| it.contains("State:\tR"));
+        let mut fds = [PollFd::new(self.connection.0.as_fd(), PollFlags::POLLIN)];
+        if poll(&mut fds, u8::from(is_running)) != Ok(1) {
+            return Ok(is_running);
+        }
+        let Some(question) = self.next_question()? else { return Ok(false) };
+        self.answer(&question, self.run(&question, false)).map(|()| true)
     }
 }

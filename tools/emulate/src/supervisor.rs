@@ -41,17 +41,19 @@ impl<E: Into<io::Error>> From<E> for Failure {
 }
 
 /// Internal: runs a program with a model as its only RDMA device, and returns how it ended.
+/// With a `job`, its rdma_cm meets only the emulations of that name.
 ///
 /// It takes over the process's signals, so call it from the only thread, and exit afterwards.
 pub fn run(
     model: Model,
     options: &ModelOptions,
+    job: Option<&str>,
     program: &OsStr,
     arguments: &[OsString],
 ) -> Result<ExitStatus, Failure> {
     let (mut command, mut options) = (Command::new(program), options.clone());
     command.args(arguments);
-    (options.emulated, options.aliases) = (true, kin::aliases());
+    (options.emulated, options.aliases) = (true, kin::aliases(job));
     supervise(model, command, || bellpull_models::boot(model, &options, false))
 }
 

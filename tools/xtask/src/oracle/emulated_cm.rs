@@ -15,10 +15,13 @@ use crate::tool::{self, IP, TSHARK, UNSHARE};
 
 const LOCALHOST: &str = "127.0.0.1";
 const ROUNDS: usize = 10;
+/// What a client says of a server that is no sibling of its own.
+const STRANGER: &str = "may be another job's";
 
 pub fn checks() -> Vec<Check> {
     let mut checks = vec![
         Check::new("rdma_cm parallel jobs", parallel_jobs),
+        Check::new("rdma_cm absent server", absent_server),
         Check::new("rdma_cm own address", own_address).slow_if(true),
         Check::new("rdma_cm soft and emulate", soft_and_emulate),
         Check::new("rdma_cm killed peer", killed_peer),
@@ -33,17 +36,24 @@ pub fn checks() -> Vec<Check> {
             .slow_if(model != "mlx5"),
         );
         checks.push(Check::new(format!("rdma_cm {model} rping"), move |lab| {
-            rping(lab, Library::CondaForge, [model, model], "0.0.0.0", LOCALHOST)?;
+            rping(|nic| steady_rping(lab, nic), [model, model], "0.0.0.0", LOCALHOST)?;
             let lossy = [1, 2].map(|seed| format!("{model} --loss 20% --seed {seed}"));
-            rping(lab, Library::CondaForge, lossy.each_ref().map(String::as_str), "::", "::1")
+            rping(|nic| steady_rping(lab, nic), lossy.each_ref().map(String::as_str), "::", "::1")
         }));
         checks
             .push(Check::new(format!("rdma_cm {model} perftest"), move |lab| perftest(lab, model)));
     }
     // Debian's library is older than the P7.
     checks.push(Check::new("rdma_cm debian", |lab| {
-        rping(lab, Library::Debian, [MODELS[0], MODELS[1]], LOCALHOST, LOCALHOST)
+        let command = |nic: &str| lab.emulate(nic, lab.program(Library::Debian, "rping"));
+        rping(command, [MODELS[0], MODELS[1]], LOCALHOST, LOCALHOST)
     }));
+    // Emulation narrows this one's race, but a starved thread can still lose it. So CI leaves it out.
+    let newest = Check::new("rdma_cm newest rping", |lab| {
+        let command = |nic: &str| lab.emulate(nic, lab.program(Library::CondaForge, "rping"));
+        (0..10).try_for_each(|_| rping(command, [MODELS[0], MODELS[2]], LOCALHOST, LOCALHOST))
+    });
+    checks.push(newest.slow_if(true));
     checks
 }
 
@@ -74,9 +84,27 @@ fn await_bound(server: &mut Process, ip: Ipv4Addr, port: u16) -> Result<()> {
     server.await_listening(|| fs::read_to_string(&table).is_ok_and(|it| it.contains(&local)))
 }
 
-/// Where the emulated servers that a process has started listen.
-fn alias_of(parent: u32) -> Ipv4Addr {
-    Ipv4Addr::from_bits(Ipv4Addr::new(127, 128, 0, 0).to_bits() | parent)
+/// Starts an emulated server, and waits until it has bound its port on one more of the addresses
+/// that stand for jobs, which are those from 127.128.0.0 on.
+fn start_job(start: impl FnOnce() -> Result<Process>, port: u16) -> Result<Process> {
+    let is_alias = |line: &&str| {
+        let ip =
+            line.split_whitespace().nth(1).and_then(|it| it.strip_suffix(&format!(":{port:04X}")));
+        let octets = ip.and_then(|it| u32::from_str_radix(it, 16).ok()).map(u32::to_ne_bytes);
+        matches!(octets, Some([127, 128..=255, ..]))
+    };
+    let count =
+        || fs::read_to_string("/proc/net/udp").map_or(0, |it| it.lines().filter(is_alias).count());
+    let (before, mut server) = (count(), start()?);
+    server.await_listening(|| count() > before).map(|()| server)
+}
+
+/// Debian's `rping` over the newer library. That of rdma-core 65 can hang at its exit, if an event
+/// comes just as it destroys its ID.
+fn steady_rping(lab: &Lab, nic: &str) -> Command {
+    let mut command = lab.emulate(nic, lab.program(Library::Debian, "rping"));
+    command.env("LD_LIBRARY_PATH", lab.conda.join("lib"));
+    command
 }
 
 /// The options of either end of `rping`, which then checks and prints each ping.
@@ -85,25 +113,32 @@ fn rping_options(role: &str, address: &str, port: u16) -> Vec<String> {
     line.split(' ').map(Into::into).collect()
 }
 
-/// It can exit with 0 after a failure.
-fn count_pings(printed: &str) -> Result<()> {
+/// Waits for the end of an `rping`, and returns what it printed.
+///
+/// It can exit with 0 after a failure. Debian's can also fail after its last ping, on Linux too, as
+/// it closes its channel under the thread that reads it.
+fn count_pings(rping: Process) -> Result<String> {
+    let (status, printed) = rping.end()?;
     let pings = printed.matches("ping data: ").count();
     ensure!(pings == ROUNDS, "rping printed {pings} pings of {ROUNDS}:\n{printed:.2000}");
-    Ok(())
+    let has_ended_well = status.success() || printed.contains("rdma_get_cm_event: ");
+    ensure!(has_ended_well && !printed.contains("ERROR bellpull"), "{status}:\n{printed}");
+    Ok(printed)
 }
 
-fn rping(lab: &Lab, library: Library, nics: [&str; 2], bound: &str, asked: &str) -> Result<()> {
+fn rping(on: impl Fn(&str) -> Command, nics: [&str; 2], bound: &str, asked: &str) -> Result<()> {
     let port = free_port()?;
     let [mut server, mut client] =
         [(nics[0], "-s", bound), (nics[1], "-c", asked)].map(|(nic, role, address)| {
-            let mut command = lab.emulate(nic, lab.program(library, "rping"));
+            let mut command = on(nic);
             command.args(rping_options(role, address, port));
             command
         });
     let mut server = Process::start(&mut server)?;
     await_bound(&mut server, Ipv4Addr::LOCALHOST, port)?;
-    count_pings(&process::run(&mut client)?)?;
-    count_pings(&server.succeed()?)
+    let printed = count_pings(Process::start(&mut client)?)?;
+    ensure!(!printed.contains(STRANGER), "its server is its sibling:\n{printed}");
+    count_pings(server).map(drop)
 }
 
 /// With `-R`, even its parameters go over a connection of rdma_cm.
@@ -126,8 +161,7 @@ fn perftest(lab: &Lab, model: &str) -> Result<()> {
 /// It looks a UD service up, and exchanges datagrams with it. Its port cannot be chosen.
 fn udaddy(lab: &Lab) -> Result<()> {
     let program = lab.program(Library::CondaForge, "udaddy");
-    let mut server = Process::start(&mut lab.emulate("mlx5", &program))?;
-    await_bound(&mut server, alias_of(std::process::id()), 7174)?;
+    let server = start_job(|| Process::start(&mut lab.emulate("mlx5", &program)), 7174)?;
     let client = process::run(lab.emulate("bnxt-p7", &program).args(["-s", LOCALHOST]))?;
     [client, server.succeed()?].iter().try_for_each(|it| expect(it, "data transfers complete"))
 }
@@ -140,20 +174,45 @@ fn parallel_jobs(lab: &Lab) -> Result<()> {
     for _ in 0..2 {
         let [server, client] =
             ["-s", "-c"].map(|role| rping_options(role, LOCALHOST, port).join(" "));
-        let script = format!(r#""$@" {server} & read go; "$@" {client} >/dev/null && wait $!"#);
-        let emulated = lab.emulate("mlx5", lab.program(Library::CondaForge, "rping"));
-        let mut shell = Command::new("sh");
-        shell.args(["-c", &script, "job"]).arg(emulated.get_program()).args(emulated.get_args());
+        let script = format!(r#""$@" {server} & read go; "$@" {client} >/dev/null; wait $!"#);
         let (input, go) = io::pipe()?;
-        let mut job = Process::start_with_input(&mut shell, input)?;
-        let alias = alias_of(job.id().as_raw().cast_unsigned());
-        await_bound(&mut job, alias, port)?;
+        let mut job =
+            start_job(|| Process::start_with_input(&mut in_shell(lab, &script), input), port)?;
+        // The first job binds this last, and must have finished before the second's are counted.
+        await_bound(&mut job, Ipv4Addr::LOCALHOST, port)?;
         jobs.push((job, go));
     }
     jobs.into_iter().rev().try_for_each(|(job, go)| {
         drop(go);
-        count_pings(&job.succeed()?)
+        count_pings(job).map(drop)
     })
+}
+
+/// A script in which `"$@"` is `rping` on a model.
+fn in_shell(lab: &Lab, script: &str) -> Command {
+    let emulated = lab.emulate("mlx5", lab.program(Library::Debian, "rping"));
+    let mut shell = Command::new("sh");
+    shell.args(["-c", script, "job"]).arg(emulated.get_program()).args(emulated.get_args());
+    shell
+}
+
+/// A client whose own server is not there. If its job has a name it finds nobody, and otherwise it
+/// says that the server which it has found may be a stranger's.
+fn absent_server(lab: &Lab) -> Result<()> {
+    let port = free_port()?;
+    let start = |nic, role| {
+        Process::start(steady_rping(lab, nic).args(rping_options(role, LOCALHOST, port)))
+    };
+    let mut unnamed = start("mlx5", "-s")?;
+    await_bound(&mut unnamed, Ipv4Addr::LOCALHOST, port)?;
+    let named = start_job(|| start("mlx5 --job one", "-s"), port)?;
+    expect(&start("mlx5 --job two", "-c")?.end()?.1, "RDMA_CM_EVENT_REJECTED, error 8")?;
+    count_pings(start("mlx5 --job one", "-c")?).and(count_pings(named))?;
+
+    // The `exit` keeps the shell as the client's parent.
+    let script = format!(r#""$@" {}; exit $?"#, rping_options("-c", LOCALHOST, port).join(" "));
+    expect(&count_pings(Process::start(&mut in_shell(lab, &script))?)?, STRANGER)?;
+    count_pings(unnamed).map(drop)
 }
 
 /// Our example on `soft`, which takes the options of `rping` but for `-v`.
@@ -179,13 +238,13 @@ fn soft_and_emulate(lab: &Lab) -> Result<()> {
     let port = free_port()?;
     let mut server = Process::start(&mut ours("-s", port))?;
     server.await_text("listening")?;
-    count_pings(&process::run(&mut theirs("-c", port))?)?;
+    count_pings(Process::start(&mut theirs("-c", port))?)?;
     expect_pings_on_soft(&server.succeed()?)?;
 
     let mut server = Process::start(&mut theirs("-s", port))?;
     await_bound(&mut server, Ipv4Addr::LOCALHOST, port)?;
     expect_pings_on_soft(&process::run(&mut ours("-c", port))?)?;
-    count_pings(&server.succeed()?)
+    count_pings(server).map(drop)
 }
 
 /// A client that pings without end is killed. Its supervisor must disconnect, as a kernel would.
@@ -280,7 +339,6 @@ fn dissect(lab: &Lab) -> Result<()> {
 /// The emulated NIC has port 4791, in a network namespace of its own. Each end is the server in turn.
 fn against_rxe(lab: &Lab) -> Result<()> {
     const PORT: u16 = 7174;
-    // That of rdma-core 65 can hang at its exit, if an event comes just as it destroys its ID.
     let program = lab.program(Library::Debian, "rping");
     let emulated = |role, address| -> Result<Command> {
         let inner = lab.emulate(&format!("mlx5 --address {FAR}"), &program);
@@ -290,13 +348,13 @@ fn against_rxe(lab: &Lab) -> Result<()> {
     };
     let mut server = Process::start(&mut emulated("-s", FAR)?)?;
     await_bound(&mut server, FAR.parse()?, PORT)?;
-    count_pings(&process::run(Command::new(&program).args(rping_options("-c", FAR, PORT)))?)?;
-    count_pings(&server.succeed()?)?;
+    count_pings(Process::start(Command::new(&program).args(rping_options("-c", FAR, PORT)))?)?;
+    count_pings(server)?;
 
     let mut server = Process::start(Command::new(&program).args(rping_options("-s", NEAR, PORT)))?;
     server.await_listening(|| rdma_cm::is_listening().unwrap_or(false))?;
-    count_pings(&process::run(&mut emulated("-c", NEAR)?)?)?;
-    count_pings(&server.succeed()?)
+    count_pings(Process::start(&mut emulated("-c", NEAR)?)?)?;
+    count_pings(server).map(drop)
 }
 
 /// Neither needs port 4791, which rxe holds at one end.

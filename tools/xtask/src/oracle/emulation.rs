@@ -57,6 +57,9 @@ fn address_sanitizer(lab: &Lab) -> Result<()> {
     };
     let (status, printed) = run("threads")?;
     ensure!(status.success() && printed == "survived\n", "it gave {status}:\n{printed}");
+    // By default it looks for leaks too, and this program never frees its list of devices.
+    let (_, printed) = Process::start(lab.emulate("mlx5", &program).arg("threads"))?.end()?;
+    expect(&printed, "detected memory leaks").and(expect(&printed, "ibv_get_device_list"))?;
     let (_, printed) = run("overflow")?;
     expect(&printed, "counted").and(expect(&printed, "heap-buffer-overflow"))
 }

@@ -272,6 +272,29 @@ static void rejecting(void) {
     destroy(client);
 }
 
+static void *take_rejection(void *channel) {
+    struct rdma_cm_event *event;
+    CHECK(!rdma_get_cm_event(channel, &event) && event->event == RDMA_CM_EVENT_REJECTED);
+    CHECK(!rdma_ack_cm_event(event));
+    return NULL;
+}
+
+// Two events that come together wake two threads.
+static void waking(void) {
+    struct rdma_cm_id *listener = new_id(servers, RDMA_PS_TCP), *askers[2];
+    CHECK(!rdma_bind_addr(listener, at(host, 0)) && !rdma_listen(listener, 2));
+    pthread_t threads[2];
+    for (int index = 0; index < 2; index++)
+        askers[index] = ask(RDMA_PS_TCP, rdma_get_src_port(listener));
+    for (int index = 0; index < 2; index++)
+        CHECK(!pthread_create(&threads[index], NULL, take_rejection, clients));
+    CHECK(is_readable(servers, -1) && !is_readable(clients, 100));
+    destroy(listener);
+    for (int index = 0; index < 2; index++)
+        CHECK(!pthread_join(threads[index], NULL));
+    destroy(askers[0]), destroy(askers[1]);
+}
+
 static void datagram_services(void) {
     struct rdma_cm_id *listener = new_listener(RDMA_PS_UDP);
     uint16_t port = rdma_get_src_port(listener);
@@ -305,6 +328,7 @@ int main(int count, char **arguments) {
     channels();
     connecting();
     rejecting();
+    waking();
     datagram_services();
     return puts("as on Linux") < 0;
 }
