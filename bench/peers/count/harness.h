@@ -35,6 +35,18 @@ static struct memory source, sink;
 
 static const ucp_request_param_t PLAIN = {0};
 
+static ucp_context_h open_context(uint64_t features, ucp_worker_h *its_worker)
+{
+    ucp_params_t wanted = {.field_mask = UCP_PARAM_FIELD_FEATURES, .features = features};
+    ucp_worker_params_t alone = {
+        .field_mask = UCP_WORKER_PARAM_FIELD_THREAD_MODE, .thread_mode = UCS_THREAD_MODE_SINGLE,
+    };
+    ucp_context_h context;
+    OK(ucp_init(&wanted, NULL, &context));
+    OK(ucp_worker_create(context, &alone, its_worker));
+    return context;
+}
+
 /* The standard input is a socket to `cargo xtask`, which stops and continues the target's NIC. */
 static void ask(char request)
 {

@@ -1,5 +1,6 @@
 /* UCP's instruction counts, with the loops of ../../src/count. Both ends run under `bellpull emulate`. */
 #include "completion.h"
+#include "messages.h"
 #include "mix.h"
 
 #include <dlfcn.h>
@@ -10,6 +11,8 @@ struct card {
     char address[4096], keys[KEYS][256];
     uint64_t memory[KEYS];
 };
+
+enum { TRANSFERS = UCP_FEATURE_RMA | UCP_FEATURE_AMO64 };
 
 static const char *const SETTINGS[][2] = {
     /* The model has no UD, so TCP carries the handshake. It has no DEVX and no indirect keys. */
@@ -35,20 +38,6 @@ ucs_status_t uct_iface_query(uct_iface_h interface, uct_iface_attr_t *about)
     return status;
 }
 
-static ucp_context_h open_context(ucp_worker_h *its_worker)
-{
-    ucp_params_t wanted = {
-        .field_mask = UCP_PARAM_FIELD_FEATURES, .features = UCP_FEATURE_RMA | UCP_FEATURE_AMO64,
-    };
-    ucp_worker_params_t alone = {
-        .field_mask = UCP_WORKER_PARAM_FIELD_THREAD_MODE, .thread_mode = UCS_THREAD_MODE_SINGLE,
-    };
-    ucp_context_h context;
-    OK(ucp_init(&wanted, NULL, &context));
-    OK(ucp_worker_create(context, &alone, its_worker));
-    return context;
-}
-
 /* Registered memory in which the first word is 1, the second 2, and so on. */
 static struct memory allocate(ucp_context_h context, size_t size)
 {
@@ -70,7 +59,7 @@ __attribute__((noreturn)) static void serve(void)
     ucp_worker_h workers[TARGETS];
     for (int target = 0; target < TARGETS; target++) {
         struct card *card = &cards[target];
-        ucp_context_h context = open_context(&workers[target]);
+        ucp_context_h context = open_context(TRANSFERS, &workers[target]);
         ucp_address_t *address;
         size_t len;
         OK(ucp_worker_get_address(workers[target], &address, &len));
@@ -97,7 +86,7 @@ static void connect_to_targets(void)
     static struct card cards[TARGETS];
     FILE *file = fopen("targets", "r");
     CHECK(file && fread(cards, sizeof cards, 1, file) == 1 && fclose(file) == 0);
-    ucp_context_h context = open_context(&worker);
+    ucp_context_h context = open_context(TRANSFERS, &worker);
     source = allocate(context, KEY_SIZE);
     sink = allocate(context, KEY_SIZE);
     for (int target = 0; target < TARGETS; target++) {
@@ -126,6 +115,7 @@ int main(int count, char **arguments)
     for (int i = 4; i < count; i++) {
         posting(arguments[i]);
         completion(arguments[i]);
+        messages(arguments[i]);
         if (!strcmp(arguments[i], "mix")) mix();
     }
     _exit(0);

@@ -7,6 +7,7 @@
 
 mod completion;
 mod harness;
+mod messages;
 mod mix;
 mod origin;
 mod posting;
@@ -47,6 +48,7 @@ fn main() -> Result<()> {
     let mut origin = Origin::open(&options, directory)?;
     cases.iter().try_for_each(|case| match case.split_once('_') {
         None if case == "mix" => mix::run(&origin, directory),
+        Some(("message", side)) => messages::run(&options, side),
         Some(("life", operation)) => completion::life(&mut origin, operation),
         Some(("flush", puts)) => completion::flush(&mut origin, puts.parse()?),
         Some((link, name)) => posting::run(&mut origin, link, name),

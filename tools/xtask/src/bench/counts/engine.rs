@@ -45,6 +45,12 @@ const WHOLE: [(&str, &str); 6] = [
 ];
 const WHOLE_TARGET: Target = Share(0.5);
 
+const MESSAGES: [(&str, &str); 2] = [
+    ("message_send", "sending 32 bytes"),
+    ("message_receive", "receiving 32 bytes, with the credit"),
+];
+const MESSAGE_TARGET: Target = Share(0.5);
+
 /// Each of bnxt's rows is set against the same row of mlx5's.
 const BNXT_TARGET: Target = Share(1.25);
 
@@ -97,6 +103,9 @@ fn plans(setup: Setup) -> Vec<Plan> {
     }
     for (case, name) in WHOLE {
         plan(name.into(), case.into(), (Setup::Ucp, case.into()), "UCP", WHOLE_TARGET);
+    }
+    for (case, name) in MESSAGES {
+        plan(name.into(), case.into(), (Setup::Ucp, case.into()), "UCP", MESSAGE_TARGET);
     }
     plans
 }

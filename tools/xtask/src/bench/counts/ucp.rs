@@ -20,6 +20,8 @@ pub fn check_protocols(case: &str, functions: &BTreeSet<&str>) -> Result<()> {
         "get_span" => &["get_zcopy"],
         "life_put" => &["put_short", "flush"],
         "flush_1" | "flush_64" => &["flush"],
+        "message_send" => &["am_short_iov"],
+        "message_receive" => &[],
         "mix" => &[
             "put_short",
             "put_bcopy",
