@@ -47,7 +47,10 @@ impl Rail {
         let wakes = if index == RailIx::FIRST || options.failover { wake::CREDITS } else { 0 };
         let messages = options.messages.as_ref().filter(|_| wakes > 0);
         let receives = match messages {
-            Some(messages) => Self::receives_for(options.max_peers, messages),
+            // A shallow SRQ lowers the number of peers, down to one.
+            Some(messages) => Self::receives_for(options.max_peers, messages)
+                .min(domain.device().capabilities().max_srq_depth)
+                .max(Self::receives_for(1, messages)),
             None => options.max_peers.saturating_mul(wakes),
         };
         let depth = options.max_outstanding.saturating_add(overdraft).saturating_add(receives);

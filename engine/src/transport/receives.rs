@@ -1,6 +1,6 @@
 //! A rail's shared receive queue (SRQ), and the buffers that go round through it.
 
-use bellpull_base::ErrorExt;
+use bellpull_base::{ErrorExt, error};
 
 use super::wr_id::WrId;
 use crate::verbs::{Buffer, BufferPool, CompletionQueue, ProtectionDomain, SrqId, SrqOptions};
@@ -49,6 +49,14 @@ impl Receives {
 
     /// Makes sure that there are `count` buffers. It never frees any.
     pub fn reserve(&mut self, cq: &mut CompletionQueue, count: u32) -> Result<()> {
+        if count > self.depth {
+            let (device, depth) = (self.domain.device().name(), self.depth);
+            return Err(error!(
+                Exhausted,
+                "{device} has only {depth} shared receives for messages"
+            )
+            .remedy("close some peers, lower the buffers for messages, or use more workers"));
+        }
         if count > self.made {
             // Each pool is an MR, so they grow by a part of what there is.
             let more = count.max(self.made + self.made / 4).min(self.depth) - self.made;
@@ -79,9 +87,7 @@ impl Receives {
 
 fn create_srq(cq: &mut CompletionQueue, domain: &ProtectionDomain, depth: u32) -> Result<SrqId> {
     cq.create_srq(domain, &SrqOptions::with_depth(depth)).map_err(|error| match error.kind() {
-        ErrorKind::InvalidInput => {
-            error.remedy("its depth follows the worker's max_peers and its buffers for messages")
-        }
+        ErrorKind::InvalidInput => error.remedy("lower the worker's buffers for messages"),
         _ => error,
     })
 }

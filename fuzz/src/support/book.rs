@@ -3,7 +3,9 @@
 use std::collections::{BTreeMap, VecDeque};
 
 use bellpull::ErrorKind;
-use bellpull::verbs::{Buffer, Completion, CompletionQueue, Operation, QpId, Sender, SrqId};
+use bellpull::verbs::{
+    Buffer, Completion, CompletionQueue, Operation, PortState, QpId, Sender, SrqId,
+};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Posted {
@@ -101,10 +103,12 @@ impl Book {
         self.collect_debts(cq, qp)
     }
 
-    /// The same for a reset. On a bnxt whose completion queue has failed, no new life can begin.
+    /// The same for a reset. No new life can begin without a port, or on a bnxt whose completion queue
+    /// has failed.
     pub fn reset(&mut self, cq: &mut CompletionQueue, qp: QpId) -> Vec<Buffer> {
         if let Err(error) = cq.reset_qp(qp) {
-            assert!(self.device_lies || self.has_overrun, "{error}");
+            let has_port = cq.device().port(1).is_ok_and(|port| port.state == PortState::Active);
+            assert!(!has_port || self.device_lies || self.has_overrun, "{error}");
         }
         self.collect_debts(cq, qp)
     }

@@ -232,6 +232,7 @@ const P2P: Cases = cases![keys::revocation_in_mid_copy_counts_as_an_error];
 
 /// Only a model takes a memfd for a dma-buf.
 const MODELS: Cases = cases![
+    messages::a_worker_takes_as_many_peers_as_its_device_has_receives,
     revocation::a_stale_key_reaches_no_later_dma_buf,
     pages::to_a_dma_buf_need_one_flushing_read,
     pages::to_a_dma_buf_are_flushed_although_they_time_out

@@ -282,6 +282,23 @@ pub fn a_closed_peer_leaves_its_receives_to_the_next(setting: &Setting) -> Outco
     Ok(())
 }
 
+pub fn a_worker_takes_as_many_peers_as_its_device_has_receives(setting: &Setting) -> Outcome {
+    let (engine, mut defaults) = (setting.open()?, WorkerOptions::default());
+    defaults.messages = Some(MessageOptions::default());
+    engine.worker_with(&defaults)?;
+
+    let most = engine.devices()[0].capabilities().max_srq_depth;
+    let with_room = |left| options(|it| (it.short, it.buffers) = (256, most - left));
+    refused(engine.worker_with(&with_room(8)), InvalidInput);
+    let mut worker = engine.worker_with(&with_room(2 * 8 + 1))?;
+    let (first, _) = worker.offer(&setting.peer)?;
+    worker.offer(&setting.peer)?;
+    refused(worker.offer(&setting.peer), Exhausted);
+    worker.abort(first)?;
+    worker.offer(&setting.peer)?;
+    Ok(())
+}
+
 pub fn follow_a_fence_and_leave_signals_their_wakes(setting: &Setting) -> Outcome {
     const LEN: usize = 40_000;
     let [mut a, mut b] = pair(setting, &options(|_| {}))?;

@@ -49,7 +49,8 @@ fn rping(lab: &Lab, device: &str, [our_address, their_address]: [&str; 2]) -> Re
         Ok(command)
     };
     let theirs = |role, address| {
-        let mut command = Command::new(lab.program(Library::CondaForge, "rping"));
+        // The newer `rping` can hang at its exit, if an event comes as it destroys its ID.
+        let mut command = Command::new(lab.program(Library::Debian, "rping"));
         command.args([role, "-v", "-a", address]).args(shared);
         command
     };
