@@ -287,7 +287,7 @@ pub fn a_worker_takes_as_many_peers_as_its_device_has_receives(setting: &Setting
     defaults.messages = Some(MessageOptions::default());
     engine.worker_with(&defaults)?;
 
-    let most = engine.devices()[0].capabilities().max_srq_depth;
+    let most = engine.devices().next().unwrap().capabilities().max_srq_depth;
     let with_room = |left| options(|it| (it.short, it.buffers) = (256, most - left));
     refused(engine.worker_with(&with_room(8)), InvalidInput);
     let mut worker = engine.worker_with(&with_room(2 * 8 + 1))?;
