@@ -10,7 +10,7 @@ use bellpull_hw_specs::ucma::*;
 use bellpull_models::Model;
 use bellpull_providers::seam::Ucma;
 use bellpull_roce::Psn;
-use bellpull_roce::cm::{Body, Message, Proposal, Request, Service, Subject, Terms};
+use bellpull_roce::cm::{Body, MAX_SILENCE, Message, Proposal, Request, Service, Subject, Terms};
 use bellpull_roce::icrc::Envelope;
 use bellpull_roce::packet::DatagramHeader;
 use nix::errno::Errno;
@@ -59,9 +59,12 @@ pub fn run(bytes: &[u8]) {
         assert_eq!(program.listen(port_space::TCP).is_err(), is_removed);
         if !is_removed {
             program.connect(VICTIM, port_space::TCP, 0xab_cdef).unwrap();
-            (0..4).for_each(|_| world.idle());
-            let mut events = std::iter::from_fn(|| program.next_event(0));
-            assert!(events.any(|it| it.event == event::CONNECT_REQUEST));
+            // The peer's last MADs may still be ahead of the request in the listener's socket.
+            let deadline = world.age() + MAX_SILENCE;
+            while program.next_event(0).is_none_or(|it| it.event != event::CONNECT_REQUEST) {
+                assert!(world.age() < deadline, "the listener hears no request");
+                world.idle();
+            }
         }
     });
 }
