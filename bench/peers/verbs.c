@@ -191,7 +191,9 @@ COUNTER void count_datagram(const struct lane *lane, struct ibv_ah *ah, uint32_t
         .wr.ud = {ah, qpn, QKEY},
     };
     for (uint64_t i = 0; i < count; i++) {
+        // cppcheck-suppress unreadVariable ; the request points to it
         sge.addr = local + 8 * i;
+        // cppcheck-suppress unreadVariable
         sge.length = length;
         wr.wr_id = i;
         CHECK(ibv_post_send(qp, &wr, &bad) == 0);

@@ -133,16 +133,19 @@ impl Poller {
     /// As [`complete`](Self::complete), for a send WR that succeeded.
     #[inline(always)]
     fn complete_send(&mut self, index: u32, position: u32) -> Option<Completion> {
-        if let Some(qp) = self.qps.get_mut(index as usize)
-            && let Some(ended) = qp.send.retire(position)
-        {
-            if ended.summary.is_reported() {
-                return Some(ended.into_success(qp.id));
-            }
-            // Only a reported WR holds a buffer. Forgetting spares the poll the test for one.
-            std::mem::forget(ended);
-        } else {
+        let Some(qp) = self.qps.get_mut(index as usize) else {
             self.reject_cqe(index, position);
+            return None;
+        };
+        match qp.send.retire(position) {
+            Some(ended) if ended.summary.is_reported() => return Some(ended.into_success(qp.id)),
+            // Only a reported WR holds a buffer. Forgetting spares the poll the test for one.
+            Some(ended) => std::mem::forget(ended),
+            None => {
+                // Reading it again frees a register in the caller's loop.
+                let index = qp.id.tag();
+                self.reject_cqe(index, position);
+            }
         }
         None
     }

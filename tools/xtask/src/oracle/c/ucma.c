@@ -89,7 +89,7 @@ static void malformed_commands(void) {
         uint32_t command;
         uint16_t in, out;
         uint64_t words[3];
-    } message = {99, 24, 4, {1, 0, RDMA_PS_TCP}};
+    } message = {.command = 99, .in = 24, .out = 4, .words = {1, 0, RDMA_PS_TCP}};
     FAILS(write(clients->fd, &message, 7), EINVAL);
     FAILS(write(clients->fd, &message, sizeof message), EINVAL);
     message.command = 13; // GET_OPTION
@@ -181,7 +181,7 @@ static struct ibv_qp_attr attributes(struct rdma_cm_id *id) {
 
 // The dissector's check looks for these numbers on the wire.
 static void connecting(void) {
-    static const char filler[256];
+    static const char filler[256] = {0};
     struct rdma_cm_id *listener = new_listener(RDMA_PS_TCP);
     struct rdma_cm_id *client = new_client(RDMA_PS_TCP, rdma_get_src_port(listener));
     add_qp(client);
