@@ -87,6 +87,7 @@ static struct rdma_conn_param saying(const char *text) {
 static void malformed_commands(void) {
     struct {
         uint32_t command;
+        // cppcheck-suppress unusedStructMember ; the kernel reads it
         uint16_t in, out;
         uint64_t words[3];
     } message = {.command = 99, .in = 24, .out = 4, .words = {1, 0, RDMA_PS_TCP}};
