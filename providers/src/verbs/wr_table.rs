@@ -181,11 +181,12 @@ impl WrTable {
     #[inline(always)]
     pub fn retire(&mut self, position: u32) -> Option<RetiredWr> {
         // This also rejects any CQE for an empty queue, in which no slot has the tail's number.
-        let number = self.slot(position).number;
-        if number != self.tail && !self.follows_only_unreported(position) {
+        if self.slot(position).number != self.tail && !self.follows_only_unreported(position) {
             return None;
         }
         let slot = self.slot(position);
+        // Read again, so that no register keeps it across the call above.
+        let number = slot.number;
         let ended = RetiredWr { id: slot.id, summary: slot.summary, buffer: slot.buffer.take() };
         (self.tail, self.limit) = (number + 1, number + 1 + self.room);
         self.progress.retire_until(number + 1);
