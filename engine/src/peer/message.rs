@@ -313,6 +313,11 @@ impl Job for Sending {
         true
     }
 
+    /// A long message ends with its receiver's answer, and the receiver may close straight after.
+    fn is_confirmed(&self) -> bool {
+        matches!(self.content, Content::Long { .. })
+    }
+
     fn can_stop(&self) -> bool {
         self.number.is_none()
     }

@@ -27,6 +27,11 @@ pub trait Job: Send + Sync {
         true
     }
 
+    /// Whether the peer itself has said that it is complete, so that its WRs need no flush.
+    fn is_confirmed(&self) -> bool {
+        false
+    }
+
     /// Whether it vouches for all earlier operations, and so must fail if one of them does.
     fn covers_earlier(&self) -> bool {
         false
@@ -91,6 +96,11 @@ impl Entry {
         self.has_begun |= op.has_acted();
         match advanced {
             Ok(None) => return false,
+            Ok(Some(_)) if job.is_confirmed() => {
+                let slots = op.link.slots();
+                let step = std::mem::replace(&mut self.step, slots.open());
+                slots.abandon(step);
+            }
             Ok(Some(value)) => op.link.slots()[self.step.slot()].absorb(value, None),
             Err(error) => self.job = Err(error),
         }

@@ -151,5 +151,6 @@ mod tests {
         assert_eq!((links.len(), links.iter().count()), (99, 99));
         assert_eq!(links.insert(Path::Auto).unwrap(), first);
         assert_eq!(links.find(id).unwrap_err().kind(), ErrorKind::NotFound);
+        assert_eq!(std::iter::from_fn(|| links.insert_beside(Path::Auto, 2).ok()).count(), 2);
     }
 }

@@ -185,12 +185,14 @@ pub fn a_connect_that_is_given_up_makes_room_at_once(setting: &Setting) -> Outco
     let engine = setting.open()?;
     let (silent, target) = (engine.listen("127.0.0.1:0")?, setting.target(8)?);
     let mut worker = engine.worker_with(&room_for_one())?;
-    for is_dropped_first in [true, false] {
-        let mut first = Some(worker.start_connect(silent.local_addr(), &setting.peer)?);
+    for is_dropped in [true, false] {
+        let first = worker.start_connect(silent.local_addr(), &setting.peer)?;
         let _unanswered = incoming(&silent, &mut worker);
-        first.take_if(|_| is_dropped_first);
+        match is_dropped {
+            true => drop(first),
+            false => _ = refused(worker.cancel(first), Cancelled),
+        }
         let second = worker.start_connect(target.server.local_addr(), &setting.peer)?;
-        first.into_iter().for_each(|first| _ = refused(worker.cancel(first), Cancelled));
         let id = worker.wait(second)?;
         assert_eq!(Vec::from_iter(worker.peers()), [id]);
         worker.close(id)?;

@@ -76,7 +76,8 @@ fn a_logger_that_panics_does_not_free_what_must_leak(setting: &Setting) -> Outco
     }
     break_the_logger(Level::WARN)?;
     drop(registration);
-    assert_eq!((PANICS.load(Relaxed), FREED.load(Relaxed)), (1, 0));
+    // The model logs both refusals, and the driver the leak.
+    assert_eq!((PANICS.load(Relaxed), FREED.load(Relaxed)), (3, 0));
     Ok(())
 }
 
