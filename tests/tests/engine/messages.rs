@@ -334,8 +334,9 @@ pub fn follow_a_fence_and_leave_signals_their_wakes(setting: &Setting) -> Outcom
 
 pub fn short_ones_need_no_allocation(setting: &Setting) -> Outcome {
     let [mut a, mut b] = pair(setting, &options(|_| {}))?;
+    let count = rounds(400);
     let mut round = || {
-        for len in (0..rounds(400)).map(|count| [32, 500][count % 2]) {
+        for len in (0..count).map(|number| [32, 500][number % 2]) {
             a.worker.peer(a.peer).unwrap().send(&[7u8; 500][..len]).post().unwrap();
             a.worker.progress();
             assert_eq!(b.worker.receive(PATIENCE).unwrap().map(|it| it.len()), Some(len));
