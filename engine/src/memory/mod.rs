@@ -372,7 +372,9 @@ impl Store {
         };
         // No queue pair is on a device that has been removed, so any MR can keep its place in the list.
         register(domain).or_else(|error| {
-            let works = |domain: &&ProtectionDomain| domain.device().failure().is_none();
+            let works = |domain: &&ProtectionDomain| {
+                domain.device().failure().is_none() && !crate::verbs::is_removed(domain.device())
+            };
             let other = self.engine.shared.domains.iter().find(works).filter(|_| !works(&domain));
             other.map_or(Err(error), register)
         })

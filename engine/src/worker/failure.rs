@@ -10,7 +10,7 @@ use bellpull_base::{ErrorExt, error};
 
 use super::{Event, Worker};
 use crate::transport::{LaneIx, LinkIx, RailIx, Stopped, Verdict};
-use crate::verbs::{self, DeviceEvent, PortState, QpId, Status};
+use crate::verbs::{self, DeviceEvent, PortState, QpId, Status, is_removed};
 use crate::{Error, ErrorKind, PeerId};
 
 #[derive(Default)]
@@ -274,11 +274,6 @@ impl Worker {
             }
         }
     }
-}
-
-/// A removal shows in many ways before its event arrives, and fails every query.
-fn is_removed(device: &verbs::Device) -> bool {
-    device.port(1).is_err_and(|error| error.kind() == ErrorKind::DeviceFailed)
 }
 
 fn removed(device: &verbs::Device) -> Error {

@@ -152,6 +152,17 @@ pub fn the_last_nic_takes_the_link_with_it(setting: &Setting) -> Outcome {
     Ok(())
 }
 
+/// The registration races with the removal's event, so there are many rounds.
+pub fn memory_can_be_granted_straight_after_a_removal(setting: &Setting) -> Outcome {
+    for round in 0..crate::rig::rounds(20) {
+        let engine = setting.with_failover().open()?;
+        inject(&engine, round % 2, Fault::Removal)?;
+        engine.allocate(8)?.grant(.., crate::rig::READ_WRITE)?;
+        refused(engine.devices().nth(round % 2).unwrap().port(1), DeviceFailed);
+    }
+    Ok(())
+}
+
 pub fn needs_both_ends(setting: &Setting) -> Outcome {
     let with = setting.with_failover();
     let target = with.with(|it| it.failover = false).target(8)?;

@@ -225,6 +225,7 @@ const FAILOVER: Cases = cases![
     failover::the_last_nic_takes_the_link_with_it,
     failover::a_flap_of_every_port_loses_nothing,
     failover::needs_both_ends,
+    failover::memory_can_be_granted_straight_after_a_removal,
 ];
 
 /// These are about mappings.
