@@ -157,7 +157,7 @@ pub fn memory_can_be_granted_straight_after_a_removal(setting: &Setting) -> Outc
     for round in 0..crate::rig::rounds(20) {
         let engine = setting.with_failover().open()?;
         inject(&engine, round % 2, Fault::Removal)?;
-        engine.allocate(8)?.grant(.., crate::rig::READ_WRITE)?;
+        drop(engine.allocate(8)?.grant(.., crate::rig::READ_WRITE)?);
         refused(engine.devices().nth(round % 2).unwrap().port(1), DeviceFailed);
     }
     Ok(())
