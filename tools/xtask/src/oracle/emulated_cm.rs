@@ -268,7 +268,9 @@ fn killed_peer(lab: &Lab) -> Result<()> {
     let mut client = start("-c")?;
     client.await_text("ping data: ")?;
     client.terminate()?;
-    server.await_text("DISCONNECT EVENT").map(drop)
+    // A read or write that meets the client's vanished memory fails first, and the server then exits.
+    let ended = server.await_text("DISCONNECT EVENT").map(drop);
+    ended.or_else(|error| expect(&error.to_string(), "cq completion failed status"))
 }
 
 /// Both ends name the host by an address that is not loopback, in a network namespace of their own.
