@@ -1,41 +1,14 @@
 /* UCX between two processes, as ../src/rma.rs drives Bellpull. UCX_TLS chooses the transport. */
-#include "bench.h"
+#include "pair.h"
 
-#include <signal.h>
-#include <sys/prctl.h>
-#include <sys/wait.h>
-#include <ucp/api/ucp.h>
+enum { WORDS = 512, WINDOW = 16 };
 
-#define OK(call) CHECK((call) == UCS_OK)
-
-enum { SIZE = 1 << 20, WORDS = 512, WINDOW = 16 };
-
-/* What the two processes tell each other. */
-struct board {
-    volatile int ready[2];
-    char addresses[2][4096], key[1024];
-    uint64_t memory;
-};
-
-static ucp_context_h context;
-static ucp_worker_h worker;
-static ucp_ep_h ep;
 static ucp_rkey_h key;
 static uint64_t remote;
 static uint8_t *local;
 static uint64_t values[WORDS];
-static const ucp_request_param_t PLAIN = {0};
 static const ucp_request_param_t QUICK = {.op_attr_mask = UCP_OP_ATTR_FLAG_FAST_CMPL};
 static const ucp_request_param_t STREAMED = {.op_attr_mask = UCP_OP_ATTR_FLAG_MULTI_SEND};
-
-__attribute__((always_inline)) static inline void await(ucs_status_ptr_t request)
-{
-    if (__builtin_expect(request == NULL, 1)) return;
-    CHECK(!UCS_PTR_IS_ERR(request));
-    while (ucp_request_check_status(request) == UCS_INPROGRESS) ucp_worker_progress(worker);
-    OK(ucp_request_check_status(request));
-    ucp_request_free(request);
-}
 
 static void flush(void)
 {
@@ -106,61 +79,11 @@ static void move_long(uint64_t count, int putting)
 static void put_long(uint64_t count) { move_long(count, 1); }
 static void get_long(uint64_t count) { move_long(count, 0); }
 
-/* Memory that UCX allocates, which is what its shared-memory transports can map. */
-static ucp_mem_h allocate(size_t size, void **address)
-{
-    ucp_mem_map_params_t wanted = {
-        .field_mask = UCP_MEM_MAP_PARAM_FIELD_LENGTH | UCP_MEM_MAP_PARAM_FIELD_FLAGS,
-        .length = size, .flags = UCP_MEM_MAP_ALLOCATE,
-    };
-    ucp_mem_attr_t about = {.field_mask = UCP_MEM_ATTR_FIELD_ADDRESS};
-    ucp_mem_h memory;
-    OK(ucp_mem_map(context, &wanted, &memory));
-    OK(ucp_mem_query(memory, &about));
-    *address = memset(about.address, 0, size);
-    return memory;
-}
-
-static void connect_both(struct board *board, int rank)
-{
-    ucp_params_t wanted = {
-        .field_mask = UCP_PARAM_FIELD_FEATURES, .features = UCP_FEATURE_RMA | UCP_FEATURE_AMO64,
-    };
-    ucp_worker_params_t alone = {
-        .field_mask = UCP_WORKER_PARAM_FIELD_THREAD_MODE, .thread_mode = UCS_THREAD_MODE_SINGLE,
-    };
-    ucp_address_t *address;
-    size_t len;
-    OK(ucp_init(&wanted, NULL, &context));
-    OK(ucp_worker_create(context, &alone, &worker));
-    OK(ucp_worker_get_address(worker, &address, &len));
-    CHECK(len <= sizeof board->addresses[rank]);
-    memcpy(board->addresses[rank], address, len);
-    if (rank == 1) {
-        void *memory, *packed;
-        OK(ucp_rkey_pack(context, allocate(SIZE, &memory), &packed, &len));
-        CHECK(len <= sizeof board->key);
-        memcpy(board->key, packed, len);
-        board->memory = (uintptr_t)memory;
-    }
-    __sync_synchronize();
-    board->ready[rank] = 1;
-    for (double deadline = now() + 30e9; !board->ready[!rank];) CHECK(usleep(100) == 0 && now() < deadline);
-    ucp_ep_params_t other = {
-        .field_mask = UCP_EP_PARAM_FIELD_REMOTE_ADDRESS, .address = (void *)board->addresses[!rank],
-    };
-    OK(ucp_ep_create(worker, &other, &ep));
-}
-
 int main(void)
 {
     const char *transports = getenv("UCX_TLS");
-    struct board *board = mmap(NULL, sizeof *board, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
-    pid_t target = fork();
-    CHECK(transports && board != MAP_FAILED && target >= 0);
-    pin(target == 0);
-    if (target == 0) CHECK(prctl(PR_SET_PDEATHSIG, SIGKILL) == 0);
-    connect_both(board, target == 0);
+    CHECK(transports);
+    pid_t target = start_pair(UCP_FEATURE_RMA | UCP_FEATURE_AMO64);
     /* A target whose memory is mapped has next to nothing to do, and leaves the CPU's core alone. */
     int mapped = strcmp(transports, "tcp") != 0;
     while (target == 0)

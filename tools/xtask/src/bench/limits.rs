@@ -2,8 +2,9 @@
 
 use anyhow::Result;
 
-use super::row::{Row, Target, Unit};
+use super::row::Target;
 use super::runner::Bench;
+use super::timed::Timed;
 
 /// A cost that grew with the number would be 100 times as much. A flat one still grows somewhat,
 /// since the tables of 100,000 no longer fit in the CPU's caches.
@@ -30,18 +31,16 @@ const CASES: [(&str, &str); 17] = [
     ("pool_free", "allocations: free"),
 ];
 
-pub fn rows(bench: &Bench) -> Result<Vec<Row>> {
+pub fn rows(bench: &Bench) -> Result<Vec<Timed>> {
     let commands = ["100000", "1000"].map(|live| bench.command(&bench.ours(), &["limits", live]));
     let [many, few] = bench.interleave(commands)?;
     let row = |&(case, name): &(&str, &str)| {
-        Ok(Row {
-            case: format!("100,000 {name}"),
-            unit: Unit::Nanoseconds,
-            ours: many.get(case)?,
-            peer: few.get(case)?,
-            against: "1,000",
-            target: FLAT,
-        })
+        Ok(Timed::new(
+            format!("100,000 {name}"),
+            (&many.get(case)?, &few.get(case)?),
+            "1,000",
+            FLAT,
+        ))
     };
     CASES.iter().map(row).collect()
 }

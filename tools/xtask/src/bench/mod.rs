@@ -4,8 +4,10 @@ mod counts;
 mod limits;
 mod plot;
 mod row;
+mod rpc;
 mod runner;
 mod snapshot;
+mod timed;
 mod times;
 
 use std::fs;
@@ -17,6 +19,7 @@ use clap::ValueEnum;
 use crate::workspace::Workspace;
 use row::Row;
 use runner::Bench;
+use timed::{Timed, Verdict};
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -61,45 +64,57 @@ enum Part {
     Soft,
     /// 1,000 peers against 100
     Scale,
+    /// RPC by messages: on one host, on `soft`, through Tokio, beside bulk, and with 1,000 peers
+    Rpc,
     /// 100,000 keys, names and pool allocations against 1,000
     Limits,
     /// rxe against libibverbs, in the guest
     Rxe,
 }
 
-/// Returns 1 if an instruction count differs from its snapshot, or any other target is missed. The
-/// snapshot lists the counts that miss theirs, and no other may join them.
+/// Returns 1 if an instruction count differs from its snapshot, or a time misses its target by its whole
+/// spread. The snapshot lists the counts that miss theirs, and no other may join them.
 pub fn run(options: &Options) -> Result<u8> {
-    if !options.no_build {
+    let is_wanted = |part: &Part| options.parts.is_empty() || options.parts.contains(part);
+    let parts: Vec<_> = Part::value_variants().iter().copied().filter(is_wanted).collect();
+    if !options.no_build && parts != [Part::Rpc] {
         Bench::build()?;
     }
+    if !options.no_build && parts.contains(&Part::Rpc) {
+        Bench::build_rpc()?;
+    }
     let bench = Bench::prepare(options.runs)?;
-    let mut rows: Vec<Row> = Vec::new();
+    let (mut counts, mut times) = (Vec::new(), Vec::new());
     let (mut counts_hold, mut known_misses) = (true, 0);
-    println!("{}", Row::heading());
-    for &part in Part::value_variants() {
-        if options.parts.is_empty() || options.parts.contains(&part) {
-            let measured = match part {
-                Part::Counts => counts::rows(&bench, &options.only, options.profiles.as_deref()),
-                Part::Driver => times::driver(&bench),
-                Part::Host => times::host(&bench),
-                Part::Soft => times::soft(&bench),
-                Part::Scale => times::scale(&bench),
-                Part::Limits => limits::rows(&bench),
-                Part::Rxe => times::rxe(&bench),
-            }?;
-            measured.iter().for_each(|row| println!("{row}"));
-            if part == Part::Counts && options.only.is_empty() {
-                counts_hold = snapshot::check(&Workspace::find()?.root, &measured, options.record)?;
-                known_misses = measured.iter().filter(|row| row.misses()).count();
+    println!("{}", if parts == [Part::Counts] { Row::heading() } else { Timed::heading() });
+    for part in parts {
+        let measured = match part {
+            Part::Counts => {
+                counts = counts::rows(&bench, &options.only, options.profiles.as_deref())?;
+                counts.iter().for_each(|row| println!("{row}"));
+                if options.only.is_empty() {
+                    counts_hold =
+                        snapshot::check(&Workspace::find()?.root, &counts, options.record)?;
+                    known_misses = counts.iter().filter(|row| row.misses()).count();
+                }
+                continue;
             }
-            rows.extend(measured);
-        }
+            Part::Driver => times::driver(&bench),
+            Part::Host => times::host(&bench),
+            Part::Soft => times::soft(&bench),
+            Part::Scale => times::scale(&bench),
+            Part::Rpc => rpc::rows(&bench),
+            Part::Limits => limits::rows(&bench),
+            Part::Rxe => times::rxe(&bench),
+        }?;
+        measured.iter().for_each(|row| println!("{row}"));
+        times.extend(measured);
     }
     if let Some(path) = &options.plot {
-        fs::write(path, plot::draw(&rows))?;
+        fs::write(path, plot::draw(&counts, &times))?;
     }
-    let missed = rows.iter().filter(|row| row.misses()).count();
-    println!("bench: {missed} targets missed");
+    let judged = |verdict| times.iter().filter(|row| row.verdict() == verdict).count();
+    let missed = counts.iter().filter(|row| row.misses()).count() + judged(Verdict::Missed);
+    println!("bench: {missed} targets missed, {} unclear", judged(Verdict::Unclear));
     Ok((missed > known_misses || !counts_hold).into())
 }

@@ -1,6 +1,7 @@
 //! The comparisons with other stacks, as bars in an SVG file.
 
 use super::row::{Row, Target, Unit};
+use super::timed::Timed;
 
 const PEERS: [&str; 5] = ["rdma-core", "libibverbs", "UCX", "UCP", "Open MPI"];
 /// In pixels: the labels, the bar of a cost that equals the peer's, and each row.
@@ -8,9 +9,10 @@ const LEFT: f64 = 470.0;
 const WHOLE: f64 = 240.0;
 const PITCH: usize = 18;
 
-pub fn draw(rows: &[Row]) -> String {
-    let shown = |row: &&Row| PEERS.contains(&row.against) && !matches!(row.target, Target::None);
-    let rows: Vec<_> = rows.iter().filter(shown).collect();
+pub fn draw(counts: &[Row], times: &[Timed]) -> String {
+    let counts = counts.iter().map(|row| (row, row.ours / row.peer));
+    let mut rows: Vec<_> = counts.chain(times.iter().map(|it| (&it.row, it.share()))).collect();
+    rows.retain(|(row, _)| PEERS.contains(&row.against) && !matches!(row.target, Target::None));
     let (height, peer) = (PITCH * (rows.len() + 3), LEFT + WHOLE);
     let mut svg = format!(
         r##"<svg xmlns="http://www.w3.org/2000/svg" width="900" height="{height}" font-family="sans-serif" font-size="12">
@@ -19,9 +21,8 @@ pub fn draw(rows: &[Row]) -> String {
 <path d="M{peer} 28V{height}" stroke="#999"/>
 "##
     );
-    for (row, y) in rows.iter().zip((2 * PITCH..).step_by(PITCH)) {
-        let (share, baseline) = (row.ours / row.peer, y + 11);
-        let width = WHOLE * share.min(1.6);
+    for ((row, share), y) in rows.into_iter().zip((2 * PITCH..).step_by(PITCH)) {
+        let (width, baseline) = (WHOLE * share.min(1.6), y + 11);
         let measure = if row.unit == Unit::Instructions { "instructions" } else { "time" };
         let (label, end) =
             (format!("{} ({measure}, {})", row.case, row.against), LEFT + width + 5.0);

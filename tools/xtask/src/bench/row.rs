@@ -20,6 +20,7 @@ pub enum Unit {
     Instructions,
     Nanoseconds,
     Bytes,
+    BytesPerSecond,
 }
 
 #[derive(Clone, Copy)]
@@ -36,6 +37,18 @@ pub enum Target {
     None,
 }
 
+impl Target {
+    pub fn is_met(self, ours: f64, peer: f64) -> bool {
+        match self {
+            Self::Share(most) => ours <= most * peer,
+            Self::AtMost(most) => ours <= most,
+            Self::Plus(most) => ours <= peer + most,
+            Self::Faster(least) => peer >= least * ours,
+            Self::None => true,
+        }
+    }
+}
+
 impl Row {
     pub fn heading() -> String {
         format!(
@@ -45,19 +58,27 @@ impl Row {
     }
 
     pub fn misses(&self) -> bool {
-        !match self.target {
-            Target::Share(most) => self.ours <= most * self.peer,
-            Target::AtMost(most) => self.ours <= most,
-            Target::Plus(most) => self.ours <= self.peer + most,
-            Target::Faster(least) => self.peer >= least * self.ours,
-            Target::None => true,
-        }
+        !self.target.is_met(self.ours, self.peer)
+    }
+
+    /// All that the heading names.
+    pub fn columns(&self, ratio: &str) -> String {
+        let (ours, peer) = (self.show(self.ours), self.show(self.peer));
+        let target = match self.target {
+            Target::Share(most) | Target::AtMost(most) => format!("≤ {most}"),
+            Target::Plus(most) => format!("≤ +{most}"),
+            Target::Faster(least) => format!("≥ {least}×"),
+            Target::None => String::new(),
+        };
+        let Self { case, against, .. } = self;
+        format!("{case:CASE_WIDTH$}{ours:>10}{peer:>10}  {against:11}{ratio:>8}{target:>9}")
     }
 
     fn show(&self, figure: f64) -> String {
         match self.unit {
             Unit::Instructions => format!("{figure:.1}"),
             Unit::Bytes => format!("{:.1} KiB", figure / 1024.0),
+            Unit::BytesPerSecond => format!("{:.2} GB/s", figure / 1e9),
             Unit::Nanoseconds if figure >= 1e6 => format!("{:.2} ms", figure / 1e6),
             Unit::Nanoseconds if figure >= 1e3 => format!("{:.1} µs", figure / 1e3),
             Unit::Nanoseconds => format!("{figure:.1} ns"),
@@ -67,23 +88,13 @@ impl Row {
 
 impl fmt::Display for Row {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (ours, peer) = (self.show(self.ours), self.show(self.peer));
-        let (ratio, target) = match self.target {
-            Target::Share(most) | Target::AtMost(most) => {
-                (format!("{:.2}", self.ours / self.peer), format!("≤ {most}"))
-            }
-            Target::Plus(most) => (format!("{:+.0}", self.ours - self.peer), format!("≤ +{most}")),
-            Target::Faster(least) => {
-                (format!("{:.2}×", self.peer / self.ours), format!("≥ {least}×"))
-            }
-            Target::None => Default::default(),
+        let ratio = match self.target {
+            Target::Share(_) | Target::AtMost(_) => format!("{:.2}", self.ours / self.peer),
+            Target::Plus(_) => format!("{:+.0}", self.ours - self.peer),
+            Target::Faster(_) => format!("{:.2}×", self.peer / self.ours),
+            Target::None => String::new(),
         };
-        let verdict = if self.misses() { "  MISSED" } else { "" };
-        write!(
-            f,
-            "{:CASE_WIDTH$}{ours:>10}{peer:>10}  {:11}{ratio:>8}{target:>9}{verdict}",
-            self.case, self.against
-        )
+        write!(f, "{}{}", self.columns(&ratio), if self.misses() { "  MISSED" } else { "" })
     }
 }
 

@@ -9,6 +9,7 @@ use anyhow::{Context, Result};
 use nix::sched::{CpuSet, sched_getaffinity};
 use nix::unistd::Pid;
 
+use super::timed::{Runs, median};
 use crate::oracle::{packages, process};
 use crate::tool::{self, CC, MPICC};
 use crate::workspace::{cargo_here, show};
@@ -29,6 +30,12 @@ impl Bench {
     pub fn build() -> Result<()> {
         let packages = ["--package=bellpull-cli", "--package=bellpull-bench"];
         show(cargo_here().args(["build", "--quiet", "--release"]).args(packages))
+    }
+
+    /// Apart from the others, since its features would change the engine whose instructions are counted.
+    pub fn build_rpc() -> Result<()> {
+        let program = ["--package=bellpull-bench", "--features=rpc", "--bin=bellpull-rpc"];
+        show(cargo_here().args(["build", "--quiet", "--release"]).args(program))
     }
 
     pub fn prepare(runs: u8) -> Result<Self> {
@@ -56,6 +63,14 @@ impl Bench {
     /// The same loops on UCP.
     pub fn ucp_counted(&self) -> Result<PathBuf> {
         self.compile(CC.command()?, "count/main", "count", &["-lucp", "-luct", "-lucs"])
+    }
+
+    pub fn ours_rpc(&self) -> PathBuf {
+        self.release.join("bellpull-rpc")
+    }
+
+    pub fn ucx_rpc(&self) -> Result<PathBuf> {
+        self.compile(CC.command()?, "rpc", "rpc", &["-lucp", "-lucs"])
     }
 
     /// The two builds of the libibverbs program.
@@ -108,15 +123,18 @@ impl Bench {
         command
     }
 
-    /// Runs the commands in turn, again and again, and gives each one's medians.
-    pub fn interleave<const N: usize>(&self, mut commands: [Command; N]) -> Result<[Figures; N]> {
-        let mut printed = [const { String::new() }; N];
+    /// Runs the commands in turn, again and again. Every other round goes backwards, so that a drift
+    /// in the host's speed favours none of them.
+    pub fn interleave<const N: usize>(&self, mut commands: [Command; N]) -> Result<[Runs; N]> {
+        let mut runs = std::array::from_fn(|_| Runs::default());
+        let mut turns: Vec<_> = commands.iter_mut().zip(&mut runs).collect();
         for _ in 0..self.runs {
-            for (command, printed) in commands.iter_mut().zip(&mut printed) {
-                *printed += &process::run(command)?;
+            for (command, runs) in &mut turns {
+                runs.0.push(Figures::medians(&process::run(command)?));
             }
+            turns.reverse();
         }
-        Ok(printed.map(|printed| Figures::medians(&printed)))
+        Ok(runs)
     }
 
     pub fn runs(&self) -> u8 {
@@ -131,11 +149,8 @@ impl Figures {
         for (case, number) in printed.lines().filter_map(|line| line.split_once(' ')) {
             samples.entry(case.to_owned()).or_default().extend(number.trim().parse::<f64>());
         }
-        let median = |(case, mut samples): (String, Vec<f64>)| {
-            samples.sort_by(f64::total_cmp);
-            Some((case, *samples.get(samples.len() / 2)?))
-        };
-        Self(samples.into_iter().filter_map(median).collect())
+        samples.retain(|_, samples| !samples.is_empty());
+        Self(samples.into_iter().map(|(case, samples)| (case, median(&samples))).collect())
     }
 
     pub fn insert(&mut self, case: &str, figure: f64) {

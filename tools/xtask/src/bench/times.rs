@@ -1,57 +1,61 @@
-//! Times: the medians of pinned runs, ours and the peer's in turn.
+//! The timed rows of the drivers and of remote memory access.
 
 use std::env;
+use std::path::Path;
 use std::process::Command;
 
 use anyhow::Result;
 
 use super::row::Target::{self, Faster, Share};
-use super::row::{Row, Unit};
+use super::row::Unit;
 use super::runner::{Bench, Figures};
+use super::timed::{Runs, Timed};
 use crate::tool::{self, MPIRUN};
 
-fn row(
-    case: impl Into<String>,
-    ours: f64,
-    peer: f64,
-    against: &'static str,
-    target: Target,
-) -> Row {
-    Row { case: case.into(), unit: Unit::Nanoseconds, ours, peer, against, target }
-}
+/// UCX's transports for one host.
+pub const SHARED_MEMORY: &str = "posix,sysv";
+
+/// A case as the programs report it, its row's name, and its target.
+type Case<'a> = (&'a str, &'a str, Target);
 
 /// A row for each case, and one for its 99.9th percentile if both sides have that.
-fn compare(
+pub fn compare(
     group: &str,
-    (ours, peer): (&Figures, &Figures),
+    (ours, peer): (&Runs, &Runs),
     against: &'static str,
-    cases: &[(&str, &str, Target)],
-) -> Result<Vec<Row>> {
+    cases: &[Case<'_>],
+) -> Result<Vec<Timed>> {
+    compare_with(group, ours, |case| peer.get(case), against, cases)
+}
+
+fn compare_with(
+    group: &str,
+    ours: &Runs,
+    peer: impl Fn(&str) -> Result<Vec<f64>>,
+    against: &'static str,
+    cases: &[Case<'_>],
+) -> Result<Vec<Timed>> {
     let mut rows = Vec::new();
     for &(case, name, target) in cases {
-        rows.push(row(
-            format!("{group}: {name}"),
-            ours.get(case)?,
-            peer.get(case)?,
-            against,
-            target,
-        ));
+        let name = format!("{group}: {name}");
+        rows.push(Timed::new(name, (&ours.get(case)?, &peer(case)?), against, target));
         let tail = format!("{case}_tail");
-        if let (Ok(ours), Ok(peer)) = (ours.get(&tail), peer.get(&tail)) {
-            rows.push(row("  its 99.9th percentile", ours, peer, against, Target::None));
+        if let (Ok(ours), Ok(peer)) = (ours.get(&tail), peer(&tail)) {
+            rows.push(Timed::new("  its 99.9th percentile", (&ours, &peer), against, Target::None));
         }
     }
     Ok(rows)
 }
 
-pub fn driver(bench: &Bench) -> Result<Vec<Row>> {
+pub fn driver(bench: &Bench) -> Result<Vec<Timed>> {
     let ([wr, post], ours, mut rows) = (bench.verbs()?, bench.ours(), Vec::new());
     for nic in ["mlx5", "bnxt-p7"] {
-        let [ours, wr, post] =
-            bench.interleave([&ours, &wr, &post].map(|it| bench.emulate(nic, it, &["time"])))?;
-        rows.extend(compare(
+        let [wr, ours, post] =
+            bench.interleave([&wr, &ours, &post].map(|it| bench.emulate(nic, it, &["time"])))?;
+        rows.extend(compare_with(
             nic,
-            (&ours, &wr.best(post)),
+            &ours,
+            |case| wr.best(&post, case),
             "rdma-core",
             &[("post_poll", "post and poll", Share(0.5))],
         )?);
@@ -67,15 +71,15 @@ pub fn driver(bench: &Bench) -> Result<Vec<Row>> {
     Ok(rows)
 }
 
-fn ucx(bench: &Bench, transports: &str) -> Result<Command> {
-    let mut ucx = bench.command(&bench.ucx("ucp")?, &[]);
+pub fn ucx(bench: &Bench, program: &Path, transports: &str) -> Command {
+    let mut ucx = bench.command(program, &[]);
     ucx.env("UCX_TLS", transports).env("UCX_NET_DEVICES", "lo");
-    Ok(ucx)
+    ucx
 }
 
-pub fn host(bench: &Bench) -> Result<Vec<Row>> {
+pub fn host(bench: &Bench) -> Result<Vec<Timed>> {
     let ours = bench.command(&bench.ours(), &["rma", "p2p"]);
-    let [ours, ucx] = bench.interleave([ours, ucx(bench, "posix,sysv")?])?;
+    let [ours, ucx] = bench.interleave([ours, ucx(bench, &bench.ucx("ucp")?, SHARED_MEMORY)])?;
     let mut rows = compare(
         "same host",
         (&ours, &ucx),
@@ -92,13 +96,8 @@ pub fn host(bench: &Bench) -> Result<Vec<Row>> {
         ("1 MiB put", "put_long", "memcpy_out", "memcpy", 1.05),
         ("1 MiB get", "get_long", "memcpy_in", "memcpy", 1.05),
     ] {
-        rows.push(row(
-            format!("same host: {name}"),
-            ours.get(case)?,
-            ours.get(base)?,
-            against,
-            Share(share),
-        ));
+        let name = format!("same host: {name}");
+        rows.push(Timed::new(name, (&ours.get(case)?, &ours.get(base)?), against, Share(share)));
     }
 
     let mut mpi =
@@ -127,9 +126,10 @@ pub fn host(bench: &Bench) -> Result<Vec<Row>> {
     Ok(rows)
 }
 
-pub fn soft(bench: &Bench) -> Result<Vec<Row>> {
+pub fn soft(bench: &Bench) -> Result<Vec<Timed>> {
     let [ours, bare] = [&["rma", "rdma"][..], &["bare"]].map(|it| bench.command(&bench.ours(), it));
-    let [ours, ucx, bare] = bench.interleave([ours, ucx(bench, "tcp")?, bare])?;
+    let [ucx, ours, bare] =
+        bench.interleave([ucx(bench, &bench.ucx("ucp")?, "tcp"), ours, bare])?;
     let mut rows = compare(
         "soft",
         (&ours, &ucx),
@@ -147,7 +147,7 @@ pub fn soft(bench: &Bench) -> Result<Vec<Row>> {
         [("put and flush", "put_flush", "round_trip"), ("1 MiB put", "put_long", "long")]
     {
         let (ours, bare) = (ours.get(case)?, bare.get(floor)?);
-        rows.push(row(format!("soft: {name}"), ours, bare, "bare UDP", Target::None));
+        rows.push(Timed::new(format!("soft: {name}"), (&ours, &bare), "bare UDP", Target::None));
     }
     let [lossy, clean] = bench.interleave(["0.01", "0"].map(|loss| {
         let mut command = bench.command(&bench.ours(), &["bulk"]);
@@ -163,7 +163,7 @@ pub fn soft(bench: &Bench) -> Result<Vec<Row>> {
     Ok(rows)
 }
 
-pub fn scale(bench: &Bench) -> Result<Vec<Row>> {
+pub fn scale(bench: &Bench) -> Result<Vec<Timed>> {
     let [many, few] = bench
         .interleave(["1000", "100"].map(|peers| bench.command(&bench.ours(), &["scale", peers])))?;
     let mut rows = compare(
@@ -176,38 +176,43 @@ pub fn scale(bench: &Bench) -> Result<Vec<Row>> {
             ("set_up", "connecting one", Target::None),
         ],
     )?;
+    let (memory, limit) = (many.get("memory")?, vec![256.0 * 1024.0; bench.runs().into()]);
     for (peer, against, share) in
-        [(few.get("memory")?, "100 peers", 1.2), (256.0 * 1024.0, "the limit", 1.0)]
+        [(few.get("memory")?, "100 peers", 1.2), (limit, "the limit", 1.0)]
     {
-        let memory =
-            row("1,000 peers: memory for each", many.get("memory")?, peer, against, Share(share));
-        rows.push(Row { unit: Unit::Bytes, ..memory });
+        let row =
+            Timed::new("1,000 peers: memory for each", (&memory, &peer), against, Share(share));
+        rows.push(row.of(Unit::Bytes));
     }
     Ok(rows)
 }
 
-/// One boot runs them all in turn, and labels each one's lines.
-pub fn rxe(bench: &Bench) -> Result<Vec<Row>> {
+/// One boot runs them all in turn, and labels each one's lines with its name and the run's number.
+pub fn rxe(bench: &Bench) -> Result<Vec<Timed>> {
     const SCRIPT: &str = r#"set -e; runs=$1; shift
-        for _ in $(seq "$runs"); do
+        for run in $(seq "$runs"); do
             for program; do
                 figures=$("$program" live)
-                echo "$figures" | while read -r line; do echo "$program $line"; done
+                echo "$figures" | while read -r line; do echo "$program $run $line"; done
             done
         done"#;
     let ([wr, post], runs) = (bench.verbs()?, bench.runs().to_string());
-    let programs = [bench.ours(), wr, post];
+    let programs = [wr, bench.ours(), post];
     let mut guest =
         bench.command(&env::current_exe()?, &["guest", "--", "sh", "-c", SCRIPT, "sh", &runs]);
     let printed = tool::text(guest.args(&programs))?;
-    let [ours, wr, post] = programs.map(|program| {
-        let label = format!("{} ", program.display());
-        let lines: Vec<_> = printed.lines().filter_map(|line| line.strip_prefix(&label)).collect();
-        Figures::medians(&lines.join("\n"))
+    let [wr, ours, post] = programs.map(|program| {
+        let figures = |run| {
+            let label = format!("{} {run} ", program.display());
+            let lines: Vec<_> = printed.lines().filter_map(|it| it.strip_prefix(&label)).collect();
+            Figures::medians(&lines.join("\n"))
+        };
+        Runs((1..=bench.runs()).map(figures).collect())
     });
-    compare(
+    compare_with(
         "rxe",
-        (&ours, &wr.best(post)),
+        &ours,
+        |case| wr.best(&post, case),
         "libibverbs",
         &[
             ("write", "write round trip", Share(1.0)),
