@@ -8,6 +8,8 @@
 //! change in any release.
 
 #![cfg_attr(not(test), warn(clippy::disallowed_methods))]
+// The silicon is one, and part of it serves only the firmware of a PCI device.
+#![cfg_attr(not(feature = "pci"), allow(dead_code, unused_imports))]
 
 mod bnxt;
 mod catalogue;
@@ -16,6 +18,9 @@ mod made_up;
 mod mlx5;
 mod nic;
 mod options;
+#[cfg(feature = "pci")]
+#[doc(hidden)]
+pub mod pci;
 mod quota;
 mod ucma;
 mod user;

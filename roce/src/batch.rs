@@ -3,9 +3,9 @@
 use std::fmt;
 use std::net::{Ipv6Addr, SocketAddrV6};
 
-use crate::Path;
+use crate::{MacHeader, Path};
 
-/// What the IP and UDP headers of an outgoing packet must say.
+/// What the outer headers of an outgoing packet must say.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Route {
     /// Our address, and the port asked for or else 0.
@@ -14,6 +14,8 @@ pub struct Route {
     pub destination: SocketAddrV6,
     /// DSCP and ECN bits.
     pub traffic_class: u8,
+    /// As in [`Path`].
+    pub mac_header: MacHeader,
 }
 
 impl From<&Path> for Route {
@@ -23,6 +25,7 @@ impl From<&Path> for Route {
             source: SocketAddrV6::new(path.source, path.source_port.unwrap_or(0), 0, 0),
             destination: SocketAddrV6::new(path.destination, port, 0, path.ifindex),
             traffic_class: path.traffic_class,
+            mac_header: path.mac_header,
         }
     }
 }
@@ -47,7 +50,12 @@ impl GsoBatch {
     pub fn new() -> Self {
         let nowhere = SocketAddrV6::new(Ipv6Addr::UNSPECIFIED, 0, 0, 0);
         Self {
-            route: Route { source: nowhere, destination: nowhere, traffic_class: 0 },
+            route: Route {
+                source: nowhere,
+                destination: nowhere,
+                traffic_class: 0,
+                mac_header: MacHeader::default(),
+            },
             buffer: vec![0; Self::MAX_BYTES].into(),
             used: 0,
             stride: 0,

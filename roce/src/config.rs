@@ -5,7 +5,7 @@ use std::{error, fmt, io};
 
 use bellpull_hw_specs::roce::{DEFAULT_PKEY, UDP_PORT};
 
-use crate::{Psn, RnrTimer};
+use crate::{MacHeader, Psn, RnrTimer};
 
 /// What is fixed when a queue pair is created.
 #[derive(Clone, Copy, Debug)]
@@ -38,6 +38,8 @@ pub struct Path {
     pub pkey: u16,
     /// The payload of a full packet, on which both ends must agree.
     pub mtu: Mtu,
+    /// The header of its frames. A UDP socket leaves that to the kernel.
+    pub mac_header: MacHeader,
 }
 
 impl Path {
@@ -53,6 +55,7 @@ impl Path {
             dest_qp,
             pkey: DEFAULT_PKEY,
             mtu,
+            mac_header: MacHeader::default(),
         }
     }
 

@@ -10,8 +10,8 @@ use bellpull_hw_specs::roce::{CONTROLLED_QKEY, Grh, pkeys_match};
 use crate::context::{Failed, QpHost, Stop, message_len, total_len};
 use crate::packet::DatagramHeader;
 use crate::{
-    DatagramSettings, GsoBatch, Host, MAX_SGE, Operation, Origin, Psn, Received, RecvCompletion,
-    RecvWqe, SendCompletion, SendWqe, Start, Status,
+    DatagramSettings, GsoBatch, Host, MAX_SGE, MacHeader, Operation, Origin, Psn, Received,
+    RecvCompletion, RecvWqe, SendCompletion, SendWqe, Start, Status,
 };
 
 /// A datagram that has arrived.
@@ -20,6 +20,7 @@ pub struct Datagram<'a> {
     pub source: Ipv6Addr,
     pub destination: Ipv6Addr,
     pub slid: u16,
+    pub mac_header: MacHeader,
     pub header: DatagramHeader,
     pub payload: &'a [u8],
 }
@@ -81,6 +82,7 @@ impl Datagrams {
         let (immediate, to) = match (wqe.operation, &wqe.destination) {
             (Operation::Send(immediate), Some(to)) => (immediate, to),
             (Operation::Nop, _) => return Ok(Some(0)),
+            (Operation::Local, _) => return host.device.execute(host.qp, wqe).map(|()| Some(0)),
             (Operation::Invalid(status), _) => return Err(status),
             _ => return Err(Status::LocalQpOperation),
         };
@@ -133,7 +135,7 @@ impl Datagrams {
     fn place<H: Host>(
         &self,
         host: &mut QpHost<'_, H>,
-        &Datagram { source, destination, slid, header, payload }: &Datagram<'_>,
+        &Datagram { source, destination, slid, mac_header, header, payload }: &Datagram<'_>,
     ) -> Result<Received, Status> {
         let (sges, len) = (&self.recv.sges, (Grh::LEN + payload.len()) as u32);
         if self.recv.malformed {
@@ -148,9 +150,9 @@ impl Datagrams {
         grh.map_or(Ok(()), |grh| host.scatter_received(sges, 0, &grh.0))
             .and_then(|()| host.scatter_received(sges, Grh::LEN as u32, payload))
             .map_err(|_| Status::LocalProtection)?;
-        let DatagramHeader { source_qp: qp, immediate, solicited, .. } = header;
+        let DatagramHeader { source_qp: qp, immediate, solicited, pkey, .. } = header;
         let is_ipv4 = source.to_ipv4_mapped().is_some();
-        let origin = Some(Origin { qp, slid, has_grh: grh.is_some(), is_ipv4 });
-        Ok(Received { write: false, len, immediate, solicited, origin })
+        let origin = Some(Origin { qp, slid, has_grh: grh.is_some(), is_ipv4, pkey, mac_header });
+        Ok(Received { write: false, len, immediate, invalidated: None, solicited, origin })
     }
 }

@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use bellpull_hw_specs::roce::Grh;
 
-use crate::{Psn, Route};
+use crate::{MacHeader, Psn, Route};
 
 /// The most scatter/gather entries that a WQE can have without an allocation.
 pub const MAX_SGE: usize = 64;
@@ -35,6 +35,13 @@ pub trait Host {
     fn locate(&mut self, qp: Self::Qp, psn: Psn, recorded: Start) -> Option<Start> {
         let _ = (qp, psn);
         Some(recorded)
+    }
+
+    /// Carries out an [`Operation::Local`], once. Every earlier WQE has completed, and no later
+    /// one has begun.
+    fn execute(&mut self, qp: Self::Qp, wqe: &SendWqe) -> Result<(), Status> {
+        let _ = (qp, wqe);
+        Err(Status::LocalQpOperation)
     }
 
     /// Retires the oldest send WQE. Called for each in order, signalled or not.
@@ -84,6 +91,12 @@ pub trait Host {
     /// Checks the aligned word at `target`, applies `atomic` and returns what the word held. It
     /// must see what `qp` wrote before, and need not be atomic against the CPU.
     fn atomic(&mut self, qp: Self::Qp, target: DmaTarget, atomic: Atomic) -> Result<u64, Denied>;
+
+    /// Invalidates an rkey for the peer of `qp`. What was written through it must land first.
+    fn invalidate(&mut self, qp: Self::Qp, key: u32) -> Result<(), Denied> {
+        let _ = (qp, key);
+        Err(Denied)
+    }
 
     /// Reports what no completion can.
     fn event(&mut self, qp: Self::Qp, event: Event);
@@ -163,6 +176,8 @@ pub struct Destination {
 pub enum Operation {
     /// Fills the peer's next receive, with optional immediate data.
     Send(Option<u32>),
+    /// Fills the peer's next receive, and then invalidates this rkey of the peer's.
+    SendInvalidate(u32),
     /// Writes the peer's memory. With immediate data it also consumes a receive.
     Write(Remote, Option<u32>),
     /// Reads the peer's memory.
@@ -171,6 +186,8 @@ pub enum Operation {
     Atomic(Remote, Atomic),
     /// Sends nothing, and completes in its turn.
     Nop,
+    /// Sends nothing, and has the host [`execute`](Host::execute) it in its turn: a change of a key.
+    Local,
     /// Fails with this status in its turn.
     Invalid(Status),
 }
@@ -330,6 +347,8 @@ pub struct Received {
     pub len: u32,
     /// Its immediate data.
     pub immediate: Option<u32>,
+    /// The rkey that it invalidated.
+    pub invalidated: Option<u32>,
     /// Whether the sender asked for an event.
     pub solicited: bool,
     /// Who sent it, if it is a datagram.
@@ -347,6 +366,10 @@ pub struct Origin {
     pub has_grh: bool,
     /// Whether the packet came over IPv4.
     pub is_ipv4: bool,
+    /// The packet's partition key.
+    pub pkey: u16,
+    /// The header of its frame. A UDP socket shows none.
+    pub mac_header: MacHeader,
 }
 
 /// An asynchronous event of a queue pair.

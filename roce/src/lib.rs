@@ -10,6 +10,8 @@
 //!       link                  injected faults, then UDP sockets
 //! ```
 //!
+//! A [`WiredNic`] runs the same transport on a [`Wire`] of Ethernet frames, for a virtual machine.
+//!
 //! A software device implements [`Host`] and hands it to [`Device::open`]. The [`Transport`] has
 //! no socket and no clock, so a test can also run it alone, on virtual time.
 
@@ -43,12 +45,12 @@ pub use config::{
     DatagramSettings, Mtu, Path, QpConfig, QpError, QpState, QpStatus, Receiving, Rights, Sending,
 };
 pub use counters::Counters;
-pub use device::{Control, Device, Nic, Options, Progress};
+pub use device::{Control, Device, Nic, Options, Progress, WiredNic};
 pub use host::{
     Access, Atomic, Denied, Destination, DmaTarget, Event, Host, MAX_INLINE, MAX_SGE, Notice,
     Operation, Origin, Received, RecvCompletion, RecvWqe, Remote, SendCompletion, SendWqe, Sge,
     Start, Status,
 };
-pub use link::{Faults, LocalGid};
+pub use link::{Faults, LocalGid, Mac, MacHeader, Wire};
 pub use mr_table::{Mr, MrTable};
 pub use transport::{NumberHasher, Transport};

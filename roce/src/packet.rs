@@ -1,7 +1,7 @@
 //! Packets as values: everything between the UDP header and the ICRC.
 
 use bellpull_hw_specs::roce::{
-    Aeth, AtomicAckEth, AtomicEth, Bth, Deth, ICRC_LEN, ImmDt, Reth, opcode as op,
+    Aeth, AtomicAckEth, AtomicEth, Bth, Deth, ICRC_LEN, Ieth, ImmDt, Reth, opcode as op,
 };
 pub use bellpull_hw_specs::roce::{Nak, Syndrome};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
@@ -45,6 +45,13 @@ pub enum Request {
         first: bool,
         /// Whether it ends the message.
         end: End,
+    },
+    /// The last packet of a send that invalidates one of the responder's keys.
+    SendInvalidate {
+        /// Whether it also starts the message.
+        first: bool,
+        /// The rkey.
+        key: u32,
     },
     /// Part of a write.
     Write {
@@ -124,6 +131,7 @@ impl Header {
             Kind::Request(request) => match request {
                 Request::Send { end, .. } | Request::Write { first: None, end } => immediate(end),
                 Request::Write { first: Some(_), end } => size_of::<Reth>() + immediate(end),
+                Request::SendInvalidate { .. } => size_of::<Ieth>(),
                 Request::Read(_) => size_of::<Reth>(),
                 Request::Atomic(..) => size_of::<AtomicEth>(),
                 Request::Unsupported(_) => 0,
@@ -285,6 +293,10 @@ impl<'a> Reader<'a> {
                 };
                 Request::Atomic(Remote { address: va.get(), key: rkey.get() }, atomic)
             }
+            op::SEND_LAST_INVALIDATE | op::SEND_ONLY_INVALIDATE => Request::SendInvalidate {
+                first: opcode == op::SEND_ONLY_INVALIDATE,
+                key: self.take::<Ieth>()?.rkey.get(),
+            },
             _ if op::is_reliable_connection(opcode) => Request::Unsupported(opcode),
             _ => return None,
         })
@@ -353,6 +365,10 @@ impl<'a> Writer<'a> {
     fn request(&mut self, request: Request) -> u8 {
         match request {
             Request::Send { first, end } => self.send(first, end),
+            Request::SendInvalidate { first, key } => {
+                self.put(Ieth { rkey: key.into() });
+                if first { op::SEND_ONLY_INVALIDATE } else { op::SEND_LAST_INVALIDATE }
+            }
             Request::Write { first, end } => {
                 if let Some(extent) = first {
                     self.extent(extent);

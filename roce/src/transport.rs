@@ -12,8 +12,8 @@ use crate::packet::{DatagramHeader, Header, Kind};
 use crate::qp::{Common, Qp};
 use crate::timers::Timers;
 use crate::{
-    Counters, DatagramSettings, GsoBatch, Host, MAX_INLINE, MAX_SGE, Notice, Path, QpConfig,
-    QpError, QpState, QpStatus, Receiving, Rights, RnrTimer, SendWqe, Sending,
+    Counters, DatagramSettings, GsoBatch, Host, MAX_INLINE, MAX_SGE, MacHeader, Notice, Path,
+    QpConfig, QpError, QpState, QpStatus, Receiving, Rights, RnrTimer, SendWqe, Sending,
 };
 
 /// The RC and UD protocols, with no socket and no clock.
@@ -32,6 +32,8 @@ pub struct Transport<H: Host> {
     ready: VecDeque<usize>,
     timers: Timers,
     budget: Budget,
+    /// The Ethernet header of the packet in hand, from a link that shows it.
+    pub(crate) arriving: MacHeader,
 }
 
 struct Slot<Name> {
@@ -79,6 +81,7 @@ impl<H: Host> Transport<H> {
             ready: VecDeque::new(),
             timers: Timers::default(),
             budget: Budget { size: buffer as u64, flight: 0, users: 0 },
+            arriving: MacHeader::default(),
         }
     }
 
@@ -100,7 +103,19 @@ impl<H: Host> Transport<H> {
     /// Adds an idle queue pair, which the host knows as `name`.
     pub fn create_qp(&mut self, number: u32, name: H::Qp, config: QpConfig) -> Result<(), QpError> {
         // 0 and 1 are for management, and the last number is for multicast.
-        if !(2..0xFF_FFFF).contains(&number) || self.numbers.contains_key(&number) {
+        if !(2..0xFF_FFFF).contains(&number) {
+            return Err(QpError::Unavailable(number));
+        }
+        self.add_qp(number, name, config)
+    }
+
+    /// Adds QP1, for a host whose own software takes the management datagrams.
+    pub fn create_gsi_qp(&mut self, name: H::Qp, config: QpConfig) -> Result<(), QpError> {
+        self.add_qp(1, name, config)
+    }
+
+    fn add_qp(&mut self, number: u32, name: H::Qp, config: QpConfig) -> Result<(), QpError> {
+        if self.numbers.contains_key(&number) {
             return Err(QpError::Unavailable(number));
         }
         let slot = self.vacant.pop().unwrap_or_else(|| {
@@ -272,7 +287,8 @@ impl<H: Host> Transport<H> {
         packet: &[u8],
     ) -> bool {
         let Some((header, payload)) = DatagramHeader::parse(packet) else { return false };
-        let datagram = Datagram { source, destination, slid, header, payload };
+        let datagram =
+            Datagram { source, destination, slid, mac_header: self.arriving, header, payload };
         let qp = self.numbers.get(&header.dest_qp).and_then(|&slot| self.slots[slot].qp.as_mut());
         qp.is_some_and(|qp| qp.handle_datagram(&mut self.common, &datagram))
     }

@@ -207,6 +207,14 @@ pub struct ImmDt {
     pub value: U32,
 }
 
+/// The invalidate extended transport header, in the last packet of a send (`struct rxe_ieth`).
+#[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
+#[repr(C)]
+pub struct Ieth {
+    /// The key that the responder is to invalidate.
+    pub rkey: U32,
+}
+
 const _: () = {
     assert!(size_of::<Bth>() == 12 && offset_of!(Bth, qpn) == 4 && offset_of!(Bth, apsn) == 8);
     assert!(size_of::<Deth>() == 8 && offset_of!(Deth, sqp) == 4);
@@ -214,6 +222,7 @@ const _: () = {
     assert!(size_of::<AtomicEth>() == 28 && offset_of!(AtomicEth, rkey) == 8);
     assert!(offset_of!(AtomicEth, swap_add) == 12 && offset_of!(AtomicEth, compare) == 20);
     assert!(size_of::<Aeth>() == 4 && size_of::<AtomicAckEth>() == 8 && size_of::<ImmDt>() == 4);
+    assert!(size_of::<Ieth>() == 4);
 };
 
 #[cfg(test)]

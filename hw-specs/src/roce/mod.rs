@@ -11,7 +11,7 @@ mod psn;
 mod syndrome;
 
 pub use grh::Grh;
-pub use headers::{Aeth, AtomicAckEth, AtomicEth, Bth, Deth, ImmDt, Reth};
+pub use headers::{Aeth, AtomicAckEth, AtomicEth, Bth, Deth, Ieth, ImmDt, Reth};
 pub use psn::Psn;
 pub use syndrome::{Nak, RnrTimer, Syndrome};
 

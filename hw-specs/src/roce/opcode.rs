@@ -43,6 +43,10 @@ pub const ATOMIC_ACKNOWLEDGE: u8 = 0x12;
 pub const COMPARE_SWAP: u8 = 0x13;
 /// An atomic fetch-and-add.
 pub const FETCH_ADD: u8 = 0x14;
+/// The last packet of a send, with an rkey to invalidate.
+pub const SEND_LAST_INVALIDATE: u8 = 0x16;
+/// A send in one packet, with an rkey to invalidate.
+pub const SEND_ONLY_INVALIDATE: u8 = 0x17;
 
 /// A datagram.
 pub const UD_SEND_ONLY: u8 = 0x64;

@@ -9,14 +9,12 @@ use bellpull_hw_specs::bnxt::{
     res_flag, res_status,
 };
 use bellpull_roce::{Origin, Received, Status};
-use nix::errno::Errno::{EBUSY, EIO};
 use zerocopy::transmute;
 
 use super::Refusal;
 use super::doorbell::{Doorbell, Laps};
 use super::pages::Page;
-use crate::nic::{Alarm, Armed, Overrun, Sabotage, mac_address};
-use crate::user::{Span, require};
+use crate::nic::{Alarm, Armed, Cause, Dma, Overrun, Refused, Sabotage};
 
 const UNASSIGNED_TYPE: u8 = 7 << 1;
 
@@ -118,10 +116,14 @@ fn describe(cqe: &mut CqResRc, arrival: Received) -> u8 {
 }
 
 /// Adds what a datagram's entry has beyond a connection's.
-fn describe_origin(cqe: &mut CqResUd, Origin { qp, slid, is_ipv4, .. }: Origin, junk: [u8; 32]) {
+fn describe_origin(
+    cqe: &mut CqResUd,
+    Origin { qp, mac_header, is_ipv4, .. }: Origin,
+    junk: [u8; 32],
+) {
     let (junk, word): (CqResUd, _) = (transmute!(junk), &mut cqe.src_qp_high_srq_or_rq_wr_id);
     word.set(qp >> 16 << 24 | word.get() & 0xff_ffff);
-    (cqe.src_qp_low, cqe.src_mac) = ((qp as u16).into(), mac_address(slid));
+    (cqe.src_qp_low, cqe.src_mac) = ((qp as u16).into(), mac_header.source);
     cqe.length.set(cqe.length.get() | junk.length.get() & !UD_LENGTH_MASK);
     cqe.cfa_metadata = junk.cfa_metadata;
     cqe.flags.set(
@@ -160,7 +162,7 @@ fn responder_status(failure: Status) -> u8 {
 #[derive(Debug)]
 pub(super) struct Context {
     pub(super) cqn: u32,
-    pub(super) ring: Span,
+    pub(super) ring: Dma,
     pub(super) dpi: u32,
     /// Where a P7's kernel driver shows the toggle of the latest event.
     pub(super) toggle: Option<Page>,
@@ -218,7 +220,7 @@ impl Cq {
     }
 
     pub(super) fn push(&mut self, handle: u64, completion: Completion) -> Result<(), Overrun> {
-        let Context { cqn, ring, .. } = self.context;
+        let cqn = self.context.cqn;
         let room = self.laps.depth - 1;
         if self.unconsumed() == room && !self.overrun {
             crate::log!(
@@ -236,7 +238,7 @@ impl Cq {
         let mut cqe = completion.encode(handle, junk);
         cqe.cqe_type_toggle |= Self::FIRST_PHASE ^ u8::from(self.produced() >= self.laps.depth);
         let start = self.laps.index(self.produced()) as usize * size_of::<CqBase>();
-        ring.publish(start, &cqe, std::mem::offset_of!(CqBase, cqe_type_toggle));
+        self.context.ring.publish(start, &cqe, std::mem::offset_of!(CqBase, cqe_type_toggle));
 
         if self.alarm.count(completion.solicits()) {
             self.raise();
@@ -246,16 +248,17 @@ impl Cq {
 
     /// Ends the old ring with a cut-off entry, and starts at the beginning of the new. The unread
     /// entries stay where they are.
-    pub(super) fn resize(&mut self, ring: Span) -> crate::user::Result<()> {
-        require(!self.lineage.is_cutting, EBUSY, "the last resize is not finished")?;
+    pub(super) fn resize(&mut self, ring: Dma) -> Result<(), Refused> {
+        Cause::Busy.unless(!self.lineage.is_cutting, "the last resize is not finished")?;
         let resizes = self.lineage.resizes.wrapping_add(1);
         let has_room = self.unconsumed() + 1 < self.laps.depth;
         let cut_off = Completion::CutOff { toggle: resizes & DB_TOGGLE_MASK };
-        require(has_room && self.push(0, cut_off).is_ok(), EIO, "the completion queue is full")?;
+        Cause::QueueFull
+            .unless(has_room && self.push(0, cut_off).is_ok(), "the completion queue is full")?;
         self.lineage =
             Lineage { resizes, produced: self.alarm.produced(), is_cutting: true, ..self.lineage };
-        (self.context.ring, self.consumed) = (ring, 0);
         self.laps = Laps { depth: (ring.len() / size_of::<CqBase>()) as u32 };
+        (self.context.ring, self.consumed) = (ring, 0);
         Ok(())
     }
 

@@ -8,7 +8,7 @@ use bellpull_hw_specs::bnxt::{
 use super::Refusal;
 use super::qp::Qp;
 use super::srq::Srqs;
-use crate::nic::{Armed, Nic};
+use crate::nic::{Armed, Carrier, Nic};
 
 /// A store to the register.
 #[derive(Clone, Copy, Debug)]
@@ -24,7 +24,12 @@ impl Doorbell {
     }
 
     /// Passes it to the queue that it names.
-    pub(super) fn deliver(self, nic: &Nic<Qp>, srqs: &Srqs, needs_valid_bit: bool) {
+    pub(super) fn deliver(
+        self,
+        nic: &Nic<Qp, impl Carrier<Qp>>,
+        srqs: &Srqs,
+        needs_valid_bit: bool,
+    ) {
         let xid = (self.word >> DB_XID_SHIFT) as u32 & DB_XID_MASK;
         let to_cq = |armed| nic.ring_cq(xid, |cq| cq.ring(self, armed));
         match (self.word >> DB_TYPE_SHIFT) as u8 {

@@ -29,9 +29,9 @@ use super::sizes::Terms;
 use super::srq::{self, MAX_SRQS, Srq, Srqs};
 use super::{Generation, MAX_QPS, STATIC_SGES};
 use crate::ModelOptions;
-use crate::nic::{Alarm, Nic, SharedQueue};
+use crate::nic::{Alarm, Dma, Nic, SharedQueue};
 use crate::quota::{Allocation, Counted, ObjectQuotas, Quota};
-use crate::user::{MALFORMED, Result, Span, page_size, refuse, require};
+use crate::user::{MALFORMED, Result, page_size, refuse, require};
 use crate::uverbs::{Bundle, CqInit, Driver, Method, Port, QpInit, Spec, SrqInit, Store, Udata};
 
 const VENDOR: u32 = 0x14e4;
@@ -93,14 +93,14 @@ fn flag(bit: u64, set: bool) -> u64 {
 }
 
 /// Pins whole pages for a ring. Linux accepts any address, and gives the NIC only the pages.
-fn pin_ring(udata: Udata<'_>, address: u64, len: usize) -> Result<Span> {
+fn pin_ring(udata: Udata<'_>, address: u64, len: usize) -> Result<Dma> {
     let len = (len as u64).next_multiple_of(page_size());
     let ring = udata.caller.pin(address, len, Protection::ReadWrite)?;
     if !address.is_multiple_of(page_size()) {
         crate::log!(ERROR, "the NIC would take the ring at {address:#x} to start with its page");
         return Err(EINVAL);
     }
-    Ok(ring)
+    Ok(ring.into())
 }
 
 impl Driver for Bnxt {
@@ -319,11 +319,12 @@ impl Driver for Bnxt {
         if !terms.variable && cap.max_inline_data > 0 {
             cap.max_inline_data = STATIC_SGES * SLOT as u32;
         }
-        let cap = QpCap {
+        let cap = qp::Capacities {
             max_send_wr: if terms.variable { request.sq_slots } else { send.depth },
             max_send_sge: if terms.variable { cap.max_send_sge } else { STATIC_SGES },
             max_recv_wr: if has_srq { 0 } else { receive.depth },
-            ..*cap
+            max_recv_sge: cap.max_recv_sge,
+            max_inline_data: cap.max_inline_data,
         };
         let qp = qp::Context {
             handle: request.qp_handle,
@@ -374,7 +375,7 @@ impl Driver for Bnxt {
     }
 
     fn query_qp(qp: &Qp, response: &mut QueryQpResp) {
-        QpCap {
+        qp::Capacities {
             max_send_wr: response.max_send_wr,
             max_recv_wr: response.max_recv_wr,
             max_send_sge: response.max_send_sge,

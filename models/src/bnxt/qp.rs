@@ -1,7 +1,6 @@
 //! A queue pair: which completions it writes, and which it leaves to software.
 
 use bellpull_hw_specs::bnxt::NO_CONS_IDX;
-use bellpull_hw_specs::uverbs::{QpCap, event};
 use bellpull_roce::{
     Operation, Psn, QpConfig, RecvCompletion, RecvWqe, SendCompletion, SendWqe, Start, Status,
 };
@@ -12,7 +11,17 @@ use super::doorbell::Doorbell;
 use super::receive_queue::ReceiveQueue;
 use super::send_queue::SendQueue;
 use super::{MAX_QPS, Refusal, wqe};
-use crate::nic::{Overrun, Queue, Rings};
+use crate::nic::{AsyncEvent, Overrun, Queue, Rings};
+
+/// The sizes that a query reports. The NIC only remembers them.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Capacities {
+    pub(super) max_send_wr: u32,
+    pub(super) max_recv_wr: u32,
+    pub(super) max_send_sge: u32,
+    pub(super) max_recv_sge: u32,
+    pub(super) max_inline_data: u32,
+}
 
 /// What the driver tells the NIC of a new queue pair.
 #[derive(Clone, Debug)]
@@ -20,8 +29,7 @@ pub(super) struct Context {
     /// The library's name for it, which completions carry.
     pub(super) handle: u64,
     pub(super) dpi: u32,
-    /// What `QUERY_QP` reports.
-    pub(super) cap: QpCap,
+    pub(super) cap: Capacities,
     pub(super) pdn: u32,
     /// Present in a UD queue pair.
     pub(super) ahs: Option<Ahs>,
@@ -148,18 +156,18 @@ impl Rings for Qp {
     }
 
     /// As `bnxt_re_handle_qp_async_event` sorts the firmware's reasons.
-    fn event_for(failure: Status) -> Option<u32> {
+    fn event_for(failure: Status) -> Option<AsyncEvent> {
         match failure {
             Status::Success | Status::Flushed => None,
-            Status::LocalProtection => Some(event::QP_FATAL),
+            Status::LocalProtection => Some(AsyncEvent::QpFatal),
             Status::LocalLength | Status::LocalQpOperation | Status::RemoteInvalidRequest => {
-                Some(event::QP_REQ_ERR)
+                Some(AsyncEvent::QpInvalidRequest)
             }
             Status::BadResponse
             | Status::RemoteAccess
             | Status::RemoteOperation
             | Status::RetryExceeded
-            | Status::RnrRetryExceeded => Some(event::QP_ACCESS_ERR),
+            | Status::RnrRetryExceeded => Some(AsyncEvent::QpAccessError),
         }
     }
 

@@ -7,11 +7,11 @@ use super::Refusal;
 use super::doorbell::{Doorbell, Laps};
 use super::sizes::Ring;
 use super::wqe::{self, Flaw};
-use crate::user::Span;
+use crate::nic::Dma;
 
 #[derive(Debug)]
 pub(super) struct ReceiveQueue {
-    ring: Span,
+    ring: Dma,
     stride: usize,
     laps: Laps,
     announced: u32,
@@ -19,7 +19,7 @@ pub(super) struct ReceiveQueue {
 }
 
 impl ReceiveQueue {
-    pub(super) fn new(size: Ring, ring: Span) -> Self {
+    pub(super) fn new(size: Ring, ring: Dma) -> Self {
         let laps = Laps { depth: size.depth };
         Self { ring, stride: size.stride, laps, announced: 0, untaken: 0 }
     }

@@ -8,7 +8,7 @@ use super::doorbell::{Doorbell, Laps};
 use super::sizes::{Ring, Terms};
 use super::table::Table;
 use super::wqe::{self, Flaw};
-use crate::user::Span;
+use crate::nic::Dma;
 
 /// A place in the queue, counted both ways.
 #[derive(Clone, Copy, Debug, Default)]
@@ -21,7 +21,7 @@ struct Mark {
 
 #[derive(Debug)]
 pub(super) struct SendQueue {
-    ring: Span,
+    ring: Dma,
     stride: usize,
     laps: Laps,
     table: Table,
@@ -33,7 +33,7 @@ pub(super) struct SendQueue {
 }
 
 impl SendQueue {
-    pub(super) fn new(terms: Terms, size: Ring, memory: Span) -> Self {
+    pub(super) fn new(terms: Terms, size: Ring, memory: Dma) -> Self {
         Self {
             ring: memory.part(0, size.len()),
             stride: size.stride,

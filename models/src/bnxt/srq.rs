@@ -3,17 +3,14 @@
 use std::sync::{Arc, Mutex, Weak};
 
 use bellpull_hw_specs::bnxt::{DB_INDEX_MASK, DB_TOGGLE_MASK};
-use bellpull_hw_specs::uverbs::{QuerySrqResp, event};
 use bellpull_roce::RecvWqe;
-use nix::errno::Errno::EINVAL;
 
 use super::Refusal;
 use super::doorbell::Doorbell;
 use super::pages::Page;
 use super::receive_queue::ReceiveQueue;
 use crate::lock;
-use crate::nic::{EventSink, SharedQueue};
-use crate::user::require;
+use crate::nic::{AsyncEvent, Cause, EventSink, Refused, SharedQueue, SrqAttributes};
 
 /// Linux takes this from 16 bits of the firmware's.
 pub(super) const MAX_SRQS: u32 = 0xffff;
@@ -46,7 +43,7 @@ impl Srqs {
         };
         if let Err(reason) = ring(&srq) {
             crate::log!(ERROR, "a doorbell of SRQ {id:#x} is refused: {reason}");
-            srq.context.events.raise(event::SRQ_ERR);
+            srq.context.events.raise(AsyncEvent::SrqError);
         }
     }
 }
@@ -121,20 +118,21 @@ impl SharedQueue for Srq {
         if state.ring.waiting() < state.limit {
             (state.limit, state.toggle) = (0, (state.toggle + 1) & DB_TOGGLE_MASK);
             toggle.iter().for_each(|page| page.write(0, &state.toggle));
-            events.raise(event::SRQ_LIMIT_REACHED);
+            events.raise(AsyncEvent::SrqLimitReached);
         }
         true
     }
 
     /// `bnxt_re_modify_srq` rings the arming doorbell itself, with the latest toggle.
-    fn arm(&self, limit: u32) -> crate::user::Result<()> {
+    fn arm(&self, limit: u32) -> Result<(), Refused> {
         let mut state = lock(&self.state);
-        require(limit <= state.ring.depth(), EINVAL, "the limit is above max_wr")
+        Cause::BadParameter
+            .unless(limit <= state.ring.depth(), "the limit is above max_wr")
             .map(|()| state.limit = limit)
     }
 
-    fn query(&self) -> QuerySrqResp {
+    fn query(&self) -> SrqAttributes {
         let Context { max_wr, max_sge, .. } = self.context;
-        QuerySrqResp { max_wr, max_sge, srq_limit: lock(&self.state).limit, reserved: 0 }
+        SrqAttributes { max_wr, max_sge, limit: lock(&self.state).limit }
     }
 }

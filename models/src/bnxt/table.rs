@@ -5,11 +5,11 @@ use bellpull_hw_specs::bnxt::{MsnSearch, PsnSearchExt};
 use bellpull_roce::Psn;
 
 use super::sizes::{Ring, Terms};
-use crate::user::Span;
+use crate::nic::Dma;
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Debug)]
 pub(super) struct Table {
-    memory: Span,
+    memory: Dma,
     rows: u32,
     msn: bool,
 }
@@ -31,7 +31,7 @@ impl Row {
 
 impl Table {
     /// The table in the `memory` that follows a send `ring`.
-    pub(super) fn new(terms: Terms, ring: Ring, memory: Span) -> Self {
+    pub(super) fn new(terms: Terms, ring: Ring, memory: Dma) -> Self {
         let rows = match (terms.msn_table, terms.variable) {
             (false, _) => ring.depth,
             (true, false) => ring.depth.next_power_of_two(),
@@ -41,7 +41,7 @@ impl Table {
     }
 
     /// The row of the queue's entry with this ordinal number.
-    pub(super) fn row(self, ordinal: u64) -> Row {
+    pub(super) fn row(&self, ordinal: u64) -> Row {
         let place = (ordinal % u64::from(self.rows)) as usize;
         let (index, first, next) = if self.msn {
             let row: MsnSearch = self.memory.get(place * size_of::<MsnSearch>());

@@ -9,14 +9,11 @@ use bellpull_hw_specs::mlx5::{
     CQ_ARM_DB, CQ_ARM_SN_SHIFT, CQ_CI_MASK, CQ_DB_REQ_NOT_SOL, CQ_SET_CI, CQE_GRH_MASK,
     CQE_OPCODE_SHIFT, CQE_SOLICITED, Cqe64, ErrCqe, cqe_opcode, opcode, syndrome,
 };
-use bellpull_hw_specs::uverbs::event;
 use bellpull_roce::{Origin, Received, Status};
-use nix::errno::Errno::EINVAL;
 use zerocopy::transmute;
 
 use super::Record;
-use crate::nic::{Alarm, Armed, EventSink, Overrun, Sabotage};
-use crate::user::{Span, require};
+use crate::nic::{Alarm, Armed, AsyncEvent, Cause, Dma, EventSink, Overrun, Refused, Sabotage};
 
 const UNASSIGNED_OPCODE: u8 = 9;
 
@@ -98,7 +95,7 @@ fn describe(cqe: &mut Cqe64, arrival: Received, is_roce: bool) -> u8 {
     // No tag matching.
     cqe.app = 0;
     cqe.flags_rqpn.set(cqe.flags_rqpn.get() & !CQE_GRH_MASK);
-    if let Some(Origin { qp, slid, has_grh, is_ipv4 }) = arrival.origin {
+    if let Some(Origin { qp, slid, has_grh, is_ipv4, .. }) = arrival.origin {
         const GRH_IN_BUFFER: u32 = 1 << 28;
         // On RoCE the place of the SL says which header that is, and UCX goes by it.
         let header = match (is_roce, is_ipv4) {
@@ -137,7 +134,7 @@ fn syndromes(status: Status) -> Option<(u8, Option<u8>)> {
 #[derive(Debug)]
 pub(super) struct Context {
     pub(super) cqn: u32,
-    pub(super) ring: Span,
+    pub(super) ring: Dma,
     /// 64 or 128. The CQE proper is the last 64 bytes.
     pub(super) stride: usize,
     pub(super) record: Record,
@@ -174,20 +171,21 @@ impl Cq {
 
     /// Marks the end of the old ring, and goes on counting in the new. It is left to software to
     /// copy the unread entries across.
-    pub(super) fn resize(&mut self, ring: Span, stride: usize) -> crate::user::Result<()> {
+    pub(super) fn resize(&mut self, ring: Dma, stride: usize) -> Result<(), Refused> {
         let unread = self.unconsumed(self.context.record.word(CQ_SET_CI));
         let fits = unread < self.entries().min((ring.len() / stride) as u64);
-        require(fits, EINVAL, format_args!("the queue's {unread} unread entries do not fit"))?;
+        Cause::BadParameter
+            .unless(fits, format_args!("the queue's {unread} unread entries do not fit"))?;
         let marked = self.push(Completion { qpn: 0, uidx: 0, counter: 0, work: Work::Resized });
-        require(marked.is_ok(), EINVAL, "the completion queue has overrun")?;
+        Cause::WrongState.unless(marked.is_ok(), "the completion queue has overrun")?;
         (self.context.ring, self.context.stride) = (ring, stride);
         Ok(())
     }
 
     pub(super) fn push(&mut self, completion: Completion) -> Result<(), Overrun> {
-        let Context { cqn, ring, stride, record, .. } = self.context;
+        let Context { cqn, stride, .. } = self.context;
         let entries = self.entries();
-        let full = self.unconsumed(record.word(CQ_SET_CI)) >= entries;
+        let full = self.unconsumed(self.context.record.word(CQ_SET_CI)) >= entries;
         if full && !self.context.ignore_overrun && !self.overrun {
             crate::log!(
                 ERROR,
@@ -205,7 +203,7 @@ impl Cq {
         let mut cqe = completion.encode(junk, timestamp.as_nanos() as u64, self.context.is_roce);
         cqe.op_own |= (self.alarm.produced() / entries % 2) as u8;
         let end = ((self.alarm.produced() % entries) as usize + 1) * stride;
-        ring.publish(end - size_of::<Cqe64>(), &cqe, offset_of!(Cqe64, op_own));
+        self.context.ring.publish(end - size_of::<Cqe64>(), &cqe, offset_of!(Cqe64, op_own));
 
         if self.alarm.count(completion.solicits()) {
             self.alarm.raise();
@@ -229,7 +227,7 @@ impl Cq {
         };
         if let Some(flaw) = flaw {
             crate::log!(ERROR, "a request to arm CQ {:#x} {flaw}", self.context.cqn);
-            return self.context.events.raise(event::CQ_ERR);
+            return self.context.events.raise(AsyncEvent::CqError);
         }
         let wanted =
             if request & CQ_DB_REQ_NOT_SOL == 0 { Armed::ForAny } else { Armed::ForSolicited };
@@ -242,7 +240,7 @@ impl Cq {
 impl Sabotage for Cq {
     fn overrun(&mut self) {
         self.overrun = true;
-        self.context.events.raise(event::CQ_ERR);
+        self.context.events.raise(AsyncEvent::CqError);
     }
 
     fn garble(&mut self) {

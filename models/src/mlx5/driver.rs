@@ -8,12 +8,12 @@ use std::time::Instant;
 
 use bellpull_base::clock;
 use bellpull_hw_specs::mlx5::{
-    AllocPdResp, AllocUcontextReq, AllocUcontextResp, CreateAhResp, CreateCq, CreateQp,
-    CreateQpResp, CreateSrq, CreateSrqResp, DEFAULT_UIDX, ResizeCq, SEGMENT, SEND_WQE_BB, UAR_SIZE,
-    attr, cq_flag, lib_cap, qp_flag,
+    AV_GID_INDEX_SHIFT, AV_GRH, AllocPdResp, AllocUcontextReq, AllocUcontextResp, Av, CreateAhResp,
+    CreateCq, CreateQp, CreateQpResp, CreateSrq, CreateSrqResp, DEFAULT_UIDX, ResizeCq, SEGMENT,
+    SEND_WQE_BB, UAR_SIZE, attr, cq_flag, lib_cap, qp_flag,
 };
 use bellpull_hw_specs::uverbs::{
-    self, QpCap, QueryDeviceResp, QueryQpResp, access, atomic_cap, driver_id, mtu, qp_mask,
+    self, QpCap, QpDest, QueryDeviceResp, QueryQpResp, access, atomic_cap, driver_id, mtu, qp_mask,
 };
 use bellpull_providers::seam::Protection;
 use bellpull_roce::Path;
@@ -24,13 +24,13 @@ use super::cq::{self, Cq};
 use super::qp::{self, Qp};
 use super::srq::{self, Srq};
 use super::uar::{self, BF_REG_SIZE, Uars};
-use super::{MAX_QPS, MAX_RECV_WQE_SIZE, MAX_SEND_WQE_SIZE, Record};
+use super::{MAX_QPS, MAX_RECV_WQE_SIZE, MAX_SEND_WQE_SIZE, Record, wqe};
 use crate::ModelOptions;
-use crate::nic::{Alarm, Nic, SharedQueue, mac_address};
+use crate::nic::{Alarm, Dma, Nic, SharedQueue, mac_address, port_of_mac};
 use crate::quota::{Allocation, Counted, ObjectQuotas, Quota};
 use crate::user::{MALFORMED, Result, Span, decline, page_size, refuse, require};
 use crate::uverbs::{
-    Bundle, CqInit, Driver, Method, Port, QpInit, Spec, SrqInit, Store, Udata, cleared,
+    Bundle, CqInit, Driver, Method, Port, QpInit, Router, Spec, SrqInit, Store, Udata, cleared,
 };
 
 const MAX_QP_SIZE: u32 = 1 << 15;
@@ -98,10 +98,31 @@ impl Mlx5 {
 }
 
 /// A ring may start anywhere in a page that the NIC can express, in 64ths of the page.
-fn pin_ring(udata: Udata<'_>, address: u64, len: u64, protection: Protection) -> Result<Span> {
+fn pin_ring(udata: Udata<'_>, address: u64, len: u64, protection: Protection) -> Result<Dma> {
     let ring = udata.caller.pin(address, len, protection)?;
     require(address.is_multiple_of(64), EINVAL, "the ring is not aligned to 64 bytes")
-        .map(|()| ring)
+        .map(|()| ring.into())
+}
+
+impl wqe::Router for Router {
+    fn path(&self, av: &Av) -> std::result::Result<Path, &'static str> {
+        let udp_port = match self.is_roce() {
+            true => port_of_mac(av.rmac).ok_or("its MAC address is none that the kernel gave")?,
+            false => 0,
+        };
+        let route = av.grh_gid_fl.get();
+        let vector = QpDest {
+            dgid: av.rgid,
+            flow_label: route & ((1 << AV_GID_INDEX_SHIFT) - 1),
+            dlid: av.rlid.get(),
+            sgid_index: (route >> AV_GID_INDEX_SHIFT) as u8,
+            traffic_class: av.tclass,
+            is_global: (route & AV_GRH != 0).into(),
+            ..QpDest::default()
+        };
+        let path = self.path(&vector, udp_port, av.dqp_dct.get() & 0xff_ffff);
+        path.map(Path::for_datagrams).map_err(|_| "its address vector leads nowhere")
+    }
 }
 
 impl Driver for Mlx5 {
@@ -395,7 +416,7 @@ impl Driver for Mlx5 {
         require(sq_wqe_count.count_ones() <= 1 && sq_wqe_count <= MAX_QP_SIZE, EINVAL, reason)?;
         let send_len = sq_wqe_count as usize * SEND_WQE_BB;
         let buffer = match (rq_wqe_count << rq_wqe_shift) as usize + send_len {
-            0 => Span::EMPTY,
+            0 => Span::EMPTY.into(),
             len => pin_ring(udata, request.buf_addr, len as u64, Protection::Read)?,
         };
         let record = Record::pin(udata.caller, request.db_addr)?;
@@ -415,7 +436,7 @@ impl Driver for Mlx5 {
             receive_stride: 1 << rq_wqe_shift,
             broken_inline: self.broken_inline,
             wrapped_receive_counter: self.wrapped_receive_counter,
-            router: init.router,
+            router: init.router.map(|router| Arc::new(router) as _),
         }))
     }
 

@@ -15,7 +15,8 @@ use bellpull_providers::seam::Protection;
 use nix::errno::Errno::EINVAL;
 
 pub(crate) use self::driver::Mlx5;
-use crate::user::{Caller, Result, Span, require};
+use crate::nic::Dma;
+use crate::user::{Caller, Result, require};
 
 /// How many queue pair numbers there are.
 const MAX_QPS: u32 = 1 << 17;
@@ -27,18 +28,18 @@ const MAX_RECV_WQE_SIZE: usize = 512;
 const MAX_MESSAGE: u64 = 1 << 30;
 
 /// A doorbell record: two big-endian words that software keeps up to date.
-#[derive(Clone, Copy, Debug)]
-struct Record(Span);
+#[derive(Clone, Debug)]
+struct Record(Dma);
 
 impl Record {
     fn pin(caller: Caller, address: u64) -> Result<Self> {
         let words = caller.pin(address, 8, Protection::Read)?;
         // The firmware's rule; the kernel passes any address on.
         let reason = "the doorbell record is not aligned to 8 bytes";
-        require(address.is_multiple_of(8), EINVAL, reason).map(|()| Self(words))
+        require(address.is_multiple_of(8), EINVAL, reason).map(|()| Self(words.into()))
     }
 
-    fn word(self, index: usize) -> u32 {
+    fn word(&self, index: usize) -> u32 {
         u32::from_be(self.0.load(index * size_of::<u32>()))
     }
 }

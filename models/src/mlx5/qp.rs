@@ -1,5 +1,7 @@
 //! A queue pair's rings, and the doorbell that announces their entries.
 
+use std::sync::Arc;
+
 use bellpull_hw_specs::mlx5::{DS_MASK, RCV_DBR, SEGMENT, SEND_WQE_BB, SND_DBR};
 use bellpull_roce::{
     Operation, QpConfig, RecvCompletion, RecvWqe, SendCompletion, SendWqe, Start, Status,
@@ -7,11 +9,9 @@ use bellpull_roce::{
 use zerocopy::IntoBytes;
 
 use super::cq::{Completion, Cq, Work};
-use super::wqe::{self, Control};
-use super::{MAX_QPS, Record};
-use crate::nic::{Overrun, Rings};
-use crate::user::Span;
-use crate::uverbs::{LONGEST_STORE, Router};
+use super::wqe::{self, Control, Router};
+use super::{MAX_QPS, MAX_SEND_WQE_SIZE, Record};
+use crate::nic::{Dma, Overrun, Rings};
 
 /// What the driver tells the NIC of a new queue pair.
 #[derive(Clone, Debug)]
@@ -22,13 +22,13 @@ pub(super) struct Context {
     pub(super) srqn: u32,
     pub(super) uar: u32,
     pub(super) record: Record,
-    pub(super) send_ring: Span,
-    pub(super) receive_ring: Span,
+    pub(super) send_ring: Dma,
+    pub(super) receive_ring: Dma,
     pub(super) receive_stride: usize,
     pub(super) broken_inline: bool,
     pub(super) wrapped_receive_counter: bool,
     /// Present in a UD queue pair.
-    pub(super) router: Option<Router>,
+    pub(super) router: Option<Arc<dyn Router>>,
 }
 
 /// All counters wrap at 16 bits. Those of the send ring count blocks.
@@ -98,7 +98,7 @@ impl Qp {
             )?;
             len = control.size();
         }
-        let mut in_ring = [0; LONGEST_STORE];
+        let mut in_ring = [0; MAX_SEND_WQE_SIZE];
         self.read(control.counter(), &mut in_ring[..len]);
         require(in_ring[..len] == stored[..len], "it differs from the entry in the ring")
     }
@@ -149,7 +149,7 @@ impl Rings for Qp {
         let parsed = if control.blocks() <= announced {
             let entry = &mut [0; DS_MASK as usize * SEGMENT][..control.size()];
             self.read(counter, entry);
-            wqe::parse(entry, qpn, counter, self.context.router.as_ref(), wqe)
+            wqe::parse(entry, qpn, counter, self.context.router.as_deref(), wqe)
         } else {
             Err((Status::LocalQpOperation, "it runs past what the doorbell record counts"))
         };
@@ -180,9 +180,9 @@ impl Rings for Qp {
         if !self.has_recv() {
             return false;
         }
-        let Context { receive_ring, receive_stride: stride, .. } = self.context;
+        let Context { ref receive_ring, receive_stride: stride, .. } = self.context;
         let index = usize::from(self.next_receive) % self.receive_entries();
-        wqe::scatter_list(receive_ring.part(index * stride, stride), wqe);
+        wqe::scatter_list(&receive_ring.part(index * stride, stride), wqe);
         let wrapped = self.context.wrapped_receive_counter;
         wqe.tag = if wrapped { index as u64 } else { self.next_receive.into() };
         self.next_receive = self.next_receive.wrapping_add(1);

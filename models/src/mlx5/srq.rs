@@ -3,21 +3,18 @@
 use std::sync::{Arc, Mutex};
 
 use bellpull_hw_specs::mlx5::{RCV_DBR, SEGMENT, SrqNextSeg};
-use bellpull_hw_specs::uverbs::{QuerySrqResp, event};
 use bellpull_roce::RecvWqe;
-use nix::errno::Errno::EINVAL;
 
 use super::{Record, wqe};
 use crate::lock;
-use crate::nic::{EventSink, SharedQueue};
-use crate::user::{Result, Span, require};
+use crate::nic::{AsyncEvent, Cause, Dma, EventSink, Refused, SharedQueue, SrqAttributes};
 
 /// What the driver tells the NIC of a new queue.
 #[derive(Debug)]
 pub(super) struct Context {
     pub(super) srqn: u32,
     pub(super) pdn: u32,
-    pub(super) list: Span,
+    pub(super) list: Dma,
     pub(super) stride: usize,
     pub(super) max_sge: u32,
     pub(super) record: Record,
@@ -67,24 +64,25 @@ impl SharedQueue for Srq {
         let Some(left) = posted.checked_sub(1) else { return false };
         let index = usize::from(state.head) % self.entries();
         let entry = list.part(index * stride, *stride);
-        wqe::scatter_list(entry.part(SEGMENT, *stride), wqe);
+        wqe::scatter_list(&entry.part(SEGMENT, *stride), wqe);
         wqe.tag = index as u64;
         state.head = entry.get::<SrqNextSeg>(0).next_wqe_index.get();
         state.taken = state.taken.wrapping_add(1);
         if u32::from(left) < state.limit {
             state.limit = 0;
-            events.raise(event::SRQ_LIMIT_REACHED);
+            events.raise(AsyncEvent::SrqLimitReached);
         }
         true
     }
 
-    fn arm(&self, limit: u32) -> Result<()> {
-        require((limit as usize) < self.entries(), EINVAL, "the limit is above max_wr")
+    fn arm(&self, limit: u32) -> Result<(), Refused> {
+        Cause::BadParameter
+            .unless((limit as usize) < self.entries(), "the limit is above max_wr")
             .map(|()| lock(&self.state).limit = limit)
     }
 
-    fn query(&self) -> QuerySrqResp {
+    fn query(&self) -> SrqAttributes {
         let (max_wr, max_sge) = (self.entries() as u32 - 1, self.context.max_sge);
-        QuerySrqResp { max_wr, max_sge, srq_limit: lock(&self.state).limit, reserved: 0 }
+        SrqAttributes { max_wr, max_sge, limit: lock(&self.state).limit }
     }
 }

@@ -1,21 +1,26 @@
 //! Reads a send entry as the NIC does.
 
+use std::fmt::Debug;
+
 use bellpull_hw_specs::mlx5::{
-    AV_GID_INDEX_SHIFT, AV_GRH, AtomicSeg, Av, CtrlSeg, DS_MASK, DataSeg, EXTENDED_UD_AV,
-    FENCE_MODE_MASK, INLINE_SEG, INVALID_LKEY, InlDataSeg, RaddrSeg, SEGMENT, SEND_WQE_BB,
-    STRONG_ORDERING, ctrl, opcode,
+    AtomicSeg, Av, CtrlSeg, DS_MASK, DataSeg, EXTENDED_UD_AV, FENCE_MODE_MASK, INLINE_SEG,
+    INVALID_LKEY, InlDataSeg, RaddrSeg, SEGMENT, SEND_WQE_BB, STRONG_ORDERING, ctrl, opcode,
 };
-use bellpull_hw_specs::uverbs::QpDest;
-use bellpull_roce::{Atomic, Destination, Operation, RecvWqe, Remote, Route, SendWqe, Sge, Status};
+use bellpull_roce::{
+    Atomic, Destination, Operation, Path, RecvWqe, Remote, Route, SendWqe, Sge, Status,
+};
 use zerocopy::{FromBytes, IntoBytes};
 
 use super::MAX_MESSAGE;
-use crate::nic::port_of_mac;
-use crate::user::Span;
-use crate::uverbs::Router;
+use crate::nic::Dma;
 
 /// What is wrong with an entry: the status that reports it, and the reason for the log.
 pub(super) type Flaw = (Status, &'static str);
+
+/// The port's tables, by which a datagram's address vector becomes a path.
+pub(super) trait Router: Debug + Send + Sync {
+    fn path(&self, av: &Av) -> Result<Path, &'static str>;
+}
 
 fn require(condition: bool, reason: &'static str) -> Result<(), Flaw> {
     if condition { Ok(()) } else { Err((Status::LocalQpOperation, reason)) }
@@ -74,7 +79,7 @@ pub(super) fn sge(segment: DataSeg) -> Sge {
 }
 
 /// Reads the data segments of a receive entry, up to the key that ends them early.
-pub(super) fn scatter_list(entry: Span, wqe: &mut RecvWqe) {
+pub(super) fn scatter_list(entry: &Dma, wqe: &mut RecvWqe) {
     let segments = (0..entry.len()).step_by(SEGMENT).map(|at| entry.get(at));
     wqe.sges.extend(segments.take_while(|it: &DataSeg| it.lkey != INVALID_LKEY).map(sge));
 }
@@ -91,29 +96,13 @@ fn take_remote(rest: &mut &[u8]) -> Result<Remote, Flaw> {
 }
 
 /// Takes a datagram's address vector. Within an InfiniBand subnet its first segment can do.
-fn take_destination(rest: &mut &[u8], router: &Router) -> Result<Destination, Flaw> {
+fn take_destination(rest: &mut &[u8], router: &dyn Router) -> Result<Destination, Flaw> {
     let mut av = Av::default();
     av.as_mut_bytes()[..SEGMENT].copy_from_slice(&take::<[u8; SEGMENT]>(rest)?);
     if av.dqp_dct.get() & EXTENDED_UD_AV != 0 {
         av.as_mut_bytes()[SEGMENT..].copy_from_slice(&take::<[u8; 2 * SEGMENT]>(rest)?);
     }
-    let flaw = |reason| (Status::LocalQpOperation, reason);
-    let udp_port = match router.is_roce() {
-        true => port_of_mac(av.rmac).ok_or(flaw("its MAC address is none that the kernel gave"))?,
-        false => 0,
-    };
-    let route = av.grh_gid_fl.get();
-    let vector = QpDest {
-        dgid: av.rgid,
-        flow_label: route & ((1 << AV_GID_INDEX_SHIFT) - 1),
-        dlid: av.rlid.get(),
-        sgid_index: (route >> AV_GID_INDEX_SHIFT) as u8,
-        traffic_class: av.tclass,
-        is_global: (route & AV_GRH != 0).into(),
-        ..QpDest::default()
-    };
-    let path = router.path(&vector, udp_port, av.dqp_dct.get() & 0xff_ffff);
-    let path = path.map_err(|_| flaw("its address vector leads nowhere"))?.for_datagrams();
+    let path = router.path(&av).map_err(|reason| (Status::LocalQpOperation, reason))?;
     Ok(Destination { route: Route::from(&path), qp: path.dest_qp, qkey: av.qkey.get() })
 }
 
@@ -123,7 +112,7 @@ pub(super) fn parse(
     entry: &[u8],
     qpn: u32,
     counter: u16,
-    router: Option<&Router>,
+    router: Option<&dyn Router>,
     wqe: &mut SendWqe,
 ) -> Result<(), Flaw> {
     let rest = &mut &entry[..];
@@ -170,13 +159,15 @@ pub(super) fn parse(
         wqe.destination = Some(take_destination(rest, router)?);
     }
     match wqe.operation {
-        Operation::Send(_) | Operation::Write(..) => take_data(rest, true, wqe)?,
+        Operation::Send(_) | Operation::SendInvalidate(_) | Operation::Write(..) => {
+            take_data(rest, true, wqe)?
+        }
         Operation::Read(_) => take_data(rest, false, wqe)?,
         Operation::Atomic(..) => {
             take_data(rest, false, wqe)?;
             require(wqe.sges.len() == 1, "an atomic needs one data segment")?;
         }
-        Operation::Nop | Operation::Invalid(_) => {}
+        Operation::Nop | Operation::Local | Operation::Invalid(_) => {}
     }
     let len: u64 = wqe.sges.iter().map(|sge| u64::from(sge.len)).sum();
     if len + wqe.inline.len() as u64 > MAX_MESSAGE {

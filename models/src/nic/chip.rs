@@ -1,21 +1,21 @@
 //! The chip as the transport sees it: rings, completion queues and memory.
 
-use std::collections::{BTreeSet, HashMap, HashSet, VecDeque};
+use std::collections::{BTreeSet, HashMap, VecDeque};
 use std::time::{Duration, Instant};
 
 use bellpull_hw_specs::roce::Grh;
-use bellpull_hw_specs::uverbs::{access, event};
 use bellpull_roce::{
-    Access, Atomic, Denied, DmaTarget, Event, Host, Notice, Operation, Psn, RecvCompletion,
-    RecvWqe, SendCompletion, SendWqe, Start, Status,
+    Access, Atomic, Denied, DmaTarget, Event, Host, Notice, Operation, Psn, Received,
+    RecvCompletion, RecvWqe, SendCompletion, SendWqe, Start, Status,
 };
-use nix::errno::Errno::EOPNOTSUPP;
 use slab::Slab;
 
-use super::memory::Regions;
-use super::{Memory, Overrun, Parts, Queue, Rings, guid, infiniband_gid};
+use super::keys::Keys;
+use super::{
+    AsyncEvent, Cause, Holder, Overrun, Parts, Permissions, Queue, Refused, Rings, guid,
+    infiniband_gid, mac_address,
+};
 use crate::ModelOptions;
-use crate::user::require;
 
 /// How long written data may stay on their way to memory, if nothing pushes them.
 const PLACEMENT_DELAY: Duration = Duration::from_micros(200);
@@ -39,7 +39,7 @@ pub(super) struct Pair<R> {
 }
 
 impl<R> Pair<R> {
-    pub(super) fn new(qpn: u32, parts: Parts<R>) -> Self {
+    fn new(qpn: u32, parts: Parts<R>) -> Self {
         Self {
             qpn,
             parts,
@@ -53,12 +53,12 @@ impl<R> Pair<R> {
 }
 
 #[derive(Debug)]
-pub(super) struct Chip<R: Rings> {
+pub(crate) struct Chip<R: Rings> {
     pub(super) pairs: Slab<Pair<R>>,
     /// Each queue pair's place in `pairs`, by its number.
     pub(super) slots: HashMap<u32, usize>,
     pub(super) cqs: HashMap<u32, R::Cq>,
-    keys: Regions,
+    pub(super) keys: Keys,
     notices: VecDeque<Notice>,
     /// The slots of the queue pairs in error.
     failed: BTreeSet<usize>,
@@ -67,12 +67,11 @@ pub(super) struct Chip<R: Rings> {
     pub(super) atomics: bool,
     /// On InfiniBand, whether packets have a GRH. The wire between models does not show that.
     infiniband_grh: Option<bool>,
-    pub(super) udp_port: u16,
+    /// Where a chip on UDP sockets listens. There, ports stand for MAC addresses and GUIDs.
+    pub(super) udp_port: Option<u16>,
     late_placement: bool,
     adaptive_routing: bool,
     relaxed_only: bool,
-    /// The keys that were registered with relaxed ordering.
-    relaxed: HashSet<u32>,
     random: fastrand::Rng,
     /// The slots that may have unplaced data, and when those must land.
     unplaced: BTreeSet<usize>,
@@ -85,42 +84,41 @@ impl<R: Rings> Chip<R> {
             pairs: Slab::new(),
             slots: HashMap::new(),
             cqs: HashMap::new(),
-            keys: Regions::default(),
+            keys: Keys::default(),
             notices: VecDeque::new(),
             failed: BTreeSet::new(),
             progressed: BTreeSet::new(),
             atomics: options.atomics,
             infiniband_grh: options.infiniband.then_some(options.requires_grh),
-            udp_port: 0,
+            udp_port: None,
             late_placement: options.late_placement,
             adaptive_routing: options.adaptive_routing,
             relaxed_only: options.relaxed_only,
-            relaxed: HashSet::new(),
             random: fastrand::Rng::with_seed(options.seed),
             unplaced: BTreeSet::new(),
             placement_due: None,
         }
     }
 
-    pub(super) fn register(
-        &mut self,
-        pdn: u32,
-        memory: Memory,
-        iova: u64,
-        rights: u32,
-    ) -> crate::user::Result<u32> {
-        let is_relaxed = rights & access::RELAXED_ORDERING != 0;
+    /// Checks what a new key is to allow.
+    pub(super) fn approve(&self, permissions: Permissions) -> Result<(), Refused> {
         let reason = "this card registers memory only with relaxed ordering";
-        require(is_relaxed || !self.relaxed_only, EOPNOTSUPP, reason)?;
-        let key = self.keys.insert(pdn, memory, iova, rights)?;
-        self.relaxed.extend(is_relaxed.then_some(key));
-        Ok(key)
+        Cause::Unsupported.unless(permissions.relaxed || !self.relaxed_only, reason)
     }
 
-    pub(super) fn deregister(&mut self, key: u32) {
+    /// The keys, to take something from them. No key changes while data wait for it.
+    pub(super) fn settled_keys(&mut self) -> &mut Keys {
         self.place_all();
-        self.keys.remove(key);
-        self.relaxed.remove(&key);
+        &mut self.keys
+    }
+
+    /// Takes in a queue pair that the transport knows by the vacant slot.
+    pub(super) fn add(&mut self, qpn: u32, mut parts: Parts<R>) {
+        if let Some(shared) = &parts.shared {
+            parts.rings.share(shared.number());
+        }
+        parts.rings.assign(qpn);
+        self.slots.insert(qpn, self.pairs.insert(Pair::new(qpn, parts)));
     }
 
     /// Notes that a queue pair is in error.
@@ -168,7 +166,7 @@ impl<R: Rings> Chip<R> {
         *ordered = false;
         for (target, bytes) in unplaced.drain(..) {
             // It was checked on arrival, and no key goes while data wait for it.
-            let _ = self.keys.write(parts.pdn, target, &bytes);
+            let _ = self.keys.write(parts.holder(), target, &bytes);
         }
     }
 
@@ -179,8 +177,8 @@ impl<R: Rings> Chip<R> {
         self.placement_due = None;
     }
 
-    fn domain(&self, slot: usize) -> u32 {
-        self.pairs[slot].parts.pdn
+    fn holder(&self, slot: usize) -> Holder {
+        self.pairs[slot].parts.holder()
     }
 
     /// Writes a completion. Losing one is fatal to its queue pair.
@@ -194,7 +192,7 @@ impl<R: Rings> Chip<R> {
         let pair = &mut self.pairs[slot];
         let written = self.cqs.get_mut(&cqn).map(|cq| write(&mut pair.parts.rings, cq));
         if written != Some(Ok(())) && !std::mem::replace(&mut pair.overran, true) {
-            pair.parts.events.raise(event::QP_FATAL);
+            pair.parts.events.raise(AsyncEvent::QpFatal);
             self.notices.push_back(Notice::Fail(pair.qpn));
         }
         if !succeeded || pair.overran {
@@ -219,6 +217,12 @@ impl<R: Rings> Host for Chip<R> {
         fetched
     }
 
+    fn execute(&mut self, slot: usize, wqe: &SendWqe) -> Result<(), Status> {
+        self.place_all();
+        let (keys, by) = (self.keys.guest.as_mut(), self.pairs[slot].parts.holder());
+        self.pairs[slot].parts.rings.execute(wqe, keys.ok_or(Status::LocalQpOperation)?, by)
+    }
+
     fn locate(&mut self, slot: usize, psn: Psn, recorded: Start) -> Option<Start> {
         self.pairs[slot].parts.rings.locate(psn, recorded)
     }
@@ -241,20 +245,25 @@ impl<R: Rings> Host for Chip<R> {
         }
     }
 
-    fn complete_recv(&mut self, slot: usize, completion: RecvCompletion) {
+    fn complete_recv(&mut self, slot: usize, mut completion: RecvCompletion) {
         self.place(slot);
+        if let Ok(Received { origin: Some(origin), .. }) = &mut completion.outcome
+            && self.udp_port.is_some()
+        {
+            origin.mac_header.source = mac_address(origin.slid);
+        }
         let (cqn, succeeded) = (self.pairs[slot].parts.recv_cqn, completion.outcome.is_ok());
         self.complete(slot, cqn, succeeded, |rings, cq| rings.complete_recv(cq, completion));
         self.pairs[slot].faulted |= completion.outcome.is_err_and(|it| it != Status::Flushed);
     }
 
     fn check(&mut self, slot: usize, target: DmaTarget, len: u32) -> Result<(), Denied> {
-        self.keys.check(self.domain(slot), target, len)
+        self.keys.check(self.holder(slot), target, len)
     }
 
     fn read(&mut self, slot: usize, target: DmaTarget, to: &mut [u8]) -> Result<(), Denied> {
         self.place(slot);
-        self.keys.read(self.domain(slot), target, to)
+        self.keys.read(self.holder(slot), target, to)
     }
 
     fn write(&mut self, slot: usize, target: DmaTarget, from: &[u8]) -> Result<(), Denied> {
@@ -264,12 +273,12 @@ impl<R: Rings> Host for Chip<R> {
         }
         // With relaxed ordering a write may pass, on PCIe, any that are still on their way. Under
         // adaptive routing it may have passed them in the fabric, unless its sender forbade that.
-        let may_pass = self.relaxed.contains(&target.key)
-            || self.adaptive_routing && !self.pairs[slot].ordered;
+        let may_pass =
+            self.keys.is_relaxed(target.key) || self.adaptive_routing && !self.pairs[slot].ordered;
         if !late || may_pass && self.random.bool() {
-            return self.keys.write(self.domain(slot), target, from);
+            return self.keys.write(self.holder(slot), target, from);
         }
-        self.keys.check(self.domain(slot), target, from.len() as u32)?;
+        self.keys.check(self.holder(slot), target, from.len() as u32)?;
         self.pairs[slot].unplaced.push((target, from.to_vec()));
         self.unplaced.insert(slot);
         Ok(())
@@ -284,16 +293,16 @@ impl<R: Rings> Host for Chip<R> {
         let Some(shared) = &self.pairs[slot].parts.shared else {
             return self.write(slot, target, from);
         };
-        let domain = shared.domain();
+        let holder = Holder { pdn: shared.domain(), ..self.holder(slot) };
         self.place(slot);
-        self.keys.write(domain, target, from)
+        self.keys.write(holder, target, from)
     }
 
     fn route_header(&mut self, slid: u16, len: u16, mut ip_header: Grh) -> Option<Grh> {
         let [source, destination] = ip_header.addresses()?;
         if let Some(has_grh) = self.infiniband_grh {
-            let [from, to] =
-                [guid(source, slid), guid(destination, self.udp_port)].map(infiniband_gid);
+            let gids = |port| [guid(source, slid), guid(destination, port)].map(infiniband_gid);
+            let [from, to] = self.udp_port.map_or([source, destination], gids);
             return has_grh.then(|| Grh::infiniband(from, to, len));
         }
         if source.to_ipv4_mapped().is_some() {
@@ -308,7 +317,12 @@ impl<R: Rings> Host for Chip<R> {
 
     fn atomic(&mut self, slot: usize, target: DmaTarget, atomic: Atomic) -> Result<u64, Denied> {
         self.place(slot);
-        self.keys.atomic(self.domain(slot), target, atomic, R::COHERENT_ATOMICS)
+        self.keys.atomic(self.holder(slot), target, atomic, R::COHERENT_ATOMICS)
+    }
+
+    fn invalidate(&mut self, slot: usize, key: u32) -> Result<(), Denied> {
+        let holder = self.holder(slot);
+        self.settled_keys().guest.as_mut().ok_or(Denied)?.invalidate_for_peer(holder, key)
     }
 
     fn event(&mut self, slot: usize, what: Event) {
@@ -320,10 +334,10 @@ impl<R: Rings> Host for Chip<R> {
         pair.parts.events.raise(match what {
             Event::LastWqeReached if pair.faulted && !R::REPORTS_LAST_WQE_AFTER_FAULT => return,
             Event::Established if !R::REPORTS_FIRST_PACKET => return,
-            Event::Established => event::COMM_EST,
-            Event::InvalidRequest => event::QP_REQ_ERR,
-            Event::AccessViolation => event::QP_ACCESS_ERR,
-            Event::LastWqeReached => event::QP_LAST_WQE_REACHED,
+            Event::Established => AsyncEvent::Established,
+            Event::InvalidRequest => AsyncEvent::QpInvalidRequest,
+            Event::AccessViolation => AsyncEvent::QpAccessError,
+            Event::LastWqeReached => AsyncEvent::LastWqeReached,
         });
     }
 

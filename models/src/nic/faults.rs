@@ -1,9 +1,8 @@
 //! What can go wrong in the silicon.
 
-use bellpull_hw_specs::uverbs::event;
 use bellpull_roce::QpState;
 
-use super::{Nic, Rings};
+use super::{AsyncEvent, Carrier, Locked, Nic, Rings};
 
 /// What a completion queue can be made to do wrong.
 pub(crate) trait Sabotage {
@@ -14,20 +13,20 @@ pub(crate) trait Sabotage {
     fn garble(&mut self);
 }
 
-impl<R: Rings> Nic<R> {
+impl<R: Rings, C: Carrier<R>> Nic<R, C> {
     pub(crate) fn set_unplugged(&self, unplugged: bool) {
-        self.device.lock().set_unplugged(unplugged);
+        self.carrier.enter().set_unplugged(unplugged);
     }
 
     pub(crate) fn sabotage_cqs(&self, how: fn(&mut R::Cq)) {
-        self.device.lock().host_mut().cqs.values_mut().for_each(how);
+        self.carrier.enter().host_mut().cqs.values_mut().for_each(how);
     }
 
     pub(crate) fn fail_qps(&self) {
-        let mut nic = self.device.lock();
+        let mut nic = self.carrier.enter();
         for (qpn, slot) in nic.host().slots.clone() {
             if nic.status(qpn).is_ok_and(|status| status.state != QpState::Error) {
-                nic.host().pairs[slot].parts.events.raise(event::QP_FATAL);
+                nic.host().pairs[slot].parts.events.raise(AsyncEvent::QpFatal);
                 let _ = nic.fail(qpn);
                 nic.host_mut().failed(qpn);
             }

@@ -1,18 +1,17 @@
 //! Registered memory, which is the model's own process's or another's.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::fs::File;
 use std::ops::Range;
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::sync::{Arc, Weak};
 
 use bellpull_base::racy::Word;
-use bellpull_hw_specs::uverbs::access;
-use bellpull_roce::{Access, Atomic, Denied, DmaTarget, Mr, MrTable, Rights};
+use bellpull_roce::{Access, Atomic, Denied, DmaTarget, Mr, MrTable};
 use memmap2::MmapRaw;
-use nix::errno::Errno::ENOMEM;
 
-use crate::user::{Process, Span, refuse};
+use super::{Cause, Permissions, Refused};
+use crate::user::{Process, Span};
 
 /// What a memory key stands for.
 #[derive(Debug)]
@@ -33,7 +32,7 @@ enum Indirect<'a> {
     Memfd(&'a File),
 }
 
-/// A chip's memory keys. Its methods are those of [`MrTable`].
+/// The keys to processes' memory, which the chip chooses. Its methods are those of [`MrTable`].
 ///
 /// Nothing truly pins another process's pages. If it unmaps them, writes go unseen as they would
 /// on a NIC, but what a NIC would still read is gone, and so reads are denied.
@@ -41,6 +40,8 @@ enum Indirect<'a> {
 pub(super) struct Regions {
     mrs: MrTable,
     memory: HashMap<u32, Memory>,
+    /// The keys that were registered with relaxed ordering.
+    pub(super) relaxed: HashSet<u32>,
     /// The next registration gets the key that was freed last, as from `mlx5_ib`'s cache of keys.
     freed: Vec<u32>,
     /// By inode and whether it is writable, so that all keys to a memfd share one descriptor.
@@ -53,8 +54,8 @@ impl Regions {
         pdn: u32,
         mut memory: Memory,
         iova: u64,
-        rights: u32,
-    ) -> crate::user::Result<u32> {
+        Permissions { local_write, remote, relaxed }: Permissions,
+    ) -> Result<u32, Refused> {
         let (base, len) = match &memory {
             Memory::Pinned(span) => (span.as_ptr(), span.len() as u64),
             Memory::Mapped(mapping) => (mapping.as_mut_ptr(), mapping.len() as u64),
@@ -62,21 +63,19 @@ impl Regions {
                 (std::ptr::without_provenance_mut(range.start as usize), range.end - range.start)
             }
         };
-        let grants = |right| rights & right != 0;
-        let local_write = grants(access::LOCAL_WRITE);
-        let remote = Rights {
-            read: grants(access::REMOTE_READ),
-            write: local_write && grants(access::REMOTE_WRITE),
-            atomic: local_write && grants(access::REMOTE_ATOMIC),
-        };
+        let (write, atomic) = (local_write && remote.write, local_write && remote.atomic);
+        let remote = bellpull_roce::Rights { write, atomic, ..remote };
         if let Memory::Memfd { file, .. } = &mut memory {
             self.memfds.retain(|_, file| file.strong_count() > 0);
-            let name = (file.metadata().map_err(crate::user::errno_of)?.ino(), local_write);
+            let name = (
+                file.metadata().map_err(|error| Cause::Exhausted.because(error))?.ino(),
+                local_write,
+            );
             let known = self.memfds.entry(name).or_insert_with(|| Arc::downgrade(file));
             *file = known.upgrade().unwrap_or_else(|| file.clone());
         }
         let registration = Mr { domain: pdn, base, iova, len, local_write, remote };
-        // SAFETY: the core pins or maps for writing whatever is registered with `LOCAL_WRITE`. A
+        // SAFETY: the core pins or maps for writing whatever is registered with `local_write`. A
         // mapping is kept below for as long as its key, and for a pinned range the caller of
         // `Kernel::ioctl` answers until it deregisters. Indirect addresses are only
         // translated by the table, which is never asked to follow them.
@@ -86,16 +85,21 @@ impl Regions {
                     self.mrs.reissue(key, registration);
                     key
                 }
-                None => self.mrs.insert(registration).map_err(|error| refuse(ENOMEM, error))?,
+                None => self
+                    .mrs
+                    .insert(registration)
+                    .map_err(|error| Cause::Exhausted.because(error))?,
             }
         };
         self.memory.insert(key, memory);
+        self.relaxed.extend(relaxed.then_some(key));
         Ok(key)
     }
 
     pub(super) fn remove(&mut self, key: u32) {
         self.freed.extend(self.mrs.remove(key).map(|_| key));
         self.memory.remove(&key);
+        self.relaxed.remove(&key);
     }
 
     pub(super) fn check(&self, pdn: u32, target: DmaTarget, len: u32) -> Result<(), Denied> {
@@ -147,9 +151,7 @@ impl Regions {
         if coherent {
             return self.mrs.atomic(pdn, target, atomic);
         }
-        // The two halves are a trip over PCIe apart, in which the CPU may do anything.
-        let trip = || (0..16).for_each(|_| std::hint::spin_loop());
-        split_atomic(&self.mrs, pdn, target, atomic, trip)
+        split_atomic(&self.mrs, pdn, target, atomic, trip_over_pcie)
     }
 
     fn indirect(&self, target: DmaTarget) -> Option<Indirect<'_>> {
@@ -183,6 +185,11 @@ fn split_atomic(
     Ok(original)
 }
 
+/// What parts the two halves of an atomic. The CPU may do anything meanwhile.
+pub(super) fn trip_over_pcie() {
+    (0..16).for_each(|_| std::hint::spin_loop());
+}
+
 fn vanished(address: u64) -> Denied {
     crate::log!(
         ERROR,
@@ -193,6 +200,8 @@ fn vanished(address: u64) -> Denied {
 
 #[cfg(test)]
 mod tests {
+    use bellpull_roce::Rights;
+
     use super::*;
 
     #[test]

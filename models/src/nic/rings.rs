@@ -2,12 +2,11 @@
 
 use std::fmt::Debug;
 
-use bellpull_hw_specs::uverbs::QuerySrqResp;
 use bellpull_roce::{
     Psn, QpConfig, RecvCompletion, RecvWqe, SendCompletion, SendWqe, Start, Status,
 };
 
-use super::Sabotage;
+use super::{AsyncEvent, GuestKeys, Holder, Refused, Sabotage};
 
 /// A completion was lost, because its queue was full.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -18,6 +17,14 @@ pub(crate) struct Overrun;
 pub(crate) enum Queue {
     Send,
     Receive,
+}
+
+/// A shared receive queue's capacities, and the limit to which it is armed.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct SrqAttributes {
+    pub(crate) max_wr: u32,
+    pub(crate) max_sge: u32,
+    pub(crate) limit: u32,
 }
 
 /// A receive queue that serves several queue pairs.
@@ -31,9 +38,9 @@ pub(crate) trait SharedQueue: Debug + Send + Sync {
     fn take(&self, wqe: &mut RecvWqe) -> bool;
 
     /// Asks for one event, when fewer than `limit` receives are left.
-    fn arm(&self, limit: u32) -> crate::user::Result<()>;
+    fn arm(&self, limit: u32) -> Result<(), Refused>;
 
-    fn query(&self) -> QuerySrqResp;
+    fn query(&self) -> SrqAttributes;
 }
 
 /// A queue pair's rings. The methods that share a name with [`bellpull_roce::Host`]'s do the same.
@@ -44,10 +51,10 @@ pub(crate) trait Rings: Debug + Send + 'static {
     const CQN_BITS: u32 = 24;
     /// Whether the chip's atomics are atomic against the CPU's too.
     const COHERENT_ATOMICS: bool = false;
-    /// Whether a packet that arrives before RTS raises `COMM_EST`.
+    /// Whether a packet that arrives before RTS raises an event.
     const REPORTS_FIRST_PACKET: bool = true;
 
-    /// Whether a queue pair that fails for a cause of its own raises `QP_LAST_WQE_REACHED`, as one
+    /// Whether a queue pair that fails for a cause of its own reports its last WQE, as one
     /// that is moved to the error state does.
     const REPORTS_LAST_WQE_AFTER_FAULT: bool = true;
 
@@ -63,6 +70,22 @@ pub(crate) trait Rings: Debug + Send + 'static {
     fn share(&mut self, _srqn: u32) {}
 
     fn fetch_send(&mut self, start: Start, wqe: &mut SendWqe) -> bool;
+
+    /// Carries out an entry that was fetched as [`Local`](bellpull_roce::Operation::Local). The
+    /// transport does not look at such an entry's `inline` bytes, so they can say what to do.
+    fn execute(
+        &mut self,
+        _wqe: &SendWqe,
+        _keys: &mut GuestKeys,
+        _by: Holder,
+    ) -> Result<(), Status> {
+        Err(Status::LocalQpOperation)
+    }
+
+    /// The lkey with which this queue pair may name bus addresses, if it is so privileged.
+    fn reserved_lkey(&self) -> Option<u32> {
+        None
+    }
 
     fn locate(&self, _psn: Psn, recorded: Start) -> Option<Start> {
         Some(recorded)
@@ -80,7 +103,7 @@ pub(crate) trait Rings: Debug + Send + 'static {
     }
 
     /// The asynchronous event that follows a send entry's completion with this status.
-    fn event_for(_failure: Status) -> Option<u32> {
+    fn event_for(_failure: Status) -> Option<AsyncEvent> {
         None
     }
 

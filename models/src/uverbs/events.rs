@@ -8,14 +8,14 @@ use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, Weak};
 
-use bellpull_hw_specs::uverbs::{AsyncEventDesc, CompEventDesc};
+use bellpull_hw_specs::uverbs::{AsyncEventDesc, CompEventDesc, event};
 use nix::errno::Errno::{EBADF, EINVAL};
 use nix::fcntl::OFlag;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use zerocopy::IntoBytes;
 
 use crate::lock;
-use crate::nic::EventSink;
+use crate::nic::{AsyncEvent, EventSink};
 use crate::user::{Caller, Result, errno_of, refuse};
 
 /// No pipe holds more records than this: sixteen pages of 64 KiB, at eight bytes each.
@@ -154,9 +154,17 @@ impl EventSink for Source {
         self.write(CompEventDesc { cq_handle: self.user_handle }.as_bytes());
     }
 
-    fn raise(&self, event_type: u32) {
-        let record = AsyncEventDesc { element: self.user_handle, event_type, reserved: 0 };
-        self.write(record.as_bytes());
+    fn raise(&self, what: AsyncEvent) {
+        self.report(match what {
+            AsyncEvent::CqError => event::CQ_ERR,
+            AsyncEvent::QpFatal => event::QP_FATAL,
+            AsyncEvent::QpInvalidRequest => event::QP_REQ_ERR,
+            AsyncEvent::QpAccessError => event::QP_ACCESS_ERR,
+            AsyncEvent::Established => event::COMM_EST,
+            AsyncEvent::LastWqeReached => event::QP_LAST_WQE_REACHED,
+            AsyncEvent::SrqError => event::SRQ_ERR,
+            AsyncEvent::SrqLimitReached => event::SRQ_LIMIT_REACHED,
+        });
     }
 }
 
@@ -165,6 +173,12 @@ impl Source {
         static NEXT: AtomicU64 = AtomicU64::new(0);
         let id = NEXT.fetch_add(1, Relaxed);
         Arc::new(Self { id, queue, user_handle, raised: AtomicU32::new(0) })
+    }
+
+    /// Reports an asynchronous event, one of `enum ib_event_type`.
+    pub(super) fn report(&self, event_type: u32) {
+        let record = AsyncEventDesc { element: self.user_handle, event_type, reserved: 0 };
+        self.write(record.as_bytes());
     }
 
     fn write(&self, record: &[u8]) {

@@ -14,6 +14,7 @@ mod methods;
 mod path;
 mod port;
 mod session;
+mod silicon;
 mod transition;
 
 use std::io;

@@ -99,6 +99,7 @@ impl Context {
             dest_qp,
             pkey: DEFAULT_PKEY,
             mtu: roce::Mtu::from_code(mtu.code()).unwrap_or(roce::Mtu::MIN),
+            mac_header: roce::MacHeader::default(),
         })
     }
 

@@ -104,7 +104,7 @@ impl roce::Host for Host {
     #[inline]
     fn complete_recv(&mut self, qp: Handle, RecvCompletion { tag, outcome }: RecvCompletion) {
         let (kind, solicited) = match outcome {
-            Ok(Received { write: written, len, immediate, solicited, origin }) => {
+            Ok(Received { write: written, len, immediate, solicited, origin, .. }) => {
                 let origin =
                     origin.map_or_else(Origin::default, |it| Origin::on_roce(it.qp, it.slid));
                 (CqeKind::Received(Message { len, immediate, written, origin }), solicited)

@@ -4,6 +4,7 @@ mod background;
 mod nic;
 mod pollers;
 mod spin;
+mod wired;
 
 use std::net::{Ipv4Addr, SocketAddr};
 use std::ops::{Deref, DerefMut};
@@ -25,6 +26,7 @@ pub use self::nic::Nic;
 use self::nic::Step;
 use self::pollers::Pollers;
 use self::spin::Spin;
+pub use self::wired::WiredNic;
 use crate::{Faults, Host, LocalGid};
 
 /// How to open a device.

@@ -70,6 +70,16 @@ impl<H: Host> Nic<H> {
         self.transport.host_mut()
     }
 
+    /// The transport.
+    pub fn transport(&self) -> &Transport<H> {
+        &self.transport
+    }
+
+    /// The transport. Whoever connects a queue pair there must [hold](Self::hold_path) its path.
+    pub fn transport_mut(&mut self) -> &mut Transport<H> {
+        &mut self.transport
+    }
+
     /// What the device has seen and done.
     pub fn counters(&self) -> Counters {
         let transport = self.transport.counters();

@@ -1,24 +1,28 @@
-//! What carries packets: UDP sockets, and wrappers around them.
+//! What carries packets: UDP sockets and wrappers around them, or a wire of Ethernet frames.
 
 mod capture;
 mod faults;
+mod frame;
 mod gids;
 #[allow(unsafe_code)]
 mod kernel_socket;
 mod leases;
 mod socket;
 mod udp;
+mod wire;
 
 use std::net::Ipv6Addr;
 use std::time::Instant;
 
 pub use self::faults::{Faults, Faulty};
+pub use self::frame::{Mac, MacHeader};
 pub use self::gids::{LocalGid, local_gids};
 pub(crate) use self::gids::{is_ipv4, to_gid};
 pub(crate) use self::kernel_socket::Undelivered;
 pub(crate) use self::leases::{Lease, WatchSet};
 pub(crate) use self::socket::Socket;
 pub(crate) use self::udp::Udp;
+pub use self::wire::Wire;
 use crate::GsoBatch;
 
 /// A carrier of packets, which may lose, repeat and reorder them. It never blocks.

@@ -84,10 +84,10 @@ impl Class {
     #[inline]
     fn of(operation: &Operation) -> Self {
         match operation {
-            Operation::Send(_) | Operation::Write(..) => Self::Push,
+            Operation::Send(_) | Operation::SendInvalidate(_) | Operation::Write(..) => Self::Push,
             Operation::Read(_) => Self::Read,
             Operation::Atomic(..) => Self::Atomic,
-            Operation::Nop | Operation::Invalid(_) => Self::Local,
+            Operation::Nop | Operation::Local | Operation::Invalid(_) => Self::Local,
         }
     }
 }

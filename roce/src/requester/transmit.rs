@@ -87,6 +87,10 @@ impl Requester {
         if self.messages.len() == self.messages.capacity() || !cx.host.fetch(start, cx.wqe) {
             return Err(IDLE);
         }
+        // An earlier WQE may yet be resent, and needs its keys as they are.
+        if matches!(cx.wqe.operation, Operation::Local) && !self.messages.is_empty() {
+            return Err(IDLE);
+        }
         let class = Class::of(&cx.wqe.operation);
         let verdict = self.validate(cx, class);
         let len = verdict.unwrap_or(0);
@@ -112,12 +116,14 @@ impl Requester {
         verdict.map(|_| message).map_err(Pause::Fault)
     }
 
-    /// Finds what is wrong with a new WQE before the peer sees any of it, or else its length.
+    /// Finds what is wrong with a new WQE before the peer sees any of it, or else its length. A
+    /// local operation shows that only by being carried out.
     #[inline]
     fn validate<H: Host>(&self, cx: &mut QpContext<'_, H>, class: Class) -> Result<u32, Status> {
         let len = u32::try_from(message_len(cx.wqe)).ok().filter(|&len| len <= MAX_MESSAGE);
         let access = match (class, cx.wqe.operation) {
             (_, Operation::Invalid(status)) if status != Status::Success => return Err(status),
+            (_, Operation::Local) => cx.host.device.execute(cx.host.qp, cx.wqe).map(|()| None)?,
             (Class::Local, _) => None,
             // Gathering a single packet is check enough.
             (Class::Push, _) => (len > Some(cx.path.mtu.bytes())).then_some(Access::LocalRead),
@@ -175,6 +181,10 @@ impl Requester {
                 (Request::Write { first, end: end(immediate) }, immediate.is_some())
             }
             Operation::Send(immediate) => (Request::Send { first, end: end(immediate) }, true),
+            Operation::SendInvalidate(key) if last => {
+                (Request::SendInvalidate { first, key }, true)
+            }
+            Operation::SendInvalidate(_) => (Request::Send { first, end: End::More }, true),
             _ => return Err(Pause::Fault(Status::LocalQpOperation)),
         };
         let cost = u64::from(message.packet_cost);

@@ -24,7 +24,11 @@ impl Responder {
         match request {
             Request::Send { first, end } => {
                 check_length(first, end, payload, mtu)?;
-                self.send(host, first, end, header.solicited, payload)?;
+                self.send(host, first, end, None, header.solicited, payload)?;
+            }
+            Request::SendInvalidate { first, key } => {
+                check_length(first, End::Last(None), payload, mtu)?;
+                self.send(host, first, End::Last(None), Some(key), header.solicited, payload)?;
             }
             Request::Write { first, end } => {
                 check_length(first.is_some(), end, payload, mtu)?;
@@ -45,6 +49,7 @@ impl Responder {
         host: &mut QpHost<'_, H>,
         first: bool,
         end: End,
+        invalidated: Option<u32>,
         solicited: bool,
         payload: &[u8],
     ) -> Result<(), Refusal> {
@@ -59,12 +64,15 @@ impl Responder {
         }
         host.scatter_received(&self.recv.sges, offset, payload)
             .map_err(|_| Refusal::Receive(Status::LocalProtection))?;
+        if let Some(key) = invalidated {
+            host.device.invalidate(host.qp, key).map_err(|_| Refusal::Invalid)?;
+        }
         match end {
             End::More => self.inbound = Inbound::Send { received: len },
             End::Last(immediate) => {
                 self.finish(
                     host,
-                    Received { write: false, len, immediate, solicited, origin: None },
+                    Received { write: false, len, immediate, invalidated, solicited, origin: None },
                 );
             }
         }
@@ -107,7 +115,14 @@ impl Responder {
             End::Last(immediate) => {
                 self.finish(
                     host,
-                    Received { write: true, len, immediate, solicited, origin: None },
+                    Received {
+                        write: true,
+                        len,
+                        immediate,
+                        invalidated: None,
+                        solicited,
+                        origin: None,
+                    },
                 );
             }
         }

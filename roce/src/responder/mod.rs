@@ -133,7 +133,9 @@ impl Responder {
 
     /// Answers a request that has been executed before, and does not execute it again.
     fn repeat<H: Host>(&mut self, cx: &mut QpContext<'_, H>, number: u64, request: Request) {
-        if let Request::Send { .. } | Request::Write { .. } = request {
+        if let Request::Send { .. } | Request::SendInvalidate { .. } | Request::Write { .. } =
+            request
+        {
             self.ack_due = true;
             return;
         }

@@ -85,6 +85,7 @@ impl Reference {
                 if !write || immediate.is_some() {
                     self.recvs[peer].push(if write { vec![] } else { split(random, into, len) });
                     self.received[peer].push(Ok(Received {
+                        invalidated: None,
                         write,
                         len,
                         immediate,

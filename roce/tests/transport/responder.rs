@@ -122,7 +122,7 @@ fn a_bad_request_fails_both_sides_and_changes_nothing() {
         (send(false, LAST), FULL, invalid),
         (read(at(0), u32::MAX), &[], invalid),
         (read(at(0), 4), &[0; 4], invalid),
-        (Request::Unsupported(0x17), &[], invalid),
+        (Request::Unsupported(0x18), &[], invalid),
     ];
     for (request, payload, why) in cases {
         let rig = &mut Rig::new(Setup::default());
@@ -183,8 +183,14 @@ fn empty_operations_need_no_key() {
     assert_eq!(ask(rig, 0, write(nowhere, 0, LAST), &[]), [(0, ACK)]);
     assert_eq!(ask(rig, 1, read(nowhere, 0), &[]), [(1, ONLY)]);
     assert_eq!(ask(rig, 2, write(nowhere, 0, End::Last(Some(9))), &[]), [(2, ACK)]);
-    let received =
-        Received { write: true, len: 0, immediate: Some(9), solicited: false, origin: None };
+    let received = Received {
+        write: true,
+        len: 0,
+        immediate: Some(9),
+        invalidated: None,
+        solicited: false,
+        origin: None,
+    };
     assert_eq!(rig.host(B).received[0].outcome, Ok(received));
 }
 

@@ -44,7 +44,8 @@ pub fn headers() -> impl Strategy<Value = Header> {
         (option::of(extent()), end()).prop_map(|(first, end)| Request::Write { first, end }),
         extent().prop_map(Request::Read),
         (remote(), atomic).prop_map(|(remote, atomic)| Request::Atomic(remote, atomic)),
-        (0x15..0x20u8).prop_map(Request::Unsupported),
+        any::<(bool, u32)>().prop_map(|(first, key)| Request::SendInvalidate { first, key }),
+        prop_oneof![Just(0x15), 0x18..0x20u8].prop_map(Request::Unsupported),
     ];
     let response = prop_oneof![
         prop_oneof![Just(0x1F), 0x20..0x40u8, Just(0x60), 0x60..0x64u8]

@@ -27,8 +27,8 @@ use slab::Slab;
 pub(super) use self::srq::NewSrq;
 use super::events::{Files, Kind, Queue, Source};
 use super::memory::Region;
-use super::{Bundle, Card, CqInit, Driver, Port, QpInit, Udata, transition};
-use crate::nic::{EventSink, Parts, SharedQueue};
+use super::{Bundle, Card, CqInit, Driver, Port, QpInit, Udata, silicon, transition};
+use crate::nic::{Parts, SharedQueue};
 use crate::quota::{Allocation, Counted};
 use crate::user::{Caller, Result, refuse, require};
 
@@ -171,12 +171,12 @@ impl<D: Driver> File<D> {
     pub(super) fn disassociate(&mut self) {
         let events = Source::new(self.default_events.clone(), 0);
         self.release();
-        events.raise(bellpull_hw_specs::uverbs::event::DEVICE_FATAL);
+        events.report(bellpull_hw_specs::uverbs::event::DEVICE_FATAL);
     }
 
     /// Raises an event of the device or of a port.
     pub(super) fn raise(&self, event: u32, element: u64) {
-        Source::new(self.default_events.clone(), element).raise(event);
+        Source::new(self.default_events.clone(), element).report(event);
     }
 
     pub(super) fn get_context(&mut self, udata: Udata<'_>) -> Result<()> {
@@ -249,7 +249,12 @@ impl<D: Driver> File<D> {
         let pdn = lookup!(self, region.pd, Object::Pd { pdn } => *pdn);
         let memory = dma_buf.map_or_else(|| region.pin(caller), |fd| region.attach(caller, fd))?;
         let allocation = self.card.driver.allocate(Counted::Mr)?;
-        let key = self.card.nic.register(pdn, memory, region.iova, region.access)?;
+        let key = self.card.nic.register(
+            pdn,
+            memory,
+            region.iova,
+            silicon::permissions(region.access),
+        )?;
         let mr_handle = self.insert_counted(Object::Mr { key }, &[region.pd], allocation);
         Ok(RegMrResp { mr_handle, lkey: key, rkey: key })
     }
@@ -345,7 +350,8 @@ impl<D: Driver> File<D> {
             pkey: card.port.pkey(next.pkey_index.into()),
             mtu: D::DATAGRAM_MTU.or(Mtu::from_code(card.port.active_mtu)).unwrap_or(Mtu::MIN),
         });
-        card.nic.modify_qp(qpn, &next, datagrams, || card.path_of(&next))?;
+        card.nic
+            .modify_qp(qpn, &silicon::qp_attributes(&next, datagrams), || card.path_of(&next))?;
         **now = next;
         Ok(())
     }

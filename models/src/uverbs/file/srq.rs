@@ -33,7 +33,7 @@ impl<D: Driver> File<D> {
             SrqInit { pdn, max_wr: new.max_wr, max_sge: new.max_sge, events: events.clone() };
         let (driver, context) = self.driver()?;
         let queue = driver.create_srq(context, init, udata)?;
-        let capacities = queue.query();
+        let capacities = queue.query().into();
         Ok((self.insert(Object::Srq { queue, events }, &[new.pd]), capacities))
     }
 
@@ -44,11 +44,15 @@ impl<D: Driver> File<D> {
     pub(in crate::uverbs) fn modify_srq(&mut self, request: ModifySrq) -> Result<()> {
         let queue = lookup!(self, request.srq_handle.into(), Object::Srq { queue, .. } => queue);
         require(request.attr_mask & srq_mask::MAX_WR == 0, EINVAL, "an SRQ cannot be resized")?;
-        if request.attr_mask & srq_mask::LIMIT == 0 { Ok(()) } else { queue.arm(request.srq_limit) }
+        if request.attr_mask & srq_mask::LIMIT == 0 {
+            Ok(())
+        } else {
+            Ok(queue.arm(request.srq_limit)?)
+        }
     }
 
     pub(in crate::uverbs) fn query_srq(&mut self, handle: i64) -> Result<QuerySrqResp> {
-        Ok(lookup!(self, handle, Object::Srq { queue, .. } => queue.query()))
+        Ok(lookup!(self, handle, Object::Srq { queue, .. } => queue.query().into()))
     }
 
     pub(in crate::uverbs) fn destroy_srq(&mut self, handle: i64) -> Result<DestroySrqResp> {
