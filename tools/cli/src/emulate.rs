@@ -4,11 +4,12 @@ use std::ffi::OsString;
 use std::io::{self, Write};
 use std::net::{IpAddr, SocketAddr};
 use std::os::unix::process::ExitStatusExt;
-use std::path::PathBuf;
 use std::process::ExitCode;
 
 use bellpull_base::text;
-use bellpull_emulate::{Failure, Model, ModelOptions};
+use bellpull_emulate::{Failure, Model};
+
+use crate::model_flags::ModelFlags;
 
 const ROCE_PORT: u16 = 4791;
 
@@ -28,17 +29,8 @@ pub struct Arguments {
     /// The NIC to emulate
     nic: Nic,
 
-    /// Drop this share of the packets that the NIC sends, such as 0.01 or 1%
-    #[arg(long, value_name = "P", value_parser = text::fraction)]
-    loss: Option<f64>,
-
-    /// Seed the loss, and the junk in reserved bytes
-    #[arg(long, value_name = "N", value_parser = text::integer::<u64>)]
-    seed: Option<u64>,
-
-    /// Write the packets that the NIC sends and receives to this file
-    #[arg(long, value_name = "FILE")]
-    pcap: Option<PathBuf>,
+    #[command(flatten)]
+    model: ModelFlags,
 
     /// Listen on port 4791 of this IP address, to reach other hosts and network namespaces
     /// [default: a loopback address of its own]
@@ -49,15 +41,6 @@ pub struct Arguments {
     /// relative among the processes]
     #[arg(long, value_name = "NAME", env = "BELLPULL_JOB", hide_env_values = true)]
     job: Option<String>,
-
-    /// Variants of the model, such as no-atomics,pacing
-    #[arg(long, value_name = "WORDS", env = "BELLPULL_MODEL", hide_env_values = true)]
-    variant: Option<String>,
-
-    /// Faults to inject and when, such as port-down@1s,port-up@2s. The others are cq-overrun,
-    /// bad-cqe, qp-fatal, remove and fail-command=N
-    #[arg(long, value_name = "LIST", env = "BELLPULL_FAULTS", hide_env_values = true)]
-    faults: Option<String>,
 
     /// A dynamically linked program, and its arguments
     #[arg(last = true, required = true, value_name = "PROGRAM")]
@@ -98,30 +81,15 @@ pub fn run(arguments: Arguments) -> ExitCode {
     ExitCode::from(status)
 }
 
-/// A flag's value, or else that of the variable which does the same for a model in a program.
-fn setting<T: Default>(
-    flag: Option<T>,
-    variable: &str,
-    parse: fn(&str) -> bellpull::Result<T>,
-) -> io::Result<T> {
-    flag.map_or_else(|| text::variable(variable, parse).map(Option::unwrap_or_default), Ok)
-        .map_err(io::Error::other)
-}
-
 fn emulate(arguments: Arguments) -> Result<u8, Failure> {
-    let Arguments { nic, loss, seed, pcap, address, job, variant, faults, command } = arguments;
+    let Arguments { nic, model: flags, address, job, command } = arguments;
     let model = match nic {
         Nic::Mlx5 => Model::Mlx5,
         Nic::BnxtP5 => Model::BnxtP5,
         Nic::BnxtP7 => Model::BnxtP7,
     };
-    let mut options = ModelOptions::default();
-    options.loss = setting(loss, "BELLPULL_LOSS", text::fraction)?;
-    options.seed = setting(seed, "BELLPULL_SEED", text::integer)?;
-    options.capture = pcap;
+    let mut options = flags.options().map_err(io::Error::other)?;
     options.address = address.map(|ip| SocketAddr::new(ip, ROCE_PORT));
-    options.vary(&variant.unwrap_or_default()).map_err(io::Error::other)?;
-    options.plan(&faults.unwrap_or_default()).map_err(io::Error::other)?;
 
     let job = job.as_deref().filter(|name| !name.is_empty());
     let status = bellpull_emulate::run(model, &options, job, &command[0], &command[1..])?;

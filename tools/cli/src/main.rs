@@ -11,6 +11,7 @@ mod flags;
 mod get;
 mod info;
 mod inventory;
+mod model_flags;
 mod output;
 mod pattern;
 mod put;
@@ -20,6 +21,7 @@ mod serve;
 mod sysfs;
 mod target;
 mod timing;
+mod vm;
 
 use std::io::{self, IsTerminal};
 use std::process::ExitCode;
@@ -73,6 +75,8 @@ enum Command {
     Decode(decode::Arguments),
     /// Run an unmodified verbs program on a virtual NIC
     Emulate(emulate::Arguments),
+    /// Run a command in a Linux guest that has an RDMA NIC
+    Vm(vm::Arguments),
     /// Print a shell's completion script
     #[command(after_help = "Example:\n  source <(bellpull completions bash)")]
     Completions {
@@ -102,6 +106,7 @@ fn main() -> ExitCode {
         Command::Bench(arguments) => bench::run(&arguments),
         Command::Decode(arguments) => decode::run(&arguments),
         Command::Emulate(arguments) => return emulate::run(arguments),
+        Command::Vm(arguments) => return vm::run(arguments, verbose > 0),
         Command::Completions { shell } => complete(shell),
     };
     match result {
@@ -127,7 +132,7 @@ fn survive_file_size_limit() {
 fn start_logging(verbose: u8, command: &Command) {
     let level = match (verbose, command) {
         (0, Command::Emulate(_)) => return,
-        (0, Command::Serve(_)) => LevelFilter::WARN,
+        (0, Command::Serve(_) | Command::Vm(_)) => LevelFilter::WARN,
         (0, _) => LevelFilter::ERROR,
         (1, _) => LevelFilter::INFO,
         _ => LevelFilter::DEBUG,

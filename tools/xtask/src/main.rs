@@ -44,7 +44,7 @@ enum Task {
     Install(bindings::install::Options),
     /// Package the crates, and install and use them outside the checkout
     Package(package::Options),
-    /// Boot a Linux guest with rxe0 up, and run the device suites or a command in it
+    /// Boot a Linux guest with a NIC up, and run the device suites or a command in it
     Guest(guest::Options),
     /// Run the halo example under mpirun in two network namespaces, and then kill a rank
     Halo(halo::Options),

@@ -1,31 +1,52 @@
-//! `cargo xtask guest`: a real kernel's Soft-RoCE, on a host that has no RDMA.
+//! `cargo xtask guest`: the suites under a real kernel, on a host that has no RDMA.
 //!
-//! The guest is a stock kernel under QEMU. It has no disk and no NIC. It sees the host's files
-//! through 9p under an overlay in its own memory, so it may write anywhere and changes nothing.
+//! The guest is that of `bellpull vm`, with what the suites need besides.
 
-mod initramfs;
-mod job;
-mod kernel;
-mod machine;
+mod suites;
 
+use std::env;
+use std::ffi::OsString;
+use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
+use std::process::Command;
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
+use bellpull_vm::{Interface, Nic, Vendor};
 
 use crate::tool;
-use kernel::Kernel;
+use crate::workspace::{Workspace, cargo_here, show};
+
+/// What the suites and the oracle use beside rxe. Loading them later would be slower, and unsafe
+/// under QEMU 7.2.
+const MODULES: &[&str] = &["veth", "macvlan", "sch_netem", "sch_tbf", "nvmet_rdma"];
+
+/// Variables that start like this follow the job into the guest.
+const INHERITED: [&str; 3] = ["BELLPULL_", "RUST_", "PROPTEST_"];
+
+const RESERVE_HUGE_PAGES: &str = "echo 16 >/proc/sys/vm/nr_hugepages";
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// Boot this ROOT/boot/vmlinuz-VERSION, with the modules in ROOT/lib/modules/VERSION
-    /// [default: Debian's, downloaded once]
-    #[arg(long, env = "BELLPULL_GUEST_KERNEL", value_name = "IMAGE")]
+    /// The guest's NIC
+    #[arg(long, default_value = "rxe", value_parser = ["rxe", "mlx5", "bnxt-p5", "bnxt-p7"])]
+    nic: String,
+
+    /// Boot this series of Debian's, or this ROOT/boot/vmlinuz-VERSION [default: 6.12]
+    #[arg(long, env = "BELLPULL_GUEST_KERNEL", value_name = "KERNEL")]
     kernel: Option<PathBuf>,
+
+    /// Pass DMA through an IOMMU
+    #[arg(long)]
+    iommu: bool,
 
     /// Stop the guest after this long, with status 124
     #[arg(long, default_value_t = 900, value_name = "SECONDS")]
     timeout: u32,
+
+    /// Show the kernel's whole console
+    #[arg(short, long)]
+    verbose: bool,
 
     /// Run only this test target; may be repeated
     #[arg(long, value_name = "NAME", conflicts_with = "command")]
@@ -46,21 +67,66 @@ pub struct Options {
 
 /// Returns the exit status of the job in the guest.
 pub fn run(options: &Options) -> Result<u8> {
-    ensure!(cfg!(target_arch = "x86_64"), "the guest runs the host's programs, and is x86-64");
-    for needed in [tool::QEMU, tool::BUSYBOX, tool::MODPROBE, tool::IP, tool::TC, tool::RDMA] {
-        needed.path()?;
-    }
-    let kernel = match &options.kernel {
-        Some(image) => Kernel::at(image)?,
-        None => Kernel::debian()?,
+    tool::IP.path().and(tool::TC.path())?;
+    let vendor = match &*options.nic {
+        "rxe" => None,
+        "mlx5" => Some(Vendor::Mlx5),
+        _ => Some(Vendor::Bnxt),
     };
     let job = match &options.command[..] {
-        [] => job::suites(&options.test, options.filter.as_deref(), &options.skip)?,
-        command => job::command(command)?,
+        [] => {
+            // Some cases are for rxe0 whichever devices are named.
+            let skip = options.skip.iter().map(String::as_str).chain(vendor.map(|_| "rxe0"));
+            suites::script(&options.test, options.filter.as_deref(), &Vec::from_iter(skip))?
+        }
+        words => format!("exec {}", shlex::try_join(words.iter().map(String::as_str))?),
     };
+    let vm = bellpull_vm::Options {
+        command: ["sh", "-c", &format!("{RESERVE_HUGE_PAGES}\n{job}")].map(Into::into).into(),
+        environment: environment(vendor.map_or("rxe0", Vendor::device))?,
+        kernel: options.kernel.clone(),
+        iommu: options.iommu,
+        time_limit: Some(Duration::from_secs(options.timeout.into())),
+        verbose: options.verbose,
+        modules: MODULES,
+        interface: Some(Interface { name: "near", script: include_str!("wire.sh") }),
+        qemu: None,
+    };
+    match vendor {
+        None => bellpull_vm::run(&vm, Nic::Rxe, None),
+        Some(_) => with_a_card(options, vm),
+    }
+}
 
-    let scratch = tempfile::tempdir().context("cannot make a temporary directory")?;
-    let initramfs = initramfs::build(&kernel, &job, scratch.path())?;
-    let limit = Duration::from_secs(options.timeout.into());
-    machine::run(&kernel, &initramfs, scratch.path(), limit)
+/// The cards are in the `bellpull` command. Linking them here would have every task build them.
+fn with_a_card(options: &Options, vm: bellpull_vm::Options) -> Result<u8> {
+    // Building the suites has built it too.
+    if !options.command.is_empty() {
+        show(cargo_here().args(["build", "--quiet", "--package=bellpull-cli"]))?;
+    }
+    let mut bellpull = Command::new(Workspace::find()?.target.join("debug/bellpull"));
+    bellpull.args(["vm", "--nic", &options.nic, "--timeout", &options.timeout.to_string()]);
+    if let Some(kernel) = &options.kernel {
+        bellpull.arg("--kernel").arg(kernel);
+    }
+    bellpull.args(options.iommu.then_some("--iommu")).args(options.verbose.then_some("-v"));
+    let variables =
+        vm.environment.into_iter().map(|(name, value)| [name, value].join("=".as_ref()));
+    bellpull.args(["--", "env", "-i"]).args(variables).args(vm.command);
+    Err(bellpull.exec()).context("cannot start bellpull")
+}
+
+fn environment(device: &str) -> Result<Vec<(OsString, OsString)>> {
+    let ours = [
+        ("BELLPULL_TEST_DEVICES", device),
+        ("BELLPULL_TEST_GUEST", "1"),
+        ("HOME", "/root"),
+        ("LANG", "C.UTF-8"),
+    ];
+    let mut variables = Vec::from(ours.map(|(name, value)| (name.into(), value.into())));
+    variables.push(("PATH".into(), env::join_paths(tool::search_path())?));
+    variables.extend(env::vars_os().filter(|(name, _)| {
+        INHERITED.iter().any(|prefix| name.as_encoded_bytes().starts_with(prefix.as_bytes()))
+    }));
+    Ok(variables)
 }

@@ -1,11 +1,10 @@
-//! What the guest is to run, as a shell script.
+//! The suites that run in the guest.
 
-use std::env;
 use std::fmt::Write;
 use std::path::Path;
 use std::process::Stdio;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use serde_json::Value;
 use shlex::{try_join, try_quote};
 
@@ -17,17 +16,8 @@ const SUITE_PACKAGES: [&str; 3] = ["tests", "engine", "tools/cli"];
 /// The examples that do too. They have no cases to filter, and ignore their arguments.
 const SERVICES: &[&str] = &["kv_transfer", "replicated_log", "rpc", "rpc_tokio"];
 
-/// Variables that start like this follow the job into the guest.
-const INHERITED: [&str; 3] = ["BELLPULL_", "RUST_", "PROPTEST_"];
-
-/// A script that runs `words` in the current directory.
-pub fn command(words: &[String]) -> Result<String> {
-    let command = try_join(words.iter().map(String::as_str))?;
-    Ok(format!("{}cd {} && exec {command}\n", environment()?, quote(&env::current_dir()?)?))
-}
-
 /// Builds the suites, and returns a script that runs them all and fails if any did.
-pub fn suites(only: &[String], filter: Option<&str>, skip: &[String]) -> Result<String> {
+pub fn script(only: &[String], filter: Option<&str>, skip: &[&str]) -> Result<String> {
     let mut suites = build()?;
     for name in only {
         let names: Vec<_> = suites.iter().map(|suite| &suite.name).collect();
@@ -36,34 +26,15 @@ pub fn suites(only: &[String], filter: Option<&str>, skip: &[String]) -> Result<
     suites.retain(|suite| only.is_empty() || only.contains(&suite.name));
     ensure!(!suites.is_empty(), "the workspace has no suite for the guest");
 
-    let mut script = environment()? + "failed=\n";
+    let mut script = String::from("failed=\n");
     for Suite { name, directory, executable } in &suites {
-        let skips = skip.iter().flat_map(|text| ["--skip", text]);
+        let skips = skip.iter().flat_map(|&text| ["--skip", text]);
         let command = try_join([executable.as_str()].into_iter().chain(filter).chain(skips))?;
         let directory = try_quote(directory)?;
         writeln!(script, "echo 'guest: running {name}'")?;
         writeln!(script, "cd {directory} && {command} || failed=\"$failed {name}\"")?;
     }
     Ok(script + "[ -z \"$failed\" ] || { echo \"guest: failed:$failed\" >&2; exit 1; }\n")
-}
-
-fn environment() -> Result<String> {
-    let mut script = String::from(
-        "export BELLPULL_TEST_DEVICES=rxe0 BELLPULL_TEST_GUEST=1 HOME=/root LANG=C.UTF-8\n",
-    );
-    writeln!(script, "export PATH={}", quote(env::join_paths(tool::search_path())?.as_ref())?)?;
-    for (name, value) in env::vars_os() {
-        let (Some(name), Some(value)) = (name.to_str(), value.to_str()) else { continue };
-        if INHERITED.iter().any(|prefix| name.starts_with(prefix)) {
-            writeln!(script, "export {}", try_quote(&format!("{name}={value}"))?)?;
-        }
-    }
-    Ok(script)
-}
-
-fn quote(path: &Path) -> Result<String> {
-    let text = path.to_str().with_context(|| format!("{} is not UTF-8", path.display()))?;
-    Ok(try_quote(text)?.into_owned())
 }
 
 struct Suite {
@@ -106,17 +77,7 @@ fn suite(message: &str, workspace: &Path) -> Option<Suite> {
 
 #[cfg(test)]
 mod tests {
-    use std::process::Command;
-
     use super::*;
-
-    #[test]
-    fn words_reach_the_command_unchanged() {
-        let words = ["printf", "%s|", "two words", "it's", "$HOME", "*", "", "a\nb"];
-        let script = command(&words.map(String::from)).unwrap();
-        let printed = tool::text(Command::new("sh").args(["-c", &script])).unwrap();
-        assert_eq!(printed, "two words|it's|$HOME|*||a\nb|");
-    }
 
     #[test]
     fn only_tests_that_take_their_devices_from_the_environment_are_suites() {

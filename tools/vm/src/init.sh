@@ -9,7 +9,12 @@ set -eu
 export PATH=/bin
 
 for module in /*.ko; do
-    insmod "$module"
+    case $module in
+    # Its usual profile fills a cache with some 6,000 memory keys, each by a firmware command.
+    *-mlx5_core.ko) insmod "$module" prof_sel=0 ;;
+    *-dummy.ko) insmod "$module" numdummies=0 ;;
+    *.ko) [ ! -e "$module" ] || insmod "$module" ;;
+    esac
 done
 
 mount -t 9p -o ro,trans=virtio,version=9p2000.L,cache=loose,msize=512000 host /host
@@ -23,12 +28,15 @@ mount -t sysfs sysfs /root/sys
 mount -t configfs configfs /root/sys/kernel/config
 mount -t devtmpfs devtmpfs /root/dev
 mount -t tmpfs run /root/run
-mkdir /root/dev/shm /root/run/guest
+mkdir /root/dev/shm /root/dev/pts /root/run/guest /root/run/guest/bin
 mount -t tmpfs shm /root/dev/shm
+mount -t devpts devpts /root/dev/pts
 ln -s /proc/self/fd /root/dev/fd
 ln -s fd/0 /root/dev/stdin
 ln -s fd/1 /root/dev/stdout
 ln -s fd/2 /root/dev/stderr
 
-cp /busybox /session /job /root/run/guest
-exec switch_root /root /bin/sh /run/guest/session
+for file in busybox session settings job interface driver; do
+    [ ! -e /$file ] || cp /$file /root/run/guest
+done
+exec switch_root /root /run/guest/busybox sh /run/guest/session
