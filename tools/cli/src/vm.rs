@@ -1,15 +1,15 @@
 //! `bellpull vm`.
 
+use std::env;
 use std::ffi::OsString;
 use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Duration;
-use std::{env, io};
 
 use anyhow::{Result, bail};
 use bellpull::verbs::Fault;
-use bellpull_models::{Model, ModelOptions};
-use bellpull_vm::{Card, Options, Vendor};
+use bellpull_models::{Model, ModelOptions, pci};
+use bellpull_vm::{Card, Options, Port, Vendor};
 
 use crate::flags::{self, Misuse};
 use crate::model_flags::ModelFlags;
@@ -26,6 +26,9 @@ files, and what it writes is lost with the guest. With -v, the kernel's whole co
   BELLPULL_VM_DEVICE   the RDMA device
   BELLPULL_VM_ADDRESS  this guest's IPv4 address
   BELLPULL_VM_PEER     the other guest's
+
+The first NIC that is a model gets the faults and the capture. `remove` is timed from the command's
+start, and the other faults from when Linux's driver starts the NIC.
 
 The exit status is the command's. It is 124 if time ran out, and 125 if the guest failed or its
 kernel had an oops or a warning.
@@ -140,12 +143,12 @@ impl Nic {
         (remaining.faults, remaining.capture) = (Vec::new(), None);
         remaining.seed = remaining.seed.wrapping_add(1);
 
-        // A card cannot take itself off the bus.
+        // A card cannot take itself off the bus, so the run does that, by the command's clock.
         let removals = options.faults.extract_if(.., |(_, fault)| *fault == Fault::Removal);
         let removal = removals.map(|(time, _)| time).min();
         let jumbo_frames = options.jumbo_frames;
-        let serve = Box::new(move |_, _| {
-            Err(io::Error::new(io::ErrorKind::Unsupported, format!("{model} is no PCI device yet")))
+        let serve = Box::new(move |Port { mac, wire }, listener| {
+            pci::serve(model, &options, pci::Port { mac, wire }, listener, || {})
         });
         bellpull_vm::Nic::Card(Card { vendor, jumbo_frames, removal, serve })
     }
