@@ -12,7 +12,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 use bellpull_base::{ErrorExt, error};
 
 use super::acceptor::Backlog;
-use super::{ControlPlane, Inbox, Notice, Reactor, Subscriber, Watched};
+use super::{ControlPlane, Inbox, Notice, Reactor, ReplyTo, Subscriber, Watched};
 use crate::session::{Event, Nonce, Query, Session, departed};
 use crate::{Error, PeerId, Result, Secret, lock};
 
@@ -50,20 +50,20 @@ enum Owner {
     /// Nobody, while the client waits to be accepted.
     None,
     /// A worker that waits for the handshake, and has no id for the peer yet.
-    Connecting(Arc<Inbox>),
+    Connecting(ReplyTo),
     Worker(Arc<Inbox>, PeerId),
 }
 
 impl Channel {
-    /// Starts a client's handshake. `inbox` is woken at each of its steps.
+    /// Starts a client's handshake. `reply_to` is woken at each of its steps.
     pub fn client(
         plane: &Arc<ControlPlane>,
         (stream, address): (TcpStream, SocketAddr),
         secret: Option<Secret>,
-        inbox: &Arc<Inbox>,
+        reply_to: ReplyTo,
     ) -> Result<Arc<Self>> {
         let session = Session::client(secret, nonce()?);
-        Self::new(plane, stream, address, session, Owner::Connecting(inbox.clone()))
+        Self::new(plane, stream, address, session, Owner::Connecting(reply_to))
     }
 
     /// Starts a server's handshake, which puts the client in `backlog` if it goes well.
@@ -287,7 +287,7 @@ impl Owner {
     fn notify(&self) {
         match self {
             Self::Listener(_) | Self::None => {}
-            Self::Connecting(inbox) => inbox.wake(),
+            Self::Connecting(reply_to) => reply_to.wake(),
             Self::Worker(inbox, peer) => inbox.tell(Notice::Channel(*peer)),
         }
     }

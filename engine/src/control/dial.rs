@@ -3,7 +3,7 @@
 use std::io;
 use std::net::{SocketAddr, TcpStream};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 use std::time::Instant;
 
 use bellpull_base::{ErrorExt, clock, error};
@@ -11,7 +11,7 @@ use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::socket::{AddressFamily, SockFlag, SockType, SockaddrStorage, connect, socket};
 
-use super::{Inbox, Reactor, Resolution, Watched};
+use super::{Reactor, ReplyTo, Resolution, Watched};
 use crate::{Error, Result};
 
 /// Connects to the first of a name's addresses that answers. Each gets an equal share of the time
@@ -26,7 +26,7 @@ pub(crate) struct Dial {
     failure: Option<Error>,
     deadline: Instant,
     reactor: Arc<Reactor>,
-    inbox: Weak<Inbox>,
+    reply_to: ReplyTo,
 }
 
 /// A socket that is connecting to one address.
@@ -42,7 +42,7 @@ struct Attempt {
 /// since the socket's channel may be watched before this is forgotten.
 struct Watch {
     stream: TcpStream,
-    inbox: Weak<Inbox>,
+    reply_to: ReplyTo,
 }
 
 impl Dial {
@@ -50,10 +50,10 @@ impl Dial {
         resolution: Arc<Resolution>,
         deadline: Instant,
         reactor: &Arc<Reactor>,
-        inbox: &Arc<Inbox>,
+        reply_to: ReplyTo,
     ) -> Self {
-        let (reactor, inbox) = (reactor.clone(), Arc::downgrade(inbox));
-        Self { resolution, tried: 0, attempt: None, failure: None, deadline, reactor, inbox }
+        let reactor = reactor.clone();
+        Self { resolution, tried: 0, attempt: None, failure: None, deadline, reactor, reply_to }
     }
 
     pub fn deadline(&self) -> Instant {
@@ -83,7 +83,7 @@ impl Dial {
             match attempt.and_then(|attempt| Ok((attempt.is_connected()?, attempt))) {
                 Ok((true, attempt)) => return Ok(Some((attempt.stream, address))),
                 Ok((false, attempt)) => {
-                    self.attempt.insert(attempt).watch(&self.reactor, &self.inbox)?;
+                    self.attempt.insert(attempt).watch(&self.reactor, &self.reply_to)?;
                     return Ok(None);
                 }
                 Err(cause) => {
@@ -116,11 +116,11 @@ impl Attempt {
         }
     }
 
-    fn watch(&mut self, reactor: &Arc<Reactor>, inbox: &Weak<Inbox>) -> Result<()> {
+    fn watch(&mut self, reactor: &Arc<Reactor>, reply_to: &ReplyTo) -> Result<()> {
         if self.watch.is_none() {
             let stream =
                 self.stream.try_clone().map_err(|cause| Error::os("watch a socket", cause))?;
-            let watch = Arc::new(Watch { stream, inbox: inbox.clone() });
+            let watch = Arc::new(Watch { stream, reply_to: reply_to.clone() });
             reactor.watch(watch.clone())?;
             reactor.watch_writes(watch.as_fd(), true);
             self.watch = Some(Watching(reactor.clone(), watch));
@@ -147,8 +147,8 @@ impl Watched for Watch {
     fn ready(self: Arc<Self>, _: &Reactor) -> bool {
         // The event may have been for the descriptor's previous user.
         let has_settled = has_settled(&self.stream);
-        if let Some(inbox) = self.inbox.upgrade().filter(|_| has_settled) {
-            inbox.wake();
+        if has_settled {
+            self.reply_to.wake();
         }
         !has_settled
     }

@@ -1,6 +1,7 @@
 //! How other threads get a worker's attention.
 
 use std::collections::BTreeSet;
+use std::num::NonZeroU64;
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, Weak};
 #[cfg(not(all(test, loom)))]
@@ -31,6 +32,8 @@ pub(crate) enum Notice {
 pub(crate) struct Mail {
     pub peers: BTreeSet<PeerId>,
     pub devices: Vec<(usize, verbs::DeviceEvent)>,
+    /// The numbers of the errands that have had a [reply](ReplyTo).
+    pub errands: BTreeSet<u64>,
 }
 
 /// The worker should collect its mail.
@@ -108,6 +111,39 @@ impl Inbox {
     pub fn collect(&self) -> Mail {
         self.waiting.fetch_and(!WOKEN, Ordering::Acquire);
         std::mem::take(&mut lock(&self.mail))
+    }
+
+    /// Takes only the part of the mail that is for errands.
+    pub fn collect_errands(&self) -> BTreeSet<u64> {
+        std::mem::take(&mut lock(&self.mail).errands)
+    }
+}
+
+/// Whom to tell once something that was asked for has happened: a worker, and perhaps one of its errands.
+/// The default tells nobody.
+#[derive(Clone, Default)]
+pub(crate) struct ReplyTo {
+    inbox: Weak<Inbox>,
+    errand: Option<NonZeroU64>,
+}
+
+impl ReplyTo {
+    /// Errands are numbered from 1.
+    pub fn errand(inbox: &Arc<Inbox>, number: u64) -> Self {
+        Self { inbox: Arc::downgrade(inbox), errand: NonZeroU64::new(number) }
+    }
+
+    pub fn wake(&self) {
+        if let Some(inbox) = self.inbox.upgrade() {
+            lock(&inbox.mail).errands.extend(self.errand.map(u64::from));
+            inbox.wake();
+        }
+    }
+}
+
+impl From<&Arc<Inbox>> for ReplyTo {
+    fn from(inbox: &Arc<Inbox>) -> Self {
+        Self { inbox: Arc::downgrade(inbox), errand: None }
     }
 }
 

@@ -32,7 +32,7 @@ pub(crate) use channel::Channel;
 pub(crate) use dial::Dial;
 pub(crate) use directory::Directory;
 pub(crate) use flag::Flag;
-pub(crate) use inbox::{Inbox, Inboxes, Notice};
+pub(crate) use inbox::{Inbox, Inboxes, Notice, ReplyTo};
 pub(crate) use reactor::{ControlThread, Reactor, Watched};
 pub(crate) use resolver::{Resolution, Resolver};
 pub(crate) use spare::SpareDescriptor;

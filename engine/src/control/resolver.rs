@@ -7,7 +7,7 @@ use std::time::Instant;
 
 use bellpull_base::{ErrorExt, clock, error, os};
 
-use super::Inbox;
+use super::ReplyTo;
 use crate::{Error, Result, lock};
 
 /// The most names that one worker resolves at once. The others wait their turn.
@@ -27,7 +27,7 @@ struct Job {
     name: String,
     /// It is gone if nobody wants the addresses any more.
     resolution: Weak<Resolution>,
-    inbox: Weak<Inbox>,
+    reply_to: ReplyTo,
 }
 
 /// The addresses of a name, once they are known.
@@ -35,9 +35,9 @@ struct Job {
 pub(crate) struct Resolution(OnceLock<Result<Vec<SocketAddr>>>);
 
 impl Resolver {
-    /// Starts to resolve `HOST:PORT`, and has `inbox` woken at the end. A numeric address needs no
+    /// Starts to resolve `HOST:PORT`, and has `reply_to` woken at the end. A numeric address needs no
     /// thread.
-    pub fn start(self: &Arc<Self>, name: String, inbox: &Arc<Inbox>) -> Result<Arc<Resolution>> {
+    pub fn start(self: &Arc<Self>, name: String, reply_to: ReplyTo) -> Result<Arc<Resolution>> {
         if let Ok(address) = name.parse::<SocketAddr>() {
             return Ok(Resolution::now(address));
         }
@@ -50,16 +50,15 @@ impl Resolver {
         }
         let resolution = Arc::default();
         state.waiting.retain(|job| job.resolution.strong_count() > 0);
-        let (weak, inbox) = (Arc::downgrade(&resolution), Arc::downgrade(inbox));
-        state.waiting.push_back(Job { name, resolution: weak, inbox });
+        state.waiting.push_back(Job { name, resolution: Arc::downgrade(&resolution), reply_to });
         Ok(resolution)
     }
 
     fn run(&self) {
-        while let Some(Job { name, resolution, inbox }) = self.next_job() {
+        while let Some(Job { name, resolution, reply_to }) = self.next_job() {
             if let Some(resolution) = resolution.upgrade() {
                 resolution.0.get_or_init(|| resolve(name));
-                inbox.upgrade().inspect(|inbox| inbox.wake());
+                reply_to.wake();
             }
         }
     }

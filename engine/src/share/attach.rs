@@ -8,7 +8,7 @@ use super::budget::MappingPermit;
 use super::owner_connection::LeaseGuard;
 use super::{LeaseClient, Mapping, Segment};
 use crate::Result;
-use crate::control::Inbox;
+use crate::control::ReplyTo;
 use crate::wire::Key;
 
 /// A key's range, mapped in this process. The mappings come first, so that they are dropped before
@@ -37,11 +37,11 @@ pub(crate) struct Attaching {
 }
 
 impl Attaching {
-    /// Asks the key's owner for its memory. `inbox` is woken once there is an answer.
-    pub fn start(client: &LeaseClient, key: &Key, inbox: &Arc<Inbox>) -> Result<Self> {
+    /// Asks the key's owner for its memory. `asker` is woken once there is an answer.
+    pub fn start(client: &LeaseClient, key: &Key, asker: impl Into<ReplyTo>) -> Result<Self> {
         let permit = MappingPermit::for_key(key)?;
         let lease = client.ask(key)?;
-        lease.wake_on_answer(inbox);
+        lease.wake_on_answer(asker.into());
         Ok(Self { lease, permit })
     }
 

@@ -17,7 +17,7 @@ use super::outbox::Outbox;
 use super::socket::{self, Packet};
 use super::wire::{LeaseId, MAX_PACKET, Message, ONLY_LEASE, Reply};
 use super::{Attachment, MappedKey};
-use crate::control::{Inbox, Reactor, Watched};
+use crate::control::{Reactor, ReplyTo, Watched};
 use crate::weak_map::WeakMap;
 use crate::wire::Key;
 use crate::{Error, Result, lock};
@@ -61,7 +61,7 @@ struct Entry {
     import: Option<Weak<dyn MappedKey>>,
     recalled: bool,
     /// The worker that asked, until it has been woken.
-    asker: Weak<Inbox>,
+    asker: ReplyTo,
 }
 
 /// One lease, which is released when this is dropped. Its mappings must have gone by then.
@@ -234,9 +234,7 @@ impl OwnerConnection {
 
 impl Entry {
     fn wake_asker(&mut self) {
-        if let Some(inbox) = std::mem::take(&mut self.asker).upgrade() {
-            inbox.wake();
-        }
+        std::mem::take(&mut self.asker).wake();
     }
 
     /// The key whose mapping must now be given up. With none, the lease is left to another thread:
@@ -256,12 +254,12 @@ impl LeaseGuard {
         !lock(&self.connection.state).awaits_answer(self.id)
     }
 
-    /// Has `inbox` woken when that comes true.
-    pub fn wake_on_answer(&self, inbox: &Arc<Inbox>) {
+    /// Has `asker` woken when that comes true.
+    pub fn wake_on_answer(&self, asker: ReplyTo) {
         let mut state = lock(&self.connection.state);
         match (state.awaits_answer(self.id), state.leases.get_mut(&self.id)) {
-            (true, Some(entry)) => entry.asker = Arc::downgrade(inbox),
-            _ => inbox.wake(),
+            (true, Some(entry)) => entry.asker = asker,
+            _ => asker.wake(),
         }
     }
 

@@ -8,7 +8,7 @@ use bellpull_base::{ErrorExt, clock, error};
 
 use super::Worker;
 use super::errand::{Connecting, Found};
-use crate::control::{Channel, Dial, Resolution};
+use crate::control::{Channel, Dial, ReplyTo, Resolution};
 use crate::transport::{LinkIx, pairing};
 use crate::wire::Offer;
 use crate::{Incoming, PeerId, PeerOptions, Request, Result};
@@ -27,7 +27,7 @@ impl Worker {
         options: &PeerOptions,
     ) -> Result<PeerId> {
         let (lanes, deadline) = (self.prepare(options)?, self.reply_deadline());
-        let dial = self.dial(Resolution::now(address), deadline);
+        let dial = self.dial(Resolution::now(address), deadline, (&self.sleep.inbox).into());
         let connected = self.run_errand(Connecting::new(dial, lanes, options).blocking());
         connected.map(Found::into_peer).inspect_err(|_| self.sweep())
     }
@@ -55,10 +55,10 @@ impl Worker {
         address: impl ToString,
         options: &PeerOptions,
     ) -> Result<Request<PeerId>> {
-        self.start_errand(|worker, deadline| {
+        self.start_errand(|worker, deadline, reply_to| {
             let lanes = worker.prepare(options)?;
-            let name = worker.errands.resolver.start(address.to_string(), &worker.sleep.inbox)?;
-            Ok(Connecting::new(worker.dial(name, deadline), lanes, options))
+            let name = worker.errands.resolver.start(address.to_string(), reply_to.clone())?;
+            Ok(Connecting::new(worker.dial(name, deadline, reply_to.clone()), lanes, options))
         })
     }
 
@@ -68,14 +68,14 @@ impl Worker {
         options.check_greeting()?;
         if self.links.is_full() {
             // A connect that has just been dropped may still have a link.
-            self.advance_errands();
+            self.clear_up_errands();
         }
         self.sweep();
         Ok(lanes)
     }
 
-    fn dial(&self, name: Arc<Resolution>, deadline: Instant) -> Dial {
-        Dial::new(name, deadline, &self.engine.shared.reactor, &self.sleep.inbox)
+    fn dial(&self, name: Arc<Resolution>, deadline: Instant, reply_to: ReplyTo) -> Dial {
+        Dial::new(name, deadline, &self.engine.shared.reactor, reply_to)
     }
 
     /// Accepts a client, without waiting for anything from it.

@@ -247,6 +247,7 @@ impl Worker {
         self.active.deactivate(link);
         self.atomics.on_link_failed(id);
         self.ring_held_atomics();
+        self.stir_errands_of(id);
     }
 
     /// The second step.

@@ -253,12 +253,12 @@ impl Worker {
         for (device, event) in mail.devices {
             self.on_device_event(RailIx(device as u8), event);
         }
-        for peer in mail.peers {
+        for &peer in &mail.peers {
             if let Ok(link) = self.links.find(peer) {
                 self.read_channel(link);
             }
         }
-        self.advance_errands();
+        self.advance_errands(mail.errands, mail.peers);
         self.grant_wake_credits();
     }
 

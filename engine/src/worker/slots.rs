@@ -16,7 +16,7 @@ use std::sync::{Arc, Mutex, Weak};
 use bellpull_base::error;
 use bellpull_base::os::Process;
 
-use crate::control::Inbox;
+use crate::control::{Inbox, ReplyTo};
 use crate::transport::SlotId;
 use crate::verbs::Buffer;
 use crate::{Error, Result, lock};
@@ -58,19 +58,23 @@ pub(super) struct Claim {
     /// The errand's number.
     pub errand: u64,
     is_given_up: AtomicBool,
-    inbox: Weak<Inbox>,
+    pub reply_to: ReplyTo,
 }
 
 impl Claim {
     pub fn new(errand: u64, inbox: &Arc<Inbox>) -> Arc<Self> {
-        Arc::new(Self { errand, is_given_up: false.into(), inbox: Arc::downgrade(inbox) })
+        Arc::new(Self {
+            errand,
+            is_given_up: false.into(),
+            reply_to: ReplyTo::errand(inbox, errand),
+        })
     }
 
     /// Has the worker call the errand off, when it is next driven.
     pub fn give_up(&self) {
         // The mail publishes this.
         self.is_given_up.store(true, Ordering::Relaxed);
-        self.inbox.upgrade().inspect(|inbox| inbox.wake());
+        self.reply_to.wake();
     }
 
     pub fn is_given_up(&self) -> bool {

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use bellpull_base::{ErrorExt, clock, error};
 
 use super::{Errand, Found};
-use crate::control::{Channel, Dial};
+use crate::control::{Channel, Dial, ReplyTo};
 use crate::session::Session;
 use crate::wire::Offer;
 use crate::worker::Worker;
@@ -102,12 +102,12 @@ fn received<T>(
 }
 
 impl Errand for Connecting {
-    fn advance(&mut self, worker: &mut Worker) -> Result<Option<Found>> {
+    fn advance(&mut self, worker: &mut Worker, reply_to: &ReplyTo) -> Result<Option<Found>> {
         if let Stage::Dialing(dial) = &mut self.stage
             && let Some(socket) = dial.poll()?
         {
             let (plane, secret) = (&worker.engine.shared.control, self.options.secret.clone());
-            let channel = Channel::client(plane, socket, secret, &worker.sleep.inbox)?;
+            let channel = Channel::client(plane, socket, secret, reply_to.clone())?;
             self.stage = Stage::Talking(channel, Step::Welcome);
         }
         match (self.shake_hands(worker), &self.stage) {
@@ -121,6 +121,10 @@ impl Errand for Connecting {
             Stage::Dialing(dial) => dial.due(),
             _ => self.deadline,
         }
+    }
+
+    fn peer(&self) -> Option<PeerId> {
+        self.peer
     }
 
     fn undo(&mut self, worker: &mut Worker, why: &Error) {

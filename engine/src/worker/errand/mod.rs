@@ -1,12 +1,16 @@
 //! Errands: the requests that the control plane serves, and not a queue pair.
 //!
-//! An errand is a state machine that never waits. Whatever it awaits leaves mail for its worker,
-//! which then [advances](Worker::advance_errands) all that it has. So no operation and no poll
-//! looks at them. A blocking call [runs](Worker::run_errand) the same machine to its end.
+//! An errand is a state machine that never waits. Whatever it awaits leaves mail for its worker, which
+//! then [advances](Worker::advance_errands) the errands that the mail concerns. So no operation and no
+//! poll looks at them. A blocking call [runs](Worker::run_errand) the same machine to its end.
 
+mod agenda;
 mod connecting;
+#[cfg(test)]
+mod tests;
 mod unpacking;
 
+use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Instant;
@@ -14,6 +18,7 @@ use std::time::Instant;
 use bellpull_base::os::Process;
 use bellpull_base::{ErrorExt, clock, error};
 
+use self::agenda::Agenda;
 pub(super) use self::connecting::Connecting;
 #[cfg(feature = "tokio")]
 pub(crate) use self::unpacking::Limit;
@@ -21,7 +26,7 @@ use self::unpacking::MappingTurns;
 pub(crate) use self::unpacking::Unpacking;
 use super::slots::Claim;
 use super::{Handle, Outcome, Request, Worker};
-use crate::control::Resolver;
+use crate::control::{ReplyTo, Resolver};
 use crate::transport::SlotId;
 use crate::{Error, PeerId, RemoteKey, Result};
 
@@ -29,11 +34,15 @@ use crate::{Error, PeerId, RemoteKey, Result};
 const MAX_ERRANDS: usize = 4096;
 
 pub(crate) trait Errand: Send + Sync + 'static {
-    /// Goes as far as it can without waiting. It gives `None` until it has ended.
-    fn advance(&mut self, worker: &mut Worker) -> Result<Option<Found>>;
+    /// Goes as far as it can without waiting. It gives `None` until it has ended. Whatever it asks
+    /// for, other than over its peer's control connection, must wake `reply_to`.
+    fn advance(&mut self, worker: &mut Worker, reply_to: &ReplyTo) -> Result<Option<Found>>;
 
     /// When it must be advanced, even if nothing has happened.
     fn due(&self) -> Instant;
+
+    /// The link whose news it must hear, once it has one.
+    fn peer(&self) -> Option<PeerId>;
 
     /// Frees what it has made in the worker, after it has failed or its request was dropped.
     fn undo(&mut self, _worker: &mut Worker, _why: &Error) {}
@@ -48,6 +57,7 @@ pub(crate) enum Found {
 /// A worker's errands, by the numbers in their [`Claim`]s, which is the order of their starts.
 pub(super) struct Errands {
     running: BTreeMap<u64, Running>,
+    agenda: Agenda,
     /// The results that have yet to be collected.
     found: BTreeMap<u64, (Arc<Claim>, Found)>,
     started: u64,
@@ -69,9 +79,20 @@ struct Running {
 
 impl Default for Errands {
     fn default() -> Self {
-        let (running, found, discarded, alarms, mapping_turns, resolver) = Default::default();
-        let process = Process::current();
-        Self { running, found, started: 0, discarded, alarms, mapping_turns, resolver, process }
+        let (running, agenda, found, discarded, alarms, mapping_turns, resolver) =
+            Default::default();
+        let (started, process) = (0, Process::current());
+        Self {
+            running,
+            agenda,
+            found,
+            started,
+            discarded,
+            alarms,
+            mapping_turns,
+            resolver,
+            process,
+        }
     }
 }
 
@@ -88,11 +109,11 @@ impl Worker {
     /// Starts the errand that `make` gives for the engine's deadline. It must yield a `T`.
     pub(super) fn start_errand<T: Outcome, E: Errand>(
         &mut self,
-        make: impl FnOnce(&mut Self, Instant) -> Result<E>,
+        make: impl FnOnce(&mut Self, Instant, &ReplyTo) -> Result<E>,
     ) -> Result<Request<T>> {
         self.engine.shared.require_own()?;
         if self.errands.running.len() >= MAX_ERRANDS {
-            self.advance_errands();
+            self.clear_up_errands();
         }
         if self.errands.running.len() >= MAX_ERRANDS {
             return Err(error!(
@@ -101,29 +122,27 @@ impl Worker {
             )
             .remedy("wait for some of them"));
         }
-        let errand = Box::new(make(self, clock::now() + self.engine.timeout())?);
         self.errands.started += 1;
         let claim = Claim::new(self.errands.started, &self.sleep.inbox);
+        let errand = Box::new(make(self, clock::now() + self.engine.timeout(), &claim.reply_to)?);
         let mut handle = self.slots.open_with_part();
         handle.set_claim(claim.clone());
-        let mut running = Running { errand, slot: handle.slot(), claim };
-        if self.advance_one(&mut running) {
-            self.set_alarm(running.errand.due());
-            self.errands.running.insert(running.claim.errand, running);
-        }
+        self.advance_one(Running { errand, slot: handle.slot(), claim });
+        self.set_alarm();
         Ok(Request::new(handle))
     }
 
     /// Drives the worker until `errand` has ended.
     pub(super) fn run_errand(&mut self, mut errand: impl Errand) -> Result<Found> {
+        let reply_to = ReplyTo::from(&self.sleep.inbox);
         loop {
             let due = errand.due();
-            let look = |worker: &mut Self| match errand.advance(worker).transpose() {
+            let look = |worker: &mut Self| match errand.advance(worker, &reply_to).transpose() {
                 None if errand.due() == due => None,
                 end => Some(end),
             };
             if let Some(end) = self.block(Some(due), look).flatten() {
-                self.on_errand_ended();
+                self.on_errand_ended(&errand);
                 return end.inspect_err(|why| errand.undo(self, why));
             }
         }
@@ -149,36 +168,45 @@ impl Worker {
             handle.claim().filter(|it| self.errands.running.contains_key(&it.errand))
         {
             claim.give_up();
-            self.advance_errands();
+            self.clear_up_errands();
         }
     }
 
-    /// Takes every errand as far as it goes, and clears up after those whose requests were dropped.
-    pub(super) fn advance_errands(&mut self) {
-        self.discard_unwanted();
-        let mut running = std::mem::take(&mut self.errands.running);
-        let before = running.len();
-        running.retain(|_, running| self.advance_one(running));
-        if let Some(due) = running.values().map(|running| running.errand.due()).min() {
-            self.set_alarm(due);
-        }
-        self.errands.running = running;
-        if self.errands.running.len() < before {
-            self.on_errand_ended();
-        }
-    }
-
-    /// Frees the results whose requests were dropped.
-    fn discard_unwanted(&mut self) {
-        let mut unwanted = Vec::new();
-        self.errands.found.retain(|_, (claim, found)| {
-            let is_wanted = !claim.is_given_up();
-            if let (false, Found::Peer(peer)) = (is_wanted, found) {
-                unwanted.push(*peer);
+    /// Advances the errands that have had `replies`, those of the `peers` that have news, and those that
+    /// are due. One whose request was dropped has had a reply, and is cleared up after.
+    pub(super) fn advance_errands(&mut self, replies: BTreeSet<u64>, peers: BTreeSet<PeerId>) {
+        let mut numbers = replies;
+        numbers.extend(self.errands.agenda.take_concerned(peers));
+        for number in numbers {
+            match self.errands.running.remove(&number) {
+                Some(running) => {
+                    self.errands.agenda.remove(number, &*running.errand);
+                    self.advance_one(running);
+                }
+                None => self.discard_if_unwanted(number),
             }
-            is_wanted
-        });
-        for peer in unwanted {
+        }
+        self.set_alarm();
+    }
+
+    /// Frees what the errands that were given up hold, without waiting for the next progress.
+    pub(super) fn clear_up_errands(&mut self) {
+        self.advance_errands(self.sleep.inbox.collect_errands(), BTreeSet::new());
+    }
+
+    /// Has the next progress advance a peer's errands, for a change that leaves no mail.
+    pub(super) fn stir_errands_of(&mut self, peer: PeerId) {
+        if self.errands.agenda.stir(peer) {
+            self.sleep.inbox.remind();
+        }
+    }
+
+    /// Frees an errand's result if its request was dropped.
+    fn discard_if_unwanted(&mut self, number: u64) {
+        if let Entry::Occupied(entry) = self.errands.found.entry(number)
+            && entry.get().0.is_given_up()
+            && let (_, Found::Peer(peer)) = entry.remove()
+        {
             // A goodbye says that this end has flushed, and the user may have answered an early event.
             let flushed = self.links.get(peer).filter(|it| it.rdma.is_settled() && !it.has_jobs());
             flushed.and_then(|link| link.channel()).inspect(|it| it.say_goodbye());
@@ -205,14 +233,19 @@ impl Worker {
         }
     }
 
-    /// Tells whether it is still running.
-    fn advance_one(&mut self, Running { errand, slot, claim }: &mut Running) -> bool {
+    /// Takes an errand as far as it goes, and lists it as running unless that is its end.
+    fn advance_one(&mut self, mut running: Running) {
+        let Running { errand, slot, claim } = &mut running;
         let end = match claim.is_given_up() {
             true => Err(error!(Cancelled, "it was called off")),
-            false => errand.advance(self),
+            false => errand.advance(self, &claim.reply_to),
         };
         let error = match end {
-            Ok(None) => return true,
+            Ok(None) => {
+                self.errands.agenda.insert(claim.errand, &**errand);
+                self.errands.running.insert(claim.errand, running);
+                return;
+            }
             Ok(Some(found)) => {
                 self.errands.found.insert(claim.errand, (claim.clone(), found));
                 None
@@ -225,20 +258,19 @@ impl Worker {
         if let Some(id) = self.slots.end_part(*slot, error.as_ref()) {
             self.events.push_ended(id, &mut self.slots);
         }
-        false
+        self.on_errand_ended(&**errand);
     }
 
-    /// Has the other errands advanced again, in case one waits for the turn that this one had.
-    fn on_errand_ended(&mut self) {
+    /// Has its peer's other errands advanced again, in case one waits for the turn that this one had.
+    fn on_errand_ended(&mut self, errand: &dyn Errand) {
         self.errands.mapping_turns.prune();
-        if !self.errands.running.is_empty() {
-            self.sleep.inbox.remind();
-        }
+        errand.peer().into_iter().for_each(|peer| self.stir_errands_of(peer));
     }
 
-    /// Makes sure that the worker gets mail by `due`. Later errands have later deadlines, so one
-    /// timer serves many.
-    fn set_alarm(&mut self, due: Instant) {
+    /// Makes sure that the worker gets mail when its next errand is due. Later errands have later
+    /// deadlines, so one timer serves many.
+    fn set_alarm(&mut self) {
+        let Some(due) = self.errands.agenda.next_due() else { return };
         let (now, alarms) = (clock::now(), &mut self.errands.alarms);
         // One whose time has come may have rung already.
         alarms.retain(|&at| at > now);

@@ -7,7 +7,7 @@ use bellpull_base::{clock, error};
 use rustc_hash::FxHashMap;
 
 use super::{Errand, Found};
-use crate::control::{Channel, Directory, Inbox};
+use crate::control::{Channel, Directory, ReplyTo};
 use crate::engine::Shared;
 use crate::import::Import;
 use crate::session::{Answer, Query, QuestionId};
@@ -86,8 +86,8 @@ impl Unpacking {
 }
 
 impl Errand for Unpacking {
-    fn advance(&mut self, worker: &mut Worker) -> Result<Option<Found>> {
-        let Worker { links, errands, engine, sleep, .. } = worker;
+    fn advance(&mut self, worker: &mut Worker, reply_to: &ReplyTo) -> Result<Option<Found>> {
+        let Worker { links, errands, engine, .. } = worker;
         let (shared, turns) = (&engine.shared, &mut errands.mapping_turns);
         let link = (links.get(self.peer))
             .ok_or_else(|| error!(Closed, "the connection was closed at this end"))?;
@@ -100,7 +100,7 @@ impl Errand for Unpacking {
             self.stage = Stage::Mapping(Mapping::new(link, &packed, self.limit)?);
         }
         if let Stage::Mapping(mapping) = &mut self.stage
-            && let Some(import) = mapping.poll(link, shared, turns, &sleep.inbox)?
+            && let Some(import) = mapping.poll(link, shared, turns, reply_to)?
         {
             let question = Question::new(Query::Check(import.key.grant), self.limit);
             self.stage = Stage::Checking(import, question);
@@ -134,6 +134,10 @@ impl Errand for Unpacking {
             Stage::LookingUp(_, question) | Stage::Checking(_, question) => question.deadline,
         }
     }
+
+    fn peer(&self) -> Option<PeerId> {
+        Some(self.peer)
+    }
 }
 
 /// A key on its way into the engine's table, with its memory mapped if that can be done.
@@ -156,7 +160,7 @@ impl Mapping {
         link: &Link,
         shared: &Shared,
         turns: &mut MappingTurns,
-        inbox: &Arc<Inbox>,
+        reply_to: &ReplyTo,
     ) -> Result<Option<Arc<Import>>> {
         link.can_talk()?;
         if let Some(import) = shared.imports.find(self.key.owner, self.key.grant) {
@@ -167,7 +171,8 @@ impl Mapping {
         } else if !self.key.shared {
             Err(error!(Unsupported, "its owner does not share the memory"))
         } else {
-            let Some(mapped) = self.map(shared, || turns.take(link.id()), inbox).transpose() else {
+            let Some(mapped) = self.map(shared, || turns.take(link.id()), reply_to).transpose()
+            else {
                 return Ok(None);
             };
             mapped.inspect_err(
@@ -185,12 +190,13 @@ impl Mapping {
         &mut self,
         shared: &Shared,
         take_turn: impl FnOnce() -> Option<Turn>,
-        inbox: &Arc<Inbox>,
+        reply_to: &ReplyTo,
     ) -> Result<Option<Attachment>> {
         if self.asked.is_none()
             && let Some(turn) = take_turn()
         {
-            self.asked = Some((Attaching::start(&shared.lease_client, &self.key, inbox)?, turn));
+            self.asked =
+                Some((Attaching::start(&shared.lease_client, &self.key, reply_to.clone())?, turn));
         }
         let is_late = clock::now() >= self.deadline;
         match self.asked.take_if(|(attaching, _)| attaching.is_answered() || is_late) {
@@ -278,7 +284,7 @@ impl LinkMut<'_> {
     ) -> Result<Request<RemoteKey>> {
         let link = self.ix();
         self.worker
-            .start_errand(|worker, deadline| make(&worker.links[link], Limit::Whole(deadline)))
+            .start_errand(|worker, deadline, _| make(&worker.links[link], Limit::Whole(deadline)))
     }
 
     /// As [`start_unpacking`](Self::start_unpacking), and drives the worker to its end.
