@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use bellpull_base::{contain_panic, error};
+use bellpull_base::contain_panic;
 
 use super::{Server, Service, tidy};
 use crate::{Error, Event, Incoming, Listener, PeerId, PeerOptions, Result, Worker, WorkerOptions};
@@ -68,28 +68,21 @@ where
     A: FnMut(&Incoming) -> Result<(Vec<u8>, C), String> + Send + 'static,
     D: FnMut(C, &Error) + Send + 'static,
 {
-    fn accept(
-        &mut self,
-        worker: &mut Worker,
-        incoming: Incoming,
-        options: &PeerOptions,
-    ) -> Result<PeerId> {
+    type Client = C;
+
+    fn vet(&mut self, incoming: &Incoming, greeting: &mut Vec<u8>) -> Result<C, String> {
         let mut verdict = None;
-        contain_panic(|| verdict = Some((self.on_connect)(&incoming)));
-        let (greeting, client) = match verdict.unwrap_or_else(|| Err("its hook panicked".into())) {
-            Ok(admitted) => admitted,
-            Err(reason) => {
-                let (address, text) = (incoming.peer_addr(), crate::escaped(&reason));
-                incoming.refuse(reason);
-                return Err(error!(PermissionDenied, "{address} was refused: {text}"));
-            }
-        };
-        let accepted = worker.accept_with(incoming, &PeerOptions { greeting, ..options.clone() });
-        match &accepted {
+        contain_panic(|| verdict = Some((self.on_connect)(incoming)));
+        let (its_own, client) = verdict.ok_or("its hook panicked")??;
+        *greeting = its_own;
+        Ok(client)
+    }
+
+    fn on_accepted(&mut self, client: C, accepted: &Result<PeerId>) {
+        match accepted {
             Ok(peer) => _ = self.clients.insert(*peer, client),
             Err(why) => contain_panic(|| (self.on_disconnect)(client, why)),
         }
-        accepted
     }
 
     fn handle(&mut self, worker: &mut Worker, event: Event) -> Result<()> {

@@ -47,14 +47,14 @@ struct State {
 
 /// What a server does with its clients.
 pub(crate) trait Service: Send + 'static {
-    fn accept(
-        &mut self,
-        worker: &mut Worker,
-        incoming: Incoming,
-        options: &PeerOptions,
-    ) -> Result<PeerId> {
-        worker.accept_with(incoming, options)
-    }
+    /// What it keeps for a client.
+    type Client;
+
+    /// Admits a client, perhaps with a `greeting` of its own, or gives the reason to refuse it.
+    fn vet(&mut self, incoming: &Incoming, greeting: &mut Vec<u8>) -> Result<Self::Client, String>;
+
+    /// A client that it admitted has been accepted, or could not be after all.
+    fn on_accepted(&mut self, _client: Self::Client, _accepted: &Result<PeerId>) {}
 
     fn handle(&mut self, worker: &mut Worker, event: Event) -> Result<()>;
 
@@ -64,6 +64,12 @@ pub(crate) trait Service: Send + 'static {
 
 /// A handler of events is a service that accepts every client.
 impl<F: FnMut(&mut Worker, Event) -> Result<()> + Send + 'static> Service for F {
+    type Client = ();
+
+    fn vet(&mut self, _: &Incoming, _: &mut Vec<u8>) -> Result<(), String> {
+        Ok(())
+    }
+
     fn handle(&mut self, worker: &mut Worker, event: Event) -> Result<()> {
         self(worker, event)
     }
@@ -156,7 +162,7 @@ fn run(
     while !state.stopping.load(Ordering::Acquire) {
         if let Ok(Some(incoming)) = listener.next(Duration::ZERO) {
             let address = incoming.peer_addr();
-            match service.accept(&mut worker, incoming, options) {
+            match admit(&mut service, &mut worker, incoming, options.clone()) {
                 Ok(_) => crate::log!(INFO, %address, "client connected"),
                 Err(error) => crate::log!(WARN, %error, "cannot accept a client"),
             }
@@ -195,6 +201,26 @@ fn run(
     }
     drop((listener, worker));
     service.on_stopped(&error!(Closed, "the server was dropped"));
+}
+
+fn admit(
+    service: &mut impl Service,
+    worker: &mut Worker,
+    incoming: Incoming,
+    mut options: PeerOptions,
+) -> Result<PeerId> {
+    match service.vet(&incoming, &mut options.greeting) {
+        Ok(client) => {
+            let accepted = worker.accept_with(incoming, &options);
+            service.on_accepted(client, &accepted);
+            accepted
+        }
+        Err(reason) => {
+            let (address, text) = (incoming.peer_addr(), crate::escaped(&reason));
+            incoming.refuse(reason);
+            Err(error!(PermissionDenied, "{address} was refused: {text}"))
+        }
+    }
 }
 
 /// Marks the devices that have failed since the last call, and returns the error of the first.

@@ -183,7 +183,7 @@ mod tests {
         #[test]
         fn the_lists_agree_with_plain_sets(steps in prop::collection::vec((0..4u8, 0..5u32), 0..80)) {
             let (mut links, mut lists) = (Links::new(5), ActiveLinks::default());
-            while links.insert(Path::Auto).is_ok() {}
+            while links.insert(Path::Auto, 0).is_ok() {}
             let (mut active, mut to_flush) = (BTreeSet::new(), BTreeSet::new());
             for (step, number) in steps {
                 let link = LinkIx(number);

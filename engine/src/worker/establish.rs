@@ -26,8 +26,7 @@ impl Worker {
         options: &PeerOptions,
         connect: impl FnOnce(&mut Self, LinkIx, &Offer) -> Result<()>,
     ) -> Result<PeerId> {
-        let link =
-            self.links.insert_beside(self.engine.shared.path, self.errands.discarded.len())?;
+        let link = self.links.insert(self.engine.shared.path, self.errands.discarded.len())?;
         let id = self.links[link].id();
         self.active.reserve(self.links.len());
         match self.create_lanes(link, lanes, options).and_then(|ours| connect(self, link, &ours)) {

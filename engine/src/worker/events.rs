@@ -120,7 +120,7 @@ mod tests {
     fn unread_events_are_shed_unless_they_still_have_a_subject() {
         let (mut events, mut slots, mut links) =
             (Events::default(), Slots::default(), Links::new(1));
-        let (request, link) = (slots.open(), links.insert(crate::Path::Auto).unwrap());
+        let (request, link) = (slots.open(), links.insert(crate::Path::Auto, 0).unwrap());
         slots[request.slot()].set_id(7);
         let kept = [Event::Disconnected(links[link].id()), Event::Ended(7)];
         events.push(kept[0], &links);

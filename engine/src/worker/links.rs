@@ -41,13 +41,8 @@ impl Links {
         self.len() >= self.max_peers
     }
 
-    #[cfg(test)]
-    pub fn insert(&mut self, path: Path) -> Result<LinkIx> {
-        self.insert_beside(path, 0)
-    }
-
     /// Adds a link that has no lanes yet. So many of the others are `discarded`, and do not count.
-    pub fn insert_beside(&mut self, path: Path, discarded: usize) -> Result<LinkIx> {
+    pub fn insert(&mut self, path: Path, discarded: usize) -> Result<LinkIx> {
         static CREATED: AtomicU32 = AtomicU32::new(1);
         if self.len() - discarded >= self.max_peers {
             return Err(error!(Exhausted, "the worker has its {} peers", self.max_peers)
@@ -141,16 +136,16 @@ mod tests {
     #[test]
     fn a_link_stays_put_and_its_id_dies_with_it() {
         let mut links = Links::new(100);
-        let first = links.insert(Path::Auto).unwrap();
+        let first = links.insert(Path::Auto, 0).unwrap();
         let (id, address) = (links[first].id(), links.pointer(first));
-        assert_eq!(std::iter::from_fn(|| links.insert(Path::Auto).ok()).count(), 99);
-        assert_eq!(links.insert(Path::Auto).unwrap_err().kind(), ErrorKind::Exhausted);
+        assert_eq!(std::iter::from_fn(|| links.insert(Path::Auto, 0).ok()).count(), 99);
+        assert_eq!(links.insert(Path::Auto, 0).unwrap_err().kind(), ErrorKind::Exhausted);
         assert_eq!(links.pointer(links.find(id).unwrap()), address);
 
         links.remove(first);
         assert_eq!((links.len(), links.iter().count()), (99, 99));
-        assert_eq!(links.insert(Path::Auto).unwrap(), first);
+        assert_eq!(links.insert(Path::Auto, 0).unwrap(), first);
         assert_eq!(links.find(id).unwrap_err().kind(), ErrorKind::NotFound);
-        assert_eq!(std::iter::from_fn(|| links.insert_beside(Path::Auto, 2).ok()).count(), 2);
+        assert_eq!(std::iter::from_fn(|| links.insert(Path::Auto, 2).ok()).count(), 2);
     }
 }
