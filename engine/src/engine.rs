@@ -109,7 +109,7 @@ impl Engine {
     /// Allocates `count` buffers of `size` bytes, which puts and gets use without a copy. They
     /// belong to the first device, and are never striped.
     pub fn create_buffers(&self, count: usize, size: usize) -> Result<BufferPool> {
-        self.shared.domains[0].create_buffers(count, size)
+        self.shared.register_on(0, |domain| domain.create_buffers(count, size))
     }
 }
 
@@ -154,6 +154,21 @@ impl Shared {
             return Err(error!(InvalidInput, "the engine was opened before a fork; open another"));
         }
         Ok(())
+    }
+
+    /// Has `register` make an MR on the device with this index, or on another if that one was removed.
+    /// No WR uses a removed device, so any MR can stand in for one of its.
+    pub fn register_on<T>(
+        &self,
+        device: usize,
+        register: impl Fn(&ProtectionDomain) -> Result<T>,
+    ) -> Result<T> {
+        let domain = &self.domains[device];
+        register(domain).or_else(|error| {
+            let works = |domain: &&ProtectionDomain| !verbs::is_removed(domain.device());
+            let other = self.domains.iter().find(works).filter(|_| !works(&domain));
+            other.map_or(Err(error), &register)
+        })
     }
 
     pub fn require_atomics(&self) -> Result<()> {

@@ -177,7 +177,8 @@ fn models() -> Vec<Candidate> {
     Vec::new()
 }
 
-/// A removal shows in many ways before its event arrives, and fails every query.
+/// Whether it has failed for good. A removal shows in many ways before its event arrives, and fails every
+/// query.
 pub(crate) fn is_removed(device: &Device) -> bool {
     device.port(1).is_err_and(|error| error.kind() == crate::ErrorKind::DeviceFailed)
 }

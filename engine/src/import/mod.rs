@@ -36,6 +36,9 @@ pub(crate) struct Import {
     pub is_mapped: bool,
     /// It is mapped, and the owner's device is atomic against the CPU.
     pub has_cpu_atomics: bool,
+    /// That would be so if it were mapped. A key may be mapped one time that it is unpacked and not the
+    /// time before, so its atomics on a device must be on record either way.
+    pub may_meet_cpu_atomics: bool,
     /// Writes to it may be placed out of order with others in the same queue.
     pub is_relaxed: bool,
     /// Its first byte, if a span in this process could overlap it.
@@ -82,6 +85,7 @@ impl Import {
             revoked: AtomicBool::new(false),
             is_mapped: mapped,
             has_cpu_atomics: mapped && key.cpu_atomics,
+            may_meet_cpu_atomics: key.shared && key.cpu_atomics,
             is_relaxed: key.is_relaxed(),
             key,
             attachment,

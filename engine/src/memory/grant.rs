@@ -35,11 +35,11 @@ impl Grant {
             shared.require_atomics()?;
         }
         let mut registrations = Vec::new();
-        for (index, domain) in shared.domains.iter().enumerate() {
+        for index in 0..shared.domains.len() {
             // Two NICs are not atomic against each other, so only the first gets that right.
             let withheld = if index == 0 { Access::NONE } else { Access::ATOMIC };
             let access = Access::from_bits(access.bits() & !withheld.bits());
-            let register = |access| store.register(domain, range.clone(), access);
+            let register = |access| store.register(index, range.clone(), access);
             registrations.push(register_strict_or_relaxed(access, register)?);
         }
         let access = registrations.iter().map(Registration::access).fold(access, Access::union);
@@ -47,7 +47,7 @@ impl Grant {
         let may_accumulate = access.contains(Access::READ | Access::WRITE | Access::ATOMIC);
         let granted_lock = store.lock.as_ref().filter(|_| may_accumulate);
         let lock_registration = granted_lock
-            .map(|lock| shared.domains[0].register(&lock.region, ..8, Access::ATOMIC))
+            .map(|lock| shared.register_on(0, |it| it.register(&lock.region, ..8, Access::ATOMIC)))
             .transpose()?;
         let key = Key {
             owner: shared.incarnation,

@@ -22,7 +22,7 @@ pub use view::View;
 use self::lock::Lock;
 use crate::location::Location;
 use crate::share::{Backing, Segment};
-use crate::verbs::{Access, DmaBuf, ProtectionDomain, Region, Registration};
+use crate::verbs::{Access, DmaBuf, Region, Registration};
 use crate::{Engine, Result};
 
 /// How to allocate or register [`Memory`].
@@ -352,31 +352,18 @@ impl Store {
 
     #[cold]
     fn register_locally(&self) -> Result<&Vec<Registration>> {
-        let register = |domain| self.register(domain, 0..self.len(), Access::NONE);
+        let register = |device| self.register(device, 0..self.len(), Access::NONE);
         let mut made: Vec<_> =
-            self.engine.shared.domains.iter().map(register).collect::<Result<_>>()?;
+            (0..self.engine.shared.domains.len()).map(register).collect::<Result<_>>()?;
         let rest = made.split_off(made.len().min(self.avoided.trailing_zeros() as usize));
         self.local[1].get_or_init(|| rest);
         Ok(self.local[0].get_or_init(|| made))
     }
 
-    fn register(
-        &self,
-        domain: &ProtectionDomain,
-        range: Range<usize>,
-        access: Access,
-    ) -> Result<Registration> {
-        let register = |domain: &ProtectionDomain| match &self.bytes {
+    fn register(&self, device: usize, range: Range<usize>, access: Access) -> Result<Registration> {
+        self.engine.shared.register_on(device, |domain| match &self.bytes {
             Bytes::Host(region) => domain.register(region, range.clone(), access),
             Bytes::Device(dma_buf) => domain.register_dma_buf(dma_buf, range.clone(), access),
-        };
-        // No queue pair is on a device that has been removed, so any MR can keep its place in the list.
-        register(domain).or_else(|error| {
-            let works = |domain: &&ProtectionDomain| {
-                domain.device().failure().is_none() && !crate::verbs::is_removed(domain.device())
-            };
-            let other = self.engine.shared.domains.iter().find(works).filter(|_| !works(&domain));
-            other.map_or(Err(error), register)
         })
     }
 }

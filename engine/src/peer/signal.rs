@@ -11,10 +11,13 @@ use super::put::{self, Put};
 use super::transfer::Transfer;
 use super::{Data, Op, OpKind, Peer, path};
 use crate::import::Import;
-use crate::transport::{Guard, LaneIx, Sender, Wr};
+use crate::transport::{LaneIx, Sender, Wr};
 use crate::verbs::{Access, Buffer, Refused, Request};
 use crate::worker::{Ended, Job, LinkMut, Posting};
 use crate::{RemoteKey, Result};
+
+/// The WRs after a signal's data: the signal, and the flush read and the wake that it may need.
+const FOLLOWERS: u8 = 3;
 
 /// A change to an aligned 64-bit word of a peer's, for
 /// [`Worker::wait_until`](crate::Worker::wait_until) there.
@@ -77,7 +80,7 @@ impl<'a> Signal<'a> {
     }
 
     /// Waits for all that could hold the signal up, before any of the operation is posted. Under a
-    /// deadline that includes room for the data, a flush read, the signal and a wake.
+    /// deadline that includes room for the data and their [`FOLLOWERS`].
     fn prepare(&self, op: &mut Posting<'_>) -> Result<()> {
         if op.link.is_loopback() {
             // Its signal is flushed, whatever the deadline.
@@ -85,24 +88,20 @@ impl<'a> Signal<'a> {
         } else if self.adds {
             op.await_turn_or_hold(&self.key.import)?;
         }
-        if !op.has_deadline() {
-            return Ok(());
-        }
-        op.wait_for_room(|link| {
-            let fits = link.is_ready()? && {
-                let window = link.rdma()[LaneIx::PRIMARY].window();
-                window.has_room_for(4 + u64::from(window.guard(Wr::default()) == Guard::FlushFirst))
-            };
-            if !fits {
-                link.request_flush();
-            }
-            Ok(fits.then_some(()))
-        })
+        if op.has_deadline() { op.await_places(1 + FOLLOWERS) } else { Ok(()) }
     }
 
     /// Sends it behind the rest of the operation, which is on the primary lane if it is anywhere.
     /// With `is_relaxed`, the target may place that data out of order.
     fn send(&self, op: &mut Posting<'_>, is_relaxed: bool) -> Result<()> {
+        match op.has_deadline() {
+            // A wait for a credit could end at the deadline, and leave the data without their signal.
+            true => op.on_advance(FOLLOWERS, |op| self.post(op, is_relaxed)),
+            false => self.post(op, is_relaxed),
+        }
+    }
+
+    fn post(&self, op: &mut Posting<'_>, is_relaxed: bool) -> Result<()> {
         let key: &Import = &self.key.import;
         let mut is_behind_rdma = op.has_posted();
         if is_behind_rdma && self.adds && atomic::require_device_atomics(&op.link).is_err() {
@@ -284,9 +283,9 @@ impl<D: Data> Issue for PutWithSignal<'_, D> {
         if !signal.adds && sender.lane().window().needs_own_cqe(wr) {
             return Err(self);
         }
-        // The followers are the signal, and the flush read and the wake that it may need.
         let data = Wr { awaited: false, waiter: None, ..wr };
-        let copied = self.put.post_on(&mut sender, data, 3).map_err(|put| Self { put, signal })?;
+        let copied =
+            self.put.post_on(&mut sender, data, FOLLOWERS).map_err(|put| Self { put, signal })?;
         let is_posted = match latest {
             Some(latest) => {
                 let word = key.first.at(signal.offset as u64);

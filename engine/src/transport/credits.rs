@@ -26,6 +26,27 @@ impl Credits {
         self.left > 0 || outstanding == 0 && self.left > 1 - self.overdraft
     }
 
+    /// As [`allow_wr`](Self::allow_wr), for `count` WRs that must go together. All but the first may need an
+    /// [`advance`](Self::advance).
+    pub fn allow_wrs(&self, count: i32, outstanding: u64) -> bool {
+        self.left >= count || outstanding == 0 && self.left > count - self.overdraft
+    }
+
+    /// Moves credits from the overdraft to the budget, so that a busy lane can post `count` more WRs if
+    /// there is room for those at all. Returns how many, which must be [repaid](Self::repay).
+    pub fn advance(&mut self, count: i32) -> i32 {
+        let advance = (count - self.left).clamp(0, self.overdraft - 1);
+        self.repay(-advance);
+        advance
+    }
+
+    pub fn repay(&mut self, advance: i32) {
+        self.left -= advance;
+        self.budget -= advance;
+        self.quiet_at -= advance;
+        self.overdraft += advance;
+    }
+
     #[inline(always)]
     pub fn allow_flush(&self) -> bool {
         self.left > -self.overdraft
@@ -68,6 +89,24 @@ mod tests {
             prop_assert_eq!(take_while(&mut credits, Credits::allow_flush), 1);
             credits.refill();
             prop_assert_eq!(take_while(&mut credits, Credits::allow_flush), budget + overdraft);
+        }
+
+        #[test]
+        fn wrs_that_are_allowed_together_all_fit_and_leave_room_for_a_flush(
+            (budget, overdraft, count) in (2..20, 1..20, 1..6),
+            (taken, outstanding) in (0..40i32, 0..2u64),
+        ) {
+            let mut credits = Credits::new(budget, overdraft, false);
+            credits.left -= taken.min(budget + overdraft);
+            let (before, is_allowed) = (credits.left, credits.allow_wrs(count, outstanding));
+            prop_assert!(!is_allowed || credits.allow_wr(outstanding));
+            credits.left -= i32::from(is_allowed);
+            let advance = credits.advance(count - 1);
+            let followers = take_while(&mut credits, |it| it.allow_wr(1));
+            credits.repay(advance);
+            prop_assert!(!is_allowed || followers >= count - 1);
+            prop_assert!(credits.left == before || credits.allow_flush());
+            prop_assert_eq!((credits.budget, credits.quiet_at), (budget, budget));
         }
 
         #[test]

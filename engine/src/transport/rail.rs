@@ -112,6 +112,15 @@ impl Rail {
         self.credits.need_poll()
     }
 
+    /// As [`Credits::advance`].
+    pub fn advance_credits(&mut self, count: u8) -> i32 {
+        self.credits.advance(count.into())
+    }
+
+    pub fn repay_credits(&mut self, advance: i32) {
+        self.credits.repay(advance);
+    }
+
     /// The entries of its CQ.
     pub fn depth(&self) -> usize {
         self.depth as usize

@@ -5,8 +5,8 @@
 //! atomic has completed. So the worker remembers, for each key, which WR that is. It never has to
 //! forget one when it completes, since the WR's lane can tell whether it is still pending.
 //!
-//! Most links are their worker's only one to their peer, and need not even do that for keys that are
-//! not mapped. When a second link opens, it takes the first one's latest atomic to be through any key.
+//! Most links are their worker's only one to their peer, and need not even do that for keys that the
+//! CPU can never use. When a second link opens, it takes the first one's latest atomic to be through any key.
 //!
 //! One stalled link should not block the caller of another, though. So after a short wait the atomic
 //! is written to its queue, and the doorbell is *held* until its turn. That is the last resort, since
@@ -65,8 +65,8 @@ impl AtomicOrder {
     /// The number of the latest atomic through `key`, if that was posted on `link`. The next one on
     /// the same link needs no wait, and only has to update the number.
     #[inline(always)]
-    pub fn latest_on(&mut self, key: KeyId, is_mapped: bool, link: PeerId) -> Option<&mut u64> {
-        let latest = self.latest[usize::from(is_mapped)].get_mut(&key)?;
+    pub fn latest_on(&mut self, key: KeyId, is_mappable: bool, link: PeerId) -> Option<&mut u64> {
+        let latest = self.latest[usize::from(is_mappable)].get_mut(&key)?;
         (latest.link == link).then_some(&mut latest.number)
     }
 
@@ -89,7 +89,7 @@ impl AtomicOrder {
     /// Notes an `atomic` through `key`. With a `blocker`, its link's doorbell is held.
     pub fn record(
         &mut self,
-        (key, is_mapped): (KeyId, bool),
+        (key, is_mappable): (KeyId, bool),
         atomic: Mark,
         blocker: Option<Mark>,
         links: &impl Pending,
@@ -99,9 +99,7 @@ impl AtomicOrder {
             self.latest.iter_mut().for_each(|keys| keys.retain(|_, it| links.is_pending(*it)));
             self.sweep_at = 2 * count(self);
         }
-        // A key may be mapped one time that it is unpacked, and not the next.
-        self.latest[usize::from(!is_mapped)].remove(&key);
-        self.latest[usize::from(is_mapped)].insert(key, atomic);
+        self.latest[usize::from(is_mappable)].insert(key, atomic);
         self.holds.extend(blocker.map(|after| Hold { key, first: atomic, after }));
     }
 
@@ -111,7 +109,7 @@ impl AtomicOrder {
         self.unrecorded.retain(|&(_, atomic)| links.is_pending(atomic));
     }
 
-    /// Forgets the mapped keys whose atomics have completed, which may leave the CPU free again.
+    /// Forgets the mappable keys whose atomics have completed, which may leave the CPU free again.
     pub fn forget_mapped(&mut self, links: &impl Pending) {
         self.latest[1].retain(|_, atomic| links.is_pending(*atomic));
     }
@@ -200,7 +198,7 @@ mod tests {
             let (mut order, mut calls) = (AtomicOrder::default(), Calls::default());
             let mut links = [0, 1, 2, 3].map(|index| PeerId::new(0, index));
             for (number, (step, index, grant)) in (1..).zip(steps) {
-                let (link, key, is_mapped) = (links[index], (9, grant), grant == 1);
+                let (link, key, is_mappable) = (links[index], (9, grant), grant == 1);
                 let is_held = calls.of(link).any(|call| !call.is_rung);
                 match step {
                     0 => {
@@ -219,9 +217,9 @@ mod tests {
                         if is_held && blocker.is_some() {
                             continue;
                         }
-                        match order.latest_on(key, is_mapped, link) {
+                        match order.latest_on(key, is_mappable, link) {
                             Some(latest) => *latest = number,
-                            None => order.record((key, is_mapped), mark, blocker, &calls),
+                            None => order.record((key, is_mappable), mark, blocker, &calls),
                         }
                         calls.0.push(Call { key, mark, is_rung: !is_held && blocker.is_none() });
                     }

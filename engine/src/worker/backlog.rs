@@ -91,6 +91,7 @@ impl Entry {
         let Ok(job) = &mut self.job else { return true };
         let advanced = job.advance(op).or_else(|error| match error.kind() {
             ErrorKind::QueueFull => Ok(None),
+            _ if op.link.discover_removal() => Ok(None),
             _ => Err(error),
         });
         self.has_begun |= op.has_acted();

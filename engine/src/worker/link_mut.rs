@@ -97,8 +97,8 @@ impl<'a> LinkMut<'a> {
         let Parts { link, rails, atomics, .. } = self.parts();
         let id = link.id();
         let latest = match &mut link.sole_atomic {
-            Some(latest) if !key.has_cpu_atomics => latest,
-            _ => atomics.latest_on(key.id(), key.has_cpu_atomics, id)?,
+            Some(latest) if !key.may_meet_cpu_atomics => latest,
+            _ => atomics.latest_on(key.id(), key.may_meet_cpu_atomics, id)?,
         };
         Some((link.rdma.sender(rails, LaneIx::PRIMARY)?, latest))
     }

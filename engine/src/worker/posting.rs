@@ -407,7 +407,12 @@ impl<'a> Posting<'a> {
         let window = self.link.rdma[LaneIx::PRIMARY].window_mut();
         if posted.is_ok() {
             let (atomic, worker) = (Mark { link, number: window.posted() }, &mut *self.link.worker);
-            worker.atomics.record((key.id(), key.has_cpu_atomics), atomic, blocker, &worker.links);
+            worker.atomics.record(
+                (key.id(), key.may_meet_cpu_atomics),
+                atomic,
+                blocker,
+                &worker.links,
+            );
         } else if blocker.is_some() {
             window.release_doorbell();
         }
@@ -459,6 +464,33 @@ impl<'a> Posting<'a> {
             return Ok(());
         }
         self.wait_for_room(|link| link.is_ready().map(|_| (!is_blocked(link)).then_some(())))
+    }
+
+    /// Waits until the primary lane takes `count` WRs in a row. Post all but the first
+    /// [on an advance](Self::on_advance).
+    pub(crate) fn await_places(&mut self, count: u8) -> Result<()> {
+        self.wait_for_room(|link| {
+            let room = link.is_ready()?.then(|| link.rdma.room_for(&link.worker.rails, count));
+            if room != Some(Room::Free) {
+                link.request_flush();
+            }
+            if room == Some(Room::NoCredit) {
+                link.worker.active.request_flush_of_all(&mut link.worker.links);
+            }
+            Ok((room == Some(Room::Free)).then_some(()))
+        })
+    }
+
+    /// Lets `posts` overdraw the CQ's credits by `count` WRs of the primary lane, as an idle lane may by one.
+    #[cold]
+    pub(crate) fn on_advance<T>(&mut self, count: u8, posts: impl FnOnce(&mut Self) -> T) -> T {
+        let Some(rail) = self.link.rdma.primary().map(|lane| lane.rail()) else {
+            return posts(self);
+        };
+        let advance = self.link.worker.rails[rail].advance_credits(count);
+        let result = posts(self);
+        self.link.worker.rails[rail].repay_credits(advance);
+        result
     }
 
     /// Drives the worker until `look` finds the room that it needs.

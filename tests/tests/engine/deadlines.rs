@@ -67,6 +67,35 @@ pub fn never_part_data_from_their_signal(setting: &Setting) -> Outcome {
     Ok(())
 }
 
+/// The worker's CQ runs out of room before the send queue does.
+pub fn never_part_data_from_their_signal_for_lack_of_credits(setting: &Setting) -> Outcome {
+    for (credits, adds) in [(2, false), (3, true), (7, true), (7, false)] {
+        let (mut stalled, mut origin) =
+            Stalled::new(&setting.with(|s| s.max_outstanding = credits), 32)?;
+        let sound = origin.worker.connect(stalled.target.server.local_addr())?;
+        let (worker, key) = (&mut origin.worker, &origin.key);
+        let (mut peer, mut accepted) = (worker.peer(origin.id)?, 0);
+        let full = (1..=credits.into()).try_for_each(|round: u64| {
+            let signal = if adds { Signal::add(key, 0, 1) } else { Signal::set(key, 0, round) };
+            let put = peer.put_with_signal(key, 8, round, signal);
+            put.within(Duration::ZERO).post().map(|()| accepted = round)
+        });
+        refused(full, QueueFull);
+
+        // A peer that sits on all the credits must not keep another from its signals.
+        while peer.put(key, 8, accepted).within(Duration::ZERO).post().is_ok() {}
+        let mut peer = worker.peer(sound)?;
+        let put = peer.put_with_signal(key, 24, 5u64, Signal::set(key, 16, 6));
+        put.within(Duration::ZERO).post()?;
+        peer.flush()?;
+
+        stalled.resume()?;
+        worker.flush()?;
+        assert_eq!([0, 1, 2, 3].map(|word| stalled.target.word(word)), [accepted, accepted, 6, 5]);
+    }
+    Ok(())
+}
+
 pub fn end_with_their_call_although_it_panics(setting: &Setting) -> Outcome {
     let (_target, mut origin) = setting.pair(8)?;
     let panics = || origin.worker.within(Duration::ZERO, |_| resume_unwind(Box::new(())));

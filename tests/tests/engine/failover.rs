@@ -2,12 +2,13 @@
 
 use std::time::Duration;
 
-use bellpull::ErrorKind::{DeviceFailed, PeerFailed, Unreachable};
+use bellpull::ErrorKind::{Closed, DeviceFailed, PeerFailed, Unreachable};
 use bellpull::verbs::{DeviceEvent, Fault};
-use bellpull::{Engine, Event, MessageOptions, PeerId, Signal, Worker, internal};
+use bellpull::{Engine, Event, MessageOptions, Peer, PeerId, RemoteKey, Signal, Worker, internal};
 use bellpull_tests::{Outcome, PATIENCE, assert_same, pattern};
 
-use crate::rig::{Origin, Setting, contents, poll_until, refused, uncertain};
+use crate::connecting::incoming;
+use crate::rig::{ALL, Origin, Setting, contents, poll_until, refused, uncertain};
 
 const LEN: usize = 600_000;
 
@@ -106,7 +107,7 @@ pub fn a_nic_that_returns_is_taken_back(setting: &Setting) -> Outcome {
 pub fn an_atomic_is_never_repeated(setting: &Setting) -> Outcome {
     let [(mut client, to_server), (mut server, _)] = talkers(&setting.with_failover())?;
     let theirs = server.engine().allocate(16)?;
-    let grant = theirs.grant(.., crate::rig::ALL)?;
+    let grant = theirs.grant(.., ALL)?;
     let key = client.peer(to_server)?.unpack(&grant.pack())?;
     // The server's worker hears of it only when it is driven, so these vanish.
     inject(server.engine(), 0, Fault::PortDown)?;
@@ -158,7 +159,141 @@ pub fn memory_can_be_granted_straight_after_a_removal(setting: &Setting) -> Outc
         let engine = setting.with_failover().open()?;
         inject(&engine, round % 2, Fault::Removal)?;
         drop(engine.allocate(8)?.grant(.., crate::rig::READ_WRITE)?);
+        drop(engine.allocate_with(8, &setting.locked().memory)?.grant(.., ALL)?);
+        drop(engine.create_buffers(1, 8)?);
         refused(engine.devices().nth(round % 2).unwrap().port(1), DeviceFailed);
+    }
+    Ok(())
+}
+
+/// Each operation needs an MR that does not exist yet, and its worker has not heard of the removal.
+pub fn work_that_registers_memory_outlives_a_removal(setting: &Setting) -> Outcome {
+    type Work = fn(&mut Peer<'_>, &RemoteKey, &Engine, &[u8]) -> Outcome<Vec<u8>>;
+    let kinds: [(&str, Work); 4] = [
+        ("a put of a slice", |peer, key, _, sent| {
+            peer.put(key, 0, sent).wait().map(|()| sent.into()).map_err(Into::into)
+        }),
+        ("a get into a slice", |peer, key, _, sent| {
+            let mut bytes = vec![0; sent.len()];
+            peer.get(key, 0, &mut bytes).wait()?;
+            Ok(bytes)
+        }),
+        ("a get into new memory", |peer, key, engine, sent| {
+            let memory = engine.allocate(sent.len())?;
+            peer.get(key, 0, memory.span(..)?).wait()?;
+            Ok(contents(&memory))
+        }),
+        ("a get into a new buffer", |peer, key, engine, sent| {
+            let buffer = engine.create_buffers(1, sent.len())?.take().expect("it is new");
+            Ok(peer.get(key, 0, buffer).wait()?.to_vec())
+        }),
+    ];
+    for (device, len) in [(0, 1000), (1, LEN)] {
+        for (what, work) in kinds {
+            let (target, Origin { mut worker, id, key, .. }) = setting.with_failover().pair(len)?;
+            target.memory.write(0, &pattern(1, len))?;
+            let engine = worker.engine().clone();
+            inject(&engine, device, Fault::Removal)?;
+            let moved = work(&mut worker.peer(id)?, &key, &engine, &pattern(2, len))?;
+            assert_same(&moved, &target.bytes(), what);
+        }
+    }
+    // The receiver of a long message registers memory to fetch it into.
+    for (end, device, len) in [(0, 0, 1000), (0, 0, 20_000), (1, 1, LEN)] {
+        let [(mut client, to_server), (mut server, _)] = talkers(&setting.with_failover())?;
+        let message = pattern(3, len);
+        inject([client.engine(), server.engine()][end], device, Fault::Removal)?;
+        let send = client.peer(to_server)?.send(&message).queue()?;
+        poll_until(&mut server, |_| client.test(&send));
+        client.wait(send)?;
+        assert_same(&server.receive(PATIENCE)?.expect("it was sent"), &message, "a message");
+    }
+    Ok(())
+}
+
+/// Takes a port of `worker`'s down. Its link then has no lanes until the other end is driven.
+fn start_move(worker: &mut Worker, peer: PeerId) -> Outcome {
+    inject(worker.engine(), 0, Fault::PortDown)?;
+    await_lanes(worker, peer, 0);
+    Ok(())
+}
+
+pub fn errands_do_not_wait_for_a_move(setting: &Setting) -> Outcome {
+    let setting = setting.with_failover();
+    let [(mut client, to_server), (mut server, _)] = talkers(&setting)?;
+    let theirs = server.engine().allocate(8)?;
+    let grant = theirs.grant(.., ALL)?;
+    grant.publish("memory")?;
+    let early = client.peer(to_server)?.start_look_up("memory")?;
+    start_move(&mut client, to_server)?;
+
+    let key = client.peer(to_server)?.look_up("memory")?;
+    let unpacking = client.peer(to_server)?.start_unpack(&grant.pack())?;
+    assert_eq!([client.wait(early)?.len(), client.wait(unpacking)?.len()], [8; 2]);
+    // A new connection needs every port.
+    let other = setting.target(8)?;
+    refused(client.connect(other.server.local_addr()), Unreachable);
+    inject(client.engine(), 0, Fault::PortUp)?;
+    let to_other = client.connect(other.server.local_addr())?;
+    let mut peer = client.peer(to_other)?;
+    let other_key = peer.look_up("memory")?;
+    peer.put(&other_key, 0, 4u64).wait()?;
+    assert_eq!(other.word(0), 4);
+
+    assert!(client.peer(to_server)?.connections().is_empty(), "the first link is still moving");
+    let put = client.peer(to_server)?.put(&key, 0, 5u64).queue()?;
+    poll_until(&mut server, |_| client.test(&put));
+    client.wait(put)?;
+    assert_eq!(theirs.load(0)?, 5);
+    Ok(())
+}
+
+pub fn a_connect_outlives_a_port_and_ends_with_a_device(setting: &Setting) -> Outcome {
+    let setting = setting.with_failover();
+    for fault in [Fault::PortDown, Fault::Removal] {
+        let (target, options) = (setting.target(8)?, setting.worker_options());
+        let (mut client, mut server) =
+            (setting.open()?.worker_with(&options)?, target.engine.worker_with(&options)?);
+        let listener = target.engine.listen("127.0.0.1:0")?;
+        let connect = client.start_connect(listener.local_addr(), &setting.peer)?;
+        let offered = incoming(&listener, &mut client);
+        inject(client.engine(), 0, fault)?;
+        if fault == Fault::Removal {
+            refused(client.wait(connect), DeviceFailed);
+            assert_eq!(client.peers().count(), 0);
+            continue;
+        }
+        internal::report(client.engine(), 0, DeviceEvent::PortDown(1));
+        client.progress();
+        server.accept(offered)?;
+        let id = client.wait(connect)?;
+        let key = client.peer(id)?.look_up("memory")?;
+        let put = client.peer(id)?.put(&key, 0, 5u64).queue()?;
+        poll_until(&mut server, |_| client.test(&put));
+        client.wait(put)?;
+        assert_eq!((target.word(0), client.peer(id)?.connections().len()), (5, 1));
+    }
+    Ok(())
+}
+
+pub fn a_close_in_mid_move_loses_nothing(setting: &Setting) -> Outcome {
+    for has_work in [false, true] {
+        let [(mut client, to_server), (mut server, to_client)] = talkers(&setting.with_failover())?;
+        let theirs = server.engine().allocate(8)?;
+        let grant = theirs.grant(.., ALL)?;
+        let key = client.peer(to_server)?.unpack(&grant.pack())?;
+        start_move(&mut client, to_server)?;
+        if has_work {
+            drop(client.peer(to_server)?.put(&key, 0, 5u64).queue()?);
+        }
+        let (closed, event) = std::thread::scope(|scope| {
+            let serving = scope.spawn(|| server.next_event(PATIENCE));
+            (client.close(to_server), serving.join().unwrap())
+        });
+        closed?;
+        assert_eq!(event, Some(Event::Disconnected(to_client)));
+        assert_eq!(server.peer(to_client)?.failure().map(|error| error.kind()), Some(Closed));
+        assert_eq!(theirs.load(0)?, if has_work { 5 } else { 0 });
     }
     Ok(())
 }

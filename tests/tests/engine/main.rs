@@ -157,6 +157,7 @@ const RDMA: Cases = cases![
     deadlines::end_every_wait,
     deadlines::end_with_their_call_although_it_panics,
     deadlines::never_part_data_from_their_signal,
+    deadlines::never_part_data_from_their_signal_for_lack_of_credits,
     event_loops::cancelled_futures,
     watches::an_interrupt_wakes_a_sleeper,
     watches::no_interrupt_is_lost,
@@ -190,6 +191,7 @@ const CONTROL: Cases = cases![
     greetings::a_server_discards_messages,
     tasks::are_woken_only_when_their_waits_are_over,
     tasks::that_are_cancelled_pass_their_turns_on,
+    tasks::that_cancel_a_connect_free_its_peer,
     tasks::end_with_their_runtime_and_the_worker_with_them,
     tasks::leave_an_idle_thread_asleep,
     greetings::a_refusal_gives_its_reason,
@@ -226,6 +228,10 @@ const FAILOVER: Cases = cases![
     failover::a_flap_of_every_port_loses_nothing,
     failover::needs_both_ends,
     failover::memory_can_be_granted_straight_after_a_removal,
+    failover::work_that_registers_memory_outlives_a_removal,
+    failover::errands_do_not_wait_for_a_move,
+    failover::a_connect_outlives_a_port_and_ends_with_a_device,
+    failover::a_close_in_mid_move_loses_nothing,
 ];
 
 /// These are about mappings.
@@ -238,6 +244,9 @@ const MODELS: Cases = cases![
     pages::to_a_dma_buf_need_one_flushing_read,
     pages::to_a_dma_buf_are_flushed_although_they_time_out
 ];
+
+/// These need a device that is atomic against the CPU.
+const CPU_ATOMICS: Cases = cases![overtaking::a_mapped_atomic_follows_one_from_before_the_mapping];
 
 const RELAXED_ONLY: Cases = cases![ordering::a_nic_that_allows_only_relaxed_ordering];
 
@@ -263,7 +272,7 @@ fn main() -> ExitCode {
         add(Setting::new(&device, Way::Mixed), &[TRANSFERS, ATOMICS]);
         let (rdma, model) = (Setting::new(&device, Way::Rdma), Model::named(&device));
         if device == "soft" {
-            add(rdma.clone(), &[CONTROL]);
+            add(rdma.clone(), &[CONTROL, CPU_ATOMICS]);
             add(rdma.with_failover(), &[TRANSFERS, ATOMICS]);
             add(rdma.clone(), &[ANY_DEVICE, BACKLOGS]);
             add(Setting::new(&device, Way::P2p), &[ANY_DEVICE]);

@@ -71,6 +71,32 @@ pub fn a_mapped_atomic_follows_a_posted_one(setting: &Setting) -> Outcome {
     Ok(())
 }
 
+/// A key whose owner is slow to send its memory does without a mapping, until it is dropped.
+pub fn a_mapped_atomic_follows_one_from_before_the_mapping(setting: &Setting) -> Outcome {
+    let setting = setting.with(|s| (s.engine.path, s.memory.shared) = (Some(Path::Auto), true));
+    // A worker's only connection to an engine keeps fewer records than one of two.
+    for has_second_connection in [false, true] {
+        let (mut stalled, mut origin) = Stalled::new(&setting, 8)?;
+        let (worker, grant) = (&mut origin.worker, stalled.target.memory.grant(.., ALL)?);
+        if has_second_connection {
+            worker.connect(stalled.target.server.local_addr())?;
+        }
+        let hurry =
+            |_| worker.within(Duration::ZERO, |it| it.peer(origin.id)?.unpack(&grant.pack()));
+        let unmapped = (0..1000).flat_map(hurry).find(|key| key.view().is_none());
+        let mut peer = worker.peer(origin.id)?;
+        let first = peer.fetch_add(&unmapped.expect("its owner was never late"), 0, 1).start()?;
+
+        let mapped = peer.unpack(&grant.pack())?;
+        assert_eq!(peer.path(&mapped).atomics, Path::P2p);
+        refused(peer.fetch_add(&mapped, 0, 2).within(Duration::ZERO).wait(), QueueFull);
+        stalled.resume()?;
+        assert_eq!(peer.fetch_add(&mapped, 0, 2).wait()?, 1);
+        assert_eq!(worker.wait(first)?, 0);
+    }
+    Ok(())
+}
+
 /// On the mapped path, one of the two connections keeps to the device.
 pub fn atomics_keep_their_order_over_two_connections(setting: &Setting) -> Outcome {
     let (target, mut origin) = setting.pair(8)?;

@@ -33,6 +33,7 @@ pub struct Setting {
     pub peer: PeerOptions,
     /// For both ends.
     pub failover: bool,
+    pub max_outstanding: u32,
     /// Beyond all the rights that the device has.
     pub flags: Access,
     is_crossed: bool,
@@ -73,6 +74,7 @@ impl Setting {
             memory,
             peer: PeerOptions::default(),
             failover: false,
+            max_outstanding: WorkerOptions::default().max_outstanding,
             flags: Access::NONE,
             is_crossed: false,
         }
@@ -118,7 +120,7 @@ impl Setting {
 
     pub fn worker_options(&self) -> WorkerOptions {
         let mut options = WorkerOptions::default();
-        options.failover = self.failover;
+        (options.failover, options.max_outstanding) = (self.failover, self.max_outstanding);
         options
     }
 
@@ -215,7 +217,8 @@ impl Stalled {
         // `soft` and the models resend at their next probe, and other devices after this timeout.
         options.path_settings.ack_timeout = Some(Duration::from_secs(4));
         let target = setting.target(len)?;
-        let (mut passive, mut worker) = (target.engine.worker()?, setting.open()?.worker()?);
+        let mut passive = target.engine.worker()?;
+        let mut worker = setting.open()?.worker_with(&setting.worker_options())?;
         let ((passive_id, theirs), (id, record)) =
             (passive.offer(&options)?, worker.offer(&options)?);
         worker.join(id, &theirs)?;

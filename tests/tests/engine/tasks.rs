@@ -1,6 +1,7 @@
 //! Many Tokio tasks on one `SharedWorker`.
 
 use std::future::Future;
+use std::net::TcpListener;
 use std::pin::Pin;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, mpsc};
@@ -184,6 +185,40 @@ impl<'a, T> Probe<'a, T> {
             yield_now().await;
         }
     }
+}
+
+/// The future is dropped before the handshake, in the middle of it, and after its end.
+pub fn that_cancel_a_connect_free_its_peer(setting: &Setting) -> Outcome {
+    block_on(async {
+        let (engine, mut options) = (setting.open()?, WorkerOptions::default());
+        let mut listener = AsyncListener::new(engine.listen("127.0.0.1:0")?)?;
+        let server = SharedWorker::new(engine.worker()?)?;
+        // A peer that kept its place would shut the next one out.
+        options.max_peers = 1;
+        let worker = SharedWorker::new(engine.worker_with(&options)?)?;
+        let address = listener.local_addr();
+
+        let mute = TcpListener::bind("127.0.0.1:0")?;
+        drop(Probe::start(worker.connect(mute.local_addr()?, &setting.peer)).await);
+        for has_ended in [false, true] {
+            let connect = Probe::start(worker.connect(address, &setting.peer)).await;
+            let client = server.accept(listener.next().await?, &setting.peer)?;
+            if has_ended {
+                connect.woken().await;
+            }
+            drop(connect);
+            // Nothing but the drop has the worker look at it again.
+            assert_eq!(server.next_event().await?, Event::Disconnected(client));
+            assert_eq!(worker.with(|it| it.peers().count()), 0);
+        }
+
+        let target = setting.target(8)?;
+        let id = worker.connect(target.server.local_addr(), &setting.peer).await?;
+        assert_eq!(worker.look_up(id, "memory").await?.len(), 8);
+        worker.with(|it| it.interrupter(7))?.interrupt();
+        assert_eq!(worker.next_event().await?, Event::Interrupted(7), "they have left no event");
+        Ok(())
+    })
 }
 
 pub fn are_woken_only_when_their_waits_are_over(setting: &Setting) -> Outcome {

@@ -14,7 +14,9 @@ use super::wake::WakeCredits;
 use super::wr_id::WrId;
 use bellpull_base::error;
 
-use super::{Arrival, Lane, LaneIx, LaneSet, Rail, RailIx, Rails, Sender, SlotId, Statistics, Wr};
+use super::{
+    Arrival, Guard, Lane, LaneIx, LaneSet, Rail, RailIx, Rails, Sender, SlotId, Statistics, Wr,
+};
 use crate::verbs::{Buffer, Completion, Operation, PostError, Request};
 use crate::{Error, Result};
 
@@ -171,6 +173,19 @@ impl Connection {
         if !lane.window.has_room() {
             Room::QueueFull
         } else if rails[lane.rail].credits.allow_wr(lane.window.outstanding()) {
+            Room::Free
+        } else {
+            Room::NoCredit
+        }
+    }
+
+    /// As [`room`](Self::room), for `count` WRs that must go together on the primary lane.
+    pub fn room_for(&self, rails: &Rails, count: u8) -> Room {
+        let Lane { window, rail, .. } = &self[LaneIx::PRIMARY];
+        let count = count + u8::from(window.guard(Wr::default()) == Guard::FlushFirst);
+        if !window.has_room_for(count.into()) {
+            Room::QueueFull
+        } else if rails[*rail].credits.allow_wrs(count.into(), window.outstanding()) {
             Room::Free
         } else {
             Room::NoCredit

@@ -24,8 +24,10 @@ use bellpull_base::{ErrorExt, clock, error};
 
 use self::routes::{Route, Routes};
 use super::{Link, LinkMut, Posting, Worker};
+use crate::control::Notice;
 use crate::session::Session;
-use crate::transport::{LaneIx, LinkIx, RailIx, Rails, Watchdog};
+use crate::transport::{Lane, LaneIx, LinkIx, RailIx, Rails, Watchdog};
+use crate::verbs::{DeviceEvent, is_removed};
 use crate::wire::{Reoffer, Reroute, RerouteStep};
 use crate::{Error, PeerOptions, Result};
 
@@ -441,6 +443,17 @@ impl LinkMut<'_> {
         out
     }
 
+    /// For work that has just failed: whether the link has failover, and is on a NIC whose removal the
+    /// worker has yet to hear of. No MR can be made there, and the work should wait for the move, which the
+    /// next progress starts.
+    #[cold]
+    pub(super) fn discover_removal(&self) -> bool {
+        let mut rails = self.rdma.lanes().iter().map(Lane::rail).filter(|_| self.has_failover());
+        let removed = rails.find(|&rail| is_removed(self.worker.rails[rail].cq.device()));
+        let notice = removed.map(|rail| Notice::Device(rail.device(), DeviceEvent::DeviceFailed));
+        notice.inspect(|&notice| self.worker.sleep.inbox.tell(notice)).is_some()
+    }
+
     fn set_pinned(&mut self, is_pinned: bool) -> Option<Error> {
         let (index, failover) = (self.ix(), self.failover.as_mut()?);
         failover.is_pinned = is_pinned;
@@ -463,6 +476,9 @@ impl Posting<'_> {
     /// Waits until an operation that has given `result` is complete, unless that is an error.
     pub(crate) fn unpin(&mut self, result: Result<u64>) -> Pinned {
         let result = result.and_then(|value| self.flush().map(|()| value));
+        if result.is_err() && self.link.discover_removal() {
+            self.link.worker.progress();
+        }
         self.link.set_pinned(false).map_or(Pinned::Ended(result), Pinned::Interrupted)
     }
 }

@@ -278,7 +278,11 @@ impl Worker {
             return (fetch, Ok(true));
         }
         let step = fetch.step.slot();
-        let outcome = Posting::turn(LinkMut::new(self, index), step, |op| fetch.read(op));
+        let outcome = Posting::turn(LinkMut::new(self, index), step, |op| {
+            fetch
+                .read(op)
+                .or_else(|why| if op.link.discover_removal() { Ok(false) } else { Err(why) })
+        });
         (fetch, outcome)
     }
 }
