@@ -6,11 +6,15 @@
 
 mod processes;
 
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use Replica::{Connecting, Following, Unpacking};
 use bellpull::{
-    Access, BufferPool, Engine, EngineOptions, Grant, Incoming, PeerId, PeerOptions, RemoteKey,
-    Request, Worker, WorkerOptions,
+    Access, BufferPool, Engine, EngineOptions, Event, Grant, Incoming, Peer, PeerId, PeerOptions,
+    RemoteKey, Request, Worker, WorkerOptions,
 };
-use processes::{Child, Outcome};
+use processes::{Child, Outcome, PATIENCE};
 
 const REPLICAS: usize = 3;
 const QUORUM: usize = REPLICAS / 2 + 1;
@@ -18,6 +22,7 @@ const QUORUM: usize = REPLICAS / 2 + 1;
 /// fits in one packet, so a revocation does not tear it.
 const SLOT: usize = 64;
 const SLOTS: usize = 32;
+const LOG: usize = SLOTS * SLOT;
 
 fn main() -> Outcome {
     processes::play(&[("main", run), ("replica", replicate)])
@@ -32,27 +37,29 @@ fn run(_: &str) -> Outcome {
     old.append("one")?;
     old.append("two")?;
 
-    let mut new = Leader::elect(2, &addresses)?;
-    assert_eq!(new.log, ["one", "two"]);
-    assert!(old.append("stale").is_err(), "the old leader's keys are revoked");
-    assert!(Leader::elect(1, &addresses).is_err(), "and it gets no new ones");
-    assert_eq!(new.read()?, ["one", "two"]);
-    new.append("three")?;
+    let mut new = replicas[2].stall(|| {
+        let mut new = Leader::elect(2, &addresses)?;
+        assert!(old.append("stale").is_err(), "the old leader's keys are revoked");
+        assert!(Leader::elect(1, &addresses).is_err(), "and it gets no new ones");
+        assert_eq!(new.read()?, ["one", "two"]);
+        new.append("three").map(|()| new)
+    })?;
 
-    drop(replicas.pop());
+    // The replica that was stalled joins late, and stands in for one that dies.
+    drop(replicas.remove(0));
     new.append("four")?;
     let mut last = Leader::elect(3, &addresses)?;
-    assert_eq!(last.log, ["one", "two", "three", "four"]);
+    assert_eq!(last.committed, ["one", "two", "three", "four"]);
 
     drop(replicas.pop());
     assert!(last.append("five").is_err(), "one replica is no quorum");
-    println!("three leaders have committed {:?}", last.log);
+    println!("three leaders have committed {:?}", last.committed);
     Ok(())
 }
 
 fn replicate(_: &str) -> Outcome {
     let engine = Engine::open(&EngineOptions::default())?;
-    let (log, mut term, mut key) = (engine.allocate(SLOTS * SLOT)?, 0, None);
+    let (log, mut term, mut key) = (engine.allocate(LOG)?, 0, None);
     let mut follow = move |leader: &Incoming| -> Outcome<Vec<u8>> {
         let claimed = u64::from_le_bytes(leader.greeting().try_into()?);
         if claimed <= term {
@@ -75,57 +82,102 @@ fn replicate(_: &str) -> Outcome {
     }
 }
 
+/// How far a replica has come in following a leader.
+enum Replica {
+    Connecting(Request<PeerId>),
+    Unpacking(PeerId, Request<RemoteKey>),
+    Following(PeerId, RemoteKey),
+}
+
+/// Starts a request on the follower with this number.
+type Start<'a> = dyn Fn(usize, Peer<'_>, &RemoteKey) -> bellpull::Result<Request<()>> + 'a;
+
 struct Leader {
     term: u64,
     worker: Worker,
     buffers: BufferPool,
-    /// The replicas that have accepted its term.
-    followers: Vec<(PeerId, RemoteKey)>,
-    /// What is committed.
-    log: Vec<String>,
+    /// By their numbers, those that have neither refused it nor failed.
+    replicas: BTreeMap<usize, Replica>,
+    committed: Vec<String>,
 }
 
 impl Leader {
-    fn elect(term: u64, replicas: &[String]) -> Outcome<Self> {
-        let engine = Engine::open(&EngineOptions::default())?;
+    fn elect(term: u64, addresses: &[String]) -> Outcome<Self> {
+        let (engine, mut replicas) = (Engine::open(&EngineOptions::default())?, BTreeMap::new());
         let (mut worker, mut options) = (engine.worker()?, PeerOptions::default());
         options.greeting = term.to_le_bytes().into();
-
-        let connects = replicas.iter().map(|address| worker.start_connect(address, &options));
-        let connects = connects.collect::<Result<Vec<_>, _>>()?;
-        worker.wait_for_quorum(&connects, QUORUM)?;
-        // Unlike a commit, an election waits for each replica: a stalled one costs it the timeout.
-        let follower = |connect: Request<PeerId>| {
-            let id = worker.wait(connect)?;
-            let mut replica = worker.peer(id)?;
-            let packed = replica.greeting().to_vec();
-            replica.unpack(&packed).map(|key| (id, key))
-        };
-        let followers = connects.into_iter().map(follower).filter_map(Result::ok).collect();
-
+        for (number, address) in addresses.iter().enumerate() {
+            let connect = worker.start_connect(address, &options)?;
+            worker.announce(&connect, number as u64)?;
+            replicas.insert(number, Connecting(connect));
+        }
         // A slow replica keeps the buffer of each entry until it has that entry.
         let buffers = engine.create_buffers(SLOTS, SLOT)?;
-        let mut leader = Self { term, worker, buffers, followers, log: Vec::new() };
+        let mut leader = Self { term, worker, buffers, replicas, committed: Vec::new() };
         // Any entry that it finds may have been committed, so it commits them all again.
         leader.read()?.iter().try_for_each(|entry| leader.append(entry))?;
         Ok(leader)
     }
 
-    /// For each slot, the entry with the latest term on a quorum of the replicas.
-    fn read(&mut self) -> Outcome<Vec<String>> {
-        let mut copies = Vec::new();
-        for (id, key) in &self.followers {
-            let mut copy = vec![0; SLOTS * SLOT];
-            if self.worker.peer(*id)?.get(key, 0, &mut copy[..]).wait().is_ok() {
-                copies.push(copy);
+    /// Takes a replica's next step, now that its request has ended.
+    fn advance(&mut self, number: usize) -> Outcome {
+        let next = match self.replicas.remove(&number).ok_or("no such replica")? {
+            Connecting(connect) => {
+                let id = self.worker.wait(connect)?;
+                let packed = self.worker.peer(id)?.greeting().to_vec();
+                let unpack = self.worker.peer(id)?.start_unpack(&packed)?;
+                self.worker.announce(&unpack, number as u64)?;
+                Unpacking(id, unpack)
+            }
+            Unpacking(id, unpack) => Following(id, self.worker.wait(unpack)?),
+            following => following,
+        };
+        self.replicas.insert(number, next);
+        Ok(())
+    }
+
+    /// Gives a quorum on which the request has succeeded. It awaits more followers only if it must.
+    fn on_quorum(&mut self, start: &Start<'_>) -> Outcome<Vec<usize>> {
+        while self.replicas.len() >= QUORUM {
+            let followers = self.replicas.values().filter(|it| matches!(it, Following(..))).count();
+            let time = if followers < QUORUM { PATIENCE } else { Duration::ZERO };
+            if let Some(Event::Ended(number)) = self.worker.next_event(time) {
+                self.advance(number as usize).ok();
+                continue;
+            }
+            let (mut numbers, mut requests, mut succeeded) = (Vec::new(), Vec::new(), Vec::new());
+            self.replicas.retain(|&number, replica| {
+                let Following(id, key) = replica else { return true };
+                // It is refused if the replica is known to have failed, or to follow another leader.
+                let started = self.worker.peer(*id).and_then(|peer| start(number, peer, key));
+                started.inspect(|_| numbers.push(number)).map(|it| requests.push(it)).is_ok()
+            });
+            self.worker.wait_for_quorum(&requests, QUORUM).ok();
+            for (number, request) in numbers.into_iter().zip(&requests) {
+                match self.worker.status(request) {
+                    Some(Ok(())) => succeeded.push(number),
+                    Some(Err(_)) => _ = self.replicas.remove(&number),
+                    None => {}
+                }
+            }
+            if succeeded.len() >= QUORUM {
+                return Ok(succeeded);
             }
         }
-        if copies.len() < QUORUM {
-            return Err("too few replicas can be read".into());
-        }
+        Err("too few replicas follow this leader".into())
+    }
+
+    /// For each slot, the entry with the latest term on a quorum of the replicas.
+    fn read(&mut self) -> Outcome<Vec<String>> {
+        let copies = self.worker.engine().allocate(REPLICAS * LOG)?;
+        let quorum = self.on_quorum(&|number, mut replica, key| {
+            replica.get(key, 0, copies.span(number * LOG..(number + 1) * LOG)?).queue()
+        })?;
+        let mut bytes = [0; REPLICAS * LOG];
+        copies.read(0, &mut bytes)?;
         let latest = |slot: usize| {
-            let entries =
-                copies.iter().flat_map(|it| it[slot * SLOT..][..SLOT].split_first_chunk());
+            let entry = |number| bytes[number * LOG + slot * SLOT..][..SLOT].split_first_chunk();
+            let entries = quorum.iter().flat_map(entry);
             let (term, text) = entries.max_by_key(|(term, _)| u64::from_le_bytes(**term))?;
             (*term != [0; 8]).then(|| String::from_utf8_lossy(text).trim_end_matches('\0').into())
         };
@@ -138,15 +190,10 @@ impl Leader {
         entry.fill(0);
         entry[..8].copy_from_slice(&self.term.to_le_bytes());
         entry[8..].get_mut(..text.len()).ok_or("it is too long")?.copy_from_slice(text.as_bytes());
-
         // One buffer serves all the puts.
-        let (entry, offset, mut puts) = (entry.freeze(), self.log.len() * SLOT, Vec::new());
-        for (id, key) in &self.followers {
-            // The put is refused if the replica is known to have failed, or to follow another leader.
-            puts.extend(self.worker.peer(*id)?.put(key, offset, &entry).queue().ok());
-        }
-        self.worker.wait_for_quorum(&puts, QUORUM)?;
-        self.log.push(text.into());
+        let (entry, offset) = (entry.freeze(), self.committed.len() * SLOT);
+        self.on_quorum(&|_, mut replica, key| replica.put(key, offset, &entry).queue())?;
+        self.committed.push(text.into());
         Ok(())
     }
 }

@@ -1,17 +1,15 @@
 //! RPC between processes: many clients, and one server thread that sleeps when it is idle.
 //!
-//! A call is one message, an id and then its argument. The answer repeats the id, and adds the
-//! argument's checksum. The server has a single wait, for new clients, calls and departures.
+//! The server has a single wait, for new clients, calls and departures.
 
+mod checksums;
 mod processes;
 
 use std::thread;
 use std::time::Duration;
 
-use bellpull::{
-    Engine, EngineOptions, ErrorKind, Event, Message, MessageOptions, PeerOptions, Worker,
-    WorkerOptions,
-};
+use bellpull::{Engine, EngineOptions, ErrorKind, Event, PeerOptions};
+use checksums::{answer, checksum, worker};
 use processes::{Child, Outcome, PATIENCE};
 
 const GREETING: &[u8] = b"checksums, version 1";
@@ -39,16 +37,6 @@ fn run(_: &str) -> Outcome {
     server.wait_until_asleep()?;
     (2..PROCESSES).try_for_each(|_| Child::start("clients", &address)?.join())?;
     server.join()
-}
-
-fn worker(engine: &Engine) -> bellpull::Result<Worker> {
-    let mut options = WorkerOptions::default();
-    options.messages = Some(MessageOptions::default());
-    engine.worker_with(&options)
-}
-
-fn checksum(bytes: &[u8]) -> [u8; 8] {
-    bytes.iter().fold(0u64, |sum, &byte| sum.rotate_left(5) ^ u64::from(byte)).to_le_bytes()
 }
 
 fn serve(_: &str) -> Outcome {
@@ -88,15 +76,6 @@ fn serve(_: &str) -> Outcome {
     }
     assert_eq!(answered, (PROCESSES * THREADS) as u64 * CALLS);
     println!("the server answered {answered} calls from {departed} clients");
-    Ok(())
-}
-
-/// Reads a call where it has landed, and answers it without ever waiting.
-fn answer(mut call: Message<'_>) -> Outcome {
-    let (call, mut client) = call.split();
-    let (id, argument) = call.split_first_chunk().ok_or("a call has no id")?;
-    let answer = [*id, checksum(argument)];
-    drop(client.send(answer.as_flattened()).queue()?);
     Ok(())
 }
 

@@ -1,18 +1,16 @@
 //! RPC between processes, with Tokio. At each end, all tasks share one worker.
 //!
-//! A call is one message, an id and then its argument. The answer repeats the id, and adds the
-//! argument's checksum. A client's tasks share one connection, and the id leads each answer to the
-//! task that waits for it.
+//! A client's tasks share one connection, and a call's id leads its answer to the task that waits for it.
 
+mod checksums;
 mod processes;
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 
 use bellpull::tokio::{AsyncListener, SharedWorker};
-use bellpull::{
-    Engine, EngineOptions, Event, Message, MessageOptions, PeerId, PeerOptions, WorkerOptions,
-};
+use bellpull::{Engine, EngineOptions, Event, PeerId, PeerOptions};
+use checksums::{answer, checksum, worker};
 use processes::{Child, Outcome};
 use tokio::sync::oneshot;
 use tokio::task::JoinSet;
@@ -39,20 +37,10 @@ fn run(_: &str) -> Outcome {
     server.join()
 }
 
-fn worker(engine: &Engine) -> bellpull::Result<SharedWorker> {
-    let mut options = WorkerOptions::default();
-    options.messages = Some(MessageOptions::default());
-    SharedWorker::new(engine.worker_with(&options)?)
-}
-
-fn checksum(bytes: &[u8]) -> [u8; 8] {
-    bytes.iter().fold(0u64, |sum, &byte| sum.rotate_left(5) ^ u64::from(byte)).to_le_bytes()
-}
-
 #[tokio::main(flavor = "current_thread")]
 async fn serve(_: &str) -> Outcome {
     let engine = Engine::open(&EngineOptions::default())?;
-    let (listener, worker) = (engine.listen("127.0.0.1:0")?, worker(&engine)?);
+    let (listener, worker) = (engine.listen("127.0.0.1:0")?, SharedWorker::new(worker(&engine)?)?);
     println!("{}", listener.local_addr());
 
     let mut tasks = JoinSet::new();
@@ -81,15 +69,6 @@ async fn answer_calls(worker: SharedWorker) -> Outcome {
             worker.with(|worker| worker.abort(client)).ok();
         }
     }
-}
-
-/// Reads a call where it has landed, and answers it without ever waiting.
-fn answer(mut call: Message<'_>) -> Outcome {
-    let (call, mut client) = call.split();
-    let (id, argument) = call.split_first_chunk().ok_or("a call has no id")?;
-    let answer = [*id, checksum(argument)];
-    drop(client.send(answer.as_flattened()).queue()?);
-    Ok(())
 }
 
 async fn see_clients_off(worker: SharedWorker) -> Outcome {
@@ -143,7 +122,7 @@ impl Client {
 
 #[tokio::main(worker_threads = 2)]
 async fn call_from_tasks(address: &str) -> Outcome {
-    let worker = worker(&Engine::open(&EngineOptions::default())?)?;
+    let worker = SharedWorker::new(worker(&Engine::open(&EngineOptions::default())?)?)?;
     let server = worker.connect(address, &PeerOptions::default()).await?;
     let client = Client { worker, server, callers: Arc::default() };
 

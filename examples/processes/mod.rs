@@ -7,6 +7,10 @@ use std::process::{self, ChildStdin, ChildStdout, Command, Stdio};
 use std::time::{Duration, Instant};
 use std::{env, fs, thread};
 
+use nix::sys::signal::{Signal, kill};
+use nix::sys::wait::{WaitPidFlag, waitpid};
+use nix::unistd::Pid;
+
 pub type Outcome<T = ()> = Result<T, Box<dyn std::error::Error + Send + Sync>>;
 
 /// A role's name, and what plays it. That is given the argument of [`Child::start`].
@@ -85,6 +89,16 @@ impl Child {
             thread::yield_now();
         }
         Ok(())
+    }
+
+    /// Stops it for as long as `meanwhile` runs.
+    pub fn stall<T>(&self, meanwhile: impl FnOnce() -> Outcome<T>) -> Outcome<T> {
+        let pid = Pid::from_raw(self.process.id().try_into()?);
+        kill(pid, Signal::SIGSTOP)?;
+        waitpid(pid, Some(WaitPidFlag::WUNTRACED))?;
+        let outcome = meanwhile();
+        kill(pid, Signal::SIGCONT)?;
+        outcome
     }
 
     /// Passes on the rest of what it prints, and waits for it to succeed.
