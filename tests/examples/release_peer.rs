@@ -4,22 +4,21 @@
 //! may use only the API of the first release. Standard input is a Unix socket to the other role,
 //! and `BELLPULL_DEVICE` names the device.
 
-use std::io::{self, Read, Write};
-use std::os::fd::AsFd;
-use std::os::unix::net::UnixStream;
+mod partner;
+
 use std::time::{Duration, Instant};
 use std::{env, process, thread};
 
 use bellpull::{
-    Access, Accumulation, Allocation, Engine, EngineOptions, ErrorKind, Grant, Memory,
+    Access, Accumulation, Allocation, Engine, EngineOptions, ErrorKind, Event, Grant, Memory,
     MemoryOptions, Path, PeerId, PeerOptions, Pool, Reduce, RemoteKey, Server, Signal, Worker,
 };
+use partner::{Outcome, PATIENCE, Partner};
 
-type Outcome<T = ()> = Result<T, Box<dyn std::error::Error>>;
 type Role = fn(&mut Partner) -> Outcome;
 
 /// Each scene's name, its owner and its client.
-const SCENES: [(&str, [Role; 2]); 10] = [
+const SCENES: [(&str, [Role; 2]); 13] = [
     ("records", [records_owner, records_client]),
     ("stripes", [stripes_owner, stripes_client]),
     ("revocation", [revocation_owner, revocation_client]),
@@ -30,43 +29,23 @@ const SCENES: [(&str, [Role; 2]); 10] = [
     ("pool", [pool_creator, pool_importer]),
     ("importer-dies", [surviving_creator, dying_importer]),
     ("creator-dies", [dying_creator, surviving_importer]),
+    // In these the other role is played by `feature_peer`.
+    ("listener", [|it| stand_by(it, accept), |it| stand_by(it, connect)]),
+    ("record", [|it| stand_by(it, Partner::join); 2]),
+    ("hook", [serve_unvetted, be_vetted]),
 ];
 
 const LEN: usize = 4096;
-/// Only for a scene that hangs.
-const PATIENCE: Duration = Duration::from_secs(60);
 
 fn main() -> Outcome {
     let arguments: Vec<_> = env::args().skip(1).collect();
     let [scene, role] = &arguments[..] else { return Err("give a scene and a role".into()) };
     let (_, roles) = SCENES.iter().find(|(name, _)| name == scene).ok_or("no such scene")?;
     let role = ["owner", "client"].iter().position(|name| name == role).ok_or("no such role")?;
-    roles[role](&mut Partner(io::stdin().as_fd().try_clone_to_owned()?.into()))
+    roles[role](&mut Partner::on_standard_input()?)
 }
 
-/// The other role.
-struct Partner(UnixStream);
-
 impl Partner {
-    fn send(&mut self, message: &[u8]) -> Outcome {
-        Ok(self.0.write_all(&[&message.len().to_le_bytes(), message].concat())?)
-    }
-
-    fn receive(&mut self) -> Outcome<Vec<u8>> {
-        let mut len = [0; size_of::<usize>()];
-        self.0.read_exact(&mut len)?;
-        let mut message = vec![0; usize::from_le_bytes(len)];
-        self.0.read_exact(&mut message)?;
-        Ok(message)
-    }
-
-    /// Returns when both roles have come to the point with this name.
-    fn meet(&mut self, point: &str) -> Outcome {
-        self.send(point.as_bytes())?;
-        assert_eq!(String::from_utf8(self.receive()?)?, point);
-        Ok(())
-    }
-
     /// Connects by `offer` and `join`, so with no control connection.
     fn join(&mut self, worker: &mut Worker) -> Outcome<PeerId> {
         let (id, record) = worker.offer(&PeerOptions::default())?;
@@ -397,4 +376,69 @@ fn surviving_importer(creator: &mut Partner) -> Outcome {
 
 fn first_word(allocation: &Allocation) -> bellpull::Result<bellpull::verbs::AtomicWord<'_>> {
     allocation.region().word(0)
+}
+
+fn accept(client: &mut Partner, worker: &mut Worker) -> Outcome<PeerId> {
+    let listener = worker.engine().listen("127.0.0.1:0")?;
+    client.send(listener.local_addr().to_string().as_bytes())?;
+    Ok(worker.accept(listener.next(PATIENCE)?.ok_or("no client has come")?)?)
+}
+
+fn connect(owner: &mut Partner, worker: &mut Worker) -> Outcome<PeerId> {
+    Ok(worker.connect(String::from_utf8(owner.receive()?)?)?)
+}
+
+/// Connects over two devices, grants some memory, and then reports what a later release does to it.
+fn stand_by(
+    partner: &mut Partner,
+    connect: fn(&mut Partner, &mut Worker) -> Outcome<PeerId>,
+) -> Outcome {
+    let mut options = EngineOptions::default();
+    options.devices = vec![Default::default(); 2];
+    let engine = Engine::open(&options)?;
+    let (memory, mut worker) = (engine.allocate(STRIPED_LEN)?, engine.worker()?);
+    let (grant, id) = (grant_all(&memory)?, connect(partner, &mut worker)?);
+    partner.send(&grant.pack())?;
+    loop {
+        match &partner.receive()?[..] {
+            b"show your memory" => {
+                let mut bytes = vec![0; STRIPED_LEN];
+                memory.read(0, &mut bytes)?;
+                partner.send(&bytes)?;
+            }
+            b"await a signal" => _ = worker.wait_until(&memory, 0, PATIENCE, |word| word == 1)?,
+            b"await the end" => {
+                assert_eq!(worker.next_event(PATIENCE), Some(Event::Disconnected(id)));
+                return partner.meet("done");
+            }
+            b"done" => {
+                assert_eq!(worker.next_event(Duration::ZERO), None, "it was sent something new");
+                return partner.send(b"done");
+            }
+            _ => return Err("an unknown order".into()),
+        }
+    }
+}
+
+/// A server with no hooks takes a client whatever its greeting.
+fn serve_unvetted(client: &mut Partner) -> Outcome {
+    let engine = open()?;
+    let memory = engine.allocate(LEN)?;
+    let grant = grant_all(&memory)?;
+    let _server = client.serve(&engine, &grant)?;
+    client.meet("put")?;
+    assert_eq!(memory.load(0)?, 7);
+    Ok(())
+}
+
+/// A hook refuses this client once, and then admits it.
+fn be_vetted(owner: &mut Partner) -> Outcome {
+    let mut worker = open()?.worker()?;
+    let refusal = worker.connect(String::from_utf8(owner.receive()?)?).expect_err("it is refused");
+    assert!(refusal.to_string().contains("come back later"), "{refusal}");
+    assert_eq!(refusal.kind(), ErrorKind::PermissionDenied);
+    let (id, key) = owner.look_up(&mut worker)?;
+    worker.peer(id)?.put(&key, 0, 7_u64).wait()?;
+    worker.close(id)?;
+    owner.meet("put")
 }

@@ -11,7 +11,7 @@ use crate::tool;
 use crate::workspace::{Workspace, cargo, show};
 
 /// A program that uses the library. The same source is built against every release.
-const PEER: &str = "tests/examples/release_peer.rs";
+const PEER: [&str; 2] = ["release_peer.rs", "partner/mod.rs"];
 const TARGETS: [&str; 2] = ["--bin=bellpull", "--example=release_peer"];
 
 pub struct Build {
@@ -23,7 +23,8 @@ pub struct Build {
 impl Build {
     pub fn current(workspace: &Workspace) -> Result<Self> {
         // With the whole workspace's features, this reuses what the tests have built.
-        show(cargo(&workspace.root).args(["build", "--locked", "--workspace"]).args(TARGETS))?;
+        let build = ["build", "--locked", "--workspace", "--example=feature_peer"];
+        show(cargo(&workspace.root).args(build).args(TARGETS))?;
         Ok(Self { name: "current", directory: workspace.target.join("debug") })
     }
 
@@ -44,8 +45,10 @@ impl Build {
 
         // As an example of the command's package, it shares all of the command's dependencies.
         let examples = root.join("tools/cli/examples");
-        fs::create_dir_all(&examples)?;
-        fs::copy(workspace.root.join(PEER), examples.join("release_peer.rs"))?;
+        fs::create_dir_all(examples.join("partner"))?;
+        for file in PEER {
+            fs::copy(workspace.root.join("tests/examples").join(file), examples.join(file))?;
+        }
 
         // The checks move little data, and take less time than optimising would.
         let mut cargo = cargo(&root);
@@ -63,6 +66,11 @@ impl Build {
     /// The program in [`PEER`].
     pub fn peer(&self, device: &str) -> Command {
         self.program("examples/release_peer", device)
+    }
+
+    /// The program that uses what the releases lack. Only this checkout has it.
+    pub fn feature_peer(&self, device: &str) -> Command {
+        self.program("examples/feature_peer", device)
     }
 
     fn program(&self, name: &str, device: &str) -> Command {

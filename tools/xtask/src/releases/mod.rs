@@ -43,6 +43,7 @@ pub fn run(options: &Options) -> Result<u8> {
         }
         checks.push(library::stale_key_check(current, release));
     }
+    checks.extend(library::feature_checks(current, &releases[0]));
 
     let (mut passed, mut failed) = (0, 0);
     for (name, check) in checks.iter().filter(|(name, _)| name.contains(&options.filter)) {
