@@ -73,6 +73,8 @@ pub struct ModelOptions {
     pub infiniband: bool,
     /// Whether an InfiniBand port requires a global route header, as an SR-IOV VF does.
     pub requires_grh: bool,
+    /// Whether an mlx5, as a PCI device, is an SR-IOV virtual function.
+    pub virtual_function: bool,
     /// The start of an InfiniBand port's P_Key table. By default, 0xffff alone.
     pub partition_keys: Vec<u16>,
     /// Whether a RoCE port's GID table lists the addresses of other network namespaces.
@@ -136,6 +138,7 @@ impl Default for ModelOptions {
             address: None,
             infiniband: false,
             requires_grh: false,
+            virtual_function: false,
             partition_keys: vec![0xFFFF],
             other_namespaces: false,
             own_gids: true,
@@ -171,6 +174,7 @@ type Change = fn(&mut ModelOptions);
 const VARIANTS: &[(&str, Change)] = &[
     ("infiniband", |options| options.infiniband = true),
     ("grh", |options| options.requires_grh = true),
+    ("vf", |options| (options.virtual_function, options.requires_grh) = (true, true)),
     ("other-namespaces", |options| options.other_namespaces = true),
     ("no-own-gid", |options| (options.other_namespaces, options.own_gids) = (true, false)),
     ("no-jumbo-frames", |options| options.jumbo_frames = false),

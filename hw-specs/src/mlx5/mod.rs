@@ -3,6 +3,7 @@
 pub(crate) mod abi;
 pub(crate) mod cqe;
 mod doorbell;
+pub mod ifc;
 pub(crate) mod wqe;
 
 pub use abi::*;

@@ -111,13 +111,16 @@ constants! {
     /// What a send entry asks for.
     mod opcode: u8 = "MLX5_OPCODE_" {
         NOP = 0x00,
+        SEND_INVAL = 0x01,
         RDMA_WRITE = 0x08,
         RDMA_WRITE_IMM = 0x09,
         SEND = 0x0a,
         SEND_IMM = 0x0b,
+        TSO = 0x0e,
         RDMA_READ = 0x10,
         ATOMIC_CS = 0x11,
         ATOMIC_FA = 0x12,
+        UMR = 0x25,
     }
 
     /// Bits of [`CtrlSeg::fm_ce_se`].

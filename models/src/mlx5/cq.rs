@@ -35,9 +35,20 @@ pub(super) enum Work {
         status: Status,
     },
     Receive(Result<Received, Status>),
+    /// An Ethernet frame has arrived.
+    Frame(Frame),
     /// The ring ends here, and the next entry is in the one that replaces it.
     Resized,
     Garbled,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Frame {
+    pub(super) len: u32,
+    /// The one's complement sum of all that follows its MAC header.
+    pub(super) sum: u16,
+    /// The VLAN tag that was taken out of it.
+    pub(super) vlan: Option<u16>,
 }
 
 impl Completion {
@@ -46,7 +57,7 @@ impl Completion {
         match self.work {
             Work::Send { status, .. } => status != Status::Success,
             Work::Receive(outcome) => outcome.ok().is_none_or(|arrival| arrival.solicited),
-            Work::Resized => false,
+            Work::Frame(_) | Work::Resized => false,
             Work::Garbled => true,
         }
     }
@@ -70,6 +81,15 @@ impl Completion {
             }
             Work::Receive(Ok(arrival)) => (describe(&mut cqe, arrival, is_roce), Status::Success),
             Work::Receive(Err(status)) => (cqe_opcode::RESP_ERR, status),
+            Work::Frame(frame) => {
+                // The other fields report offloads that were not applied.
+                cqe = Cqe64 { wqe_counter: cqe.wqe_counter, ..Cqe64::default() };
+                cqe.byte_cnt.set(frame.len);
+                // The kernel's `check_sum`, which rdma-core does not name.
+                cqe.rsvd20[2..].copy_from_slice(&frame.sum.to_be_bytes());
+                describe_vlan(&mut cqe, frame.vlan);
+                (cqe_opcode::RESP_SEND, Status::Success)
+            }
             Work::Resized => (cqe_opcode::RESIZE_CQ, Status::Success),
             Work::Garbled => (UNASSIGNED_OPCODE, Status::Success),
         };
@@ -90,12 +110,13 @@ impl Completion {
 /// Fills in a successful receive, and returns its opcode.
 fn describe(cqe: &mut Cqe64, arrival: Received, is_roce: bool) -> u8 {
     cqe.byte_cnt.set(arrival.len);
-    cqe.imm_inval_pkey.set(arrival.immediate.unwrap_or(0));
+    let pkey = arrival.origin.map(|origin| origin.pkey.into());
+    cqe.imm_inval_pkey.set(arrival.immediate.or(arrival.invalidated).or(pkey).unwrap_or(0));
     cqe.op_own = if arrival.solicited { CQE_SOLICITED } else { 0 };
     // No tag matching.
     cqe.app = 0;
     cqe.flags_rqpn.set(cqe.flags_rqpn.get() & !CQE_GRH_MASK);
-    if let Some(Origin { qp, slid, has_grh, is_ipv4, .. }) = arrival.origin {
+    if let Some(Origin { qp, slid, has_grh, is_ipv4, mac_header, .. }) = arrival.origin {
         const GRH_IN_BUFFER: u32 = 1 << 28;
         // On RoCE the place of the SL says which header that is, and UCX goes by it.
         let header = match (is_roce, is_ipv4) {
@@ -105,12 +126,19 @@ fn describe(cqe: &mut Cqe64, arrival: Received, is_roce: bool) -> u8 {
         };
         cqe.flags_rqpn.set(qp | header | if has_grh { GRH_IN_BUFFER } else { 0 });
         (cqe.slid, cqe.ml_path) = (slid.into(), 0);
+        describe_vlan(cqe, Some(mac_header.vlan).filter(|&tag| tag != 0));
     }
     match arrival {
         Received { write: true, .. } => cqe_opcode::RESP_WR_IMM,
         Received { immediate: Some(_), .. } => cqe_opcode::RESP_SEND_IMM,
+        Received { invalidated: Some(_), .. } => cqe_opcode::RESP_SEND_INV,
         Received { .. } => cqe_opcode::RESP_SEND,
     }
+}
+
+fn describe_vlan(cqe: &mut Cqe64, tag: Option<u16>) {
+    cqe.l4_hdr_type_etc = cqe.l4_hdr_type_etc & !1 | u8::from(tag.is_some());
+    cqe.vlan_info.set(tag.unwrap_or(0));
 }
 
 /// A failure's syndrome, and the vendor syndrome that real cards have been seen to give with it.
@@ -140,6 +168,8 @@ pub(super) struct Context {
     pub(super) record: Record,
     pub(super) uar: u32,
     pub(super) ignore_overrun: bool,
+    /// Whether software may have gone on, and changed the record, before a doorbell arrives.
+    pub(super) posted_doorbells: bool,
     /// Timestamps are the nanoseconds since then.
     pub(super) powered_on: Instant,
     pub(super) is_roce: bool,
@@ -213,15 +243,18 @@ impl Cq {
 
     /// Takes an arm request from the doorbell of a UAR.
     pub(super) fn arm(&mut self, uar: u32, request: u32) {
+        let is_posted = self.context.posted_doorbells;
         let flaw = if uar != self.context.uar {
             Some("came through another UAR than its own")
-        } else if request != self.context.record.word(CQ_ARM_DB) {
+        } else if !is_posted && request != self.context.record.word(CQ_ARM_DB) {
             Some("differs from its doorbell record")
         } else {
             match self.alarm.raised().wrapping_sub(request >> CQ_ARM_SN_SHIFT) & 3 {
                 0 => None,
                 // The last event is still on its way, and answers this request too.
                 1 if self.alarm.raised() > 0 => return,
+                // A later request, from another CPU, has overtaken this one.
+                2 if is_posted && self.alarm.raised() > 1 => return,
                 _ => Some("has a sequence number that does not count its events"),
             }
         };

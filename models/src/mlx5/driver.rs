@@ -24,7 +24,9 @@ use super::cq::{self, Cq};
 use super::qp::{self, Qp};
 use super::srq::{self, Srq};
 use super::uar::{self, BF_REG_SIZE, Uars};
-use super::{MAX_QPS, MAX_RECV_WQE_SIZE, MAX_SEND_WQE_SIZE, Record, wqe};
+use super::{
+    MAX_CQ_SIZE, MAX_QP_SIZE, MAX_QPS, MAX_READS, MAX_RECV_WQE_SIZE, MAX_SEND_WQE_SIZE, Record, wqe,
+};
 use crate::ModelOptions;
 use crate::nic::{Alarm, Dma, Nic, SharedQueue, mac_address, port_of_mac};
 use crate::quota::{Allocation, Counted, ObjectQuotas, Quota};
@@ -33,10 +35,7 @@ use crate::uverbs::{
     Bundle, CqInit, Driver, Method, Port, QpInit, Router, Spec, SrqInit, Store, Udata, cleared,
 };
 
-const MAX_QP_SIZE: u32 = 1 << 15;
-const MAX_CQ_SIZE: u32 = 1 << 22;
 const MAX_SRQS: u32 = 1 << 23;
-const MAX_READS: u8 = 16;
 /// How many UAR indices fit 16 bits, apart from the lowest, which the kernel keeps.
 const UAR_INDICES: u32 = 0xff80;
 
@@ -307,6 +306,7 @@ impl Driver for Mlx5 {
             record,
             uar,
             ignore_overrun,
+            posted_doorbells: false,
             powered_on,
             is_roce,
             events,
@@ -434,6 +434,8 @@ impl Driver for Mlx5 {
             send_ring: buffer.part(receive_len, send_len),
             receive_ring: buffer.part(0, receive_len),
             receive_stride: 1 << rq_wqe_shift,
+            posted_doorbells: false,
+            changes_keys: false,
             broken_inline: self.broken_inline,
             wrapped_receive_counter: self.wrapped_receive_counter,
             router: init.router.map(|router| Arc::new(router) as _),

@@ -1,25 +1,36 @@
-//! A ConnectX and `mlx5_ib`, its kernel driver.
+//! A ConnectX, beneath a model of its kernel driver or beneath its firmware.
 //!
-//! [`driver`] and [`uar`] follow `drivers/infiniband/hw/mlx5` in Linux 6.12. [`qp`], [`srq`], [`wqe`] and
-//! [`cq`] are the silicon, as far as the kernel's and rdma-core's use of it shows.
+//! [`driver`] and [`uar`] follow `drivers/infiniband/hw/mlx5` in Linux 6.12, and `firmware` answers
+//! the real driver. [`qp`], [`srq`], [`wqe`], [`umr`] and [`cq`] are the silicon, as far as the
+//! kernel's and rdma-core's use of it shows.
 
 mod combiner;
 mod cq;
 mod driver;
+#[cfg(feature = "pci")]
+mod firmware;
 mod qp;
 mod srq;
 mod uar;
+mod umr;
 mod wqe;
 
 use bellpull_providers::seam::Protection;
 use nix::errno::Errno::EINVAL;
 
 pub(crate) use self::driver::Mlx5;
+#[cfg(feature = "pci")]
+pub(crate) use self::firmware::Firmware;
 use crate::nic::Dma;
 use crate::user::{Caller, Result, require};
 
 /// How many queue pair numbers there are.
 const MAX_QPS: u32 = 1 << 17;
+/// The most entries of a receive ring, and blocks of a send ring.
+const MAX_QP_SIZE: u32 = 1 << 15;
+const MAX_CQ_SIZE: u32 = 1 << 22;
+/// The most reads and atomics that a queue pair can have outstanding.
+const MAX_READS: u8 = 16;
 /// The largest send entry, in bytes.
 const MAX_SEND_WQE_SIZE: usize = 1024;
 /// The largest receive entry, in bytes.

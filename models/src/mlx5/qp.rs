@@ -2,16 +2,16 @@
 
 use std::sync::Arc;
 
-use bellpull_hw_specs::mlx5::{DS_MASK, RCV_DBR, SEGMENT, SEND_WQE_BB, SND_DBR};
+use bellpull_hw_specs::mlx5::{CtrlSeg, DS_MASK, RCV_DBR, SEGMENT, SEND_WQE_BB, SND_DBR};
 use bellpull_roce::{
     Operation, QpConfig, RecvCompletion, RecvWqe, SendCompletion, SendWqe, Start, Status,
 };
-use zerocopy::IntoBytes;
+use zerocopy::{FromBytes, IntoBytes};
 
 use super::cq::{Completion, Cq, Work};
-use super::wqe::{self, Control, Router};
-use super::{MAX_QPS, MAX_SEND_WQE_SIZE, Record};
-use crate::nic::{Dma, Overrun, Rings};
+use super::wqe::{self, Control, Flaw, Router};
+use super::{MAX_QPS, MAX_SEND_WQE_SIZE, Record, umr};
+use crate::nic::{Dma, GuestKeys, Holder, Overrun, Rings};
 
 /// What the driver tells the NIC of a new queue pair.
 #[derive(Clone, Debug)]
@@ -25,6 +25,10 @@ pub(super) struct Context {
     pub(super) send_ring: Dma,
     pub(super) receive_ring: Dma,
     pub(super) receive_stride: usize,
+    /// Whether software may have gone on, and changed the record, before a doorbell arrives.
+    pub(super) posted_doorbells: bool,
+    /// Whether it may post UMR entries, as only the kernel's queue pairs may.
+    pub(super) changes_keys: bool,
     pub(super) broken_inline: bool,
     pub(super) wrapped_receive_counter: bool,
     /// Present in a UD queue pair.
@@ -43,11 +47,21 @@ pub(crate) struct Qp {
     /// Where the oldest send entry that has not completed begins.
     retired: u16,
     next_receive: u16,
+    /// The entry of the last posted doorbell. Its place may be used again before its copy is in.
+    rung: Vec<u8>,
 }
 
 impl Qp {
     pub(super) fn new(context: Context) -> Self {
-        Self { context, qpn: 0, announced: 0, batch: 0, retired: 0, next_receive: 0 }
+        Self {
+            context,
+            qpn: 0,
+            announced: 0,
+            batch: 0,
+            retired: 0,
+            next_receive: 0,
+            rung: Vec::new(),
+        }
     }
 
     pub(super) fn receive_entries(&self) -> usize {
@@ -73,7 +87,12 @@ impl Qp {
         stored: &[u8],
     ) -> Result<(), &'static str> {
         let require = |condition, flaw| if condition { Ok(()) } else { Err(flaw) };
-        let produced = self.context.record.word(SND_DBR) as u16;
+        let is_posted = self.context.posted_doorbells;
+        let recorded = self.context.record.word(SND_DBR) as u16;
+        let end = control.counter().wrapping_add(control.blocks());
+        // What the record counts beyond a late doorbell is left for the doorbells that follow it.
+        let is_late = is_posted && usize::from(recorded.wrapping_sub(end)) <= self.blocks();
+        let produced = if is_late { end } else { recorded };
         let outstanding = produced.wrapping_sub(self.retired);
         require(self.blocks() > 0, "the queue pair has no send ring")?;
         require(usize::from(outstanding) <= self.blocks(), "the record overflows the ring")?;
@@ -87,7 +106,6 @@ impl Qp {
         }
 
         require(uar == self.context.uar, "it came through another UAR than the queue pair's")?;
-        let end = control.counter().wrapping_add(control.blocks());
         require(end == produced, "it is not for the last entry that the record counts")?;
         let mut len = stored.len();
         if len > 8 {
@@ -99,11 +117,60 @@ impl Qp {
             len = control.size();
         }
         let mut in_ring = [0; MAX_SEND_WQE_SIZE];
-        self.read(control.counter(), &mut in_ring[..len]);
-        require(in_ring[..len] == stored[..len], "it differs from the entry in the ring")
+        let mut in_ring = &mut in_ring[..control.size().max(len)];
+        self.read(control.counter(), in_ring);
+        if is_posted {
+            if stored.len() == 8 {
+                in_ring.clone_into(&mut self.rung);
+            }
+            in_ring = &mut self.rung;
+        }
+        require(in_ring.starts_with(&stored[..len]), "it differs from the entry in the ring")
     }
 
-    fn completion(&self, counter: u16, work: Work) -> Completion {
+    /// The completion that the BlueFlame copy of the last entry asks for, if the entry does not.
+    pub(super) fn signal_in_copy(&self, copy: &[u8]) -> Option<Completion> {
+        let control = |entry| CtrlSeg::read_from_prefix(entry).ok().map(|(it, _)| Control(it));
+        let (copied, rung) = (control(copy)?, control(&self.rung)?);
+        let work = Work::Send { opcode: rung.opcode(), len: 0, status: Status::Success };
+        let is_signal = copied.counter() == rung.counter() && copied.signaled() && !rung.signaled();
+        is_signal.then(|| self.completion(rung.counter(), work))
+    }
+
+    /// Fetches the entry at `counter`, if it has been announced. `parse` is given its control
+    /// segment and the rest, as far as its `ds` says.
+    pub(super) fn fetch(
+        &self,
+        counter: u16,
+        wqe: &mut SendWqe,
+        parse: impl FnOnce(Control, &[u8], &mut SendWqe) -> Result<(), Flaw>,
+    ) -> bool {
+        let (qpn, announced) = (self.qpn, self.announced.wrapping_sub(counter));
+        if announced == 0 {
+            return false;
+        }
+        let mut control = Control(Default::default());
+        self.read(counter, control.0.as_mut_bytes());
+        wqe.next = counter.wrapping_add(control.blocks().min(announced)).into();
+        wqe.tag = control.opcode().into();
+        wqe.signaled = control.signaled();
+
+        let parsed = if control.blocks() <= announced {
+            let entry = &mut [0; DS_MASK as usize * SEGMENT][..control.size()];
+            self.read(counter, entry);
+            let rest = &mut &*entry;
+            wqe::take_control(rest, qpn, counter).and_then(|control| parse(control, rest, wqe))
+        } else {
+            Err((Status::LocalQpOperation, "it runs past what the doorbell record counts"))
+        };
+        if let Err((status, reason)) = parsed {
+            crate::log!(ERROR, "WQE {counter:#x} of QP {qpn:#x} is refused: {reason}");
+            wqe.operation = Operation::Invalid(status);
+        }
+        true
+    }
+
+    pub(super) fn completion(&self, counter: u16, work: Work) -> Completion {
         Completion {
             qpn: self.qpn,
             uidx: self.context.uidx.unwrap_or(self.context.srqn),
@@ -135,32 +202,23 @@ impl Rings for Qp {
     }
 
     fn fetch_send(&mut self, start: Start, wqe: &mut SendWqe) -> bool {
-        let (qpn, counter) = (self.qpn, start.position as u16);
-        let announced = self.announced.wrapping_sub(counter);
-        if announced == 0 {
-            return false;
-        }
-        let mut control = Control(Default::default());
-        self.read(counter, control.0.as_mut_bytes());
-        wqe.next = counter.wrapping_add(control.blocks().min(announced)).into();
-        wqe.tag = control.opcode().into();
-        wqe.signaled = control.signaled();
-
-        let parsed = if control.blocks() <= announced {
-            let entry = &mut [0; DS_MASK as usize * SEGMENT][..control.size()];
-            self.read(counter, entry);
-            wqe::parse(entry, qpn, counter, self.context.router.as_deref(), wqe)
-        } else {
-            Err((Status::LocalQpOperation, "it runs past what the doorbell record counts"))
-        };
-        if let Err((status, reason)) = parsed {
-            crate::log!(ERROR, "WQE {counter:#x} of QP {qpn:#x} is refused: {reason}");
-            wqe.operation = Operation::Invalid(status);
-        }
-        if self.context.broken_inline {
+        let router = self.context.router.as_deref();
+        let fetched = self.fetch(start.position as u16, wqe, |control, rest, wqe| {
+            wqe::parse(control, rest, router, wqe)
+        });
+        if self.context.broken_inline && wqe.operation != Operation::Local {
             wqe.inline.iter_mut().for_each(|byte| *byte = !*byte);
         }
-        true
+        fetched
+    }
+
+    fn execute(&mut self, wqe: &SendWqe, keys: &mut GuestKeys, by: Holder) -> Result<(), Status> {
+        wqe::require(self.context.changes_keys, "the queue pair may not change keys")
+            .and_then(|()| umr::execute(&wqe.inline, keys, by))
+            .map_err(|(status, reason)| {
+                crate::log!(ERROR, "a UMR entry of QP {:#x} is refused: {reason}", self.qpn);
+                status
+            })
     }
 
     fn complete_send(&mut self, cq: &mut Cq, completion: SendCompletion) -> Result<(), Overrun> {

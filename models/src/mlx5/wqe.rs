@@ -22,7 +22,7 @@ pub(super) trait Router: Debug + Send + Sync {
     fn path(&self, av: &Av) -> Result<Path, &'static str>;
 }
 
-fn require(condition: bool, reason: &'static str) -> Result<(), Flaw> {
+pub(super) fn require(condition: bool, reason: &'static str) -> Result<(), Flaw> {
     if condition { Ok(()) } else { Err((Status::LocalQpOperation, reason)) }
 }
 
@@ -84,7 +84,7 @@ pub(super) fn scatter_list(entry: &Dma, wqe: &mut RecvWqe) {
     wqe.sges.extend(segments.take_while(|it: &DataSeg| it.lkey != INVALID_LKEY).map(sge));
 }
 
-fn take<T: FromBytes>(rest: &mut &[u8]) -> Result<T, Flaw> {
+pub(super) fn take<T: FromBytes>(rest: &mut &[u8]) -> Result<T, Flaw> {
     let short = (Status::LocalQpOperation, "its ds leaves no room for a segment that it needs");
     let (segment, after) = T::read_from_prefix(rest).map_err(|_| short)?;
     *rest = after;
@@ -106,24 +106,26 @@ fn take_destination(rest: &mut &[u8], router: &dyn Router) -> Result<Destination
     Ok(Destination { route: Route::from(&path), qp: path.dest_qp, qkey: av.qkey.get() })
 }
 
-/// Parses the entry at `counter` of queue pair `qpn`, given as many bytes as its `ds` says. Only a
-/// UD queue pair has a `router`.
-pub(super) fn parse(
-    entry: &[u8],
-    qpn: u32,
-    counter: u16,
-    router: Option<&dyn Router>,
-    wqe: &mut SendWqe,
-) -> Result<(), Flaw> {
-    let rest = &mut &entry[..];
+/// Takes the control segment of the entry at `counter` of queue `qpn`.
+pub(super) fn take_control(rest: &mut &[u8], qpn: u32, counter: u16) -> Result<Control, Flaw> {
     let control = Control(take(rest)?);
-    let CtrlSeg { opmod_idx_opcode, qpn_ds, signature, dci_stream_channel_id, fm_ce_se, imm } =
-        control.0;
+    let CtrlSeg { opmod_idx_opcode, qpn_ds, signature, dci_stream_channel_id, .. } = control.0;
     require(control.qpn() == qpn, "it names another queue pair")?;
     require(control.counter() == counter, "its index is not its place in the ring")?;
     require(opmod_idx_opcode.get() >> 24 == 0, "it has an opcode modifier")?;
     require(qpn_ds.get() & 0xff & !DS_MASK == 0, "its ds overflows six bits")?;
     require(signature == 0 && dci_stream_channel_id == 0, "control bytes 8 to 10 are not zero")?;
+    Ok(control)
+}
+
+/// Parses the `rest` of a queue pair's entry. Only a UD queue pair has a `router`.
+pub(super) fn parse(
+    control: Control,
+    mut rest: &[u8],
+    router: Option<&dyn Router>,
+    wqe: &mut SendWqe,
+) -> Result<(), Flaw> {
+    let (CtrlSeg { fm_ce_se, imm, .. }, rest) = (control.0, &mut rest);
     // The small fence of mode 1 orders only key updates. Modes 2 to 4 wait for reads and atomics,
     // and only mode 3 for writes too.
     let fence_mode = fm_ce_se >> 5;
@@ -139,6 +141,12 @@ pub(super) fn parse(
         opcode::NOP => Operation::Nop,
         opcode::SEND => Operation::Send(None),
         opcode::SEND_IMM => Operation::Send(Some(imm.get())),
+        opcode::SEND_INVAL => Operation::SendInvalidate(imm.get()),
+        opcode::UMR => {
+            // The key, and then the segments that `umr::execute` reads when their turn comes.
+            wqe.inline.extend(imm.as_bytes().iter().chain(*rest));
+            Operation::Local
+        }
         opcode::RDMA_WRITE => Operation::Write(take_remote(rest)?, None),
         opcode::RDMA_WRITE_IMM => Operation::Write(take_remote(rest)?, Some(imm.get())),
         opcode::RDMA_READ => Operation::Read(take_remote(rest)?),
@@ -177,7 +185,7 @@ pub(super) fn parse(
 }
 
 /// Takes the rest of an entry: inline segments, and then data segments.
-fn take_data(rest: &mut &[u8], may_inline: bool, wqe: &mut SendWqe) -> Result<(), Flaw> {
+pub(super) fn take_data(rest: &mut &[u8], may_inline: bool, wqe: &mut SendWqe) -> Result<(), Flaw> {
     while let Ok((InlDataSeg { byte_count }, after)) = InlDataSeg::read_from_prefix(rest) {
         if byte_count.get() & INLINE_SEG == 0 {
             wqe.sges.push(sge(take(rest)?));

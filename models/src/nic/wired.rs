@@ -81,6 +81,14 @@ impl<R: Rings> Nic<R, Wired<R>> {
         self.carrier.enter().status(qpn).ok()
     }
 
+    /// Moves a queue pair that has yet to work to another protection domain.
+    pub(crate) fn set_pdn(&self, qpn: u32, pdn: u32) {
+        let mut nic = self.carrier.enter();
+        if let Some(&slot) = nic.host().slots.get(&qpn) {
+            nic.host_mut().pairs[slot].parts.pdn = pdn;
+        }
+    }
+
     /// Changes a queue pair's rings, if it exists. This is no doorbell.
     pub(crate) fn change_qp<T>(&self, qpn: u32, change: impl FnOnce(&mut R) -> T) -> Option<T> {
         let mut nic = self.carrier.enter();

@@ -57,7 +57,7 @@ pub fn serve(
     let _setup = Setup { model, options, port, listener, on_removal: &mut on_removal };
     match model {
         // A ConnectX.
-        Model::Mlx5 => Err(io::Error::new(io::ErrorKind::Unsupported, "mlx5 has no firmware")),
+        Model::Mlx5 => _setup.serve::<crate::mlx5::Firmware>(),
 
         // A Thor or a Thor2.
         Model::BnxtP5 | Model::BnxtP7 => Err(io::ErrorKind::Unsupported.into()),

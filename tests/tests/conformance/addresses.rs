@@ -99,6 +99,8 @@ pub fn udp_source_port(rig: &Rig) -> Outcome {
 
         let socket = match device.kind() {
             DeviceKind::Embedded | DeviceKind::Model => UdpSocket::bind((Ipv4Addr::LOCALHOST, 0))?,
+            // The guest's card has nobody on its cable. Its firmware's own tests read the packets.
+            DeviceKind::Hardware if in_guest() => continue,
             _ if in_guest() => {
                 wire::shape(wire::CLEAN)?;
                 wire::at_the_far_end(|| Ok(UdpSocket::bind((wire::FAR_IPV4, wire::ROCE_PORT))?))?
