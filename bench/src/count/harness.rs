@@ -122,7 +122,13 @@ unsafe extern "C" fn getrandom(bytes: *mut u8, len: usize, flags: u32) -> isize 
 
 /// What `malloc` costs depends on all that any thread has freed before. So while the network is
 /// held, which includes all counted code, each allocation is a new mapping. Nothing is ever freed.
+///
+/// What a long `memcpy` costs depends on where in a page each end lies, and the heap's layout changes
+/// even with the length of this program's path. So a long block is always a new mapping.
 struct Forgetful;
+
+/// The most bytes that glibc copies without a look at the addresses, on any x86-64.
+const SHORT_COPY: usize = 128;
 
 #[global_allocator]
 static ALLOCATOR: Forgetful = Forgetful;
@@ -130,8 +136,9 @@ static ALLOCATOR: Forgetful = Forgetful;
 // SAFETY: a block is the system allocator's, or else new pages, which are aligned to 4096 bytes.
 unsafe impl GlobalAlloc for Forgetful {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        let is_mapped = NETWORK_IS_HELD.load(Relaxed) || layout.size() > SHORT_COPY;
         match NonZero::new(layout.size()) {
-            Some(size) if NETWORK_IS_HELD.load(Relaxed) && layout.align() <= 4096 => {
+            Some(size) if is_mapped && layout.align() <= 4096 => {
                 let rights = ProtFlags::PROT_READ | ProtFlags::PROT_WRITE;
                 // SAFETY: the kernel chooses the address, so no mapping is replaced.
                 let pages = unsafe { mmap_anonymous(None, size, rights, MapFlags::MAP_PRIVATE) };
