@@ -128,6 +128,27 @@ counted! {
         Ok(sum)
     }
 
+    fn count_burst(cq: &mut CompletionQueue, buffers: &mut [Option<Buffer>]) -> Result<u64> {
+        let mut sum = 0;
+        for buffer in buffers {
+            let Some(done) = cq.poll_receive() else { return Err(anyhow!("a receive is missing")) };
+            sum += done.id + u64::from(done.len);
+            *buffer = done.buffer;
+        }
+        Ok(sum)
+    }
+
+    fn count_heard_burst(cq: &mut CompletionQueue, buffers: &mut [Option<Buffer>]) -> Result<u64> {
+        let mut sum = 0;
+        for buffer in buffers {
+            let Some(done) = cq.poll_receive() else { return Err(anyhow!("a receive is missing")) };
+            let Some(sender) = done.sender() else { return Err(anyhow!("it is no datagram")) };
+            sum += done.id + u64::from(done.len) + u64::from(sender.number);
+            *buffer = done.buffer;
+        }
+        Ok(sum)
+    }
+
     fn count_heard(cq: &mut CompletionQueue, buffers: &mut [Option<Buffer>]) -> Result<u64> {
         let mut sum = 0;
         for buffer in buffers {
@@ -157,6 +178,8 @@ counted! {
         Ok(())
     }
 }
+
+type Poll = fn(&mut CompletionQueue, &mut [Option<Buffer>]) -> Result<u64>;
 
 const LOOPS: [Loop; 6] =
     [count_inline, count_variable, count_batch, count_write, count_read, count_add];
@@ -328,6 +351,15 @@ pub fn polls() -> Result<()> {
 
 /// Each message is polled with its length, and a datagram with its sender's number too.
 pub fn receives() -> Result<()> {
+    poll_receives(count_received, count_heard)
+}
+
+/// The same by `poll_receive`.
+pub fn bursts() -> Result<()> {
+    poll_receives(count_burst, count_heard_burst)
+}
+
+fn poll_receives(shared: Poll, datagrams: Poll) -> Result<()> {
     let rig = Rig::new()?;
     let ([mut client, mut server], mut other) =
         (rig.shared_lanes(COUNTED, || Ok(()))?, rig.lane()?);
@@ -346,8 +378,8 @@ pub fn receives() -> Result<()> {
     let (sum, number) =
         ((8..COUNTED + 8).sum::<u64>(), u64::from(sender.datagrams()?.endpoint().number));
     let slots = || Vec::from_iter((0..COUNTED).map(|_| None));
-    ensure!(count_received(&mut server.cq, black_box(&mut slots()))? == sum);
-    ensure!(count_heard(&mut receiver.cq, black_box(&mut slots()))? == sum + COUNTED * number);
+    ensure!(shared(&mut server.cq, black_box(&mut slots()))? == sum);
+    ensure!(datagrams(&mut receiver.cq, black_box(&mut slots()))? == sum + COUNTED * number);
     Ok(())
 }
 

@@ -24,6 +24,7 @@ fn main() -> Result<()> {
         ["posts"] => driver::posts(),
         ["polls"] => driver::polls(),
         ["receives"] => driver::receives(),
+        ["bursts"] => driver::bursts(),
         ["check"] => driver::check(),
         ["time"] => driver::time(),
         ["live"] => driver::live(),

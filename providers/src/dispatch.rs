@@ -11,8 +11,8 @@ use std::time::Duration;
 use crate::dump::Dump;
 use crate::hint::{cold, out_of_line};
 use crate::provider::{
-    CompletionRing, Cqe, Destination, FastPoll, Handle, Message, NewQp, NewSrq, Path, QpInit,
-    Queue, RingCursor, SharedQueue, WorkQueues, Wqe,
+    CompletionRing, Cqe, Destination, FastPoll, Handle, NewQp, NewSrq, Path, QpInit, Queue,
+    RingCursor, SharedQueue, WorkQueues, Wqe,
 };
 use crate::trace;
 use crate::verbs::{Data, QpId, Sge, SrqId, Status};
@@ -79,6 +79,23 @@ macro_rules! dispatch_inline {
         out_of_line(move || $call)
     };
 }
+
+/// Evaluates `$call` with the completion ring of a NIC, and for any other device `$other`.
+///
+/// Unlike a method of the enum, this gives each NIC its own copy of all that follows the read of a
+/// CQE. What the NIC's CQEs never say is then a constant in that copy.
+macro_rules! with_nic_ring {
+    ($any:expr, |$ring:ident| $call:expr, $other:expr) => {
+        match $any {
+            AnyCompletionRing::Mlx5($ring) => $call,
+            AnyCompletionRing::Bnxt($ring) => $call,
+            AnyCompletionRing::Rxe(_)
+            | AnyCompletionRing::Soft(_)
+            | AnyCompletionRing::Traced(_) => $other,
+        }
+    };
+}
+pub(crate) use with_nic_ring;
 
 impl AnyWorkQueues {
     /// Whether a WQE may have been written since the last doorbell, so that `ring_send` may be
@@ -180,7 +197,7 @@ impl SharedQueue for AnySharedQueue {
 
     #[inline(always)]
     fn release(&mut self, position: u32) {
-        dispatch!(self, queue => queue.release(position))
+        dispatch_inline!(self, |queue| queue.release(position))
     }
 
     fn cursor(&self, position: u32) -> Option<RingCursor> {
@@ -236,18 +253,13 @@ impl CompletionRing for AnyCompletionRing {
         }
     }
 
-    #[inline(always)]
-    fn next_received(&mut self) -> Option<(u32, u32, Message)> {
-        match self {
-            Self::Mlx5(ring) => ring.next_received(),
-            Self::Bnxt(ring) => ring.next_received(),
-            _ => None,
-        }
-    }
-
     #[inline]
     fn next(&mut self) -> Option<Cqe> {
         dispatch!(self, ring => ring.next())
+    }
+
+    fn next_waiting(&mut self) -> Option<Cqe> {
+        dispatch!(self, ring => ring.next_waiting())
     }
 
     fn moved_packets(&mut self) -> bool {

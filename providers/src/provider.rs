@@ -144,6 +144,11 @@ pub(crate) trait CompletionRing: Send {
     /// Takes the next completion.
     fn next(&mut self) -> Option<Cqe>;
 
+    /// As [`next`](Self::next), but it leaves a device that lives in this process undriven.
+    fn next_waiting(&mut self) -> Option<Cqe> {
+        self.next()
+    }
+
     /// The common cases of [`next`](Self::next), few enough to be inlined into every poll.
     fn poll_fast(&mut self) -> FastPoll {
         FastPoll::Other

@@ -38,6 +38,15 @@ word!(u16, "ldarh {value:w}, [{at}]", "stlrh {value:w}, [{at}]");
 word!(u32, "ldar {value:w}, [{at}]", "stlr {value:w}, [{at}]");
 word!(u64, "ldar {value:x}, [{at}]", "stlr {value:x}, [{at}]");
 
+/// Starts to take the cache line at `address` from the other cores, for a store that is to come.
+#[inline(always)]
+pub fn prefetch_for_write(address: *const u8) {
+    // SAFETY: it is only a hint, which changes no memory and faults on no address.
+    unsafe {
+        asm!("prfm pstl1keep, [{}]", in(reg) address.addr(), options(nostack, preserves_flags))
+    };
+}
+
 /// Copies `len` bytes, in no particular order. Either side may be shared.
 ///
 /// # Safety

@@ -18,7 +18,7 @@ compile_error!("Bellpull runs on little-endian Linux, on x86-64 and aarch64");
 
 use std::sync::atomic::{Ordering, fence};
 
-pub use arch::{compare_swap, copy, fetch_add, update_blocks};
+pub use arch::{compare_swap, copy, fetch_add, prefetch_for_write, update_blocks};
 
 /// An integer that the CPU loads and stores in one access.
 pub trait Word: Copy {
@@ -28,6 +28,17 @@ pub trait Word: Copy {
     ///
     /// `from` must be aligned and mapped for reading.
     unsafe fn load(from: *const Self) -> Self;
+
+    /// As [`load`](Self::load), `OFFSET` bytes after `base`. On x86-64 that spares an addition.
+    ///
+    /// # Safety
+    ///
+    /// The same, for the word's own address.
+    #[inline(always)]
+    unsafe fn load_at<const OFFSET: usize>(base: *const u8) -> Self {
+        // SAFETY: the caller's promise.
+        unsafe { Self::load(base.wrapping_add(OFFSET).cast()) }
+    }
 
     /// Stores the word whole, after every earlier access of this thread.
     ///

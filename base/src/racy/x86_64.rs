@@ -23,11 +23,17 @@ macro_rules! word {
         impl Word for $ty {
             #[inline(always)]
             unsafe fn load(from: *const Self) -> Self {
-                announce(from, 1);
+                // SAFETY: the caller's promise.
+                unsafe { Self::load_at::<0>(from.cast()) }
+            }
+
+            #[inline(always)]
+            unsafe fn load_at<const OFFSET: usize>(base: *const u8) -> Self {
+                announce(base.wrapping_add(OFFSET).cast::<Self>(), 1);
                 let value;
                 // SAFETY: one aligned load, from memory that the caller vouches for.
                 unsafe {
-                    asm!($load, at = in(reg) from, value = lateout($class) value,
+                    asm!($load, at = in(reg) base, offset = const OFFSET, value = lateout($class) value,
                         options(nostack, preserves_flags));
                 }
                 value
@@ -46,10 +52,17 @@ macro_rules! word {
     };
 }
 
-word!(u8, reg_byte, "mov {value}, byte ptr [{at}]", "mov byte ptr [{at}], {value}");
-word!(u16, reg, "movzx {value:e}, word ptr [{at}]", "mov word ptr [{at}], {value:x}");
-word!(u32, reg, "mov {value:e}, dword ptr [{at}]", "mov dword ptr [{at}], {value:e}");
-word!(u64, reg, "mov {value}, qword ptr [{at}]", "mov qword ptr [{at}], {value}");
+word!(u8, reg_byte, "mov {value}, byte ptr [{at} + {offset}]", "mov byte ptr [{at}], {value}");
+word!(u16, reg, "movzx {value:e}, word ptr [{at} + {offset}]", "mov word ptr [{at}], {value:x}");
+word!(u32, reg, "mov {value:e}, dword ptr [{at} + {offset}]", "mov dword ptr [{at}], {value:e}");
+word!(u64, reg, "mov {value}, qword ptr [{at} + {offset}]", "mov qword ptr [{at}], {value}");
+
+/// Starts to take the cache line at `address` from the other cores, for a store that is to come.
+#[inline(always)]
+pub fn prefetch_for_write(address: *const u8) {
+    // SAFETY: it is only a hint, which changes no memory and faults on no address.
+    unsafe { asm!("prefetchw [{}]", in(reg) address.addr(), options(nostack, preserves_flags)) };
+}
 
 /// Copies `len` bytes, in no particular order. Either side may be shared.
 ///

@@ -30,7 +30,10 @@ impl Entry {
     #[inline(always)]
     pub unsafe fn latest(at: *const CqBase) -> Self {
         let entry = Self { at: at.cast(), summary: 0 };
-        Self { summary: u16::from_le(entry.field(offset_of!(CqBase, cqe_type_toggle))), ..entry }
+        Self {
+            summary: u16::from_le(entry.field::<_, { offset_of!(CqBase, cqe_type_toggle) }>()),
+            ..entry
+        }
     }
 
     /// The same entry, if the NIC wrote it in the lap that has this `phase`.
@@ -57,8 +60,8 @@ impl Entry {
             assert!(offset_of!(CqReqEntry, qp_handle) == offset_of!(CqTerminal, qp_handle));
             assert!(offset_of!(CqReqEntry, sq_cons_idx) == offset_of!(CqTerminal, sq_cons_idx));
         }
-        let reported = u16::from_le(self.field(offset_of!(CqReqEntry, sq_cons_idx)));
-        (self.qp(offset_of!(CqReqEntry, qp_handle)), reported)
+        let reported = u16::from_le(self.field::<_, { offset_of!(CqReqEntry, sq_cons_idx) }>());
+        (self.qp::<{ offset_of!(CqReqEntry, qp_handle) }>(), reported)
     }
 
     /// The queue pair of either kind of receive entry, the receive's position, and whether that is
@@ -72,22 +75,26 @@ impl Entry {
             assert!(WR_ID == offset_of!(CqResUd, src_qp_high_srq_or_rq_wr_id));
         }
         let is_shared = self.flags() & res_flag::SRQ != 0;
-        (self.qp(offset_of!(CqResRc, qp_handle)), self.le32(WR_ID) & WR_ID_MASK, is_shared)
+        (
+            self.qp::<{ offset_of!(CqResRc, qp_handle) }>(),
+            self.le32::<WR_ID>() & WR_ID_MASK,
+            is_shared,
+        )
     }
 
     /// What a successful receive entry reports.
     #[inline(always)]
     pub fn message(self) -> Message {
-        let (flags, len) = (self.flags(), self.le32(offset_of!(CqResRc, length)));
+        let (flags, len) = (self.flags(), self.le32::<{ offset_of!(CqResRc, length) }>());
         let immediate = (flags & res_flag::IMM != 0)
-            .then(|| self.le32(offset_of!(CqResRc, imm_data_or_inv_r_key)));
+            .then(|| self.le32::<{ offset_of!(CqResRc, imm_data_or_inv_r_key) }>());
         if self.kind() != cqe_type::RES_UD {
             let written = flags & res_flag::RDMA != 0;
             return Message { len, immediate, written, origin: Origin::default() };
         }
         // The end of the sender's MAC address, and then the low half of its queue pair's number.
-        let source = self.le32(offset_of!(CqResUd, src_qp_low) - 2);
-        let number = source >> 16 | self.le32(WR_ID) >> 24 << 16;
+        let source = self.le32::<{ offset_of!(CqResUd, src_qp_low) - 2 }>();
+        let number = source >> 16 | self.le32::<WR_ID>() >> 24 << 16;
         // Where Ethernet ports have LIDs, as software devices do, a MAC address ends in the LID.
         let origin = Origin::on_roce(number, (source as u16).swap_bytes());
         Message { len: len & u32::from(UD_LENGTH_MASK), immediate, written: false, origin }
@@ -95,22 +102,22 @@ impl Entry {
 
     #[inline(always)]
     fn flags(self) -> u16 {
-        u16::from_le(self.field(offset_of!(CqResRc, flags)))
+        u16::from_le(self.field::<_, { offset_of!(CqResRc, flags) }>())
     }
 
     #[inline(always)]
-    fn qp(self, offset: usize) -> QpId {
-        QpId::from_bits(u64::from_le(self.field(offset)))
+    fn qp<const OFFSET: usize>(self) -> QpId {
+        QpId::from_bits(u64::from_le(self.field::<_, OFFSET>()))
     }
 
     #[inline(always)]
-    fn le32(self, offset: usize) -> u32 {
-        u32::from_le(self.field(offset))
+    fn le32<const OFFSET: usize>(self) -> u32 {
+        u32::from_le(self.field::<_, OFFSET>())
     }
 
     #[inline(always)]
-    fn field<T: Word>(self, offset: usize) -> T {
+    fn field<T: Word, const OFFSET: usize>(self) -> T {
         // SAFETY: every caller names a field of the entry, which is aligned to its size.
-        unsafe { T::load(self.at.add(offset).cast()) }
+        unsafe { T::load_at::<OFFSET>(self.at) }
     }
 }

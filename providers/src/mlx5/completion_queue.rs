@@ -127,7 +127,7 @@ impl Cq {
     #[inline(always)]
     fn peek(&self) -> Option<(Entry, u8)> {
         let entry = Entry(self.ring.wrapping_add((self.consumed & self.mask) as usize * ENTRY));
-        let op_own: u8 = entry.field(offset_of!(Cqe64, op_own));
+        let op_own: u8 = entry.field::<_, { offset_of!(Cqe64, op_own) }>();
         if (op_own ^ (self.consumed >> self.lap_shift) as u8) & CQE_OWNER_MASK != 0 {
             return None;
         }
@@ -197,7 +197,9 @@ impl CompletionRing for Cq {
         let (entry, opcode) = self.peek()?;
         let qp = match self.indices {
             None => entry.user_index(),
-            Some(_) => self.index_by_number(entry.be32(offset_of!(Cqe64, sop_drop_qpn)) & LOW_24),
+            Some(_) => {
+                self.index_by_number(entry.be32::<{ offset_of!(Cqe64, sop_drop_qpn) }>() & LOW_24)
+            }
         };
         let cqe = Cqe { qp, position: entry.position(), kind: entry.kind(opcode) };
         self.consume();
@@ -243,35 +245,35 @@ struct Entry(*const u8);
 
 impl Entry {
     #[inline(always)]
-    fn field<T: Word>(self, offset: usize) -> T {
+    fn field<T: Word, const OFFSET: usize>(self) -> T {
         // SAFETY: every caller names a field of the entry, which is aligned to its size.
-        unsafe { T::load(self.0.add(offset).cast()) }
+        unsafe { T::load_at::<OFFSET>(self.0) }
     }
 
     #[inline(always)]
-    fn be32(self, offset: usize) -> u32 {
-        u32::from_be(self.field(offset))
+    fn be32<const OFFSET: usize>(self) -> u32 {
+        u32::from_be(self.field::<_, OFFSET>())
     }
 
     #[inline(always)]
     fn user_index(self) -> u32 {
-        self.be32(offset_of!(Cqe64, srqn_uidx)) & LOW_24
+        self.be32::<{ offset_of!(Cqe64, srqn_uidx) }>() & LOW_24
     }
 
     #[inline(always)]
     fn position(self) -> u32 {
-        u16::from_be(self.field(offset_of!(Cqe64, wqe_counter))).into()
+        u16::from_be(self.field::<_, { offset_of!(Cqe64, wqe_counter) }>()).into()
     }
 
     #[inline(always)]
     fn message(self, has_immediate: bool, written: bool) -> Message {
         Message {
-            len: self.be32(offset_of!(Cqe64, byte_cnt)),
-            immediate: has_immediate.then(|| self.be32(offset_of!(Cqe64, imm_inval_pkey))),
+            len: self.be32::<{ offset_of!(Cqe64, byte_cnt) }>(),
+            immediate: has_immediate.then(|| self.be32::<{ offset_of!(Cqe64, imm_inval_pkey) }>()),
             written,
             origin: Origin {
-                flags_and_number: self.be32(offset_of!(Cqe64, flags_rqpn)),
-                lid: u16::from_be(self.field(offset_of!(Cqe64, slid))),
+                flags_and_number: self.be32::<{ offset_of!(Cqe64, flags_rqpn) }>(),
+                lid: u16::from_be(self.field::<_, { offset_of!(Cqe64, slid) }>()),
             },
         }
     }
@@ -282,8 +284,8 @@ impl Entry {
             |has_immediate, written| CqeKind::Received(self.message(has_immediate, written));
         let failed = |queue| CqeKind::Failed {
             queue,
-            status: status(self.field(offset_of!(ErrCqe, syndrome))),
-            vendor_error: self.field::<u8>(offset_of!(ErrCqe, vendor_err_synd)).into(),
+            status: status(self.field::<_, { offset_of!(ErrCqe, syndrome) }>()),
+            vendor_error: self.field::<u8, { offset_of!(ErrCqe, vendor_err_synd) }>().into(),
         };
         match opcode {
             cqe_opcode::REQ => CqeKind::Sent,

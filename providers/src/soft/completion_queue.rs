@@ -119,6 +119,10 @@ impl CompletionRing for Cq {
         })
     }
 
+    fn next_waiting(&mut self) -> Option<Cqe> {
+        if self.context.device.is_inherited() { None } else { self.completions.pop() }
+    }
+
     fn moved_packets(&mut self) -> bool {
         let busy_steps = self.context.device.busy_steps();
         std::mem::replace(&mut self.busy_steps, busy_steps) != busy_steps

@@ -391,6 +391,16 @@ impl CompletionQueue {
         self.poller.poll()
     }
 
+    /// A cheaper [`poll`](Self::poll), for a burst of messages. It takes the next completion only if that
+    /// is a receive that has succeeded, and does not drive `soft`.
+    ///
+    /// `None` does not mean that the queue is empty, so go on with `poll`. The order is the same whichever
+    /// of the two takes a completion.
+    #[inline(always)]
+    pub fn poll_receive(&mut self) -> Option<Completion> {
+        self.poller.poll_receive()
+    }
+
     /// Whether `soft` has sent or received packets since the last call. Other devices always return
     /// false.
     ///

@@ -13,9 +13,11 @@ use bellpull_base::error;
 use super::queue_pair::{Qp, State};
 use super::queue_table::QueueTable;
 use super::srq::Srq;
+use super::wr_table::RetiredWr;
 use super::{Completion, Device, Operation, QpId, Status};
 use crate::Result;
-use crate::dispatch::AnyCompletionRing;
+use crate::dispatch::{AnyCompletionRing, with_nic_ring};
+use crate::hint::cold;
 use crate::provider::{CompletionRing, Cqe, CqeKind, FastPoll, Message, Queue, WorkQueues};
 
 /// A completion ring, and the queues whose WRs its CQEs end.
@@ -33,7 +35,9 @@ pub(super) struct Poller {
 
 impl Poller {
     pub fn new(ring: AnyCompletionRing, depth: u32, device: Device) -> Self {
-        let (qps, srqs, backlog) = (QueueTable::new(), QueueTable::new(), VecDeque::new());
+        // It has room for what `take_if_received` leaves, so that no poll allocates.
+        let backlog = VecDeque::with_capacity(1);
+        let (qps, srqs) = (QueueTable::new(), QueueTable::new());
         Self { ring: ManuallyDrop::new(ring), qps, srqs, backlog, depth, device }
     }
 
@@ -55,16 +59,58 @@ impl Poller {
         // The slow path writes to a variable of its own. If it shared the return value with the
         // fast path above, that value could not stay in registers.
         let mut found = None;
-        self.poll_receive(&mut found).map(|()| found)
+        self.poll_other(&mut found).map(|()| found)
+    }
+
+    /// The counterpart of [`poll`](Self::poll)'s inlined part: only a successful receive is handled.
+    #[inline(always)]
+    pub fn poll_receive(&mut self) -> Option<Completion> {
+        self.receive_from_nic_or(
+            #[inline(always)]
+            |poller| {
+                cold();
+                let mut found = None;
+                poller.take_if_received(&mut found);
+                found
+            },
+        )
+    }
+
+    /// Takes a NIC's next completion if that is a successful receive. For any `other` device, it calls
+    /// that.
+    #[inline(always)]
+    fn receive_from_nic_or(
+        &mut self,
+        other: impl FnOnce(&mut Self) -> Option<Completion>,
+    ) -> Option<Completion> {
+        if !self.backlog.is_empty() {
+            return None;
+        }
+        with_nic_ring!(
+            &mut *self.ring,
+            |ring| {
+                let (qp, position, message) = ring.next_received()?;
+                self.complete_receive(qp, position, message)
+            },
+            other(self)
+        )
+    }
+
+    /// For a ring whose next CQE cannot be looked at without taking it.
+    #[inline(never)]
+    fn take_if_received(&mut self, found: &mut Option<Completion>) {
+        let Some(cqe) = self.ring.next_waiting() else { return };
+        match self.complete(cqe) {
+            completion if matches!(cqe.kind, CqeKind::Received(_)) => *found = completion,
+            Some(other) => self.backlog.push_front(Ok(other)),
+            None => {}
+        }
     }
 
     /// The first part of the slow path, which spares a successful receive the rest.
     #[inline(never)]
-    fn poll_receive(&mut self, found: &mut Option<Completion>) -> Result<()> {
-        if self.backlog.is_empty()
-            && let Some((qp, position, message)) = self.ring.next_received()
-            && let Some(completion) = self.complete_receive(qp, position, message)
-        {
+    fn poll_other(&mut self, found: &mut Option<Completion>) -> Result<()> {
+        if let Some(completion) = self.receive_from_nic_or(|_| None) {
             // What it replaces is `None`. Forgetting that spares the test for a buffer.
             std::mem::forget(found.replace(completion));
             return Ok(());
@@ -156,22 +202,24 @@ impl Poller {
         &mut self,
         index: u32,
         position: u32,
-        mut message: Message,
+        message: Message,
     ) -> Option<Completion> {
-        if let Some(qp) = self.qps.get_mut(index as usize)
-            && let Some(ended) = match qp.srq {
-                None => qp.receive.retire(position),
-                Some(srq) => (self.srqs.get_mut(srq.index()))
-                    .and_then(|srq| srq.retire(position))
-                    .inspect(|_| qp.has_received_shared = true),
+        if let Some(qp) = self.qps.get_mut(index as usize) {
+            // Each arm ends by itself. Joined, they would pack the WR's summary only to unpack it.
+            match qp.srq {
+                Some(srq) => {
+                    let srq = self.srqs.get_mut(srq.index());
+                    if let Some(ended) = srq.and_then(|srq| srq.retire(position)) {
+                        qp.has_received_shared = true;
+                        return Some(received(qp, ended, message));
+                    }
+                }
+                None => {
+                    if let Some(ended) = qp.receive.retire(position) {
+                        return Some(received(qp, ended, message));
+                    }
+                }
             }
-        {
-            let done = ended.into_success(qp.id);
-            if done.operation != Operation::ReceiveDatagram {
-                return Some(done.of_message(message));
-            }
-            message.origin.lid &= qp.lid_mask;
-            return Some(done.of_datagram(message));
         }
         self.reject_cqe(index, position);
         None
@@ -242,6 +290,17 @@ impl Poller {
             error!(DeviceFailed, "{device} wrote an unreadable completion of type {opcode:#x}");
         self.backlog.push_back(Err(error));
     }
+}
+
+/// The completion of a receive that `message` has filled.
+#[inline(always)]
+fn received(qp: &Qp, ended: RetiredWr, mut message: Message) -> Completion {
+    let done = ended.into_success(qp.id);
+    if done.operation != Operation::ReceiveDatagram {
+        return done.of_message(message);
+    }
+    message.origin.lid &= qp.lid_mask;
+    done.of_datagram(message)
 }
 
 #[cfg(test)]

@@ -13,7 +13,7 @@ use crate::oracle::process;
 const COUNTED: f64 = 2048.0;
 
 /// Each case's function, its name, and its target on mlx5 and on bnxt.
-const CASES: [(&str, &str, [f64; 2]); 12] = [
+const CASES: [(&str, &str, [f64; 2]); 14] = [
     ("inline", "8-byte inline write, with doorbell", [0.33, 0.28]),
     ("variable", "the same, length known at run time", [0.55, 0.45]),
     ("batch", "write in a batch of 16", [0.25, 0.2]),
@@ -24,7 +24,9 @@ const CASES: [(&str, &str, [f64; 2]); 12] = [
     ("datagram", "registered UD send", [0.5, 0.5]),
     ("poll", "poll one completion", [0.7, 0.45]),
     ("received", "poll a shared queue's receive", [0.7, 0.5]),
+    ("burst", "poll_receive, shared queue", [0.7, 0.5]),
     ("heard", "poll a UD receive", [0.7, 0.5]),
+    ("heard_burst", "poll_receive, UD", [0.7, 0.5]),
     ("empty", "empty poll", [0.75, 0.2]),
 ];
 
@@ -45,7 +47,12 @@ pub fn rows(bench: &Bench) -> Result<Vec<Row>> {
     let [wr, post] = bench.verbs()?;
     for (column, nic) in ["mlx5", "bnxt-p7"].into_iter().enumerate() {
         let ours = driver(bench, nic, &bench.ours())?;
-        let peer = driver(bench, nic, &wr)?.best(driver(bench, nic, &post)?);
+        let ours = ours.best(polls(bench, nic, &bench.ours(), "bursts")?);
+        let mut peer = driver(bench, nic, &wr)?.best(driver(bench, nic, &post)?);
+        // libibverbs has one way to poll a receive, which stands against both of ours.
+        for (case, same) in [("burst", "received"), ("heard_burst", "heard")] {
+            peer.insert(case, peer.get(same)?);
+        }
         for (case, name, shares) in CASES {
             row(nic, case, name, (&ours, &peer), "rdma-core", shares[column])?;
         }
@@ -61,10 +68,14 @@ pub fn rows(bench: &Bench) -> Result<Vec<Row>> {
 
 fn driver(bench: &Bench, nic: &str, program: &Path) -> Result<Figures> {
     process::run(&mut bench.emulate(nic, program, &["check"]))?;
-    // Each store of a BlueFlame copy is a trap, and polling does not depend on how the requests
-    // were posted.
-    let polls = |mode| count(bench, &format!("{nic} --variant no-blueflame"), program, &[mode]);
+    let polls = |mode| polls(bench, nic, program, mode);
     Ok(count(bench, nic, program, &["posts"])?.best(polls("polls")?).best(polls("receives")?))
+}
+
+/// Each store of a BlueFlame copy is a trap, and polling does not depend on how the requests were
+/// posted.
+fn polls(bench: &Bench, nic: &str, program: &Path, mode: &str) -> Result<Figures> {
+    count(bench, &format!("{nic} --variant no-blueflame"), program, &[mode])
 }
 
 fn count(bench: &Bench, nic: &str, program: &Path, arguments: &[&str]) -> Result<Figures> {
