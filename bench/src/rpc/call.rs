@@ -14,6 +14,18 @@ fn words(number: u64, mask: u64) -> Bytes {
     words.as_flattened().try_into().expect("four words are a message")
 }
 
+/// A word at a time, as the C compiler has it. Wider loads would stall on the stores of `words`.
+#[inline(always)]
+fn is_message(bytes: &[u8], number: u64, mask: u64) -> bool {
+    let differences = bytes
+        .as_chunks()
+        .0
+        .iter()
+        .zip(FACTORS)
+        .map(|(word, factor)| u64::from_ne_bytes(*word) ^ number.wrapping_mul(factor) ^ mask);
+    bytes.len() == LEN && differences.fold(0, |any, difference| any | difference) == 0
+}
+
 #[inline(always)]
 fn first_word(bytes: &[u8]) -> Result<u64> {
     Ok(u64::from_ne_bytes(*bytes.first_chunk().context("a message is too short")?))
@@ -24,12 +36,18 @@ pub fn request(number: u64) -> Bytes {
     words(number, 0)
 }
 
-/// The server's work: it checks a request, and inverts it.
+/// Gives the request's number.
 #[inline(always)]
-pub fn answer(bytes: &[u8]) -> Result<Bytes> {
+pub fn check_request(bytes: &[u8]) -> Result<u64> {
     let number = first_word(bytes)?;
-    ensure!(bytes == request(number), "call {number} has arrived changed");
-    Ok(words(number, !0))
+    ensure!(is_message(bytes, number, 0), "call {number} has arrived changed");
+    Ok(number)
+}
+
+/// It is the request, inverted.
+#[inline(always)]
+pub fn answer(number: u64) -> Bytes {
+    words(number, !0)
 }
 
 /// The number of the call that an answer claims to be for.
@@ -40,6 +58,6 @@ pub fn number_of(answer: &[u8]) -> Result<u64> {
 
 #[inline(always)]
 pub fn check(answer: &[u8], number: u64) -> Result<()> {
-    ensure!(answer == words(number, !0), "the answer to call {number} is wrong");
+    ensure!(is_message(answer, number, !0), "the answer to call {number} is wrong");
     Ok(())
 }

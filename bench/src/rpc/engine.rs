@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use bellpull::{
     Access, Engine, EngineOptions, MessageOptions, Path, Peer, PeerId, Worker, WorkerOptions,
 };
@@ -40,18 +40,23 @@ pub fn serve(path: Path, peers: usize) -> Result<()> {
     for _ in 0..peers {
         worker.accept(listener.next(PATIENCE)?.context("no client has come")?)?;
     }
+    let client = answer_calls(&mut worker)?;
+    ensure!(has_taken(&worker.peer(client)?, path), "the answers have not gone by {path}");
+    if line.hear()? == bulk::NAME.as_bytes() { bulk::check(&memory) } else { Ok(()) }
+}
+
+/// Returns the sender of the empty message.
+#[inline(never)]
+fn answer_calls(worker: &mut Worker) -> Result<PeerId> {
     loop {
-        let mut message = worker.receive(PATIENCE)?.context("the client has gone quiet")?;
-        let (request, mut client) = message.split();
-        if request.is_empty() {
-            ensure!(has_taken(&client, path), "the answers have not gone by {path}");
-            return if line.hear()? == bulk::NAME.as_bytes() {
-                bulk::check(&memory)
-            } else {
-                Ok(())
-            };
+        let Some(mut message) = worker.receive(PATIENCE)? else {
+            bail!("the client has gone quiet")
+        };
+        if message.is_empty() {
+            return Ok(message.sender());
         }
-        client.send(&call::answer(request)?[..]).post()?;
+        let (request, mut client) = message.split();
+        client.send(&call::answer(call::check_request(request)?)[..]).post()?;
     }
 }
 
@@ -110,7 +115,8 @@ impl Client for Single<'_> {
 
     #[inline(always)]
     fn take_answer(&mut self) -> Result<()> {
-        call::check(&self.worker.receive(PATIENCE)?.context("no answer has come")?, self.awaited)?;
+        let Some(answer) = self.worker.receive(PATIENCE)? else { bail!("no answer has come") };
+        call::check(&answer, self.awaited)?;
         self.awaited += 1;
         Ok(())
     }

@@ -91,7 +91,7 @@ impl Client for End {
 pub fn serve() -> Result<()> {
     let mut end = End::connect(&Line::to_client()?)?;
     while let (buffer, len @ 1..) = end.receive()? {
-        end.send(&call::answer(&buffer[..len])?)?;
+        end.send(&call::answer(call::check_request(&buffer[..len])?))?;
         end.repost(buffer)?;
     }
     Ok(())
