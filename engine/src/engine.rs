@@ -144,6 +144,7 @@ impl Shared {
 
     /// Whether this is a forked child's copy. Its sockets and queues are still the parent's, and
     /// its locks may be held by threads that the child lacks, so drops must leave them alone.
+    #[inline]
     pub fn is_inherited(&self) -> bool {
         !self.process.is_current()
     }

@@ -12,6 +12,8 @@
 
 use std::sync::atomic::{Ordering, fence};
 
+use bellpull_base::racy::{self, Word};
+
 use super::MAX_WINDOW;
 use crate::verbs::{AtomicWord, Region};
 
@@ -20,7 +22,13 @@ const CELLS: u64 = MAX_WINDOW as u64;
 /// The bytes of a message that fit in its cell.
 const IN_CELL: usize = LINE - 8;
 
-/// How many messages the reader has taken. It is written after each half of the ring.
+/// The fence after a message waits until the writer's core owns the cell, which the reader's had last.
+/// So the writer asks for a cell this many messages early.
+const PREFETCH_AHEAD: u64 = 4;
+/// A writer that keeps the ring nearly full finds room after this many messages.
+const TAKES_PER_REPORT: u64 = 8;
+
+/// How many messages the reader has taken, rounded down to [`TAKES_PER_REPORT`].
 const TAKEN: usize = 0;
 /// 1 while the reader polls, or a bell is on its way to it.
 const IS_POLLED: usize = LINE;
@@ -34,6 +42,7 @@ pub(crate) fn ring_len(longest: usize) -> usize {
     OVERFLOW + CELLS as usize * longest
 }
 
+/// The region is aligned, and has room for every header and every place of a message.
 struct Ring {
     region: Region,
     longest: usize,
@@ -41,25 +50,35 @@ struct Ring {
 
 impl Ring {
     fn new(region: Region, longest: usize) -> Self {
-        assert!(region.len() >= ring_len(longest) && longest >= IN_CELL);
+        assert!(region.len() >= ring_len(longest) && longest >= IN_CELL && region.word(0).is_ok());
         Self { region, longest }
     }
 
+    /// One of the words at the ring's start.
     #[inline(always)]
     fn word(&self, offset: usize) -> AtomicWord<'_> {
         self.region.word(offset).expect("a ring holds all of its words")
     }
 
+    /// The header of the cell for message `number`.
     #[inline(always)]
-    fn header(&self, number: u64) -> AtomicWord<'_> {
-        self.word(FIRST_CELL + (number % CELLS) as usize * LINE)
+    fn header(&self, number: u64) -> *mut u64 {
+        self.region.as_ptr().wrapping_add(Self::cell(number)).cast()
+    }
+
+    #[inline(always)]
+    fn cell(number: u64) -> usize {
+        FIRST_CELL + (number % CELLS) as usize * LINE
     }
 
     /// Where message `number` lies, if it has `len` bytes.
     #[inline(always)]
-    fn place(&self, number: u64, len: usize) -> usize {
-        let cell = (number % CELLS) as usize;
-        if len <= IN_CELL { FIRST_CELL + cell * LINE + 8 } else { OVERFLOW + cell * self.longest }
+    fn place(&self, number: u64, len: usize) -> *mut u8 {
+        assert!(len <= self.longest);
+        self.region.as_ptr().wrapping_add(match len <= IN_CELL {
+            true => Self::cell(number) + 8,
+            false => OVERFLOW + (number % CELLS) as usize * self.longest,
+        })
     }
 }
 
@@ -94,9 +113,14 @@ impl RingWriter {
     #[must_use]
     pub fn write(&mut self, number: u64, message: &[u8]) -> bool {
         let ring = &self.ring;
-        assert!(message.len() <= ring.longest);
-        ring.region.write(ring.place(number, message.len()), message).expect("a cell's own bytes");
-        ring.header(number).store(stamp(number) | message.len() as u64);
+        // SAFETY: both lie in the region, which lends no references, and the header is aligned.
+        unsafe {
+            racy::write(ring.place(number, message.len()), message);
+            u64::store(ring.header(number), stamp(number) | message.len() as u64);
+        }
+        if number + PREFETCH_AHEAD < self.limit {
+            racy::prefetch_for_write(ring.header(number + PREFETCH_AHEAD).cast());
+        }
         // Either this sees that the reader has stopped polling, or the reader sees the message.
         fence(Ordering::SeqCst);
         let is_polled = ring.word(IS_POLLED);
@@ -120,14 +144,16 @@ impl RingReader {
     /// The length of message `number`, if it is there.
     #[inline(always)]
     pub fn peek(&self, number: u64) -> Option<usize> {
-        let len = self.0.header(number).load() ^ stamp(number);
+        // SAFETY: the header is an aligned word of the region.
+        let len = unsafe { u64::load(self.0.header(number)) } ^ stamp(number);
         (len <= self.0.longest as u64).then_some(len as usize)
     }
 
     /// Copies out message `number`. `into` must have the length that [`peek`](Self::peek) gave.
     #[inline(always)]
     pub fn read(&self, number: u64, into: &mut [u8]) {
-        self.0.region.read(self.0.place(number, into.len()), into).expect("a cell's own bytes");
+        // SAFETY: a place of that length lies in the region.
+        unsafe { racy::read(self.0.place(number, into.len()), into) };
     }
 
     /// Notes that `taken` messages have been taken, by whichever way they came. Tells whether the
@@ -135,10 +161,14 @@ impl RingReader {
     #[inline(always)]
     #[must_use]
     pub fn on_take(&self, taken: u64) -> bool {
-        if !taken.is_multiple_of(CELLS / 2) {
+        if !taken.is_multiple_of(TAKES_PER_REPORT) {
             return false;
         }
         self.0.word(TAKEN).store(taken);
+        // A writer that sleeps is woken only for half a ring.
+        if !taken.is_multiple_of(CELLS / 2) {
+            return false;
+        }
         // Either this sees that the writer sleeps, or the writer sees the room.
         fence(Ordering::SeqCst);
         let wants_credit = self.0.word(WANTS_CREDIT);

@@ -1,6 +1,7 @@
 //! Sending and receiving messages on the data path.
 
 use std::fmt;
+use std::mem::ManuallyDrop;
 use std::ops::Deref;
 use std::time::{Duration, Instant};
 
@@ -21,8 +22,8 @@ use crate::{Grant, Memory, PeerId, Result, Span, Worker};
 pub struct Message<'a> {
     worker: &'a mut Worker,
     sender: PeerId,
-    /// Present until the drop.
-    body: Option<Body>,
+    /// Present until the drop, which leaves nothing for the compiler to drop after it.
+    body: ManuallyDrop<Option<Body>>,
 }
 
 impl Peer<'_> {
@@ -95,14 +96,24 @@ impl Worker {
     /// # Ok::<(), bellpull::Error>(())
     /// ```
     #[doc(alias("ucp_worker_set_am_recv_handler", "ibv_post_recv"))]
-    #[inline]
+    #[inline(always)]
     pub fn receive(&mut self, timeout: Duration) -> Result<Option<Message<'_>>> {
-        let sender = match self.peek_message() {
-            Some(sender) => Some(sender),
-            None => self.wait_for_message(timeout)?,
+        // A message that is returned from a call is moved through memory, which costs as much as all the
+        // rest. So a short one is taken here, also after a wait.
+        let mut has_waited = false;
+        let found = loop {
+            if let Some((sender, body)) = self.take_short() {
+                return Ok(Some(Message::new(self, sender, body)));
+            }
+            if has_waited {
+                break self.take_message();
+            }
+            if !self.wait_for_message(timeout)? {
+                return Ok(None);
+            }
+            has_waited = true;
         };
-        let Some(sender) = sender else { return Ok(None) };
-        Ok(self.take_message().map(|body| Message::new(self, sender, body)))
+        Ok(found.map(|(sender, body)| Message::new(self, sender, body)))
     }
 
     pub(crate) fn require_messages(&self) -> Result<()> {
@@ -113,20 +124,20 @@ impl Worker {
         Ok(())
     }
 
+    /// Tells whether one has come.
     #[inline(never)]
-    fn wait_for_message(&mut self, timeout: Duration) -> Result<Option<PeerId>> {
+    fn wait_for_message(&mut self, timeout: Duration) -> Result<bool> {
         self.require_messages()?;
-        Ok(match self.poll_for_message() {
-            None if !timeout.is_zero() => self.drive_for(timeout, Self::await_message),
-            next => next,
-        })
+        let will_wait = !timeout.is_zero();
+        Ok(self.poll_for_message(will_wait).is_some()
+            || will_wait && self.drive_for(timeout, Self::await_message).is_some())
     }
 }
 
 impl<'a> Message<'a> {
     #[inline(always)]
     pub(crate) fn new(worker: &'a mut Worker, sender: PeerId, body: Body) -> Self {
-        Self { worker, sender, body: Some(body) }
+        Self { worker, sender, body: ManuallyDrop::new(Some(body)) }
     }
 
     /// The peer that sent it.
@@ -136,29 +147,34 @@ impl<'a> Message<'a> {
     }
 
     /// Its bytes and its sender at once, so that an answer can be made from them.
-    #[inline]
+    #[inline(always)]
     pub fn split(&mut self) -> (&[u8], Peer<'_>) {
-        let sender = self.worker.peer(self.sender);
-        (bytes(&self.body), sender.expect("no peer is closed while the worker is borrowed"))
+        let Ok(sender) = self.worker.peer(self.sender) else {
+            unreachable!("no peer is closed while the worker is borrowed")
+        };
+        (bytes(&self.body), sender)
     }
 }
 
 #[inline(always)]
 fn bytes(body: &Option<Body>) -> &[u8] {
-    body.as_ref().map_or(&[], Body::bytes)
+    match body {
+        Some(body) => body.bytes(),
+        None => &[],
+    }
 }
 
 impl Deref for Message<'_> {
     type Target = [u8];
 
-    #[inline]
+    #[inline(always)]
     fn deref(&self) -> &[u8] {
         bytes(&self.body)
     }
 }
 
 impl Drop for Message<'_> {
-    #[inline]
+    #[inline(always)]
     fn drop(&mut self) {
         if let Some(body) = self.body.take() {
             self.worker.recycle(body);

@@ -154,10 +154,10 @@ impl AsyncWorker {
         self.worker.require_messages()?;
         ::tokio::task::coop::consume_budget().await;
         let take = |worker: &mut Worker| loop {
-            let sender = worker.peek_message()?;
+            worker.peek_message()?;
             // A faulty peer can take back what it has put in its ring.
-            if let Some(body) = worker.take_message() {
-                return Some(Ok((sender, body)));
+            if let Some(found) = worker.take_message() {
+                return Some(Ok(found));
             }
         };
         let (sender, body) = self.until(Worker::prepare_to_sleep, take).await?;

@@ -1,5 +1,6 @@
 //! One queue pair of a connection, and the `Sender` that posts on it.
 
+use super::credits::Credits;
 use super::mailbox::{self, MailboxKey};
 use super::waiters::Waiters;
 use super::window::{Flags, SendWindow};
@@ -50,7 +51,7 @@ impl Lane {
         // rails. So the rail exists, and its CQ has the queue pair.
         unsafe {
             let rail = rails.get_unchecked_mut(self.rail);
-            let credits = &mut rail.credits.left;
+            let credits = &mut rail.credits;
             Sender { qp: rail.cq.qp_unchecked(self.qp), credits, lane: self }
         }
     }
@@ -145,7 +146,7 @@ impl Lane {
 pub(crate) struct Sender<'a> {
     qp: QueuePair<'a>,
     lane: &'a mut Lane,
-    credits: &'a mut i32,
+    credits: &'a mut Credits,
 }
 
 impl Sender<'_> {
@@ -154,11 +155,12 @@ impl Sender<'_> {
     #[inline(always)]
     pub fn takes(&self, wr: Wr, followers: u8) -> bool {
         let window = &self.lane.window;
-        let fits = match wr.is_planned {
-            true => followers == 0 && window.has_room() && window.guard(wr) != Guard::FlushFirst,
-            false => window.is_routine(wr, followers.into()),
-        };
-        fits && *self.credits > followers.into()
+        if !wr.is_planned {
+            return window.is_routine(wr, followers.into())
+                && self.credits.ample() > followers.into();
+        }
+        let fits = followers == 0 && window.has_room() && window.guard(wr) != Guard::FlushFirst;
+        fits && self.credits.left() > 0
     }
 
     /// Whether `len` bytes make one WR, which may be routine.
@@ -176,7 +178,10 @@ impl Sender<'_> {
     /// Writes the WQE and, unless it is deferred, rings the doorbell.
     #[inline(always)]
     pub fn post<P: Payload>(&mut self, wr: Wr, request: Request<P>) -> Result<(), Refused> {
-        let flags = if wr.is_planned { self.lane.window.plan(wr) } else { Flags::routine(wr) };
+        let flags = match wr.is_planned {
+            true => self.lane.window.plan(wr).signaled_if(self.credits.ample() <= 0),
+            false => Flags::routine(wr),
+        };
         self.post_with(wr, flags, request)
     }
 
@@ -198,7 +203,7 @@ impl Sender<'_> {
         };
         if flags.deferred { self.qp.post_deferred(request) } else { self.qp.post(request) }?;
         self.lane.window.on_post(wr, flags);
-        *self.credits -= 1;
+        self.credits.take(1);
         if let Some(waiter) = wr.waiter {
             if !wr.fetches {
                 self.lane.window.want_latest();
@@ -211,7 +216,7 @@ impl Sender<'_> {
     /// The most WRs of `bytes` each that [`post_plain`](Self::post_plain) takes now.
     #[inline(always)]
     pub fn plain_ahead(&self, bytes: usize) -> usize {
-        self.lane.window.plain_ahead(bytes).min((*self.credits - 1).max(0) as u64) as usize
+        self.lane.window.plain_ahead(bytes).min((self.credits.ample() - 1).max(0) as u64) as usize
     }
 
     /// Posts deferred, unsignaled WRs of `bytes` each until one is refused, and counts them all at once.
@@ -231,7 +236,7 @@ impl Sender<'_> {
             }
         }
         self.lane.window.on_plain_posts(count as u64, bytes);
-        *self.credits -= count as i32;
+        self.credits.take(count as i32);
         count
     }
 

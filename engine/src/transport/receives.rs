@@ -6,9 +6,13 @@ use super::wr_id::WrId;
 use crate::verbs::{Buffer, BufferPool, CompletionQueue, ProtectionDomain, SrqId, SrqOptions};
 use crate::{ErrorKind, Result};
 
+/// The gap between two buffers. At a stride that is a power of two, all short messages would land in the
+/// same few sets of the CPU's caches.
+const STAGGER: usize = 64;
+
 /// A receive that a send has filled.
 pub(crate) struct Arrival {
-    /// It must be [posted again](super::Rail::post_receive).
+    /// Its length is still that of the receive, and it must be [posted again](super::Rail::post_receive).
     pub buffer: Buffer,
     pub len: u32,
     pub immediate: u32,
@@ -60,7 +64,7 @@ impl Receives {
         if count > self.made {
             // Each pool is an MR, so they grow by a part of what there is.
             let more = count.max(self.made + self.made / 4).min(self.depth) - self.made;
-            self.pools.push(self.domain.create_buffers(more as usize, self.size)?);
+            self.pools.push(self.domain.create_buffers(more as usize, self.size + STAGGER)?);
             self.made += more;
         }
         self.refill(cq);
@@ -70,15 +74,16 @@ impl Receives {
     pub fn refill(&mut self, cq: &mut CompletionQueue) {
         for pool in &self.pools {
             // A buffer that is refused goes back to its pool, so each is tried only once.
-            std::iter::from_fn(|| pool.take())
-                .take(pool.available())
-                .for_each(|it| self.post(cq, it));
+            for mut buffer in std::iter::from_fn(|| pool.take()).take(pool.available()) {
+                buffer.set_len(self.size).expect("it was made longer");
+                self.post(cq, buffer);
+            }
         }
     }
 
     #[inline(always)]
-    pub fn post(&self, cq: &mut CompletionQueue, mut buffer: Buffer) {
-        if let (Ok(mut srq), Ok(())) = (cq.srq(self.srq), buffer.set_len(buffer.capacity())) {
+    pub fn post(&self, cq: &mut CompletionQueue, buffer: Buffer) {
+        if let Ok(mut srq) = cq.srq(self.srq) {
             // It is full only if the device has kept a receive that it will never complete.
             srq.post_receive(WrId::RECEIVE.0, buffer).ok();
         }

@@ -44,7 +44,12 @@ impl Header {
         use Kind::*;
         [Short, Long, Credit, Fetched, Declined, Bell, NoRing]
             .into_iter()
-            .find(|&kind| kind as u8 == self.0 as u8)
+            .find(|&kind| self.is(kind))
+    }
+
+    #[inline(always)]
+    pub fn is(self, kind: Kind) -> bool {
+        self.0 as u8 == kind as u8
     }
 
     /// The whole limit, given the one that was `known`. It never falls.
@@ -52,7 +57,7 @@ impl Header {
     pub fn limit(self, known: u64) -> u64 {
         let shift = 32 - LIMIT_BITS;
         let rise = self.0.wrapping_sub((known as u32) << shift).cast_signed() >> shift;
-        known + rise.max(0) as u64
+        if rise > 0 { known + rise as u64 } else { known }
     }
 }
 

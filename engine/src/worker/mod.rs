@@ -34,6 +34,7 @@ mod interleavings;
 mod link;
 mod link_mut;
 mod links;
+mod lull;
 mod messages;
 mod outcome;
 mod poll;
@@ -75,6 +76,7 @@ use self::errand::Errands;
 use self::events::Events;
 use self::failure::Failures;
 use self::links::Links;
+use self::lull::Lull;
 use self::messages::Arrivals;
 use self::progress::Ticker;
 use self::slots::Slots;
@@ -108,6 +110,7 @@ pub struct Worker {
     wakes: Wakes,
     sleep: Sleep,
     ticker: Ticker,
+    lull: Lull,
     /// The caller's deadline, inside [`within`](Self::within).
     deadline: Option<Instant>,
     /// Where accumulates combine elements.
@@ -139,6 +142,7 @@ impl Engine {
             links: Links::new(options.max_peers as usize),
             sleep: Sleep::new(&self.shared.inboxes, &rails, options.spin)?,
             wakes: Wakes::new(&rails),
+            lull: Lull::new(&rails),
             rails,
             active: ActiveLinks::default(),
             slots: Slots::default(),
@@ -193,7 +197,12 @@ impl Worker {
                 self.0.deadline = self.1;
             }
         }
-        let outer = self.deadline.replace(self.deadline_in(timeout));
+        // Any time that has passed will do for no time at all, and spares a reading of the clock.
+        let deadline = match timeout.is_zero() {
+            true => self.ticker.last_reading(),
+            false => self.deadline_in(timeout),
+        };
+        let outer = self.deadline.replace(deadline);
         calls(Scope(self, outer).0)
     }
 }

@@ -1,5 +1,6 @@
 //! Driving a worker: flushes, completions, news from other threads, and periodic checks.
 
+use std::ops::ControlFlow::{self, Break, Continue};
 use std::time::{Duration, Instant};
 
 use bellpull_base::clock;
@@ -12,7 +13,7 @@ use crate::transport::{Completed, LinkIx, RailIx, Results, SlotId};
 use crate::verbs::{Buffer, Completion};
 
 /// The most completions that one call takes from each device.
-const BUDGET: usize = 256;
+pub(super) const BUDGET: usize = 256;
 /// How often peers with work in flight are checked for silence.
 pub(super) const TICK: Duration = Duration::from_millis(50);
 /// Reading the clock costs as much as a completion does. So a worker that keeps finding work, in
@@ -38,6 +39,10 @@ impl Ticker {
 
     pub fn due(&self) -> Instant {
         self.due
+    }
+
+    pub fn last_reading(&self) -> Instant {
+        self.last_reading
     }
 
     pub fn set_due(&mut self, due: Instant) {
@@ -91,10 +96,10 @@ impl Worker {
     #[doc(alias = "ucp_worker_progress")]
     pub fn progress(&mut self) -> bool {
         let has_flushed = self.active.has_flushes_queued() && self.post_flushes();
-        let mut is_busy = self.poll(RailIx::FIRST);
-        if self.rails.len() > 1 {
-            is_busy |= self.poll_other_rails();
-        }
+        let mut is_busy = match self.lull.is_possible() && self.is_in_lull() {
+            true => self.poll_in_lull(),
+            false => self.poll(RailIx::FIRST) | (self.rails.len() > 1 && self.poll_other_rails()),
+        };
         if self.sleep.inbox.needs_attention() {
             is_busy |= self.attend();
         }
@@ -150,8 +155,12 @@ impl Worker {
     #[inline(always)]
     fn poll(&mut self, rail: RailIx) -> bool {
         let mut left = BUDGET;
-        while self.take_completion(rail) {
+        while let Some(next) = self.take_completion(rail) {
             left -= 1;
+            if next.is_break() {
+                self.take_receives(rail);
+                break;
+            }
             // With no work in flight, another look would find nothing, and may cost a system call.
             if self.active.is_empty() || left == 0 {
                 break;
@@ -174,7 +183,7 @@ impl Worker {
             // Destroying a queue pair can add a ring's worth of errors to the flushed WRs.
             for _ in 0..2 * self.rails[rail].depth() {
                 match self.rails[rail].cq.poll() {
-                    Ok(Some(completion)) => self.complete(rail, completion),
+                    Ok(Some(completion)) => _ = self.complete(rail, completion),
                     Ok(None) => break,
                     Err(error) => _ = self.fail_device(rail, &error),
                 }
@@ -184,23 +193,27 @@ impl Worker {
         self.ring_held_atomics();
     }
 
-    /// Tells whether there was one, or an error that is news.
+    /// Gives `None` unless there was one, or an error that is news.
     #[inline(always)]
-    fn take_completion(&mut self, rail: RailIx) -> bool {
+    fn take_completion(&mut self, rail: RailIx) -> Option<ControlFlow<()>> {
         match self.rails[rail].cq.poll() {
-            Ok(Some(completion)) => self.complete(rail, completion),
-            Ok(None) => return false,
-            Err(error) => return self.fail_device(rail, &error),
+            Ok(completion) => Some(self.complete(rail, completion?)),
+            Err(error) => self.fail_device(rail, &error).then_some(Continue(())),
         }
-        true
     }
 
+    #[inline(never)]
+    pub(super) fn complete_out_of_line(&mut self, rail: RailIx, completion: Completion) {
+        _ = self.complete(rail, completion);
+    }
+
+    /// It breaks after a message, which the application should see before a device is driven again.
     #[inline(always)]
-    fn complete(&mut self, rail_index: RailIx, completion: Completion) {
+    fn complete(&mut self, rail_index: RailIx, completion: Completion) -> ControlFlow<()> {
         let Self { links, rails, active, slots, events, .. } = self;
         let (rail, qp) = (&mut rails[rail_index], completion.queue_pair);
-        let Some((index, lane)) = rail.route(qp) else { return };
-        let Some(link) = links.get_mut(index) else { return };
+        let Some((index, lane)) = rail.route(qp) else { return Continue(()) };
+        let Some(link) = links.get_mut(index) else { return Continue(()) };
         match link.rdma.complete(rail, lane, completion, &mut Delivery { slots, events }) {
             Completed::Nothing => {}
             Completed::Placed { is_idle: false } => link.lift_fence(),
@@ -209,9 +222,13 @@ impl Worker {
                 link.on_idle();
             }
             Completed::Wake { grant_due } => self.on_wake(index, grant_due),
-            Completed::Received => self.on_arrival(index, rail_index),
+            Completed::Received => {
+                self.on_arrival(index, rail_index);
+                return Break(());
+            }
             Completed::Failed => self.on_failed_wr(index, rail_index, qp),
         }
+        Continue(())
     }
 
     pub(super) fn fail_part(&mut self, slot: SlotId, error: &Error) {

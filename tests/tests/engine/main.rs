@@ -125,10 +125,12 @@ const ONE_PATH: Cases = cases![
     messages::come_before_the_disconnection,
     messages::a_closed_peer_leaves_its_receives_to_the_next,
     messages::short_ones_need_no_allocation,
+    messages::come_by_the_device_while_a_ring_is_polled,
 ];
 
 /// These are about queue pairs.
 const RDMA: Cases = cases![
+    messages::a_credit_goes_with_the_answer_or_else_when_the_message_is_dropped,
     rights::the_device_enforces_them,
     revocation::a_stale_key_reaches_no_later_grant,
     revocation::a_key_hears_over_a_later_connection,

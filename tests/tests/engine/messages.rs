@@ -7,7 +7,9 @@ use std::time::Duration;
 use bellpull::ErrorKind::{
     Cancelled, Exhausted, InvalidInput, PeerFailed, QueueFull, TimedOut, Unsupported,
 };
-use bellpull::{Access, Event, MessageOptions, PeerId, Request, Worker, WorkerOptions};
+use bellpull::{
+    Access, Engine, Event, MessageOptions, Path, PeerId, Request, Worker, WorkerOptions,
+};
 use bellpull_tests::{Outcome, PATIENCE, allocations_in, assert_same, pattern};
 use fastrand::Rng;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
@@ -329,6 +331,53 @@ pub fn follow_a_fence_and_leave_signals_their_wakes(setting: &Setting) -> Outcom
         assert_eq!(a.worker.receive(PATIENCE)?.as_deref(), Some(&value.to_le_bytes()[..]));
     }
     sleeper.join().unwrap()?;
+    Ok(())
+}
+
+/// With no spare receives a window is 2, so two messages that are taken are worth a credit.
+pub fn a_credit_goes_with_the_answer_or_else_when_the_message_is_dropped(
+    setting: &Setting,
+) -> Outcome {
+    let [mut client, mut server] = pair(setting, &options(|it| it.buffers = 0))?;
+    let wrs = |worker: &Worker| worker.statistics()[0].operations;
+    let (before, calls) = (wrs(&server.worker), 20);
+    for number in 0..calls {
+        for _ in 0..2 {
+            client.worker.peer(client.peer)?.send(number).post()?;
+        }
+        receive(&mut server.worker, &mut client.worker);
+        let mut call = server.worker.receive(PATIENCE)?.expect("a call");
+        let (bytes, mut caller) = call.split();
+        caller.send(bytes).post()?;
+        drop(call);
+        receive(&mut client.worker, &mut server.worker);
+    }
+    // A worker flushes a quiet link now and then.
+    assert!(wrs(&server.worker) - before < calls + calls / 2, "credits have gone by themselves");
+
+    assert_eq!(flood(&mut client.worker, client.peer)?, 2);
+    for _ in 0..2 {
+        drop(server.worker.receive(PATIENCE)?.expect("a message"));
+    }
+    // The server is driven no more.
+    Ok(client.worker.peer(client.peer)?.send("there is room").wait()?)
+}
+
+/// A worker that polls a ring drives `soft` only now and then.
+pub fn come_by_the_device_while_a_ring_is_polled(setting: &Setting) -> Outcome {
+    let options = options(|_| {});
+    let [mut near, mut server] = pair(setting, &options)?;
+    let mut by_device = setting.engine.clone();
+    by_device.path = Some(Path::Rdma);
+    let mut far = Engine::open(&by_device)?.worker_with(&options)?;
+    let [to_server, to_far] = join(setting, &mut far, &mut server.worker)?;
+    for number in 0..10u64 {
+        near.worker.peer(near.peer)?.send(number).post()?;
+        assert_eq!(receive(&mut server.worker, &mut near.worker).0, server.peer);
+        let sent = far.peer(to_server)?.send(number).start()?;
+        assert_eq!(receive(&mut server.worker, &mut far), (to_far, number.to_le_bytes().into()));
+        far.wait(sent)?;
+    }
     Ok(())
 }
 

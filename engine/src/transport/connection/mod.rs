@@ -403,7 +403,7 @@ impl Connection {
         if !id.fetches() && id.is_receive() {
             return Completed::Wake { grant_due: self.wakes.on_receive() };
         }
-        rail.credits.left += i32::from(lane.window.on_completion(id.number(), id.fetches()));
+        rail.credits.give_back(lane.window.on_completion(id.number(), id.fetches()).into());
         if !id.fetches() && !lane.window.ack_implies_placed() {
             return Completed::Nothing;
         }
@@ -460,7 +460,7 @@ impl Connection {
         // writes, and a fence holds the second until that read has completed.
         let (window, last) = (&primary.window, self.wakes.last_grant);
         let is_ordered = last == 0 || window.ack_implies_placed() || window.flushes(last);
-        if !is_ordered || !window.has_room() || rails[primary.rail].credits.left <= 0 {
+        if !is_ordered || !window.has_room() || rails[primary.rail].credits.left() <= 0 {
             return Ok(false);
         }
         let home = &self.lanes[usize::from(self.home.0)];

@@ -160,7 +160,7 @@ impl Connection {
             let rail = &mut rails[lane.rail];
             rail.past.add(Statistics { errors: has_failed.into(), ..counts });
             match rail.cq.destroy_qp(lane.qp) {
-                Ok(()) => rail.credits.left += lane.window.outstanding() as i32,
+                Ok(()) => rail.credits.give_back(lane.window.outstanding() as i32),
                 Err(error) => {
                     crate::log!(ERROR, %error, "leaking a queue pair and its mailbox");
                     rail.cq.qp(lane.qp).and_then(|mut qp| qp.abort()).ok();

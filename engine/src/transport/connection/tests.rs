@@ -28,6 +28,18 @@ fn a_long_transfer_is_cut_into_64_wrs_of_1_to_16_mib() {
 }
 
 #[test]
+fn wrs_that_take_the_reserve_of_credits_bring_the_rest_back_with_no_flush() {
+    let mut rig = Rig::new(&PeerOptions::default(), 12, true);
+    let left = |rig: &Rig| rig.rails[RailIx::FIRST].credits.left();
+    (0..9).for_each(|_| rig.write(LaneIx::PRIMARY));
+    assert!(rig.connection.slowest().is_none(), "no CQE is due");
+    rig.write(LaneIx::PRIMARY);
+    assert!(rig.connection.slowest().is_some() && left(&rig) == 2);
+    rig.drive_until(|rig| left(rig) == 12);
+    assert_eq!(rig.connection[LaneIx::PRIMARY].window.posted(), 10);
+}
+
+#[test]
 fn a_fence_with_nothing_before_it_holds_nothing_back() {
     let mut rig = Rig::with_lanes(2);
     assert!(rig.connection.try_fence() && !rig.connection.is_fenced());
@@ -192,7 +204,7 @@ proptest! {
     ) {
         let options = PeerOptions { queue_pairs: 2, depth, ..PeerOptions::default() };
         let mut rig = Rig::new(&options, credits, places_before_ack);
-        let credits_out = |rig: &Rig| credits as i32 - rig.rails[RailIx::FIRST].credits.left;
+        let credits_out = |rig: &Rig| credits as i32 - rig.rails[RailIx::FIRST].credits.left();
         let (mut due, mut words) = (Vec::new(), Vec::new());
         for (slot, step) in (0..).map(SlotId).zip(steps) {
             let word = !u64::from(slot.0);

@@ -107,6 +107,12 @@ impl Flags {
         Self { signaled, deferred: wr.deferred, guard: Guard::None, is_routine: true }
     }
 
+    /// The same, with a CQE for a reason that the window does not know.
+    #[inline(always)]
+    pub(super) fn signaled_if(self, needs_cqe: bool) -> Self {
+        Self { signaled: self.signaled || needs_cqe, ..self }
+    }
+
     /// The same for a routine WR that has a guard of its own.
     #[inline(always)]
     pub(super) fn guarded(self, guard: Guard) -> Self {

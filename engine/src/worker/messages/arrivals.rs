@@ -8,20 +8,17 @@ use std::collections::VecDeque;
 
 use super::fetch::{Landing, Landings};
 use super::inbound::Inbound;
-use crate::messages::{MAX_WINDOW, Spare};
-use crate::transport::{LinkIx, RailIx};
+use crate::messages::Spare;
+use crate::transport::LinkIx;
 use crate::verbs::Buffer;
-use crate::wire::Kind;
-use crate::worker::{Event, Links, Worker};
+use crate::worker::Links;
 use crate::{MessageOptions, PeerId};
 
 /// This many rings are polled for as long as the worker is awake. Others are given up once they are
 /// found empty, so that the cost of a look does not grow with the number of peers.
 const POLLED_RINGS: usize = 16;
 /// A worker that always finds a message is driven after this many, for the sake of its other work.
-const TAKES_PER_PROGRESS: u64 = 32;
-/// How often a wait looks at the rings between two polls of the devices, which cost far more.
-const SPINS: usize = 64;
+const TAKES_PER_PROGRESS: u32 = 32;
 
 pub(in crate::worker) struct Arrivals {
     line: VecDeque<Place>,
@@ -30,11 +27,14 @@ pub(in crate::worker) struct Arrivals {
     /// The worker was armed while a ring had messages. Once they are taken, it may sleep with no other
     /// call, so such a ring must not be left polled.
     may_sleep: bool,
-    taken: u64,
+    /// How many more messages may be taken before the worker is driven.
+    takes_left: u32,
+    /// The sender of the latest message is owed a credit, unless an answer carries it.
+    pub(super) creditor: Option<LinkIx>,
     pub(super) spare: Spare,
     pub(super) landings: Landings,
-    /// Where a message is copied to from a ring.
-    copy: Vec<u8>,
+    /// Where a message is copied to from a ring. A [`Body`] borrows it.
+    copy: Option<Box<[u8]>>,
     pub(super) options: MessageOptions,
     /// It is the messages' turn to give an event, and not that of the worker's other sources.
     has_turn: bool,
@@ -46,12 +46,34 @@ struct Place {
     body: Option<Body>,
 }
 
-/// The bytes of a message. Give it to [`Worker::recycle`] once they have been read.
+/// A message that has left the line.
+pub(super) struct Taken {
+    pub peer: PeerId,
+    pub body: Body,
+    pub after: Option<AfterTake>,
+}
+
+/// The taking of a message calls for more: a credit, a progress, or the news of a disconnection.
+pub(super) struct AfterTake {
+    pub owes_credit: bool,
+}
+
+/// The bytes of a message. Give it to [`Worker::recycle`](crate::Worker::recycle) once they have been read.
+// The fields leave no padding, and are not narrower than the tag. The compiler would move odd bytes
+// through the stack in pieces, and the CPU stalls on each load that spans two recent stores.
+#[repr(u32)]
 pub(crate) enum Body {
-    /// A receive of this rail's.
-    Short(Buffer, RailIx),
-    /// The first so many bytes are a copy from a ring.
-    Copied(Vec<u8>, usize),
+    /// The start of a receive, on the rail of this device.
+    Short {
+        len: u32,
+        buffer: Buffer,
+        device: usize,
+    },
+    /// The start of a copy from a ring.
+    Copied {
+        len: u32,
+        copy: Box<[u8]>,
+    },
     Long(Box<Landing>),
 }
 
@@ -59,8 +81,8 @@ impl Body {
     #[inline(always)]
     pub fn bytes(&self) -> &[u8] {
         match self {
-            Self::Short(buffer, _) => buffer,
-            Self::Copied(copy, len) => &copy[..*len],
+            Self::Short { len, buffer, .. } => &buffer[..*len as usize],
+            Self::Copied { len, copy } => &copy[..*len as usize],
             Self::Long(landing) => landing.bytes(),
         }
     }
@@ -72,13 +94,44 @@ impl Arrivals {
             line: VecDeque::with_capacity(options.buffers as usize),
             rings: 0,
             may_sleep: false,
-            taken: 0,
+            takes_left: TAKES_PER_PROGRESS,
+            creditor: None,
             spare: Spare::new(options.buffers),
             landings: Landings::new(options.longest as usize),
-            copy: vec![0; options.short as usize],
+            copy: Some(vec![0; options.short as usize].into()),
             options: options.clone(),
             has_turn: false,
         }
+    }
+
+    #[inline(always)]
+    pub(super) fn len(&self) -> usize {
+        self.line.len()
+    }
+
+    #[inline(always)]
+    pub(super) fn rings(&self) -> usize {
+        self.rings
+    }
+
+    /// Whether so many messages have been taken that the worker must be driven.
+    pub(super) fn needs_progress(&self) -> bool {
+        self.takes_left == 0
+    }
+
+    pub(super) fn on_progress(&mut self) {
+        self.takes_left = TAKES_PER_PROGRESS;
+    }
+
+    /// Whether a message goes before the worker's other events this time. They take turns.
+    pub(super) fn take_turn(&mut self) -> bool {
+        self.has_turn ^= true;
+        self.has_turn
+    }
+
+    /// Takes back the memory of a [copied](Body::Copied) message.
+    pub(super) fn keep_copy(&mut self, copy: Box<[u8]>) {
+        self.copy = Some(copy);
     }
 
     #[inline(always)]
@@ -104,15 +157,81 @@ impl Arrivals {
         self.may_sleep = self.rings > 0;
     }
 
-    /// The peer's next message. It gives `None` only if the peer has erased that since the peek.
+    /// The peer's next message, if that is in its ring.
     #[inline(always)]
     fn copy_from_ring(&mut self, inbound: &mut Inbound) -> Option<Body> {
         let (len, ring) = (inbound.peek_ring()?, &inbound.ring.as_ref()?.reader);
-        let mut copy = std::mem::take(&mut self.copy);
-        copy.resize(self.options.short as usize, 0);
+        // It is gone only if a message was leaked.
+        let anew = || vec![0; self.options.short as usize].into();
+        let mut copy = self.copy.take().unwrap_or_else(anew);
         ring.read(inbound.window.taken(), &mut copy[..len]);
         inbound.window.on_arrival();
-        Some(Body::Copied(copy, len))
+        Some(Body::Copied { len: len as u32, copy })
+    }
+
+    /// Takes the message at the front of the line, unless that is a long one or an empty ring.
+    #[inline(always)]
+    pub(super) fn pop_short(&mut self, links: &mut Links) -> Option<Taken> {
+        if self.rings > 0
+            && let Place { peer, body: None } = *self.line.front()?
+        {
+            let inbound = inbound(links, peer);
+            let body = self.copy_from_ring(inbound)?;
+            if self.line.len() > 1 {
+                self.rotate();
+            }
+            return Some(Taken { peer, body, after: self.on_take(inbound, false) });
+        }
+        match self.line.pop_front()? {
+            Place { peer, body: Some(Body::Short { len, buffer, device }) } => {
+                let after = self.on_take(inbound(links, peer), true);
+                Some(Taken { peer, body: Body::Short { len, buffer, device }, after })
+            }
+            other => {
+                self.put_back(other);
+                None
+            }
+        }
+    }
+
+    /// Takes its sender's next message, if a long one is at the front of the line.
+    pub(super) fn pop_long(&mut self, links: &mut Links) -> Option<Taken> {
+        let Place { peer, body: Some(Body::Long(ref landing)) } = *self.line.front()? else {
+            return None;
+        };
+        let inbound = inbound(links, peer);
+        // Its announcement may have overtaken messages in the ring.
+        let body = match inbound.ring_precedes(landing.latest_number) {
+            true => self.copy_from_ring(inbound)?,
+            false => self.line.pop_front()?.body?,
+        };
+        let needs_receives = !inbound.is_polled;
+        Some(Taken { peer, body, after: self.on_take(inbound, needs_receives) })
+    }
+
+    #[inline(never)]
+    fn rotate(&mut self) {
+        self.line.rotate_left(1);
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn put_back(&mut self, place: Place) {
+        self.line.push_front(place);
+    }
+
+    /// Frees the credit of a message that has been taken. A peer that uses its ring no longer
+    /// `needs_receives`.
+    #[inline(always)]
+    fn on_take(&mut self, inbound: &mut Inbound, needs_receives: bool) -> Option<AfterTake> {
+        self.takes_left -= 1;
+        let needs_progress = self.takes_left == 0;
+        inbound.window.on_take(&mut self.spare, needs_receives);
+        let taken = inbound.window.taken();
+        let owes_credit = inbound.ring.as_ref().is_some_and(|ring| ring.reader.on_take(taken))
+            || needs_receives && inbound.window.needs_update();
+        (owes_credit || needs_progress || inbound.owes_disconnection())
+            .then_some(AfterTake { owes_credit })
     }
 
     /// Discards what a peer has in the line.
@@ -124,7 +243,11 @@ impl Arrivals {
 
     /// Brings the place of the next message to the front of the line, and names its sender.
     #[inline(always)]
-    fn peek(&mut self, links: &mut Links, mut on_drained: impl FnMut(PeerId)) -> Option<PeerId> {
+    pub(super) fn peek(
+        &mut self,
+        links: &mut Links,
+        mut on_drained: impl FnMut(PeerId),
+    ) -> Option<PeerId> {
         for _ in 0..self.line.len() {
             let &Place { peer, ref body } = self.line.front()?;
             if body.is_some() {
@@ -142,7 +265,7 @@ impl Arrivals {
                 self.rings -= 1;
                 self.may_sleep &= self.rings > 0;
             } else if self.line.len() > 1 {
-                self.line.rotate_left(1);
+                self.rotate();
             }
         }
         None
@@ -150,125 +273,9 @@ impl Arrivals {
 }
 
 #[inline(always)]
-fn inbound(links: &mut Links, peer: PeerId) -> &mut Inbound {
-    let exchange = links[LinkIx(peer.index() as u32)].messages.as_mut();
-    &mut exchange.expect("a peer leaves the line before it is removed").inbound
-}
-
-impl Worker {
-    /// The sender of the next message, if there is one.
-    #[inline(always)]
-    pub(crate) fn peek_message(&mut self) -> Option<PeerId> {
-        let mut drained = Vec::new();
-        let next = self.arrivals.as_mut()?.peek(&mut self.links, |peer| drained.push(peer));
-        drained.into_iter().for_each(|peer| self.announce_disconnection(peer));
-        next
-    }
-
-    /// As [`peek_message`](Self::peek_message), for a caller that waits. It lingers over the rings.
-    pub(crate) fn await_message(&mut self) -> Option<PeerId> {
-        let spins = SPINS.checked_div(self.arrivals.as_ref()?.rings).unwrap_or(0);
-        (0..=spins).find_map(|_| self.peek_message())
-    }
-
-    /// Takes the message that was just [peeked](Self::peek_message) at, and gives its credit back.
-    #[inline(always)]
-    pub(crate) fn take_message(&mut self) -> Option<Body> {
-        let arrivals = self.arrivals.as_mut()?;
-        let Place { peer, body } = arrivals.line.pop_front()?;
-        let inbound = inbound(&mut self.links, peer);
-        let by_device = matches!(body, Some(Body::Short(..)));
-        let body = match body {
-            // The announcement of a long message may have overtaken messages in the ring.
-            Some(Body::Long(landing)) if inbound.ring_precedes(landing.latest_number) => {
-                arrivals.line.push_front(Place { peer, body: Some(Body::Long(landing)) });
-                arrivals.copy_from_ring(inbound)?
-            }
-            Some(body) => body,
-            None => {
-                arrivals.line.push_back(Place { peer, body: None });
-                arrivals.copy_from_ring(inbound)?
-            }
-        };
-        let uses_ring = !by_device && inbound.is_polled;
-        inbound.window.on_take(&mut arrivals.spare, !uses_ring);
-        let taken = inbound.window.taken();
-        let owes_credit = inbound.ring.as_ref().is_some_and(|ring| ring.reader.on_take(taken))
-            | (!uses_ring && inbound.window.needs_update());
-        arrivals.taken += 1;
-        let needs_progress = arrivals.taken.is_multiple_of(TAKES_PER_PROGRESS);
-        if inbound.take_disconnection() {
-            self.announce_disconnection(peer);
-        } else if owes_credit {
-            self.notify(LinkIx(peer.index() as u32), Kind::Credit);
-        }
-        if needs_progress {
-            self.catch_up();
-        }
-        Some(body)
-    }
-
-    /// Brings what the devices have into the line. With no WR in flight, a progress takes only one.
-    #[inline(never)]
-    fn catch_up(&mut self) {
-        (0..MAX_WINDOW).all(|_| self.progress());
-    }
-
-    /// Drives the worker until there is a message, or nothing more to do at once.
-    #[inline(always)]
-    pub(crate) fn poll_for_message(&mut self) -> Option<PeerId> {
-        for _ in 0..MAX_WINDOW {
-            let is_busy = self.progress();
-            match self.peek_message() {
-                None if is_busy => {}
-                next => return next,
-            }
-        }
-        None
-    }
-
-    /// Makes a message's memory ready for another.
-    #[inline(always)]
-    pub(crate) fn recycle(&mut self, body: Body) {
-        if self.engine.shared.is_inherited() {
-            return std::mem::forget(body);
-        }
-        match (body, &mut self.arrivals) {
-            (Body::Short(buffer, rail), _) => self.rails[rail].post_receive(buffer),
-            (Body::Copied(copy, _), Some(arrivals)) => arrivals.copy = copy,
-            (Body::Long(landing), Some(arrivals)) => {
-                arrivals.landings.recycle(*landing);
-                // A fetch may have waited for the room, and the caller may be about to sleep.
-                if !self.chores.links().is_empty() {
-                    self.sleep.inbox.wake();
-                }
-            }
-            (_, None) => {}
-        }
-    }
-
-    #[cold]
-    fn announce_disconnection(&mut self, peer: PeerId) {
-        self.events.push(Event::Disconnected(peer), &self.links);
-        self.sleep.inbox.wake();
-    }
-
-    /// An event for the next message, or else one from `others`. The two take turns.
-    pub(in crate::worker) fn poll_messages_and(
-        &mut self,
-        others: impl Fn(&mut Self) -> Option<Event>,
-    ) -> Option<Event> {
-        let Some(arrivals) = &mut self.arrivals else { return others(self) };
-        let received = |worker: &mut Self| worker.peek_message().map(Event::Received);
-        arrivals.has_turn ^= true;
-        match arrivals.has_turn {
-            true => received(self).or_else(|| others(self)),
-            false => others(self).or_else(|| received(self)),
-        }
-    }
-
-    #[inline(always)]
-    pub(crate) fn takes_messages(&self) -> bool {
-        self.arrivals.is_some()
-    }
+pub(super) fn inbound(links: &mut Links, peer: PeerId) -> &mut Inbound {
+    let Some(exchange) = &mut links[LinkIx(peer.index() as u32)].messages else {
+        unreachable!("a peer leaves the line before it is removed")
+    };
+    &mut exchange.inbound
 }

@@ -98,6 +98,11 @@ impl Inbound {
         self.owes_disconnection
     }
 
+    #[inline(always)]
+    pub fn owes_disconnection(&self) -> bool {
+        self.owes_disconnection
+    }
+
     /// Whether the link's failure is to be announced now. It says so only once.
     #[inline(always)]
     pub fn take_disconnection(&mut self) -> bool {

@@ -18,6 +18,7 @@ mod arrivals;
 mod fetch;
 mod inbound;
 mod outbound;
+mod taking;
 
 use bellpull_base::error;
 
@@ -25,8 +26,10 @@ pub(super) use self::arrivals::Arrivals;
 pub(crate) use self::arrivals::Body;
 use self::inbound::Inbound;
 pub(crate) use self::outbound::{Long, Outbound};
+use super::progress::BUDGET;
 use super::{Link, Worker};
 use crate::transport::{Arrival, LinkIx, RailIx};
+use crate::verbs::Operation;
 use crate::wire::{Announcement, Header, Kind, MessageOffer};
 use crate::{Path, Result};
 
@@ -74,6 +77,21 @@ impl Link {
     /// A ring's bells could be lost in a failover.
     fn may_use_rings(&self) -> bool {
         self.path() != Path::Rdma && !self.has_failover()
+    }
+
+    /// Counts the arrival of a send, if it is a short message for which its peer had a credit. Tells
+    /// whether it is.
+    #[inline(always)]
+    fn admits_short(&mut self, header: Header) -> bool {
+        let Some(Exchange { outbound, inbound, .. }) = self.messages.as_deref_mut() else {
+            return false;
+        };
+        let is_admitted = header.is(Kind::Short) && inbound.window.has_room();
+        if is_admitted {
+            outbound.on_header(header);
+            inbound.window.on_arrival();
+        }
+        is_admitted
     }
 
     /// How many messages it has received, and how many its peer may send in all. That replaces whatever
@@ -141,26 +159,48 @@ impl Worker {
         self.add_chore(index);
     }
 
+    /// Takes the receives that are next in a rail's CQ, at less cost than a poll for each. It drives no
+    /// device. Tells whether there were any.
+    #[inline(never)]
+    pub(super) fn take_receives(&mut self, rail_index: RailIx) -> bool {
+        // Short messages need no budget: their buffers are not posted again until they are taken.
+        for others in 0..BUDGET {
+            let Self { links, rails, arrivals: Some(arrivals), .. } = self else { return false };
+            let (rail, before) = (&mut rails[rail_index], arrivals.len());
+            let other = loop {
+                let Some(mut done) = rail.cq.poll_receive() else {
+                    return others > 0 || arrivals.len() > before;
+                };
+                let header = Header(done.immediate.unwrap_or(0));
+                if done.operation == Operation::Receive
+                    && let Some((index, _)) = rail.route(done.queue_pair)
+                    && let Some(link) = links.get_mut(index)
+                    && let Some(buffer) = done.buffer.take_if(|_| link.admits_short(header))
+                {
+                    let body = Body::Short { len: done.len, buffer, device: rail_index.device() };
+                    arrivals.push(link.id(), body);
+                } else {
+                    break done;
+                }
+            };
+            self.complete_out_of_line(rail_index, other);
+        }
+        true
+    }
+
     /// Takes a receive that has ended on a link's queue pair.
     #[inline(never)]
     pub(super) fn on_arrival(&mut self, index: LinkIx, rail: RailIx) {
-        let Some(Arrival { mut buffer, len, immediate }) = self.rails[rail].arrival.take() else {
+        let Some(Arrival { buffer, len, immediate }) = self.rails[rail].arrival.take() else {
             return;
         };
-        let link = &mut self.links[index];
-        let (peer, exchange) = (link.id(), link.messages.as_deref_mut());
-        let (Some(exchange), Some(arrivals)) = (exchange, &mut self.arrivals) else {
-            return self.rails[rail].post_receive(buffer);
-        };
-        let header = Header(immediate);
-        exchange.outbound.on_header(header);
-        buffer.set_len(len as usize).ok();
-        let window = &mut exchange.inbound.window;
-        if header.kind() == Some(Kind::Short) && window.has_room() {
-            window.on_arrival();
-            return arrivals.push(peer, Body::Short(buffer, rail));
+        let (link, header) = (&mut self.links[index], Header(immediate));
+        if let Some(arrivals) = &mut self.arrivals
+            && link.admits_short(header)
+        {
+            return arrivals.push(link.id(), Body::Short { len, buffer, device: rail.device() });
         }
-        let handled = self.on_notice(index, header, &buffer);
+        let handled = self.on_notice(index, header, &buffer[..len as usize]);
         self.rails[rail].post_receive(buffer);
         if let Err(why) = handled {
             self.fail(index, why);
@@ -175,6 +215,7 @@ impl Worker {
         let (Some(exchange), Some(arrivals)) = (&mut link.messages, &mut self.arrivals) else {
             return Ok(());
         };
+        exchange.outbound.on_header(header);
         match header.kind() {
             Some(Kind::Short) => return Err(error!(Malformed, "it sent a message with no credit")),
             Some(Kind::Long) if is_alive => {
@@ -182,7 +223,10 @@ impl Worker {
             }
             Some(Kind::Fetched) => exchange.outbound.on_answer(Long::Fetched),
             Some(Kind::Declined) => exchange.outbound.on_answer(Long::Declined),
-            Some(Kind::Bell) => arrivals.poll_ring(peer, &mut exchange.inbound),
+            Some(Kind::Bell) => {
+                arrivals.poll_ring(peer, &mut exchange.inbound);
+                self.lull.on_ring_polled();
+            }
             Some(Kind::NoRing) => exchange.inbound.ring = None,
             Some(Kind::Long | Kind::Credit) | None => {}
         }
@@ -197,6 +241,12 @@ impl Worker {
         if self.links[index].needs_chores() {
             self.add_chore(index);
         }
+    }
+
+    /// Has a notice sent by the next progress, unless another send makes it needless first.
+    fn notify_later(&mut self, index: LinkIx, kind: Kind) {
+        self.links[index].messages.iter_mut().for_each(|exchange| exchange.owe(kind));
+        self.add_chore(index);
     }
 
     /// Posts the notices that are owed, while there is room. Tells whether it posted any.
@@ -233,6 +283,7 @@ impl Worker {
     pub(super) fn arm_messages(&mut self) {
         let Some(arrivals) = &mut self.arrivals else { return };
         arrivals.stop_polling(&mut self.links);
+        self.lull.end_pause();
         for &index in self.chores.links() {
             self.links[index].messages.iter().for_each(|it| it.outbound.ask_for_credit());
         }
