@@ -143,6 +143,17 @@ impl Cq {
         unsafe { set_record(self.record, CQ_SET_CI, self.consumed & CQ_CI_MASK) };
     }
 
+    /// The index of the entry's queue pair.
+    #[inline(always)]
+    fn index_of(&self, entry: Entry) -> u32 {
+        match self.indices {
+            None => entry.user_index(),
+            Some(_) => {
+                self.index_by_number(entry.be32::<{ offset_of!(Cqe64, sop_drop_qpn) }>() & LOW_24)
+            }
+        }
+    }
+
     #[cold]
     fn index_by_number(&self, number: u32) -> u32 {
         self.indices.as_ref().and_then(|indices| indices.get(&number).copied()).unwrap_or(u32::MAX)
@@ -182,12 +193,11 @@ impl CompletionRing for Cq {
     #[inline(always)]
     fn next_received(&mut self) -> Option<(u32, u32, Message)> {
         let (entry, opcode) = self.peek()?;
-        let is_send = matches!(opcode, cqe_opcode::RESP_SEND | cqe_opcode::RESP_SEND_IMM);
-        if !is_send || self.indices.is_some() {
+        if !matches!(opcode, cqe_opcode::RESP_SEND | cqe_opcode::RESP_SEND_IMM) {
             return None;
         }
+        let (qp, position) = (self.index_of(entry), entry.position());
         let message = entry.message(opcode == cqe_opcode::RESP_SEND_IMM, false);
-        let (qp, position) = (entry.user_index(), entry.position());
         self.consume();
         Some((qp, position, message))
     }
@@ -195,13 +205,8 @@ impl CompletionRing for Cq {
     #[inline]
     fn next(&mut self) -> Option<Cqe> {
         let (entry, opcode) = self.peek()?;
-        let qp = match self.indices {
-            None => entry.user_index(),
-            Some(_) => {
-                self.index_by_number(entry.be32::<{ offset_of!(Cqe64, sop_drop_qpn) }>() & LOW_24)
-            }
-        };
-        let cqe = Cqe { qp, position: entry.position(), kind: entry.kind(opcode) };
+        let cqe =
+            Cqe { qp: self.index_of(entry), position: entry.position(), kind: entry.kind(opcode) };
         self.consume();
         Some(cqe)
     }

@@ -394,7 +394,7 @@ impl CompletionQueue {
     /// A cheaper [`poll`](Self::poll), for a burst of messages. It takes the next completion only if that
     /// is a receive that has succeeded, and does not drive `soft`.
     ///
-    /// `None` does not mean that the queue is empty, so go on with `poll`. The order is the same whichever
+    /// `None` does not mean that no receive is next, so go on with `poll`. The order is the same whichever
     /// of the two takes a completion.
     #[inline(always)]
     pub fn poll_receive(&mut self) -> Option<Completion> {
