@@ -163,7 +163,8 @@ static void bulk(int endpoints)
     double start = now();
     uint64_t before = stream.completed;
     size_t count = call_beside_puts(BULK_SPAN, times, most);
-    printf("bandwidth %f\n", (double)(stream.completed - before) * SIZE * 1e9 / (now() - start));
+    CHECK(stream.completed > before);
+    printf("put %f\n", (now() - start) / (double)(stream.completed - before));
     printf("median %f\n", percentile(times, count, 0.5));
     printf("p99 %f\n", percentile(times, count, 0.99));
     await(ucp_ep_flush_nbx(stream.ep, &PLAIN));

@@ -131,7 +131,8 @@ counted! {
     fn count_burst(cq: &mut CompletionQueue, buffers: &mut [Option<Buffer>]) -> Result<u64> {
         let mut sum = 0;
         for buffer in buffers {
-            let Some(done) = cq.poll_receive() else { return Err(anyhow!("a receive is missing")) };
+            let Some(done) = cq.poll_receive()? else { return Err(anyhow!("a completion is missing")) };
+            assert!(done.status.is_success());
             sum += done.id + u64::from(done.len);
             *buffer = done.buffer;
         }
@@ -141,8 +142,8 @@ counted! {
     fn count_heard_burst(cq: &mut CompletionQueue, buffers: &mut [Option<Buffer>]) -> Result<u64> {
         let mut sum = 0;
         for buffer in buffers {
-            let Some(done) = cq.poll_receive() else { return Err(anyhow!("a receive is missing")) };
-            let Some(sender) = done.sender() else { return Err(anyhow!("it is no datagram")) };
+            let Some(done) = cq.poll_receive()? else { return Err(anyhow!("a completion is missing")) };
+            let Some(sender) = done.sender() else { return Err(anyhow!("a receive has failed")) };
             sum += done.id + u64::from(done.len) + u64::from(sender.number);
             *buffer = done.buffer;
         }

@@ -80,18 +80,18 @@ macro_rules! dispatch_inline {
     };
 }
 
-/// Evaluates `$call` with the completion ring of a NIC, and for any other device `$other`.
+/// Evaluates `$call` with the completion ring of a NIC, and gives `None` for any other device.
 ///
 /// Unlike a method of the enum, this gives each NIC its own copy of all that follows the read of a
 /// CQE. What the NIC's CQEs never say is then a constant in that copy.
 macro_rules! with_nic_ring {
-    ($any:expr, |$ring:ident| $call:expr, $other:expr) => {
+    ($any:expr, |$ring:ident| $call:expr) => {
         match $any {
             AnyCompletionRing::Mlx5($ring) => $call,
             AnyCompletionRing::Bnxt($ring) => $call,
             AnyCompletionRing::Rxe(_)
             | AnyCompletionRing::Soft(_)
-            | AnyCompletionRing::Traced(_) => $other,
+            | AnyCompletionRing::Traced(_) => None,
         }
     };
 }

@@ -127,8 +127,8 @@ unsafe extern "C" fn getrandom(bytes: *mut u8, len: usize, flags: u32) -> isize 
 /// even with the length of this program's path. So a long block is always a new mapping.
 struct Forgetful;
 
-/// The most bytes that glibc copies without a look at the addresses, on any x86-64.
-const SHORT_COPY: usize = 128;
+/// The most bytes that both glibc and `racy` copy without a look at the addresses.
+const SHORT_COPY: usize = 64;
 
 #[global_allocator]
 static ALLOCATOR: Forgetful = Forgetful;

@@ -78,14 +78,14 @@ pub fn run(connections: usize) -> Result<()> {
                 }
             })?);
         }
-        let bytes = (stream.completed - before) * SIZE;
-        anyhow::Ok((times, bytes as f64 / start.elapsed().as_secs_f64()))
+        anyhow::Ok((times, start.elapsed(), stream.completed - before))
     };
     run_for(SPAN / 10)?;
-    let (mut times, bandwidth) = run_for(SPAN)?;
+    let (mut times, elapsed, puts) = run_for(SPAN)?;
+    ensure!(puts > 0, "no put has completed");
     println!("median {}", clock::percentile(&mut times, 0.5));
     println!("p99 {}", clock::percentile(&mut times, 0.99));
-    println!("bandwidth {bandwidth}");
+    println!("put {}", elapsed.as_nanos() as f64 / puts as f64);
     worker.flush()?;
     session.finish(&mut worker, Some(NAME))
 }

@@ -156,7 +156,7 @@ pub fn crowd(peers: usize) -> Result<()> {
     let (session, mut worker) = Session::start(Path::Rdma, peers)?;
     let awaited = (0..peers as u64).collect();
     let mut load = Load::new(Crowd { worker: &mut worker, peers: &session.peers, awaited });
-    // The first message in each receive buffer takes a page fault. A worker has about 8 for each peer.
+    // The first message in each receive buffer takes a page fault. A worker has about 9 for each peer.
     load.run(1, 1000 + 10 * peers as u64)?;
     // Long enough to hold several of the worker's periodic checks of its peers.
     load.measure(5 * SPAN / 2)?;

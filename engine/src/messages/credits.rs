@@ -101,16 +101,13 @@ impl Window {
         }
     }
 
-    /// Whether the limit has risen enough to be worth a send of its own: by half a window, and by more
-    /// than one. A caller that waits for each answer then never needs one.
+    /// Whether the limit has risen enough to be worth a send of its own.
     ///
     /// That send uses one of the peer's receives, for which there is no credit. So the next one waits
     /// for a message that the peer could not have sent without having seen the last.
     #[inline(always)]
     pub fn needs_update(&self) -> bool {
-        let rise = self.limit() - self.announced;
-        2 * rise >= u64::from(RESERVE + self.borrowed)
-            && rise > 1
+        2 * (self.limit() - self.announced) >= u64::from(RESERVE + self.borrowed)
             && self.arrived > self.before_update
     }
 

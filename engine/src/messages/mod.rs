@@ -11,8 +11,9 @@ mod ring;
 pub(crate) use credits::{Spare, Window};
 pub(crate) use ring::{RingReader, RingWriter, ring_len};
 
-/// Every peer may have this many messages untaken, whatever the others do.
-pub(crate) const RESERVE: u32 = 2;
+/// Every peer has a window of this many messages, whatever the others do. One message is less than half
+/// of it, so a caller that waits for each answer never needs a credit of its own.
+pub(crate) const RESERVE: u32 = 3;
 /// The most that any peer may have.
 pub(crate) const MAX_WINDOW: u32 = 64;
 

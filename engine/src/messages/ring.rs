@@ -224,7 +224,7 @@ mod tests {
                             prop_assert_eq!(writer.write(sent, &message(sent)), !is_polled);
                             (sent, is_polled) = (sent + 1, true);
                         }
-                        0 => prop_assert!(sent - taken > CELLS / 2),
+                        0 => prop_assert!(sent - taken > CELLS - TAKES_PER_REPORT),
                         1 if is_polled => {
                             prop_assert_eq!(take(&reader, taken), (taken < sent).then(|| message(taken)));
                             taken += u64::from(taken < sent);

@@ -50,6 +50,7 @@ impl Credits {
     /// flush that the WR may need.
     #[inline(always)]
     pub fn allow_wr(&self, outstanding: u64) -> bool {
+        // The first test follows from the second, and spares the usual case an addition.
         self.ample > 0 || self.left() > 0 || outstanding == 0 && self.left() > 1 - self.overdraft
     }
 

@@ -22,6 +22,8 @@ pub(super) struct Lull {
     is_possible: bool,
     has_embedded_device: bool,
     idle_since: Instant,
+    /// When the devices were last driven, until the pause after that has been chosen.
+    polled_at: Option<Instant>,
     next_poll: Instant,
 }
 
@@ -30,7 +32,13 @@ impl Lull {
         let has_embedded_device =
             rails.iter().any(|rail| rail.cq.device().kind() == DeviceKind::Embedded);
         let now = clock::now();
-        Self { is_possible: false, has_embedded_device, idle_since: now, next_poll: now }
+        Self {
+            is_possible: false,
+            has_embedded_device,
+            idle_since: now,
+            polled_at: None,
+            next_poll: now,
+        }
     }
 
     #[inline(always)]
@@ -44,20 +52,21 @@ impl Lull {
 
     /// Has the next progress drive the devices, as one before a sleep must.
     pub fn end_pause(&mut self) {
-        self.next_poll = self.idle_since;
+        (self.polled_at, self.next_poll) = (None, self.idle_since);
     }
 
-    /// Tells whether to drive the devices `now`. It then asks whether they `have_moved` any packet
-    /// since it last asked.
+    /// Tells whether to drive the devices `now`. After each poll, it asks whether they `have_moved` any
+    /// packet since it last asked.
     fn is_due(&mut self, now: Instant, have_moved: impl FnOnce() -> bool) -> bool {
-        if now < self.next_poll {
-            return false;
+        if let Some(polled_at) = self.polled_at {
+            if have_moved() {
+                self.idle_since = polled_at;
+            }
+            let pause = (polled_at - self.idle_since) / IDLE_PER_PAUSE;
+            self.next_poll = polled_at + pause.min(LONGEST_PAUSE);
         }
-        if have_moved() {
-            self.idle_since = now;
-        }
-        self.next_poll = now + ((now - self.idle_since) / IDLE_PER_PAUSE).min(LONGEST_PAUSE);
-        true
+        self.polled_at = (now >= self.next_poll).then_some(now);
+        self.polled_at.is_some()
     }
 }
 
@@ -77,7 +86,7 @@ impl Worker {
     /// Takes the messages that the devices have already placed, and tells whether there were any.
     #[inline(never)]
     pub(super) fn poll_in_lull(&mut self) -> bool {
-        self.rails.indices().fold(false, |any, rail| any | self.take_receives(rail))
+        self.rails.indices().fold(false, |any, rail| any | self.take_waiting(rail))
     }
 }
 
@@ -93,8 +102,8 @@ mod tests {
         let start = lull.idle_since;
         let mut pause_at = |micros: u32, have_moved| {
             let now = start + micros * MICROSECOND;
-            assert!(lull.is_due(now, || have_moved));
-            (0..).find(|&wait| lull.next_poll <= now + wait * MICROSECOND).unwrap()
+            assert!(lull.is_due(now, || false));
+            (0..).find(|&wait| lull.is_due(now + wait * MICROSECOND, || have_moved)).unwrap()
         };
         let idle = [0, 64, 320, 100_000].map(|micros| pause_at(micros, false));
         assert_eq!(idle, [0, 2, 10, 25]);

@@ -22,6 +22,8 @@ const BUSY_CALLS_PER_CLOCK: u8 = 16;
 /// Calls follow each other closely if two readings of the clock are no further apart than this.
 const CLOSELY: Duration = Duration::from_millis(1);
 
+type Polled = crate::Result<Option<Completion>>;
+
 /// When to look for silent peers and missed signals, while there can be any.
 pub(super) struct Ticker {
     /// It may lie in the past, which spares the first operation after a pause a look at the clock.
@@ -155,10 +157,12 @@ impl Worker {
     #[inline(always)]
     fn poll(&mut self, rail: RailIx) -> bool {
         let mut left = BUDGET;
-        while let Some(next) = self.take_completion(rail) {
+        loop {
+            let polled = self.rails[rail].cq.poll();
+            let Some(next) = self.on_poll(rail, polled) else { break };
             left -= 1;
             if next.is_break() {
-                self.take_receives(rail);
+                self.take_waiting(rail);
                 break;
             }
             // With no work in flight, another look would find nothing, and may cost a system call.
@@ -169,11 +173,16 @@ impl Worker {
         if left == BUDGET {
             return false;
         }
+        self.after_completions(rail);
+        true
+    }
+
+    #[inline(always)]
+    pub(super) fn after_completions(&mut self, rail: RailIx) {
         if self.atomics.has_holds() {
             self.ring_held_atomics();
         }
         self.rails[rail].cq.free_dropped_memory();
-        true
     }
 
     /// Takes all that the devices have, errors or not.
@@ -193,18 +202,19 @@ impl Worker {
         self.ring_held_atomics();
     }
 
-    /// Gives `None` unless there was one, or an error that is news.
+    /// Acts on what a poll has found. Gives `None` unless that is a completion, or an error that is news.
     #[inline(always)]
-    fn take_completion(&mut self, rail: RailIx) -> Option<ControlFlow<()>> {
-        match self.rails[rail].cq.poll() {
+    fn on_poll(&mut self, rail: RailIx, polled: Polled) -> Option<ControlFlow<()>> {
+        match polled {
             Ok(completion) => Some(self.complete(rail, completion?)),
             Err(error) => self.fail_device(rail, &error).then_some(Continue(())),
         }
     }
 
+    /// As [`on_poll`](Self::on_poll), out of line. Tells whether there was anything.
     #[inline(never)]
-    pub(super) fn complete_out_of_line(&mut self, rail: RailIx, completion: Completion) {
-        _ = self.complete(rail, completion);
+    pub(super) fn take_polled(&mut self, rail: RailIx, polled: Polled) -> bool {
+        self.on_poll(rail, polled).is_some()
     }
 
     /// It breaks after a message, which the application should see before a device is driven again.

@@ -261,6 +261,11 @@ impl CompletionRing for Cq {
         self.taken(cqe)
     }
 
+    fn next_waiting(&mut self) -> Option<Cqe> {
+        let cqe = self.watch(CompletionRing::next_waiting);
+        self.taken(cqe)
+    }
+
     fn moved_packets(&mut self) -> bool {
         self.inner.moved_packets()
     }

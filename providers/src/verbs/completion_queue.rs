@@ -391,13 +391,13 @@ impl CompletionQueue {
         self.poller.poll()
     }
 
-    /// A cheaper [`poll`](Self::poll), for a burst of messages. It takes the next completion only if that
-    /// is a receive that has succeeded, and does not drive `soft`.
+    /// As [`poll`](Self::poll), for a queue in which a receive is likely to be next. That costs less, and
+    /// any other completion more.
     ///
-    /// `None` does not mean that no receive is next, so go on with `poll`. The order is the same whichever
-    /// of the two takes a completion.
+    /// It takes only what is there already, and does not drive `soft`. So when it finds nothing, go on
+    /// with `poll` or [`wait`](Self::wait).
     #[inline(always)]
-    pub fn poll_receive(&mut self) -> Option<Completion> {
+    pub fn poll_receive(&mut self) -> Result<Option<Completion>> {
         self.poller.poll_receive()
     }
 

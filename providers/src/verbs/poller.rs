@@ -35,9 +35,7 @@ pub(super) struct Poller {
 
 impl Poller {
     pub fn new(ring: AnyCompletionRing, depth: u32, device: Device) -> Self {
-        // It has room for what `take_if_received` leaves, so that no poll allocates.
-        let backlog = VecDeque::with_capacity(1);
-        let (qps, srqs) = (QueueTable::new(), QueueTable::new());
+        let (qps, srqs, backlog) = (QueueTable::new(), QueueTable::new(), VecDeque::new());
         Self { ring: ManuallyDrop::new(ring), qps, srqs, backlog, depth, device }
     }
 
@@ -62,68 +60,56 @@ impl Poller {
         self.poll_other(&mut found).map(|()| found)
     }
 
-    /// The counterpart of [`poll`](Self::poll)'s inlined part: only a successful receive is handled.
+    /// The counterpart of [`poll`](Self::poll): only a successful receive is handled inline.
     #[inline(always)]
-    pub fn poll_receive(&mut self) -> Option<Completion> {
-        self.receive_from_nic_or(
-            #[inline(always)]
-            |poller| {
-                cold();
-                let mut found = None;
-                poller.take_if_received(&mut found);
-                found
-            },
-        )
+    pub fn poll_receive(&mut self) -> Result<Option<Completion>> {
+        if let Some(completion) = self.receive_from_nic() {
+            return Ok(Some(completion));
+        }
+        cold();
+        let mut found = None;
+        self.poll_waiting(&mut found).map(|()| found)
     }
 
-    /// Takes a NIC's next completion if that is a successful receive. For any `other` device, it calls
-    /// that.
+    #[inline(never)]
+    fn poll_waiting(&mut self, found: &mut Option<Completion>) -> Result<()> {
+        self.poll_slow(CompletionRing::next_waiting, found)
+    }
+
+    /// Takes the next completion, if it is a successful receive on a NIC.
     #[inline(always)]
-    fn receive_from_nic_or(
-        &mut self,
-        other: impl FnOnce(&mut Self) -> Option<Completion>,
-    ) -> Option<Completion> {
+    fn receive_from_nic(&mut self) -> Option<Completion> {
         if !self.backlog.is_empty() {
             return None;
         }
-        with_nic_ring!(
-            &mut *self.ring,
-            |ring| {
-                let (qp, position, message) = ring.next_received()?;
-                self.complete_receive(qp, position, message)
-            },
-            other(self)
-        )
-    }
-
-    /// For a ring whose next CQE cannot be looked at without taking it.
-    #[inline(never)]
-    fn take_if_received(&mut self, found: &mut Option<Completion>) {
-        let Some(cqe) = self.ring.next_waiting() else { return };
-        match self.complete(cqe) {
-            completion if matches!(cqe.kind, CqeKind::Received(_)) => *found = completion,
-            Some(other) => self.backlog.push_front(Ok(other)),
-            None => {}
-        }
+        with_nic_ring!(&mut *self.ring, |ring| {
+            let (qp, position, message) = ring.next_received()?;
+            self.complete_receive(qp, position, message)
+        })
     }
 
     /// The first part of the slow path, which spares a successful receive the rest.
     #[inline(never)]
     fn poll_other(&mut self, found: &mut Option<Completion>) -> Result<()> {
-        if let Some(completion) = self.receive_from_nic_or(|_| None) {
+        if let Some(completion) = self.receive_from_nic() {
             // What it replaces is `None`. Forgetting that spares the test for a buffer.
             std::mem::forget(found.replace(completion));
             return Ok(());
         }
-        self.poll_slow(found)
+        self.poll_slow(CompletionRing::next, found)
     }
 
+    /// `next` takes a CQE from the ring.
     #[inline(never)]
-    fn poll_slow(&mut self, found: &mut Option<Completion>) -> Result<()> {
+    fn poll_slow(
+        &mut self,
+        next: impl Fn(&mut AnyCompletionRing) -> Option<Cqe>,
+        found: &mut Option<Completion>,
+    ) -> Result<()> {
         while found.is_none() {
             *found = match self.backlog.pop_front() {
                 Some(outcome) => Some(outcome?),
-                None => match self.ring.next() {
+                None => match next(&mut self.ring) {
                     Some(cqe) => self.complete(cqe),
                     None => break,
                 },

@@ -147,7 +147,7 @@ const LOCAL: Cases = cases![
     srq::an_aborted_queue_pair_reaches_its_last_wqe,
     srq::destroying_a_queue_pair_loses_no_event,
     srq::refusals,
-    srq::poll_receive_takes_only_receives_and_keeps_their_order,
+    srq::poll_receive_takes_whatever_waits_in_order,
     srq::the_deepest_queue_can_be_filled,
     srq::dropping_the_completion_queue_frees_every_buffer,
     datagrams::replies_over_each_family,

@@ -190,37 +190,31 @@ pub fn sixteen_bit_counters(rig: &Rig) -> Outcome {
     Ok(())
 }
 
-pub fn poll_receive_takes_only_receives_and_keeps_their_order(rig: &Rig) -> Outcome {
+pub fn poll_receive_takes_whatever_waits_in_order(rig: &Rig) -> Outcome {
     let mut server = Server::new(rig, 4, 8)?;
     let (mut client, qp) = server.accept(rig, &rig.near)?;
     server.fill()?;
-    // A send's CQE goes in ahead of the receives'.
-    client.qp().post_receive(0, ())?;
-    server.end.qp().post(Request::send(()).id(9))?;
-    client.next();
     for id in 0..4u64 {
         client.qp().post(Request::send_with_immediate(&id.to_le_bytes(), id as u32))?;
     }
     (0..4).for_each(|_| assert!(client.next().status.is_success()));
+    client.qp().post_receive(0, ())?;
+    server.end.qp().post(Request::send(()).id(4))?;
 
-    let (deadline, mut ids, mut cheap) = (Instant::now() + PATIENCE, Vec::new(), 0);
-    while ids.len() < 5 {
-        assert!(Instant::now() < deadline, "only {ids:?} have completed");
-        let quick = server.end.cq.poll_receive();
-        assert!(quick.as_ref().is_none_or(|done| done.operation == Operation::Receive));
-        cheap += usize::from(quick.is_some());
-        let Some(done) = quick.map_or_else(|| server.end.cq.poll(), |done| Ok(Some(done)))? else {
-            continue;
+    let deadline = Instant::now() + PATIENCE;
+    for id in 0..5 {
+        let done = loop {
+            assert!(Instant::now() < deadline, "request {id} has not completed");
+            if let Some(done) = server.end.cq.poll_receive()? {
+                break done;
+            }
         };
-        if let Some(buffer) = &done.buffer {
-            assert_eq!((done.queue_pair, done.immediate), (qp, Some(done.id as u32)));
-            assert_eq!(buffer[..done.len as usize], done.id.to_le_bytes());
-        }
-        ids.push(done.id);
+        assert_eq!((done.id, done.queue_pair, done.status), (id, qp, Status::Success));
+        assert_eq!(done.immediate, Some(id as u32).filter(|_| id < 4));
+        let bytes = done.buffer.map(|buffer| buffer[..done.len as usize].to_vec());
+        assert_eq!(bytes, Some(id.to_le_bytes().to_vec()).filter(|_| id < 4));
     }
-    ids.retain(|&id| id != 9);
-    assert_eq!(ids, [0, 1, 2, 3]);
-    assert!(cheap > 0, "it has taken none of the receives that were waiting");
+    assert!(server.end.cq.poll_receive()?.is_none());
     Ok(())
 }
 

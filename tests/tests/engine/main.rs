@@ -125,11 +125,11 @@ const ONE_PATH: Cases = cases![
     messages::come_before_the_disconnection,
     messages::a_closed_peer_leaves_its_receives_to_the_next,
     messages::short_ones_need_no_allocation,
-    messages::come_by_the_device_while_a_ring_is_polled,
 ];
 
 /// These are about queue pairs.
 const RDMA: Cases = cases![
+    messages::one_progress_takes_the_completions_between_them,
     messages::a_credit_goes_with_the_answer_or_else_when_the_message_is_dropped,
     rights::the_device_enforces_them,
     revocation::a_stale_key_reaches_no_later_grant,
@@ -239,6 +239,9 @@ const FAILOVER: Cases = cases![
 /// These are about mappings.
 const P2P: Cases = cases![keys::revocation_in_mid_copy_counts_as_an_error];
 
+/// These are about a device that its worker drives.
+const EMBEDDED: Cases = cases![messages::come_by_the_device_while_a_ring_is_polled];
+
 /// Only a model takes a memfd for a dma-buf.
 const MODELS: Cases = cases![
     messages::a_worker_takes_as_many_peers_as_its_device_has_receives,
@@ -274,7 +277,7 @@ fn main() -> ExitCode {
         add(Setting::new(&device, Way::Mixed), &[TRANSFERS, ATOMICS]);
         let (rdma, model) = (Setting::new(&device, Way::Rdma), Model::named(&device));
         if device == "soft" {
-            add(rdma.clone(), &[CONTROL, CPU_ATOMICS]);
+            add(rdma.clone(), &[CONTROL, CPU_ATOMICS, EMBEDDED]);
             add(rdma.with_failover(), &[TRANSFERS, ATOMICS]);
             add(rdma.clone(), &[ANY_DEVICE, BACKLOGS]);
             add(Setting::new(&device, Way::P2p), &[ANY_DEVICE]);

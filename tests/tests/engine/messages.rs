@@ -7,6 +7,7 @@ use std::time::Duration;
 use bellpull::ErrorKind::{
     Cancelled, Exhausted, InvalidInput, PeerFailed, QueueFull, TimedOut, Unsupported,
 };
+use bellpull::verbs::Progress;
 use bellpull::{
     Access, Engine, Event, MessageOptions, Path, PeerId, Request, Worker, WorkerOptions,
 };
@@ -179,7 +180,7 @@ pub fn a_flooding_peer_starves_no_other(setting: &Setting) -> Outcome {
     let mut modest = setting.open()?.worker_with(&options)?;
     let [to_server, to_modest] = join(setting, &mut modest, &mut server.worker)?;
     let flooded = flood(&mut flooder.worker, flooder.peer)?;
-    assert!(flooded > 2, "a busy peer gets more than its reserve");
+    assert!(flooded > 3, "a busy peer gets more than its reserve");
 
     // The server is not even driven, and still has a receive for this.
     modest.peer(to_server)?.send("me too").wait()?;
@@ -291,8 +292,8 @@ pub fn a_worker_takes_as_many_peers_as_its_device_has_receives(setting: &Setting
 
     let most = engine.devices().next().unwrap().capabilities().max_srq_depth;
     let with_room = |left| options(|it| (it.short, it.buffers) = (256, most - left));
-    refused(engine.worker_with(&with_room(8)), InvalidInput);
-    let mut worker = engine.worker_with(&with_room(2 * 8 + 1))?;
+    refused(engine.worker_with(&with_room(9)), InvalidInput);
+    let mut worker = engine.worker_with(&with_room(2 * 9 + 1))?;
     let (first, _) = worker.offer(&setting.peer)?;
     worker.offer(&setting.peer)?;
     refused(worker.offer(&setting.peer), Exhausted);
@@ -334,26 +335,21 @@ pub fn follow_a_fence_and_leave_signals_their_wakes(setting: &Setting) -> Outcom
     Ok(())
 }
 
-/// With no spare receives a window is 2, so two messages that are taken are worth a credit.
+/// With no spare receives a window is 3, so two messages that are taken are worth a credit.
 pub fn a_credit_goes_with_the_answer_or_else_when_the_message_is_dropped(
     setting: &Setting,
 ) -> Outcome {
     let [mut client, mut server] = pair(setting, &options(|it| it.buffers = 0))?;
     let wrs = |worker: &Worker| worker.statistics()[0].operations;
-    let (before, calls) = (wrs(&server.worker), 20);
-    for number in 0..calls {
-        for _ in 0..2 {
-            client.worker.peer(client.peer)?.send(number).post()?;
-        }
-        receive(&mut server.worker, &mut client.worker);
-        let mut call = server.worker.receive(PATIENCE)?.expect("a call");
-        let (bytes, mut caller) = call.split();
-        caller.send(bytes).post()?;
-        drop(call);
-        receive(&mut client.worker, &mut server.worker);
-    }
-    // A worker flushes a quiet link now and then.
-    assert!(wrs(&server.worker) - before < calls + calls / 2, "credits have gone by themselves");
+    assert_eq!(flood(&mut client.worker, client.peer)?, 3);
+    let before = wrs(&server.worker);
+    drop(server.worker.receive(PATIENCE)?.expect("a message"));
+    let mut call = server.worker.receive(PATIENCE)?.expect("a call");
+    let (bytes, mut caller) = call.split();
+    caller.send(bytes).post()?;
+    drop(call);
+    assert_eq!(wrs(&server.worker) - before, 1, "a credit has gone by itself");
+    receive(&mut client.worker, &mut server.worker);
 
     assert_eq!(flood(&mut client.worker, client.peer)?, 2);
     for _ in 0..2 {
@@ -363,21 +359,46 @@ pub fn a_credit_goes_with_the_answer_or_else_when_the_message_is_dropped(
     Ok(client.worker.peer(client.peer)?.send("there is room").wait()?)
 }
 
-/// A worker that polls a ring drives `soft` only now and then.
-pub fn come_by_the_device_while_a_ring_is_polled(setting: &Setting) -> Outcome {
-    let options = options(|_| {});
-    let [mut near, mut server] = pair(setting, &options)?;
-    let mut by_device = setting.engine.clone();
-    by_device.path = Some(Path::Rdma);
-    let mut far = Engine::open(&by_device)?.worker_with(&options)?;
-    let [to_server, to_far] = join(setting, &mut far, &mut server.worker)?;
-    for number in 0..10u64 {
-        near.worker.peer(near.peer)?.send(number).post()?;
-        assert_eq!(receive(&mut server.worker, &mut near.worker).0, server.peer);
-        let sent = far.peer(to_server)?.send(number).start()?;
-        assert_eq!(receive(&mut server.worker, &mut far), (to_far, number.to_le_bytes().into()));
-        far.wait(sent)?;
+/// A caller that seldom makes progress would otherwise fall behind, and take its peers for silent.
+pub fn one_progress_takes_the_completions_between_them(setting: &Setting) -> Outcome {
+    let [mut a, mut b] = pair(setting, &options(|_| {}))?;
+    let grant = b.worker.engine().allocate(8)?.grant(.., Access::READ)?;
+    let key = a.worker.peer(a.peer)?.unpack(&grant.pack())?;
+    let (mut gets, words) = (Vec::new(), a.worker.engine().allocate(8)?);
+    for _ in 0..3 {
+        b.worker.peer(b.peer)?.send("between").wait()?;
+        // The word changes just before the get's CQE is written, and so before the next message's.
+        words.store(0, 1)?;
+        gets.push(a.worker.peer(a.peer)?.get(&key, 0, words.span(..)?).start()?);
+        poll_until(&mut b.worker, |_| words.load(0).unwrap() == 0);
     }
+    b.worker.peer(b.peer)?.send("last").wait()?;
+    a.worker.progress();
+    assert!(gets.iter().all(|get| a.worker.status(get).is_some()));
+    Ok(())
+}
+
+/// A worker that polls a ring drives `soft` only now and then. Here nothing else drives it.
+pub fn come_by_the_device_while_a_ring_is_polled(setting: &Setting) -> Outcome {
+    let open = |path, progress| -> Outcome<_> {
+        let mut engine = setting.engine.clone();
+        (engine.path, engine.devices[0].progress) = (Some(path), progress);
+        Ok(Engine::open(&engine)?.worker_with(&options(|_| {}))?)
+    };
+    let mut server = open(Path::Auto, Progress::Manual)?;
+    let (mut near, mut far) =
+        (open(Path::Auto, Progress::default())?, open(Path::Rdma, Progress::default())?);
+    let [from_near, to_near] = join(setting, &mut near, &mut server)?;
+    let [from_far, to_far] = join(setting, &mut far, &mut server)?;
+    let mut by_ring = 0;
+    poll_until(&mut near, |near| {
+        near.peer(from_near).unwrap().send("near").post().unwrap();
+        assert_eq!(receive(&mut server, near).0, to_near);
+        far.peer(from_far).unwrap().send("far").post().unwrap();
+        assert_eq!(receive(&mut server, &mut far), (to_far, b"far".into()));
+        by_ring += usize::from(near.peer(from_near).unwrap().statistics().p2p_bytes > 0);
+        by_ring == 10
+    });
     Ok(())
 }
 

@@ -29,7 +29,7 @@ pub(crate) use self::outbound::{Long, Outbound};
 use super::progress::BUDGET;
 use super::{Link, Worker};
 use crate::transport::{Arrival, LinkIx, RailIx};
-use crate::verbs::Operation;
+use crate::verbs::{Operation, Status};
 use crate::wire::{Announcement, Header, Kind, MessageOffer};
 use crate::{Path, Result};
 
@@ -159,20 +159,23 @@ impl Worker {
         self.add_chore(index);
     }
 
-    /// Takes the receives that are next in a rail's CQ, at less cost than a poll for each. It drives no
-    /// device. Tells whether there were any.
+    /// Takes the completions that wait in a rail's CQ, if the worker takes messages. A burst of those
+    /// costs less here than in a poll, and no device is driven. Tells whether there were any.
     #[inline(never)]
-    pub(super) fn take_receives(&mut self, rail_index: RailIx) -> bool {
+    pub(super) fn take_waiting(&mut self, rail_index: RailIx) -> bool {
+        let (mut others, mut has_messages) = (0, false);
         // Short messages need no budget: their buffers are not posted again until they are taken.
-        for others in 0..BUDGET {
-            let Self { links, rails, arrivals: Some(arrivals), .. } = self else { return false };
+        while others < BUDGET
+            && let Self { links, rails, arrivals: Some(arrivals), .. } = self
+        {
             let (rail, before) = (&mut rails[rail_index], arrivals.len());
             let other = loop {
-                let Some(mut done) = rail.cq.poll_receive() else {
-                    return others > 0 || arrivals.len() > before;
+                let mut done = match rail.cq.poll_receive() {
+                    Ok(Some(done)) => done,
+                    other => break other,
                 };
                 let header = Header(done.immediate.unwrap_or(0));
-                if done.operation == Operation::Receive
+                if (done.operation, done.status) == (Operation::Receive, Status::Success)
                     && let Some((index, _)) = rail.route(done.queue_pair)
                     && let Some(link) = links.get_mut(index)
                     && let Some(buffer) = done.buffer.take_if(|_| link.admits_short(header))
@@ -180,12 +183,19 @@ impl Worker {
                     let body = Body::Short { len: done.len, buffer, device: rail_index.device() };
                     arrivals.push(link.id(), body);
                 } else {
-                    break done;
+                    break Ok(Some(done));
                 }
             };
-            self.complete_out_of_line(rail_index, other);
+            has_messages |= arrivals.len() > before;
+            if matches!(other, Ok(None)) || !self.take_polled(rail_index, other) {
+                break;
+            }
+            others += 1;
         }
-        true
+        if others > 0 {
+            self.after_completions(rail_index);
+        }
+        has_messages || others > 0
     }
 
     /// Takes a receive that has ended on a link's queue pair.

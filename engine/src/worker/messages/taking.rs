@@ -60,21 +60,20 @@ impl Worker {
         (peer, body)
     }
 
-    /// If the message `is_short`, its credit waits until it is dropped, since an answer would carry it.
+    /// If the message came `by_device`, its credit waits until it is dropped, since an answer would carry it.
     #[cold]
     #[inline(never)]
-    fn after_take(&mut self, peer: PeerId, AfterTake { owes_credit }: AfterTake, is_short: bool) {
+    fn after_take(&mut self, peer: PeerId, AfterTake { owes_credit }: AfterTake, by_device: bool) {
         let index = LinkIx(peer.index() as u32);
         if inbound(&mut self.links, peer).take_disconnection() {
             self.announce_disconnection(peer);
-        } else if owes_credit && is_short {
+        } else if owes_credit && by_device {
             self.arrivals.iter_mut().for_each(|arrivals| arrivals.creditor = Some(index));
             self.notify_later(index, Kind::Credit);
         } else if owes_credit {
             self.notify(index, Kind::Credit);
         }
         if self.arrivals.as_ref().is_some_and(|arrivals| arrivals.needs_progress()) {
-            // One progress stops at the first messages that it finds.
             (0..MAX_WINDOW).all(|_| self.progress_for_messages());
         }
     }
@@ -88,12 +87,15 @@ impl Worker {
     /// `will_wait`, it first lingers over the rings.
     #[inline(always)]
     pub(crate) fn poll_for_message(&mut self, will_wait: bool) -> Option<PeerId> {
-        // Work in flight may need a progress in order to leave.
-        let lingers = will_wait && self.active.is_empty();
+        // Only a progress reads the mail, does the chores, and has an embedded device send.
+        let is_due = self.sleep.inbox.needs_attention() || self.active.has_flushes_queued();
+        let lingers = will_wait && !is_due && self.active.is_empty();
         if let Some(sender) = if lingers { self.await_message() } else { self.peek_message() } {
             return Some(sender);
         }
-        self.take_receives(RailIx::FIRST);
+        if !is_due {
+            self.take_waiting(RailIx::FIRST);
+        }
         let mut is_busy = true;
         for _ in 0..MAX_WINDOW {
             match self.peek_message() {

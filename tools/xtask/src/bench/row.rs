@@ -20,7 +20,6 @@ pub enum Unit {
     Instructions,
     Nanoseconds,
     Bytes,
-    BytesPerSecond,
 }
 
 #[derive(Clone, Copy)]
@@ -78,7 +77,6 @@ impl Row {
         match self.unit {
             Unit::Instructions => format!("{figure:.1}"),
             Unit::Bytes => format!("{:.1} KiB", figure / 1024.0),
-            Unit::BytesPerSecond => format!("{:.2} GB/s", figure / 1e9),
             Unit::Nanoseconds if figure >= 1e6 => format!("{:.2} ms", figure / 1e6),
             Unit::Nanoseconds if figure >= 1e3 => format!("{:.1} µs", figure / 1e3),
             Unit::Nanoseconds => format!("{figure:.1} ns"),

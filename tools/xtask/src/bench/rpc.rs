@@ -3,7 +3,6 @@
 use anyhow::Result;
 
 use super::row::Target::{self, Faster, Share};
-use super::row::Unit;
 use super::runner::Bench;
 use super::timed::Timed;
 use super::times::{SHARED_MEMORY, compare, ucx};
@@ -35,7 +34,8 @@ pub fn rows(bench: &Bench) -> Result<Vec<Timed>> {
         rows.extend([
             row("p99", &format!("RPC beside bulk, {name}: 99th percentile"), Share(1.0))?,
             row("median", "  its median", Target::None)?,
-            row("bandwidth", "  the bulk's bandwidth", Target::None)?.of(Unit::BytesPerSecond),
+            // Or starving the puts would be a way to meet the first target.
+            row("put", "  each put of 1 MiB", Share(1.25))?,
         ]);
     }
 
