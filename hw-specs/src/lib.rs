@@ -30,6 +30,9 @@ pub fn layouts() -> impl Iterator<Item = &'static Layout> {
         bnxt::wqe::LAYOUTS,
         bnxt::cqe::LAYOUTS,
         bnxt::doorbell::LAYOUTS,
+        bnxt::hwrm::LAYOUTS,
+        bnxt::l2::LAYOUTS,
+        bnxt::rcfw::LAYOUTS,
         rxe::LAYOUTS,
         ucma::LAYOUTS,
     ]
@@ -49,6 +52,9 @@ pub fn constants() -> impl Iterator<Item = &'static Constant> {
         bnxt::wqe::CONSTANTS,
         bnxt::cqe::CONSTANTS,
         bnxt::doorbell::CONSTANTS,
+        bnxt::hwrm::CONSTANTS,
+        bnxt::l2::CONSTANTS,
+        bnxt::rcfw::CONSTANTS,
         ucma::CONSTANTS,
     ]
     .into_iter()

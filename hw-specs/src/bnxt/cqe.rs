@@ -140,6 +140,8 @@ constants! {
         INV = 0x4,
         /// A write with immediate data, and not a send.
         RDMA = 0x8,
+        /// For a datagram only: `cfa_metadata` holds its VLAN tag.
+        VLAN = 0x40 => "CQ_RES_UD_FLAGS_META_FORMAT_VLAN",
         /// For a datagram only.
         ROCE_V2_IPV4 = 0x20 => "CQ_RES_UD_FLAGS_ROCE_IP_VER_V2IPV4",
         /// For a datagram only.

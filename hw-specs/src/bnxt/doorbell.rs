@@ -17,6 +17,8 @@ pub const DB_TOGGLE_MASK: u32 = 3;
 pub const DB_XID_SHIFT: u32 = 32;
 /// The bits of a queue's id, before the shift.
 pub const DB_XID_MASK: u32 = 0xf_ffff;
+/// Set in the doorbells of Ethernet's rings.
+pub const DB_PATH_L2: u64 = 1 << 56;
 /// Set in every doorbell.
 pub const DB_VALID: u64 = 1 << 58;
 /// Where a doorbell's [`db_type`] lies.
@@ -41,7 +43,11 @@ constants! {
         CQ_ARMSE = 0x5,
         CQ_ARMALL = 0x6,
         CQ_ARMENA = 0x7,
+        SRQ_ARMENA = 0x8,
         CQ_CUT_ACK = 0x9,
+        NQ = 0xa => "DBC_DBC_TYPE_NQ",
+        NQ_ARM = 0xb => "DBC_DBC_TYPE_NQ_ARM",
+        NQ_MASK = 0xe => "DBC_DBC_TYPE_NQ_MASK",
         NULL = 0xf,
     }
 }

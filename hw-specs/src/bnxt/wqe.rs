@@ -31,6 +31,9 @@ pub const PSN_OPCODE_SHIFT: u32 = 24;
 /// The bits of a receive's `wr_id` that come back in its completion.
 pub const WR_ID_MASK: u32 = 0xf_ffff;
 
+/// The lkey with which the kernel's queue pairs name bus addresses.
+pub const RESERVED_LKEY: u32 = u32::MAX;
+
 /// The bits of [`SendHdr::avid`] that name an address handle.
 pub const AVID_MASK: u32 = 0xf_ffff;
 
@@ -71,13 +74,41 @@ layouts! {
     struct AtomicHdr = "sq_atomic_hdr", 32 {
         wqe_type: u8,
         flags: u8,
-        /// Both the kernel and rdma-core put the entry's size here, as in the other headers.
+        /// rdma-core puts the entry's size here, as in the other headers. The kernel leaves it 0.
         reserved16: U16 = 2,
         remote_key: U32 = 4,
         remote_va: U64 = 8,
         /// Also the operand of a fetch-and-add.
         swap_data: U64 = 16,
         cmp_data: U64 = 24,
+    }
+
+    /// The whole of an entry that invalidates a key. It does not state its size.
+    struct LocalInvalidateHdr = "sq_localinvalidate_hdr", 32 {
+        wqe_type: u8,
+        flags: u8,
+        reserved16: U16,
+        inv_l_key: U32 = 4,
+        reserved64: U64,
+        reserved128: [u8; 16] = 16,
+    }
+
+    /// Likewise of one that registers a list of pages.
+    struct FrPmrHdr = "sq_fr_pmr_hdr", 32 {
+        wqe_type: u8,
+        flags: u8,
+        /// Bits of [`mr_access`](super::rcfw::mr_access).
+        access_cntl: u8 = 2,
+        /// In bits 0-4, how often 4 KiB are doubled to make a page. Bit 5 makes it start at 0.
+        zero_based_page_size_log: u8 = 3,
+        l_key: U32 = 4,
+        length: [u8; 5] = 8,
+        reserved8_1: u8,
+        reserved8_2: u8,
+        /// The levels of the page table in bits 6-7, and in 0-4 the size of its own pages, as above.
+        numlevels_pbl_page_size_log: u8 = 15,
+        pblptr: U64 = 16,
+        va: U64 = 24,
     }
 
     /// Opens a receive. At least one [`Sge`] follows, if only an empty one.
@@ -159,6 +190,7 @@ constants! {
         ATOMIC_CS = 0x08,
         ATOMIC_FA = 0x0b,
         LOC_INVAL = 0x0c,
+        FR_PMR = 0x0d => "SQ_FR_PMR_WQE_TYPE_FR_PMR",
         BIND = 0x0e,
         RECV = 0x80,
     }

@@ -12,8 +12,7 @@ use bellpull_roce::{Origin, Received, Status};
 use zerocopy::transmute;
 
 use super::Refusal;
-use super::doorbell::{Doorbell, Laps};
-use super::pages::Page;
+use super::doorbell::{Doorbell, Laps, Toggle};
 use crate::nic::{Alarm, Armed, Cause, Dma, Overrun, Refused, Sabotage};
 
 const UNASSIGNED_TYPE: u8 = 7 << 1;
@@ -112,6 +111,10 @@ fn describe(cqe: &mut CqResRc, arrival: Received) -> u8 {
         cqe.imm_data_or_inv_r_key.set(immediate);
         cqe.flags.set(if arrival.write { res_flag::IMM | res_flag::RDMA } else { res_flag::IMM });
     }
+    if let Some(rkey) = arrival.invalidated {
+        cqe.imm_data_or_inv_r_key.set(rkey);
+        cqe.flags.set(res_flag::INV);
+    }
     res_status::OK
 }
 
@@ -129,6 +132,10 @@ fn describe_origin(
     cqe.flags.set(
         cqe.flags.get() | if is_ipv4 { res_flag::ROCE_V2_IPV4 } else { res_flag::ROCE_V2_IPV6 },
     );
+    if mac_header.vlan != 0 {
+        cqe.cfa_metadata.set(mac_header.vlan);
+        cqe.flags.set(cqe.flags.get() | res_flag::VLAN);
+    }
 }
 
 fn requester_status(status: Status) -> u8 {
@@ -164,8 +171,7 @@ pub(super) struct Context {
     pub(super) cqn: u32,
     pub(super) ring: Dma,
     pub(super) dpi: u32,
-    /// Where a P7's kernel driver shows the toggle of the latest event.
-    pub(super) toggle: Option<Page>,
+    pub(super) toggle: Toggle,
 }
 
 /// What is left of the rings that a queue had before it was resized.
@@ -265,7 +271,7 @@ impl Cq {
     /// Takes the doorbell that says that software has moved to the new ring.
     pub(super) fn acknowledge_cut_off(&mut self, doorbell: Doorbell) {
         let Self { context: Context { cqn, dpi, toggle, .. }, lineage, .. } = self;
-        let echoes = toggle.is_none() || doorbell.toggle() == lineage.resizes & DB_TOGGLE_MASK;
+        let echoes = !toggle.is_echoed() || doorbell.toggle() == lineage.resizes & DB_TOGGLE_MASK;
         if !(lineage.is_cutting && echoes && doorbell.dpi == *dpi) {
             return crate::log!(ERROR, "a doorbell of CQ {cqn:#x} acknowledges no cut-off entry");
         }
@@ -292,7 +298,7 @@ impl Cq {
         if wanted == Armed::No {
             return Ok(());
         }
-        if self.context.toggle.is_some() {
+        if self.context.toggle.is_echoed() {
             match self.alarm.raised().wrapping_sub(doorbell.toggle()) & DB_TOGGLE_MASK {
                 0 => {}
                 // It crossed with the last event, which answers it too.
@@ -308,9 +314,7 @@ impl Cq {
 
     /// Whoever reads the event finds its toggle on the page.
     fn raise(&mut self) {
-        if let Some(page) = &self.context.toggle {
-            page.write(0, &(self.alarm.raised().wrapping_add(1) & DB_TOGGLE_MASK));
-        }
+        self.context.toggle.show(self.alarm.raised().wrapping_add(1));
         self.alarm.raise();
     }
 }

@@ -5,9 +5,10 @@ use bellpull_hw_specs::bnxt::{
     DB_XID_SHIFT, db_type,
 };
 
-use super::Refusal;
+use super::pages::Page;
 use super::qp::Qp;
 use super::srq::Srqs;
+use super::{KERNEL_DPI, Refusal};
 use crate::nic::{Armed, Carrier, Nic};
 
 /// A store to the register.
@@ -19,6 +20,16 @@ pub(super) struct Doorbell {
 }
 
 impl Doorbell {
+    /// A [`db_type`].
+    pub(super) fn kind(self) -> u8 {
+        (self.word >> DB_TYPE_SHIFT) as u8
+    }
+
+    /// The queue that it names.
+    pub(super) fn xid(self) -> u32 {
+        (self.word >> DB_XID_SHIFT) as u32 & DB_XID_MASK
+    }
+
     pub(super) fn toggle(self) -> u32 {
         (self.word >> DB_TOGGLE_SHIFT) as u32 & DB_TOGGLE_MASK
     }
@@ -30,9 +41,9 @@ impl Doorbell {
         srqs: &Srqs,
         needs_valid_bit: bool,
     ) {
-        let xid = (self.word >> DB_XID_SHIFT) as u32 & DB_XID_MASK;
+        let xid = self.xid();
         let to_cq = |armed| nic.ring_cq(xid, |cq| cq.ring(self, armed));
-        match (self.word >> DB_TYPE_SHIFT) as u8 {
+        match self.kind() {
             _ if needs_valid_bit && self.word & DB_VALID == 0 => {
                 crate::log!(ERROR, "doorbell {:#x} lacks the valid bit", self.word);
             }
@@ -44,8 +55,38 @@ impl Doorbell {
             db_type::CQ_ARMSE => to_cq(Armed::ForSolicited),
             db_type::CQ_ARMALL => to_cq(Armed::ForAny),
             db_type::CQ_CUT_ACK => nic.ring_cq(xid, |cq| cq.acknowledge_cut_off(self)),
+            // The kernel lets a queue be armed again, after each event. Here it always can be.
+            db_type::CQ_ARMENA | db_type::SRQ_ARMENA if self.dpi == KERNEL_DPI => {}
             db_type::NULL => {}
             _ => crate::log!(ERROR, "doorbell {:#x} is of a type that is not modelled", self.word),
+        }
+    }
+}
+
+/// How software learns the count of a queue's events, two bits of which a P7 wants back when the
+/// queue is armed.
+#[derive(Debug)]
+pub(super) enum Toggle {
+    /// A P5 wants none.
+    Absent,
+    /// Each event carries it to the guest's kernel.
+    InEvents,
+    /// The model of the kernel shows it to the process.
+    OnPage(Page),
+}
+
+impl Toggle {
+    pub(super) fn is_echoed(&self) -> bool {
+        !matches!(self, Self::Absent)
+    }
+
+    pub(super) fn page(&self) -> Option<u32> {
+        if let Self::OnPage(page) = self { Some(page.number) } else { None }
+    }
+
+    pub(super) fn show(&self, events: u32) {
+        if let Self::OnPage(page) = self {
+            page.write(0, &(events & DB_TOGGLE_MASK));
         }
     }
 }

@@ -19,7 +19,7 @@ use nix::errno::Errno::{EFAULT, EINVAL, EIO, ENOENT, ENOMEM, EOPNOTSUPP};
 
 use super::ah::Ahs;
 use super::cq::{self, Cq};
-use super::doorbell::Doorbell;
+use super::doorbell::{Doorbell, Toggle};
 use super::pacing::Fifo;
 use super::pages::{self, Grants, Page};
 use super::qp::{self, Qp};
@@ -27,15 +27,13 @@ use super::receive_queue::ReceiveQueue;
 use super::send_queue::SendQueue;
 use super::sizes::Terms;
 use super::srq::{self, MAX_SRQS, Srq, Srqs};
-use super::{Generation, MAX_QPS, STATIC_SGES};
+use super::{FIRMWARE_VERSION, Generation, MAX_MR_SIZE, MAX_QPS, MAX_READS, STATIC_SGES, VENDOR};
 use crate::ModelOptions;
 use crate::nic::{Alarm, Dma, Nic, SharedQueue};
 use crate::quota::{Allocation, Counted, ObjectQuotas, Quota};
 use crate::user::{MALFORMED, Result, page_size, refuse, require};
 use crate::uverbs::{Bundle, CqInit, Driver, Method, Port, QpInit, Spec, SrqInit, Store, Udata};
 
-const VENDOR: u32 = 0x14e4;
-const MAX_READS: u8 = 126;
 const MAX_AHS: u32 = 1 << 16;
 
 /// A Thor or Thor2 without push.
@@ -120,10 +118,10 @@ impl Driver for Bnxt {
         const RC_RNR_NAK_GEN: u32 = 1 << 12;
         let Generation { chip, max_wqes, max_sges, max_cqes, .. } = self.generation;
         QueryDeviceResp {
-            fw_ver: u64::from_ne_bytes([231, 1, 162, 1, 0, 0, 0, 0]),
-            max_mr_size: 1 << 39,
+            fw_ver: u32::from_le_bytes(FIRMWARE_VERSION).into(),
+            max_mr_size: MAX_MR_SIZE,
             page_size_cap: 0x7fff_f000,
-            vendor_id: VENDOR,
+            vendor_id: VENDOR.into(),
             vendor_part_id: chip.into(),
             max_qp: self.objects.qps.total,
             max_qp_wr: max_wqes,
@@ -172,6 +170,7 @@ impl Driver for Bnxt {
             exact_depths: asks(uctx_support::POW2_SUPPORT),
             variable: asks(uctx_support::VAR_WQE_SUPPORT) && generation.is_p7 && !hidden_msn_table,
             msn_table,
+            in_kernel: false,
         };
         const REVISION_AND_METAL: u32 = 0x0101 << 16;
         let response = UctxResp {
@@ -238,11 +237,11 @@ impl Driver for Bnxt {
         let ring = pin_ring(udata, udata.request::<CqReq>().cq_va, len)?.part(0, len);
 
         let page = || Page { node: context.node.clone(), number: pages::TOGGLES + cqn };
-        let toggle = self.generation.is_p7.then(page);
+        let toggle = if self.generation.is_p7 { Toggle::OnPage(page()) } else { Toggle::Absent };
         let response = CqResp {
             cqid: cqn,
             phase: Cq::FIRST_PHASE.into(),
-            comp_mask: flag(CQ_TOGGLE_PAGE_SUPPORT, toggle.is_some()),
+            comp_mask: flag(CQ_TOGGLE_PAGE_SUPPORT, self.generation.is_p7),
             ..CqResp::default()
         };
         udata.output.write(0, &response);
@@ -288,10 +287,10 @@ impl Driver for Bnxt {
             context.srqs.free_id().ok_or_else(|| refuse(EIO, "the card has no SRQ left"))?;
 
         let page = || Page { node: context.node.clone(), number: pages::SRQ_TOGGLES + srqid };
-        let toggle = self.generation.is_p7.then(page);
-        let comp_mask = flag(SRQ_TOGGLE_PAGE_SUPPORT, toggle.is_some());
+        let toggle = if self.generation.is_p7 { Toggle::OnPage(page()) } else { Toggle::Absent };
+        let comp_mask = flag(SRQ_TOGGLE_PAGE_SUPPORT, self.generation.is_p7);
         udata.output.write(0, &SrqResp { srqid, rsvd: 0, comp_mask });
-        let srq = srq::Context { srqid, pdn, max_wr, max_sge, toggle, events };
+        let srq = srq::Context { srqid, dpi: context.dpi, pdn, max_wr, max_sge, toggle, events };
         Ok(context.srqs.add(Srq::new(srq, ReceiveQueue::new(size, ring))))
     }
 
@@ -332,6 +331,7 @@ impl Driver for Bnxt {
             cap,
             pdn,
             ahs: router.map(|_| self.ahs.clone()),
+            ..qp::Context::default()
         };
         Ok(Qp::new(qp, sends, receives))
     }

@@ -1,14 +1,19 @@
 //! A Broadcom Thor or Thor2 and `bnxt_re`, its kernel driver.
 //!
 //! [`driver`], [`sizes`], [`pages`] and [`pacing`] follow `drivers/infiniband/hw/bnxt_re` in Linux
-//! 6.12. The rest is the silicon, as far as the kernel's and rdma-core's use of it shows.
+//! 6.12. In a PCI device Linux's own drivers do that work, and `firmware` serves them. The rest is the
+//! silicon, as far as the kernel's and rdma-core's use of it shows.
 
 mod ah;
 mod cq;
 mod doorbell;
 mod driver;
+mod fast_keys;
+#[cfg(feature = "pci")]
+mod firmware;
 mod pacing;
 mod pages;
+mod pbl;
 mod qp;
 mod receive_queue;
 mod send_queue;
@@ -18,6 +23,8 @@ mod table;
 mod wqe;
 
 pub(crate) use self::driver::Bnxt;
+#[cfg(feature = "pci")]
+pub(crate) use self::firmware::Firmware;
 
 /// How many queue pair numbers there are.
 const MAX_QPS: u32 = 1 << 17;
@@ -25,6 +32,17 @@ const MAX_QPS: u32 = 1 << 17;
 const STATIC_SGES: u32 = 6;
 /// The most segments in a variable entry.
 const VARIABLE_SGES: u32 = 13;
+
+/// The most reads and atomics that a queue pair has outstanding, in either direction.
+const MAX_READS: u8 = 126;
+/// The doorbell page that Linux keeps for itself. Only its queues are privileged.
+const KERNEL_DPI: u32 = 0;
+/// Broadcom's PCI id.
+const VENDOR: u16 = 0x14e4;
+/// The version that the firmware reports.
+const FIRMWARE_VERSION: [u8; 4] = [231, 1, 162, 1];
+/// The most bytes in a registration.
+const MAX_MR_SIZE: u64 = 1 << 39;
 
 /// Why a doorbell is refused, for the log.
 type Refusal = &'static str;

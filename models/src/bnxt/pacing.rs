@@ -18,9 +18,9 @@ const SELDOM: u32 = 0x7f;
 const ALWAYS: u32 = 0xffff;
 
 /// Where the firmware says that the register lies, and which of its bits count the room.
-const REGISTER: u32 = 0x21a8;
-const ROOM_SHIFT: u32 = 15;
-const ROOM_MASK: u32 = 0xffff << ROOM_SHIFT;
+pub(super) const REGISTER: u32 = 0x21a8;
+pub(super) const ROOM_SHIFT: u32 = 15;
+pub(super) const ROOM_MASK: u32 = 0xffff << ROOM_SHIFT;
 
 /// How many doorbells pass between two spells of congestion.
 const CALM: u32 = 100;

@@ -167,9 +167,10 @@ fn get_toggle(file: &mut File<Bnxt>, call: &mut Bundle<'_>) -> Result<()> {
     let (kind, id) =
         (call.constant::<u32>(attr::TOGGLE_MEM_TYPE)?, call.get(attr::TOGGLE_MEM_RES_ID)?);
     let page = match kind.into() {
-        toggle_mem::CQ_TOGGLE_MEM => file.card.nic.query_cq(id, |cq| {
-            cq.context.toggle.as_ref().filter(|_| cq.context.dpi == dpi).map(|page| page.number)
-        }),
+        toggle_mem::CQ_TOGGLE_MEM => file
+            .card
+            .nic
+            .query_cq(id, |cq| cq.context.toggle.page().filter(|_| cq.context.dpi == dpi)),
         toggle_mem::SRQ_TOGGLE_MEM => file.driver()?.1.srqs.get(id).map(|srq| srq.toggle_page()),
         _ => return Err(refuse(EOPNOTSUPP, "only CQs and SRQs have toggle pages")),
     };

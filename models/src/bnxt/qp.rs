@@ -1,8 +1,8 @@
 //! A queue pair: which completions it writes, and which it leaves to software.
 
-use bellpull_hw_specs::bnxt::NO_CONS_IDX;
+use bellpull_hw_specs::bnxt::{NO_CONS_IDX, RESERVED_LKEY};
 use bellpull_roce::{
-    Operation, Psn, QpConfig, RecvCompletion, RecvWqe, SendCompletion, SendWqe, Start, Status,
+    Mtu, Operation, Psn, QpConfig, RecvCompletion, RecvWqe, SendCompletion, SendWqe, Start, Status,
 };
 
 use super::ah::Ahs;
@@ -10,8 +10,8 @@ use super::cq::{Completion, Cq};
 use super::doorbell::Doorbell;
 use super::receive_queue::ReceiveQueue;
 use super::send_queue::SendQueue;
-use super::{MAX_QPS, Refusal, wqe};
-use crate::nic::{AsyncEvent, Overrun, Queue, Rings};
+use super::{KERNEL_DPI, MAX_QPS, Refusal, fast_keys, wqe};
+use crate::nic::{AsyncEvent, GuestKeys, Holder, Overrun, Queue, Refused, Rings};
 
 /// The sizes that a query reports. The NIC only remembers them.
 #[derive(Clone, Copy, Debug, Default)]
@@ -24,7 +24,7 @@ pub(super) struct Capacities {
 }
 
 /// What the driver tells the NIC of a new queue pair.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub(super) struct Context {
     /// The library's name for it, which completions carry.
     pub(super) handle: u64,
@@ -33,6 +33,12 @@ pub(super) struct Context {
     pub(super) pdn: u32,
     /// Present in a UD queue pair.
     pub(super) ahs: Option<Ahs>,
+    /// Whether each send entry counts as signaled.
+    pub(super) signals_all: bool,
+    /// Whether its entries may change keys.
+    pub(super) fast_keys: bool,
+    /// Whether it may use the reserved lkey. Linux asks that for all, and only its own get it.
+    pub(super) reserved_lkey: bool,
 }
 
 /// Send entries that have succeeded, and that no completion has covered yet.
@@ -68,6 +74,11 @@ impl Qp {
             unreported: Unreported::default(),
             stopped: false,
         }
+    }
+
+    /// From now on, refuses an entry at once if its row of the retransmission table is wrong.
+    pub(super) fn check_rows(&mut self, mtu: Mtu) {
+        self.send.checks_rows = Some(mtu);
     }
 
     pub(super) fn ring_send(&mut self, doorbell: Doorbell) -> Result<(), Refusal> {
@@ -114,32 +125,45 @@ impl Rings for Qp {
         self.shared = true;
     }
 
-    fn fetch_send(&mut self, Start { position, .. }: Start, wqe: &mut SendWqe) -> bool {
+    fn fetch_send(&mut self, start: Start, wqe: &mut SendWqe) -> bool {
         let Context { pdn, ahs, .. } = &self.context;
         let parse = |entry: &[u8], wqe: &mut SendWqe| match ahs {
             Some(ahs) => wqe::parse_datagram(entry, |id| ahs.route(*pdn, id), wqe),
             None => wqe::parse_send(entry, wqe),
         };
-        let fetched = if self.stopped { None } else { self.send.fetch(position, wqe, parse) };
+        let fetched = if self.stopped { None } else { self.send.fetch(start, wqe, parse) };
+        wqe.signaled |= self.context.signals_all;
         if let Some(Err((status, reason))) = fetched {
-            let index = position % self.send.depth();
+            let index = start.position % self.send.depth();
             crate::log!(ERROR, "WQE {index:#x} of QP {:#x} is refused: {reason}", self.qpn);
             wqe.operation = Operation::Invalid(status);
         }
         fetched.is_some()
     }
 
-    fn locate(&self, psn: Psn, _: Start) -> Option<Start> {
-        self.send.locate(psn)
+    fn execute(&mut self, wqe: &SendWqe, keys: &mut GuestKeys, by: Holder) -> Result<(), Status> {
+        let changed = fast_keys::change(&self.context, &wqe.inline, keys, by);
+        changed.map_err(|Refused { reason, .. }| {
+            crate::log!(ERROR, "a WQE of QP {:#x} cannot change its key: {reason}", self.qpn);
+            Status::LocalQpOperation
+        })
+    }
+
+    fn reserved_lkey(&self) -> Option<u32> {
+        (self.context.reserved_lkey && self.context.dpi == KERNEL_DPI).then_some(RESERVED_LKEY)
+    }
+
+    fn locate(&self, psn: Psn, recorded: Start) -> Option<Start> {
+        self.send.locate(psn, recorded)
     }
 
     /// Successes wait for the end of the step. A failure is written at once, and stands for them.
     fn complete_send(&mut self, cq: &mut Cq, completion: SendCompletion) -> Result<(), Overrun> {
-        let SendCompletion { next, signaled, status, .. } = completion;
+        let SendCompletion { signaled, status, .. } = completion;
         if !self.reports(status) {
             return Ok(());
         }
-        let index = self.send.retire(next, status != Status::Success);
+        let index = self.send.retire(completion);
         if status != Status::Success {
             self.unreported = Unreported::default();
             return cq.push(self.context.handle, Completion::Send { index, status });

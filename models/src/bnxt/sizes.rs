@@ -9,7 +9,7 @@ use nix::errno::Errno::EINVAL;
 use super::{Generation, STATIC_SGES};
 use crate::user::{Result, require};
 
-const MAX_SQ_SLOTS: u32 = 1 << 16;
+pub(super) const MAX_SQ_SLOTS: u32 = 1 << 16;
 
 /// What the driver and one library have agreed.
 #[derive(Clone, Copy, Debug)]
@@ -18,6 +18,8 @@ pub(super) struct Terms {
     pub(super) exact_depths: bool,
     pub(super) variable: bool,
     pub(super) msn_table: bool,
+    /// Whether the queue is one of the kernel's own, with no library.
+    pub(super) in_kernel: bool,
 }
 
 /// A ring as the NIC is told of it, and the memory that the kernel pins for it.
@@ -31,6 +33,10 @@ pub(super) struct Ring {
 }
 
 impl Ring {
+    pub(super) fn exact(depth: u32, stride: usize) -> Self {
+        Self { depth, stride, pinned: depth as usize * stride }
+    }
+
     pub(super) fn len(self) -> usize {
         self.depth as usize * self.stride
     }
@@ -41,7 +47,7 @@ impl Ring {
 }
 
 /// The size in bytes of an entry with so many segments.
-fn entry_size(sges: u32) -> usize {
+pub(super) fn entry_size(sges: u32) -> usize {
     (HEADER_SLOTS + sges as usize) * SLOT
 }
 
@@ -89,8 +95,7 @@ impl Terms {
         let most = self.generation.max_wqes;
         let reason = "max_wr or max_sge is above the device's limit";
         require(max_wr < most && max_sge <= STATIC_SGES, EINVAL, reason)?;
-        let (depth, stride) = (self.depth(max_wr, 1, most), entry_size(STATIC_SGES));
-        Ok(Ring { depth, stride, pinned: depth as usize * stride })
+        Ok(Ring::exact(self.depth(max_wr, 1, most), entry_size(STATIC_SGES)))
     }
 
     fn send_ring(self, max_send_wr: u32, sq_slots: u32) -> Ring {
@@ -122,8 +127,13 @@ impl Terms {
 mod tests {
     use super::*;
 
-    const P5: Terms =
-        Terms { generation: Generation::P5, exact_depths: true, variable: false, msn_table: false };
+    const P5: Terms = Terms {
+        generation: Generation::P5,
+        exact_depths: true,
+        variable: false,
+        msn_table: false,
+        in_kernel: false,
+    };
     const P7: Terms = Terms { generation: Generation::P7, variable: true, msn_table: true, ..P5 };
 
     /// Depth, stride and pinned bytes of both rings.

@@ -5,17 +5,16 @@ use std::sync::{Arc, Mutex, Weak};
 use bellpull_hw_specs::bnxt::{DB_INDEX_MASK, DB_TOGGLE_MASK};
 use bellpull_roce::RecvWqe;
 
-use super::Refusal;
-use super::doorbell::Doorbell;
-use super::pages::Page;
+use super::doorbell::{Doorbell, Toggle};
 use super::receive_queue::ReceiveQueue;
+use super::{KERNEL_DPI, Refusal};
 use crate::lock;
 use crate::nic::{AsyncEvent, Cause, EventSink, Refused, SharedQueue, SrqAttributes};
 
 /// Linux takes this from 16 bits of the firmware's.
 pub(super) const MAX_SRQS: u32 = 0xffff;
 
-/// One context's queues, by id. A doorbell cannot reach those of another context.
+/// Queues by id: one context's, or in a PCI device all of them.
 #[derive(Debug, Default)]
 pub(super) struct Srqs(Vec<Weak<Srq>>);
 
@@ -52,11 +51,11 @@ impl Srqs {
 #[derive(Debug)]
 pub(super) struct Context {
     pub(super) srqid: u32,
+    pub(super) dpi: u32,
     pub(super) pdn: u32,
     pub(super) max_wr: u32,
     pub(super) max_sge: u32,
-    /// Where a P7's kernel driver shows the toggle of the latest event.
-    pub(super) toggle: Option<Page>,
+    pub(super) toggle: Toggle,
     pub(super) events: Arc<dyn EventSink>,
 }
 
@@ -81,17 +80,25 @@ impl Srq {
     }
 
     pub(super) fn toggle_page(&self) -> Option<u32> {
-        self.context.toggle.as_ref().map(|page| page.number)
+        self.context.toggle.page()
     }
 
     pub(super) fn ring(&self, doorbell: Doorbell) -> Result<(), Refusal> {
+        self.heed(doorbell)?;
         lock(&self.state).ring.ring(doorbell)
+    }
+
+    /// The kernel arms a process's queue through its own page.
+    fn heed(&self, doorbell: Doorbell) -> Result<(), Refusal> {
+        let may = [self.context.dpi, KERNEL_DPI].contains(&doorbell.dpi);
+        may.then_some(()).ok_or("it came through another context's page")
     }
 
     /// A P7 ignores one that does not echo the latest event's toggle.
     pub(super) fn ring_to_arm(&self, doorbell: Doorbell) -> Result<(), Refusal> {
+        self.heed(doorbell)?;
         let mut state = lock(&self.state);
-        if self.context.toggle.is_none() || doorbell.toggle() == state.toggle {
+        if !self.context.toggle.is_echoed() || doorbell.toggle() == state.toggle {
             state.limit = (doorbell.word & DB_INDEX_MASK) as u32;
         }
         Ok(())
@@ -117,7 +124,7 @@ impl SharedQueue for Srq {
         }
         if state.ring.waiting() < state.limit {
             (state.limit, state.toggle) = (0, (state.toggle + 1) & DB_TOGGLE_MASK);
-            toggle.iter().for_each(|page| page.write(0, &state.toggle));
+            toggle.show(state.toggle);
             events.raise(AsyncEvent::SrqLimitReached);
         }
         true

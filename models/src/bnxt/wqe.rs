@@ -4,7 +4,7 @@ use bellpull_hw_specs::bnxt::{
     self, AVID_MASK, AtomicHdr, HEADER_SLOTS, RdmaHdr, RecvHdr, SLOT, SendHdr, wqe_flag, wqe_type,
 };
 use bellpull_roce::{Atomic, Destination, Operation, Remote, Route, SendWqe, Sge, Status};
-use zerocopy::{FromBytes, transmute};
+use zerocopy::{FromBytes, IntoBytes, transmute};
 
 use super::VARIABLE_SGES;
 
@@ -20,10 +20,19 @@ fn require(condition: bool, reason: &'static str) -> Result<(), Flaw> {
     if condition { Ok(()) } else { Err((Status::LocalQpOperation, reason)) }
 }
 
-/// Splits an entry into its header, and the rest of the slots that it says that it uses.
+/// How many slots an entry uses. Where its type settles that, Linux does not state it.
+pub(super) fn slots(header: SendHdr) -> u8 {
+    match (header.wqe_type, header.wqe_size) {
+        (wqe_type::LOC_INVAL | wqe_type::FR_PMR, _) => HEADER_SLOTS as u8,
+        (wqe_type::ATOMIC_FA | wqe_type::ATOMIC_CS, 0) => HEADER_SLOTS as u8 + 1,
+        (_, stated) => stated,
+    }
+}
+
+/// Splits an entry into its header, and the rest of the slots that it uses.
 fn split<Header: FromBytes>(entry: &[u8]) -> Result<(Header, &[u8]), Flaw> {
     let unfit = (Status::LocalQpOperation, "its size is less than a header, or more than its room");
-    let slots = SendHdr::read_from_prefix(entry).map_err(|_| unfit)?.0.wqe_size;
+    let slots = slots(SendHdr::read_from_prefix(entry).map_err(|_| unfit)?.0);
     let used = entry.get(..usize::from(slots) * SLOT).ok_or(unfit)?;
     Header::read_from_prefix(used).map_err(|_| unfit)
 }
@@ -52,16 +61,22 @@ pub(super) fn parse_send(entry: &[u8], wqe: &mut SendWqe) -> Result<(), Flaw> {
     wqe.operation = match header.wqe_type {
         wqe_type::SEND => Operation::Send(None),
         wqe_type::SEND_IMM => Operation::Send(Some(imm_data.get())),
+        wqe_type::SEND_INVAL => Operation::SendInvalidate(imm_data.get()),
         wqe_type::RDMA_WRITE => Operation::Write(remote, None),
         wqe_type::RDMA_WRITE_IMM => Operation::Write(remote, Some(imm_data.get())),
         wqe_type::RDMA_READ => Operation::Read(remote),
         wqe_type::ATOMIC_FA => Operation::Atomic(word, Atomic::FetchAdd(swap)),
         wqe_type::ATOMIC_CS => Operation::Atomic(word, Atomic::CompareSwap { compare, swap }),
+        wqe_type::LOC_INVAL | wqe_type::FR_PMR => {
+            wqe.operation = Operation::Local;
+            wqe.inline.extend(header.as_bytes());
+            return Ok(());
+        }
         _ => return Err((Status::LocalQpOperation, "its type is not modelled")),
     };
 
     if flags & INLINE != 0 {
-        let pushes = matches!(wqe.operation, Operation::Send(_) | Operation::Write(..));
+        let pushes = !matches!(wqe.operation, Operation::Read(_) | Operation::Atomic(..));
         require(pushes, "a read or an atomic has inline data")?;
         require(length.get() as usize <= rest.len(), "its inline data run past its size")?;
         wqe.inline.extend(&rest[..length.get() as usize]);
@@ -111,7 +126,7 @@ mod tests {
     proptest! {
         #[test]
         fn nothing_is_taken_from_beyond_an_entrys_size(
-            start in (0u8..13, 0u8..32, 0u8..18),
+            start in (0..wqe_type::LOC_INVAL, 0u8..32, 1u8..18),
             length in 0u32..256,
             mut entry in vec(any::<u8>(), 12..=MAX_SIZE),
         ) {

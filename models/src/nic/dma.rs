@@ -24,7 +24,6 @@ impl From<Span> for Dma {
     }
 }
 
-#[allow(dead_code, reason = "for firmware")]
 impl Dma {
     /// The `len` bytes that begin `start` bytes into a guest's pages.
     pub(crate) fn paged(

@@ -12,7 +12,6 @@ mod chip;
 mod dma;
 mod events;
 mod faults;
-#[allow(dead_code, reason = "for firmware")]
 mod guest;
 mod keys;
 mod memory;
@@ -20,7 +19,6 @@ mod qp;
 mod refusal;
 mod rings;
 mod sockets;
-#[allow(dead_code, reason = "for firmware")]
 mod wired;
 
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
@@ -34,7 +32,6 @@ use self::chip::Chip;
 pub(crate) use self::dma::Dma;
 pub(crate) use self::events::{AsyncEvent, EventSink};
 pub(crate) use self::faults::Sabotage;
-#[allow(unused_imports, reason = "for firmware")]
 pub(crate) use self::guest::{
     DmaFault, GuestKeys, GuestMemory, Key, PageList, Translation, Window,
 };

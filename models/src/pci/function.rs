@@ -12,7 +12,7 @@ use crate::nic::{self, GuestMemory, Rings, Wired};
 use crate::{Model, ModelOptions};
 
 /// The silicon of a PCI device.
-pub(crate) type Nic<R> = nic::Nic<R, Wired<R>>;
+type Nic<R> = nic::Nic<R, Wired<R>>;
 
 /// A PCI function. All that its methods are given comes from a guest, which is not trusted.
 pub(crate) trait Function {

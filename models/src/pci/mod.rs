@@ -10,12 +10,11 @@
 //!
 //! One thread does everything, and takes QEMU's messages in order.
 
-#![allow(dead_code, reason = "for firmware")]
-
 mod config;
 mod faults;
 mod function;
 mod interrupts;
+pub(crate) mod offload;
 mod server;
 #[cfg(test)]
 mod tests;
@@ -24,10 +23,8 @@ mod vfio_user;
 use std::io;
 use std::os::unix::net::{UnixDatagram, UnixListener};
 
-#[allow(unused_imports, reason = "for firmware")]
 pub(crate) use self::config::{Bar, Identity};
-#[allow(unused_imports, reason = "for firmware")]
-pub(crate) use self::function::{Function, Nic, Slot};
+pub(crate) use self::function::{Function, Slot};
 pub(crate) use self::interrupts::Interrupts;
 use self::server::Server;
 use crate::{Model, ModelOptions};
@@ -54,13 +51,10 @@ pub fn serve(
     listener: UnixListener,
     mut on_removal: impl FnMut(),
 ) -> io::Result<()> {
-    let _setup = Setup { model, options, port, listener, on_removal: &mut on_removal };
+    let setup = Setup { model, options, port, listener, on_removal: &mut on_removal };
     match model {
-        // A ConnectX.
-        Model::Mlx5 => _setup.serve::<crate::mlx5::Firmware>(),
-
-        // A Thor or a Thor2.
-        Model::BnxtP5 | Model::BnxtP7 => Err(io::ErrorKind::Unsupported.into()),
+        Model::Mlx5 => setup.serve::<crate::mlx5::Firmware>(),
+        Model::BnxtP5 | Model::BnxtP7 => setup.serve::<crate::bnxt::Firmware>(),
     }
 }
 

@@ -11,12 +11,12 @@ use bellpull_roce::{Access, DmaTarget, Operation, RecvWqe, SendCompletion, SendW
 use super::Card;
 use super::command::{Buffer, Command, Outcome, check, record, require};
 use super::objects::{Kind, Name, cost_of};
-use super::offload::{self, Offloads};
 use crate::mlx5::cq::{Completion, Frame, Work};
 use crate::mlx5::qp::{Context, Qp};
 use crate::mlx5::wqe::{self, Control, Flaw};
 use crate::mlx5::{MAX_QP_SIZE, MAX_RECV_WQE_SIZE};
 use crate::nic::{Holder, Rings};
+use crate::pci::offload::{self, Offloads};
 
 /// One entry sends at most 256 KiB.
 pub(super) const LOG_MAX_SEND: u32 = 18;

@@ -19,7 +19,6 @@ mod hca;
 mod keys;
 mod mailbox;
 mod objects;
-mod offload;
 mod paths;
 mod port;
 mod qp;

@@ -17,7 +17,7 @@ use bellpull_hw_specs::mlx5::ifc::{
 
 use super::command::{Command, Failure, Outcome, check, fill, require};
 use super::objects::{Kind, Name, Objects};
-use super::offload::Headers;
+use crate::pci::offload::Headers;
 
 pub(super) const LOG_MAX_RQT_SIZE: u32 = 8;
 pub(super) const LOG_MAX_ROWS: u32 = 24;

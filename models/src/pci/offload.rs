@@ -36,11 +36,11 @@ fn sum(start: u64, bytes: &[u8]) -> u16 {
 }
 
 /// The sum of all that follows the MAC header, from which the host verifies any checksum.
-pub(super) fn payload_sum(frame: &[u8]) -> u16 {
+pub(crate) fn payload_sum(frame: &[u8]) -> u16 {
     sum(0, frame.get(MAC_HEADER..).unwrap_or_default())
 }
 
-pub(super) fn strip_vlan(frame: &mut Vec<u8>) -> Option<u16> {
+pub(crate) fn strip_vlan(frame: &mut Vec<u8>) -> Option<u16> {
     let tag = Headers::of(frame).vlan?;
     frame.drain(ETHER_TYPE..ETHER_TYPE + VLAN_TAG);
     Some(tag)
@@ -48,17 +48,17 @@ pub(super) fn strip_vlan(frame: &mut Vec<u8>) -> Option<u16> {
 
 /// Where a frame's headers are.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Headers {
-    pub(super) vlan: Option<u16>,
+pub(crate) struct Headers {
+    pub(crate) vlan: Option<u16>,
     /// The type of what follows any tag.
-    pub(super) ether_type: u16,
+    pub(crate) ether_type: u16,
     network: usize,
     /// The protocol above IP, and where its header starts.
-    pub(super) transport: Option<(u8, usize)>,
+    pub(crate) transport: Option<(u8, usize)>,
 }
 
 impl Headers {
-    pub(super) fn of(frame: &[u8]) -> Self {
+    pub(crate) fn of(frame: &[u8]) -> Self {
         let vlan = word(frame, MAC_HEADER).filter(|_| word(frame, ETHER_TYPE) == Some(VLAN));
         let network = MAC_HEADER + vlan.map_or(0, |_| VLAN_TAG);
         let ether_type = word(frame, network - 2).unwrap_or(0);
@@ -84,16 +84,16 @@ impl Headers {
 
 /// What a send entry asks for.
 #[derive(Clone, Copy, Debug, Default)]
-pub(super) struct Offloads {
-    pub(super) ip_checksum: bool,
-    pub(super) l4_checksum: bool,
+pub(crate) struct Offloads {
+    pub(crate) ip_checksum: bool,
+    pub(crate) l4_checksum: bool,
     /// How long the headers are that each segment repeats, and the payload of each, which is not 0.
-    pub(super) segments: Option<(usize, usize)>,
+    pub(crate) segments: Option<(usize, usize)>,
 }
 
 impl Offloads {
     /// Turns what an entry has gathered into frames.
-    pub(super) fn apply(self, packet: Vec<u8>, mut send: impl FnMut(Vec<u8>)) {
+    pub(crate) fn apply(self, packet: Vec<u8>, mut send: impl FnMut(Vec<u8>)) {
         let Some((header_len, mss)) = self.segments.filter(|it| it.0 < packet.len()) else {
             return send(self.finish(packet));
         };
@@ -118,9 +118,10 @@ impl Offloads {
                 let place = start + if protocol == TCP { 16 } else { 6 };
                 set_word(&mut frame, place, 0);
                 let addresses = if ether_type == IPV4 { 12..20 } else { 8..IPV6_HEADER };
-                let rest = u64::from(protocol) + (frame.len() - start) as u64;
+                let end = ip_end(&frame, ether_type, network).clamp(start, frame.len());
+                let rest = u64::from(protocol) + (end - start) as u64;
                 let pseudo_header = sum(rest, &frame[network..][addresses]);
-                let checksum = !sum(pseudo_header.into(), &frame[start..]);
+                let checksum = !sum(pseudo_header.into(), &frame[start..end]);
                 // To UDP, zero means that there is none.
                 let is_ambiguous = checksum == 0 && protocol == UDP;
                 set_word(&mut frame, place, if is_ambiguous { 0xffff } else { checksum });
@@ -129,6 +130,12 @@ impl Offloads {
         frame.resize(frame.len().max(SHORTEST_FRAME), 0);
         frame
     }
+}
+
+/// Where an IP packet says that it ends. A driver may have padded the frame beyond that.
+fn ip_end(frame: &[u8], ether_type: u16, network: usize) -> usize {
+    let (field, uncounted) = if ether_type == IPV4 { (2, 0) } else { (4, IPV6_HEADER) };
+    network + uncounted + usize::from(word(frame, network + field).unwrap_or(0))
 }
 
 /// Makes the headers of a whole packet those of its segment number `index`.
@@ -164,6 +171,19 @@ mod tests {
     use proptest::sample::select;
 
     use super::*;
+
+    #[test]
+    fn a_checksum_leaves_out_the_drivers_padding() {
+        let ip = [8, 0, 0x45, 0, 0, 29, 0, 0, 0, 0, 64, UDP, 0, 0, 192, 0, 2, 1, 192, 0, 2, 2];
+        let packet = [&[2; 12][..], &ip, &[0, 1, 0, 2, 0, 9, 0, 0, 7]].concat();
+        for padding in [0, 9] {
+            let (offloads, mut sums) =
+                (Offloads { l4_checksum: true, ..Offloads::default() }, vec![]);
+            let padded = [packet.clone(), vec![0; padding]].concat();
+            offloads.apply(padded, |frame| sums.push(word(&frame, 40)));
+            assert_eq!(sums, [Some(0x74d5)]);
+        }
+    }
 
     proptest! {
         #[test]
