@@ -76,6 +76,9 @@ if [ -e "/sys/class/net/$interface" ]; then
     ip address add "$ipv6/64" dev "$interface"
     ip link set "$interface" up || fail "$interface did not come up"
 fi
+# Linux 6.1's bnxt_re asks for a vector for each CPU, and gives up with only one. A card's QEMU is
+# new enough for the second to start early.
+[ "$device" != bnxt_re0 ] || echo 1 >/sys/devices/system/cpu/cpu1/online
 [ ! -e driver ] || insmod driver || fail "the RDMA driver did not load"
 [ "$device" != rxe0 ] || "$rdma" link add rxe0 type rxe netdev "$interface"
 eventually test -e "/sys/class/infiniband/$device" || fail "Linux made no device $device"

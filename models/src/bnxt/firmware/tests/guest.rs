@@ -25,7 +25,7 @@ const GID: u128 = 0xffff_c000_0201;
 const RAM: u64 = 1 << 18;
 /// Where the first pages of RAM are used for HWRM, and for the CMDQ.
 const REQUEST: u64 = PAGE;
-const RESPONSE: u64 = 2 * PAGE;
+pub(super) const RESPONSE: u64 = 2 * PAGE;
 const CMDQ: u64 = 3 * PAGE;
 const CMDQ_SLOTS: u16 = 256;
 /// That of every ring, in its own unit.
@@ -71,7 +71,12 @@ pub(super) struct Guest {
 
 impl Guest {
     pub(super) fn new(model: Model) -> Self {
-        let options = ModelOptions { late_placement: false, ..ModelOptions::default() };
+        Self::with_variants(model, "")
+    }
+
+    pub(super) fn with_variants(model: Model, variants: &str) -> Self {
+        let mut options = ModelOptions { late_placement: false, ..ModelOptions::default() };
+        options.vary(variants).unwrap();
         let slot = Slot::new(model, &options, Port { mac: MAC, wire: None }).unwrap();
         let window = Window { address: 0, len: RAM, offset: 0, readable: true, writable: true };
         slot.memory.map(window, &GuestMemory::flat(RAM).1).unwrap();

@@ -3,7 +3,8 @@
 mod guest;
 
 use bellpull_hw_specs::bnxt::hwrm::{
-    CfaL2FilterAllocInput, FreeInput, Input, RingFreeInput, VnicCfgInput, command, error, ring_type,
+    CfaL2FilterAllocInput, FreeInput, FuncDbrPacingQcfgOutput, Input, RingFreeInput, VnicCfgInput,
+    command, error, ring_type,
 };
 use bellpull_hw_specs::bnxt::l2::{Bd, Cmp, NqCn, entry_type, nq_type, tx_flag};
 use bellpull_hw_specs::bnxt::rcfw::{
@@ -20,7 +21,7 @@ use proptest::sample::select;
 use zerocopy::IntoBytes;
 
 use self::guest::{Guest, MAC, PD, Queue, Sender};
-use super::{FIRST_DOORBELL, PAGE};
+use super::{FIRST_DOORBELL, PAGE, REGISTER_BAR};
 use crate::Model;
 use crate::bnxt::KERNEL_DPI;
 
@@ -297,6 +298,35 @@ fn what_a_card_would_not_take_is_refused() {
             assert_eq!(guest.refusals, [*expected], "{name}, on {model}");
         }
     }
+}
+
+#[test]
+fn a_full_card_has_room_again_once_an_object_goes() {
+    let mut guest = Guest::with_variants(Model::BnxtP7, "objects=2,doorbell-pages=1");
+    guest.boot();
+    let [first, ..] = [(); 3].map(|()| guest.cq(PROCESS_DPI, |_| ()));
+    guest.command(opcode::DESTROY_CQ, named(first));
+    guest.cq(3, |_| ());
+    assert_ne!(guest.cq(2, |_| ()).id, 0);
+    assert_eq!(guest.refusals, [status::RESOURCES, status::INVALID_PARAMETER].map(u16::from));
+}
+
+#[test]
+fn the_fifo_fills_with_doorbells_and_drains_while_it_is_watched() {
+    let mut guest = Guest::with_variants(Model::BnxtP5, "pacing");
+    guest.boot();
+    guest.request(command::FUNC_DBR_PACING_QCFG, Input::default());
+    let fifo: FuncDbrPacingQcfgOutput = guest.get(guest::RESPONSE);
+    // As `bnxt_re_initialize_dbr_pacing` finds the register.
+    let address = fifo.dbr_stat_db_fifo_reg.get();
+    guest.store(REGISTER_BAR, 0x404, &(address & !0xfff).to_le_bytes());
+    (0..50).for_each(|_| guest.doorbell(PROCESS_DPI, doorbell(db_type::NULL, 0)));
+    let levels = [(); 3].map(|()| {
+        let word = guest.load(REGISTER_BAR, 0x2000 + u64::from(address & 0xffc));
+        let room = word & fifo.dbr_stat_db_fifo_reg_fifo_room_mask.get();
+        fifo.dbr_stat_db_max_fifo_depth.get() - (room >> fifo.dbr_stat_db_fifo_reg_fifo_room_shift)
+    });
+    assert_eq!(levels, [800, 288, 0]);
 }
 
 fn byte() -> impl Strategy<Value = u8> {
