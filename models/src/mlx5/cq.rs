@@ -170,6 +170,7 @@ pub(super) struct Context {
     pub(super) ignore_overrun: bool,
     /// Whether software may have gone on, and changed the record, before a doorbell arrives.
     pub(super) posted_doorbells: bool,
+    pub(super) is_kernels: bool,
     /// Timestamps are the nanoseconds since then.
     pub(super) powered_on: Instant,
     pub(super) is_roce: bool,
@@ -279,5 +280,9 @@ impl Sabotage for Cq {
     fn garble(&mut self) {
         // A full queue has then reported an overrun.
         let _ = self.push(Completion { qpn: 0, uidx: 0, counter: 0, work: Work::Garbled });
+    }
+
+    fn is_spared(&self) -> bool {
+        self.context.is_kernels
     }
 }

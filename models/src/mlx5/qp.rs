@@ -27,8 +27,8 @@ pub(super) struct Context {
     pub(super) receive_stride: usize,
     /// Whether software may have gone on, and changed the record, before a doorbell arrives.
     pub(super) posted_doorbells: bool,
-    /// Whether it may post UMR entries, as only the kernel's queue pairs may.
-    pub(super) changes_keys: bool,
+    /// Only the kernel's queue pairs may post UMR entries.
+    pub(super) is_kernels: bool,
     pub(super) broken_inline: bool,
     pub(super) wrapped_receive_counter: bool,
     /// Present in a UD queue pair.
@@ -213,12 +213,17 @@ impl Rings for Qp {
     }
 
     fn execute(&mut self, wqe: &SendWqe, keys: &mut GuestKeys, by: Holder) -> Result<(), Status> {
-        wqe::require(self.context.changes_keys, "the queue pair may not change keys")
+        wqe::require(self.context.is_kernels, "the queue pair may not change keys")
             .and_then(|()| umr::execute(&wqe.inline, keys, by))
             .map_err(|(status, reason)| {
                 crate::log!(ERROR, "a UMR entry of QP {:#x} is refused: {reason}", self.qpn);
                 status
             })
+    }
+
+    /// Linux posts a flushed UMR entry again for ever.
+    fn is_spared(&self) -> bool {
+        self.context.is_kernels
     }
 
     fn complete_send(&mut self, cq: &mut Cq, completion: SendCompletion) -> Result<(), Overrun> {

@@ -11,6 +11,11 @@ pub(crate) trait Sabotage {
 
     /// Writes an entry of a type that does not exist.
     fn garble(&mut self);
+
+    /// See [`Rings::is_spared`].
+    fn is_spared(&self) -> bool {
+        false
+    }
 }
 
 impl<R: Rings, C: Carrier<R>> Nic<R, C> {
@@ -19,13 +24,15 @@ impl<R: Rings, C: Carrier<R>> Nic<R, C> {
     }
 
     pub(crate) fn sabotage_cqs(&self, how: fn(&mut R::Cq)) {
-        self.carrier.enter().host_mut().cqs.values_mut().for_each(how);
+        let mut nic = self.carrier.enter();
+        nic.host_mut().cqs.values_mut().filter(|cq| !cq.is_spared()).for_each(how);
     }
 
     pub(crate) fn fail_qps(&self) {
         let mut nic = self.carrier.enter();
         for (qpn, slot) in nic.host().slots.clone() {
-            if nic.status(qpn).is_ok_and(|status| status.state != QpState::Error) {
+            let is_spared = nic.host().pairs[slot].parts.rings.is_spared();
+            if !is_spared && nic.status(qpn).is_ok_and(|status| status.state != QpState::Error) {
                 nic.host().pairs[slot].parts.events.raise(AsyncEvent::QpFatal);
                 let _ = nic.fail(qpn);
                 nic.host_mut().failed(qpn);

@@ -87,6 +87,11 @@ pub(crate) trait Rings: Debug + Send + 'static {
         None
     }
 
+    /// Whether injected faults pass it by, as one that the kernel's driver cannot do without.
+    fn is_spared(&self) -> bool {
+        false
+    }
+
     fn locate(&self, _psn: Psn, recorded: Start) -> Option<Start> {
         Some(recorded)
     }

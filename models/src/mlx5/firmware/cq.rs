@@ -55,6 +55,7 @@ impl CompletionQueues {
             uar,
             ignore_overrun: cqc::OI.is_set(context),
             posted_doorbells: true,
+            is_kernels: card.events.has_queue_on(uar),
             powered_on: card.powered_on,
             is_roce: !options.infiniband,
             events,

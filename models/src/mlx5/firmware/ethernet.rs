@@ -168,7 +168,7 @@ impl Queue {
             receive_ring: only_for(Kind::Rq),
             receive_stride: stride,
             posted_doorbells: true,
-            changes_keys: false,
+            is_kernels: true,
             broken_inline: false,
             wrapped_receive_counter: false,
             router: None,

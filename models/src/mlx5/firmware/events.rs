@@ -74,6 +74,11 @@ impl Events {
         lock(&self.queues).values().any(|eq| eq.wants(kind))
     }
 
+    /// Whether an event queue is rung through this UAR, which is then the kernel's.
+    pub(super) fn has_queue_on(&self, uar: u32) -> bool {
+        lock(&self.queues).values().any(|eq| eq.uar == uar)
+    }
+
     /// Reports an event to each queue that has subscribed to its type.
     pub(super) fn broadcast(&self, kind: u8, fields: &[(Field, u32)]) {
         for eq in lock(&self.queues).values_mut().filter(|eq| eq.wants(kind)) {

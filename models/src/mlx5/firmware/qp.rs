@@ -202,7 +202,7 @@ fn rings(card: &Card, paths: &Arc<Paths>, input: &[u8]) -> Outcome<(Qp, usize)> 
         receive_ring: both.part(0, receive_len),
         receive_stride,
         posted_doorbells: true,
-        changes_keys: qpc::FRE.is_set(context),
+        is_kernels: qpc::FRE.is_set(context),
         broken_inline: options.broken_inline,
         wrapped_receive_counter: options.wrapped_receive_counter,
         router: sends_datagrams.then(|| paths.clone() as _),

@@ -6,6 +6,7 @@ use cqe_opcode::{REQ, REQ_ERR, RESP_SEND, RESP_SEND_INV};
 
 use super::driver::{MAC, PAGE, input};
 use super::queues::{Queues, registration};
+use crate::nic::Sabotage;
 
 fn kinds(entries: &[Cqe64]) -> Vec<u8> {
     entries.iter().map(|entry| entry.op_own >> 4).collect()
@@ -101,6 +102,21 @@ fn a_doorbell_may_trail_its_record_but_a_copy_must_equal_its_entry() {
     assert_eq!(kinds(&queues.poll()), [REQ]);
     queues.ring(BF_OFFSET, &[&entries[2][..16], &[1; 48]].concat());
     assert_eq!(kinds(&queues.poll()), [REQ_ERR]);
+}
+
+#[test]
+fn injected_faults_spare_the_kernels_queues() {
+    let mut queues = Queues::new("");
+    let (uar, page) = (queues.driver.order(op::ALLOC_UAR, 0).unwrap(), queues.driver.page());
+    let cq = queues.cq_input(page, &[(cqc::UAR_PAGE, uar)]);
+    let users_cq = queues.driver.create(op::CREATE_CQ, &cq).unwrap();
+    let [users, kernels] = &mut [0, 1].map(|it| queues.connection(0, &[(qpc::FRE, it)]).unwrap());
+    queues.driver.slot.nic.sabotage_cqs(Sabotage::overrun);
+    queues.driver.slot.nic.fail_qps();
+    let event: [u8; 64] = queues.driver.peek(queues.eq.page);
+    assert_eq!([eqe::TYPE, eqe::CQ_ERR_CQN].map(|it| it.get(&event)), [0x04, users_cq]);
+    assert_eq!(kinds(&queues.post(kernels, opcode::NOP, 0, &[])), [REQ]);
+    assert_eq!(kinds(&queues.post(users, opcode::NOP, 0, &[])), [REQ_ERR]);
 }
 
 #[test]
