@@ -170,7 +170,7 @@ super::structs! {
         ROCE_ADDRESS @ 0x80: 256,
     }
 
-    /// The InfiniBand port.
+    /// The InfiniBand port. `modify_hca_vport_context_in` is laid out alike.
     mod query_hca_vport_context_out = "mlx5_ifc_query_hca_vport_context_out_bits", 528 {
         HCA_VPORT_CONTEXT @ 0x80: 4096,
     }

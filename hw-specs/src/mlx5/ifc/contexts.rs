@@ -209,6 +209,9 @@ super::structs! {
         SYSTEM_IMAGE_GUID @ 0x140: 64,
         PORT_GUID @ 0x180: 64,
         NODE_GUID @ 0x1c0: 64,
+        CAP_MASK1 @ 0x200: 32,
+        /// The bits of that which can be changed, or are to be.
+        CAP_MASK1_FIELD_SELECT @ 0x220: 32,
         LID @ 0x300: 16,
         SUBNET_TIMEOUT @ 0x31b: 5,
         SM_LID @ 0x320: 16,

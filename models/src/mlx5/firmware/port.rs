@@ -22,6 +22,8 @@ const LARGEST_ETHERNET_MTU: u32 = 10_000;
 const FCS: usize = 4;
 const INFINIBAND_MTU: u32 = 4096;
 const INFINIBAND_GIDS: u32 = 8;
+/// The capability by which an InfiniBand port says that it has a connection manager.
+const HAS_CM: u32 = 1 << 16;
 
 #[derive(Debug)]
 pub(super) struct Port {
@@ -29,6 +31,7 @@ pub(super) struct Port {
     pub(super) paths: Arc<Paths>,
     guid: u64,
     mtu: u32,
+    capabilities: u32,
     description: [u8; 64],
 }
 
@@ -40,7 +43,14 @@ impl Port {
         let mut description = [0; 64];
         description.iter_mut().zip(slot.model.name().bytes()).for_each(|(to, byte)| *to = byte);
         let mtu = if options.infiniband { INFINIBAND_MTU } else { ETHERNET_MTU };
-        Self { slot: slot.clone(), paths: Paths::new(options, guid).into(), guid, mtu, description }
+        Self {
+            slot: slot.clone(),
+            paths: Paths::new(options, guid).into(),
+            guid,
+            mtu,
+            capabilities: 0,
+            description,
+        }
     }
 
     /// Whether a frame is short enough to be received.
@@ -134,6 +144,14 @@ impl Port {
             (op::QUERY_HCA_VPORT_CONTEXT, true) => {
                 self.show_infiniband(query_hca_vport_context_out::HCA_VPORT_CONTEXT.of_mut(output));
             }
+            (op::MODIFY_HCA_VPORT_CONTEXT, true) => {
+                let input = command.body(query_hca_vport_context_out::SIZE)?;
+                let context = query_hca_vport_context_out::HCA_VPORT_CONTEXT.of(input);
+                let selected = hca_vport_context::CAP_MASK1_FIELD_SELECT.get(context);
+                check(selected & !HAS_CM == 0, "that capability cannot be changed")?;
+                self.capabilities &= !selected;
+                self.capabilities |= hca_vport_context::CAP_MASK1.get(context) & selected;
+            }
             (op::QUERY_HCA_VPORT_GID, true) => {
                 check(index < INFINIBAND_GIDS, "the GID index is beyond the table")?;
                 let gid = infiniband_gid(if index == 0 { self.guid } else { 0 });
@@ -176,6 +194,8 @@ impl Port {
             (hca_vport_context::PORT_STATE, state),
             (hca_vport_context::VPORT_STATE, state),
             (hca_vport_context::PORT_PHYSICAL_STATE, physical_state),
+            (hca_vport_context::CAP_MASK1, self.capabilities),
+            (hca_vport_context::CAP_MASK1_FIELD_SELECT, HAS_CM),
             (hca_vport_context::LID, LID.into()),
             (hca_vport_context::SM_LID, LID.into()),
             (hca_vport_context::SUBNET_TIMEOUT, 18),
