@@ -18,6 +18,7 @@ use std::time::{Duration, Instant};
 use bellpull_base::{ErrorExt, error};
 
 use super::Peer;
+use super::transfer::MAX_PIECES;
 use crate::transport::{SlotId, Wr};
 use crate::verbs::Buffer;
 use crate::worker::{Ended, Handle, Job, LinkMut, Pinned, Posting};
@@ -180,8 +181,8 @@ impl<'a, K: OpKind> Op<'a, K> {
     ///
     /// A long transfer is posted a few MiB at a time, and so can be
     /// [cancelled](crate::Worker::cancel). To the other ways of running an operation, a backlog is a
-    /// full queue. An operation that is complete when any of those returns cannot be queued, and gives
-    /// `InvalidInput` unless it goes through a mapping.
+    /// full queue. An operation that is complete when any of those returns cannot be queued, nor can one of
+    /// over 2²⁰ pieces. They give `InvalidInput` unless they go through a mapping.
     ///
     /// ```
     /// # use bellpull::{Access, Engine, EngineOptions, Event};
@@ -407,8 +408,10 @@ fn queue_to(peer: &mut Peer<'_>, kind: impl Issue, slot: SlotId) -> Ended {
         job.ok_or_else(|| {
             error!(
                 InvalidInput,
-                "this operation needs its caller until it is complete, so it cannot be queued"
+                "a backlog takes no get into a slice, no accumulate, no atomic that the device lacks, \
+                 and no transfer whose sides overlap or that has over {MAX_PIECES} pieces"
             )
+            .remedy("split the transfer, or run the operation with `start` or `wait`")
         })
     });
     let ended = match job {

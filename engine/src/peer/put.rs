@@ -118,7 +118,10 @@ impl<D: Data> Issue for Put<'_, D> {
 
 impl<D: Data> Put<'_, D> {
     pub fn transfer(&self, link: &LinkMut<'_>) -> Result<Option<Transfer>> {
-        Transfer::new(link, self.key, Access::WRITE, [(self.offset, self.data.side())])
+        match self.data.frozen() {
+            Some(frozen) => Transfer::of_frozen(link, self.key, self.offset, frozen),
+            None => Transfer::new(link, self.key, Access::WRITE, [(self.offset, self.data.side())]),
+        }
     }
 
     /// Whether the gates of the key and the link let it go by RDMA with no other check.
@@ -361,7 +364,7 @@ pub(super) fn write_once(
 /// As [`path::remote_addr`]. A write with relaxed ordering can overtake those before it, even in the
 /// same queue, so it first waits out a fence.
 #[inline(always)]
-fn target(
+pub(super) fn target(
     op: &mut Posting<'_>,
     key: &Import,
     lane: LaneIx,

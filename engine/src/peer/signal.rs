@@ -236,6 +236,11 @@ impl Job for Signalling {
         sent.map(|()| Some(0))
     }
 
+    /// A cancellation promises that the signal is not sent, and a sent one is owed its wake.
+    fn can_stop(&self) -> bool {
+        !self.is_sent
+    }
+
     fn covers_earlier(&self) -> bool {
         self.data.is_none() && !self.is_sent
     }

@@ -9,11 +9,11 @@ use super::{overlap, path, put};
 use crate::import::Import;
 use crate::memory::OwnedSpan;
 use crate::transport::{Avoided, LaneIx, Wr};
-use crate::verbs::{Access, Remote, Request};
+use crate::verbs::{Access, FrozenBuffer, Remote, Request};
 use crate::worker::{Job, LinkMut, Posting};
 use crate::{Memory, Result, View};
 
-const MAX_PIECES: usize = 1 << 20;
+pub(super) const MAX_PIECES: usize = 1 << 20;
 
 /// Pieces that move in one direction, in no order.
 pub(super) struct Transfer {
@@ -46,6 +46,8 @@ enum Local {
     Span(OwnedSpan),
     /// It starts here in [`Transfer::copies`].
     Copy(usize),
+    /// All of it. Such a piece is its transfer's only one.
+    Frozen(FrozenBuffer),
 }
 
 impl Transfer {
@@ -110,6 +112,20 @@ impl Transfer {
         Ok(get.map(|get| Self { landing: Some(landing), ..get }))
     }
 
+    /// A put that keeps `frozen`, and no copy of it.
+    pub fn of_frozen(
+        link: &LinkMut<'_>,
+        key: &Import,
+        offset: usize,
+        frozen: &FrozenBuffer,
+    ) -> Result<Option<Self>> {
+        let len = frozen.len();
+        path::check(link, key, Access::WRITE, offset, len)?;
+        let piece = (len > 0).then(|| Piece { offset, len, local: Local::Frozen(frozen.clone()) });
+        let empty = Self::new(link, key, Access::WRITE, [])?;
+        Ok(empty.map(|empty| Self { pieces: Vec::from_iter(piece), total: len, ..empty }))
+    }
+
     pub fn boxed(made: Result<Option<Self>>) -> Result<Option<Box<dyn Job>>> {
         Ok(made?.map(|transfer| Box::new(transfer) as _))
     }
@@ -121,8 +137,18 @@ impl Transfer {
         let side = match &piece.local {
             Local::Span(span) => Side::Span(span.as_span().part(self.done, len)),
             Local::Copy(start) => Side::Bytes(&self.copies[start + self.done..][..len]),
+            Local::Frozen(frozen) => Side::Bytes(&frozen[self.done..][..len]),
         };
         Some((piece.offset + self.done, side))
+    }
+
+    /// The frozen buffer that comes next, if there is a lane that can read it in place, and that lane.
+    fn in_place(&self, link: &LinkMut<'_>) -> Option<(&FrozenBuffer, LaneIx)> {
+        let Local::Frozen(frozen) = &self.pieces.get(self.next)?.local else { return None };
+        let (lane, rdma) = (path::home_lane(link, &self.key)?, link.rdma());
+        // Buffers belong to the first device, which a failover may have left behind.
+        let is_readable = rdma[lane].rail().device() == 0;
+        (is_readable && frozen.len() > rdma.max_inline()).then_some((frozen, lane))
     }
 
     fn skip(&mut self, len: usize) {
@@ -184,6 +210,11 @@ impl Transfer {
         side: Side<'_, &[u8]>,
     ) -> Result<(usize, Remote)> {
         let wr = Wr { deferred: true, ..Wr::default() };
+        if let Some((frozen, _)) = self.in_place(&op.link).filter(|&(_, home)| home == lane) {
+            let ((to, _), len) = (put::target(op, &self.key, lane, offset)?, side.len());
+            let write = Request::write(frozen.source(self.done..self.done + len)?, to);
+            return op.post(lane, Wr { bytes: len, ..wr }, write).map(|()| (len, to));
+        }
         if self.right == Access::WRITE {
             return put::write_once(op, &self.key, lane, offset, side, wr);
         }
@@ -200,6 +231,9 @@ impl Job for Transfer {
         let is_reachable = self.part(1).is_some_and(|(_, side)| side.is_reachable());
         if path::mapping(op, &self.key, is_reachable)?.is_some() {
             self.copy(op)?;
+        } else if let Some((_, lane)) = self.in_place(&op.link) {
+            let size = op.piece_size(self.total, 1);
+            while self.post_run(op, lane, size)? {}
         } else {
             let stripes = op.stripes(self.total, self.avoided)?;
             let size = op.piece_size(self.total, stripes.count()).max(1);

@@ -27,6 +27,12 @@ pub trait Job: Send + Sync {
         true
     }
 
+    /// Whether an error from [`advance`](Self::advance) may be due to a NIC's removal. After one, such an
+    /// error is discarded, so the job must find any other cause again at its next turn.
+    fn needs_nic(&self) -> bool {
+        true
+    }
+
     /// Whether the peer itself has said that it is complete, so that its WRs need no flush.
     fn is_confirmed(&self) -> bool {
         false
@@ -91,7 +97,7 @@ impl Entry {
         let Ok(job) = &mut self.job else { return true };
         let advanced = job.advance(op).or_else(|error| match error.kind() {
             ErrorKind::QueueFull => Ok(None),
-            _ if op.link.discover_removal() => Ok(None),
+            _ if job.needs_nic() && op.link.discover_removal() => Ok(None),
             _ => Err(error),
         });
         self.has_begun |= op.has_acted();

@@ -319,4 +319,9 @@ impl Job for Flush {
     fn rewind(&mut self) -> bool {
         true
     }
+
+    /// Its error is an earlier operation's, which is reported only this once.
+    fn needs_nic(&self) -> bool {
+        false
+    }
 }
