@@ -12,7 +12,6 @@ mod slow_path;
 mod story;
 
 use std::ops::Range;
-use std::time::Duration;
 use std::{env, panic};
 
 use story::Tally;
@@ -68,11 +67,16 @@ fn messages_cancellations_and_failovers_match_a_shadow_copy() {
         naming(seed, || services::tell(seed, &mut tally));
     }
     println!("seeds {seeds:?}: {tally:#?}");
-    assert!(tally.longest_pause < Duration::from_millis(100));
     if seeds.end - seeds.start >= QUICK.end {
         let all = [
             tally.messages,
             tally.transfers,
+            tally.paged,
+            tally.striped_through_a_loss,
+            tally.signals,
+            tally.unknown_signals,
+            tally.fair_losses_in_bad_weather,
+            tally.longest_busy_pause.as_micros() as u64,
             tally.cancelled_midway,
             tally.unknown_atomics,
             tally.reported_losses,

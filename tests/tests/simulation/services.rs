@@ -1,27 +1,35 @@
 //! Messages, cancellation and failover between two hosts with two NICs each.
 //!
 //! The judge is a shadow copy. A *cell* of memory has one transfer at a time. As soon as that has ended,
-//! the cell is overwritten, so a write that lands late or twice shows at the next look.
+//! the cell is overwritten, so a write that lands late or twice shows at the next look. A target that
+//! sees a put's signal does the same at once, as a consumer would.
 
 use std::collections::VecDeque;
 use std::net::{Ipv4Addr, Ipv6Addr};
 use std::time::Duration;
 
+use bellpull::ErrorKind::{Cancelled, Unreachable};
 use bellpull::internal::{self, PeerExt};
 use bellpull::verbs::{DeviceEvent, DeviceOptions, Progress};
 use bellpull::{
-    Access, Engine, EngineOptions, ErrorKind, Grant, Memory, MessageOptions, Path, PeerId,
-    PeerOptions, RemoteKey, Request, Result, Worker, WorkerOptions,
+    Access, Engine, EngineOptions, Grant, Memory, MessageOptions, Pages, Path, PeerId, PeerOptions,
+    RemoteKey, Request, Result, Signal, Worker, WorkerOptions,
 };
 use bellpull_base::simulation::{Simulation, Weather};
 use bellpull_tests::pattern;
 use fastrand::Rng;
 
 const TURNS: usize = 60;
-const CELL: usize = 3000;
-/// Each host's memory has the cells for its peer's transfers, those for its own, and then a counter.
+/// The sizes of a story's cells. Their transfers keep to one NIC, take the NICs in turn, or use both.
+const SMALL: usize = 3000;
+const SPREAD: usize = 33_000;
+const STRIPED: usize = 263_000;
+/// In each cell.
+const PAGES: u32 = 10;
+/// Each host's memory has a counter, a signal's word for each cell, the cells for its peer's transfers,
+/// and those for its own.
 const CELLS: usize = 4;
-const COUNTER: usize = 2 * CELLS * CELL;
+const COUNTER: usize = 0;
 const FOR_EVER: Duration = Duration::from_secs(1000);
 
 /// How much has happened.
@@ -29,15 +37,28 @@ const FOR_EVER: Duration = Duration::from_secs(1000);
 pub struct Tally {
     pub messages: u64,
     pub transfers: u64,
+    pub paged: u64,
+    /// Transfers that were large enough for both NICs, and in flight when one was lost.
+    pub striped_through_a_loss: u64,
+    pub signals: u64,
+    pub unknown_signals: u64,
     pub cancelled_midway: u64,
     pub unknown_atomics: u64,
     pub reported_losses: u64,
+    /// Those that the link had to outlive although packets were being lost too.
+    pub fair_losses_in_bad_weather: u64,
     pub silent_losses: u64,
     pub returns: u64,
     pub failed_links: u64,
     pub restarts: u64,
     /// From a NIC's report to the end of the next operation, on a network that loses nothing else.
     pub longest_pause: Duration,
+    /// On a link that was busy at the report: the longest time in which no operation ended.
+    pub longest_busy_pause: Duration,
+}
+
+fn word_of(cell: usize) -> usize {
+    8 * (1 + cell)
 }
 
 fn address(host: usize, nic: usize) -> Ipv4Addr {
@@ -47,6 +68,7 @@ fn address(host: usize, nic: usize) -> Ipv4Addr {
 struct Host {
     worker: Worker,
     memory: Memory,
+    cell_len: usize,
     grant: Grant,
     peer: Option<(PeerId, RemoteKey)>,
     /// What each cell holds, unless a transfer may still change it.
@@ -64,14 +86,20 @@ struct Host {
 
 enum Operation {
     Send(u64, Request<()>),
-    /// Between this cell of the peer's and its twin here. It leaves these bytes at its destination.
-    Transfer {
-        cell: usize,
-        is_put: bool,
-        bytes: Vec<u8>,
-        request: Request<()>,
-    },
+    Transfer(Transfer, Request<()>),
     Add(Request<u64>),
+}
+
+/// Between this cell of the peer's and its twin here.
+struct Transfer {
+    cell: usize,
+    is_put: bool,
+    /// What it leaves at its destination.
+    bytes: Vec<u8>,
+    /// What its signal, if it has one, makes of the cell's word, which is otherwise 0.
+    signal: Option<u64>,
+    /// The target has seen the signal, and has used the cell again.
+    is_consumed: bool,
 }
 
 struct Story<'a> {
@@ -82,8 +110,11 @@ struct Story<'a> {
     hosts: Vec<Host>,
     /// The host and the NIC that are cut off, and whether that was reported.
     outage: Option<(usize, usize, bool)>,
-    /// Only NICs that say so fail, so the link and all but its atomics must succeed.
+    /// Few packets are lost, and only NICs that say so fail. So while both hosts live, the link and all
+    /// but its atomics and signals must succeed.
     fair: bool,
+    weather: Weather,
+    cell_len: usize,
     serial: u64,
     tally: &'a mut Tally,
 }
@@ -103,7 +134,21 @@ pub fn tell(seed: u64, tally: &mut Tally) {
             (random.choice([4, 32]).unwrap(), random.choice([None, Some(300)]).unwrap());
         peer.path_settings.set("mtu", random.choice(["256", "1024"]).unwrap()).unwrap();
         peer.path_settings.ack_timeout = random.choice([8, 800]).map(Duration::from_millis);
+        let cell_len = match random.u8(..60) {
+            0 => STRIPED,
+            1..5 => SPREAD,
+            _ => SMALL,
+        };
+        if cell_len > SMALL {
+            peer.max_request = peer.max_request.map(|_| 20_000);
+            peer.path_settings.set("mtu", "4096").unwrap();
+        }
         let fair = random.bool();
+        let mut chance = || random.choice([0.0, 0.02, 0.2]).unwrap();
+        let (duplication, reordering, loss) = (chance(), chance(), chance());
+        let loss = if fair { random.choice([0.0, 0.01]).unwrap() } else { loss };
+        let straggle = Duration::from_micros(random.choice([20, 4000]).unwrap());
+        let weather = Weather { loss, duplication, reordering, straggle, ..Weather::default() };
         Story {
             world,
             random,
@@ -112,6 +157,8 @@ pub fn tell(seed: u64, tally: &mut Tally) {
             hosts: Vec::new(),
             outage: None,
             fair,
+            weather,
+            cell_len,
             serial: 0,
             tally,
         }
@@ -124,12 +171,7 @@ impl Story<'_> {
     fn unfold(&mut self) -> Result<()> {
         self.hosts = vec![self.boot(0)?, self.boot(1)?];
         self.connect()?;
-        let mut chance = || self.random.choice([0.0, 0.02, 0.2]).unwrap();
-        let (duplication, reordering) = (chance(), chance());
-        let loss = if self.fair { 0.0 } else { chance() };
-        let straggle = Duration::from_micros(self.random.choice([20, 4000]).unwrap());
-        let weather = Weather { loss, duplication, reordering, straggle, ..Weather::default() };
-        self.world.change_weather(|it| *it = weather);
+        self.world.change_weather(|it| *it = self.weather.clone());
         (0..TURNS).try_for_each(|_| self.take_turn())?;
 
         self.finish_all()?;
@@ -161,13 +203,14 @@ impl Story<'_> {
             device
         }));
         let engine = Engine::open(&options)?;
-        let memory = engine.allocate(COUNTER + 8)?;
+        let memory = engine.allocate(word_of(2 * CELLS) + 2 * CELLS * self.cell_len)?;
         Ok(Host {
             worker: engine.worker_with(&self.worker)?,
             grant: memory.grant(.., Access::READ | Access::WRITE | Access::ATOMIC)?,
             memory,
+            cell_len: self.cell_len,
             peer: None,
-            shadow: std::array::from_fn(|_| Some(vec![0; CELL])),
+            shadow: std::array::from_fn(|_| Some(vec![0; self.cell_len])),
             counted: (0, 0),
             messages: VecDeque::new(),
             passed_over: Vec::new(),
@@ -192,9 +235,9 @@ impl Story<'_> {
     fn take_turn(&mut self) -> Result<()> {
         let here = self.random.usize(..2);
         self.serial += 1;
-        match self.random.u8(if self.fair { 3..100 } else { 0..100 }) {
-            0 => self.restart(here)?,
-            1..3 => self.lose_nic(here, false)?,
+        match self.random.u8(..100) {
+            0 if self.random.bool() => self.restart(here)?,
+            1..3 if !self.fair => self.lose_nic(here, false)?,
             3..8 => self.lose_nic(here, true)?,
             8..12 => self.restore_nic(),
             12..20 => self.cancel(here),
@@ -211,8 +254,12 @@ impl Story<'_> {
             return Ok(());
         }
         let nic = self.random.usize(..2);
-        let is_timed = self.fair && self.random.bool();
-        if is_timed {
+        // Stragglers add up in a long transfer or a queue, with or without a failover.
+        let is_calm = self.weather.reordering == 0.0;
+        let is_timed = self.fair && self.weather.loss == 0.0 && self.random.bool();
+        let is_timed = is_timed && (is_calm || self.cell_len == SMALL);
+        let stays_busy = is_calm && self.random.bool();
+        if is_timed && !stays_busy {
             // So that the pause is not that of a queue, or of the last NIC's return.
             self.finish_all()?;
         }
@@ -220,17 +267,42 @@ impl Story<'_> {
             [host, 1 - host].map(|it| address(it, nic).to_ipv6_mapped());
         self.world.change_weather(|weather| weather.cuts = vec![(near, far), (far, near)]);
         self.outage = Some((host, nic, is_reported));
+        if self.cell_len == STRIPED {
+            let operations = self.hosts.iter().flat_map(|host| &host.operations);
+            self.tally.striped_through_a_loss +=
+                operations.filter(|it| matches!(it, Operation::Transfer(..))).count() as u64;
+        }
         if !is_reported {
             self.tally.silent_losses += 1;
             return Ok(());
         }
         internal::report(self.hosts[host].worker.engine(), nic, DeviceEvent::PortDown(1));
         self.tally.reported_losses += 1;
+        self.tally.fair_losses_in_bad_weather += u64::from(self.fair && self.weather.loss > 0.0);
         if is_timed {
-            let (start, here) = (self.world.age(), self.random.usize(..2));
-            self.transfer(here)?;
-            self.step_until(|story| story.hosts[here].operations.is_empty())?;
-            self.tally.longest_pause = self.tally.longest_pause.max(self.world.age() - start);
+            self.time_pause(stays_busy)?;
+        }
+        Ok(())
+    }
+
+    /// Adds a transfer to one host's work, and times each wait for an operation's end until none is left.
+    fn time_pause(&mut self, is_busy: bool) -> Result<()> {
+        let here = self.random.usize(..2);
+        self.transfer(here)?;
+        while let left @ 1.. = self.hosts[here].operations.len() {
+            let start = self.world.age();
+            while self.hosts[here].operations.len() == left {
+                // The clock leaps by up to 50 ms when the network is quiet. If a host had work to do
+                // then, the pause would be the story's and not the engine's.
+                if !self.run_hosts(true)? {
+                    self.world.idle();
+                }
+            }
+            let pause = self.world.age() - start;
+            assert!(pause < Duration::from_millis(100), "the link has paused for {pause:?}");
+            let Tally { longest_pause, longest_busy_pause, .. } = self.tally;
+            let longest = if is_busy { longest_busy_pause } else { longest_pause };
+            *longest = pause.max(*longest);
         }
         Ok(())
     }
@@ -261,18 +333,40 @@ impl Story<'_> {
         let (Some(ours), Some(theirs)) = (&host.shadow[CELLS + cell], &other.shadow[cell]) else {
             return Ok(());
         };
-        let bytes = if is_put { ours } else { theirs }.clone();
-        let span = host.memory.span((CELLS + cell) * CELL..(CELLS + cell + 1) * CELL)?;
+        let mut bytes = if is_put { ours } else { theirs }.clone();
+        let (start, at) = (host.start_of(CELLS + cell), other.start_of(cell));
+        let span = host.memory.span(start..start + self.cell_len)?;
+
+        // A paged transfer rotates the pages.
+        let (is_paged, page) = (self.random.u8(..3) == 0, self.cell_len / PAGES as usize);
+        let shift = if is_paged { self.random.u32(..PAGES) } else { 0 };
+        bytes.rotate_left(shift as usize * page);
+        let indices = [shift, 0].map(|by| Vec::from_iter((0..PAGES).map(|it| (it + by) % PAGES)));
+        let [from, to] = indices.each_ref().map(|indices| Pages::new(indices, page, page));
+
         let (id, key) = host.peer.as_ref().unwrap();
         let mut peer = host.worker.peer(*id)?;
-        let request = match (is_put, self.random.bool()) {
-            (true, true) => peer.put(key, cell * CELL, span).queue(),
-            (true, false) => peer.put(key, cell * CELL, &bytes).queue(),
-            (false, _) => peer.get(key, cell * CELL, span).queue(),
+        let value = (is_put && self.random.bool()).then_some(self.serial);
+        let adds = value.is_some() && self.random.u8(..4) == 0;
+        let make = if adds { Signal::add } else { Signal::set };
+        let request = match (is_put, is_paged, value.map(|it| make(key, word_of(cell), it))) {
+            (true, true, Some(signal)) => {
+                peer.put_pages_with_signal(key, at, to, span, from, signal).queue()
+            }
+            (true, true, None) => peer.put_pages(key, at, to, span, from).queue(),
+            (true, false, Some(signal)) => peer.put_with_signal(key, at, span, signal).queue(),
+            (true, false, None) if self.random.bool() => peer.put(key, at, span).queue(),
+            (true, false, None) => peer.put(key, at, &bytes).queue(),
+            (false, true, _) => peer.get_pages(key, at, from, span, to).queue(),
+            (false, false, _) => peer.get(key, at, span).queue(),
         };
-        if let Some(request) = accepted(request, self.fair) {
+        // Only the first NIC serves atomics.
+        let lacks_nic = adds && request.as_ref().is_err_and(|it| it.kind() == Unreachable);
+        if let Some(request) = accepted(request, self.fair && !lacks_nic) {
             (host.shadow[CELLS + cell], other.shadow[cell]) = (None, None);
-            host.operations.push(Operation::Transfer { cell, is_put, bytes, request });
+            let transfer = Transfer { cell, is_put, bytes, signal: value, is_consumed: false };
+            host.operations.push(Operation::Transfer(transfer, request));
+            self.tally.paged += u64::from(is_paged);
         }
         Ok(())
     }
@@ -289,7 +383,7 @@ impl Story<'_> {
     fn cancel(&mut self, here: usize) {
         let Host { worker, operations, .. } = &mut self.hosts[here];
         match self.random.choice(operations.iter()) {
-            Some(Operation::Send(_, request) | Operation::Transfer { request, .. }) => {
+            Some(Operation::Send(_, request) | Operation::Transfer(_, request)) => {
                 worker.start_cancel(request)
             }
             Some(Operation::Add(request)) => worker.start_cancel(request),
@@ -299,33 +393,38 @@ impl Story<'_> {
 
     /// Lets time pass, and gives each host a chance to run.
     fn step(&mut self) -> Result<()> {
-        assert!(self.world.age() < FOR_EVER, "an operation never ends");
         self.world.idle();
+        self.run_hosts(false).map(drop)
+    }
+
+    /// Unless they `are_prompt`, a host may miss its turn or leave messages untaken. Tells whether either
+    /// had anything to do.
+    fn run_hosts(&mut self, are_prompt: bool) -> Result<bool> {
+        assert!(self.world.age() < FOR_EVER, "an operation never ends");
+        let (mut has_moved, messages) = (false, self.tally.messages);
         for here in 0..2 {
             self.hosts[here].worker.engine().devices().for_each(|device| device.progress());
-            if self.random.u8(..4) == 0 {
+            self.consume(1 - here);
+            if !are_prompt && self.random.u8(..4) == 0 {
                 continue;
             }
             let theirs = std::mem::take(&mut self.hosts[1 - here].steps);
             let host = &mut self.hosts[here];
             let ours = host.worker.peer(host.id())?.exchange_failover_steps(theirs);
             host.steps.extend(ours);
-            host.worker.progress();
+            has_moved |= host.worker.progress() || !host.steps.is_empty();
             self.collect(here)?;
-            (0..self.random.usize(..4)).try_for_each(|_| self.receive(here))?;
+            let takes = if are_prompt { 3 } else { self.random.usize(..4) };
+            (0..takes).try_for_each(|_| self.receive(here))?;
         }
-        if self
-            .hosts
-            .iter_mut()
-            .any(|host| host.worker.peer(host.id()).unwrap().failure().is_some())
-        {
+        if self.hosts.iter_mut().any(Host::has_failed) {
             let failures =
                 self.hosts.iter_mut().map(|it| it.worker.peer(it.id()).unwrap().failure().cloned());
             assert!(!self.fair, "the link has failed: {:?}", Vec::from_iter(failures));
             self.tally.failed_links += 1;
             self.reconnect()?;
         }
-        Ok(())
+        Ok(has_moved || self.tally.messages > messages)
     }
 
     fn step_until(&mut self, mut is_done: impl FnMut(&mut Self) -> bool) -> Result<()> {
@@ -364,12 +463,30 @@ impl Story<'_> {
         Ok(())
     }
 
+    /// Has the target of a host's puts take the data of each whose signal it sees.
+    fn consume(&mut self, here: usize) {
+        let [host, other] = self.hosts.get_disjoint_mut([here, 1 - here]).unwrap();
+        for operation in &mut host.operations {
+            if let Operation::Transfer(put @ Transfer { signal: Some(_), .. }, _) = operation
+                && let word @ 1.. = other.word(put.cell)
+            {
+                assert!(put.signal == Some(word) && !put.is_consumed, "a signal came twice");
+                assert!(other.read(put.cell) == put.bytes, "a signal has overtaken its data");
+                self.serial += 1;
+                other.overwrite(put.cell, self.serial);
+                put.is_consumed = true;
+                self.tally.signals += 1;
+            }
+        }
+    }
+
     /// Judges the operations of a host's that have ended.
     fn collect(&mut self, here: usize) -> Result<()> {
+        self.consume(here);
         let [host, other] = self.hosts.get_disjoint_mut([here, 1 - here]).unwrap();
         let worker = &host.worker;
         let ended = Vec::from_iter(host.operations.extract_if(.., |operation| match operation {
-            Operation::Send(_, request) | Operation::Transfer { request, .. } => {
+            Operation::Send(_, request) | Operation::Transfer(_, request) => {
                 worker.status(request).is_some()
             }
             Operation::Add(request) => worker.status(request).is_some(),
@@ -381,17 +498,20 @@ impl Story<'_> {
                     host.on_sent(serial, &result);
                     is_over(&result, self.fair);
                 }
-                Operation::Transfer { cell, is_put, bytes, request } => {
-                    let result = host.worker.wait(request);
-                    let landed = if is_put { other.read(cell) } else { host.read(CELLS + cell) };
-                    assert!(
-                        result.is_err() || landed == bytes,
-                        "a transfer is complete, and has not landed"
-                    );
+                Operation::Transfer(transfer, request) => {
+                    let (cell, result) = (transfer.cell, host.worker.wait(request));
+                    transfer.judge(&result, host, other);
                     self.tally.transfers += u64::from(result.is_ok());
-                    if is_over(&result, self.fair) {
-                        self.tally.cancelled_midway +=
-                            u64::from(result.is_err_and(|it| it.may_have_applied()));
+                    // A link that has moved has left its old queue pairs behind, at both ends.
+                    let has_lost_signal = transfer.signal.is_some()
+                        && result.as_ref().is_err_and(|it| it.kind() == Unreachable)
+                        && host.peer.is_some()
+                        && !host.has_failed();
+                    self.tally.unknown_signals += u64::from(has_lost_signal);
+                    if has_lost_signal || is_over(&result, self.fair) {
+                        self.tally.cancelled_midway += u64::from(
+                            result.is_err_and(|it| it.kind() == Cancelled && it.may_have_applied()),
+                        );
                         self.serial += 2;
                         host.overwrite(CELLS + cell, self.serial);
                         other.overwrite(cell, self.serial - 1);
@@ -424,21 +544,61 @@ impl Story<'_> {
             for cell in 0..2 * CELLS {
                 host.audit(cell);
                 host.shadow[cell] = Some(host.read(cell));
+                host.memory.store(word_of(cell), 0)?;
             }
             host.worker.progress();
         }
         self.connect()
     }
 
-    /// The new process has the addresses of the old, and gets the packets that were meant for it.
+    /// Kills a host, whose peer must find that out for itself. The new process has the addresses of the
+    /// old, and gets the packets that were meant for it.
     fn restart(&mut self, here: usize) -> Result<()> {
-        let other = &mut self.hosts[1 - here];
-        other.worker.abort(other.peer.take().unwrap().0)?;
+        let (reborn, was_fair) = (self.boot(here)?, std::mem::take(&mut self.fair));
+        let [dead, survivor] = self.hosts.get_disjoint_mut([here, 1 - here]).unwrap();
+        // Without a control connection, nothing tells of a death unless work goes unanswered.
+        let (id, key) = survivor.peer.as_ref().unwrap();
+        let mut peer = survivor.worker.peer(*id)?;
+        peer.exchange_failover_steps(std::mem::take(&mut dead.steps));
+        let probe = peer.get_value::<u64>(key, COUNTER).queue()?;
+        while !self.hosts[1 - here].has_failed() {
+            assert!(self.world.age() < FOR_EVER, "a link has outlived its peer");
+            self.world.idle();
+            for engine in [reborn.worker.engine(), self.hosts[1 - here].worker.engine()] {
+                engine.devices().for_each(|device| device.progress());
+            }
+            self.hosts[1 - here].worker.progress();
+        }
+        assert!(self.hosts[1 - here].worker.wait(probe).is_err(), "the dead have answered");
         self.collect(1 - here)?;
         self.restore_nic();
-        self.hosts[here] = self.boot(here)?;
+        self.hosts[here] = reborn;
         self.tally.restarts += 1;
+        self.fair = was_fair;
         self.reconnect()
+    }
+}
+
+impl Transfer {
+    /// Checks that the memory at both ends is as its `result` says.
+    fn judge(&self, result: &Result<()>, origin: &Host, target: &Host) {
+        match result {
+            _ if self.is_consumed => {
+                target.audit(self.cell);
+                let denies =
+                    |it: &bellpull::Error| it.kind() == Cancelled || !it.may_have_applied();
+                assert!(!result.as_ref().is_err_and(denies), "its signal came, yet {result:?}");
+            }
+            Ok(()) => {
+                assert!(self.signal.is_none(), "a put is complete, and its signal has not come");
+                let landed = match self.is_put {
+                    true => target.read(self.cell),
+                    false => origin.read(CELLS + self.cell),
+                };
+                assert!(landed == self.bytes, "a transfer is complete, and has not landed");
+            }
+            Err(_) => {}
+        }
     }
 }
 
@@ -447,18 +607,33 @@ impl Host {
         self.peer.as_ref().unwrap().0
     }
 
+    fn has_failed(&mut self) -> bool {
+        self.worker.peer(self.id()).unwrap().failure().is_some()
+    }
+
+    fn start_of(&self, cell: usize) -> usize {
+        word_of(2 * CELLS) + cell * self.cell_len
+    }
+
+    fn word(&self, cell: usize) -> u64 {
+        self.memory.load(word_of(cell)).unwrap()
+    }
+
     fn read(&self, cell: usize) -> Vec<u8> {
-        let mut bytes = vec![0; CELL];
-        self.memory.read(cell * CELL, &mut bytes).unwrap();
+        let mut bytes = vec![0; self.cell_len];
+        self.memory.read(self.start_of(cell), &mut bytes).unwrap();
         bytes
     }
 
     fn overwrite(&mut self, cell: usize, seed: u64) {
-        self.memory.write(cell * CELL, self.shadow[cell].insert(pattern(seed, CELL))).unwrap();
+        let start = self.start_of(cell);
+        self.memory.write(start, self.shadow[cell].insert(pattern(seed, self.cell_len))).unwrap();
+        self.memory.store(word_of(cell), 0).unwrap();
     }
 
     fn audit(&self, cell: usize) {
-        let is_intact = self.shadow[cell].as_ref().is_none_or(|due| *due == self.read(cell));
+        let holds = |due: &Vec<u8>| *due == self.read(cell) && self.word(cell) == 0;
+        let is_intact = self.shadow[cell].as_ref().is_none_or(holds);
         assert!(is_intact, "cell {cell} has changed after its transfer had ended");
     }
 
@@ -490,6 +665,6 @@ fn accepted<T>(queued: Result<T>, fair: bool) -> Option<T> {
 /// Whether a result promises that nothing more of its operation lands.
 fn is_over(result: &Result<()>, fair: bool) -> bool {
     let Err(error) = result else { return true };
-    assert!(!fair || error.kind() == ErrorKind::Cancelled, "{error}");
-    error.kind() == ErrorKind::Cancelled || !error.may_have_applied()
+    assert!(!fair || error.kind() == Cancelled, "{error}");
+    error.kind() == Cancelled || !error.may_have_applied()
 }
