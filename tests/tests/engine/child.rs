@@ -11,13 +11,14 @@ use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
 use nix::unistd::Pid;
 
 use crate::rig::{Setting, Way};
-use crate::{accumulate, connecting, footprint, locks};
+use crate::{accumulate, connecting, footprint, locks, overtaking};
 
 const MARK: &str = "--play";
 const ROLES: &[Case<Part>] = cases![
     accumulate::contender,
     connecting::owner,
     locks::holder,
+    overtaking::late_owner,
     footprint::adder,
     footprint::idler
 ];

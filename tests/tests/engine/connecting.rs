@@ -272,3 +272,25 @@ pub fn a_full_worker_says_so(setting: &Setting) -> Outcome {
     requests.into_iter().for_each(|request| _ = refused(worker.wait(request), Closed));
     Ok(())
 }
+
+/// This is how a server closes a peer with no call that blocks.
+pub fn a_close_after_a_flush_needs_no_time(setting: &Setting) -> Outcome {
+    let (target, mut server) = (setting.target(8)?, setting.open()?.worker()?);
+    let (mut client, listener) = (target.engine.worker()?, server.engine().listen("127.0.0.1:0")?);
+    let connect = client.start_connect(listener.local_addr(), &setting.peer)?;
+    let id = server.accept(incoming(&listener, &mut client))?;
+    let to_server = client.wait(connect)?;
+    let key = server.peer(id)?.unpack(&target.grant.pack())?;
+    server.peer(id)?.put(&key, 0, 5u64).post()?;
+
+    let flush = server.peer(id)?.start_flush();
+    server.announce(&flush, 7)?;
+    assert_eq!(server.next_event(PATIENCE), Some(Event::Ended(7)));
+    server.wait(flush)?;
+    server.within(Duration::ZERO, |it| it.close(id))?;
+
+    assert_eq!(client.next_event(PATIENCE), Some(Event::Disconnected(to_server)));
+    assert_eq!(client.peer(to_server)?.failure().map(|error| error.kind()), Some(Closed));
+    assert_eq!(target.word(0), 5);
+    Ok(())
+}

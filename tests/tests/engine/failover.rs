@@ -121,9 +121,36 @@ pub fn an_atomic_is_never_repeated(setting: &Setting) -> Outcome {
     uncertain(client.wait(add), Unreachable);
     refused(client.wait(signal), Unreachable);
     refused(client.peer(to_server)?.fence(), Unreachable);
-    uncertain(client.peer(to_server)?.flush(), Unreachable);
-    client.peer(to_server)?.flush()?;
-    assert_eq!([theirs.load(0)?, theirs.load(8)?], [0, 5]);
+
+    // The failure is still reported if the flush is the first to meet a removal.
+    inject(server.engine(), 0, Fault::PortUp)?;
+    poll_until(&mut server, |_| {
+        client.progress();
+        client.peer(to_server).unwrap().connections().len() == 2
+    });
+    let get = client.peer(to_server)?.get_value::<u64>(&key, 8).queue()?;
+    poll_until(&mut server, |_| client.test(&get));
+    inject(client.engine(), 1, Fault::Removal)?;
+    let flushes = [(); 2].map(|()| client.peer(to_server).unwrap().start_flush());
+    poll_until(&mut server, |_| flushes.iter().all(|flush| client.test(flush)));
+    let [first, second] = flushes.map(|flush| client.wait(flush));
+    uncertain(first, Unreachable);
+    second?;
+    assert_eq!([theirs.load(0)?, client.wait(get)?], [0, 5]);
+    Ok(())
+}
+
+/// Only the first NIC can read it in place.
+pub fn a_frozen_buffer_is_put_whichever_nic_is_left(setting: &Setting) -> Outcome {
+    for device in 0..2 {
+        let (target, Origin { mut worker, id, key, .. }) = setting.with_failover().pair(LEN)?;
+        let mut buffer = worker.engine().create_buffers(1, LEN)?.take().expect("it is new");
+        buffer.copy_from_slice(&pattern(1, LEN));
+        worker.peer(id)?.put(&key, 0, 5u64).wait()?;
+        inject(worker.engine(), device, Fault::PortDown)?;
+        worker.peer(id)?.put(&key, 0, &buffer.freeze()).wait()?;
+        assert_same(&target.bytes(), &pattern(1, LEN), "the target");
+    }
     Ok(())
 }
 

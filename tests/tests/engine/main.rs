@@ -10,8 +10,10 @@ mod child;
 mod completion;
 mod connecting;
 mod deadlines;
+mod deliveries;
 mod event_loops;
 mod failover;
+mod faulty_senders;
 mod footprint;
 mod greetings;
 mod keys;
@@ -68,6 +70,7 @@ const TRANSFERS: Cases = cases![
     footprint::puts_through_a_shallow_queue,
     backlogs::every_kind_gives_what_start_does,
     messages::follow_a_fence_and_leave_signals_their_wakes,
+    deliveries::a_signal_covers_earlier_messages,
 ];
 
 /// These hold on any path.
@@ -144,6 +147,7 @@ const RDMA: Cases = cases![
     pages::another_engines_span_is_refused,
     pages::stop_at_a_deadline_and_outlive_their_memory,
     pages::a_frozen_buffer_is_read_in_place,
+    pages::a_frozen_buffer_waits_in_a_backlog_uncopied,
     ordering::across_paths_and_stripes,
     overtaking::a_mapped_atomic_follows_a_posted_one,
     overtaking::atomics_keep_their_order_over_any_connections,
@@ -188,6 +192,8 @@ const CONTROL: Cases = cases![
     connecting::a_connect_that_is_given_up_makes_room_at_once,
     connecting::a_stopped_peer_delays_no_other,
     connecting::a_full_worker_says_so,
+    connecting::a_close_after_a_flush_needs_no_time,
+    pages::too_many_to_queue_are_refused_with_the_limit,
     greetings::cross_a_listener_both_ways,
     greetings::cross_in_records,
     greetings::a_server_discards_messages,
@@ -212,6 +218,7 @@ const ANY_DEVICE: Cases = cases![
     messages::an_event_loop_that_takes_one_is_woken_by_the_next,
     messages::a_long_one_is_complete_although_its_receiver_closes_at_once,
     messages::a_huge_one_holds_up_only_huge_ones,
+    deliveries::a_message_of_several_bursts_comes_whole,
     backlogs::keep_atomics_flushes_and_fences_in_order,
     backlogs::a_cancelled_transfer_lands_nothing_later,
 ];
@@ -220,11 +227,19 @@ const ANY_DEVICE: Cases = cases![
 const BACKLOGS: Cases =
     cases![backlogs::a_stalled_peer_blocks_nothing, backlogs::end_with_their_peer_or_their_key];
 
+/// These send through the device, whatever a worker would do.
+const FAULTY_SENDERS: Cases = cases![
+    faulty_senders::one_with_no_credit_is_cut_off,
+    faulty_senders::a_bad_announcement_ends_only_its_own_link,
+    faulty_senders::unknown_kinds_and_stray_notices_are_ignored,
+];
+
 /// Only a model can lose its port, or be removed.
 const FAILOVER: Cases = cases![
     failover::work_goes_on_whichever_nic_is_lost,
     failover::a_nic_that_returns_is_taken_back,
     failover::an_atomic_is_never_repeated,
+    failover::a_frozen_buffer_is_put_whichever_nic_is_left,
     failover::a_silent_path_is_left_after_the_timeout,
     failover::the_last_nic_takes_the_link_with_it,
     failover::a_flap_of_every_port_loses_nothing,
@@ -234,6 +249,14 @@ const FAILOVER: Cases = cases![
     failover::errands_do_not_wait_for_a_move,
     failover::a_connect_outlives_a_port_and_ends_with_a_device,
     failover::a_close_in_mid_move_loses_nothing,
+];
+
+/// Failover puts every operation in a backlog, which has its own way of keeping these orders.
+const ORDER_WITH_FAILOVER: Cases = cases![
+    pages::keep_behind_fences_and_ahead_of_signals,
+    overtaking::signals_follow_their_data,
+    overtaking::a_fence_holds_more_than_the_next_request,
+    deliveries::a_signal_covers_earlier_messages,
 ];
 
 /// These are about mappings.
@@ -279,11 +302,12 @@ fn main() -> ExitCode {
         if device == "soft" {
             add(rdma.clone(), &[CONTROL, CPU_ATOMICS, EMBEDDED]);
             add(rdma.with_failover(), &[TRANSFERS, ATOMICS]);
-            add(rdma.clone(), &[ANY_DEVICE, BACKLOGS]);
+            add(rdma.clone(), &[ANY_DEVICE, BACKLOGS, FAULTY_SENDERS]);
             add(Setting::new(&device, Way::P2p), &[ANY_DEVICE]);
         }
         if model == Some(Model::Mlx5) {
-            add(rdma.variant("adaptive-routing"), &[ANY_DEVICE, BACKLOGS]);
+            add(rdma.variant("adaptive-routing"), &[ANY_DEVICE, BACKLOGS, FAILOVER]);
+            add(rdma.variant("adaptive-routing").with_failover(), &[ORDER_WITH_FAILOVER]);
         }
         if model.is_some() {
             add(rdma.clone(), &[MODELS]);

@@ -15,7 +15,9 @@ use bellpull_tests::{Outcome, PATIENCE, allocations_in, assert_same, pattern};
 use fastrand::Rng;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
-use crate::rig::{READ_WRITE, Setting, Way, contents, poll_until, refused, rounds, uncertain};
+use crate::rig::{
+    READ_WRITE, Setting, Way, contents, join, poll_until, refused, rounds, uncertain,
+};
 
 const SHORT: usize = 1024;
 const BRIEF: Duration = Duration::from_millis(100);
@@ -32,14 +34,6 @@ fn options(change: impl FnOnce(&mut MessageOptions)) -> WorkerOptions {
 struct End {
     worker: Worker,
     peer: PeerId,
-}
-
-fn join(setting: &Setting, here: &mut Worker, there: &mut Worker) -> Outcome<[PeerId; 2]> {
-    let ((ours, to_them), (theirs, to_us)) =
-        (here.offer(&setting.peer)?, there.offer(&setting.peer)?);
-    here.join(ours, &to_us)?;
-    there.join(theirs, &to_them)?;
-    Ok([ours, theirs])
 }
 
 /// Two ends, which use their rings by now if they ever will.

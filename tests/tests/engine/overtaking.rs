@@ -3,10 +3,11 @@
 use std::time::Duration;
 
 use bellpull::ErrorKind::QueueFull;
-use bellpull::{Access, Path, Reduce, Signal};
-use bellpull_tests::{Outcome, assert_same, pattern};
+use bellpull::{Access, Event, Path, Reduce, Signal};
+use bellpull_tests::{Outcome, PATIENCE, assert_same, pattern};
 use fastrand::Rng;
 
+use crate::child::{Child, Part};
 use crate::rig::{ALL, Setting, Stalled, Way, poll_until, refused, rounds};
 
 pub fn signals_follow_their_data(setting: &Setting) -> Outcome {
@@ -71,26 +72,53 @@ pub fn a_mapped_atomic_follows_a_posted_one(setting: &Setting) -> Outcome {
     Ok(())
 }
 
+/// Sends its key, its server's address and a record. It joins the record that it is sent back.
+pub fn late_owner(Part { setting, target, .. }: &Part) -> Outcome {
+    let owner = setting.target(8)?;
+    let mut worker = owner.engine.worker()?;
+    let (control, (id, record)) =
+        (worker.connect(target)?, worker.offer(&Stalled::options(setting))?);
+    let mut peer = worker.peer(control)?;
+    for message in [owner.grant.pack(), owner.server.local_addr().to_string().into(), record] {
+        peer.send_message(&message)?;
+    }
+    let theirs = peer.receive_message(PATIENCE)?.expect("a record");
+    worker.join(id, &theirs)?;
+    while let Some(Event::Message(_)) = worker.next_event(PATIENCE) {}
+    Ok(())
+}
+
 /// A key whose owner is slow to send its memory does without a mapping, until it is dropped.
 pub fn a_mapped_atomic_follows_one_from_before_the_mapping(setting: &Setting) -> Outcome {
-    let setting = setting.with(|s| (s.engine.path, s.memory.shared) = (Some(Path::Auto), true));
+    let setting = setting.with(|s| (s.way, s.engine.path) = (Way::Mixed, Some(Path::Auto)));
     // A worker's only connection to an engine keeps fewer records than one of two.
     for has_second_connection in [false, true] {
-        let (mut stalled, mut origin) = Stalled::new(&setting, 8)?;
-        let (worker, grant) = (&mut origin.worker, stalled.target.memory.grant(.., ALL)?);
+        let (mut control, mut worker) = (setting.open()?.worker()?, setting.open()?.worker()?);
+        let listener = control.engine().listen("127.0.0.1:0")?;
+        let owner = Child::spawn("overtaking::late_owner", &setting, listener.local_addr(), 0)?;
+        let id = control.accept(listener.next(PATIENCE)?.expect("the child"))?;
+        let mut control = control.peer(id)?;
+        let [packed, address, theirs] =
+            [(); 3].map(|()| control.receive_message(PATIENCE).unwrap().expect("a message"));
+        // Nothing on this connection is answered until the owner has our record.
+        let (id, ours) = worker.offer(&Stalled::options(&setting))?;
+        worker.join(id, &theirs)?;
         if has_second_connection {
-            worker.connect(stalled.target.server.local_addr())?;
+            worker.connect(String::from_utf8_lossy(&address).as_ref())?;
         }
-        let hurry =
-            |_| worker.within(Duration::ZERO, |it| it.peer(origin.id)?.unpack(&grant.pack()));
-        let unmapped = (0..1000).flat_map(hurry).find(|key| key.view().is_none());
-        let mut peer = worker.peer(origin.id)?;
-        let first = peer.fetch_add(&unmapped.expect("its owner was never late"), 0, 1).start()?;
 
-        let mapped = peer.unpack(&grant.pack())?;
+        owner.stop()?;
+        let unmapped = worker.within(Duration::ZERO, |it| it.peer(id)?.unpack(&packed))?;
+        assert!(unmapped.view().is_none());
+        let mut peer = worker.peer(id)?;
+        let first = peer.fetch_add(&unmapped, 0, 1).start()?;
+        drop(unmapped);
+        owner.resume()?;
+
+        let mapped = peer.unpack(&packed)?;
         assert_eq!(peer.path(&mapped).atomics, Path::P2p);
         refused(peer.fetch_add(&mapped, 0, 2).within(Duration::ZERO).wait(), QueueFull);
-        stalled.resume()?;
+        control.send_message(&ours)?;
         assert_eq!(peer.fetch_add(&mapped, 0, 2).wait()?, 1);
         assert_eq!(worker.wait(first)?, 0);
     }

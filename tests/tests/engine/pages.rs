@@ -4,7 +4,9 @@ use std::fs::File;
 use std::os::unix::fs::FileExt;
 use std::time::Duration;
 
-use bellpull::ErrorKind::{InvalidInput, OutOfBounds, PermissionDenied, QueueFull, TimedOut};
+use bellpull::ErrorKind::{
+    Cancelled, InvalidInput, OutOfBounds, PermissionDenied, QueueFull, TimedOut,
+};
 use bellpull::verbs::DmaBuf;
 use bellpull::{Access, Pages, Signal};
 use bellpull_tests::{Outcome, assert_same, pattern};
@@ -291,5 +293,40 @@ pub fn a_frozen_buffer_is_read_in_place(setting: &Setting) -> Outcome {
     assert!(posted <= 2 + fences, "{posted} WRs: the buffers came back only with a flush");
     origin.worker.flush()?;
     assert_same(&stalled.target.bytes(), &pattern(1, 2000), "the target");
+    Ok(())
+}
+
+pub fn too_many_to_queue_are_refused_with_the_limit(setting: &Setting) -> Outcome {
+    let (_target, mut origin) = setting.pair(8)?;
+    let (ours, indices) = (origin.worker.engine().allocate(8)?, vec![0; (1 << 20) + 1]);
+    let (pages, (mut peer, key)) = (Pages::new(&indices, 8, 8), origin.peer()?);
+    let error = refused(peer.put_pages(key, 0, pages, ours.span(..)?, pages).queue(), InvalidInput);
+    assert!(error.to_string().contains("1048576 pieces"), "{error}");
+    Ok(())
+}
+
+pub fn a_frozen_buffer_waits_in_a_backlog_uncopied(setting: &Setting) -> Outcome {
+    const LEN: usize = (1 << 20) + 5000;
+    let (mut stalled, mut origin) = Stalled::new(&setting.with(|it| it.peer.depth = 4), LEN)?;
+    let pool = origin.worker.engine().create_buffers(1, LEN)?;
+    let mut buffer = pool.take().expect("it is new");
+    buffer.copy_from_slice(&pattern(1, LEN));
+    let (frozen, (mut peer, key)) = (buffer.freeze(), origin.peer()?);
+    (0..8).try_for_each(|_| peer.put(key, 0, 0u64).queue().map(drop))?;
+    drop(peer.start_flush());
+    // Copies of these would be more than a backlog takes.
+    let mut puts = Vec::from_iter((0..20).map(|_| peer.put(key, 0, &frozen).queue().unwrap()));
+    drop(frozen);
+    for put in puts.split_off(1) {
+        refused(origin.worker.cancel(put), Cancelled);
+    }
+    assert_eq!(pool.available(), 0);
+
+    stalled.resume()?;
+    origin.worker.wait(puts.remove(0))?;
+    assert_same(&stalled.target.bytes(), &pattern(1, LEN), "the target");
+    let (posted, puts, flushes) = (wrs_posted(&origin.worker), 8 + 2, 10);
+    assert!(posted <= puts + flushes, "{posted} WRs: it went through bounce buffers");
+    poll_until(&mut origin.worker, |_| pool.available() == 1);
     Ok(())
 }

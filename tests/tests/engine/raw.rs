@@ -19,5 +19,8 @@ pub fn exchange_endpoints(record: &[u8], ours: &[Endpoint]) -> Outcome<(Vec<u8>,
         out.put(device_flags_and_mailbox).put_bytes(&endpoint.to_bytes());
         theirs.push(Endpoint::from_bytes(from.take_bytes()?)?);
     }
+    while let Ok(byte) = from.take::<1>() {
+        out.put(byte);
+    }
     Ok((out.finish(), theirs))
 }

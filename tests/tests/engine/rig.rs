@@ -212,11 +212,7 @@ pub struct Stalled {
 
 impl Stalled {
     pub fn new(setting: &Setting, len: usize) -> Outcome<(Self, Origin)> {
-        let mut options = setting.peer.clone();
-        // This rounds up to 4.3 s, so the seven tries last as long as `PATIENCE`. After `resume`,
-        // `soft` and the models resend at their next probe, and other devices after this timeout.
-        options.path_settings.ack_timeout = Some(Duration::from_secs(4));
-        let target = setting.target(len)?;
+        let (options, target) = (Self::options(setting), setting.target(len)?);
         let mut passive = target.engine.worker()?;
         let mut worker = setting.open()?.worker_with(&setting.worker_options())?;
         let ((passive_id, theirs), (id, record)) =
@@ -227,9 +223,26 @@ impl Stalled {
         Ok((stalled, Origin { worker, id, key, dice: None }))
     }
 
+    pub fn options(setting: &Setting) -> PeerOptions {
+        let mut options = setting.peer.clone();
+        // This rounds up to 4.3 s, so the seven tries last as long as `PATIENCE`. After `resume`,
+        // `soft` and the models resend at their next probe, and other devices after this timeout.
+        options.path_settings.ack_timeout = Some(Duration::from_secs(4));
+        options
+    }
+
     pub fn resume(&mut self) -> Outcome {
         Ok(self.passive.join(self.id, &self.record)?)
     }
+}
+
+/// Connects two workers by their records. Gives each one's name for the other.
+pub fn join(setting: &Setting, here: &mut Worker, there: &mut Worker) -> Outcome<[PeerId; 2]> {
+    let ((ours, to_them), (theirs, to_us)) =
+        (here.offer(&setting.peer)?, there.offer(&setting.peer)?);
+    here.join(ours, &to_us)?;
+    there.join(theirs, &to_them)?;
+    Ok([ours, theirs])
 }
 
 pub fn contents(memory: &Memory) -> Vec<u8> {
