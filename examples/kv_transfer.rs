@@ -96,6 +96,9 @@ fn decode(_: &str) -> Outcome {
     decode.await_nics(1)?;
     second.inject(Fault::PortUp)?;
     decode.await_nics(2)?;
+    let before = decode.worker.statistics()[1].operations;
+    decode.fetch_and_check(5, &evens, || Ok(()))?;
+    assert!(decode.worker.statistics()[1].operations > before, "the second NIC is idle");
     println!("the second NIC was lost in the middle of a transfer, and taken back");
 
     drop(child);
@@ -103,7 +106,7 @@ fn decode(_: &str) -> Outcome {
     decode.worker.abort(prefill)?;
     let child;
     (child, decode.prefill, decode.key) = start_prefill(&mut decode.worker, &listener)?;
-    decode.fetch_and_check(5, &odds, || Ok(()))?;
+    decode.fetch_and_check(6, &odds, || Ok(()))?;
     println!("a new prefill has taken over");
     decode.worker.close(decode.prefill)?;
     child.join()

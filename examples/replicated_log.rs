@@ -18,9 +18,9 @@ use processes::{Child, Outcome, PATIENCE};
 
 const REPLICAS: usize = 3;
 const QUORUM: usize = REPLICAS / 2 + 1;
-/// A slot holds the term in which it was written, or 0, and then text that is padded with zeroes. It
-/// fits in one packet, so a revocation does not tear it.
-const SLOT: usize = 64;
+/// A slot holds the term in which it was written, or 0, and then text that is padded with zeroes. It is
+/// too long to go inline, and fits in one packet, so a revocation does not tear it.
+const SLOT: usize = 256;
 const SLOTS: usize = 32;
 const LOG: usize = SLOTS * SLOT;
 

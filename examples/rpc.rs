@@ -50,7 +50,8 @@ fn serve(_: &str) -> Outcome {
         match worker.next_event(Duration::MAX) {
             Some(Event::Incoming(_)) => match listener.next(Duration::ZERO)? {
                 Some(client) if client.greeting() == GREETING => {
-                    if let Err(error) = worker.accept(client) {
+                    // With no time, a client whose MAC address is unknown gets only one search.
+                    if let Err(error) = worker.within(Duration::ZERO, |it| it.accept(client)) {
                         eprintln!("cannot accept a client: {error}");
                     }
                 }
