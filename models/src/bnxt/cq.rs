@@ -11,8 +11,8 @@ use bellpull_hw_specs::bnxt::{
 use bellpull_roce::{Origin, Received, Status};
 use zerocopy::transmute;
 
-use super::Refusal;
 use super::doorbell::{Doorbell, Laps, Toggle};
+use super::{KERNEL_DPI, Refusal};
 use crate::nic::{Alarm, Armed, Cause, Dma, Overrun, Refused, Sabotage};
 
 const UNASSIGNED_TYPE: u8 = 7 << 1;
@@ -328,5 +328,9 @@ impl Sabotage for Cq {
     fn garble(&mut self) {
         // A full queue has then overrun.
         let _ = self.push(0, Completion::Garbled);
+    }
+
+    fn is_spared(&self) -> bool {
+        self.context.dpi == KERNEL_DPI
     }
 }

@@ -153,6 +153,10 @@ impl Rings for Qp {
         (self.context.reserved_lkey && self.context.dpi == KERNEL_DPI).then_some(RESERVED_LKEY)
     }
 
+    fn is_spared(&self) -> bool {
+        self.context.dpi == KERNEL_DPI
+    }
+
     fn locate(&self, psn: Psn, recorded: Start) -> Option<Start> {
         self.send.locate(psn, recorded)
     }

@@ -53,7 +53,7 @@ pub(super) struct Sender {
 }
 
 pub(super) struct Guest {
-    slot: Slot<Qp>,
+    pub(super) slot: Slot<Qp>,
     firmware: Firmware,
     is_p7: bool,
     free: u64,

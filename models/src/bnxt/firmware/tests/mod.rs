@@ -24,6 +24,7 @@ use self::guest::{Guest, MAC, PD, Queue, Sender};
 use super::{FIRST_DOORBELL, PAGE, REGISTER_BAR};
 use crate::Model;
 use crate::bnxt::KERNEL_DPI;
+use crate::nic::Sabotage;
 
 const CHIPS: [Model; 2] = [Model::BnxtP5, Model::BnxtP7];
 const PROCESS_DPI: u32 = 1;
@@ -327,6 +328,24 @@ fn the_fifo_fills_with_doorbells_and_drains_while_it_is_watched() {
         fifo.dbr_stat_db_max_fifo_depth.get() - (room >> fifo.dbr_stat_db_fifo_reg_fifo_room_shift)
     });
     assert_eq!(levels, [800, 288, 0]);
+}
+
+#[test]
+fn injected_faults_spare_the_kernels_queues() {
+    let faults: [fn(&Guest); 2] =
+        [|it| it.slot.nic.fail_qps(), |it| it.slot.nic.sabotage_cqs(Sabotage::overrun)];
+    for inject in faults {
+        let mut guest = booted(Model::BnxtP7);
+        let region = guest.region(1, |_| ());
+        let completed = [KERNEL_DPI, PROCESS_DPI].map(|dpi| {
+            let cq = guest.cq(dpi, |_| ());
+            let mut sender = guest.sender(dpi, cq);
+            inject(&guest);
+            guest.write(&mut sender, region, region);
+            guest.statuses(cq)
+        });
+        assert_eq!(completed, [vec![OK], vec![]]);
+    }
 }
 
 fn byte() -> impl Strategy<Value = u8> {
