@@ -89,9 +89,8 @@ macro_rules! with_nic_ring {
         match $any {
             AnyCompletionRing::Mlx5($ring) => $call,
             AnyCompletionRing::Bnxt($ring) => $call,
-            AnyCompletionRing::Rxe(_)
-            | AnyCompletionRing::Soft(_)
-            | AnyCompletionRing::Traced(_) => None,
+            // As in `poll_fast`, naming the others would have them tested for first.
+            _ => None,
         }
     };
 }

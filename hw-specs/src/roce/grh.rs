@@ -67,7 +67,7 @@ impl Grh {
     }
 
     /// The GIDs of the packet's source and of its destination, unless the bytes are no header.
-    #[inline]
+    #[inline(always)]
     pub fn addresses(&self) -> Option<[Ipv6Addr; 2]> {
         Some(match self.is_ipv4()? {
             true => [32, 36].map(|at| Ipv4Addr::from(self.field::<4>(at)).to_ipv6_mapped()),
@@ -77,7 +77,7 @@ impl Grh {
 
     /// The packet's traffic class, unless the bytes are no header. On RoCE it lacks the two ECN
     /// bits, which switches change.
-    #[inline]
+    #[inline(always)]
     pub fn traffic_class(&self) -> Option<u8> {
         const ECN: u8 = 3;
         let [first, second, .., next_header] = self.field::<7>(0);

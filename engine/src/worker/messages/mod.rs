@@ -29,7 +29,7 @@ pub(crate) use self::outbound::{Long, Outbound};
 use super::progress::BUDGET;
 use super::{Link, Worker};
 use crate::transport::{Arrival, LinkIx, RailIx};
-use crate::verbs::{Operation, Status};
+use crate::verbs::Operation;
 use crate::wire::{Announcement, Header, Kind, MessageOffer};
 use crate::{Path, Result};
 
@@ -175,7 +175,8 @@ impl Worker {
                     other => break other,
                 };
                 let header = Header(done.immediate.unwrap_or(0));
-                if (done.operation, done.status) == (Operation::Receive, Status::Success)
+                if done.operation == Operation::Receive
+                    && done.status.is_success()
                     && let Some((index, _)) = rail.route(done.queue_pair)
                     && let Some(link) = links.get_mut(index)
                     && let Some(buffer) = done.buffer.take_if(|_| link.admits_short(header))
