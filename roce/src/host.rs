@@ -92,6 +92,12 @@ pub trait Host {
     /// must see what `qp` wrote before, and need not be atomic against the CPU.
     fn atomic(&mut self, qp: Self::Qp, target: DmaTarget, atomic: Atomic) -> Result<u64, Denied>;
 
+    /// Whether it has keys that a peer may invalidate. If not, a send that asks for that is refused
+    /// before it takes a receive.
+    fn can_invalidate(&self) -> bool {
+        false
+    }
+
     /// Invalidates an rkey for the peer of `qp`. What was written through it must land first.
     fn invalidate(&mut self, qp: Self::Qp, key: u32) -> Result<(), Denied> {
         let _ = (qp, key);

@@ -30,7 +30,7 @@ impl Combiner {
             copy.clear();
         }
         // The CPU combines pieces in any order, but only an ascending copy is checked here.
-        if within != copy.len() {
+        if within != copy.len() || within + piece.bytes.len() > HALF as usize {
             return copy.clear();
         }
         copy.extend(piece.bytes);

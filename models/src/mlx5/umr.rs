@@ -16,6 +16,11 @@ pub(super) const PAGES_PER_OCTWORD: usize = 2;
 /// Stands for an entry of zeroes, by which Linux takes a page away. No memory is there.
 const NOWHERE: u64 = u64::MAX;
 
+/// Where an entry of a key's page list leads. An empty one must not lead to the guest's first page.
+pub(super) fn bus_address(entry: u64) -> u64 {
+    if entry == 0 { NOWHERE } else { entry }
+}
+
 /// The addresses in a page list, without the flags in their low bits.
 pub(super) fn pages(list: &[u8]) -> impl ExactSizeIterator<Item = u64> {
     list.as_chunks().0.iter().map(|&entry| u64::from_be_bytes(entry) >> LOG_PAGE << LOG_PAGE)
@@ -96,7 +101,7 @@ pub(super) fn execute(mut entry: &[u8], keys: &mut GuestKeys, by: Holder) -> Res
     apply(&context, umr_ctrl_seg::MKEY_MASK.get64(control), key).map_err(refused)?;
     if let Translation::Pages(held) = &mut key.translation {
         for (held, page) in held.addresses.iter_mut().skip(first).zip(pages(&list)) {
-            *held = if page == 0 { NOWHERE } else { page };
+            *held = bus_address(page);
         }
     }
     Ok(())

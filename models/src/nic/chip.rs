@@ -320,6 +320,10 @@ impl<R: Rings> Host for Chip<R> {
         self.keys.atomic(self.holder(slot), target, atomic, R::COHERENT_ATOMICS)
     }
 
+    fn can_invalidate(&self) -> bool {
+        self.keys.guest.is_some()
+    }
+
     fn invalidate(&mut self, slot: usize, key: u32) -> Result<(), Denied> {
         let holder = self.holder(slot);
         self.settled_keys().guest.as_mut().ok_or(Denied)?.invalidate_for_peer(holder, key)
@@ -358,9 +362,12 @@ impl<R: Rings> Host for Chip<R> {
         while let Some(slot) = self.progressed.pop_first() {
             self.complete(slot, self.pairs[slot].parts.send_cqn, true, R::publish);
         }
-        let failed = self.failed.iter().map(|&slot| &self.pairs[slot]);
-        let unflushed = failed.filter(|pair| pair.parts.rings.has_recv());
-        self.notices.extend(unflushed.map(|pair| Notice::Doorbell(pair.qpn)));
+        // A step takes only so many notices, so more must wait until the last have all been taken.
+        if self.notices.is_empty() {
+            let failed = self.failed.iter().map(|&slot| &self.pairs[slot]);
+            let unflushed = failed.filter(|pair| pair.parts.rings.has_recv());
+            self.notices.extend(unflushed.map(|pair| Notice::Doorbell(pair.qpn)));
+        }
 
         let placement = self.placement_due.filter(|_| !self.unplaced.is_empty());
         placement.or((!self.failed.is_empty()).then(|| now + FLUSH_INTERVAL))

@@ -26,7 +26,7 @@ impl Responder {
                 check_length(first, end, payload, mtu)?;
                 self.send(host, first, end, None, header.solicited, payload)?;
             }
-            Request::SendInvalidate { first, key } => {
+            Request::SendInvalidate { first, key } if host.device.can_invalidate() => {
                 check_length(first, End::Last(None), payload, mtu)?;
                 self.send(host, first, End::Last(None), Some(key), header.solicited, payload)?;
             }

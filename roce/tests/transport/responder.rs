@@ -122,6 +122,7 @@ fn a_bad_request_fails_both_sides_and_changes_nothing() {
         (send(false, LAST), FULL, invalid),
         (read(at(0), u32::MAX), &[], invalid),
         (read(at(0), 4), &[0; 4], invalid),
+        (Request::SendInvalidate { first: true, key: 1 }, &[1; 4], invalid),
         (Request::Unsupported(0x18), &[], invalid),
     ];
     for (request, payload, why) in cases {

@@ -36,9 +36,8 @@ pub(super) fn create(card: &mut Card, command: Command<'_>, output: &mut [u8]) -
 
     let index = card.objects.create(Kind::Mkey, &[], octwords * SEGMENT, output)?;
     if let Translation::Pages(pages) = &mut key.translation {
-        // Fresh zeroes take no memory until a UMR entry fills them.
-        let given = std::mem::replace(&mut pages.addresses, vec![0; octwords * PAGES_PER_OCTWORD]);
-        pages.addresses[..given.len()].copy_from_slice(&given);
+        pages.addresses.resize(octwords * PAGES_PER_OCTWORD, 0);
+        pages.addresses.iter_mut().for_each(|entry| *entry = umr::bus_address(*entry));
     }
     card.slot.nic.keys_mut().insert(index, key);
     Ok(())
