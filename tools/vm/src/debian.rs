@@ -41,6 +41,7 @@ pub(crate) fn dependencies(packages: &[&str]) -> Result<Vec<String>> {
 pub(crate) fn fetch(package: &str, staging: &Path) -> Result<PathBuf> {
     let mut apt_get = APT_GET.command()?;
     note(format_args!("bellpull vm: fetching {package} into the cache"));
+    apt_get.args(["--option", "APT::Get::AllowUnauthenticated=false"]);
     tool::show(apt_get.args(["--quiet", "download", package]).current_dir(staging))
         .with_context(|| format!("cannot download {package}; `apt-get update` may help"))?;
     unpack(staging)

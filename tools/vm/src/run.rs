@@ -115,7 +115,10 @@ fn supervise(
                 unplugging = removal.and_then(|(at, time)| Some((after(time)?, &machines[at])));
                 machines.iter().for_each(Machine::proceed);
             }
-            Step::Inspect => machines.iter().for_each(Machine::proceed),
+            Step::Inspect => {
+                unplugging = None;
+                machines.iter().for_each(Machine::proceed);
+            }
             Step::End(status) => return Ok(Some(status)),
         }
     }

@@ -104,16 +104,19 @@ echo 1 >/sys/devices/system/cpu/cpu1/online
 echo ready >&3
 read -r _ <&3
 {
-    status=0
-    # In a session of its own, so that its `kill 0` ends nothing of ours.
-    setsid env -i /bin/sh /run/guest/job </dev/null >&4 2>&5 3>&- 4>&- 5>&- || status=$?
-    echo "exited $status" >&3
+    while read -r order <&3 && [ "$order" = unplug ]; do
+        if find_card; then echo 1 >"$card/remove"; fi
+    done
+    # shellcheck disable=SC2059 # The mark has an escape in it.
+    for stream in 4 5; do printf "$end_mark" >&$stream; done
+    echo "tainted $(cat /proc/sys/kernel/tainted)" >&3
+    read -r _ <&3
 } &
+orders=$!
 
-while read -r order <&3 && [ "$order" = unplug ]; do
-    if find_card; then echo 1 >"$card/remove"; fi
-done
-# shellcheck disable=SC2059 # The mark has an escape in it.
-for stream in 4 5; do printf "$end_mark" >&$stream; done
-echo "tainted $(cat /proc/sys/kernel/tainted)" >&3
-read -r _ <&3
+# In the foreground, or it would ignore SIGINT and SIGQUIT. In a session of its own, so that its
+# `kill 0` ends nothing of ours.
+status=0
+setsid env -i /bin/sh /run/guest/job </dev/null >&4 2>&5 3>&- 4>&- 5>&- || status=$?
+echo "exited $status" >&3
+wait $orders
