@@ -77,7 +77,7 @@ pub struct MessageOptions {
     /// goes by rendezvous.
     #[doc(alias("eager", "UCX_RNDV_THRESH"))]
     pub short: u32,
-    /// How many buffers its peers share, beyond the eight that it keeps for each: 512 by default.
+    /// How many buffers its peers share, beyond the nine that it keeps for each: 512 by default.
     pub buffers: u32,
     /// The longest message, which is also the most memory that those of over 1 MiB take in all until
     /// they are dropped: 1 GiB by default, and at most that.

@@ -12,7 +12,7 @@ use crate::session::departed;
 use crate::transport::{Completed, LinkIx, RailIx, Results, SlotId};
 use crate::verbs::{Buffer, Completion};
 
-/// The most completions that one call takes from each device.
+/// The most completions that one loop takes from a device. After a message, a second loop takes the rest.
 pub(super) const BUDGET: usize = 256;
 /// How often peers with work in flight are checked for silence.
 pub(super) const TICK: Duration = Duration::from_millis(50);
@@ -153,7 +153,7 @@ impl Worker {
         self.poll(rail)
     }
 
-    /// Takes up to [`BUDGET`] completions from one rail, and tells whether there were any.
+    /// Takes a [bounded](BUDGET) number of completions from one rail, and tells whether there were any.
     #[inline(always)]
     fn poll(&mut self, rail: RailIx) -> bool {
         let mut left = BUDGET;

@@ -1,6 +1,6 @@
 //! A peer that posts raw sends, and so keeps none of the rules for messages.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use bellpull::ErrorKind::Malformed;
 use bellpull::verbs::{BufferPool, CompletionQueue, CqOptions, QpId, QpOptions, Request, Status};
@@ -55,8 +55,9 @@ impl Sender {
         buffer.set_len(bytes.len())?;
         buffer.copy_from_slice(bytes);
         self.cq.qp(self.qp)?.post(Request::send_with_immediate(buffer, kind.into()))?;
+        let deadline = Instant::now() + PATIENCE;
         loop {
-            // A send that is never answered ends too, when its retries run out.
+            assert!(Instant::now() < deadline, "the victim has had no receive for it");
             if let Some(completion) = self.cq.wait(Duration::from_millis(1))? {
                 assert_eq!(completion.status, Status::Success);
                 return Ok(());

@@ -359,16 +359,15 @@ pub fn one_progress_takes_the_completions_between_them(setting: &Setting) -> Out
     let grant = b.worker.engine().allocate(8)?.grant(.., Access::READ)?;
     let key = a.worker.peer(a.peer)?.unpack(&grant.pack())?;
     let (mut gets, words) = (Vec::new(), a.worker.engine().allocate(8)?);
-    for _ in 0..3 {
+    for _ in 0..4 {
         b.worker.peer(b.peer)?.send("between").wait()?;
-        // The word changes just before the get's CQE is written, and so before the next message's.
+        // Once this word has changed, the gets before this one have their CQEs.
         words.store(0, 1)?;
         gets.push(a.worker.peer(a.peer)?.get(&key, 0, words.span(..)?).start()?);
         poll_until(&mut b.worker, |_| words.load(0).unwrap() == 0);
     }
-    b.worker.peer(b.peer)?.send("last").wait()?;
     a.worker.progress();
-    assert!(gets.iter().all(|get| a.worker.status(get).is_some()));
+    assert!(gets[..3].iter().all(|get| a.worker.status(get).is_some()));
     Ok(())
 }
 
