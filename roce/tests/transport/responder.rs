@@ -103,7 +103,7 @@ fn a_bad_request_fails_both_sides_and_changes_nothing() {
     let end = Setup::default().memory as u64;
     let (unknown, read_only) =
         (Remote { address: 0, key: 9 }, Remote { address: 0, key: READ_ONLY });
-    let cases: [(Request, &[u8], Nak); 19] = [
+    let cases: [(Request, &[u8], Nak); 20] = [
         (write(unknown, MTU, LAST), FULL, access),
         (write(read_only, MTU, LAST), FULL, access),
         (write(read_only, MTU, End::Last(Some(1))), FULL, access),
