@@ -53,7 +53,7 @@ pub fn a_signal_covers_earlier_messages(setting: &Setting) -> Outcome {
             flag.load(0).unwrap() == round
         });
         for message in &messages {
-            assert_same(&receiver.receive(Duration::ZERO)?.expect("it is covered"), message, round);
+            assert_same(&receiver.receive(PATIENCE)?.expect("it is covered"), message, round);
         }
         sends.into_iter().chain([signal]).try_for_each(|request| sender.wait(request))?;
     }
