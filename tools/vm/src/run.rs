@@ -53,11 +53,12 @@ pub fn run(options: &Options, nic: Nic, peer: Option<Nic>) -> Result<u8> {
         let reporter = Reporter(station, sender.clone());
         Machine::boot(&qemu, &kernel, options, parts, reporter).map(|it| machines.push(it))
     });
-    let outcome = booted.and_then(|()| supervise(&machines, events, options.time_limit, removal));
+    let deadline = options.time_limit.and_then(after);
+    let outcome = booted.and_then(|()| supervise(&machines, events, deadline, removal));
 
     machines.iter_mut().for_each(Machine::kill);
     let shows_console = !matches!(outcome, Ok(Some(0 | CLOSED_PIPE)));
-    machines.into_iter().for_each(|machine| machine.finish(shows_console));
+    machines.into_iter().for_each(|machine| machine.finish(shows_console, deadline));
     Ok(outcome?.unwrap_or_else(|| {
         let limit = options.time_limit.unwrap_or_default();
         note(format_args!("bellpull vm: stopped after {limit:?}; --timeout allows more"));
@@ -89,11 +90,10 @@ fn assemble(
 fn supervise(
     machines: &[Machine],
     events: Receiver<(Station, Event)>,
-    time_limit: Option<Duration>,
+    deadline: Option<Instant>,
     removal: Option<(usize, Duration)>,
 ) -> Result<Option<u8>> {
-    let after = |time| Instant::now().checked_add(time);
-    let (deadline, mut unplugging) = (time_limit.and_then(after), None);
+    let mut unplugging = None;
     let mut progress = Progress { guests: vec![Guest::default(); machines.len()], status: 0 };
     loop {
         if let Some((_, machine)) = unplugging.take_if(|(due, _)| *due <= Instant::now()) {
@@ -122,6 +122,10 @@ fn supervise(
             Step::End(status) => return Ok(Some(status)),
         }
     }
+}
+
+fn after(time: Duration) -> Option<Instant> {
+    Instant::now().checked_add(time)
 }
 
 /// How far the guests have come. It knows no clock and no process.
