@@ -34,7 +34,7 @@ impl Cache {
         let staging = staging.with_context(|| {
             format!("cannot write in {}; XDG_CACHE_HOME moves the cache", self.0.display())
         })?;
-        let _sweeper = Sweeper::of(staging.path())?;
+        let _sweeper = Sweeper::of_directory(staging.path())?;
         // Losing a race to fill it is no failure.
         if let Err(error) = fs::rename(fill(staging.path())?, &entry) {
             ensure!(entry.exists(), "cannot create {}: {error}", entry.display());

@@ -18,7 +18,7 @@ pub fn serve(card: Card, path: &Path) -> Result<()> {
     let full_path = path::absolute(path)?;
     let arguments = qemu_arguments(full_path.to_str().context("the socket's path is not UTF-8")?);
     let listener = listen(path)?;
-    let _sweeper = Sweeper::of(path)?;
+    let _sweeper = Sweeper::of_socket(path)?;
     let line = shlex::try_join(arguments.iter().map(String::as_str))?;
     writeln!(io::stdout(), "{line}").context("cannot write to standard output")?;
     (card.serve)(Port { mac: Station::ALONE.mac(), wire: None }, listener).context("the NIC failed")
