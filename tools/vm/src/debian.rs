@@ -3,12 +3,16 @@
 
 use std::fs;
 use std::path::{Path, PathBuf};
+use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 
 use crate::note;
-use crate::tool::{self, APT_CACHE, APT_GET, DPKG_DEB};
+use crate::tool::{self, APT_CACHE, APT_GET, DPKG_DEB, Tool};
 
+const RELEASE: &str = "trixie";
+/// It has a QEMU with `vfio-user-pci`, and the newest kernels.
+pub(crate) const BACKPORTS: &str = "trixie-backports";
 const KEYRING: &str = "/usr/share/keyrings/debian-archive-keyring.gpg";
 
 /// For an apt that keeps its state in the current directory. The host's proxy and credentials still
@@ -25,50 +29,79 @@ Dir::State { lists "./lists"; status "./status"; };
 Dir::Cache "./";
 Dir::Cache::archives "./archives";
 Acquire { Languages "none"; AllowInsecureRepositories "false"; };
-APT::Get::AllowUnauthenticated "false";
 APT::Update::Error-Mode "any";
 "#;
 
-/// The packages that these depend on. Those that apt does not know are passed over.
-pub(crate) fn dependencies(packages: &[&str]) -> Result<Vec<String>> {
-    let mut apt_cache = APT_CACHE.command()?;
-    let listing = tool::text(apt_cache.env("LC_ALL", "C").arg("depends").args(packages))?;
-    let names = listing.lines().filter_map(|line| line.trim().strip_prefix("Depends: "));
-    Ok(names.map(String::from).collect())
+/// An apt that downloads into an empty directory.
+pub(crate) struct Apt<'a> {
+    staging: &'a Path,
+    is_private: bool,
 }
 
-/// Fetches one package of the host's own release into `staging`, and returns the root of its files.
-pub(crate) fn fetch(package: &str, staging: &Path) -> Result<PathBuf> {
-    let mut apt_get = APT_GET.command()?;
-    note(format_args!("bellpull vm: fetching {package} into the cache"));
-    apt_get.args(["--option", "APT::Get::AllowUnauthenticated=false"]);
-    tool::show(apt_get.args(["--quiet", "download", package]).current_dir(staging))
-        .with_context(|| format!("cannot download {package}; `apt-get update` may help"))?;
-    unpack(staging)
-}
-
-/// As [`fetch`], from the backports of `release`, and with all that the package needs to run.
-pub(crate) fn fetch_backport(package: &str, release: &str, staging: &Path) -> Result<PathBuf> {
-    let (archive, backports) = (archive()?, format!("{release}-backports"));
-    ensure!(Path::new(KEYRING).exists(), "install the package debian-archive-keyring");
-    let source = |suite| format!("deb [arch=amd64 signed-by={KEYRING}] {archive} {suite} main\n");
-    fs::write(staging.join("sources.list"), source(release) + &source(&backports))?;
-    fs::write(staging.join("apt.conf"), PRIVATE_APT)?;
-    fs::write(staging.join("status"), "")?;
-    for directory in ["none", "lists/partial", "archives/partial"] {
-        fs::create_dir_all(staging.join(directory))?;
+impl<'a> Apt<'a> {
+    /// For the packages of the host's own release.
+    pub fn of_host(staging: &'a Path) -> Self {
+        Self { staging, is_private: false }
     }
 
-    note(format_args!("bellpull vm: fetching {package} from {backports} into the cache"));
-    let apt_get = |words: &[&str]| {
-        let mut apt_get = APT_GET.command()?;
-        tool::show(apt_get.current_dir(staging).args(["-q", "-c", "apt.conf"]).args(words))
-            .with_context(|| format!("cannot get {package} from {backports}"))
-    };
-    apt_get(&["update"])?;
-    let only_this = ["--download-only", "--no-install-recommends", "--target-release", &backports];
-    apt_get(&[&["install", "--yes", package], &only_this[..]].concat())?;
-    unpack(&staging.join("archives"))
+    /// For those of [`BACKPORTS`], and of the release beneath it.
+    pub fn of_backports(staging: &'a Path) -> Result<Self> {
+        let archive = archive()?;
+        ensure!(Path::new(KEYRING).exists(), "install the package debian-archive-keyring");
+        let source =
+            |suite| format!("deb [arch=amd64 signed-by={KEYRING}] {archive} {suite} main\n");
+        fs::write(staging.join("sources.list"), source(RELEASE) + &source(BACKPORTS))?;
+        fs::write(staging.join("apt.conf"), PRIVATE_APT)?;
+        fs::write(staging.join("status"), "")?;
+        for directory in ["none", "lists/partial", "archives/partial"] {
+            fs::create_dir_all(staging.join(directory))?;
+        }
+        let apt = Self { staging, is_private: true };
+        note(format_args!("bellpull vm: reading the list of {BACKPORTS}"));
+        tool::show(apt.command(APT_GET)?.arg("update"))
+            .with_context(|| format!("cannot read the list of {BACKPORTS}"))?;
+        Ok(apt)
+    }
+
+    /// The packages that these depend on. Those that apt does not know are passed over.
+    pub fn dependencies(&self, packages: &[&str]) -> Result<Vec<String>> {
+        let mut apt_cache = self.command(APT_CACHE)?;
+        let listing = tool::text(apt_cache.env("LC_ALL", "C").arg("depends").args(packages))?;
+        let names = listing.lines().filter_map(|line| line.trim().strip_prefix("Depends: "));
+        Ok(names.map(String::from).collect())
+    }
+
+    /// The packages whose names start with `prefix`.
+    pub fn names(&self, prefix: &str) -> Result<Vec<String>> {
+        let listing = tool::text(self.command(APT_CACHE)?.args(["pkgnames", prefix]))?;
+        Ok(listing.lines().map(String::from).collect())
+    }
+
+    /// Fetches just these packages, and returns the root of their files.
+    pub fn fetch(&self, packages: &[&str]) -> Result<PathBuf> {
+        let names = packages.join(" ");
+        note(format_args!("bellpull vm: fetching {names} into the cache"));
+        tool::show(self.command(APT_GET)?.arg("download").args(packages))
+            .with_context(|| format!("cannot download {names}; `apt-get update` may help"))?;
+        unpack(self.staging)
+    }
+
+    /// As [`Self::fetch`], for a program of [`BACKPORTS`] and all that it needs to run.
+    pub fn fetch_with_libraries(&self, package: &str) -> Result<PathBuf> {
+        note(format_args!("bellpull vm: fetching {package} from {BACKPORTS} into the cache"));
+        let mut apt_get = self.command(APT_GET)?;
+        apt_get.args(["install", "--yes", "--download-only", "--no-install-recommends"]);
+        tool::show(apt_get.args(["--target-release", BACKPORTS, package]))
+            .with_context(|| format!("cannot get {package} from {BACKPORTS}"))?;
+        unpack(&self.staging.join("archives"))
+    }
+
+    fn command(&self, program: Tool) -> Result<Command> {
+        let mut command = program.command()?;
+        command.current_dir(self.staging).args(self.is_private.then_some("--config-file=apt.conf"));
+        command.args(["--quiet", "--option", "APT::Get::AllowUnauthenticated=false"]);
+        Ok(command)
+    }
 }
 
 /// The address of Debian's main archive, as apt has it.

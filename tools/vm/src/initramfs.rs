@@ -11,7 +11,7 @@ use anyhow::{Context, Result, ensure};
 use nix::sys::memfd::{MFdFlags, memfd_create};
 
 use crate::cache::Cache;
-use crate::debian;
+use crate::debian::Apt;
 use crate::kernel::Kernel;
 use crate::tool::{self, BUSYBOX, ZSTD};
 
@@ -98,7 +98,7 @@ fn busybox(cache: &Cache) -> Result<PathBuf> {
     });
     installed.or_else(|why| {
         let fetch = |staging: &Path| {
-            let root = debian::fetch(BUSYBOX.package, staging)?;
+            let root = Apt::of_host(staging).fetch(&[BUSYBOX.package])?;
             let places = ["usr/bin/busybox", "bin/busybox"].map(|place| root.join(place));
             places.into_iter().find(|path| path.is_file()).context("its package lacks it")
         };

@@ -1,13 +1,14 @@
 //! The guest's kernel: one of Debian's, or the user's own.
 
+use std::collections::BTreeSet;
 use std::fs::{self, File};
 use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result};
 
 use crate::cache::Cache;
-use crate::debian;
+use crate::debian::{Apt, BACKPORTS};
 use crate::tool::{self, DEPMOD, MODPROBE};
 
 /// Debian 12 and 13 both have it.
@@ -65,32 +66,70 @@ impl Kernel {
     }
 }
 
+/// Internal: every series that can be fetched, from the oldest.
+pub fn offered_kernels() -> Result<Vec<String>> {
+    let staging = tempfile::tempdir()?;
+    let mut packages = Apt::of_host(staging.path()).names("linux-image-")?;
+    packages.extend(Apt::of_backports(staging.path())?.names("linux-image-")?);
+    let series = |package: &String| -> Option<(u32, u32)> {
+        let mut numbers = package.strip_prefix("linux-image-")?.split('.');
+        Some((numbers.next()?.parse().ok()?, numbers.next()?.parse().ok()?))
+    };
+    let all = BTreeSet::from_iter(packages.iter().filter_map(series));
+    Ok(all.into_iter().map(|(major, minor)| format!("{major}.{minor}")).collect())
+}
+
 fn is_series(name: &str) -> bool {
     let is_number = |text: &str| !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_digit());
     name.split_once('.').is_some_and(|(major, minor)| is_number(major) && is_number(minor))
 }
 
+/// From the host's own release if that has the series, and otherwise from the backports.
 fn fetch(series: &str, staging: &Path) -> Result<PathBuf> {
     // A release's own series has the plain metapackage, and a later one is named.
     let metapackages = [&format!("linux-image-{series}-amd64"), "linux-image-amd64"];
-    let offered = debian::dependencies(&metapackages)
+    let mut apt = Apt::of_host(staging);
+    let mut offered = apt
+        .dependencies(&metapackages)
         .context("apt knows no kernel of Debian's; on Debian, run `apt-get update`")?;
-    let root = debian::fetch(package_of(series, &offered)?, staging)?;
+    if newest(series, &offered).is_none() {
+        apt = Apt::of_backports(staging)?;
+        offered = apt.names("linux-image-")?;
+    }
+    let version = newest(series, &offered)
+        .with_context(|| format!("neither the host's release nor {BACKPORTS} has it"))?;
+
+    // Later kernels come in several packages.
+    let mut packages = Vec::new();
+    for part in ["image", "base", "binary", "modules"] {
+        let package = format!("linux-{part}-{version}");
+        packages.extend(apt.names(&package)?.into_iter().filter(|name| *name == package));
+    }
+    let root = apt.fetch(&Vec::from_iter(packages.iter().map(String::as_str)))?;
     if !root.join("lib").exists() {
         // Debian 13 ships the modules under /usr, and counts on this link.
         symlink("usr/lib", root.join("lib"))?;
     }
-    let version = Kernel::under(&root)?.version;
+    // Those leave it to their installation to put the image in /boot.
+    let image = root.join("lib/modules").join(version).join("vmlinuz");
+    if image.is_file() {
+        fs::create_dir_all(root.join("boot"))?;
+        fs::rename(image, root.join(format!("boot/vmlinuz-{version}")))?;
+    }
     tool::show(DEPMOD.command()?.arg("--basedir").arg(&root).arg(version))?;
     Ok(root)
 }
 
-fn package_of<'a>(series: &str, offered: &'a [String]) -> Result<&'a str> {
-    let prefix = format!("linux-image-{series}.");
-    match offered.iter().find(|package| package.starts_with(&prefix)) {
-        Some(package) => Ok(package),
-        None => bail!("apt has no such series; its usual kernel is {}", offered.join(", ")),
-    }
+/// The latest version of a series among these packages, such as `6.12.9+deb12-amd64`.
+fn newest<'a>(series: &str, packages: &'a [String]) -> Option<&'a str> {
+    let versions = packages.iter().filter_map(|package| package.strip_prefix("linux-image-"));
+    let numbered = versions.filter_map(|version| {
+        let rest = version.strip_prefix(series)?.strip_prefix('.')?.strip_suffix("-amd64")?;
+        let patch: u32 = rest.split(['+', '-']).next()?.parse().ok()?;
+        // Other flavours, such as `cloud` and `rt`, have their name here.
+        rest.ends_with(|last: char| last.is_ascii_digit()).then_some((patch, version))
+    });
+    numbered.max().map(|(_, version)| version)
 }
 
 #[cfg(test)]
@@ -104,11 +143,17 @@ mod tests {
     }
 
     #[test]
-    fn a_series_is_not_taken_for_one_that_starts_like_it() {
-        let offered = ["linux-image-6.12.9+deb12-amd64", "linux-image-6.1.0-9-amd64"];
-        let offered = offered.map(String::from);
-        assert_eq!(package_of("6.1", &offered).unwrap(), offered[1]);
-        assert_eq!(package_of("6.12", &offered).unwrap(), offered[0]);
-        assert!(package_of("6.1", &offered[..1]).unwrap_err().to_string().contains("6.12.9"));
+    fn the_latest_plain_kernel_of_just_that_series_is_taken() {
+        let offered = [
+            "6.12.9+deb12-amd64",
+            "6.12.10+deb12-amd64",
+            "6.12.11+deb12-cloud-amd64",
+            "6.12.11+deb12-amd64-dbg",
+            "6.1.0-9-amd64",
+        ];
+        let offered = offered.map(|version| format!("linux-image-{version}"));
+        assert_eq!(newest("6.1", &offered), Some("6.1.0-9-amd64"));
+        assert_eq!(newest("6.12", &offered), Some("6.12.10+deb12-amd64"));
+        assert_eq!(newest("6.1", &offered[..4]), None);
     }
 }

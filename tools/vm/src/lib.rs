@@ -36,6 +36,8 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 #[doc(hidden)]
+pub use kernel::offered_kernels;
+#[doc(hidden)]
 pub use nic::{Card, Nic, Port, Vendor};
 #[doc(hidden)]
 pub use run::run;

@@ -7,11 +7,8 @@ use std::process::Command;
 use anyhow::{Context, Result, ensure};
 
 use crate::cache::Cache;
-use crate::debian;
+use crate::debian::Apt;
 use crate::tool::{self, QEMU};
-
-/// The release whose backports have a QEMU with `vfio-user-pci`.
-const RELEASE: &str = "trixie";
 
 #[derive(Clone, Copy, Debug, PartialEq, PartialOrd)]
 struct Version(u32, u32);
@@ -35,7 +32,7 @@ impl Qemu {
             return Self::Installed(program.into()).at_least(least);
         }
         QEMU.path().and_then(|program| Self::Installed(program).at_least(least)).or_else(|why| {
-            let fetch = |staging: &Path| debian::fetch_backport(QEMU.package, RELEASE, staging);
+            let fetch = |staging: &Path| Apt::of_backports(staging)?.fetch_with_libraries(QEMU.package);
             let root = cache.entry("qemu", fetch).with_context(|| {
                 format!("{why}. Install QEMU {least} or later, or name it with --qemu. Fetching it failed")
             })?;
