@@ -6,12 +6,14 @@
 //! cargo run -p bellpull-examples --example pingpong -- -g 1 localhost
 //! ```
 //!
+//! With no `SERVER` it is the server, and listens on loopback unless `-a` gives an address.
+//!
 //! A peer that is not Bellpull needs four numbers, which that program trades as one line over TCP.
 //! Its server sends from the buffer that it receives into, so the client here checks each echo.
 
 use std::error::Error;
 use std::io::{Read, Write};
-use std::net::{Ipv4Addr, Ipv6Addr, TcpListener, TcpStream};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, TcpListener, TcpStream};
 use std::time::{Duration, Instant};
 
 use bellpull::verbs::{self, Buffer, BufferPool, CompletionQueue, CqOptions, DeviceOptions};
@@ -19,7 +21,8 @@ use bellpull::verbs::{AddressHandle, Endpoint, GidChoice, Mtu, QpId, QpOptions, 
 
 type Result<T> = std::result::Result<T, Box<dyn Error>>;
 
-const USAGE: &str = "usage: pingpong [-u] [-p PORT] [-g GID_INDEX] [-n ROUNDS] [-s BYTES] [SERVER]";
+const USAGE: &str =
+    "usage: pingpong [-u] [-a ADDRESS] [-p PORT] [-g GID_INDEX] [-n ROUNDS] [-s BYTES] [SERVER]";
 const PATIENCE: Duration = Duration::from_secs(30);
 const SENT: u64 = 0;
 const RECEIVED: u64 = 1;
@@ -28,6 +31,7 @@ const QKEY: u32 = 0x1111_1111;
 
 struct Options {
     datagrams: bool,
+    address: IpAddr,
     port: u16,
     gid: u16,
     rounds: usize,
@@ -36,14 +40,22 @@ struct Options {
 }
 
 fn options() -> Result<Options> {
-    let mut options =
-        Options { datagrams: false, port: 18515, gid: 1, rounds: 1000, size: 4096, server: None };
+    let mut options = Options {
+        datagrams: false,
+        address: Ipv4Addr::LOCALHOST.into(),
+        port: 18515,
+        gid: 1,
+        rounds: 1000,
+        size: 4096,
+        server: None,
+    };
     let mut words = std::env::args().skip(1);
     while let Some(word) = words.next() {
         let mut value = || words.next().ok_or(USAGE);
         match word.as_str() {
             "-u" => (options.datagrams, options.size) = (true, options.size.min(1024)),
             "-p" => options.port = value()?.parse()?,
+            "-a" => options.address = value()?.parse()?,
             "-g" => options.gid = value()?.parse()?,
             "-n" => options.rounds = value()?.parse()?,
             "-s" => options.size = value()?.parse()?,
@@ -142,7 +154,7 @@ impl Table {
 }
 
 fn main() -> Result<()> {
-    let Options { datagrams, port, gid, rounds, size, server } = options()?;
+    let Options { datagrams, address, port, gid, rounds, size, server } = options()?;
     let device = verbs::open(&DeviceOptions::default())?;
     let domain = device.create_pd()?;
     let mut cq = device.create_cq(&CqOptions::default())?;
@@ -161,7 +173,7 @@ fn main() -> Result<()> {
     // The client speaks first. The server answers only once it is ready for the first message.
     let mut stream = match &server {
         Some(server) => TcpStream::connect((server.as_str(), port))?,
-        None => TcpListener::bind((Ipv4Addr::LOCALHOST, port))?.accept()?.0,
+        None => TcpListener::bind((address, port))?.accept()?.0,
     };
     stream.set_read_timeout(Some(PATIENCE))?;
     if server.is_some() {
