@@ -36,6 +36,8 @@ enum Task {
     Bench(bench::Options),
     /// Lint the C and Go bindings, and run them against a Rust peer
     Bindings,
+    /// Run the suites and unmodified programs under Linux's own drivers, on virtual cards
+    Cards(oracle::Options),
     /// Build the fuzz targets, and run each for a while
     Fuzz(fuzz::Options),
     /// Generate the C header
@@ -70,6 +72,7 @@ fn main() -> ExitCode {
         Task::Barriers(options) => barriers::run(&options),
         Task::Bench(options) => bench::run(&options),
         Task::Bindings => bindings::run(),
+        Task::Cards(options) => oracle::run_on_cards(&options),
         Task::Fuzz(options) => fuzz::run(&options),
         Task::Header => bindings::header::run(),
         Task::Install(options) => bindings::install::run(&options),

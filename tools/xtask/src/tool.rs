@@ -1,6 +1,6 @@
 //! Programs that a task needs from the host.
 
-pub use bellpull_vm::tool::{APT_GET, BUSYBOX, RDMA, Tool, output, search_path, text};
+pub use bellpull_vm::tool::{APT_GET, BUSYBOX, MODPROBE, RDMA, Tool, output, search_path, text};
 
 pub const AARCH64_ADDR2LINE: Tool =
     Tool { program: "aarch64-linux-gnu-addr2line", package: "binutils-aarch64-linux-gnu" };

@@ -2,12 +2,12 @@
 //!
 //! The guest is that of `bellpull vm`, with what the suites need besides.
 
-mod suites;
+pub mod suites;
 
 use std::env;
 use std::ffi::OsString;
 use std::os::unix::process::CommandExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::Duration;
 
@@ -24,7 +24,8 @@ const MODULES: &[&str] = &["veth", "macvlan", "sch_netem", "sch_tbf", "nvmet_rdm
 /// Variables that start like this follow the job into the guest.
 const INHERITED: [&str; 3] = ["BELLPULL_", "RUST_", "PROPTEST_"];
 
-const RESERVE_HUGE_PAGES: &str = "echo 16 >/proc/sys/vm/nr_hugepages";
+/// Some cases are for rxe0 whichever devices are named.
+pub const NOT_ON_A_CARD: &[&str] = &["rxe"];
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -68,22 +69,22 @@ pub struct Options {
 /// Returns the exit status of the job in the guest.
 pub fn run(options: &Options) -> Result<u8> {
     tool::IP.path().and(tool::TC.path())?;
-    let vendor = match &*options.nic {
-        "rxe" => None,
-        "mlx5" => Some(Vendor::Mlx5),
-        _ => Some(Vendor::Bnxt),
-    };
+    let is_rxe = options.nic == "rxe";
     let job = match &options.command[..] {
         [] => {
-            // Some cases are for rxe0 whichever devices are named.
-            let skip = options.skip.iter().map(String::as_str).chain(vendor.map(|_| "rxe0"));
-            suites::script(&options.test, options.filter.as_deref(), &Vec::from_iter(skip))?
+            let mut skip = Vec::from_iter(options.skip.iter().map(String::as_str));
+            skip.extend(if is_rxe { &[] } else { NOT_ON_A_CARD });
+            suites::script(&options.test, options.filter.as_deref(), &skip)?
         }
         words => format!("exec {}", shlex::try_join(words.iter().map(String::as_str))?),
     };
+    if is_rxe { on_rxe(options, &job) } else { on_a_card(options, &job) }
+}
+
+fn on_rxe(options: &Options, job: &str) -> Result<u8> {
     let vm = bellpull_vm::Options {
-        command: ["sh", "-c", &format!("{RESERVE_HUGE_PAGES}\n{job}")].map(Into::into).into(),
-        environment: environment(vendor.map_or("rxe0", Vendor::device))?,
+        command: command(job),
+        environment: environment()?,
         kernel: options.kernel.clone(),
         iommu: options.iommu,
         time_limit: Some(Duration::from_secs(options.timeout.into())),
@@ -92,37 +93,54 @@ pub fn run(options: &Options) -> Result<u8> {
         interface: Some(Interface { name: "near", script: include_str!("wire.sh") }),
         qemu: None,
     };
-    match vendor {
-        None => bellpull_vm::run(&vm, Nic::Rxe, None),
-        Some(_) => with_a_card(options, vm),
-    }
+    bellpull_vm::run(&vm, Nic::Rxe, None)
 }
 
-/// The cards are in the `bellpull` command. Linking them here would have every task build them.
-fn with_a_card(options: &Options, vm: bellpull_vm::Options) -> Result<u8> {
+fn on_a_card(options: &Options, job: &str) -> Result<u8> {
     // Building the suites has built it too.
     if !options.command.is_empty() {
         show(cargo_here().args(["build", "--quiet", "--package=bellpull-cli"]))?;
     }
-    let mut bellpull = Command::new(Workspace::find()?.target.join("debug/bellpull"));
-    bellpull.args(["vm", "--nic", &options.nic, "--timeout", &options.timeout.to_string()]);
-    if let Some(kernel) = &options.kernel {
-        bellpull.arg("--kernel").arg(kernel);
-    }
-    bellpull.args(options.iommu.then_some("--iommu")).args(options.verbose.then_some("-v"));
-    let variables =
-        vm.environment.into_iter().map(|(name, value)| [name, value].join("=".as_ref()));
-    bellpull.args(["--", "env", "-i"]).args(variables).args(vm.command);
+    let timeout = options.timeout.to_string();
+    let kernel = options.kernel.as_ref().map(|kernel| format!("--kernel={}", kernel.display()));
+    let flags = ["--nic", &options.nic, "--timeout", &timeout].into_iter().chain(kernel.as_deref());
+    let flags = flags.chain(options.iommu.then_some("--iommu"));
+    let flags = flags.chain(options.verbose.then_some("-v"));
+    let mut bellpull = with_a_card(&Workspace::find()?.target.join("debug"), flags, job)?;
     Err(bellpull.exec()).context("cannot start bellpull")
 }
 
-fn environment(device: &str) -> Result<Vec<(OsString, OsString)>> {
-    let ours = [
-        ("BELLPULL_TEST_DEVICES", device),
-        ("BELLPULL_TEST_GUEST", "1"),
-        ("HOME", "/root"),
-        ("LANG", "C.UTF-8"),
-    ];
+/// The `bellpull vm` in the directory `built`, with these flags, around a shell script.
+///
+/// The cards are in that command. Linking them here would have every task build them.
+pub fn with_a_card<'a>(
+    built: &Path,
+    flags: impl IntoIterator<Item = &'a str>,
+    job: &str,
+) -> Result<Command> {
+    const FORGET_THE_HOSTS_VARIABLES: &str = r#"exec env -i $(env | grep ^BELLPULL_VM_) "$@""#;
+    let variables =
+        environment()?.into_iter().map(|(name, value)| [name, value].join("=".as_ref()));
+    let mut bellpull = Command::new(built.join("bellpull"));
+    bellpull.arg("vm").args(flags).args(["--", "sh", "-c", FORGET_THE_HOSTS_VARIABLES, "sh"]);
+    bellpull.args(variables).args(command(job));
+    Ok(bellpull)
+}
+
+/// Whose card a `--nic` is.
+pub fn vendor(nic: &str) -> Vendor {
+    if nic == "mlx5" { Vendor::Mlx5 } else { Vendor::Bnxt }
+}
+
+fn command(job: &str) -> Vec<OsString> {
+    const PREAMBLE: &str = r#"
+        echo 16 >/proc/sys/vm/nr_hugepages
+        export BELLPULL_TEST_DEVICES="${BELLPULL_TEST_DEVICES:-$BELLPULL_VM_DEVICE}""#;
+    ["sh", "-c", &format!("{PREAMBLE}\n{job}")].map(Into::into).into()
+}
+
+fn environment() -> Result<Vec<(OsString, OsString)>> {
+    let ours = [("BELLPULL_TEST_GUEST", "1"), ("HOME", "/root"), ("LANG", "C.UTF-8")];
     let mut variables = Vec::from(ours.map(|(name, value)| (name.into(), value.into())));
     variables.push(("PATH".into(), env::join_paths(tool::search_path())?));
     variables.extend(env::vars_os().filter(|(name, _)| {

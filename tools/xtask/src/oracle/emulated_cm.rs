@@ -14,7 +14,7 @@ use super::{Check, MODELS, rdma_cm};
 use crate::tool::{self, IP, TSHARK, UNSHARE};
 
 const LOCALHOST: &str = "127.0.0.1";
-const ROUNDS: usize = 10;
+pub const ROUNDS: usize = 10;
 /// What a client says of a server that is no sibling of its own.
 const STRANGER: &str = "may be another job's";
 
@@ -108,7 +108,7 @@ fn steady_rping(lab: &Lab, nic: &str) -> Command {
 }
 
 /// The options of either end of `rping`, which then checks and prints each ping.
-fn rping_options(role: &str, address: &str, port: u16) -> Vec<String> {
+pub fn rping_options(role: &str, address: &str, port: u16) -> Vec<String> {
     let line = format!("{role} -V -v -S 5000 -C {ROUNDS} -a {address} -p {port}");
     line.split(' ').map(Into::into).collect()
 }
@@ -117,7 +117,7 @@ fn rping_options(role: &str, address: &str, port: u16) -> Vec<String> {
 ///
 /// It can exit with 0 after a failure. Debian's can also fail after its last ping, on Linux too, as
 /// it closes its channel under the thread that reads it.
-fn count_pings(rping: Process) -> Result<String> {
+pub fn count_pings(rping: Process) -> Result<String> {
     let (status, printed) = rping.end()?;
     let pings = printed.matches("ping data: ").count();
     ensure!(pings == ROUNDS, "rping printed {pings} pings of {ROUNDS}:\n{printed:.2000}");

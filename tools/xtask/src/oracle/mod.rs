@@ -4,6 +4,7 @@
 //! error that holds what its programs printed.
 
 mod accumulate;
+mod cards;
 mod dissector;
 mod drivers;
 mod emulated_cm;
@@ -11,6 +12,7 @@ mod emulation;
 mod headers;
 mod kernel;
 mod lab;
+mod nvmet;
 pub mod packages;
 pub mod process;
 mod programs;
@@ -77,9 +79,17 @@ impl Check {
     }
 }
 
-/// Returns 1 if any check failed.
-pub fn run(Options { list, all, built, filters }: &Options) -> Result<u8> {
-    let mut checks: Vec<_> = GROUPS.iter().flat_map(|group| group()).collect();
+pub fn run(options: &Options) -> Result<u8> {
+    judge("oracle", GROUPS.iter().flat_map(|group| group()).collect(), options)
+}
+
+pub fn run_on_cards(options: &Options) -> Result<u8> {
+    judge("cards", cards::checks(), options)
+}
+
+/// Returns 1 if any of the selected checks failed.
+fn judge(task: &str, mut checks: Vec<Check>, options: &Options) -> Result<u8> {
+    let Options { list, all, built, filters } = options;
     checks.retain(|check| match filters.is_empty() {
         true => *all || *list || !check.is_slow,
         false => filters.iter().any(|it| check.name.contains(it)),
@@ -90,7 +100,7 @@ pub fn run(Options { list, all, built, filters }: &Options) -> Result<u8> {
         return Ok(0);
     }
 
-    ensure!(cfg!(target_arch = "x86_64"), "the oracle needs `bellpull emulate`, and so x86-64");
+    ensure!(cfg!(target_arch = "x86_64"), "`bellpull emulate` and `bellpull vm` need x86-64");
     let lab = Lab::prepare(built.as_deref())?;
     let (start, mut failed) = (Instant::now(), Vec::new());
     for Check { name, run, .. } in &checks {
@@ -104,7 +114,7 @@ pub fn run(Options { list, all, built, filters }: &Options) -> Result<u8> {
         }
     }
     let (passed, seconds) = (checks.len() - failed.len(), start.elapsed().as_secs());
-    println!("oracle: {passed} of {} checks passed in {seconds} s", checks.len());
+    println!("{task}: {passed} of {} checks passed in {seconds} s", checks.len());
     failed.iter().for_each(|name| println!("failed: {name}"));
     Ok(u8::from(!failed.is_empty()))
 }

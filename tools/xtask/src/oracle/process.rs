@@ -141,6 +141,17 @@ pub fn pair(server: &mut Command, client: &mut Command, host: &str) -> Result<[S
     Ok([server.succeed()?, client])
 }
 
+/// Repeats `attempt` until it succeeds, for a change that no event announces.
+pub fn eventually<T>(mut attempt: impl FnMut() -> Result<T>) -> Result<T> {
+    let deadline = Instant::now() + PATIENCE;
+    loop {
+        match attempt() {
+            Err(_) if Instant::now() < deadline => thread::sleep(GLANCE),
+            outcome => return outcome,
+        }
+    }
+}
+
 /// Fails unless a program printed this.
 pub fn expect(printed: &str, text: &str) -> Result<()> {
     ensure!(printed.contains(text), "{text:?} is missing from:\n{printed}");

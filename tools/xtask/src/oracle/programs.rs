@@ -11,6 +11,9 @@ use super::{Check, MODELS};
 
 const LOCALHOST: &str = "127.0.0.1";
 
+const ITERATIONS: &str = "25";
+pub const PERFTEST_OPTIONS: [&str; 3] = ["-F", "-n", ITERATIONS];
+
 /// A test of `ucx_perftest`, and how it moves its data.
 const UCX_TESTS: [&str; 6] = [
     "am_lat -D short",
@@ -80,15 +83,17 @@ fn devinfo(lab: &Lab, model: &str) -> Result<()> {
 
 /// Runs two ends of a game of ping-pong.
 pub fn play([server, client]: &mut [Command; 2], host: &str) -> Result<()> {
-    for printed in process::pair(server, client, host)? {
-        expect(&printed, " iters in ")?;
-        ensure!(!printed.contains("invalid data"), "its data check failed:\n{printed}");
-    }
-    Ok(())
+    process::pair(server, client, host)?.iter().try_for_each(|printed| has_played(printed))
+}
+
+/// Judges what one end of such a game has printed.
+pub fn has_played(printed: &str) -> Result<()> {
+    ensure!(!printed.contains("invalid data"), "its data check failed:\n{printed}");
+    expect(printed, " iters in ")
 }
 
 /// Several packets to a message, or the longest datagram.
-fn size_for(program: &str) -> [&'static str; 2] {
+pub fn size_for(program: &str) -> [&'static str; 2] {
     ["-s", if program == "ibv_ud_pingpong" { "1024" } else { "16384" }]
 }
 
@@ -121,14 +126,18 @@ pub fn against_the_example(lab: &Lab, launch: impl Fn(&Path) -> Command) -> Resu
 
 /// Debian's perftest, over conda-forge's libraries, which know all three chips.
 fn perftest(lab: &Lab, model: &str, operation: &str, kind: &str) -> Result<()> {
-    const ITERATIONS: &str = "25";
     let [mut server, mut client] = [(); 2].map(|()| {
         let program = lab.program(Library::Debian, &format!("ib_{operation}_{kind}"));
         let mut command = lab.emulate(model, program);
-        command.env("LD_LIBRARY_PATH", lab.conda.join("lib")).args(["-F", "-n", ITERATIONS]);
+        command.env("LD_LIBRARY_PATH", lab.conda.join("lib")).args(PERFTEST_OPTIONS);
         command
     });
     let [_, printed] = process::pair(&mut server, &mut client, LOCALHOST)?;
+    has_a_result(&printed)
+}
+
+/// Judges what perftest's client has printed.
+pub fn has_a_result(printed: &str) -> Result<()> {
     let mut results = printed.lines().skip_while(|line| !line.contains("#iterations")).skip(1);
     let reported = results.any(|line| line.split_whitespace().nth(1) == Some(ITERATIONS));
     ensure!(reported, "it reports no result:\n{printed}");

@@ -2,8 +2,6 @@
 //! the kernel's NVMe-oF target. Both are on rxe. Our end is on rxe too, or on `soft` across the wire.
 
 use std::fs;
-use std::os::unix::fs::symlink;
-use std::path::Path;
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
@@ -11,12 +9,11 @@ use anyhow::{Context, Result, ensure};
 use super::Check;
 use super::kernel::{FAR, NEAR, in_the_peer};
 use super::lab::{Lab, Library};
+use super::nvmet::{self, SERIAL, SUBSYSTEM};
 use super::process::{self, Process, expect};
 use crate::tool::{self, RDMA};
 
 const ROUNDS: usize = 4;
-const SUBSYSTEM: &str = "nqn.2014-08.org.example:disk";
-const SERIAL: &str = "be11be11";
 const BLOCK: usize = 4096;
 
 pub fn guest_checks() -> Vec<Check> {
@@ -80,10 +77,8 @@ pub fn is_listening() -> Result<bool> {
 
 /// The file behind the target shows that the right block was written, and no other.
 fn nvme(lab: &Lab, device: &str) -> Result<()> {
-    let disk = Path::new("/run/nvme-disk");
-    fs::write(disk, [0; 16 * BLOCK])?;
-    export(disk).context("cannot set up the NVMe target")?;
-    let address = format!("{NEAR}:4420");
+    let disk = nvmet::export(NEAR, 16 * BLOCK).context("cannot set up the NVMe target")?;
+    let address = format!("{NEAR}:{}", nvmet::PORT);
     let printed = process::run(example(lab, "nvme", device)?.args([&address, SUBSYSTEM, "7"]))?;
     expect(&printed, &format!("model Linux, serial {SERIAL}"))?;
     expect(&printed, &format!("16 blocks of {BLOCK} bytes"))?;
@@ -93,30 +88,4 @@ fn nvme(lab: &Lab, device: &str) -> Result<()> {
     expected.resize(16 * BLOCK, 0);
     ensure!(fs::read(disk)? == expected, "the disk does not hold what was written:\n{printed}");
     Ok(())
-}
-
-/// Has the kernel serve `disk` as namespace 1, on rxe's address, unless it does so already.
-fn export(disk: &Path) -> Result<()> {
-    let root = Path::new("/sys/kernel/config/nvmet");
-    let (subsystem, port) = (root.join("subsystems").join(SUBSYSTEM), root.join("ports/1"));
-    if subsystem.exists() {
-        return Ok(());
-    }
-    let namespace = subsystem.join("namespaces/1");
-    [&subsystem, &namespace, &port].into_iter().try_for_each(fs::create_dir)?;
-    let settings = [
-        (&subsystem, "attr_allow_any_host", "1"),
-        (&subsystem, "attr_serial", SERIAL),
-        (&namespace, "device_path", &disk.to_string_lossy()),
-        (&namespace, "buffered_io", "1"),
-        (&namespace, "enable", "1"),
-        (&port, "addr_trtype", "rdma"),
-        (&port, "addr_adrfam", "ipv4"),
-        (&port, "addr_traddr", NEAR),
-        (&port, "addr_trsvcid", "4420"),
-    ];
-    for (directory, name, value) in settings {
-        fs::write(directory.join(name), value).with_context(|| format!("set {name}"))?;
-    }
-    Ok(symlink(&subsystem, port.join("subsystems").join(SUBSYSTEM))?)
 }

@@ -1,0 +1,142 @@
+//! `cargo xtask cards`: Linux's own `mlx5_ib` and `bnxt_re` as judges, on the virtual cards.
+//!
+//! On the host, a check is one boot. Some of its jobs run this task again, in the guest.
+
+mod pair;
+mod removal;
+
+use std::env;
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use shlex::try_join;
+
+use super::kernel::is_guest;
+use super::lab::Lab;
+use super::process::{Process, expect};
+use super::{Check, MODELS};
+use crate::guest::{self, suites};
+use Job::{Differential, Pair, Quick, Removal, Suites};
+
+/// A boot that takes this long has hung.
+const PATIENCE: Duration = Duration::from_secs(1800);
+
+/// The words after `bellpull vm --nic`, and what runs there, in the boots that CI leaves out.
+const SLOW: &[(&str, &[Job])] = &[
+    ("mlx5", &[Suites]),
+    ("bnxt-p5", &[Suites]),
+    ("bnxt-p7", &[Suites]),
+    ("mlx5 --iommu", &[Quick, Removal]),
+    ("bnxt-p7 --iommu", &[Quick, Removal]),
+    ("mlx5 --variant vf", &[Quick]),
+    ("mlx5 --variant infiniband", &[Quick]),
+    ("mlx5 --peer mlx5", &[Pair]),
+    ("bnxt-p7 --peer bnxt-p7", &[Pair]),
+    ("mlx5 --peer bnxt-p5", &[Pair]),
+    ("mlx5 --peer bnxt-p7", &[Pair]),
+    ("bnxt-p5 --peer rxe", &[Pair]),
+];
+
+#[derive(Clone, Copy, Debug)]
+enum Job {
+    /// `selftest`, a file there and back, a shared counter, and the conformance suite.
+    Quick,
+    /// Every suite that uses a device, and the services among the examples.
+    Suites,
+    /// The same commands, to the driver and to our model of it.
+    Differential,
+    Removal,
+    Pair,
+}
+
+pub fn checks() -> Vec<Check> {
+    if is_guest() {
+        return vec![
+            Check::new("guest: pair", pair::run),
+            Check::new("guest: removal", removal::run),
+        ];
+    }
+    let check = |machine: &'static str, jobs: &'static [Job]| {
+        let names = Vec::from_iter(jobs.iter().map(|job| format!("{job:?}").to_lowercase()));
+        Check::new(format!("{machine}: {}", names.join(", ")), move |lab| boot(lab, machine, jobs))
+    };
+    let quick = MODELS.map(|nic| check(nic, &[Quick, Differential, Removal]));
+    let slow = SLOW.iter().map(|(machine, jobs)| check(machine, jobs).slow_if(true));
+    let kernels = Check::new("every kernel", every_kernel).slow_if(true);
+    quick.into_iter().chain(slow).chain([kernels]).collect()
+}
+
+/// Each series that Debian offers today, with a card of each vendor.
+fn every_kernel(lab: &Lab) -> Result<()> {
+    let kernels = bellpull_vm::offered_kernels()?;
+    ensure!(kernels.len() >= 2, "apt offers only {kernels:?}");
+    let mut failures = String::new();
+    for kernel in &kernels {
+        for nic in ["mlx5", "bnxt-p7"] {
+            let machine = format!("{nic} --kernel {kernel}");
+            println!("       {machine}");
+            if nic != "mlx5" && kernel == "6.1" {
+                println!("       NOT RUN: Debian builds this kernel without bnxt_re");
+            } else if let Err(error) = boot(lab, &machine, &[Quick]) {
+                failures += &format!("{machine}: {error:#}\n");
+            }
+        }
+    }
+    ensure!(failures.is_empty(), "{failures}");
+    Ok(())
+}
+
+fn boot(lab: &Lab, machine: &str, jobs: &[Job]) -> Result<()> {
+    let nic = machine.split(' ').next().unwrap_or(machine);
+    let mut script = String::new();
+    for job in jobs {
+        script += &format!("({}\n) || exit\n", job.script(lab, nic)?);
+    }
+    let flags = ["--nic"].into_iter().chain(machine.split(' '));
+    let mut vm = guest::with_a_card(&lab.built, flags, &script)?;
+    let (status, printed) = Process::start(&mut vm)?.allow(PATIENCE).end()?;
+    ensure!(status.success(), "the guest failed ({status})\n{printed}");
+    jobs.iter().flat_map(|job| job.proofs()).try_for_each(|text| expect(&printed, text))?;
+
+    let is_summary = |line: &&str| line.contains("test result") || line.contains("compared");
+    printed.lines().filter(is_summary).for_each(|line| println!("       {line}"));
+    Ok(())
+}
+
+impl Job {
+    fn script(self, lab: &Lab, nic: &str) -> Result<String> {
+        let (built, device) = (lab.built.to_string_lossy(), guest::vendor(nic).device());
+        let this_task = |check| -> Result<String> {
+            let xtask = env::current_exe()?;
+            Ok(try_join([&*xtask.to_string_lossy(), "cards", check, "--built", &built])?)
+        };
+        match self {
+            Quick => {
+                let only = ["command", "conformance"].map(String::from);
+                suites::script(&only, Some(device), &["_by_p2p", "bench::"])
+            }
+            Suites => suites::script(&[], None, guest::NOT_ON_A_CARD),
+            Differential => {
+                let program = format!("{built}/kernel-differential");
+                Ok(try_join([&*program, device, &format!("{nic}-model")])?)
+            }
+            Removal => this_task("guest: removal"),
+            Pair => this_task("guest: pair"),
+        }
+    }
+
+    /// What it must have printed. A filter that selects nothing would otherwise pass.
+    fn proofs(self) -> &'static [&'static str] {
+        match self {
+            Quick => &["selftest::passes", "a_large_file", "four_adders", "transfers::write"],
+            Suites => &["selftest::passes", "transfers::write", "/rdma::messages::", "keys::"],
+            Differential => &["commands compared"],
+            Removal | Pair => &["1 of 1 checks passed"],
+        }
+    }
+}
+
+/// One of the variables that `bellpull vm` sets in its guest.
+fn vm_variable(name: &str) -> Result<String> {
+    Ok(env::var(format!("BELLPULL_VM_{name}"))?)
+}

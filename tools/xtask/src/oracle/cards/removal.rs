@@ -1,0 +1,88 @@
+//! The card leaves while Bellpull moves data over it: first unbound from its driver, then taken off
+//! the bus. Nothing may hang, nothing may stay pinned, and the card must work when it is back.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::{Context, Result, ensure};
+
+use super::vm_variable;
+use crate::oracle::lab::Lab;
+use crate::oracle::process::{self, Process, eventually, expect};
+use crate::tool::{self, IP, RDMA};
+
+pub fn run(lab: &Lab) -> Result<()> {
+    let device = vm_variable("DEVICE")?;
+    let card = Path::new("/sys/class/infiniband").join(&device).join("device").canonicalize()?;
+    let driver = card.join("driver").canonicalize()?;
+    let slot = card.file_name().and_then(|it| it.to_str()).context("the card has no address")?;
+    let ways = [
+        (driver.join("unbind"), driver.join("bind"), slot),
+        (card.join("remove"), PathBuf::from("/sys/bus/pci/rescan"), "1"),
+    ];
+
+    let bellpull = |words: &str| {
+        let mut command = Command::new(lab.built.join("bellpull"));
+        command.args(words.split(' ')).args(["-d", &device, "--timeout=30s"]);
+        command.env("BELLPULL_PATH", "rdma");
+        command
+    };
+    let idle = Usage::now()?;
+    for (leave, come_back, word) in ways {
+        let mut server = Process::start(&mut bellpull("serve --size 1M"))?;
+        server.await_text("listening")?;
+        let adder = Process::start(&mut bellpull("atomic localhost add 1 --repeat 1000000000"))?;
+        eventually(|| {
+            let count = process::run(&mut bellpull("atomic localhost add 0"))?;
+            ensure!(count.trim() != "0", "the adder has not begun");
+            Ok(())
+        })?;
+        let busy = Usage::now()?;
+        ensure!(busy.pinned_pages > idle.pinned_pages, "the load does not show: {busy:?}");
+
+        fs::write(&leave, word).with_context(|| leave.display().to_string())?;
+        for process in [server, adder] {
+            let (status, printed) = process.end()?;
+            ensure!(status.code() == Some(1), "it ended with {status}:\n{printed}");
+            expect(&printed, "bellpull: ")?;
+        }
+
+        fs::write(&come_back, word).with_context(|| come_back.display().to_string())?;
+        let address = format!("{}/24", vm_variable("ADDRESS")?);
+        eventually(|| {
+            tool::output(IP.command()?.args(["address", "add", &address, "dev", "eth0"]))
+        })?;
+        tool::output(IP.command()?.args(["link", "set", "eth0", "up"]))?;
+        eventually(|| expect(&tool::text(RDMA.command()?.arg("link"))?, "state ACTIVE"))?;
+        eventually(|| {
+            let usage = Usage::now()?;
+            ensure!(usage == idle, "{} has leaked: {idle:?}, then {usage:?}", leave.display());
+            Ok(())
+        })?;
+    }
+    process::run(&mut bellpull("selftest")).map(drop)
+}
+
+/// What the kernel holds for the device and its users.
+#[derive(Debug, PartialEq)]
+struct Usage {
+    pinned_pages: i64,
+    /// How many of each kind of object there are.
+    objects: String,
+}
+
+impl Usage {
+    fn now() -> Result<Self> {
+        let statistics = fs::read_to_string("/proc/vmstat")?;
+        let count = |name: &str| -> Result<i64> {
+            let value = statistics.lines().find_map(|line| line.strip_prefix(name));
+            Ok(value.context("the kernel does not count pins")?.trim().parse()?)
+        };
+        let pinned_pages = count("nr_foll_pin_acquired")? - count("nr_foll_pin_released")?;
+        // The line starts with the device's index, which grows each time that it comes back.
+        let summary = tool::text(RDMA.command()?.arg("resource"))?;
+        let objects = summary.split_once(": ").context("there is no device")?.1.into();
+        Ok(Self { pinned_pages, objects })
+    }
+}
