@@ -90,6 +90,15 @@ enum Operation {
     Add(Request<u64>),
 }
 
+impl Operation {
+    fn has_ended(&self, worker: &Worker) -> bool {
+        match self {
+            Self::Send(_, request) | Self::Transfer(_, request) => worker.status(request).is_some(),
+            Self::Add(request) => worker.status(request).is_some(),
+        }
+    }
+}
+
 /// Between this cell of the peer's and its twin here.
 struct Transfer {
     cell: usize,
@@ -413,9 +422,13 @@ impl Story<'_> {
             let ours = host.worker.peer(host.id())?.exchange_failover_steps(theirs);
             host.steps.extend(ours);
             has_moved |= host.worker.progress() || !host.steps.is_empty();
+            has_moved |= host.operations.iter().any(|it| it.has_ended(&host.worker));
             self.collect(here)?;
             let takes = if are_prompt { 3 } else { self.random.usize(..4) };
             (0..takes).try_for_each(|_| self.receive(here))?;
+            // A receive drives the worker too.
+            let host = &self.hosts[here];
+            has_moved |= host.operations.iter().any(|it| it.has_ended(&host.worker));
         }
         if self.hosts.iter_mut().any(Host::has_failed) {
             let failures =
@@ -484,13 +497,7 @@ impl Story<'_> {
     fn collect(&mut self, here: usize) -> Result<()> {
         self.consume(here);
         let [host, other] = self.hosts.get_disjoint_mut([here, 1 - here]).unwrap();
-        let worker = &host.worker;
-        let ended = Vec::from_iter(host.operations.extract_if(.., |operation| match operation {
-            Operation::Send(_, request) | Operation::Transfer(_, request) => {
-                worker.status(request).is_some()
-            }
-            Operation::Add(request) => worker.status(request).is_some(),
-        }));
+        let ended = Vec::from_iter(host.operations.extract_if(.., |it| it.has_ended(&host.worker)));
         for operation in ended {
             match operation {
                 Operation::Send(serial, request) => {
