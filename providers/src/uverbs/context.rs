@@ -59,6 +59,36 @@ pub(crate) struct Context {
     process: Process,
 }
 
+/// Makes the context, and the file for its events.
+///
+/// The write-style command does both, but is only for kernels before 5.6. From 6.15, Linux takes the
+/// attribute that names that command for a list of descriptors, and answers EBADF.
+fn get_context(
+    kernel: &dyn Kernel,
+    driver_id: u32,
+    request: &[u8],
+    response: &mut [u8],
+) -> io::Result<abi::GetContextResp> {
+    // SAFETY: none of these calls gives the device any memory.
+    let run = |call: Call<'_>| unsafe { call.run(kernel, driver_id) };
+    let mut reply = abi::GetContextResp::default();
+    let call = Call::new(object::DEVICE, method::GET_CONTEXT)
+        .output(attr::GET_CONTEXT_NUM_COMP_VECTORS, reply.num_comp_vectors.as_mut_bytes());
+    match run(call.vendor(request, response)) {
+        Err(cause) if cause.raw_os_error() == Some(libc::EPROTONOSUPPORT) => {
+            let core = abi::GetContext::default();
+            let call = Call::command(cmd::GET_CONTEXT, core.as_bytes(), reply.as_mut_bytes());
+            run(call.vendor(request, response))?;
+        }
+        outcome => {
+            outcome?;
+            let call = Call::new(object::ASYNC_EVENT, method::ASYNC_EVENT_ALLOC);
+            reply.async_fd = run(call.object(attr::ASYNC_EVENT_ALLOC_FD_HANDLE, 0))?;
+        }
+    }
+    Ok(reply)
+}
+
 impl Context {
     pub fn open(
         kernel: Arc<dyn Kernel>,
@@ -66,12 +96,9 @@ impl Context {
         request: &[u8],
         response: &mut [u8],
     ) -> Result<Arc<Self>> {
-        let (core, mut reply) = (abi::GetContext::default(), abi::GetContextResp::default());
-        let call = Call::command(cmd::GET_CONTEXT, core.as_bytes(), reply.as_mut_bytes());
-        // SAFETY: the command gives the device no memory.
-        unsafe { call.vendor(request, response).run(&*kernel, vendor.driver_id) }
+        let reply = get_context(&*kernel, vendor.driver_id, request, response)
             .map_err(|cause| Error::os(format_args!("open it as {}", vendor.name), cause))?;
-        // SAFETY: the command opened this descriptor for us.
+        // SAFETY: the kernel opened this descriptor for us.
         let events = Events::new(unsafe { Channel::adopt(reply.async_fd) }?)?;
         let mut context = Self {
             events,

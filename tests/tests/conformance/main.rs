@@ -28,6 +28,7 @@ mod srq;
 mod target;
 mod teardown;
 mod transfers;
+mod vintages;
 mod wire;
 
 use std::process::ExitCode;
@@ -219,6 +220,8 @@ const ALONE: Cases = cases![lifetimes::every_drop_order, addresses::udp_source_p
 
 /// These come between a provider and its kernel.
 const MODELS: Cases = cases![
+    vintages::linux_5_4_has_no_method_for_a_context,
+    vintages::linux_6_15_refuses_the_command_for_a_context,
     teardown::no_command_fails,
     srq::a_refused_destruction_keeps_the_buffers,
     srq::a_queue_pair_that_fails_half_connected_loses_no_receive,
