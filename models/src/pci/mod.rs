@@ -41,36 +41,29 @@ pub struct Port {
 
 /// Serves the first client of `listener`, until it hangs up.
 ///
-/// Faults are timed from when a driver first makes the device a bus master. A device cannot remove
-/// itself, so `on_removal` is called when that is due. It must not wait for QEMU, which may be
-/// waiting for the device.
+/// Faults are timed from when a driver first makes the device a bus master. A device cannot take
+/// itself off the bus, so removal is left to the caller.
 pub fn serve(
     model: Model,
     options: &ModelOptions,
     port: Port,
     listener: UnixListener,
-    mut on_removal: impl FnMut(),
 ) -> io::Result<()> {
-    let setup = Setup { model, options, port, listener, on_removal: &mut on_removal };
     match model {
-        Model::Mlx5 => setup.serve::<crate::mlx5::Firmware>(),
-        Model::BnxtP5 | Model::BnxtP7 => setup.serve::<crate::bnxt::Firmware>(),
+        Model::Mlx5 => serve_as::<crate::mlx5::Firmware>(model, options, port, listener),
+        Model::BnxtP5 | Model::BnxtP7 => {
+            serve_as::<crate::bnxt::Firmware>(model, options, port, listener)
+        }
     }
 }
 
-/// The arguments of [`serve`].
-struct Setup<'a> {
+fn serve_as<F: Function>(
     model: Model,
-    options: &'a ModelOptions,
+    options: &ModelOptions,
     port: Port,
     listener: UnixListener,
-    on_removal: &'a mut dyn FnMut(),
-}
-
-impl Setup<'_> {
-    fn serve<F: Function>(self) -> io::Result<()> {
-        let slot = Slot::new(self.model, self.options, self.port)?;
-        let (client, _) = self.listener.accept()?;
-        Server::<F>::new(slot, self.on_removal).run(vfio_user::Client::new(client)?)
-    }
+) -> io::Result<()> {
+    let slot = Slot::new(model, options, port)?;
+    let (client, _) = listener.accept()?;
+    Server::<F>::new(slot).run(vfio_user::Client::new(client)?)
 }

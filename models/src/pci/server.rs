@@ -23,21 +23,20 @@ use crate::nic::{Sabotage, Window};
 /// The body of a reply.
 type Answer = Result<Vec<u8>, Errno>;
 
-pub(super) struct Server<'a, F: Function> {
+pub(super) struct Server<F: Function> {
     slot: Slot<F::Rings>,
     function: F,
     identity: Identity,
     config: ConfigSpace,
     faults: Schedule,
-    on_removal: &'a mut dyn FnMut(),
 }
 
-impl<'a, F: Function> Server<'a, F> {
-    pub(super) fn new(slot: Slot<F::Rings>, on_removal: &'a mut dyn FnMut()) -> Self {
+impl<F: Function> Server<F> {
+    pub(super) fn new(slot: Slot<F::Rings>) -> Self {
         let function = F::power_on(slot.clone());
         let identity = function.identity();
         let (config, faults) = (ConfigSpace::new(&identity), Schedule::new(&slot.options.faults));
-        Self { slot, function, identity, config, faults, on_removal }
+        Self { slot, function, identity, config, faults }
     }
 
     /// Returns when the client hangs up, or sends what cannot be told apart into messages.
@@ -113,7 +112,6 @@ impl<'a, F: Function> Server<'a, F> {
             Fault::MalformedCompletion => nic.sabotage_cqs(Sabotage::garble),
             Fault::QueuePairFatal => nic.fail_qps(),
             Fault::FailCommand(number) => self.slot.countdowns.add(number),
-            Fault::Removal => (self.on_removal)(),
             _ => crate::log!(ERROR, %fault, "a PCI device does not have this fault"),
         }
     }

@@ -6,7 +6,6 @@ use std::os::fd::{AsRawFd, RawFd};
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::fs::FileExt;
 use std::os::unix::net::{SocketAddr, UnixStream};
-use std::sync::mpsc;
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
@@ -41,7 +40,8 @@ pub(super) fn identity() -> Identity {
 }
 
 /// A store of an address is a command to write a greeting there, and then to interrupt. Frames are
-/// sent back reversed. Its register shows the greetings that it has written, and the link.
+/// sent back reversed, and it sends one when the link comes up. Its register counts the greetings that
+/// it has written, and the changes of the link.
 struct Greeter {
     slot: Slot<Lists>,
     register: [u8; 2],
@@ -51,7 +51,7 @@ impl Function for Greeter {
     type Rings = Lists;
 
     fn power_on(slot: Slot<Lists>) -> Self {
-        Self { slot, register: [0, 1] }
+        Self { slot, register: [0, 0] }
     }
 
     fn identity(&self) -> Identity {
@@ -81,7 +81,10 @@ impl Function for Greeter {
     }
 
     fn link_changed(&mut self, is_up: bool) {
-        self.register[1] = is_up.into();
+        self.register[1] += 1;
+        if is_up {
+            self.slot.nic.wire().send_frame(vec![0xff; 60]);
+        }
     }
 }
 
@@ -89,7 +92,6 @@ struct Qemu {
     stream: UnixStream,
     wire: UnixDatagram,
     ram: File,
-    removals: mpsc::Receiver<()>,
     server: JoinHandle<io::Result<()>>,
 }
 
@@ -98,18 +100,16 @@ impl Qemu {
         let name = format!("bellpull-test-{}-{:?}", std::process::id(), thread::current().id());
         let address = SocketAddr::from_abstract_name(name).unwrap();
         let listener = UnixListener::bind_addr(&address).unwrap();
-        let ((near, wire), (removal, removals)) = (UnixDatagram::pair().unwrap(), mpsc::channel());
+        let (near, wire) = UnixDatagram::pair().unwrap();
         let mut options = ModelOptions::default();
         options.plan(faults).unwrap();
         let server = thread::spawn(move || {
             let port = Port { mac: [2, 0, 0, 0, 0, 1], wire: Some(near) };
-            let on_removal = &mut || removal.send(()).unwrap();
-            Setup { model: Model::Mlx5, options: &options, port, listener, on_removal }
-                .serve::<Greeter>()
+            serve_as::<Greeter>(Model::Mlx5, &options, port, listener)
         });
         let stream = UnixStream::connect_addr(&address).unwrap();
         stream.set_read_timeout(PATIENCE).and(wire.set_read_timeout(PATIENCE)).unwrap();
-        Self { stream, wire, ram: GuestMemory::flat(0x4000).1, removals, server }
+        Self { stream, wire, ram: GuestMemory::flat(0x4000).1, server }
     }
 
     fn send(&self, command: u16, flags: u32, body: &[u8], fds: &[RawFd]) {
@@ -220,11 +220,11 @@ fn jumbo_frames_come_and_go_while_qemu_is_silent() {
 
 #[test]
 fn faults_wait_for_a_driver() {
-    let qemu = Qemu::start("port-down,fail-command=2,remove@1ms");
-    assert_eq!(qemu.read(BAR, 0, 2), Ok(vec![0, 1]));
-    qemu.enable();
-    qemu.removals.recv_timeout(PATIENCE.unwrap()).unwrap();
+    let qemu = Qemu::start("port-down,fail-command=2,port-up@1ms");
     assert_eq!(qemu.read(BAR, 0, 2), Ok(vec![0, 0]));
+    qemu.enable();
+    qemu.wire.recv(&mut [0; 60]).unwrap();
+    assert_eq!(qemu.read(BAR, 0, 2), Ok(vec![0, 2]));
     assert_eq!([1 << 20; 3].map(|at| qemu.greet(at)), [1, 1, 2]);
     qemu.hang_up().unwrap();
 }

@@ -148,7 +148,7 @@ impl Nic {
         let removal = removals.map(|(time, _)| time).min();
         let jumbo_frames = options.jumbo_frames;
         let serve = Box::new(move |Port { mac, wire }, listener| {
-            pci::serve(model, &options, pci::Port { mac, wire }, listener, || {})
+            pci::serve(model, &options, pci::Port { mac, wire }, listener)
         });
         bellpull_vm::Nic::Card(Card { vendor, jumbo_frames, removal, serve })
     }
