@@ -161,8 +161,7 @@ impl<F: Function> Server<F> {
         let DmaMap { flags, offset, address, size: len, .. } = request;
         let Some(fd) = fds.pop() else {
             // A ROM, or another device's BAR. No driver aims a NIC at those.
-            self.slot.memory.unmap(address..address.saturating_add(len));
-            return Ok(());
+            return self.slot.memory.unmap(address..address.saturating_add(len));
         };
         let (readable, writable) = (flags & DmaMap::READ != 0, flags & DmaMap::WRITE != 0);
         let window = Window { address, len, offset, readable, writable };
@@ -175,7 +174,7 @@ impl<F: Function> Server<F> {
             0 => request.address..request.address.saturating_add(request.size),
             DmaUnmap::ALL => 0..u64::MAX,
             _ => return Err(EOPNOTSUPP),
-        });
+        })?;
         answer(request)
     }
 

@@ -11,14 +11,18 @@ use std::{fmt, io};
 use bellpull_base::racy::{self, Word};
 use bellpull_roce::{Atomic, Denied};
 use memmap2::{MmapOptions, MmapRaw};
+use nix::errno::Errno::{self, EINVAL, ENOSPC, EPERM};
+use nix::fcntl::{FcntlArg, SealFlag, fcntl};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use crate::lock;
 use crate::nic::memory::trip_over_pcie;
 use crate::nic::{Cause, Refused};
 
-/// Enough for an IOMMU to map 16 GiB page by page.
-const MOST_WINDOWS: usize = 1 << 22;
+/// Enough for an IOMMU to map 16 GiB page by page. The tests would take long to open so many.
+const MOST_WINDOWS: usize = if cfg!(test) { 1 << 13 } else { 1 << 22 };
+/// Far fewer than the mappings that a process can have, since its heap needs those too.
+const MOST_FILES: usize = 256;
 
 /// An access that the DMA map does not allow. The bytes before the fault may have been copied.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -61,8 +65,8 @@ struct Map {
     /// By address. They do not overlap, and each lies within its mapping, which is writable if it is.
     windows: BTreeMap<u64, (Window, Arc<MmapRaw>)>,
     /// Each file is mapped whole and once, since an IOMMU opens more windows on it than a process
-    /// can have mappings. By device, inode, and whether the mapping is writable.
-    files: HashMap<(u64, u64, bool), Weak<MmapRaw>>,
+    /// can have mappings. By device, inode, length, and whether the mapping is writable.
+    files: HashMap<(u64, u64, u64, bool), Weak<MmapRaw>>,
     is_bus_master: bool,
     faults: u64,
 }
@@ -75,40 +79,46 @@ enum Direction {
 }
 
 impl GuestMemory {
-    /// Opens a window, in place of whatever its addresses led to. The file must not shrink.
+    /// Opens a window, in place of whatever its addresses led to.
     pub(crate) fn map(&self, window: Window, file: &File) -> io::Result<()> {
+        // To touch a mapping beyond the end of its file is SIGBUS.
+        let seals = fcntl(file, FcntlArg::F_GET_SEALS).map(SealFlag::from_bits_retain);
+        if !seals.is_ok_and(|seals| seals.contains(SealFlag::F_SEAL_SHRINK)) {
+            crate::log!(ERROR, "the guest's RAM could shrink: use QEMU's memory-backend-memfd");
+            return Err(EPERM.into());
+        }
         let (Window { address, len, offset, writable, .. }, metadata) = (window, file.metadata()?);
         let end = offset.checked_add(len).filter(|&end| end <= metadata.len());
-        let (Some(end), Some(_), 1..) = (end, address.checked_add(len), len) else {
-            return Err(io::Error::from_raw_os_error(libc::EINVAL));
+        let (Some(_), Some(_), 1..) = (end, address.checked_add(len), len) else {
+            return Err(EINVAL.into());
         };
         let mut map = lock(&self.0);
-        if map.windows.len() >= MOST_WINDOWS {
-            return Err(io::Error::from_raw_os_error(libc::ENOSPC));
-        }
-        let name = (metadata.dev(), metadata.ino(), writable);
-        let known = map.files.get(&name).and_then(Weak::upgrade);
-        let mapping = match known.filter(|mapping| end <= mapping.len() as u64) {
+        let name = (metadata.dev(), metadata.ino(), metadata.len(), writable);
+        let mapping = match map.files.get(&name).and_then(Weak::upgrade) {
             Some(mapping) => mapping,
             None => {
+                map.files.retain(|_, mapping| mapping.strong_count() > 0);
+                if map.files.len() >= MOST_FILES {
+                    return Err(ENOSPC.into());
+                }
                 let mut whole = MmapOptions::new();
                 whole.len(metadata.len() as usize);
                 let mapping =
                     if writable { whole.map_raw(file) } else { whole.map_raw_read_only(file) };
                 let mapping = Arc::new(mapping?);
-                map.files.retain(|_, mapping| mapping.strong_count() > 0);
                 map.files.insert(name, Arc::downgrade(&mapping));
                 mapping
             }
         };
-        map.close(address..window.end());
+        map.close(address..window.end(), 1)?;
         map.windows.insert(address, (window, mapping));
         Ok(())
     }
 
-    /// Closes these addresses, whichever windows they are part of.
-    pub(crate) fn unmap(&self, addresses: Range<u64>) {
-        lock(&self.0).close(addresses);
+    /// Closes these addresses, whichever windows they are part of. That fails only if it would cut
+    /// one in two, and there is no room for another.
+    pub(crate) fn unmap(&self, addresses: Range<u64>) -> Result<(), Errno> {
+        lock(&self.0).close(addresses, 0)
     }
 
     /// A function that is no bus master reaches no memory.
@@ -178,7 +188,16 @@ impl GuestMemory {
 }
 
 impl Map {
-    fn close(&mut self, Range { start, end }: Range<u64>) {
+    /// Closes some addresses, unless that would leave no room for `spare` more windows.
+    fn close(&mut self, Range { start, end }: Range<u64>, spare: usize) -> Result<(), Errno> {
+        let below = self.windows.range(..end).rev().map(|(_, (window, _))| window);
+        let touched = below.take_while(|window| start < end && window.end() > start);
+        let count = touched.fold(self.windows.len(), |count, window| {
+            count - 1 + usize::from(window.address < start) + usize::from(window.end() > end)
+        });
+        if count + spare > MOST_WINDOWS {
+            return Err(ENOSPC);
+        }
         while start < end
             && let Some((_, (window, mapping))) = self.windows.range(..end).next_back()
             && window.end() > start
@@ -194,6 +213,7 @@ impl Map {
                 }
             }
         }
+        Ok(())
     }
 
     /// Where `address` leads, and how many bytes of its window follow from there.
@@ -263,14 +283,21 @@ impl fmt::Debug for GuestMemory {
 impl GuestMemory {
     /// `len` bytes of zeroes from address 0 on, and the file that holds them.
     pub(crate) fn flat(len: u64) -> (Self, File) {
-        let flags = nix::sys::memfd::MFdFlags::MFD_CLOEXEC;
-        let file = File::from(nix::sys::memfd::memfd_create(c"ram", flags).unwrap());
-        file.set_len(len).unwrap();
+        let file = Self::unsealed(len);
+        fcntl(&file, FcntlArg::F_ADD_SEALS(SealFlag::F_SEAL_SHRINK)).unwrap();
         let memory = Self::default();
         let window = Window { address: 0, len, offset: 0, readable: true, writable: true };
         memory.map(window, &file).unwrap();
         memory.set_bus_master(true);
         (memory, file)
+    }
+
+    fn unsealed(len: u64) -> File {
+        use nix::sys::memfd::{MFdFlags, memfd_create};
+        let flags = MFdFlags::MFD_CLOEXEC | MFdFlags::MFD_ALLOW_SEALING;
+        let file = File::from(memfd_create(c"ram", flags).unwrap());
+        file.set_len(len).unwrap();
+        file
     }
 }
 
@@ -295,12 +322,12 @@ mod tests {
         ) {
             let (memory, file) = GuestMemory::flat(256);
             file.write_all_at(&Vec::from_iter(0..=255), 0).unwrap();
-            memory.unmap(0..u64::MAX);
+            memory.unmap(0..u64::MAX).unwrap();
             let mut table = [None; 200];
             for ([maps, writable], address, len, offset) in changes {
                 match maps {
                     true => memory.map(Window { address, len, offset, writable, ..PAGE }, &file).unwrap(),
-                    false => memory.unmap(address..address + len),
+                    false => memory.unmap(address..address + len).unwrap(),
                 }
                 for at in 0..len {
                     table[(address + at) as usize] = maps.then_some(((offset + at) as u8, writable));
@@ -332,6 +359,45 @@ mod tests {
         assert_eq!([4089, u64::MAX].map(|at| memory.get::<u64>(at)), [Err(DmaFault); 2]);
         memory.set_bus_master(false);
         assert_eq!(memory.get::<u64>(0), Err(DmaFault));
+    }
+
+    fn errno(outcome: io::Result<()>) -> Result<(), Errno> {
+        outcome.map_err(|error| error.try_into().unwrap())
+    }
+
+    #[test]
+    fn a_file_that_could_shrink_is_not_mapped() {
+        let memory = GuestMemory::default();
+        let on_disk = File::open(std::env::current_exe().unwrap()).unwrap();
+        for file in [GuestMemory::unsealed(4096), on_disk] {
+            assert_eq!(errno(memory.map(Window { writable: false, ..PAGE }, &file)), Err(EPERM));
+        }
+    }
+
+    #[test]
+    fn cutting_windows_in_two_makes_only_so_many() {
+        const HOLES: u64 = MOST_WINDOWS as u64 - 1;
+        let ((memory, file), rest) = (GuestMemory::flat(4 * HOLES), 2 * HOLES);
+        (0..HOLES).for_each(|hole| memory.unmap(2 * hole + 1..2 * hole + 2).unwrap());
+        let map = |address| errno(memory.map(Window { address, len: 1, ..PAGE }, &file));
+        assert_eq!([memory.unmap(rest + 1..rest + 2), map(rest + 1), map(1)], [Err(ENOSPC); 3]);
+        assert_eq!(memory.get::<[u8; 3]>(rest), Ok([0; 3]), "a refusal closed something");
+        // None of these leaves more windows than there are now.
+        assert_eq!([memory.unmap(rest..rest + 1), map(0), memory.unmap(0..1), map(1)], [Ok(()); 4]);
+        assert_eq!(lock(&memory.0).windows.len(), MOST_WINDOWS);
+    }
+
+    #[test]
+    fn a_file_that_keeps_growing_takes_only_so_many_mappings() {
+        let (memory, file) = GuestMemory::flat(4096);
+        let grow = |page: u64| {
+            file.set_len(4096 + page).unwrap();
+            errno(memory.map(Window { address: page << 12, ..PAGE }, &file))
+        };
+        (1..MOST_FILES as u64).for_each(|page| grow(page).unwrap());
+        assert_eq!(grow(MOST_FILES as u64), Err(ENOSPC));
+        memory.unmap(0..4096).unwrap();
+        assert_eq!(grow(MOST_FILES as u64), Ok(()));
     }
 
     #[test]

@@ -251,7 +251,7 @@ fn ethernet_and_infiniband_loop_back_with_no_cable() {
 fn a_send_from_memory_that_is_no_longer_mapped_fails() {
     let ends = pair(QPN, IPV4, 0.0);
     ends[0].post(Operation::Send(None), 8);
-    ends[0].memory.unmap(0..0x1000);
+    ends[0].memory.unmap(0..0x1000).unwrap();
     settle(&ends);
     assert_eq!(ends[0].rings(|it| it.sent[0]), Status::LocalProtection);
 }
