@@ -147,7 +147,7 @@ fn walk(
 pub enum Stop {
     /// It has nothing that may be sent now.
     Idle,
-    /// Its next packet needs another batch.
+    /// Its next packet needs another batch, or it has done a turn's work that sends nothing.
     Full,
 }
 

@@ -68,6 +68,10 @@ impl Datagrams {
             if status != Status::Success {
                 return Err(Failed);
             }
+            // One of these can be as much work as a batch.
+            if matches!(wqe.operation, Operation::Local) {
+                break;
+            }
         }
         Ok(Stop::Full)
     }

@@ -185,7 +185,8 @@ impl<Name: Copy> Qp<Name> {
         let host = &mut QpHost { device: &mut common.host, qp: self.name };
         datagrams.transmit(host, &mut common.wqe, batch).unwrap_or_else(|Failed| {
             self.fail(common);
-            Stop::Idle
+            // The flush was a turn's work.
+            Stop::Full
         })
     }
 

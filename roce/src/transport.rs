@@ -16,11 +16,15 @@ use crate::{
     QpConfig, QpError, QpState, QpStatus, Receiving, Rights, RnrTimer, SendWqe, Sending,
 };
 
+/// How many turns with no packet to show for them end a call of [`Transport::poll_transmit`].
+const MOST_SILENT_TURNS: u32 = 16;
+
 /// The RC and UD protocols, with no socket and no clock.
 ///
 /// `handle_*` methods take input, and `poll_*` methods give output. After any input or control
-/// operation, call [`poll_transmit`](Self::poll_transmit) until it returns false, and arrange to
-/// call [`handle_timeout`](Self::handle_timeout) at [`poll_timeout`](Self::poll_timeout).
+/// operation, call [`poll_transmit`](Self::poll_transmit) for as long as
+/// [`may_transmit`](Self::may_transmit), and arrange to call
+/// [`handle_timeout`](Self::handle_timeout) at [`poll_timeout`](Self::poll_timeout).
 ///
 /// Only control operations allocate, and an idle queue pair costs no time.
 pub struct Transport<H: Host> {
@@ -320,8 +324,10 @@ impl<H: Host> Transport<H> {
     /// Empties `batch` and fills it with the next packets to send. Returns whether there are any.
     ///
     /// Queue pairs take turns by the batch, and those with one route share it while it has room.
+    /// WQEs that send nothing fill no batch, so a call does only so many, and leaves the rest.
     pub fn poll_transmit(&mut self, now: Instant, batch: &mut GsoBatch) -> bool {
         batch.clear();
+        let mut silent_turns = 0;
         while let Some(slot) = self.ready.pop_front() {
             let Slot { qp, is_ready, flight } = &mut self.slots[slot];
             let (before, share) = (batch.len(), self.budget.share(*flight));
@@ -335,6 +341,10 @@ impl<H: Host> Transport<H> {
                     self.ready.push_back(slot);
                 }
                 if !batch.is_empty() {
+                    break;
+                }
+                silent_turns += 1;
+                if silent_turns == MOST_SILENT_TURNS {
                     break;
                 }
             }

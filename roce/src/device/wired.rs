@@ -10,7 +10,8 @@ use crate::{GsoBatch, Host, Transport, Wire};
 const FLIGHT: usize = 1 << 20;
 /// How many batches leave in one step, so that the caller is soon released.
 const BATCHES_PER_STEP: usize = 16;
-const NOTICES_PER_STEP: usize = 4096;
+/// Few, since each may flush both rings of a queue pair.
+const NOTICES_PER_STEP: usize = 16;
 
 /// A NIC whose owner has a network stack of its own, as a virtual machine does. So it has no UDP
 /// socket, connection manager or thread: the owner resolves addresses, serves QP1 and calls

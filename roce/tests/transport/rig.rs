@@ -148,8 +148,10 @@ impl Rig {
     /// Sends what can be sent, and goes to the next event. Returns false if there is none.
     pub fn step(&mut self) -> bool {
         for (side, cable) in self.sides.iter_mut().zip(&mut self.cables) {
-            while side.poll_transmit(self.now, &mut self.batch) {
-                cable.send(self.now, &mut self.batch);
+            while side.may_transmit() {
+                if side.poll_transmit(self.now, &mut self.batch) {
+                    cable.send(self.now, &mut self.batch);
+                }
             }
         }
         let timers = self.sides.iter().map(Transport::poll_timeout);

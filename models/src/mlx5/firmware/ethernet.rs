@@ -20,7 +20,8 @@ use crate::pci::offload::{self, Offloads};
 
 /// One entry sends at most 256 KiB.
 pub(super) const LOG_MAX_SEND: u32 = 18;
-const ENTRIES_PER_STEP: usize = 64;
+/// Of all SQs together.
+pub(super) const ENTRIES_PER_STEP: usize = 64;
 /// How long to leave a congested wire alone.
 const PAUSE: Duration = Duration::from_millis(1);
 
@@ -40,6 +41,8 @@ pub(super) struct Ethernet {
     queues: HashMap<Name, Queue>,
     /// The SQs that may have entries to send.
     rung: BTreeSet<u32>,
+    /// They take turns by number, and the next is the first from this one on.
+    turn: u32,
 }
 
 impl Ethernet {
@@ -97,10 +100,14 @@ impl Ethernet {
     /// Sends some of what has been announced. Returns when to go on.
     pub(super) fn transmit(&mut self, card: &Card, now: Instant) -> Option<Instant> {
         let is_congested = || card.slot.nic.wire().is_congested();
-        self.rung.retain(|&sqn| {
-            let Some(sq) = self.queues.get_mut(&Name(Kind::Sq, sqn)) else { return false };
-            (0..ENTRIES_PER_STEP).all(|_| is_congested() || sq.send_next(card))
-        });
+        for _ in 0..ENTRIES_PER_STEP {
+            let next = self.rung.range(self.turn..).next().or(self.rung.first());
+            let Some(&sqn) = next.filter(|_| !is_congested()) else { break };
+            self.turn = sqn + 1;
+            if !self.queues.get_mut(&Name(Kind::Sq, sqn)).is_some_and(|sq| sq.send_next(card)) {
+                self.rung.remove(&sqn);
+            }
+        }
         (!self.rung.is_empty()).then(|| if is_congested() { now + PAUSE } else { now })
     }
 

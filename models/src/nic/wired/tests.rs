@@ -120,9 +120,7 @@ impl End {
         let wire = Wire::open(socket, path.mac_header.source, &link).unwrap();
         let nic = Nic::on_wire(wire, &memory, &ModelOptions::default());
         nic.create_cq(1, Nowhere);
-        let (rings, events) = (Lists::default(), Arc::new(Nowhere));
-        let parts = Parts { rings, shared: None, pdn: 3, send_cqn: 1, recv_cqn: 1, events };
-        nic.create_qp(qpn, parts).unwrap();
+        nic.create_qp(qpn, parts()).unwrap();
         for state in [State::Init, State::Rtr, State::Rts] {
             let attributes = QpAttributes {
                 state,
@@ -153,6 +151,11 @@ impl End {
     fn rings<T>(&self, look: impl FnOnce(&mut Lists) -> T) -> T {
         self.nic.change_qp(self.qpn, look).unwrap()
     }
+}
+
+fn parts() -> Parts<Lists> {
+    let (rings, events) = (Lists::default(), Arc::new(Nowhere));
+    Parts { rings, shared: None, pdn: 3, send_cqn: 1, recv_cqn: 1, events }
 }
 
 fn physical(address: u64, len: u32) -> Sge {
@@ -254,4 +257,36 @@ fn a_send_from_memory_that_is_no_longer_mapped_fails() {
     ends[0].memory.unmap(0..0x1000).unwrap();
     settle(&ends);
     assert_eq!(ends[0].rings(|it| it.sent[0]), Status::LocalProtection);
+}
+
+#[test]
+fn a_step_does_only_some_of_the_work_that_sends_nothing() {
+    for qpn in [QPN, 1] {
+        for (operation, posted) in [(Operation::Nop, 4000), (Operation::Local, 100)] {
+            let end = End::new(None, qpn, path(IPV6, 0, 0), 0.0);
+            (0..posted).for_each(|_| end.post(operation, 0));
+            let next = end.nic.step();
+            let done = end.rings(|it| it.sent.len());
+            assert!((1..posted / 2).contains(&done), "{done} of {operation:?} on QP {qpn}");
+            assert!(next.is_some_and(|next| next <= clock::now()), "the rest is forgotten");
+            settle(std::slice::from_ref(&end));
+            assert_eq!(end.rings(|it| it.sent.clone()), vec![Status::Success; posted]);
+        }
+    }
+}
+
+#[test]
+fn a_step_flushes_only_some_queue_pairs() {
+    let (End { nic, .. }, qpns) = (End::new(None, QPN, path(IPV6, 0, 0), 0.0), 0x100..0x200);
+    let failed = QpAttributes { state: State::Error, ..QpAttributes::default() };
+    for qpn in qpns.clone() {
+        nic.create_qp(qpn, parts()).unwrap();
+        nic.modify_qp::<Refused>(qpn, &failed, || unreachable!()).unwrap();
+        nic.change_qp(qpn, |it| it.receives.push_back(physical(0, 8)));
+    }
+    let flushed = || qpns.clone().filter(|&it| nic.change_qp(it, |it| !it.has_recv()).unwrap()).count();
+    nic.step();
+    assert!((1..qpns.len() / 2).contains(&flushed()), "{}", flushed());
+    qpns.clone().for_each(|_| _ = nic.step());
+    assert_eq!(flushed(), qpns.len());
 }

@@ -103,13 +103,15 @@ impl Driver {
 
     /// Steps the device as the server does, often enough for a request and its answer.
     pub(super) fn settle(&mut self) {
-        for _ in 0..6 {
-            self.slot.nic.step();
-            while let Some(frame) = { self.slot.nic.wire().next_frame() } {
-                self.firmware.receive(&frame);
-            }
-            self.firmware.step(clock::now());
+        (0..6).for_each(|_| self.step());
+    }
+
+    pub(super) fn step(&mut self) {
+        self.slot.nic.step();
+        while let Some(frame) = { self.slot.nic.wire().next_frame() } {
+            self.firmware.receive(&frame);
         }
+        self.firmware.step(clock::now());
     }
 
     /// Puts a command in slot 0 and its blocks.

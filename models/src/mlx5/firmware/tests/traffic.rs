@@ -4,6 +4,7 @@ use bellpull_hw_specs::mlx5::ifc::*;
 use bellpull_hw_specs::mlx5::{BF_OFFSET, CQ_DOORBELL, Cqe64, cq_arm, cqe_opcode, opcode};
 use cqe_opcode::{REQ, REQ_ERR, RESP_SEND, RESP_SEND_INV};
 
+use super::super::ethernet::ENTRIES_PER_STEP;
 use super::driver::{MAC, PAGE, input};
 use super::queues::{Queues, registration};
 use crate::nic::Sabotage;
@@ -129,6 +130,33 @@ fn linuxs_test_tells_whether_writes_are_combined() {
         queues.ring(BF_OFFSET, &copy);
         assert_eq!(queues.poll().len(), completions, "{variant}");
     }
+}
+
+#[test]
+fn a_step_takes_only_so_many_entries_of_all_sqs_and_each_has_its_turn() {
+    const SQS: usize = 8;
+    const POSTED: usize = 16;
+    let mut queues = Queues::new("");
+    let page = queues.driver.page();
+    // The CQ's one large page goes on into the next.
+    queues.driver.page();
+    let changes = [(cqc::LOG_CQ_SIZE, 7), (cqc::LOG_PAGE_SIZE, 1), (cqc::DBR_ADDR, 0)];
+    let cq = queues.cq_input(page, &changes);
+    queues.cq.number = queues.driver.create(op::CREATE_CQ, &cq).unwrap();
+    let sqns = [(); SQS].map(|()| {
+        let sq = &mut queues.sq().unwrap();
+        let [.., last] = [(); POSTED].map(|()| queues.write(sq, opcode::NOP, 0, &[]));
+        queues.ring(BF_OFFSET, &last[..8]);
+        sq.number
+    });
+    let completed = |queues: &Queues| {
+        let entries = queues.driver.slot.memory.get::<[Cqe64; SQS * POSTED]>(page).unwrap();
+        sqns.map(|sqn| entries.iter().filter(|it| it.sop_drop_qpn.get() == sqn).count())
+    };
+    queues.driver.step();
+    assert_eq!(completed(&queues), [ENTRIES_PER_STEP / SQS; SQS]);
+    queues.driver.settle();
+    assert_eq!(completed(&queues), [POSTED; SQS]);
 }
 
 #[test]
