@@ -13,7 +13,7 @@ use zerocopy::transmute;
 
 use super::doorbell::{Doorbell, Laps, Toggle};
 use super::{KERNEL_DPI, Refusal};
-use crate::nic::{Alarm, Armed, Cause, Dma, Overrun, Refused, Sabotage};
+use crate::nic::{Alarm, Armed, Cause, Dma, Overrun, Refused, Sabotage, WRONG_PAGE};
 
 const UNASSIGNED_TYPE: u8 = 7 << 1;
 
@@ -287,7 +287,7 @@ impl Cq {
 
     fn obey(&mut self, doorbell: Doorbell, wanted: Armed) -> Result<(), Refusal> {
         if doorbell.dpi != self.context.dpi {
-            return Err("it came through another context's page");
+            return Err(WRONG_PAGE);
         }
         if self.lineage.is_cutting {
             // It is about the old ring, which needs no more room.

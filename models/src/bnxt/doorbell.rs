@@ -41,22 +41,22 @@ impl Doorbell {
         srqs: &Srqs,
         needs_valid_bit: bool,
     ) {
-        let xid = self.xid();
+        let (dpi, xid) = (self.dpi, self.xid());
         let to_cq = |armed| nic.ring_cq(xid, |cq| cq.ring(self, armed));
         match self.kind() {
             _ if needs_valid_bit && self.word & DB_VALID == 0 => {
                 crate::log!(ERROR, "doorbell {:#x} lacks the valid bit", self.word);
             }
-            db_type::SQ => nic.ring_sq(xid, |qp| qp.ring_send(self)),
-            db_type::RQ => nic.ring_rq(xid, |qp| qp.ring_receive(self)),
-            db_type::SRQ => srqs.ring(xid, |srq| srq.ring(self)),
-            db_type::SRQ_ARM => srqs.ring(xid, |srq| srq.ring_to_arm(self)),
+            db_type::SQ => nic.ring_sq(dpi, xid, |qp| qp.ring_send(self)),
+            db_type::RQ => nic.ring_rq(dpi, xid, |qp| qp.ring_receive(self)),
+            db_type::SRQ => srqs.ring(dpi, xid, |srq| srq.ring(self)),
+            db_type::SRQ_ARM => srqs.ring(dpi, xid, |srq| srq.ring_to_arm(self)),
             db_type::CQ => to_cq(Armed::No),
             db_type::CQ_ARMSE => to_cq(Armed::ForSolicited),
             db_type::CQ_ARMALL => to_cq(Armed::ForAny),
             db_type::CQ_CUT_ACK => nic.ring_cq(xid, |cq| cq.acknowledge_cut_off(self)),
             // The kernel lets a queue be armed again, after each event. Here it always can be.
-            db_type::CQ_ARMENA | db_type::SRQ_ARMENA if self.dpi == KERNEL_DPI => {}
+            db_type::CQ_ARMENA | db_type::SRQ_ARMENA if dpi == KERNEL_DPI => {}
             db_type::NULL => {}
             _ => crate::log!(ERROR, "doorbell {:#x} is of a type that is not modelled", self.word),
         }

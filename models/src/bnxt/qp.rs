@@ -82,18 +82,11 @@ impl Qp {
     }
 
     pub(super) fn ring_send(&mut self, doorbell: Doorbell) -> Result<(), Refusal> {
-        if self.heeds(doorbell)? { self.send.ring(doorbell) } else { Ok(()) }
+        if self.stopped { Ok(()) } else { self.send.ring(doorbell) }
     }
 
     pub(super) fn ring_receive(&mut self, doorbell: Doorbell) -> Result<(), Refusal> {
-        if self.heeds(doorbell)? { self.receive.ring(doorbell) } else { Ok(()) }
-    }
-
-    fn heeds(&self, doorbell: Doorbell) -> Result<bool, Refusal> {
-        match doorbell.dpi == self.context.dpi {
-            true => Ok(!self.stopped),
-            false => Err("it came through another context's page"),
-        }
+        if self.stopped { Ok(()) } else { self.receive.ring(doorbell) }
     }
 
     /// Notes how an entry ended, and returns whether the NIC has anything to say of it.
@@ -123,6 +116,10 @@ impl Rings for Qp {
 
     fn share(&mut self, _srqn: u32) {
         self.shared = true;
+    }
+
+    fn doorbell_page(&self) -> u32 {
+        self.context.dpi
     }
 
     fn fetch_send(&mut self, start: Start, wqe: &mut SendWqe) -> bool {

@@ -9,7 +9,7 @@ use super::doorbell::{Doorbell, Toggle};
 use super::receive_queue::ReceiveQueue;
 use super::{KERNEL_DPI, Refusal};
 use crate::lock;
-use crate::nic::{AsyncEvent, Cause, EventSink, Refused, SharedQueue, SrqAttributes};
+use crate::nic::{AsyncEvent, Cause, EventSink, Refused, SharedQueue, SrqAttributes, WRONG_PAGE};
 
 /// Linux takes this from 16 bits of the firmware's.
 pub(super) const MAX_SRQS: u32 = 0xffff;
@@ -36,10 +36,14 @@ impl Srqs {
     }
 
     /// Passes a doorbell to the queue that it names.
-    pub(super) fn ring(&self, id: u32, ring: impl FnOnce(&Srq) -> Result<(), Refusal>) {
+    pub(super) fn ring(&self, dpi: u32, id: u32, ring: impl FnOnce(&Srq) -> Result<(), Refusal>) {
         let Some(srq) = self.get(id) else {
             return crate::log!(ERROR, "a doorbell names SRQ {id:#x}, which does not exist");
         };
+        // The kernel arms a process's queue through its own page.
+        if ![srq.context.dpi, KERNEL_DPI].contains(&dpi) {
+            return crate::log!(ERROR, "a doorbell of SRQ {id:#x} is ignored: {WRONG_PAGE}");
+        }
         if let Err(reason) = ring(&srq) {
             crate::log!(ERROR, "a doorbell of SRQ {id:#x} is refused: {reason}");
             srq.context.events.raise(AsyncEvent::SrqError);
@@ -84,19 +88,11 @@ impl Srq {
     }
 
     pub(super) fn ring(&self, doorbell: Doorbell) -> Result<(), Refusal> {
-        self.heed(doorbell)?;
         lock(&self.state).ring.ring(doorbell)
-    }
-
-    /// The kernel arms a process's queue through its own page.
-    fn heed(&self, doorbell: Doorbell) -> Result<(), Refusal> {
-        let may = [self.context.dpi, KERNEL_DPI].contains(&doorbell.dpi);
-        may.then_some(()).ok_or("it came through another context's page")
     }
 
     /// A P7 ignores one that does not echo the latest event's toggle.
     pub(super) fn ring_to_arm(&self, doorbell: Doorbell) -> Result<(), Refusal> {
-        self.heed(doorbell)?;
         let mut state = lock(&self.state);
         if !self.context.toggle.is_echoed() || doorbell.toggle() == state.toggle {
             state.limit = (doorbell.word & DB_INDEX_MASK) as u32;

@@ -13,7 +13,7 @@ use bellpull_roce::{Origin, Received, Status};
 use zerocopy::transmute;
 
 use super::Record;
-use crate::nic::{Alarm, Armed, AsyncEvent, Cause, Dma, EventSink, Overrun, Refused, Sabotage};
+use crate::nic::{Alarm, Armed, AsyncEvent, Cause, Dma, EventSink, Overrun, Refused, Sabotage, WRONG_PAGE};
 
 const UNASSIGNED_OPCODE: u8 = 9;
 
@@ -244,10 +244,11 @@ impl Cq {
 
     /// Takes an arm request from the doorbell of a UAR.
     pub(super) fn arm(&mut self, uar: u32, request: u32) {
-        let is_posted = self.context.posted_doorbells;
-        let flaw = if uar != self.context.uar {
-            Some("came through another UAR than its own")
-        } else if !is_posted && request != self.context.record.word(CQ_ARM_DB) {
+        let Context { cqn, posted_doorbells: is_posted, .. } = self.context;
+        if uar != self.context.uar {
+            return crate::log!(ERROR, "a request to arm CQ {cqn:#x} is ignored: {WRONG_PAGE}");
+        }
+        let flaw = if !is_posted && request != self.context.record.word(CQ_ARM_DB) {
             Some("differs from its doorbell record")
         } else {
             match self.alarm.raised().wrapping_sub(request >> CQ_ARM_SN_SHIFT) & 3 {
@@ -260,7 +261,7 @@ impl Cq {
             }
         };
         if let Some(flaw) = flaw {
-            crate::log!(ERROR, "a request to arm CQ {:#x} {flaw}", self.context.cqn);
+            crate::log!(ERROR, "a request to arm CQ {cqn:#x} {flaw}");
             return self.context.events.raise(AsyncEvent::CqError);
         }
         let wanted =

@@ -82,7 +82,6 @@ impl Qp {
     /// Takes a doorbell: the first eight bytes of the last entry, or all of it by BlueFlame.
     pub(super) fn ring(
         &mut self,
-        uar: u32,
         control: Control,
         stored: &[u8],
     ) -> Result<(), &'static str> {
@@ -105,7 +104,6 @@ impl Qp {
             self.batch = std::mem::replace(&mut self.announced, produced);
         }
 
-        require(uar == self.context.uar, "it came through another UAR than the queue pair's")?;
         require(end == produced, "it is not for the last entry that the record counts")?;
         let mut len = stored.len();
         if len > 8 {
@@ -129,7 +127,10 @@ impl Qp {
     }
 
     /// The completion that the BlueFlame copy of the last entry asks for, if the entry does not.
-    pub(super) fn signal_in_copy(&self, copy: &[u8]) -> Option<Completion> {
+    pub(super) fn signal_in_copy(&self, uar: u32, copy: &[u8]) -> Option<Completion> {
+        if uar != self.context.uar {
+            return None;
+        }
         let control = |entry| CtrlSeg::read_from_prefix(entry).ok().map(|(it, _)| Control(it));
         let (copied, rung) = (control(copy)?, control(&self.rung)?);
         let work = Work::Send { opcode: rung.opcode(), len: 0, status: Status::Success };
@@ -199,6 +200,10 @@ impl Rings for Qp {
 
     fn share(&mut self, srqn: u32) {
         self.context.srqn = srqn;
+    }
+
+    fn doorbell_page(&self) -> u32 {
+        self.context.uar
     }
 
     fn fetch_send(&mut self, start: Start, wqe: &mut SendWqe) -> bool {

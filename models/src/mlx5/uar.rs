@@ -78,8 +78,8 @@ impl Uars {
             }
             (register @ BF_OFFSET..BF_END, Some(doorbell)) => {
                 let control = Control::of_doorbell(doorbell);
-                nic.ring_sq(control.qpn(), |qp| {
-                    qp.ring(uar.page_id, control, bytes)?;
+                nic.ring_sq(uar.page_id, control.qpn(), |qp| {
+                    qp.ring(control, bytes)?;
                     if !register.is_multiple_of(HALF) || bytes.len() > HALF {
                         Err("it does not lie at the start of half a BlueFlame register, and in it")
                     } else if bytes.len() > 8 && !uar.write_combining {

@@ -47,6 +47,9 @@ pub(crate) use self::wired::tests::Lists;
 /// Whether a doorbell is in order, or else why not.
 type Verdict = Result<(), &'static str>;
 
+/// Why a doorbell is ignored. Its sender may be any process, so the queue that it names is not harmed.
+pub(crate) const WRONG_PAGE: &str = "it came through another doorbell page than the queue's";
+
 /// A running chip. Each command holds its lock, so what one removes is never touched again.
 #[derive(Debug)]
 pub(crate) struct Nic<R: Rings, C = Device<Chip<R>>> {
@@ -112,22 +115,26 @@ impl<R: Rings, C: Carrier<R>> Nic<R, C> {
         }
     }
 
-    /// Passes a doorbell to a send queue. If `ring` finds fault with it, the queue pair fails.
-    pub(crate) fn ring_sq(&self, qpn: u32, ring: impl FnOnce(&mut R) -> Verdict) {
-        self.ring(qpn, Queue::Send, ring);
+    /// Passes a doorbell to a send queue, unless it came through another `page` than the queue
+    /// pair's. If `ring` finds fault with it, the queue pair fails.
+    pub(crate) fn ring_sq(&self, page: u32, qpn: u32, ring: impl FnOnce(&mut R) -> Verdict) {
+        self.ring(page, qpn, Queue::Send, ring);
     }
 
     /// Likewise to a receive queue.
-    pub(crate) fn ring_rq(&self, qpn: u32, ring: impl FnOnce(&mut R) -> Verdict) {
-        self.ring(qpn, Queue::Receive, ring);
+    pub(crate) fn ring_rq(&self, page: u32, qpn: u32, ring: impl FnOnce(&mut R) -> Verdict) {
+        self.ring(page, qpn, Queue::Receive, ring);
     }
 
-    fn ring(&self, qpn: u32, queue: Queue, ring: impl FnOnce(&mut R) -> Verdict) {
+    fn ring(&self, page: u32, qpn: u32, queue: Queue, ring: impl FnOnce(&mut R) -> Verdict) {
         let mut nic = self.carrier.enter();
         let (Some(&slot), Ok(status)) = (nic.host().slots.get(&qpn), nic.status(qpn)) else {
             return crate::log!(ERROR, "a doorbell names QP {qpn:#x}, which does not exist");
         };
         let Parts { rings, events, .. } = &mut nic.host_mut().pairs[slot].parts;
+        if page != rings.doorbell_page() {
+            return crate::log!(ERROR, "a doorbell of QP {qpn:#x} is ignored: {WRONG_PAGE}");
+        }
         let early =
             queue == Queue::Send && matches!(status.state, QpState::Idle | QpState::Receiving);
         let flaw = ring(rings).err().or(early.then_some("the queue pair is not ready to send"));

@@ -69,6 +69,10 @@ pub(crate) trait Rings: Debug + Send + 'static {
     /// Tells them that their receives come from the shared queue with this number.
     fn share(&mut self, _srqn: u32) {}
 
+    /// The page through which it is rung: a UAR, or a DPI. That is all that keeps one process from
+    /// ringing another's queues.
+    fn doorbell_page(&self) -> u32;
+
     fn fetch_send(&mut self, start: Start, wqe: &mut SendWqe) -> bool;
 
     /// Carries out an entry that was fetched as [`Local`](bellpull_roce::Operation::Local). The

@@ -51,16 +51,16 @@ fn send(card: &Card, qps: &QueuePairs, ethernet: &mut Ethernet, uar: u32, bytes:
         // Linux tests for write combining with NOPs that are signaled only in their copies.
         let signal = match qps.send_cqn(number) {
             Some(cqn) => {
-                nic.change_qp(number, |qp| qp.signal_in_copy(bytes)).flatten().zip(Some(cqn))
+                nic.change_qp(number, |qp| qp.signal_in_copy(uar, bytes)).flatten().zip(Some(cqn))
             }
-            None => ethernet.signal_in_copy(number, bytes),
+            None => ethernet.signal_in_copy(uar, number, bytes),
         };
         if let Some((completion, cqn)) = signal {
             nic.ring_cq(cqn, |cq| _ = cq.push(completion));
         }
     } else if !ethernet.ring(uar, control, bytes) {
-        nic.ring_sq(number, |qp| {
-            qp.ring(uar, control, bytes)?;
+        nic.ring_sq(uar, number, |qp| {
+            qp.ring(control, bytes)?;
             if is_copy && options.broken_blueflame { Err("BlueFlame is broken") } else { Ok(()) }
         });
     }

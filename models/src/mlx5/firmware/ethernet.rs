@@ -15,7 +15,7 @@ use crate::mlx5::cq::{Completion, Frame, Work};
 use crate::mlx5::qp::{Context, Qp};
 use crate::mlx5::wqe::{self, Control, Flaw};
 use crate::mlx5::{MAX_QP_SIZE, MAX_RECV_WQE_SIZE};
-use crate::nic::{Holder, Rings};
+use crate::nic::{Holder, Rings, WRONG_PAGE};
 use crate::pci::offload::{self, Offloads};
 
 /// One entry sends at most 256 KiB.
@@ -80,9 +80,13 @@ impl Ethernet {
     pub(super) fn ring(&mut self, uar: u32, control: Control, bytes: &[u8]) -> bool {
         let sqn = control.qpn();
         let Some(sq) = self.queues.get_mut(&Name(Kind::Sq, sqn)) else { return false };
+        if uar != sq.rings.doorbell_page() {
+            crate::log!(ERROR, "a doorbell of SQ {sqn:#x} is ignored: {WRONG_PAGE}");
+            return true;
+        }
         let is_early = sq.state == wq_state::RST;
         let verdict =
-            if is_early { Err("it is not ready") } else { sq.rings.ring(uar, control, bytes) };
+            if is_early { Err("it is not ready") } else { sq.rings.ring(control, bytes) };
         if let Err(flaw) = verdict {
             crate::log!(ERROR, "a doorbell of SQ {sqn:#x} is refused: {flaw}");
             sq.state = wq_state::ERR;
@@ -92,9 +96,9 @@ impl Ethernet {
     }
 
     /// See [`Qp::signal_in_copy`]. It comes with the number of its CQ.
-    pub(super) fn signal_in_copy(&self, sqn: u32, copy: &[u8]) -> Option<(Completion, u32)> {
+    pub(super) fn signal_in_copy(&self, uar: u32, sqn: u32, copy: &[u8]) -> Option<(Completion, u32)> {
         let sq = self.queues.get(&Name(Kind::Sq, sqn))?;
-        Some((sq.rings.signal_in_copy(copy)?, sq.cqn))
+        Some((sq.rings.signal_in_copy(uar, copy)?, sq.cqn))
     }
 
     /// Sends some of what has been announced. Returns when to go on.

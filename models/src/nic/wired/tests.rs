@@ -57,6 +57,10 @@ impl Rings for Lists {
 
     fn assign(&mut self, _: u32) {}
 
+    fn doorbell_page(&self) -> u32 {
+        0
+    }
+
     fn fetch_send(&mut self, Start { position, .. }: Start, wqe: &mut SendWqe) -> bool {
         let posted = self.sends.get(position as usize);
         posted.map(|posted| *wqe = SendWqe { next: position + 1, ..posted.clone() }).is_some()
@@ -142,7 +146,7 @@ impl End {
         let destination = Some(Destination { route: Route::from(&self.path), qp: 1, qkey: QKEY });
         let wqe =
             SendWqe { operation, sges: vec![physical(0, len)], destination, ..SendWqe::default() };
-        self.nic.ring_sq(self.qpn, |rings| {
+        self.nic.ring_sq(0, self.qpn, |rings| {
             rings.sends.push(wqe);
             Ok(())
         });

@@ -238,6 +238,22 @@ fn a_process_cannot_name_bus_addresses() {
 }
 
 #[test]
+fn a_doorbell_in_another_page_does_nothing_to_the_queue_pair_that_it_names() {
+    for mut guest in CHIPS.map(booted) {
+        let (cq, region) = (guest.cq(PROCESS_DPI, |_| ()), guest.region(1, |_| ()));
+        let (mut sender, idle) = (guest.sender(PROCESS_DPI, cq), guest.qp(PROCESS_DPI, cq, |_| ()));
+        for qp in [sender.qp, idle] {
+            for kind in [db_type::SQ, db_type::RQ] {
+                guest.doorbell(PROCESS_DPI + 1, doorbell(kind, qp.id) | 1);
+            }
+        }
+        guest.advance(idle, state::INIT);
+        guest.write(&mut sender, region, region);
+        assert_eq!((guest.statuses(cq), &guest.refusals[..]), (vec![OK], &[][..]));
+    }
+}
+
+#[test]
 fn what_a_card_would_not_take_is_refused() {
     use status::{FAIL, INVALID_PARAMETER, NOT_IMPLEMENTED, RESOURCES};
     type Misdeed = fn(&mut Guest, Queue, Queue);

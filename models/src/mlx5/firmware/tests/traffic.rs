@@ -106,6 +106,35 @@ fn a_doorbell_may_trail_its_record_but_a_copy_must_equal_its_entry() {
 }
 
 #[test]
+fn a_doorbell_in_another_uar_does_nothing_to_the_queue_that_it_names() {
+    let mut queues = Queues::new("");
+    let stranger = u64::from(queues.driver.order(op::ALLOC_UAR, 0).unwrap()) * PAGE;
+    let ring = |queues: &mut Queues, register: usize, bytes: &[u8]| {
+        queues.driver.store(stranger + register as u64, bytes);
+        assert_eq!(queues.poll(), []);
+    };
+    let arm = [cq_arm(0, false, 0), queues.cq.number].map(u32::to_be_bytes);
+    ring(&mut queues, CQ_DOORBELL, arm.as_flattened());
+
+    let rmp = queues.rmp(0).unwrap();
+    let qp = queues.qp(rmp, &[]).unwrap();
+    for opcode in [op::RST2INIT_QP, op::INIT2RTR_QP, op::RTR2RTS_QP] {
+        ring(&mut queues, BF_OFFSET, [0, qp.number << 8 | 1].map(u32::to_be_bytes).as_flattened());
+        queues.transition(opcode, qp.number, &[]).unwrap();
+    }
+    for queue in &mut [qp, queues.sq().unwrap()] {
+        let entry = queues.write(queue, opcode::NOP, 0, &[]);
+        ring(&mut queues, BF_OFFSET, &entry[..8]);
+        // Now only a copy asks for a completion, as in Linux's test for write combining.
+        queues.driver.poke(queue.page + 11, &[0]);
+        queues.ring(BF_OFFSET, &entry[..8]);
+        ring(&mut queues, BF_OFFSET, &entry);
+        assert_eq!(kinds(&queues.post(queue, opcode::NOP, 0, &[])), [REQ]);
+    }
+    assert_eq!(queues.driver.peek(queues.eq.page), [0; 64], "there was an event");
+}
+
+#[test]
 fn injected_faults_spare_the_kernels_queues() {
     let mut queues = Queues::new("");
     let (uar, page) = (queues.driver.order(op::ALLOC_UAR, 0).unwrap(), queues.driver.page());
