@@ -160,6 +160,6 @@ const FLOW_TABLES: &[(Field, u32)] = &[
     (flow_table_prop_layout::MAX_FT_LEVEL, u8::MAX as u32),
     (flow_table_prop_layout::LOG_MAX_FT_SIZE, steering::LOG_MAX_ROWS),
     (flow_table_prop_layout::LOG_MAX_FT_NUM, 16),
-    (flow_table_prop_layout::LOG_MAX_FLOW, steering::MOST_ENTRIES.ilog2()),
+    (flow_table_prop_layout::LOG_MAX_FLOW, steering::LOG_MAX_ENTRIES),
     (flow_table_prop_layout::LOG_MAX_DESTINATION, 0),
 ];

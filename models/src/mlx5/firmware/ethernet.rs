@@ -156,9 +156,13 @@ impl Queue {
         check(wq::WQ_TYPE.get(layout) == CYCLIC, "only cyclic rings are modelled")?;
         check(log_entries <= MAX_QP_SIZE.ilog2(), "the ring is too large")?;
         let (mut uses, uar) = (vec![Name(Kind::Cq, cqn)], wq::UAR_PAGE.get(layout));
+        // Linux names domain 0, which nobody allocates, for queues that touch no memory: the RQ that
+        // drops frames, and on InfiniBand the SQ of its test for write combining.
+        let pdn = wq::PD.get(layout);
+        uses.extend((pdn != 0).then_some(Name(Kind::Pd, pdn)));
         if kind == Kind::Sq {
             check(stride == SEND_WQE_BB, "an SQ's stride is a block")?;
-            card.objects.find(Kind::Uar, uar)?;
+            uses.push(Name(Kind::Uar, uar));
             let tis = Name(Kind::Tis, sqc::TIS_NUM_0.get(context));
             uses.extend(sqc::TIS_LST_SZ.is_set(context).then_some(tis));
         } else {
@@ -185,7 +189,7 @@ impl Queue {
             router: None,
         });
         rings.assign(number);
-        let holder = Holder { pdn: wq::PD.get(layout), reserved_lkey: None };
+        let holder = Holder { pdn, reserved_lkey: None };
         let strips_vlan = !rqc::VSD.is_set(context);
         Ok((number, Self { rings, state: wq_state::RST, cqn, holder, next: 0, strips_vlan }))
     }

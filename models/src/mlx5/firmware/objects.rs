@@ -7,6 +7,7 @@ use std::ops::Range;
 use bellpull_hw_specs::mlx5::ifc::{mbox_out, status};
 
 use super::command::{Failure, Outcome, require};
+use super::steering::LOG_MAX_ENTRIES;
 use crate::ModelOptions;
 use crate::mlx5::MAX_QPS;
 use crate::mlx5::umr::LOG_PAGE;
@@ -37,6 +38,8 @@ pub(super) enum Kind {
     Tis,
     FlowTable,
     FlowGroup,
+    /// Only the firmware knows its number. Software names it by its table and its row.
+    FlowEntry,
 }
 
 impl Kind {
@@ -49,6 +52,7 @@ impl Kind {
             Self::Mkey => 0x10..1 << 20,
             Self::Qp => 0x100..MAX_QPS,
             Self::Sq | Self::XrcSrq => MAX_QPS..MAX_QPS + (1 << 12),
+            Self::FlowEntry => 0..1 << LOG_MAX_ENTRIES,
             _ => 0x10..1 << 16,
         }
     }
@@ -84,6 +88,11 @@ struct Object {
     uses: Vec<Name>,
     users: usize,
     cost: usize,
+}
+
+/// What an object takes of the budget.
+fn total(uses: &[Name], cost: usize) -> usize {
+    OVERHEAD + size_of_val(uses) + cost
 }
 
 #[derive(Debug, Default)]
@@ -154,6 +163,7 @@ impl Objects {
         require(is_free, status::RES_BUSY, format_args!("{name} exists already"))?;
         self.admit(uses, cost, 0)?;
         self.all.insert(name, Object::default());
+        self.spent += OVERHEAD;
         self.rewrite(name, uses, cost);
         let census = self.kinds.entry(name.0).or_default();
         *census = Census { count: census.count + 1, latest: name.1 };
@@ -163,9 +173,17 @@ impl Objects {
 
     /// Replaces what an object uses and costs.
     pub(super) fn change(&mut self, name: Name, uses: &[Name], cost: usize) -> Outcome {
-        self.admit(uses, cost, self.all.get(&name).ok_or_else(|| name.missing())?.cost)?;
+        let old = self.all.get(&name).ok_or_else(|| name.missing())?;
+        self.admit(uses, cost, total(&old.uses, old.cost))?;
         self.rewrite(name, uses, cost);
         Ok(())
+    }
+
+    /// Has an object use `new` in place of whatever else of that kind it uses.
+    pub(super) fn switch(&mut self, name: Name, new: Name) -> Outcome {
+        let Object { uses, cost, .. } = self.all.get(&name).ok_or_else(|| name.missing())?;
+        let uses = Vec::from_iter(uses.iter().copied().filter(|it| it.0 != new.0).chain([new]));
+        self.change(name, &uses, *cost)
     }
 
     pub(super) fn destroy(&mut self, kind: Kind, number: u32) -> Outcome {
@@ -173,21 +191,22 @@ impl Objects {
         let users = self.all.get(&name).ok_or_else(|| name.missing())?.users;
         require(users == 0, status::BAD_RES_STATE_ERR, format_args!("{name} is still in use"))?;
         self.rewrite(name, &[], 0);
-        self.spent -= self.all.remove(&name).map_or(0, |object| object.cost);
+        self.all.remove(&name);
+        self.spent -= OVERHEAD;
         self.kinds.entry(kind).or_default().count -= 1;
         Ok(())
     }
 
     fn admit(&self, uses: &[Name], cost: usize, refund: usize) -> Outcome {
         uses.iter().try_for_each(|&Name(kind, number)| self.find(kind, number).map(drop))?;
-        let fits = self.spent - refund + OVERHEAD + size_of_val(uses) + cost <= BUDGET;
+        let fits = self.spent - refund + total(uses, cost) <= BUDGET;
         require(fits, status::LIM_ERR, "the card has no memory left for contexts and page lists")
     }
 
     fn rewrite(&mut self, name: Name, uses: &[Name], cost: usize) {
         let Some(object) = self.all.get_mut(&name) else { return };
-        let cost = OVERHEAD + size_of_val(uses) + cost;
-        self.spent = self.spent + cost - std::mem::replace(&mut object.cost, cost);
+        self.spent = self.spent + total(uses, cost) - total(&object.uses, object.cost);
+        object.cost = cost;
         for used in std::mem::replace(&mut object.uses, uses.to_vec()) {
             self.all.entry(used).and_modify(|it| it.users -= 1);
         }

@@ -105,6 +105,7 @@ impl QueuePairs {
         let is_shared = qpc::RQ_TYPE.get(&context) == rq_type::SRQ_RQ;
         let shared = is_shared.then(|| rmps.get(rmpn).cloned()).transpose()?;
         let mut uses = vec![Name(Kind::Cq, send_cqn), Name(Kind::Cq, recv_cqn)];
+        uses.push(Name(Kind::Uar, rings.context.uar));
         uses.extend(is_shared.then_some(Name(Kind::Rmp, rmpn)));
         // The kernel's queue pair for UMR entries names its domain only on the way to INIT.
         uses.extend((kind != service::REG_UMR).then_some(Name(Kind::Pd, pdn)));
@@ -128,7 +129,7 @@ impl QueuePairs {
         Ok(pair)
     }
 
-    pub(super) fn modify(&mut self, card: &Card, paths: &Paths, command: Command<'_>) -> Outcome {
+    pub(super) fn modify(&mut self, card: &mut Card, paths: &Paths, command: Command<'_>) -> Outcome {
         let (qpn, (from, to, required)) = (command.number, transition(command.opcode));
         let pair = self.get(card, qpn)?;
         let reason = format_args!("QP {qpn:#x} is in the state {:?}", pair.state);
@@ -138,8 +139,11 @@ impl QueuePairs {
         let mut attributes = QpAttributes { state: to, ..QpAttributes::default() };
         if from.is_some() {
             merge(command.body(create_qp_in::SIZE)?, to, required, &mut next)?;
-            card.objects.find(Kind::Pd, qpc::PD.get(&next))?;
             attributes = self::attributes(card, paths, &next, to)?;
+        }
+        // This move may name another domain, and the chip refuses nothing of it.
+        if command.opcode == op::RST2INIT_QP {
+            card.objects.switch(Name(Kind::Qp, qpn), Name(Kind::Pd, qpc::PD.get(&next)))?;
         }
         card.slot.nic.modify_qp(qpn, &attributes, || path(paths, &next))?;
         card.slot.nic.set_pdn(qpn, qpc::PD.get(&next));
@@ -196,7 +200,7 @@ fn rings(card: &Card, paths: &Arc<Paths>, input: &[u8]) -> Outcome<(Qp, usize)> 
     let rings = Qp::new(qp::Context {
         uidx: options.user_index.then(|| qpc::USER_INDEX.get(context)),
         srqn: 0,
-        uar: card.objects.find(Kind::Uar, qpc::UAR_PAGE.get(context))?,
+        uar: qpc::UAR_PAGE.get(context),
         record: record(&card.slot.memory, qpc::DBR_ADDR.get64(context))?,
         send_ring: both.part(receive_len, usize::MAX),
         receive_ring: both.part(0, receive_len),

@@ -22,7 +22,7 @@ use crate::pci::offload::Headers;
 pub(super) const LOG_MAX_RQT_SIZE: u32 = 8;
 pub(super) const LOG_MAX_ROWS: u32 = 24;
 /// How many entries all flow tables together can have.
-pub(super) const MOST_ENTRIES: usize = 1 << 16;
+pub(super) const LOG_MAX_ENTRIES: u32 = 16;
 
 /// A frame's outer headers, or a mask of them.
 type Pattern = [u8; lyr_2_4::SIZE];
@@ -46,6 +46,8 @@ struct Group {
 
 #[derive(Debug)]
 struct Entry {
+    /// Its number among the objects.
+    id: u32,
     mask: Pattern,
     value: Pattern,
     /// A table or a TIR. Without one, the frame is dropped.
@@ -57,7 +59,6 @@ pub(super) struct Steering {
     root: Option<Name>,
     tables: HashMap<u32, Table>,
     groups: HashMap<u32, Group>,
-    entries: usize,
     /// Where each TIR leads, and each RQ table's first RQ. Frames are not spread over the others.
     links: HashMap<Name, Name>,
 }
@@ -126,25 +127,29 @@ impl Steering {
                 self.root = Some(Name(Kind::FlowTable, objects.find(Kind::FlowTable, id)?));
             }
             op::CREATE_FLOW_TABLE => self.create_table(objects, command, output)?,
-            op::MODIFY_FLOW_TABLE => self.table(id)?.on_miss = on_miss(objects, command)?,
+            op::MODIFY_FLOW_TABLE => {
+                let on_miss = on_miss(command)?;
+                objects.change(Name(Kind::FlowTable, id), on_miss.as_slice(), 0)?;
+                self.table(id)?.on_miss = on_miss;
+            }
             op::DESTROY_FLOW_TABLE => {
                 objects.destroy(Kind::FlowTable, id)?;
                 self.tables.remove(&id);
+                // To be the root is not to be in use: Linux destroys its last table as it stands.
+                self.root.take_if(|root| root.1 == id);
             }
             op::CREATE_FLOW_GROUP => self.create_group(objects, id, command, output)?,
             op::DESTROY_FLOW_GROUP => {
                 let group = destroy_flow_group_in::GROUP_ID.get(input);
-                let rows = self.group(id, group)?.rows.clone();
-                let is_empty = self.table(id)?.entries.range(rows).next().is_none();
-                require(is_empty, status::BAD_RES_STATE_ERR, "the group still has entries")?;
+                self.group(id, group)?;
                 objects.destroy(Kind::FlowGroup, group)?;
                 self.groups.remove(&group);
             }
             op::SET_FLOW_TABLE_ENTRY => self.set_entry(objects, id, command)?,
             op::DELETE_FLOW_TABLE_ENTRY => {
                 let entry = self.table(id)?.entries.remove(&set_fte_in::FLOW_INDEX.get(input));
-                require(entry.is_some(), status::BAD_RES_ERR, "the row is empty")?;
-                self.entries -= 1;
+                let empty = || Failure::new(status::BAD_RES_ERR, "the row is empty");
+                objects.destroy(Kind::FlowEntry, entry.ok_or_else(empty)?.id)?;
             }
             _ => return Err(command.unknown()),
         }
@@ -166,12 +171,12 @@ impl Steering {
         command: Command<'_>,
         output: &mut [u8],
     ) -> Outcome {
-        let on_miss = on_miss(objects, command)?;
+        let on_miss = on_miss(command)?;
         let context = create_flow_table_in::FLOW_TABLE_CONTEXT.of(command.input);
         let [level, log_rows] =
             [flow_table_context::LEVEL, flow_table_context::LOG_SIZE].map(|it| it.get(context));
         check(log_rows <= LOG_MAX_ROWS, "the flow table is too large")?;
-        let id = objects.create(Kind::FlowTable, &[], 0, output)?;
+        let id = objects.create(Kind::FlowTable, on_miss.as_slice(), 0, output)?;
         self.tables.insert(id, Table { level, rows: 1 << log_rows, on_miss, entries: [].into() });
         Ok(())
     }
@@ -199,25 +204,27 @@ impl Steering {
         Ok(())
     }
 
-    fn set_entry(&mut self, objects: &Objects, table: u32, command: Command<'_>) -> Outcome {
+    fn set_entry(&mut self, objects: &mut Objects, table: u32, command: Command<'_>) -> Outcome {
         const FORWARD: u32 = 1 << 2;
         let input = command.body(set_fte_in::SIZE)?;
         let (row, context) =
             (set_fte_in::FLOW_INDEX.get(input), set_fte_in::FLOW_CONTEXT.of(input));
-        let group = self.group(table, flow_context::GROUP_ID.get(context))?;
+        let group_id = flow_context::GROUP_ID.get(context);
+        let group = self.group(table, group_id)?;
         check(group.rows.contains(&row), "the row is not its group's")?;
         let forwards = flow_context::ACTION.get(context) & FORWARD != 0;
-        let destination = forwards.then(|| destination(objects, context)).transpose()?;
-        let value = flow_context::MATCH_VALUE.array(context);
-        let entry = Entry { mask: group.mask, value, destination };
+        let destination = forwards.then(|| destination(context)).transpose()?;
+        let (mask, value) = (group.mask, flow_context::MATCH_VALUE.array(context));
+        let uses = Vec::from_iter(destination.into_iter().chain([Name(Kind::FlowGroup, group_id)]));
 
-        let (is_new, has_room) = (command.modifier == 0, self.entries < MOST_ENTRIES);
-        require(!is_new || has_room, status::LIM_ERR, "the flow tables are full")?;
-        let entries = &mut self.table(table)?.entries;
+        let (is_new, entries) = (command.modifier == 0, &mut self.table(table)?.entries);
         let reason = if is_new { "the row is taken" } else { "the row is empty" };
         require(entries.contains_key(&row) != is_new, status::BAD_RES_STATE_ERR, reason)?;
-        entries.insert(row, entry);
-        self.entries += usize::from(is_new);
+        let id = match entries.get(&row) {
+            Some(old) => objects.change(Name(Kind::FlowEntry, old.id), &uses, 0).map(|()| old.id),
+            None => objects.create(Kind::FlowEntry, &uses, 0, &mut []),
+        }?;
+        entries.insert(row, Entry { id, mask, value, destination });
         Ok(())
     }
 }
@@ -232,15 +239,14 @@ fn listed_rqs(command: Command<'_>) -> Outcome<Vec<Name>> {
     Ok(list.map(|&rqn| Name(Kind::Rq, u32::from_be_bytes(rqn))).collect())
 }
 
-fn on_miss(objects: &Objects, command: Command<'_>) -> Outcome<Option<Name>> {
+fn on_miss(command: Command<'_>) -> Outcome<Option<Name>> {
     let context =
         create_flow_table_in::FLOW_TABLE_CONTEXT.of(command.body(create_flow_table_in::SIZE)?);
-    let next = || objects.find(Kind::FlowTable, flow_table_context::TABLE_MISS_ID.get(context));
-    let id = flow_table_context::TABLE_MISS_ACTION.is_set(context).then(next).transpose()?;
-    Ok(id.map(|id| Name(Kind::FlowTable, id)))
+    let next = Name(Kind::FlowTable, flow_table_context::TABLE_MISS_ID.get(context));
+    Ok(flow_table_context::TABLE_MISS_ACTION.is_set(context).then_some(next))
 }
 
-fn destination(objects: &Objects, context: &[u8]) -> Outcome<Name> {
+fn destination(context: &[u8]) -> Outcome<Name> {
     check(flow_context::DESTINATION_LIST_SIZE.get(context) == 1, "it needs one destination")?;
     let destination = flow_context::DESTINATION.of(context);
     let kind = match dest_format::DESTINATION_TYPE.get(destination) {
@@ -248,7 +254,7 @@ fn destination(objects: &Objects, context: &[u8]) -> Outcome<Name> {
         2 => Kind::Tir,
         _ => return Err(Failure::bad_parameter("its destination is neither a table nor a TIR")),
     };
-    Ok(Name(kind, objects.find(kind, dest_format::DESTINATION_ID.get(destination))?))
+    Ok(Name(kind, dest_format::DESTINATION_ID.get(destination)))
 }
 
 /// The fields of a frame that can be matched.

@@ -4,7 +4,7 @@ use bellpull_hw_specs::mlx5::ifc::status::*;
 use bellpull_hw_specs::mlx5::ifc::*;
 
 use super::super::keys::MTT;
-use super::driver::{COMMAND_QUEUE, Driver, FIRST_BLOCK, RAM, input, with_context};
+use super::driver::{COMMAND_QUEUE, Driver, FIRST_BLOCK, RAM, Reply, input, with_context};
 use super::queues::Queues;
 
 #[test]
@@ -62,11 +62,107 @@ fn an_object_needs_those_that_it_uses_and_they_outlive_it() {
         (op::DESTROY_EQ, queues.eq.number),
         (op::DESTROY_RMP, rmp),
         (op::DEALLOC_PD, queues.pd),
+        (op::DEALLOC_UAR, queues.uar),
     ];
     let mut destroy = |(opcode, number)| queues.driver.order(opcode, number).map(drop);
     in_order[1..].iter().for_each(|&it| assert_eq!(destroy(it), Err(BAD_RES_STATE_ERR), "{it:x?}"));
-    assert_eq!(in_order.map(&mut destroy), [Ok(()); 5]);
-    assert_eq!(in_order.map(&mut destroy), [Err(BAD_RES_ERR); 5]);
+    assert_eq!(in_order.map(&mut destroy), [Ok(()); 6]);
+    assert_eq!(in_order.map(&mut destroy), [Err(BAD_RES_ERR); 6]);
+}
+
+#[test]
+fn each_kind_of_queue_holds_its_uar() {
+    type Create = fn(&mut Queues) -> Reply<u32>;
+    let kinds: [(u32, Create); 4] = [
+        (op::DESTROY_QP, |it| it.qp(0, &[(qpc::RQ_TYPE, rq_type::ZERO_LEN_RQ)]).map(|qp| qp.number)),
+        (op::DESTROY_SQ, |it| it.sq().map(|sq| sq.number)),
+        (op::DESTROY_CQ, |it| it.driver.create(op::CREATE_CQ, &it.cq_input(0, &[]))),
+        (op::DESTROY_EQ, |it| {
+            let eq = with_context(create_eq_in::EQ_CONTEXT_ENTRY, &[(eqc::UAR_PAGE, it.uar)], &[0]);
+            it.driver.create(op::CREATE_EQ, &eq)
+        }),
+    ];
+    let queues = &mut Queues::new("");
+    for (destroy, create) in kinds {
+        queues.uar = queues.driver.order(op::ALLOC_UAR, 0).unwrap();
+        let queue = create(queues).unwrap();
+        assert_eq!(queues.driver.order(op::DEALLOC_UAR, queues.uar), Err(BAD_RES_STATE_ERR));
+        queues.driver.order(destroy, queue).unwrap();
+        queues.driver.order(op::DEALLOC_UAR, queues.uar).unwrap();
+        assert_eq!(create(queues), Err(BAD_RES_ERR), "{destroy:#x}");
+    }
+}
+
+#[test]
+fn an_ethernet_queue_holds_its_domain_unless_it_names_none() {
+    let mut queues = Queues::new("");
+    let sq = queues.sq().unwrap().number;
+    assert_eq!(queues.driver.order(op::DEALLOC_PD, queues.pd), Err(BAD_RES_STATE_ERR));
+    queues.driver.order(op::DESTROY_SQ, sq).unwrap();
+    queues.driver.order(op::DEALLOC_PD, queues.pd).unwrap();
+    for (pd, outcome) in [(queues.pd, Err(BAD_RES_ERR)), (0, Ok(()))] {
+        queues.pd = pd;
+        assert_eq!([queues.sq().map(drop), queues.listen(0).map(drop)], [outcome; 2]);
+    }
+}
+
+#[test]
+fn a_queue_pair_holds_the_domain_that_it_names_on_the_way_to_init() {
+    for kind in [service::RC, service::REG_UMR] {
+        let mut queues = Queues::new("");
+        let qp = queues.qp(0, &[(qpc::ST, kind), (qpc::RQ_TYPE, rq_type::ZERO_LEN_RQ)]).unwrap();
+        let pds = [queues.pd, queues.driver.order(op::ALLOC_PD, 0).unwrap()];
+        let mut init = |pd| queues.transition(op::RST2INIT_QP, qp.number, &[(qpc::PD, pd)]);
+        assert_eq!([init(0x999), init(pds[1])], [Err(BAD_RES_ERR), Ok(())]);
+        let freed = pds.map(|pd| queues.driver.order(op::DEALLOC_PD, pd).map(drop));
+        assert_eq!(freed, [Ok(()), Err(BAD_RES_STATE_ERR)]);
+    }
+}
+
+#[test]
+fn what_a_frame_can_be_sent_on_to_is_in_use_but_the_root_is_not() {
+    let mut queues = Queues::new("");
+    let ((tir, root), driver) = (queues.listen(0).unwrap(), &mut queues.driver);
+    let plain = [0; create_flow_table_in::SIZE];
+    let [next, last] = [(); 2].map(|()| driver.create(op::CREATE_FLOW_TABLE, &plain).unwrap());
+    let on = |table, fields: &[_]| {
+        let size = set_fte_in::SIZE + dest_format::SIZE;
+        input(size, &[&[(destroy_flow_group_in::TABLE_ID, table)], fields].concat())
+    };
+    let miss = [(flow_table_context::TABLE_MISS_ACTION, 1), (flow_table_context::TABLE_MISS_ID, last)];
+    let miss = miss.map(|(it, value)| (it.within(create_flow_table_in::FLOW_TABLE_CONTEXT), value));
+    // It is the first of its kind, as the TIR is.
+    let group = tir;
+    let forward = [
+        (flow_context::GROUP_ID, group),
+        (flow_context::ACTION, 4),
+        (flow_context::DESTINATION_LIST_SIZE, 1),
+        (dest_format::DESTINATION_TYPE.within(flow_context::DESTINATION), 1),
+        (dest_format::DESTINATION_ID.within(flow_context::DESTINATION), next),
+    ];
+    let mut forward = on(root, &forward.map(|(it, value)| (it.within(set_fte_in::FLOW_CONTEXT), value)));
+    mbox_in::OP_MOD.set(&mut forward, 1_u8);
+    let (tir, group) = (input(16, &[(mbox_in::NUMBER, tir)]), on(root, &[(destroy_flow_group_in::GROUP_ID, group)]));
+
+    const IN_USE: Reply<()> = Err(BAD_RES_STATE_ERR);
+    let script = [
+        (op::DESTROY_TIR, &tir, IN_USE),
+        (op::SET_FLOW_TABLE_ENTRY, &forward, Ok(())),
+        (op::DESTROY_TIR, &tir, Ok(())),
+        (op::MODIFY_FLOW_TABLE, &on(next, &miss), Ok(())),
+        (op::DESTROY_FLOW_TABLE, &on(next, &[]), IN_USE),
+        (op::DESTROY_FLOW_TABLE, &on(last, &[]), IN_USE),
+        (op::DESTROY_FLOW_GROUP, &group, IN_USE),
+        (op::DELETE_FLOW_TABLE_ENTRY, &on(root, &[]), Ok(())),
+        (op::DESTROY_FLOW_TABLE, &on(next, &[]), Ok(())),
+        (op::DESTROY_FLOW_TABLE, &on(last, &[]), Ok(())),
+        (op::CREATE_FLOW_TABLE, &on(0, &miss), Err(BAD_RES_ERR)),
+        (op::DESTROY_FLOW_GROUP, &group, Ok(())),
+        (op::DESTROY_FLOW_TABLE, &on(root, &[]), Ok(())),
+    ];
+    for (line, (opcode, input, outcome)) in script.into_iter().enumerate() {
+        assert_eq!(driver.command(opcode, input).map(drop), outcome, "line {line}");
+    }
 }
 
 #[test]

@@ -191,8 +191,9 @@ impl Queues {
         self.ethernet_queue(op::CREATE_SQ, op::MODIFY_SQ, 6)
     }
 
-    /// Steers the frames for our MAC address to an RQ, which has two receives at `buffer`.
-    pub(super) fn listen(&mut self, buffer: u64) -> Reply<()> {
+    /// Steers the frames for our MAC address to an RQ, which has two receives at `buffer`. Returns
+    /// the TIR, and the root table, whose row 0 leads to it.
+    pub(super) fn listen(&mut self, buffer: u64) -> Reply<(u32, u32)> {
         let rq = self.ethernet_queue(op::CREATE_RQ, op::MODIFY_RQ, 4)?;
         self.driver.poke(rq.page, &self.data(buffer, 2048).repeat(2));
         self.driver.poke(rq.record(), &2_u32.to_be_bytes());
@@ -223,7 +224,7 @@ impl Queues {
         let context = set_fte_in::FLOW_CONTEXT.of_mut(&mut entry);
         fill(context, &fields);
         lyr_2_4::DMAC_47_16.put(flow_context::MATCH_VALUE.of_mut(context), &MAC);
-        driver.command(op::SET_FLOW_TABLE_ENTRY, &entry).map(drop)
+        driver.command(op::SET_FLOW_TABLE_ENTRY, &entry).map(|_| (tir, table))
     }
 
     pub(super) fn data(&self, address: u64, len: u32) -> [u8; SEGMENT] {
