@@ -69,8 +69,7 @@ fn is_no(id: u32, kind: &str) -> Refused {
 
 impl Rings {
     pub(super) fn new(card: &Card) -> Self {
-        let capacity = VECTORS + limit::CMPL_RINGS + limit::TX_RINGS + limit::RX_RINGS;
-        Self { card: card.clone(), all: Objects::new("ring", 1..=NQ_ID_MASK, capacity.into()) }
+        Self { card: card.clone(), all: Objects::new("ring", 1..=NQ_ID_MASK, NQ_ID_MASK) }
     }
 
     pub fn nq(&self, id: u32) -> Result<Nq> {
@@ -91,6 +90,7 @@ impl Rings {
     }
 
     pub fn create(&mut self, request: RingAllocInput) -> Result<u32> {
+        self.check_room(request.ring_type)?;
         let (id, memory) = (self.all.free_id()?, self.memory_of(request)?);
         let ring = match request.ring_type {
             ring_type::NQ => {
@@ -123,6 +123,21 @@ impl Rings {
         };
         self.all.insert(id, ring);
         Ok(id)
+    }
+
+    /// Each kind is limited to what `FUNC_QCAPS` reports.
+    fn check_room(&self, kind: u8) -> Result<()> {
+        use ring_type::{L2_CMPL, NQ, RX, RX_AGG, TX};
+        let (kinds, most): (&[u8], _) = match kind {
+            NQ => (&[NQ], VECTORS),
+            L2_CMPL => (&[L2_CMPL], limit::CMPL_RINGS),
+            TX => (&[TX], limit::TX_RINGS),
+            RX | RX_AGG => (&[RX, RX_AGG], limit::RX_RINGS),
+            _ => return Ok(()),
+        };
+        let count = self.all.iter().filter(|(_, ring)| kinds.contains(&ring.kind())).count();
+        let reason = format_args!("all {most} rings of type {kind} are in use");
+        Cause::Exhausted.unless(count < most.into(), reason)
     }
 
     fn memory_of(&self, request: RingAllocInput) -> Result<Dma> {

@@ -3,7 +3,7 @@
 mod guest;
 
 use bellpull_hw_specs::bnxt::hwrm::{
-    CfaL2FilterAllocInput, FreeInput, FuncDbrPacingQcfgOutput, Input, RingFreeInput, VnicCfgInput,
+    CfaL2FilterAllocInput, FreeInput, FuncDbrPacingQcfgOutput, FuncResourceQcapsOutput, Input, RingFreeInput, VnicCfgInput,
     command, error, ring_type,
 };
 use bellpull_hw_specs::bnxt::l2::{Bd, Cmp, NqCn, entry_type, nq_type, tx_flag};
@@ -326,6 +326,39 @@ fn a_full_card_has_room_again_once_an_object_goes() {
     guest.cq(3, |_| ());
     assert_ne!(guest.cq(2, |_| ()).id, 0);
     assert_eq!(guest.refusals, [status::RESOURCES, status::INVALID_PARAMETER].map(u16::from));
+}
+
+#[test]
+fn the_function_has_as_many_rings_of_each_kind_as_it_reports() {
+    use ring_type::{L2_CMPL, NQ, RX, RX_AGG, TX};
+    let mut guest = booted(Model::BnxtP5);
+    guest.request(command::FUNC_RESOURCE_QCAPS, Input::default());
+    let most: FuncResourceQcapsOutput = guest.get(guest::RESPONSE);
+    let (nq, short) = (guest.nq, |ring: Queue| (ring.id as u16).into());
+    let completions = guest.ring(L2_CMPL, |it| it.nq_ring_id = short(nq));
+    let receives = [(); 2].map(|()| guest.ring(RX, |_| ()));
+    guest.ring(RX_AGG, |it| it.rx_ring_id = short(receives[0]));
+    let create = |guest: &mut Guest, kind| {
+        guest.ring(kind, |it| {
+            (it.nq_ring_id, it.cmpl_ring_id) = (short(nq), short(completions));
+            it.rx_ring_id = short(receives[1]);
+        })
+    };
+    for (kind, most, made) in [
+        (NQ, most.max_msix, 2),
+        (L2_CMPL, most.max_cmpl_rings, 1),
+        (TX, most.max_tx_rings, 0),
+        (RX, most.max_rx_rings, 3),
+    ] {
+        let rings = Vec::from_iter((made..most.get()).map(|_| create(&mut guest, kind)));
+        assert_eq!(guest.refusals, [], "type {kind}");
+        create(&mut guest, kind);
+        free(&mut guest, rings[0], kind);
+        assert_ne!(create(&mut guest, kind).id, 0);
+        assert_eq!(std::mem::take(&mut guest.refusals), [error::RESOURCE_ALLOC_ERROR]);
+    }
+    create(&mut guest, RX_AGG);
+    assert_eq!(guest.refusals, [error::RESOURCE_ALLOC_ERROR]);
 }
 
 #[test]
