@@ -57,7 +57,7 @@ impl Pbl {
             (0, ..=1) => vec![self.root],
             (1, ..=TABLE_ENTRIES) => self.table(memory, self.root, count)?,
             (2, _) => {
-                let mut pages = Vec::new();
+                let mut pages = Vec::with_capacity(count as usize);
                 for table in self.table(memory, self.root, count.div_ceil(TABLE_ENTRIES))? {
                     let left = count - pages.len() as u64;
                     pages.extend(self.table(memory, table & !FLAGS, left.min(TABLE_ENTRIES))?);

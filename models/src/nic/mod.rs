@@ -37,7 +37,7 @@ pub(crate) use self::guest::{
 };
 pub(crate) use self::keys::{Holder, Permissions};
 pub(crate) use self::memory::Memory;
-pub(crate) use self::qp::{Parts, QpAttributes, State};
+pub(crate) use self::qp::{Parts, QpAttributes, State, footprint};
 pub(crate) use self::refusal::{Cause, Refused};
 pub(crate) use self::rings::{Overrun, Queue, Rings, SharedQueue, SrqAttributes};
 pub(crate) use self::wired::Wired;

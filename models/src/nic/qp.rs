@@ -29,6 +29,19 @@ impl<R: Rings> Parts<R> {
     }
 }
 
+/// The most bytes that the silicon and a firmware keep for a queue pair, without its page lists.
+/// `reads` is how many reads and atomics it may have outstanding in each direction.
+pub(crate) fn footprint(rings: &impl Rings, reads: u8) -> usize {
+    /// Its contexts, the WQEs in hand, and the list of its unplaced writes.
+    const FIXED: usize = 8 << 10;
+    /// The transport has a record of each send WQE in flight, and lets only so many be.
+    const PER_WQE: usize = 48;
+    const MOST_WQES: usize = 1024;
+    const PER_READ: usize = 96;
+    let wqes = MOST_WQES.min(rings.depths().send_depth as usize);
+    FIXED + wqes * PER_WQE + usize::from(reads) * PER_READ
+}
+
 /// The states that a command can give a queue pair.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) enum State {

@@ -13,6 +13,8 @@
 mod config;
 mod faults;
 mod function;
+#[cfg(test)]
+pub(crate) mod heap;
 mod interrupts;
 pub(crate) mod offload;
 mod server;

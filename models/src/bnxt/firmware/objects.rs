@@ -80,10 +80,10 @@ fn missing(name: &str, id: u32) -> Refused {
     Cause::NoSuchObject.because(format_args!("there is no {name} {id:#x}"))
 }
 
-/// The room for the page lists of all RoCE queues and keys. A card leaves those lists in the
-/// guest's memory, while the model copies them.
+/// How much of the host's memory RoCE's queue pairs, and the page lists of all its queues and keys,
+/// may take. A card leaves those in the guest's memory, while the model keeps its own.
 #[derive(Debug)]
-pub(super) struct PageBudget {
+pub(super) struct Budget {
     memory: GuestMemory,
     free: Rc<Cell<u64>>,
 }
@@ -91,39 +91,45 @@ pub(super) struct PageBudget {
 /// A share of the budget. Dropping it gives the share back.
 #[derive(Debug)]
 pub(super) struct Charge {
-    pages: u64,
+    bytes: u64,
     free: Rc<Cell<u64>>,
 }
 
-impl PageBudget {
-    /// Enough for 32 GiB in small pages, at a cost of 64 MiB.
-    const PAGES: u64 = 1 << 23;
+impl Budget {
+    /// That is the page lists of 128 GiB.
+    pub(super) const BYTES: u64 = 256 << 20;
 
     pub(super) fn new(memory: &GuestMemory) -> Self {
-        Self { memory: memory.clone(), free: Rc::new(Self::PAGES.into()) }
+        Self { memory: memory.clone(), free: Rc::new(Self::BYTES.into()) }
     }
 
-    pub(super) fn charge(&self, pages: u64) -> Result<Charge> {
-        let reason = format_args!("the card has no room to list {pages} more pages");
-        Cause::Exhausted.unless(pages <= self.free.get(), reason)?;
-        self.free.set(self.free.get() - pages);
-        Ok(Charge { pages, free: self.free.clone() })
+    pub(super) fn charge(&self, bytes: u64) -> Result<Charge> {
+        let reason = format_args!("the card has no room for {bytes} more bytes of contexts and page lists");
+        Cause::Exhausted.unless(bytes <= self.free.get(), reason)?;
+        self.free.set(self.free.get() - bytes);
+        Ok(Charge { bytes, free: self.free.clone() })
+    }
+
+    /// Pays for a list of so many pages.
+    pub(super) fn charge_pages(&self, count: u64) -> Result<Charge> {
+        self.charge(count * size_of::<u64>() as u64)
     }
 
     /// The pages that hold `len` bytes whose first is at `address`.
     pub(super) fn list(&self, pbl: Pbl, address: u64, len: u64) -> Result<(PageList, Charge)> {
-        let charge = self.charge(pbl.pages(address, len)?)?;
-        Ok((pbl.read(&self.memory, charge.pages)?, charge))
+        let count = pbl.pages(address, len)?;
+        let charge = self.charge_pages(count)?;
+        Ok((pbl.read(&self.memory, count)?, charge))
     }
 
     pub(super) fn ring(&self, pbl: Pbl, len: usize) -> Result<(Dma, Charge)> {
-        let charge = self.charge(pbl.pages(0, len as u64)?)?;
+        let charge = self.charge_pages(pbl.pages(0, len as u64)?)?;
         Ok((pbl.ring(&self.memory, len)?, charge))
     }
 }
 
 impl Drop for Charge {
     fn drop(&mut self) {
-        self.free.set(self.free.get() + self.pages);
+        self.free.set(self.free.get() + self.bytes);
     }
 }

@@ -14,7 +14,7 @@ use crate::mlx5::umr::LOG_PAGE;
 use crate::nic::Dma;
 
 /// How many bytes all objects together may make the model keep. That is the page lists of 128 GiB.
-const BUDGET: usize = 256 << 20;
+pub(super) const BUDGET: usize = 256 << 20;
 /// What any object is reckoned to cost, without its lists.
 const OVERHEAD: usize = 512;
 

@@ -21,12 +21,9 @@ use super::paths::Paths;
 use super::rmp::SharedQueues;
 use crate::mlx5::qp::{self, Qp};
 use crate::mlx5::{MAX_READS, MAX_RECV_WQE_SIZE};
-use crate::nic::{Parts, QpAttributes, State};
+use crate::nic::{Parts, QpAttributes, State, footprint};
 
 type Context = [u8; qpc::SIZE];
-
-/// What the transport keeps for each block of a send ring, at most.
-const COST_PER_BLOCK: usize = 32;
 
 const PATH: Field = qpc::PRIMARY_ADDRESS_PATH;
 const PKEY_INDEX: Field = ads::PKEY_INDEX.within(PATH);
@@ -211,7 +208,8 @@ fn rings(card: &Card, paths: &Arc<Paths>, input: &[u8]) -> Outcome<(Qp, usize)> 
         wrapped_receive_counter: options.wrapped_receive_counter,
         router: sends_datagrams.then(|| paths.clone() as _),
     });
-    Ok((rings, cost_of(&both) + blocks * COST_PER_BLOCK))
+    let cost = cost_of(&both) + footprint(&rings, MAX_READS);
+    Ok((rings, cost))
 }
 
 /// Copies what a transition sets from its `input` to a context.

@@ -23,7 +23,7 @@ use self::srqs::SharedQueues;
 use super::cmdq::Command;
 use super::ethernet::Rings;
 use super::nq::Nq;
-use super::objects::PageBudget;
+use super::objects::Budget;
 use super::{Card, DOORBELL_BAR_SIZE, FIRST_DOORBELL, PAGE, Result, parse};
 use crate::bnxt::doorbell::{Doorbell, Toggle};
 use crate::bnxt::{FIRMWARE_VERSION, MAX_MR_SIZE, MAX_READS, STATIC_SGES};
@@ -66,7 +66,7 @@ impl Card {
 /// All that exists while the firmware is initialised.
 #[derive(Debug)]
 struct Resources {
-    pages: PageBudget,
+    budget: Budget,
     addresses: Addresses,
     keys: Keys,
     cqs: Cqs,
@@ -124,7 +124,7 @@ impl Roce {
         let bytes = command.bytes.as_deref().ok_or_else(impossible)?;
         let id = parse::<Named>(bytes).id.get();
 
-        let Resources { pages, addresses, keys, cqs, srqs, qps } =
+        let Resources { budget, addresses, keys, cqs, srqs, qps } =
             match (base.opcode, &mut self.resources) {
                 (QUERY_VERSION, _) => return Ok(created(u32::from_le_bytes(FIRMWARE_VERSION))),
                 (QUERY_FUNC, _) => return side_buffer(card, base, describe(card)),
@@ -148,22 +148,22 @@ impl Roce {
             CREATE_AH => addresses.create_ah(parse(bytes)).map(created),
             DESTROY_AH => addresses.destroy_ah(id).map(done),
 
-            ALLOCATE_MRW => keys.allocate(parse(bytes), pages).map(created),
-            REGISTER_MR => keys.register(parse(bytes), pages).map(created),
+            ALLOCATE_MRW => keys.allocate(parse(bytes), budget).map(created),
+            REGISTER_MR => keys.register(parse(bytes), budget).map(created),
             DEALLOCATE_KEY => keys.deallocate(parse(bytes)).map(done),
 
-            CREATE_CQ => cqs.create(parse(bytes), pages, rings).map(created),
-            RESIZE_CQ => cqs.resize(parse(bytes), pages).map(done),
+            CREATE_CQ => cqs.create(parse(bytes), budget, rings).map(created),
+            RESIZE_CQ => cqs.resize(parse(bytes), budget).map(done),
             DESTROY_CQ => cqs
                 .destroy(id)
                 .map(|events| Response { total_cnq_events: events.into(), ..created(id) }),
 
-            CREATE_SRQ => srqs.create(parse(bytes), pages, rings).map(created),
+            CREATE_SRQ => srqs.create(parse(bytes), budget, rings).map(created),
             QUERY_SRQ => side_buffer(card, base, srqs.query(id)?),
             DESTROY_SRQ => srqs.destroy(id).map(done),
 
             CREATE_QP => {
-                let with = qps::Surroundings { pages, addresses, cqs, srqs, creq };
+                let with = qps::Surroundings { budget, addresses, cqs, srqs, creq };
                 qps.create(parse(bytes), with).map(created)
             }
             MODIFY_QP => qps.modify(parse(bytes), addresses).map(done),
@@ -198,7 +198,7 @@ impl Roce {
 impl Resources {
     fn new(card: &Card) -> Self {
         Self {
-            pages: PageBudget::new(&card.slot.memory),
+            budget: Budget::new(&card.slot.memory),
             addresses: Addresses::new(card.limits()),
             keys: Keys::new(card),
             cqs: Cqs::new(card),

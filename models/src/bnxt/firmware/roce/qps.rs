@@ -10,9 +10,9 @@ use super::addresses::Addresses;
 use super::cqs::{Cqs, Hold};
 use super::srqs::SharedQueues;
 use super::transition::Settings;
-use crate::bnxt::KERNEL_DPI;
+use crate::bnxt::{KERNEL_DPI, MAX_READS};
 use crate::bnxt::firmware::nq::{Nq, QpErrors};
-use crate::bnxt::firmware::objects::{Charge, Objects, PageBudget};
+use crate::bnxt::firmware::objects::{Charge, Objects, Budget};
 use crate::bnxt::firmware::{Card, Result};
 use crate::bnxt::pbl::Pbl;
 use crate::bnxt::qp::{Context, Qp};
@@ -20,7 +20,7 @@ use crate::bnxt::receive_queue::ReceiveQueue;
 use crate::bnxt::send_queue::SendQueue;
 use crate::bnxt::sizes::{MAX_SQ_SLOTS, Ring, Terms, entry_size};
 use crate::bnxt::table::Table;
-use crate::nic::{Cause, Dma, Parts};
+use crate::nic::{Cause, Dma, Parts, footprint};
 
 const GSI_QPN: u32 = 1;
 /// The kernel finds a queue pair by its number modulo 65,535, so no two may share that.
@@ -29,7 +29,7 @@ const LAST_QPN: u32 = 0xfffe;
 /// What a new queue pair refers to.
 #[derive(Clone, Copy)]
 pub(super) struct Surroundings<'a> {
-    pub(super) pages: &'a PageBudget,
+    pub(super) budget: &'a Budget,
     pub(super) addresses: &'a Addresses,
     pub(super) cqs: &'a Cqs,
     pub(super) srqs: &'a SharedQueues,
@@ -40,7 +40,7 @@ pub(super) struct Surroundings<'a> {
 struct Record {
     settings: Settings,
     _cqs: [Hold; 2],
-    _pages: [Charge; 2],
+    _charges: [Charge; 3],
 }
 
 #[derive(Debug)]
@@ -77,8 +77,8 @@ impl Qps {
         let _cqs = [with.cqs.hold(send_cqn)?, with.cqs.hold(recv_cqn)?];
         let shared =
             has(qp_flag::SRQ_USED).then(|| with.srqs.hold(command.srq_cid.get())).transpose()?;
-        let (sends, send_pages) = self.send_queue(command, with.pages)?;
-        let (receives, receive_pages) = self.receive_queue(command, with.pages)?;
+        let (sends, send_pages) = self.send_queue(command, with.budget)?;
+        let (receives, receive_pages) = self.receive_queue(command, with.budget)?;
 
         let context = Context {
             handle: command.qp_handle.get(),
@@ -94,17 +94,18 @@ impl Qps {
             Qp::new(context, sends, receives),
             Arc::new(QpErrors { creq: with.creq.clone(), qpn }),
         );
+        let own = with.budget.charge(footprint(&rings, MAX_READS) as u64)?;
         self.card
             .slot
             .nic
             .create_qp(qpn, Parts { rings, shared, pdn, send_cqn, recv_cqn, events })?;
-        let (settings, _pages) = (Settings::new(is_connected), [send_pages, receive_pages]);
-        self.all.insert(qpn, Record { settings, _cqs, _pages });
+        let (settings, _charges) = (Settings::new(is_connected), [own, send_pages, receive_pages]);
+        self.all.insert(qpn, Record { settings, _cqs, _charges });
         Ok(qpn)
     }
 
     /// The driver does not say where the retransmission table is. It lies right behind the ring.
-    fn send_queue(&self, command: CreateQp, pages: &PageBudget) -> Result<(SendQueue, Charge)> {
+    fn send_queue(&self, command: CreateQp, budget: &Budget) -> Result<(SendQueue, Charge)> {
         let (generation, depth) = (self.card.generation, command.sq_size.get());
         let terms = Terms {
             generation,
@@ -124,21 +125,21 @@ impl Qps {
         let ring = Ring::exact(depth, stride);
         let table = if command.kind == qp_type::RC { Table::len(terms, ring) } else { 0 };
         let pbl = Pbl::of_queue_pair(command.sq_pbl.get(), command.sq_pg_size_sq_lvl)?;
-        let (memory, charge) = pages.ring(pbl, ring.len() + table)?;
+        let (memory, charge) = budget.ring(pbl, ring.len() + table)?;
         Ok((SendQueue::new(terms, ring, memory), charge))
     }
 
     fn receive_queue(
         &self,
         command: CreateQp,
-        pages: &PageBudget,
+        budget: &Budget,
     ) -> Result<(ReceiveQueue, Charge)> {
         if has_flag(command, qp_flag::SRQ_USED) {
             // A ring of one entry can hold none.
             let nothing = Dma::contiguous(&self.card.slot.memory, 0, 0);
             return Ok((
                 ReceiveQueue::new(Ring::exact(1, entry_size(0)), nothing),
-                pages.charge(0)?,
+                budget.charge(0)?,
             ));
         }
         let (generation, depth) = (self.card.generation, command.rq_size.get());
@@ -148,7 +149,7 @@ impl Qps {
         Cause::BadParameter.unless(fits, reason)?;
         let ring = Ring::exact(depth, entry_size(sges));
         let pbl = Pbl::of_queue_pair(command.rq_pbl.get(), command.rq_pg_size_rq_lvl)?;
-        pages
+        budget
             .ring(pbl, ring.len())
             .map(|(memory, charge)| (ReceiveQueue::new(ring, memory), charge))
     }

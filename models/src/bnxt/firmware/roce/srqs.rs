@@ -7,7 +7,7 @@ use bellpull_hw_specs::bnxt::rcfw::{CreateSrq, NQ_ID_MASK, QuerySrqResp};
 use crate::bnxt::STATIC_SGES;
 use crate::bnxt::firmware::ethernet::Rings;
 use crate::bnxt::firmware::nq::Notifier;
-use crate::bnxt::firmware::objects::{Charge, Objects, PageBudget};
+use crate::bnxt::firmware::objects::{Charge, Objects, Budget};
 use crate::bnxt::firmware::{Card, Result};
 use crate::bnxt::pbl::Pbl;
 use crate::bnxt::receive_queue::ReceiveQueue;
@@ -44,7 +44,7 @@ impl SharedQueues {
     pub(super) fn create(
         &mut self,
         command: CreateSrq,
-        pages: &PageBudget,
+        budget: &Budget,
         rings: &Rings,
     ) -> Result<u32> {
         let (srqid, dpi, depth) =
@@ -55,7 +55,7 @@ impl SharedQueues {
         let nq = rings.nq(u32::from(command.eventq_id.get()) & NQ_ID_MASK)?;
         let size = Ring::exact(depth, entry_size(STATIC_SGES));
         let pbl = Pbl::of_shared_queue(command.pbl.get(), command.pg_size_lvl.get() as u8)?;
-        let (ring, charge) = pages.ring(pbl, size.len())?;
+        let (ring, charge) = budget.ring(pbl, size.len())?;
 
         let context = Context {
             srqid,

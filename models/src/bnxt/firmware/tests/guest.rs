@@ -8,12 +8,13 @@ use bellpull_hw_specs::bnxt::rcfw::{
     modify, opcode, pte, qp_flag, qp_type, state,
 };
 use bellpull_hw_specs::bnxt::{
-    CQE_PHASE, CqBase, MsnSearch, PsnSearchExt, RdmaHdr, SLOT, Sge, db_type, doorbell, wqe_flag,
+    CQE_PHASE, CqBase, DB_EPOCH, MsnSearch, PsnSearchExt, RdmaHdr, SLOT, Sge, db_type, doorbell, wqe_flag,
     wqe_type,
 };
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::super::{DOORBELL_BAR, FIRST_DOORBELL, Firmware, PAGE, REGISTER_BAR, parse};
+use crate::bnxt::MAX_READS;
 use crate::bnxt::qp::Qp;
 use crate::nic::{GuestMemory, Window};
 use crate::pci::{Function, Port, Slot};
@@ -56,7 +57,8 @@ pub(super) struct Guest {
     pub(super) slot: Slot<Qp>,
     firmware: Firmware,
     is_p7: bool,
-    free: u64,
+    /// The next address to allocate.
+    pub(super) free: u64,
     produced: u16,
     pub(super) creq: Queue,
     /// How many entries of the CREQ have been read.
@@ -210,7 +212,7 @@ impl Guest {
         for slot in self.spoil(&command).chunks(SLOT) {
             let address = CMDQ + u64::from(self.produced % CMDQ_SLOTS) * SLOT as u64;
             self.slot.memory.write(address, slot).unwrap();
-            self.produced += 1;
+            self.produced = self.produced.wrapping_add(1);
         }
         let mailbox = self.spoil(&CmdqInit {
             cmdq_pbl: CMDQ.into(),
@@ -222,10 +224,16 @@ impl Guest {
         self.store(REGISTER_BAR, rcfw::TRIGGER, &[1, 0, 0, 0]);
 
         let mut outcome = (u16::MAX, 0);
-        while let entry = self.get::<Response>(self.creq.address + self.answers * SLOT as u64)
-            && entry.v == 1
+        let place = |count: u64| (count % u64::from(DEPTH), count / u64::from(DEPTH) % 2);
+        while let (index, lap) = place(self.answers)
+            && let entry = self.get::<Response>(self.creq.address + index * SLOT as u64)
+            && u64::from(entry.v) == 1 - lap
         {
             self.answers += 1;
+            if self.answers.is_multiple_of(u64::from(DEPTH) / 2) {
+                let (index, lap) = place(self.answers);
+                self.doorbell(0, doorbell(db_type::NQ, self.creq.id) | index | (lap * DB_EPOCH));
+            }
             if (entry.event, entry.cookie) == (opcode, base.cookie) {
                 outcome = (entry.status.into(), entry.xid.get());
             }
@@ -344,8 +352,8 @@ impl Guest {
             dest_qp_id: qp.id.into(),
             rq_psn: FIRST_PSN.into(),
             sq_psn: FIRST_PSN.into(),
-            max_rd_atomic: 2,
-            max_dest_rd_atomic: 4,
+            max_rd_atomic: MAX_READS + 1,
+            max_dest_rd_atomic: 2 * (MAX_READS + 1),
             ..ModifyQp::default()
         };
         self.command(opcode::MODIFY_QP, command);

@@ -21,10 +21,12 @@ use proptest::sample::select;
 use zerocopy::IntoBytes;
 
 use self::guest::{Guest, MAC, PD, Queue, Sender};
+use super::objects::Budget;
 use super::{FIRST_DOORBELL, PAGE, REGISTER_BAR};
 use crate::Model;
 use crate::bnxt::KERNEL_DPI;
 use crate::nic::Sabotage;
+use crate::pci::heap;
 
 const CHIPS: [Model; 2] = [Model::BnxtP5, Model::BnxtP7];
 const PROCESS_DPI: u32 = 1;
@@ -326,6 +328,27 @@ fn a_full_card_has_room_again_once_an_object_goes() {
     guest.cq(3, |_| ());
     assert_ne!(guest.cq(2, |_| ()).id, 0);
     assert_eq!(guest.refusals, [status::RESOURCES, status::INVALID_PARAMETER].map(u16::from));
+}
+
+#[test]
+fn queue_pairs_run_out_before_they_outgrow_the_budget() {
+    let mut guest = booted(Model::BnxtP7);
+    let (cq, rings, mut last) = (guest.cq(PROCESS_DPI, |_| ()), guest.free, Queue::default());
+    let create = |guest: &mut Guest| {
+        guest.free = rings;
+        Some(guest.qp(PROCESS_DPI, cq, |_| ())).filter(|qp| qp.id != 0)
+    };
+    let kept = heap::kept_by(|| {
+        while let Some(qp) = create(&mut guest) {
+            [state::INIT, state::RTR, state::RTS].into_iter().for_each(|to| guest.advance(qp, to));
+            last = qp;
+        }
+    });
+    let range = Budget::BYTES / 2..=Budget::BYTES;
+    assert!(range.contains(&(kept as u64)), "they keep {kept} bytes");
+    guest.command(opcode::DESTROY_QP, named(last));
+    create(&mut guest);
+    assert_eq!(guest.refusals, [status::RESOURCES.into()]);
 }
 
 #[test]

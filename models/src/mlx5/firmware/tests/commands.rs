@@ -4,8 +4,10 @@ use bellpull_hw_specs::mlx5::ifc::status::*;
 use bellpull_hw_specs::mlx5::ifc::*;
 
 use super::super::keys::MTT;
+use super::super::objects::BUDGET;
 use super::driver::{COMMAND_QUEUE, Driver, FIRST_BLOCK, RAM, Reply, input, with_context};
 use super::queues::Queues;
+use crate::pci::heap;
 
 #[test]
 fn the_function_starts_in_order() {
@@ -189,6 +191,33 @@ fn sizes_and_page_lists_are_checked() {
     assert_eq!(key((mkc::LEN, 1)), Err(BAD_PARAM_ERR), "it has no page for its byte");
     assert_eq!(key((mkc::TRANSLATIONS_OCTWORD_SIZE, u32::MAX)), Err(LIM_ERR));
     assert_eq!([key((mkc::FREE, 1)), key((mkc::FREE, 1))], [Ok(()), Err(NO_RES_ERR)]);
+}
+
+#[test]
+fn queue_pairs_run_out_before_they_outgrow_the_budget() {
+    let mut queues = Queues::new("");
+    let fields = [
+        (qpc::PD, queues.pd),
+        (qpc::UAR_PAGE, queues.uar),
+        (qpc::CQN_SND, queues.cq.number),
+        (qpc::CQN_RCV, queues.cq.number),
+        (qpc::LOG_SQ_SIZE, 10),
+        (qpc::LOG_PAGE_SIZE, 5),
+    ];
+    let (create, mut last) = (with_context(create_qp_in::QPC, &fields, &[0]), 0);
+    let kept = heap::kept_by(|| {
+        while let Ok(qpn) = queues.driver.create(op::CREATE_QP, &create) {
+            for opcode in [op::RST2INIT_QP, op::INIT2RTR_QP, op::RTR2RTS_QP] {
+                let reads = [(qpc::LOG_RRA_MAX, 4), (qpc::LOG_SRA_MAX, 4)];
+                queues.transition(opcode, qpn, &reads).unwrap();
+            }
+            last = qpn;
+        }
+    });
+    assert!((BUDGET / 2..=BUDGET).contains(&kept), "they keep {kept} bytes");
+    assert_eq!(queues.driver.create(op::CREATE_QP, &create), Err(LIM_ERR));
+    queues.driver.order(op::DESTROY_QP, last).unwrap();
+    queues.driver.create(op::CREATE_QP, &create).unwrap();
 }
 
 #[test]
