@@ -1,10 +1,10 @@
 //! The commands for memory keys. Most keys are made empty, and filled by a UMR entry.
 
 use bellpull_hw_specs::mlx5::SEGMENT;
-use bellpull_hw_specs::mlx5::ifc::{create_mkey_in, mkc};
+use bellpull_hw_specs::mlx5::ifc::{create_mkey_in, mkc, status};
 
 use super::Card;
-use super::command::{Command, Failure, Outcome, check};
+use super::command::{Command, Failure, Outcome, check, require};
 use super::objects::Kind;
 use crate::mlx5::umr::{self, LOG_PAGE, PAGES_PER_OCTWORD};
 use crate::nic::{Key, PageList, Translation};
@@ -16,7 +16,6 @@ pub(super) const MTT: u32 = 1;
 pub(super) fn create(card: &mut Card, command: Command<'_>, output: &mut [u8]) -> Outcome {
     let input = command.body(create_mkey_in::SIZE)?;
     let context = create_mkey_in::MEMORY_KEY_MKEY_ENTRY.of(input);
-    // The key does not hold its domain, since a UMR entry can move it to another.
     card.objects.find(Kind::Pd, mkc::PD.get(context))?;
     check(!mkc::BSF_EN.is_set(context), "the card has no signature offload")?;
     let (mut key, mut octwords) = (Key::default(), 0);
@@ -56,4 +55,12 @@ pub(super) fn destroy(card: &mut Card, index: u32) -> Outcome {
     card.objects.destroy(Kind::Mkey, index)?;
     card.slot.nic.keys_mut().remove(index);
     Ok(())
+}
+
+/// A UMR entry can move a key to another domain, so only the chip knows which domains have keys.
+pub(super) fn destroy_domain(card: &mut Card, pdn: u32) -> Outcome {
+    card.objects.find(Kind::Pd, pdn)?;
+    let has_keys = card.slot.nic.keys().has_any_of(pdn);
+    require(!has_keys, status::BAD_RES_STATE_ERR, format_args!("Pd {pdn:#x} still has a key"))?;
+    card.objects.destroy(Kind::Pd, pdn)
 }

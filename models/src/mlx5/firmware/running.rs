@@ -25,7 +25,6 @@ use crate::pci::Slot;
 /// SRQ is one of them: the driver makes one for itself, and no queue pair can receive from it.
 const NUMBERS: &[(Kind, u32, u32)] = &[
     (Kind::Uar, op::ALLOC_UAR, op::DEALLOC_UAR),
-    (Kind::Pd, op::ALLOC_PD, op::DEALLOC_PD),
     (Kind::Xrcd, op::ALLOC_XRCD, op::DEALLOC_XRCD),
     (Kind::XrcSrq, op::CREATE_XRC_SRQ, op::DESTROY_XRC_SRQ),
     (Kind::CounterSet, op::ALLOC_Q_COUNTER, op::DEALLOC_Q_COUNTER),
@@ -65,6 +64,8 @@ impl Running {
         match opcode {
             op::CREATE_EQ => events::create(card, command, output),
             op::DESTROY_EQ => events::destroy(card, number),
+            op::ALLOC_PD => card.objects.create(Kind::Pd, &[], 0, output).map(drop),
+            op::DEALLOC_PD => keys::destroy_domain(card, number),
             op::CREATE_MKEY => keys::create(card, command, output),
             op::DESTROY_MKEY => keys::destroy(card, number),
             op::QUERY_SPECIAL_CONTEXTS => {

@@ -70,6 +70,11 @@ impl GuestKeys {
         self.by_index.get_mut(&(key >> 8))
     }
 
+    /// Whether any key, valid or not, is of this protection domain.
+    pub(crate) fn has_any_of(&self, pdn: u32) -> bool {
+        self.by_index.values().any(|key| key.pdn == pdn)
+    }
+
     /// Invalidates a fast key of the holder's domain. It may be invalid already.
     pub(crate) fn invalidate(&mut self, by: Holder, key: u32) -> Result<(), Denied> {
         let is_it = |it: &&mut Key| it.is_fast && it.pdn == by.pdn && it.variant == key as u8;

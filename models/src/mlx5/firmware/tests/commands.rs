@@ -2,6 +2,7 @@
 
 use bellpull_hw_specs::mlx5::ifc::status::*;
 use bellpull_hw_specs::mlx5::ifc::*;
+use bellpull_hw_specs::mlx5::opcode::UMR;
 
 use super::super::keys::MTT;
 use super::super::objects::BUDGET;
@@ -58,6 +59,7 @@ fn an_object_needs_those_that_it_uses_and_they_outlive_it() {
         assert_eq!(queues.qp(rmp, &[(field, 0x999)]).unwrap_err(), BAD_RES_ERR, "{field:?}");
     }
     let qp = queues.qp(rmp, &[]).unwrap();
+    queues.driver.order(op::DESTROY_MKEY, queues.lkey >> 8).unwrap();
     let in_order = [
         (op::DESTROY_QP, qp.number),
         (op::DESTROY_CQ, queues.cq.number),
@@ -98,6 +100,7 @@ fn each_kind_of_queue_holds_its_uar() {
 #[test]
 fn an_ethernet_queue_holds_its_domain_unless_it_names_none() {
     let mut queues = Queues::new("");
+    queues.pd = queues.driver.order(op::ALLOC_PD, 0).unwrap();
     let sq = queues.sq().unwrap().number;
     assert_eq!(queues.driver.order(op::DEALLOC_PD, queues.pd), Err(BAD_RES_STATE_ERR));
     queues.driver.order(op::DESTROY_SQ, sq).unwrap();
@@ -112,13 +115,28 @@ fn an_ethernet_queue_holds_its_domain_unless_it_names_none() {
 fn a_queue_pair_holds_the_domain_that_it_names_on_the_way_to_init() {
     for kind in [service::RC, service::REG_UMR] {
         let mut queues = Queues::new("");
+        let pds = [(); 2].map(|()| queues.driver.order(op::ALLOC_PD, 0).unwrap());
+        queues.pd = pds[0];
         let qp = queues.qp(0, &[(qpc::ST, kind), (qpc::RQ_TYPE, rq_type::ZERO_LEN_RQ)]).unwrap();
-        let pds = [queues.pd, queues.driver.order(op::ALLOC_PD, 0).unwrap()];
         let mut init = |pd| queues.transition(op::RST2INIT_QP, qp.number, &[(qpc::PD, pd)]);
         assert_eq!([init(0x999), init(pds[1])], [Err(BAD_RES_ERR), Ok(())]);
         let freed = pds.map(|pd| queues.driver.order(op::DEALLOC_PD, pd).map(drop));
         assert_eq!(freed, [Ok(()), Err(BAD_RES_STATE_ERR)]);
     }
+}
+
+#[test]
+fn a_key_holds_the_domain_that_it_is_in_now() {
+    let mut queues = Queues::new("");
+    let qp = &mut queues.connection(0, &[]).unwrap();
+    let pds = [(); 2].map(|()| queues.driver.order(op::ALLOC_PD, 0).unwrap());
+    queues.pd = pds[0];
+    let key = queues.fast_key().unwrap();
+    assert_eq!(queues.driver.order(op::DEALLOC_PD, pds[0]), Err(BAD_RES_STATE_ERR));
+    let control = input(umr_ctrl_seg::SIZE, &[(umr_ctrl_seg::MKEY_MASK, mkey_mask::PD as u32)]);
+    queues.post(qp, UMR, key, &[control, input(mkc::SIZE, &[(mkc::PD, pds[1])])].concat());
+    let freed = pds.map(|pd| queues.driver.order(op::DEALLOC_PD, pd).map(drop));
+    assert_eq!(freed, [Ok(()), Err(BAD_RES_STATE_ERR)]);
 }
 
 #[test]
