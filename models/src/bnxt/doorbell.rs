@@ -42,13 +42,14 @@ impl Doorbell {
         needs_valid_bit: bool,
     ) {
         let (dpi, xid) = (self.dpi, self.xid());
+        let owns = |page| page == dpi;
         let to_cq = |armed| nic.ring_cq(xid, |cq| cq.ring(self, armed));
         match self.kind() {
             _ if needs_valid_bit && self.word & DB_VALID == 0 => {
                 crate::log!(ERROR, "doorbell {:#x} lacks the valid bit", self.word);
             }
-            db_type::SQ => nic.ring_sq(dpi, xid, |qp| qp.ring_send(self)),
-            db_type::RQ => nic.ring_rq(dpi, xid, |qp| qp.ring_receive(self)),
+            db_type::SQ => nic.ring_sq(xid, owns, |qp| qp.ring_send(self)),
+            db_type::RQ => nic.ring_rq(xid, owns, |qp| qp.ring_receive(self)),
             db_type::SRQ => srqs.ring(dpi, xid, |srq| srq.ring(self)),
             db_type::SRQ_ARM => srqs.ring(dpi, xid, |srq| srq.ring_to_arm(self)),
             db_type::CQ => to_cq(Armed::No),

@@ -13,7 +13,9 @@ use bellpull_roce::{Origin, Received, Status};
 use zerocopy::transmute;
 
 use super::Record;
-use crate::nic::{Alarm, Armed, AsyncEvent, Cause, Dma, EventSink, Overrun, Refused, Sabotage, WRONG_PAGE};
+use crate::nic::{
+    Alarm, Armed, AsyncEvent, Cause, Dma, EventSink, Overrun, Refused, Sabotage, WRONG_PAGE,
+};
 
 const UNASSIGNED_OPCODE: u8 = 9;
 

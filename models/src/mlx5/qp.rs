@@ -80,11 +80,7 @@ impl Qp {
     }
 
     /// Takes a doorbell: the first eight bytes of the last entry, or all of it by BlueFlame.
-    pub(super) fn ring(
-        &mut self,
-        control: Control,
-        stored: &[u8],
-    ) -> Result<(), &'static str> {
+    pub(super) fn ring(&mut self, control: Control, stored: &[u8]) -> Result<(), &'static str> {
         let require = |condition, flaw| if condition { Ok(()) } else { Err(flaw) };
         let is_posted = self.context.posted_doorbells;
         let recorded = self.context.record.word(SND_DBR) as u16;

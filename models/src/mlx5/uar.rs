@@ -78,9 +78,13 @@ impl Uars {
             }
             (register @ BF_OFFSET..BF_END, Some(doorbell)) => {
                 let control = Control::of_doorbell(doorbell);
-                nic.ring_sq(uar.page_id, control.qpn(), |qp| {
+                // A process that mixes up its own UARs harms only itself, and is told so.
+                let owns = |page| self.owns(page);
+                nic.ring_sq(control.qpn(), owns, |qp| {
                     qp.ring(control, bytes)?;
-                    if !register.is_multiple_of(HALF) || bytes.len() > HALF {
+                    if qp.context.uar != uar.page_id {
+                        Err("it came through another UAR than the queue pair's")
+                    } else if !register.is_multiple_of(HALF) || bytes.len() > HALF {
                         Err("it does not lie at the start of half a BlueFlame register, and in it")
                     } else if bytes.len() > 8 && !uar.write_combining {
                         Err("BlueFlame needs a write-combining UAR")

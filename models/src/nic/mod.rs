@@ -115,24 +115,40 @@ impl<R: Rings, C: Carrier<R>> Nic<R, C> {
         }
     }
 
-    /// Passes a doorbell to a send queue, unless it came through another `page` than the queue
-    /// pair's. If `ring` finds fault with it, the queue pair fails.
-    pub(crate) fn ring_sq(&self, page: u32, qpn: u32, ring: impl FnOnce(&mut R) -> Verdict) {
-        self.ring(page, qpn, Queue::Send, ring);
+    /// Passes a doorbell to a send queue, if its sender `owns` the queue pair's doorbell page. If
+    /// `ring` finds fault with it, the queue pair fails.
+    pub(crate) fn ring_sq(
+        &self,
+        qpn: u32,
+        owns: impl FnOnce(u32) -> bool,
+        ring: impl FnOnce(&mut R) -> Verdict,
+    ) {
+        self.ring(qpn, Queue::Send, owns, ring);
     }
 
     /// Likewise to a receive queue.
-    pub(crate) fn ring_rq(&self, page: u32, qpn: u32, ring: impl FnOnce(&mut R) -> Verdict) {
-        self.ring(page, qpn, Queue::Receive, ring);
+    pub(crate) fn ring_rq(
+        &self,
+        qpn: u32,
+        owns: impl FnOnce(u32) -> bool,
+        ring: impl FnOnce(&mut R) -> Verdict,
+    ) {
+        self.ring(qpn, Queue::Receive, owns, ring);
     }
 
-    fn ring(&self, page: u32, qpn: u32, queue: Queue, ring: impl FnOnce(&mut R) -> Verdict) {
+    fn ring(
+        &self,
+        qpn: u32,
+        queue: Queue,
+        owns: impl FnOnce(u32) -> bool,
+        ring: impl FnOnce(&mut R) -> Verdict,
+    ) {
         let mut nic = self.carrier.enter();
         let (Some(&slot), Ok(status)) = (nic.host().slots.get(&qpn), nic.status(qpn)) else {
             return crate::log!(ERROR, "a doorbell names QP {qpn:#x}, which does not exist");
         };
         let Parts { rings, events, .. } = &mut nic.host_mut().pairs[slot].parts;
-        if page != rings.doorbell_page() {
+        if !owns(rings.doorbell_page()) {
             return crate::log!(ERROR, "a doorbell of QP {qpn:#x} is ignored: {WRONG_PAGE}");
         }
         let early =

@@ -104,7 +104,8 @@ impl Budget {
     }
 
     pub(super) fn charge(&self, bytes: u64) -> Result<Charge> {
-        let reason = format_args!("the card has no room for {bytes} more bytes of contexts and page lists");
+        let reason =
+            format_args!("the card has no room for {bytes} more bytes of contexts and page lists");
         Cause::Exhausted.unless(bytes <= self.free.get(), reason)?;
         self.free.set(self.free.get() - bytes);
         Ok(Charge { bytes, free: self.free.clone() })

@@ -59,9 +59,17 @@ fn send(card: &Card, qps: &QueuePairs, ethernet: &mut Ethernet, uar: u32, bytes:
             nic.ring_cq(cqn, |cq| _ = cq.push(completion));
         }
     } else if !ethernet.ring(uar, control, bytes) {
-        nic.ring_sq(uar, number, |qp| {
-            qp.ring(control, bytes)?;
-            if is_copy && options.broken_blueflame { Err("BlueFlame is broken") } else { Ok(()) }
-        });
+        nic.ring_sq(
+            number,
+            |page| page == uar,
+            |qp| {
+                qp.ring(control, bytes)?;
+                if is_copy && options.broken_blueflame {
+                    Err("BlueFlame is broken")
+                } else {
+                    Ok(())
+                }
+            },
+        );
     }
 }

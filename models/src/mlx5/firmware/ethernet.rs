@@ -85,8 +85,7 @@ impl Ethernet {
             return true;
         }
         let is_early = sq.state == wq_state::RST;
-        let verdict =
-            if is_early { Err("it is not ready") } else { sq.rings.ring(control, bytes) };
+        let verdict = if is_early { Err("it is not ready") } else { sq.rings.ring(control, bytes) };
         if let Err(flaw) = verdict {
             crate::log!(ERROR, "a doorbell of SQ {sqn:#x} is refused: {flaw}");
             sq.state = wq_state::ERR;
@@ -96,7 +95,12 @@ impl Ethernet {
     }
 
     /// See [`Qp::signal_in_copy`]. It comes with the number of its CQ.
-    pub(super) fn signal_in_copy(&self, uar: u32, sqn: u32, copy: &[u8]) -> Option<(Completion, u32)> {
+    pub(super) fn signal_in_copy(
+        &self,
+        uar: u32,
+        sqn: u32,
+        copy: &[u8],
+    ) -> Option<(Completion, u32)> {
         let sq = self.queues.get(&Name(Kind::Sq, sqn))?;
         Some((sq.rings.signal_in_copy(uar, copy)?, sq.cqn))
     }

@@ -126,7 +126,12 @@ impl QueuePairs {
         Ok(pair)
     }
 
-    pub(super) fn modify(&mut self, card: &mut Card, paths: &Paths, command: Command<'_>) -> Outcome {
+    pub(super) fn modify(
+        &mut self,
+        card: &mut Card,
+        paths: &Paths,
+        command: Command<'_>,
+    ) -> Outcome {
         let (qpn, (from, to, required)) = (command.number, transition(command.opcode));
         let pair = self.get(card, qpn)?;
         let reason = format_args!("QP {qpn:#x} is in the state {:?}", pair.state);

@@ -146,10 +146,14 @@ impl End {
         let destination = Some(Destination { route: Route::from(&self.path), qp: 1, qkey: QKEY });
         let wqe =
             SendWqe { operation, sges: vec![physical(0, len)], destination, ..SendWqe::default() };
-        self.nic.ring_sq(0, self.qpn, |rings| {
-            rings.sends.push(wqe);
-            Ok(())
-        });
+        self.nic.ring_sq(
+            self.qpn,
+            |_| true,
+            |rings| {
+                rings.sends.push(wqe);
+                Ok(())
+            },
+        );
     }
 
     fn rings<T>(&self, look: impl FnOnce(&mut Lists) -> T) -> T {
@@ -288,7 +292,8 @@ fn a_step_flushes_only_some_queue_pairs() {
         nic.modify_qp::<Refused>(qpn, &failed, || unreachable!()).unwrap();
         nic.change_qp(qpn, |it| it.receives.push_back(physical(0, 8)));
     }
-    let flushed = || qpns.clone().filter(|&it| nic.change_qp(it, |it| !it.has_recv()).unwrap()).count();
+    let flushed =
+        || qpns.clone().filter(|&it| nic.change_qp(it, |it| !it.has_recv()).unwrap()).count();
     nic.step();
     assert!((1..qpns.len() / 2).contains(&flushed()), "{}", flushed());
     qpns.clone().for_each(|_| _ = nic.step());

@@ -9,7 +9,7 @@ use bellpull_hw_specs::bnxt::{CqBase, DB_XID_MASK};
 use crate::bnxt::cq::{Context, Cq};
 use crate::bnxt::firmware::ethernet::Rings;
 use crate::bnxt::firmware::nq::Notifier;
-use crate::bnxt::firmware::objects::{Charge, Objects, Budget};
+use crate::bnxt::firmware::objects::{Budget, Charge, Objects};
 use crate::bnxt::firmware::{Card, Result};
 use crate::bnxt::pbl::Pbl;
 use crate::nic::{Alarm, Cause, Dma};

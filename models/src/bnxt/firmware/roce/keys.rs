@@ -6,7 +6,7 @@ use bellpull_hw_specs::bnxt::rcfw::{
     AllocateMrw, DeallocateKey, RegisterMr, mr_access, mrw_access, mrw_type, register_flag,
 };
 
-use crate::bnxt::firmware::objects::{Charge, Objects, Budget};
+use crate::bnxt::firmware::objects::{Budget, Charge, Objects};
 use crate::bnxt::firmware::{Card, Result};
 use crate::bnxt::pbl::{LOG_TABLE_SIZE, Pbl};
 use crate::bnxt::{MAX_MR_SIZE, fast_keys};

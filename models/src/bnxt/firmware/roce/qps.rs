@@ -10,9 +10,8 @@ use super::addresses::Addresses;
 use super::cqs::{Cqs, Hold};
 use super::srqs::SharedQueues;
 use super::transition::Settings;
-use crate::bnxt::{KERNEL_DPI, MAX_READS};
 use crate::bnxt::firmware::nq::{Nq, QpErrors};
-use crate::bnxt::firmware::objects::{Charge, Objects, Budget};
+use crate::bnxt::firmware::objects::{Budget, Charge, Objects};
 use crate::bnxt::firmware::{Card, Result};
 use crate::bnxt::pbl::Pbl;
 use crate::bnxt::qp::{Context, Qp};
@@ -20,6 +19,7 @@ use crate::bnxt::receive_queue::ReceiveQueue;
 use crate::bnxt::send_queue::SendQueue;
 use crate::bnxt::sizes::{MAX_SQ_SLOTS, Ring, Terms, entry_size};
 use crate::bnxt::table::Table;
+use crate::bnxt::{KERNEL_DPI, MAX_READS};
 use crate::nic::{Cause, Dma, Parts, footprint};
 
 const GSI_QPN: u32 = 1;
@@ -129,11 +129,7 @@ impl Qps {
         Ok((SendQueue::new(terms, ring, memory), charge))
     }
 
-    fn receive_queue(
-        &self,
-        command: CreateQp,
-        budget: &Budget,
-    ) -> Result<(ReceiveQueue, Charge)> {
+    fn receive_queue(&self, command: CreateQp, budget: &Budget) -> Result<(ReceiveQueue, Charge)> {
         if has_flag(command, qp_flag::SRQ_USED) {
             // A ring of one entry can hold none.
             let nothing = Dma::contiguous(&self.card.slot.memory, 0, 0);

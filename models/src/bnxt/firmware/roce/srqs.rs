@@ -7,7 +7,7 @@ use bellpull_hw_specs::bnxt::rcfw::{CreateSrq, NQ_ID_MASK, QuerySrqResp};
 use crate::bnxt::STATIC_SGES;
 use crate::bnxt::firmware::ethernet::Rings;
 use crate::bnxt::firmware::nq::Notifier;
-use crate::bnxt::firmware::objects::{Charge, Objects, Budget};
+use crate::bnxt::firmware::objects::{Budget, Charge, Objects};
 use crate::bnxt::firmware::{Card, Result};
 use crate::bnxt::pbl::Pbl;
 use crate::bnxt::receive_queue::ReceiveQueue;

@@ -8,8 +8,8 @@ use bellpull_hw_specs::bnxt::rcfw::{
     modify, opcode, pte, qp_flag, qp_type, state,
 };
 use bellpull_hw_specs::bnxt::{
-    CQE_PHASE, CqBase, DB_EPOCH, MsnSearch, PsnSearchExt, RdmaHdr, SLOT, Sge, db_type, doorbell, wqe_flag,
-    wqe_type,
+    CQE_PHASE, CqBase, DB_EPOCH, MsnSearch, PsnSearchExt, RdmaHdr, SLOT, Sge, db_type, doorbell,
+    wqe_flag, wqe_type,
 };
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 

@@ -3,8 +3,8 @@
 mod guest;
 
 use bellpull_hw_specs::bnxt::hwrm::{
-    CfaL2FilterAllocInput, FreeInput, FuncDbrPacingQcfgOutput, FuncResourceQcapsOutput, Input, RingFreeInput, VnicCfgInput,
-    command, error, ring_type,
+    CfaL2FilterAllocInput, FreeInput, FuncDbrPacingQcfgOutput, FuncResourceQcapsOutput, Input,
+    RingFreeInput, VnicCfgInput, command, error, ring_type,
 };
 use bellpull_hw_specs::bnxt::l2::{Bd, Cmp, NqCn, entry_type, nq_type, tx_flag};
 use bellpull_hw_specs::bnxt::rcfw::{

@@ -78,7 +78,9 @@ fn an_object_needs_those_that_it_uses_and_they_outlive_it() {
 fn each_kind_of_queue_holds_its_uar() {
     type Create = fn(&mut Queues) -> Reply<u32>;
     let kinds: [(u32, Create); 4] = [
-        (op::DESTROY_QP, |it| it.qp(0, &[(qpc::RQ_TYPE, rq_type::ZERO_LEN_RQ)]).map(|qp| qp.number)),
+        (op::DESTROY_QP, |it| {
+            it.qp(0, &[(qpc::RQ_TYPE, rq_type::ZERO_LEN_RQ)]).map(|qp| qp.number)
+        }),
         (op::DESTROY_SQ, |it| it.sq().map(|sq| sq.number)),
         (op::DESTROY_CQ, |it| it.driver.create(op::CREATE_CQ, &it.cq_input(0, &[]))),
         (op::DESTROY_EQ, |it| {
@@ -149,7 +151,8 @@ fn what_a_frame_can_be_sent_on_to_is_in_use_but_the_root_is_not() {
         let size = set_fte_in::SIZE + dest_format::SIZE;
         input(size, &[&[(destroy_flow_group_in::TABLE_ID, table)], fields].concat())
     };
-    let miss = [(flow_table_context::TABLE_MISS_ACTION, 1), (flow_table_context::TABLE_MISS_ID, last)];
+    let miss =
+        [(flow_table_context::TABLE_MISS_ACTION, 1), (flow_table_context::TABLE_MISS_ID, last)];
     let miss = miss.map(|(it, value)| (it.within(create_flow_table_in::FLOW_TABLE_CONTEXT), value));
     // It is the first of its kind, as the TIR is.
     let group = tir;
@@ -160,9 +163,13 @@ fn what_a_frame_can_be_sent_on_to_is_in_use_but_the_root_is_not() {
         (dest_format::DESTINATION_TYPE.within(flow_context::DESTINATION), 1),
         (dest_format::DESTINATION_ID.within(flow_context::DESTINATION), next),
     ];
-    let mut forward = on(root, &forward.map(|(it, value)| (it.within(set_fte_in::FLOW_CONTEXT), value)));
+    let mut forward =
+        on(root, &forward.map(|(it, value)| (it.within(set_fte_in::FLOW_CONTEXT), value)));
     mbox_in::OP_MOD.set(&mut forward, 1_u8);
-    let (tir, group) = (input(16, &[(mbox_in::NUMBER, tir)]), on(root, &[(destroy_flow_group_in::GROUP_ID, group)]));
+    let (tir, group) = (
+        input(16, &[(mbox_in::NUMBER, tir)]),
+        on(root, &[(destroy_flow_group_in::GROUP_ID, group)]),
+    );
 
     const IN_USE: Reply<()> = Err(BAD_RES_STATE_ERR);
     let script = [
