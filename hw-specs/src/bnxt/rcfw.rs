@@ -367,6 +367,7 @@ constants! {
         QUERY_FUNC = 0x83,
         QUERY_VERSION = 0x8b,
         MODIFY_ROCE_CC = 0x8c,
+        QUERY_ROCE_CC = 0x8d,
         QUERY_ROCE_STATS = 0x8e,
     }
 

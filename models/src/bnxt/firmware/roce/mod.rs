@@ -171,7 +171,7 @@ impl Roce {
             DESTROY_QP => qps.destroy(id).map(done),
 
             // The driver needs these to succeed. There is no congestion, and nothing is counted.
-            MODIFY_ROCE_CC | QUERY_ROCE_STATS => Ok(done(())),
+            MODIFY_ROCE_CC | QUERY_ROCE_CC | QUERY_ROCE_STATS => Ok(done(())),
             _ => Err(Cause::Unsupported.because("it is not modelled")),
         }
     }
