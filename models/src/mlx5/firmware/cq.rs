@@ -11,9 +11,9 @@ use crate::mlx5::MAX_CQ_SIZE;
 use crate::mlx5::cq::{Context, Cq};
 use crate::nic::{Alarm, Dma};
 
-/// The event queue and UAR of each, and its cost. The chip has the rest.
+/// The event queue and the cost of each. The chip has the rest.
 #[derive(Debug, Default)]
-pub(super) struct CompletionQueues(HashMap<u32, ([Name; 2], usize)>);
+pub(super) struct CompletionQueues(HashMap<u32, (Name, usize)>);
 
 /// The ring that a command describes, and the size of its entries.
 fn ring(card: &Card, command: Command<'_>) -> Outcome<(Dma, usize)> {
@@ -40,12 +40,12 @@ impl CompletionQueues {
     ) -> Outcome {
         let (ring, stride) = ring(card, command)?;
         let context = create_cq_in::CQ_CONTEXT.of(command.input);
-        let [eqn, uar] = [cqc::C_EQN_OR_APU_ELEMENT, cqc::UAR_PAGE].map(|it| it.get(context));
+        let uar = card.objects.find(Kind::Uar, cqc::UAR_PAGE.get(context))?;
         let record = record(&card.slot.memory, cqc::DBR_ADDR.get64(context))?;
-        let (uses, cost) = ([Name(Kind::Eq, eqn), Name(Kind::Uar, uar)], cost_of(&ring));
+        let (eq, cost) = (Name(Kind::Eq, cqc::C_EQN_OR_APU_ELEMENT.get(context)), cost_of(&ring));
 
-        let cqn = card.objects.create(Kind::Cq, &uses, cost, output)?;
-        let (events, options) = (card.events.sink(cqn, Some(eqn)), &card.slot.options);
+        let cqn = card.objects.create(Kind::Cq, &[eq], cost, output)?;
+        let (events, options) = (card.events.sink(cqn, Some(eq.1)), &card.slot.options);
         let alarm = Alarm::new(events.clone());
         let context = Context {
             cqn,
@@ -61,7 +61,7 @@ impl CompletionQueues {
             events,
         };
         card.slot.nic.create_cq(cqn, Cq::new(context, alarm, options.seed));
-        self.0.insert(cqn, (uses, cost));
+        self.0.insert(cqn, (eq, cost));
         Ok(())
     }
 
@@ -69,7 +69,7 @@ impl CompletionQueues {
         const MODERATE: u32 = 0;
         const RESIZE: u32 = 1;
         let name = Name(Kind::Cq, command.number);
-        let (uses, cost) = self.0.get_mut(&command.number).ok_or_else(|| name.missing())?;
+        let (eq, cost) = self.0.get_mut(&command.number).ok_or_else(|| name.missing())?;
         match command.modifier {
             // Moderation allows an event to be late, and here none is.
             MODERATE => Ok(()),
@@ -77,7 +77,7 @@ impl CompletionQueues {
                 let (ring, stride) = ring(card, command)?;
                 // The larger ring is paid for, whichever it ends up with.
                 let larger = cost_of(&ring).max(*cost);
-                card.objects.change(name, uses, larger)?;
+                card.objects.change(name, &[*eq], larger)?;
                 *cost = larger;
                 Ok(card.slot.nic.change_cq(command.number, |cq| cq.resize(ring, stride))?)
             }

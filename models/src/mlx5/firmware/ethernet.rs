@@ -166,7 +166,7 @@ impl Queue {
         uses.extend((pdn != 0).then_some(Name(Kind::Pd, pdn)));
         if kind == Kind::Sq {
             check(stride == SEND_WQE_BB, "an SQ's stride is a block")?;
-            uses.push(Name(Kind::Uar, uar));
+            card.objects.find(Kind::Uar, uar)?;
             let tis = Name(Kind::Tis, sqc::TIS_NUM_0.get(context));
             uses.extend(sqc::TIS_LST_SZ.is_set(context).then_some(tis));
         } else {

@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex};
 use bellpull_hw_specs::mlx5::ifc::{Field, create_eq_in, eqc, eqe, event};
 
 use super::command::{Buffer, Command, Outcome, check, fill};
-use super::objects::{Kind, Name, cost_of};
+use super::objects::{Kind, cost_of};
 use super::{Card, VECTORS};
 use crate::lock;
 use crate::nic::{AsyncEvent, Dma, EventSink};
@@ -143,7 +143,7 @@ pub(super) fn create(card: &mut Card, command: Command<'_>, output: &mut [u8]) -
     let (log_entries, vector) = (eqc::LOG_EQ_SIZE.get(context), eqc::INTR.get(context));
     check(log_entries <= LOG_MAX_ENTRIES, "the EQ is too large")?;
     check(vector < VECTORS.into(), format_args!("there is no interrupt vector {vector}"))?;
-    let uar = eqc::UAR_PAGE.get(context);
+    let uar = card.objects.find(Kind::Uar, eqc::UAR_PAGE.get(context))?;
     let buffer = Buffer {
         list: create_eq_in::PAS.of(input),
         log_page_size: eqc::LOG_PAGE_SIZE.get(context),
@@ -152,7 +152,7 @@ pub(super) fn create(card: &mut Card, command: Command<'_>, output: &mut [u8]) -
     let ring = buffer.ring(&card.slot.memory, eqe::SIZE << log_entries)?;
     let subscriptions = u64::from_be_bytes(create_eq_in::EVENT_BITMASK.array(input));
 
-    let eqn = card.objects.create(Kind::Eq, &[Name(Kind::Uar, uar)], cost_of(&ring), output)?;
+    let eqn = card.objects.create(Kind::Eq, &[], cost_of(&ring), output)?;
     let eq = Eq { ring, uar, vector, subscriptions, produced: 0, consumed: 0, is_armed: false };
     lock(&card.events.queues).insert(eqn, eq);
     Ok(())

@@ -102,7 +102,6 @@ impl QueuePairs {
         let is_shared = qpc::RQ_TYPE.get(&context) == rq_type::SRQ_RQ;
         let shared = is_shared.then(|| rmps.get(rmpn).cloned()).transpose()?;
         let mut uses = vec![Name(Kind::Cq, send_cqn), Name(Kind::Cq, recv_cqn)];
-        uses.push(Name(Kind::Uar, rings.context.uar));
         uses.extend(is_shared.then_some(Name(Kind::Rmp, rmpn)));
         // The kernel's queue pair for UMR entries names its domain only on the way to INIT.
         uses.extend((kind != service::REG_UMR).then_some(Name(Kind::Pd, pdn)));
@@ -202,7 +201,7 @@ fn rings(card: &Card, paths: &Arc<Paths>, input: &[u8]) -> Outcome<(Qp, usize)> 
     let rings = Qp::new(qp::Context {
         uidx: options.user_index.then(|| qpc::USER_INDEX.get(context)),
         srqn: 0,
-        uar: qpc::UAR_PAGE.get(context),
+        uar: card.objects.find(Kind::Uar, qpc::UAR_PAGE.get(context))?,
         record: record(&card.slot.memory, qpc::DBR_ADDR.get64(context))?,
         send_ring: both.part(receive_len, usize::MAX),
         receive_ring: both.part(0, receive_len),

@@ -74,8 +74,9 @@ fn an_object_needs_those_that_it_uses_and_they_outlive_it() {
     assert_eq!(in_order.map(&mut destroy), [Err(BAD_RES_ERR); 6]);
 }
 
+/// `ibv_close_device` frees the UARs of the queues that a program has left open.
 #[test]
-fn each_kind_of_queue_holds_its_uar() {
+fn a_queue_needs_a_uar_and_may_outlive_it() {
     type Create = fn(&mut Queues) -> Reply<u32>;
     let kinds: [(u32, Create); 4] = [
         (op::DESTROY_QP, |it| {
@@ -92,9 +93,8 @@ fn each_kind_of_queue_holds_its_uar() {
     for (destroy, create) in kinds {
         queues.uar = queues.driver.order(op::ALLOC_UAR, 0).unwrap();
         let queue = create(queues).unwrap();
-        assert_eq!(queues.driver.order(op::DEALLOC_UAR, queues.uar), Err(BAD_RES_STATE_ERR));
-        queues.driver.order(destroy, queue).unwrap();
         queues.driver.order(op::DEALLOC_UAR, queues.uar).unwrap();
+        queues.driver.order(destroy, queue).unwrap();
         assert_eq!(create(queues), Err(BAD_RES_ERR), "{destroy:#x}");
     }
 }
