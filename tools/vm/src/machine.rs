@@ -8,7 +8,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::process::Child;
 use std::sync::mpsc::{self, Receiver, SyncSender};
 use std::thread::{self, JoinHandle};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::{Result, anyhow};
 
@@ -19,8 +19,8 @@ use crate::qemu::Qemu;
 use crate::relay::{EndMark, relay};
 use crate::{Options, console, note};
 
-/// How long a card may take to finish its capture, or a late reader its output, once QEMU has gone.
-const GRACE: Duration = Duration::from_secs(1);
+/// How long a card may take to finish its capture, once QEMU has gone.
+const CARD_PATIENCE: Duration = Duration::from_secs(1);
 
 /// What a guest's threads tell the run.
 pub(crate) enum Event {
@@ -73,8 +73,9 @@ pub(crate) struct Machine {
     station: Station,
     control: UnixStream,
     console: JoinHandle<VecDeque<String>>,
-    relays: [Thread; 2],
-    card: Option<Thread>,
+    relays: [JoinHandle<()>; 2],
+    /// Hangs up when the card's thread ends.
+    card: Option<Receiver<()>>,
 }
 
 impl Machine {
@@ -111,7 +112,7 @@ impl Machine {
         });
         let copy = |from: UnixStream, to: Box<dyn Write + Send>| {
             let (end, reporter) = (end.clone(), reporter.clone());
-            Thread::spawn(move || reporter.send(Event::Drained(relay(from, to, &end))))
+            thread::spawn(move || reporter.send(Event::Drained(relay(from, to, &end))))
         };
         let relays = [copy(stdout, Box::new(io::stdout())), copy(stderr, Box::new(io::stderr()))];
         Ok(Self { qemu, station, control, console, relays, card })
@@ -135,14 +136,12 @@ impl Machine {
         self.qemu.kill().ok();
     }
 
-    /// After [`Self::kill`], waits for what is still on its way out. A reader that has stalled does
-    /// not hold the run beyond its `deadline`.
-    pub fn finish(mut self, shows_console: bool, deadline: Option<Instant>) {
+    /// After [`Self::kill`], waits for what is still on its way out.
+    pub fn finish(mut self, shows_console: bool) {
         self.qemu.wait().ok();
-        let left = |at: Instant| at.saturating_duration_since(Instant::now()).max(GRACE);
-        self.relays.into_iter().for_each(|relay| relay.wait(deadline.map_or(Duration::MAX, left)));
+        self.relays.into_iter().for_each(|relay| drop(relay.join()));
         // A card that QEMU never reached would wait for ever.
-        self.card.into_iter().for_each(|card| card.wait(GRACE));
+        self.card.map(|card| card.recv_timeout(CARD_PATIENCE));
         let tail = self.console.join().unwrap_or_default();
         if shows_console {
             tail.iter().for_each(|line| show(self.station, line));
@@ -154,31 +153,16 @@ fn show(station: Station, line: &str) {
     note(format_args!("{}console: {line}", station.label()));
 }
 
-/// A thread whose end can be waited for with a time limit.
-struct Thread(Receiver<()>);
-
-impl Thread {
-    fn spawn(work: impl FnOnce() + Send + 'static) -> Self {
-        let (running, ended) = mpsc::channel();
-        thread::spawn(move || {
-            let _running = running;
-            work();
-        });
-        Self(ended)
-    }
-
-    fn wait(self, limit: Duration) {
-        self.0.recv_timeout(limit).ok();
-    }
-}
-
-fn serve(card: Card, port: Port, listener: UnixListener, reporter: Reporter) -> Thread {
-    Thread::spawn(move || {
+fn serve(card: Card, port: Port, listener: UnixListener, reporter: Reporter) -> Receiver<()> {
+    let (running, ended) = mpsc::channel();
+    thread::spawn(move || {
+        let _running = running;
         let outcome = catch_unwind(AssertUnwindSafe(|| (card.serve)(port, listener)));
         if let Err(error) = outcome.unwrap_or_else(|_| Err(io::Error::other("it panicked"))) {
             reporter.send(Event::Failed(anyhow!(error).context("the NIC failed")));
         }
-    })
+    });
+    ended
 }
 
 fn listen_to_session(port: UnixStream, reporter: Reporter) {

@@ -4,6 +4,7 @@ use std::io::ErrorKind;
 use std::os::unix::net::UnixDatagram;
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
 use std::time::{Duration, Instant};
+use std::{process, thread};
 
 use anyhow::{Result, anyhow, bail, ensure};
 
@@ -19,6 +20,8 @@ use crate::{Options, note, script};
 
 /// The status when the time limit passes, as with `timeout`.
 const TIMED_OUT: u8 = 124;
+/// How long a run may then take to pass on what is left of its output.
+const GRACE: Duration = Duration::from_secs(10);
 /// What a shell reports of a process that SIGPIPE has killed.
 const CLOSED_PIPE: u8 = 141;
 
@@ -47,23 +50,32 @@ pub fn run(options: &Options, nic: Nic, peer: Option<Nic>) -> Result<u8> {
         let (station, wire) = (Station { index, has_peer }, has_peer.then_some(wire));
         guests.push((station, assemble(options, &kernel, &cache, nic, station, wire)?));
     }
+    options.time_limit.into_iter().for_each(exit_soon_after);
     let (sender, events) = mpsc::sync_channel(16);
     let mut machines = Vec::new();
     let booted = guests.into_iter().try_for_each(|(station, parts)| {
         let reporter = Reporter(station, sender.clone());
         Machine::boot(&qemu, &kernel, options, parts, reporter).map(|it| machines.push(it))
     });
-    let deadline = options.time_limit.and_then(after);
-    let outcome = booted.and_then(|()| supervise(&machines, events, deadline, removal));
+    let outcome = booted.and_then(|()| supervise(&machines, events, options.time_limit, removal));
 
     machines.iter_mut().for_each(Machine::kill);
     let shows_console = !matches!(outcome, Ok(Some(0 | CLOSED_PIPE)));
-    machines.into_iter().for_each(|machine| machine.finish(shows_console, deadline));
+    machines.into_iter().for_each(|machine| machine.finish(shows_console));
     Ok(outcome?.unwrap_or_else(|| {
         let limit = options.time_limit.unwrap_or_default();
         note(format_args!("bellpull vm: stopped after {limit:?}; --timeout allows more"));
         TIMED_OUT
     }))
+}
+
+/// A reader of the output that has stalled would otherwise hold the process up for ever, in the midst
+/// of a write.
+fn exit_soon_after(limit: Duration) {
+    thread::spawn(move || {
+        thread::sleep(limit.saturating_add(GRACE));
+        process::exit(TIMED_OUT.into());
+    });
 }
 
 fn assemble(
@@ -90,10 +102,11 @@ fn assemble(
 fn supervise(
     machines: &[Machine],
     events: Receiver<(Station, Event)>,
-    deadline: Option<Instant>,
+    time_limit: Option<Duration>,
     removal: Option<(usize, Duration)>,
 ) -> Result<Option<u8>> {
-    let mut unplugging = None;
+    let after = |time| Instant::now().checked_add(time);
+    let (deadline, mut unplugging) = (time_limit.and_then(after), None);
     let mut progress = Progress { guests: vec![Guest::default(); machines.len()], status: 0 };
     loop {
         if let Some((_, machine)) = unplugging.take_if(|(due, _)| *due <= Instant::now()) {
@@ -122,10 +135,6 @@ fn supervise(
             Step::End(status) => return Ok(Some(status)),
         }
     }
-}
-
-fn after(time: Duration) -> Option<Instant> {
-    Instant::now().checked_add(time)
 }
 
 /// How far the guests have come. It knows no clock and no process.
