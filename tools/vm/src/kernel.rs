@@ -14,6 +14,9 @@ use crate::tool::{self, DEPMOD, MODPROBE};
 /// Debian 12 and 13 both have it.
 const DEFAULT_SERIES: &str = "6.12";
 
+/// It stands for a release's own series. That of a later series has the number in its name.
+const PLAIN_METAPACKAGE: &str = "linux-image-amd64";
+
 pub(crate) struct Kernel {
     pub image: PathBuf,
     pub version: String,
@@ -69,7 +72,14 @@ impl Kernel {
 /// Internal: every series that can be fetched, from the oldest.
 pub fn offered_kernels() -> Result<Vec<String>> {
     let staging = tempfile::tempdir()?;
-    let mut packages = Apt::of_host(staging.path()).names("linux-image-")?;
+    let host = Apt::of_host(staging.path());
+    let images = host.names("linux-image-")?;
+    let is_metapackage = |name: &&str| {
+        let series = name.strip_prefix("linux-image-").and_then(|it| it.strip_suffix("-amd64"));
+        series.is_some_and(is_series)
+    };
+    let named = images.iter().map(String::as_str).filter(is_metapackage);
+    let mut packages = host.dependencies(&Vec::from_iter(named.chain([PLAIN_METAPACKAGE])))?;
     packages.extend(Apt::of_backports(staging.path())?.names("linux-image-")?);
     let series = |package: &String| -> Option<(u32, u32)> {
         let mut numbers = package.strip_prefix("linux-image-")?.split('.');
@@ -86,8 +96,7 @@ fn is_series(name: &str) -> bool {
 
 /// From the host's own release if that has the series, and otherwise from the backports.
 fn fetch(series: &str, staging: &Path) -> Result<PathBuf> {
-    // A release's own series has the plain metapackage, and a later one is named.
-    let metapackages = [&format!("linux-image-{series}-amd64"), "linux-image-amd64"];
+    let metapackages = [&format!("linux-image-{series}-amd64"), PLAIN_METAPACKAGE];
     let mut apt = Apt::of_host(staging);
     let mut offered = apt
         .dependencies(&metapackages)
