@@ -142,7 +142,7 @@ impl QueuePairs {
             merge(command.body(create_qp_in::SIZE)?, to, required, &mut next)?;
             attributes = self::attributes(card, paths, &next, to)?;
         }
-        // This move may name another domain, and the chip refuses nothing of it.
+        // RST2INIT may name another domain. The chip never refuses that move, so this is never undone.
         if command.opcode == op::RST2INIT_QP {
             card.objects.switch(Name(Kind::Qp, qpn), Name(Kind::Pd, qpc::PD.get(&next)))?;
         }

@@ -6,9 +6,10 @@ mod pair;
 mod removal;
 
 use std::env;
+use std::process::Command;
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 use shlex::try_join;
 
 use super::kernel::is_guest;
@@ -66,18 +67,25 @@ pub fn checks() -> Vec<Check> {
     quick.into_iter().chain(slow).chain([kernels]).collect()
 }
 
-/// Each series that Debian offers today, with a card of each vendor.
+/// Each series that Debian offers today, with a card of each vendor. The newest gets every NIC.
 fn every_kernel(lab: &Lab) -> Result<()> {
     let kernels = bellpull_vm::offered_kernels()?;
-    ensure!(kernels.len() >= 2, "apt offers only {kernels:?}");
+    let [_, .., newest] = &kernels[..] else { bail!("apt offers only {kernels:?}") };
     let mut failures = String::new();
-    for kernel in &kernels {
-        for nic in ["mlx5", "bnxt-p7"] {
+    for kernel in kernels.iter().rev() {
+        let nics = ["mlx5", "bnxt-p7", "bnxt-p5", "rxe"];
+        for &nic in &nics[..if kernel == newest { 4 } else { 2 }] {
             let machine = format!("{nic} --kernel {kernel}");
             println!("       {machine}");
-            if nic != "mlx5" && kernel == "6.1" {
-                println!("       NOT RUN: Debian builds this kernel without bnxt_re");
-            } else if let Err(error) = boot(lab, &machine, &[Quick]) {
+            let outcome = match (nic, kernel.as_str()) {
+                ("bnxt-p7", "6.1") => {
+                    println!("       NOT RUN: Debian builds this kernel without bnxt_re");
+                    continue;
+                }
+                ("rxe", _) => on_rxe(kernel),
+                _ => boot(lab, &machine, &[Quick]),
+            };
+            if let Err(error) = outcome {
                 failures += &format!("{machine}: {error:#}\n");
             }
         }
@@ -86,9 +94,18 @@ fn every_kernel(lab: &Lab) -> Result<()> {
     Ok(())
 }
 
+/// The suites of the quick job, in the guest that has a wire for rxe's cases.
+fn on_rxe(kernel: &str) -> Result<()> {
+    let mut xtask = Command::new(env::current_exe()?);
+    xtask.args(["guest", "--kernel", kernel, "--test=command", "--test=conformance"]);
+    let (status, printed) = Process::start(&mut xtask)?.allow(PATIENCE).end()?;
+    ensure!(status.success(), "the guest failed ({status})\n{printed}");
+    Ok(())
+}
+
 fn boot(lab: &Lab, machine: &str, jobs: &[Job]) -> Result<()> {
     let nic = machine.split(' ').next().unwrap_or(machine);
-    let mut script = String::new();
+    let mut script = String::from("export BELLPULL_TEST_DEVICES=$BELLPULL_VM_DEVICE\n");
     for job in jobs {
         script += &format!("({}\n) || exit\n", job.script(lab, nic)?);
     }
@@ -97,6 +114,11 @@ fn boot(lab: &Lab, machine: &str, jobs: &[Job]) -> Result<()> {
     let (status, printed) = Process::start(&mut vm)?.allow(PATIENCE).end()?;
     ensure!(status.success(), "the guest failed ({status})\n{printed}");
     jobs.iter().flat_map(|job| job.proofs()).try_for_each(|text| expect(&printed, text))?;
+    let is_provoked = |line: &str| jobs.iter().any(|job| job.provokes(line));
+    let logged =
+        printed.lines().filter(|line| line.contains("Z ERROR ") || line.contains("Z  WARN "));
+    let complaints = Vec::from_iter(logged.filter(|line| !is_provoked(line)));
+    ensure!(complaints.is_empty(), "the card has found fault:\n{}", complaints.join("\n"));
 
     let is_summary = |line: &&str| line.contains("test result") || line.contains("compared");
     printed.lines().filter(is_summary).for_each(|line| println!("       {line}"));
@@ -122,6 +144,15 @@ impl Job {
             }
             Removal => this_task("guest: removal"),
             Pair => this_task("guest: pair"),
+        }
+    }
+
+    /// Whether it is meant to make the card log this line.
+    fn provokes(self, line: &str) -> bool {
+        match self {
+            Quick | Suites => line.contains("is overrun"),
+            Differential => line.contains("is refused"),
+            Removal | Pair => false,
         }
     }
 

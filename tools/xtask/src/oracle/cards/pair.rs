@@ -133,7 +133,7 @@ impl<'a> Guest<'a> {
         for test in ["write_bw", "write_lat", "read_bw", "read_lat", "atomic_bw", "atomic_lat"] {
             let mut command = self.theirs(&format!("ib_{test}"));
             command.args(programs::PERFTEST_OPTIONS).args(["-x", &self.gid_index()?]);
-            // Otherwise each end asks its own card for as many reads in flight as the other's allows.
+            // perftest would give its card the other card's limit on reads, which may be too high.
             command.args((!test.starts_with("write")).then_some("--outs=4"));
             let printed = self.play(&mut command)?;
             if !self.is_server {

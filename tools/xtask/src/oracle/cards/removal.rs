@@ -24,7 +24,9 @@ pub fn run(lab: &Lab) -> Result<()> {
 
     let bellpull = |words: &str| {
         let mut command = Command::new(lab.built.join("bellpull"));
-        command.args(words.split(' ')).args(["-d", &device, "--timeout=30s"]);
+        command.args(words.split(' ')).args(["-d", &device]);
+        // Longer than a process is waited for, so that no timeout can pass for the news.
+        command.env("BELLPULL_TIMEOUT", "10min");
         command.env("BELLPULL_PATH", "rdma");
         command
     };
@@ -34,18 +36,19 @@ pub fn run(lab: &Lab) -> Result<()> {
         server.await_text("listening")?;
         let adder = Process::start(&mut bellpull("atomic localhost add 1 --repeat 1000000000"))?;
         eventually(|| {
-            let count = process::run(&mut bellpull("atomic localhost add 0"))?;
-            ensure!(count.trim() != "0", "the adder has not begun");
+            let count = tool::text(&mut bellpull("atomic localhost add 0"))?;
+            ensure!(count.trim().parse::<u64>()? > 0, "the adder has not begun");
             Ok(())
         })?;
         let busy = Usage::now()?;
         ensure!(busy.pinned_pages > idle.pinned_pages, "the load does not show: {busy:?}");
 
         fs::write(&leave, word).with_context(|| leave.display().to_string())?;
-        for process in [server, adder] {
+        // The adder may hear of the server's end before it hears of the device's.
+        for (process, reason) in [(server, "has failed or was removed"), (adder, "bellpull: ")] {
             let (status, printed) = process.end()?;
             ensure!(status.code() == Some(1), "it ended with {status}:\n{printed}");
-            expect(&printed, "bellpull: ")?;
+            expect(&printed, reason)?;
         }
 
         fs::write(&come_back, word).with_context(|| come_back.display().to_string())?;
