@@ -10,8 +10,10 @@ use bellpull_hw_specs::bnxt::{
     SLOT, SRQ_TOGGLE_PAGE_SUPPORT, SrqReq, SrqResp, UctxReq, UctxResp, uctx_mask, uctx_support,
     wqe_mode,
 };
+use bellpull_hw_specs::roce::DEFAULT_PKEY;
 use bellpull_hw_specs::uverbs::{
-    QpCap, QueryDeviceResp, QueryQpResp, access, atomic_cap, driver_id, mtu, qp_mask,
+    QpCap, QpDest, QueryDeviceResp, QueryPortResp, QueryQpResp, access, atomic_cap, driver_id, mtu,
+    qp_mask, qp_state, srq_mask,
 };
 use bellpull_providers::seam::Protection;
 use bellpull_roce::{Path, Route};
@@ -25,14 +27,17 @@ use super::pages::{self, Grants, Page};
 use super::qp::{self, Qp};
 use super::receive_queue::ReceiveQueue;
 use super::send_queue::SendQueue;
-use super::sizes::Terms;
+use super::sizes::{Ring, Terms, entry_size};
 use super::srq::{self, MAX_SRQS, Srq, Srqs};
+use super::table::Table;
 use super::{FIRMWARE_VERSION, Generation, MAX_MR_SIZE, MAX_QPS, MAX_READS, STATIC_SGES, VENDOR};
 use crate::ModelOptions;
 use crate::nic::{Alarm, Dma, Nic, SharedQueue};
 use crate::quota::{Allocation, Counted, ObjectQuotas, Quota};
 use crate::user::{MALFORMED, Result, page_size, refuse, require};
-use crate::uverbs::{Bundle, CqInit, Driver, Method, Port, QpInit, Spec, SrqInit, Store, Udata};
+use crate::uverbs::{
+    Bundle, CqInit, Driver, Method, PORT_NUMBER, Port, QpInit, Spec, SrqInit, Store, Udata,
+};
 
 const MAX_AHS: u32 = 1 << 16;
 
@@ -107,6 +112,7 @@ impl Driver for Bnxt {
     const CQ_ATTRIBUTES: &'static [Spec] = &[];
     /// That is how the library says that it has left the ring from before a resize.
     const TAKES_POLL_CQ: bool = true;
+    const BELIEVES_CUR_STATE: bool = false;
 
     type Rings = Qp;
     type Context = Context;
@@ -142,9 +148,18 @@ impl Driver for Bnxt {
             max_srq_wr: max_wqes,
             max_srq_sge: STATIC_SGES,
             atomic_cap: atomic_cap::GLOB,
+            max_pkeys: 1,
             local_ca_ack_delay: 16,
             ..QueryDeviceResp::default()
         }
+    }
+
+    fn query_port(response: &mut QueryPortResp) {
+        const REINIT_SUP: u32 = 1 << 18;
+        const DEVICE_MGMT_SUP: u32 = 1 << 19;
+        const VENDOR_CLASS_SUP: u32 = 1 << 20;
+        response.port_cap_flags |= REINIT_SUP | DEVICE_MGMT_SUP | VENDOR_CLASS_SUP;
+        response.max_vl_num = 4;
     }
 
     fn sysfs(&self, path: &str) -> Result<String> {
@@ -278,11 +293,13 @@ impl Driver for Bnxt {
         context: &mut Context,
         init: SrqInit,
         udata: Udata<'_>,
-    ) -> Result<Arc<dyn SharedQueue>> {
+    ) -> Result<(Arc<dyn SharedQueue>, u32)> {
         let SrqInit { pdn, max_wr, max_sge, events } = init;
         let size = context.terms.shared_ring(max_wr, max_sge)?;
         require(udata.input.len() >= size_of::<SrqReq>(), EFAULT, MALFORMED)?;
         let ring = pin_ring(udata, udata.request::<SrqReq>().srqva, size.pinned)?;
+        // Older libraries have room for the id alone, and the kernel writes beyond it.
+        require(udata.output.len() > 0, EFAULT, MALFORMED)?;
         let srqid =
             context.srqs.free_id().ok_or_else(|| refuse(EIO, "the card has no SRQ left"))?;
 
@@ -290,22 +307,32 @@ impl Driver for Bnxt {
         let toggle = if self.generation.is_p7 { Toggle::OnPage(page()) } else { Toggle::Absent };
         let comp_mask = flag(SRQ_TOGGLE_PAGE_SUPPORT, self.generation.is_p7);
         udata.output.write(0, &SrqResp { srqid, rsvd: 0, comp_mask });
-        let srq = srq::Context { srqid, dpi: context.dpi, pdn, max_wr, max_sge, toggle, events };
-        Ok(context.srqs.add(Srq::new(srq, ReceiveQueue::new(size, ring))))
+        // A query reports the ring's depth, and this command what was asked for.
+        let dpi = context.dpi;
+        let srq = srq::Context { srqid, dpi, pdn, max_wr: size.depth, max_sge, toggle, events };
+        Ok((context.srqs.add(Srq::new(srq, ReceiveQueue::new(size, ring))), max_wr))
+    }
+
+    fn check_srq_mask(mask: u32) -> Result<()> {
+        require(mask == srq_mask::LIMIT, EINVAL, "attr_mask must be IBV_SRQ_LIMIT alone")
     }
 
     fn create_qp(
         &self,
         context: &mut Context,
         cap: &mut QpCap,
-        QpInit { pdn, has_srq, router }: QpInit,
+        QpInit { pdn, has_srq, signals_all, router }: QpInit,
         udata: Udata<'_>,
     ) -> Result<Qp> {
         let (request, terms): (QpReq, _) = (udata.request(), context.terms);
         let [send, receive] = terms.rings(cap, request.sq_slots)?;
+        let receive = if has_srq { Ring::exact(1, entry_size(0)) } else { receive };
         // Datagrams are never sent again, so the kernel pins no table for them.
         let send = if router.is_some() { send.without_table() } else { send };
         let send_ring = pin_ring(udata, request.qpsva, send.pinned)?;
+        // The NIC is told a rounded count of slots, and its firmware misses the pages for them.
+        let used = send.len() + if router.is_some() { 0 } else { Table::len(terms, send) };
+        require(used <= send_ring.len(), EIO, "sq_slots is rounded up beyond the pinned pages")?;
         // With a shared queue, the kernel does not look at the receive ring's address.
         let receive_ring = match has_srq {
             true => send_ring.part(0, 0),
@@ -322,7 +349,7 @@ impl Driver for Bnxt {
             max_send_wr: if terms.variable { request.sq_slots } else { send.depth },
             max_send_sge: if terms.variable { cap.max_send_sge } else { STATIC_SGES },
             max_recv_wr: if has_srq { 0 } else { receive.depth },
-            max_recv_sge: cap.max_recv_sge,
+            max_recv_sge: if has_srq { 0 } else { cap.max_recv_sge },
             max_inline_data: cap.max_inline_data,
         };
         let qp = qp::Context {
@@ -331,6 +358,7 @@ impl Driver for Bnxt {
             cap,
             pdn,
             ahs: router.map(|_| self.ahs.clone()),
+            signals_all,
             ..qp::Context::default()
         };
         Ok(Qp::new(qp, sends, receives))
@@ -348,12 +376,18 @@ impl Driver for Bnxt {
         _: Udata<'_>,
     ) -> Result<()> {
         let sets = |bit| mask & bit != 0;
-        let mtus = mtu::MTU_256..=port.active_mtu;
-        require(
-            !sets(qp_mask::PATH_MTU) || mtus.contains(&next.path_mtu),
-            EINVAL,
-            "the MTU is above the port's",
-        )?;
+        require(next.qp_state != qp_state::SQD, EOPNOTSUPP, "the model has no SQD state")?;
+        // Whatever the index, the kernel gives the firmware the default key.
+        next.pkey_index = 0;
+        if sets(qp_mask::PATH_MTU) {
+            match next.path_mtu {
+                code @ mtu::MTU_256..=mtu::MTU_4096 => {
+                    require(code <= port.active_mtu, EINVAL, "the MTU is above the port's")?;
+                }
+                // `__from_ib_mtu` has this for a code that is no MTU.
+                _ => next.path_mtu = mtu::MTU_2048,
+            }
+        }
         require(
             next.max_dest_rd_atomic <= MAX_READS,
             EINVAL,
@@ -374,7 +408,28 @@ impl Driver for Bnxt {
         Ok(())
     }
 
-    fn query_qp(qp: &Qp, response: &mut QueryQpResp) {
+    /// As `bnxt_re_query_qp`, which leaves some fields out and gets two wrong: it gives the key for
+    /// its index, and shifts the MTU's code so far that each reads as 256.
+    fn query_qp(qp: &Qp, _: &Port, response: &mut QueryQpResp) {
+        let QpDest { dgid, sgid_index, hop_limit, traffic_class, .. } = response.dest;
+        *response = QueryQpResp {
+            dest: QpDest {
+                dgid,
+                sgid_index,
+                hop_limit,
+                traffic_class,
+                is_global: 1,
+                ..QpDest::default()
+            },
+            qp_access_flags: response.qp_access_flags & (access::HUGETLB - 1),
+            pkey_index: if response.qp_state == qp_state::RESET { 0 } else { DEFAULT_PKEY },
+            path_mtu: mtu::MTU_256,
+            port_num: PORT_NUMBER,
+            cur_qp_state: qp_state::RESET,
+            path_mig_state: 0,
+            sq_sig_all: 0,
+            ..*response
+        };
         qp::Capacities {
             max_send_wr: response.max_send_wr,
             max_recv_wr: response.max_recv_wr,

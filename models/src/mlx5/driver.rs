@@ -14,10 +14,11 @@ use bellpull_hw_specs::mlx5::{
 };
 use bellpull_hw_specs::uverbs::{
     self, QpCap, QpDest, QueryDeviceResp, QueryQpResp, access, atomic_cap, driver_id, mtu, qp_mask,
+    qp_state,
 };
 use bellpull_providers::seam::Protection;
 use bellpull_roce::Path;
-use nix::errno::Errno::{EAGAIN, EINVAL, ENOENT, ENOMEM, EOPNOTSUPP};
+use nix::errno::Errno::{EAGAIN, EFAULT, EINVAL, ENOENT, ENOMEM, EOPNOTSUPP};
 
 use super::combiner::Combiner;
 use super::cq::{self, Cq};
@@ -35,6 +36,8 @@ use crate::uverbs::{
     Bundle, CqInit, Driver, Method, Port, QpInit, Router, Spec, SrqInit, Store, Udata, cleared,
 };
 
+/// The size of the card's P_Key table. A RoCE port shows only its first entry.
+const MAX_PKEYS: u16 = 128;
 const MAX_SRQS: u32 = 1 << 23;
 /// How many UAR indices fit 16 bits, apart from the lowest, which the kernel keeps.
 const UAR_INDICES: u32 = 0xff80;
@@ -97,9 +100,16 @@ impl Mlx5 {
 }
 
 /// A ring may start anywhere in a page that the NIC can express, in 64ths of the page.
-fn pin_ring(udata: Udata<'_>, address: u64, len: u64, protection: Protection) -> Result<Dma> {
-    let ring = udata.caller.pin(address, len, protection)?;
+fn pin_ring(udata: Udata<'_>, address: u64, len: u64) -> Result<Dma> {
+    let ring = udata.caller.pin(address, len, Protection::Read)?;
     require(address.is_multiple_of(64), EINVAL, "the ring is not aligned to 64 bytes")
+        .map(|()| ring.into())
+}
+
+/// That of a completion queue must start with one of the NIC's pages.
+fn pin_cq_ring(udata: Udata<'_>, address: u64, len: u64) -> Result<Dma> {
+    let ring = udata.caller.pin(address, len, Protection::ReadWrite)?;
+    require(address.is_multiple_of(4096), EINVAL, "the ring is not aligned to 4 KiB")
         .map(|()| ring.into())
 }
 
@@ -132,6 +142,8 @@ impl Driver for Mlx5 {
         &[Spec::input::<u32>(attr::CREATE_CQ_UAR_INDEX).optional()];
 
     const CLOCK_KHZ: u64 = 1_000_000;
+    const EXTRA_QP_BITS: u32 = qp_mask::RATE_LIMIT;
+    const BELIEVES_CUR_STATE: bool = true;
 
     type Rings = Qp;
     type Context = Context;
@@ -167,6 +179,7 @@ impl Driver for Mlx5 {
             max_srq_wr: MAX_QP_SIZE - 1,
             max_srq_sge: (MAX_RECV_WQE_SIZE / SEGMENT - 1) as u32,
             atomic_cap: atomic_cap::HCA,
+            max_pkeys: MAX_PKEYS,
             local_ca_ack_delay: 16,
             ..QueryDeviceResp::default()
         }
@@ -283,7 +296,7 @@ impl Driver for Mlx5 {
         )?;
         require(request.reserved0 == 0 && request.reserved1 == 0, EINVAL, MALFORMED)?;
         let len = u64::from(entries * request.cqe_size);
-        let ring = pin_ring(udata, request.buf_addr, len, Protection::ReadWrite)?;
+        let ring = pin_cq_ring(udata, request.buf_addr, len)?;
         let record = Record::pin(udata.caller, request.db_addr)?;
         let uar = call.get(attr::CREATE_CQ_UAR_INDEX).or_else(|_| {
             let named = request.flags & cq_flag::UAR_PAGE_INDEX != 0;
@@ -319,13 +332,19 @@ impl Driver for Mlx5 {
         require((1..MAX_CQ_SIZE).contains(&cqe), EINVAL, "cqe is 0, or above max_cqe")?;
         let entries = (cqe + 1).next_power_of_two();
         if u64::from(entries) != cq.entries() {
+            require(!udata.input.is_empty(), EFAULT, MALFORMED)?;
             let ResizeCq { buf_addr, cqe_size, reserved0, reserved1 } = udata.request();
             let is_valid = (reserved0, reserved1) == (0, 0) && matches!(cqe_size, 64 | 128);
             require(is_valid, EINVAL, MALFORMED)?;
             let len = u64::from(entries) * u64::from(cqe_size);
-            cq.resize(pin_ring(udata, buf_addr, len, Protection::ReadWrite)?, cqe_size.into())?;
+            cq.resize(pin_cq_ring(udata, buf_addr, len)?, cqe_size.into())?;
         }
         Ok(entries - 1)
+    }
+
+    /// As `mlx5r_ib_rate`. The card limits no rate, so each valid one stands for the port's.
+    fn check_path(av: &QpDest) -> Result<()> {
+        require(matches!(av.static_rate, 0 | 2..=23), EINVAL, "there is no such static rate")
     }
 
     /// The NIC keeps nothing. The library puts the MAC address in each WQE.
@@ -353,27 +372,29 @@ impl Driver for Mlx5 {
         _: &mut Context,
         init: SrqInit,
         udata: Udata<'_>,
-    ) -> Result<Arc<dyn SharedQueue>> {
+    ) -> Result<(Arc<dyn SharedQueue>, u32)> {
         let SrqInit { pdn, max_wr, max_sge, events } = init;
         let reason = "max_wr or max_sge is above the device's limit";
         require(
-            max_wr < MAX_QP_SIZE && max_sge as usize <= MAX_RECV_WQE_SIZE / SEGMENT,
+            max_wr < MAX_QP_SIZE && (max_sge as usize) < MAX_RECV_WQE_SIZE / SEGMENT,
             EINVAL,
             reason,
         )?;
         let request: CreateSrq = udata.request();
         require(request.reserved0 == 0 && request.reserved1 == 0, EINVAL, MALFORMED)?;
         require(cleared(udata.input, size_of::<CreateSrq>()), EINVAL, MALFORMED)?;
-        // The only flag asks for signatures.
-        require(request.flags == 0, EOPNOTSUPP, "the model has no WQE signatures")?;
+        // The lowest flag asks for signatures, and the kernel looks at no other.
+        require(request.flags & 1 == 0, EOPNOTSUPP, "the model has no WQE signatures")?;
         let stride = ((1 + max_sge as usize) * SEGMENT).next_power_of_two().max(2 * SEGMENT);
-        let len = u64::from(max_wr + 1).next_power_of_two() * stride as u64;
-        let list = pin_ring(udata, request.buf_addr, len, Protection::Read)?;
+        let entries = (max_wr + 1).next_power_of_two();
+        let len = u64::from(entries) * stride as u64;
+        let list = pin_ring(udata, request.buf_addr, len)?;
         let record = Record::pin(udata.caller, request.db_addr)?;
 
         let srqn = 1 + self.shared_queues.fetch_add(1, Relaxed) % MAX_SRQS;
         udata.output.write(0, &CreateSrqResp { srqn, reserved: 0 });
-        Ok(Arc::new(Srq::new(srq::Context { srqn, pdn, list, stride, max_sge, record, events })))
+        let srq = Srq::new(srq::Context { srqn, pdn, list, stride, max_sge, record, events });
+        Ok((Arc::new(srq), entries - 1))
     }
 
     fn create_qp(
@@ -391,8 +412,7 @@ impl Driver for Mlx5 {
         let flags = request.flags & !(qp_flag::SCATTER_CQE | qp_flag::ALLOW_SCATTER_CQE);
         let reason = "the QP names no UAR, or has an mlx5 flag that the model lacks";
         require(flags & !qp_flag::SIGNATURE == qp_flag::UAR_PAGE_INDEX, EINVAL, reason)?;
-        let reason = "the model has neither WQE signatures nor ECE";
-        require(flags & qp_flag::SIGNATURE == 0 && request.ece_options == 0, EOPNOTSUPP, reason)?;
+        require(flags & qp_flag::SIGNATURE == 0, EOPNOTSUPP, "the model has no WQE signatures")?;
         let uidx = match (context.cqe_version, request.uidx) {
             (0, DEFAULT_UIDX) => None,
             (1, uidx @ ..DEFAULT_UIDX) => Some(uidx),
@@ -401,9 +421,9 @@ impl Driver for Mlx5 {
 
         let CreateQp { sq_wqe_count, rq_wqe_count, rq_wqe_shift, .. } = request;
         require(cap.max_recv_wr <= MAX_QP_SIZE, EINVAL, "max_recv_wr is above max_qp_wr")?;
-        if cap.max_recv_wr == 0 {
+        if cap.max_recv_wr == 0 || init.has_srq {
             require(rq_wqe_count == 0 && rq_wqe_shift == 0, EINVAL, MALFORMED)?;
-            cap.max_recv_sge = 0;
+            (cap.max_recv_wr, cap.max_recv_sge) = (0, 0);
         } else {
             // The firmware's limits; the kernel checks only for overflow.
             let shifts = SEGMENT.ilog2()..=MAX_RECV_WQE_SIZE.ilog2();
@@ -418,7 +438,9 @@ impl Driver for Mlx5 {
         let send_len = sq_wqe_count as usize * SEND_WQE_BB;
         let buffer = match (rq_wqe_count << rq_wqe_shift) as usize + send_len {
             0 => Span::EMPTY.into(),
-            len => pin_ring(udata, request.buf_addr, len as u64, Protection::Read)?,
+            // The kernel then pins nothing, and the firmware misses the pages.
+            _ if request.buf_addr == 0 => return Err(refuse(EINVAL, "the rings have no address")),
+            len => pin_ring(udata, request.buf_addr, len as u64)?,
         };
         let record = Record::pin(udata.caller, request.db_addr)?;
         require(context.uars.owns(request.bfreg_index), EINVAL, "the UAR is not this context's")?;
@@ -450,9 +472,13 @@ impl Driver for Mlx5 {
         next: &mut QueryQpResp,
         udata: Udata<'_>,
     ) -> Result<()> {
-        // `comp_mask`, a burst size for pacing and ECE options, none of which the model has.
+        // The sizes of bursts count only for raw Ethernet, and ECE options only on a card with ECE.
         require(udata.input.is_empty() || udata.input.len() >= 16, EINVAL, MALFORMED)?;
-        require(cleared(udata.input, 0), EOPNOTSUPP, "the model has neither pacing nor ECE")?;
+        let [mask_low, mask_high, _, _, _, reserved, _, _] = udata.request::<[u16; 8]>();
+        let is_known = (mask_low, mask_high, reserved) == (0, 0, 0) && cleared(udata.input, 16);
+        require(is_known, EOPNOTSUPP, MALFORMED)?;
+        require(next.qp_state != qp_state::SQD, EINVAL, "mlx5_ib has no way into SQD")?;
+        require(next.pkey_index < MAX_PKEYS, EINVAL, "pkey_index is beyond the card's table")?;
         let valid_mtu = (mtu::MTU_256..=mtu::MTU_4096).contains(&next.path_mtu);
         require(mask & qp_mask::PATH_MTU == 0 || valid_mtu, EINVAL, "there is no such MTU")?;
         require(
@@ -479,11 +505,35 @@ impl Driver for Mlx5 {
         if next.max_dest_rd_atomic > 0 {
             next.max_dest_rd_atomic = next.max_dest_rd_atomic.next_power_of_two();
         }
+        // The response is its own length, and then nothing that concerns RC or UD.
+        let response = [16_u32, 0, 0, 0];
+        if udata.output.len() >= size_of_val(&response) {
+            udata.output.write(0, &response);
+        }
         Ok(())
     }
 
-    /// The kernel knows nothing of the sizes of a user's send queue.
-    fn query_qp(qp: &Qp, response: &mut QueryQpResp) {
+    /// As `query_qp_attr`, which reads the card's context. The kernel knows nothing of the sizes of
+    /// a user's send queue.
+    fn query_qp(qp: &Qp, port: &Port, response: &mut QueryQpResp) {
+        const ARMED: u8 = 2;
+        let QueryQpResp { dest, max_dest_rd_atomic, port_num, .. } = *response;
+        response.qp_access_flags &= match max_dest_rd_atomic {
+            0 => access::REMOTE_WRITE,
+            _ => access::REMOTE_WRITE | access::REMOTE_READ | access::REMOTE_ATOMIC,
+        };
+        response.max_rd_atomic = response.max_rd_atomic.max(1);
+        response.max_dest_rd_atomic = max_dest_rd_atomic.max(1);
+        response.path_mig_state = response.path_mig_state.min(ARMED);
+        let dest = QpDest { port_num, static_rate: 0, reserved: 0, ..dest };
+        let dest = QpDest { flow_label: dest.flow_label & 0xf_ffff, ..dest };
+        response.dest = if qp.context.router.is_some() || port_num == 0 {
+            QpDest::default()
+        } else if port.is_roce() {
+            QpDest { is_global: 1, dlid: 0, sl: 0, src_path_bits: 0, ..dest }
+        } else {
+            QpDest { is_global: dest.is_global.min(1), ..dest }
+        };
         response.max_recv_wr = qp.receive_entries() as u32;
         response.max_recv_sge = (qp.context.receive_stride / SEGMENT) as u32;
     }

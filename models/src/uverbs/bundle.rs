@@ -265,7 +265,8 @@ pub(crate) fn cleared(bytes: &[u8], offset: usize) -> bool {
     bytes.iter().skip(offset).all(|&byte| byte == 0)
 }
 
-fn padded<T: FromBytes + IntoBytes>(bytes: &[u8]) -> T {
+/// A struct that starts with these bytes, and has zeroes for the rest.
+pub(super) fn padded<T: FromBytes + IntoBytes>(bytes: &[u8]) -> T {
     let mut value = T::new_zeroed();
     let len = bytes.len().min(size_of::<T>());
     value.as_mut_bytes()[..len].copy_from_slice(&bytes[..len]);

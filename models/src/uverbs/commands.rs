@@ -5,6 +5,7 @@ use bellpull_hw_specs::uverbs::*;
 use nix::errno::Errno::{EINVAL, ENOSPC, EOPNOTSUPP};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
+use super::bundle::padded;
 use super::events::Kind;
 use super::file::{COMP_VECTORS, NewCq, NewQp, NewSrq};
 use super::memory::Region;
@@ -32,7 +33,7 @@ fn plain<D: Driver>(file: &mut File<D>, call: &mut Bundle<'_>, command: u32) -> 
         cmd::QUERY_DEVICE => {
             whole(call, |_: QueryDevice, call| file.query_device(call.udata().caller))
         }
-        cmd::QUERY_PORT => whole(call, |it: QueryPort, _| file.port()?.attributes(it.port_num)),
+        cmd::QUERY_PORT => whole(call, |it: QueryPort, _| file.query_port(it.port_num)),
         cmd::ALLOC_PD => whole(call, |_: AllocPd, call| file.alloc_pd(call.udata())),
         cmd::DEALLOC_PD => whole(call, |it: DeallocPd, _| file.dealloc_pd(it.pd_handle.into())),
         cmd::CREATE_AH => whole(call, |it: CreateAh, call| file.create_ah(&it, call.udata())),
@@ -48,7 +49,7 @@ fn plain<D: Driver>(file: &mut File<D>, call: &mut Bundle<'_>, command: u32) -> 
                 fd: file.create_event_file(call.udata().caller, Kind::Completion)?,
             })
         }),
-        cmd::CREATE_CQ => whole(call, |it: CreateCq, call| {
+        cmd::CREATE_CQ => extensible::<_, CreateCqResp, _>(call, |it: CreateCq, call| {
             let CreateCq { user_handle, cqe, comp_vector, comp_channel, .. } = it;
             let it =
                 ExCreateCq { user_handle, cqe, comp_vector, comp_channel, ..Default::default() };
@@ -59,7 +60,7 @@ fn plain<D: Driver>(file: &mut File<D>, call: &mut Bundle<'_>, command: u32) -> 
             file.cqn(it.cq_handle.into()).map(|_| PollCqResp::default())
         }),
         cmd::DESTROY_CQ => whole(call, |it: DestroyCq, _| file.destroy_cq(it.cq_handle.into())),
-        cmd::CREATE_QP => whole(call, |it: CreateQp, call| {
+        cmd::CREATE_QP => extensible::<_, CreateQpResp, _>(call, |it: CreateQp, call| {
             // Past its `response`, the plain request is the start of the extended one.
             let (mut wide, common) = (ExCreateQp::default(), &it.as_bytes()[size_of::<u64>()..]);
             wide.as_mut_bytes()[..common.len()].copy_from_slice(common);
@@ -92,58 +93,44 @@ fn plain<D: Driver>(file: &mut File<D>, call: &mut Bundle<'_>, command: u32) -> 
 }
 
 fn extended<D: Driver>(file: &mut File<D>, call: &mut Bundle<'_>, command: u32) -> Result<()> {
-    use std::mem::offset_of;
-    let room = call.output_len(CORE_OUT);
-    let length = |full: usize| full.min(room) as u32;
     match command {
-        cmd::QUERY_DEVICE => {
-            let least = (size_of::<ExQueryDevice>(), offset_of!(ExQueryDeviceResp, odp_caps));
-            exchange(call, least, |it: ExQueryDevice, call| {
-                require(it.comp_mask == 0 && it.reserved == 0, EINVAL, MALFORMED)?;
-                let base = file.query_device(call.udata().caller)?;
-                file.card.driver.query_device(call.udata())?;
-                Ok(ExQueryDeviceResp {
-                    base,
-                    response_length: length(size_of::<ExQueryDeviceResp>()),
-                    timestamp_mask: if D::CLOCK_KHZ == 0 { 0 } else { u64::MAX >> 1 },
-                    hca_core_clock: D::CLOCK_KHZ,
-                    device_cap_flags_ex: base.device_cap_flags.into(),
-                    ..Default::default()
-                })
-            })
-        }
-        cmd::CREATE_CQ => whole(call, |it: ExCreateCq, call| {
+        cmd::QUERY_DEVICE => any_size(call, |it: ExQueryDevice, call| {
             require(it.comp_mask == 0 && it.reserved == 0, EINVAL, MALFORMED)?;
-            let response_length = length(size_of::<ExCreateCqResp>());
-            Ok(ExCreateCqResp { base: create_cq(file, it, call)?, comp_mask: 0, response_length })
+            let base = file.query_device(call.udata().caller)?;
+            file.card.driver.query_device(call.udata())?;
+            Ok(ExQueryDeviceResp {
+                base,
+                response_length: length::<ExQueryDeviceResp>(call),
+                timestamp_mask: if D::CLOCK_KHZ == 0 { 0 } else { u64::MAX >> 1 },
+                hca_core_clock: D::CLOCK_KHZ,
+                device_cap_flags_ex: base.device_cap_flags.into(),
+                ..Default::default()
+            })
+        }),
+        cmd::CREATE_CQ => any_size(call, |it: ExCreateCq, call| {
+            require(it.comp_mask == 0 && it.reserved == 0, EINVAL, MALFORMED)?;
+            create_cq(file, it, call)
         }),
         cmd::CREATE_QP => {
-            let least = (offset_of!(ExCreateQp, create_flags), size_of::<ExCreateQpResp>());
-            exchange(call, least, |it: ExCreateQp, call| {
-                let reason = "the model has no QP creation flags or indirection tables";
-                require(
-                    it.comp_mask == 0 && it.reserved == 0 && it.create_flags == 0,
-                    EINVAL,
-                    reason,
-                )?;
-                let base = create_qp(file, it, call)?;
-                let response_length = length(size_of::<ExCreateQpResp>());
-                Ok(ExCreateQpResp { base, comp_mask: 0, response_length })
+            any_size(call, |it: ExCreateQp, call| {
+                /// The flags of `enum ib_qp_create_flags` that a process may ask for.
+                const KNOWN_FLAGS: u32 = 0b1111_0001_1110;
+                let reason = "the model has no indirection tables";
+                require(it.comp_mask == 0 && it.reserved == 0, EINVAL, reason)?;
+                require(it.create_flags & !KNOWN_FLAGS == 0, EINVAL, "a flag is unknown")?;
+                create_qp(file, it, call)
             })
         }
-        cmd::MODIFY_QP => {
-            let least = (size_of::<ModifyQp>(), size_of::<ExModifyQpResp>());
-            exchange(call, least, |it: ExModifyQp, call| {
-                require(
-                    it.base.attr_mask & !(STANDARD_BITS | qp_mask::RATE_LIMIT) == 0,
-                    EOPNOTSUPP,
-                    "attr_mask has a bit that the model lacks",
-                )?;
-                file.modify_qp(&it.base, call.udata())?;
-                let response_length = length(size_of::<ExModifyQpResp>());
-                Ok(ExModifyQpResp { comp_mask: 0, response_length })
-            })
-        }
+        cmd::MODIFY_QP => any_size(call, |it: ExModifyQp, call| {
+            require(
+                it.base.attr_mask & !(STANDARD_BITS | D::EXTRA_QP_BITS) == 0,
+                EOPNOTSUPP,
+                "attr_mask has a bit that the model lacks",
+            )?;
+            file.modify_qp(&it.base, call.udata())?;
+            let response_length = length::<ExModifyQpResp>(call);
+            Ok(ExModifyQpResp { comp_mask: 0, response_length })
+        }),
         _ => Err(unmodelled(command | cmd::FLAG_EXTENDED)),
     }
 }
@@ -169,6 +156,28 @@ fn whole<In: FromBytes + IntoBytes, Out: IntoBytes + Immutable>(
     exchange(call, (size_of::<In>(), size_of::<Out>()), run)
 }
 
+/// Runs a plain command that shares its handler with an extended one. It needs room for the `Plain`
+/// response, and gives as much of the extended one as fits.
+fn extensible<In: FromBytes + IntoBytes, Plain, Out: IntoBytes + Immutable>(
+    call: &mut Bundle<'_>,
+    run: impl FnOnce(In, &Bundle<'_>) -> Result<Out>,
+) -> Result<()> {
+    exchange(call, (size_of::<In>(), size_of::<Plain>()), run)
+}
+
+/// Runs an extended command. `uapi_create_write` records no least sizes for these.
+fn any_size<In: FromBytes + IntoBytes, Out: IntoBytes + Immutable>(
+    call: &mut Bundle<'_>,
+    run: impl FnOnce(In, &Bundle<'_>) -> Result<Out>,
+) -> Result<()> {
+    exchange(call, (0, 0), run)
+}
+
+/// How much of a response the caller has room for.
+fn length<Out>(call: &Bundle<'_>) -> u32 {
+    size_of::<Out>().min(call.output_len(CORE_OUT)) as u32
+}
+
 /// Runs a command, given the least sizes of its request and its response.
 fn exchange<In: FromBytes + IntoBytes, Out: IntoBytes + Immutable>(
     call: &mut Bundle<'_>,
@@ -183,7 +192,7 @@ fn exchange<In: FromBytes + IntoBytes, Out: IntoBytes + Immutable>(
     }
     let reason = "the request has fields that the model lacks";
     require(cleared(input, size_of::<In>()), EOPNOTSUPP, reason)?;
-    let response = run(call.get(CORE_IN)?, call)?;
+    let response = run(padded(input), call)?;
     if size_of::<Out>() > 0 {
         call.put_struct(CORE_OUT, &response);
     }
@@ -194,17 +203,19 @@ fn create_cq<D: Driver>(
     file: &mut File<D>,
     request: ExCreateCq,
     call: &Bundle<'_>,
-) -> Result<CreateCqResp> {
+) -> Result<ExCreateCqResp> {
     let ExCreateCq { user_handle, cqe, comp_vector, comp_channel, flags, .. } = request;
     let channel = (comp_channel >= 0).then_some(comp_channel.into());
-    file.create_cq(NewCq { user_handle, cqe, comp_vector, flags, channel, event_fd: None }, call)
+    let request = NewCq { user_handle, cqe, comp_vector, flags, channel, event_fd: None };
+    let base = file.create_cq(request, call)?;
+    Ok(ExCreateCqResp { base, comp_mask: 0, response_length: length::<ExCreateCqResp>(call) })
 }
 
 fn create_qp<D: Driver>(
     file: &mut File<D>,
     request: ExCreateQp,
     call: &Bundle<'_>,
-) -> Result<CreateQpResp> {
+) -> Result<ExCreateQpResp> {
     macro_rules! with_capacities {
         ($type:ident of $from:expr, { $($rest:tt)* }) => {
             $type {
@@ -225,8 +236,11 @@ fn create_qp<D: Driver>(
         recv_cq: request.recv_cq_handle.into(),
         srq: (request.is_srq != 0).then_some(request.srq_handle.into()),
         cap: with_capacities!(QpCap of request, {}),
+        signals_all: request.sq_sig_all != 0,
+        has_flags: request.create_flags != 0,
         event_fd: None,
     };
     let qp = file.create_qp(request, call.udata())?;
-    Ok(with_capacities!(CreateQpResp of qp.cap, { qp_handle: qp.handle, qpn: qp.qpn, reserved: 0 }))
+    let base = with_capacities!(CreateQpResp of qp.cap, { qp_handle: qp.handle, qpn: qp.qpn, reserved: 0 });
+    Ok(ExCreateQpResp { base, comp_mask: 0, response_length: length::<ExCreateQpResp>(call) })
 }

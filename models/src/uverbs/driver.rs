@@ -3,7 +3,7 @@
 use std::fmt::Debug;
 use std::sync::Arc;
 
-use bellpull_hw_specs::uverbs::{QpCap, QueryDeviceResp, QueryQpResp};
+use bellpull_hw_specs::uverbs::{QpCap, QpDest, QueryDeviceResp, QueryPortResp, QueryQpResp};
 use bellpull_providers::seam::Protection;
 use bellpull_roce::Path;
 
@@ -29,6 +29,12 @@ pub(crate) trait Driver: Debug + Send + Sync + Sized + 'static {
     /// Whether it takes the command `POLL_CQ`, which finds nothing.
     const TAKES_POLL_CQ: bool = false;
 
+    /// The bits that it knows in the mask of the extended `MODIFY_QP`, besides the standard ones.
+    const EXTRA_QP_BITS: u32 = 0;
+
+    /// Whether it takes a queue pair's current state from a command that states one.
+    const BELIEVES_CUR_STATE: bool;
+
     /// The MTU of a UD queue pair, where that is not its port's.
     const DATAGRAM_MTU: Option<bellpull_roce::Mtu> = None;
 
@@ -37,8 +43,11 @@ pub(crate) trait Driver: Debug + Send + Sync + Sized + 'static {
     /// What the driver keeps for each open node.
     type Context: Debug + Send;
 
-    /// The device's limits and identity. The core fills in what depends on the port.
+    /// The device's limits and identity. The core fills in its GUIDs.
     fn attributes(&self) -> QueryDeviceResp;
+
+    /// Adds what the vendor says of its port.
+    fn query_port(_response: &mut QueryPortResp) {}
 
     /// Reads a vendor's file in the device's sysfs directory, less its final newline.
     fn sysfs(&self, path: &str) -> Result<String>;
@@ -70,6 +79,11 @@ pub(crate) trait Driver: Debug + Send + Sync + Sized + 'static {
         udata: Udata<'_>,
     ) -> Result<u32>;
 
+    /// Checks an address vector that the core has found good.
+    fn check_path(_av: &QpDest) -> Result<()> {
+        Ok(())
+    }
+
     /// Tells the caller how its WQEs can name `path`. The result is dropped with the handle.
     fn create_ah(
         &self,
@@ -79,12 +93,18 @@ pub(crate) trait Driver: Debug + Send + Sync + Sized + 'static {
         udata: Udata<'_>,
     ) -> Result<Box<dyn Debug + Send>>;
 
+    /// Returns the queue, and the `max_wr` that the caller is told.
     fn create_srq(
         &self,
         context: &mut Self::Context,
         init: SrqInit,
         udata: Udata<'_>,
-    ) -> Result<Arc<dyn SharedQueue>>;
+    ) -> Result<(Arc<dyn SharedQueue>, u32)>;
+
+    /// Checks the mask of a `MODIFY_SRQ` that does not ask for another size.
+    fn check_srq_mask(_mask: u32) -> Result<()> {
+        Ok(())
+    }
 
     /// Returns the rings, and changes `cap` to what the caller is told.
     fn create_qp(
@@ -107,8 +127,8 @@ pub(crate) trait Driver: Debug + Send + Sync + Sized + 'static {
         udata: Udata<'_>,
     ) -> Result<()>;
 
-    /// Fills in the capacities that `QUERY_QP` reports.
-    fn query_qp(qp: &Self::Rings, response: &mut QueryQpResp);
+    /// Turns a queue pair's attributes into what `QUERY_QP` reports, which is often something else.
+    fn query_qp(qp: &Self::Rings, port: &Port, response: &mut QueryQpResp);
 
     /// Decides whether the node may be mapped so.
     fn mmap(context: &Self::Context, offset: u64, len: u64, protection: Protection) -> Result<()>;
@@ -144,6 +164,8 @@ pub(crate) struct QpInit {
     pub(crate) pdn: u32,
     /// Whether the receives come from a shared queue.
     pub(crate) has_srq: bool,
+    /// Whether each send is to count as signaled.
+    pub(crate) signals_all: bool,
     /// Present for a UD queue pair, each of whose WQEs has a destination.
     pub(crate) router: Option<Router>,
 }

@@ -45,6 +45,7 @@ impl Region {
     }
 
     pub(super) fn pin(&self, caller: Caller) -> Result<Memory> {
+        require(self.length / page_size() <= u32::MAX.into(), EINVAL, "it has too many pages")?;
         caller.pin(self.start, self.length, self.protection()).map(Memory::Pinned)
     }
 

@@ -134,7 +134,7 @@ fn get_context<D: Driver>(file: &mut File<D>, call: &mut Bundle<'_>) -> Result<(
 }
 
 fn query_port<D: Driver>(file: &mut File<D>, call: &mut Bundle<'_>) -> Result<()> {
-    let legacy_resp = file.port()?.attributes(call.constant(QUERY_PORT_PORT_NUM)?)?;
+    let legacy_resp = file.query_port(call.constant(QUERY_PORT_PORT_NUM)?)?;
     let active_speed_ex = legacy_resp.active_speed.into();
     let response = QueryPortRespEx { legacy_resp, active_speed_ex, ..Default::default() };
     call.put_struct(QUERY_PORT_RESP, &response);
@@ -230,10 +230,16 @@ fn destroy_cq<D: Driver>(file: &mut File<D>, call: &mut Bundle<'_>) -> Result<()
 }
 
 fn create_qp<D: Driver>(file: &mut File<D>, call: &mut Bundle<'_>) -> Result<()> {
-    // The other flags are for raw Ethernet and multicast, or need a capability.
+    const BLOCK_MULTICAST_LOOPBACK: u32 = 1 << 1;
+    const PCI_WRITE_END_PADDING: u32 = 1 << 11;
     let qp_type = call.constant(CREATE_QP_TYPE)?;
-    let is_modelled = matches!(qp_type, qp_type::RC | qp_type::UD);
-    call.flags(CREATE_QP_FLAGS, if is_modelled { qp_create::SQ_SIG_ALL } else { !0 })?;
+    // As `check_creation_flags`. The other flags are for raw Ethernet.
+    let allowed = match qp_type {
+        qp_type::RC => 0,
+        qp_type::UD => BLOCK_MULTICAST_LOOPBACK | PCI_WRITE_END_PADDING,
+        _ => !0,
+    };
+    let flags = call.flags(CREATE_QP_FLAGS, allowed | qp_create::SQ_SIG_ALL)?;
     let request = NewQp {
         user_handle: call.get(CREATE_QP_USER_HANDLE)?,
         qp_type,
@@ -242,6 +248,8 @@ fn create_qp<D: Driver>(file: &mut File<D>, call: &mut Bundle<'_>) -> Result<()>
         recv_cq: call.object(CREATE_QP_RECV_CQ_HANDLE)?,
         srq: call.object(CREATE_QP_SRQ_HANDLE).ok(),
         cap: call.get(CREATE_QP_CAP)?,
+        signals_all: flags & qp_create::SQ_SIG_ALL != 0,
+        has_flags: flags & !qp_create::SQ_SIG_ALL != 0,
         event_fd: call.object(CREATE_QP_EVENT_FD).ok(),
     };
     let qp = file.create_qp(request, call.udata())?;
@@ -257,13 +265,11 @@ fn destroy_qp<D: Driver>(file: &mut File<D>, call: &mut Bundle<'_>) -> Result<()
 }
 
 fn create_srq<D: Driver>(file: &mut File<D>, call: &mut Bundle<'_>) -> Result<()> {
-    // The other types are for XRC and tag matching.
-    const BASIC: u32 = 0;
-    require(
-        call.constant(CREATE_SRQ_TYPE) == Ok(BASIC),
-        EOPNOTSUPP,
-        "the model has only basic SRQs",
-    )?;
+    match call.constant::<u32>(CREATE_SRQ_TYPE)? {
+        0 => {}
+        1 | 2 => return Err(refuse(EOPNOTSUPP, "the model has no SRQs for XRC or tag matching")),
+        _ => return Err(refuse(EINVAL, "the type of SRQ is unknown")),
+    }
     let request = NewSrq {
         user_handle: call.get(CREATE_SRQ_USER_HANDLE)?,
         pd: call.object(CREATE_SRQ_PD_HANDLE)?,

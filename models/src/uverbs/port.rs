@@ -143,7 +143,7 @@ impl Port {
             state: if down { port_state::DOWN } else { port_state::ACTIVE },
             max_mtu: mtu::MTU_4096,
             active_mtu: self.active_mtu,
-            max_vl_num: 1,
+            max_vl_num: u8::from(!roce),
             // Four lanes of 25 Gb/s.
             active_width: 2,
             active_speed: 32,

@@ -7,6 +7,7 @@ use bellpull_hw_specs::uverbs::qp_state::{ERR, INIT, RESET, RTR, RTS, SQD, SQE};
 use bellpull_hw_specs::uverbs::{ModifyQp, QueryQpResp};
 use nix::errno::Errno::{EINVAL, EOPNOTSUPP, EPERM};
 
+use super::Driver;
 use super::port::{PORT_NUMBER, Port};
 use crate::user::{Result, refuse, require};
 
@@ -61,7 +62,7 @@ fn state_name(state: u8) -> &'static str {
 /// Checks a request against a queue pair's attributes, and returns them as it would leave them.
 ///
 /// `now.qp_state` is the state that the driver last set or saw, which the device may have left.
-pub(super) fn apply(
+pub(super) fn apply<D: Driver>(
     port: &Port,
     is_ud: bool,
     now: &QueryQpResp,
@@ -74,6 +75,7 @@ pub(super) fn apply(
     if sets(AV) {
         require(request.dest.port_num == PORT_NUMBER, EINVAL, "ah_attr.port_num must be 1")?;
         port.check_path(&request.dest)?;
+        D::check_path(&request.dest)?;
     }
     // Alternate paths are for InfiniBand alone.
     let errno = if port.is_roce() { EINVAL } else { EOPNOTSUPP };
@@ -81,7 +83,9 @@ pub(super) fn apply(
     let is_controlled = sets(QKEY) && request.qkey & CONTROLLED_QKEY != 0;
     require(!is_controlled, EPERM, "a Q_Key with the top bit is for privileged processes")?;
 
-    let from = if sets(CUR_STATE) { request.cur_qp_state } else { now.qp_state };
+    require(!sets(CUR_STATE) || request.cur_qp_state <= ERR, EINVAL, "cur_qp_state is no state")?;
+    let from =
+        if sets(CUR_STATE) && D::BELIEVES_CUR_STATE { request.cur_qp_state } else { now.qp_state };
     let to = if sets(STATE) { request.qp_state } else { from };
     let invalid = |flaw: &str| {
         refuse(
@@ -96,13 +100,11 @@ pub(super) fn apply(
         (0, extra) => return Err(invalid(&format!("does not take {}", names(extra)))),
         (missing, _) => return Err(invalid(&format!("needs {}", names(missing)))),
     }
-    let has_key = !sets(PKEY_INDEX) || request.pkey_index < port.pkey_table_len();
-    require(has_key, EINVAL, "pkey_index is beyond the port's table")?;
-    require(to != SQD, EOPNOTSUPP, "the model has no SQD state")?;
-    // The kernel believes a stated current state, and the firmware then does not.
+    // A driver may believe a stated current state, and the firmware then does not.
     require(from == now.qp_state, EINVAL, "cur_qp_state is not the queue pair's state")?;
 
-    let mut next = if to == RESET { QueryQpResp::default() } else { *now };
+    let blank = QueryQpResp { sq_sig_all: now.sq_sig_all, ..Default::default() };
+    let mut next = if to == RESET { blank } else { *now };
     macro_rules! take {
         ($($bit:ident => $field:ident $(& $bits:literal)?,)*) => {$(
             if sets($bit) {

@@ -6,7 +6,7 @@ use bellpull_hw_specs::uverbs::*;
 use memmap2::MmapOptions;
 use nix::errno::Errno::*;
 
-use crate::node::{Node, context_request, options};
+use crate::node::{Node, RIGHTS, context_request, options};
 use crate::queues::Rig;
 
 #[test]
@@ -19,6 +19,8 @@ fn context_is_negotiated_once() {
     };
     assert_eq!(node.command::<QueryDeviceResp>(cmd::QUERY_DEVICE, &0_u64), Err(EINVAL));
     assert_eq!(node.command::<GetContextResp>(cmd::GET_CONTEXT, &0_u64), Err(EINVAL));
+    let qp = CreateQp { qp_type: qp_type::RC, ..Default::default() };
+    assert_eq!(node.command::<CreateQpResp>(cmd::CREATE_QP, &qp), Err(EINVAL));
     assert_eq!(get(|it| it.comp_mask = 1), Err(EOPNOTSUPP));
     assert_eq!(get(|it| it.flags = 1), Err(EOPNOTSUPP));
     assert_eq!(get(|it| it.num_low_latency_bfregs = 16), Err(EINVAL));
@@ -40,6 +42,7 @@ fn registration() {
     assert_eq!(refusal(&|it| it.hca_va = 8), Some(EINVAL));
     assert_eq!(refusal(&|it| it.length = 0), Some(EINVAL));
     assert_eq!(refusal(&|it| it.length = u64::MAX), Some(EINVAL));
+    assert_eq!(refusal(&|it| it.length = 1 << 50), Some(EINVAL));
     assert_eq!(refusal(&|it| it.start = 0), Some(EFAULT));
     assert_eq!(refusal(&|it| it.pd_handle = 999), Some(ENOENT));
     assert_eq!(refusal(&|it| it.pd_handle = rig.cq), Some(EINVAL));
@@ -68,7 +71,7 @@ fn completion_queue_creation() {
     assert_eq!(size(&|_, it| it.reserved1 = 1), Err(EINVAL));
     assert_eq!(size(&|_, it| it.uar_page_index += 1), Err(EINVAL));
     assert_eq!(size(&|_, it| it.cqe_comp_en = 1), Err(EOPNOTSUPP));
-    assert_eq!(size(&|_, it| it.buf_addr += 8), Err(EINVAL));
+    assert_eq!(size(&|_, it| it.buf_addr += 64), Err(EINVAL));
     assert_eq!(size(&|_, it| it.buf_addr = 0), Err(EFAULT));
     assert_eq!(size(&|_, it| it.db_addr = 0), Err(EFAULT));
 }
@@ -98,6 +101,8 @@ fn queue_pair_creation() {
     assert_eq!(refusal(|_, it| it.bfreg_index += 1), Some(EINVAL));
     assert_eq!(refusal(|_, it| it.reserved = 1), Some(EINVAL));
     assert_eq!(refusal(|_, it| it.buf_addr = 64), Some(EFAULT));
+    assert_eq!(refusal(|_, it| it.buf_addr = 0), Some(EINVAL));
+    assert_eq!(refusal(|_, it| it.ece_options = 1), None);
 
     let version_0 = Rig::with(&options(|it| it.user_index = false));
     assert_eq!(version_0.create_qp(|_, it| it.uidx = 0), Err(EINVAL));
@@ -127,7 +132,7 @@ fn each_transition_needs_exactly_its_attributes() {
 fn paths_and_depths() {
     let rig = Rig::created(&options(|_| ()));
     assert_eq!(rig.modify(INIT, |it| it.port_num = 2), Err(EINVAL));
-    assert_eq!(rig.modify(INIT, |it| it.pkey_index = 1), Err(EINVAL));
+    assert_eq!(rig.modify(INIT, |it| it.pkey_index = 128), Err(EINVAL));
     rig.modify(INIT, |_| ()).unwrap();
     assert_eq!(rig.modify(RTR, |it| it.dest.is_global = 0), Err(EINVAL));
     assert_eq!(rig.modify(RTR, |it| it.dest.port_num = 0), Err(EINVAL));
@@ -135,11 +140,44 @@ fn paths_and_depths() {
     assert_eq!(rig.modify(RTR, |it| it.dest.sgid_index = 2), Err(EOPNOTSUPP));
     assert_eq!(rig.modify(RTR, |it| it.dest.sgid_index = 255), Err(EINVAL));
     assert_eq!(rig.modify(RTR, |it| it.dest.dgid = 1_u128.to_be_bytes()), Err(EINVAL));
+    assert_eq!(rig.modify(RTR, |it| it.dest.static_rate = 1), Err(EINVAL));
     assert_eq!(rig.modify(RTR, |it| it.path_mtu = 6), Err(EINVAL));
     assert_eq!(rig.modify(RTR, |it| it.max_dest_rd_atomic = 17), Err(EINVAL));
     rig.modify(RTR, |it| (it.max_dest_rd_atomic, it.rq_psn) = (3, 0x100_0007)).unwrap();
     let now = rig.query();
     assert_eq!((now.max_dest_rd_atomic, now.rq_psn, now.dest.hop_limit), (4, 7, 64));
+}
+
+#[test]
+fn a_query_reports_what_the_card_keeps() {
+    let mut rig = Rig::created(&options(|_| ()));
+    rig.qp = rig.create_qp(|core, _| core.sq_sig_all = 1).unwrap();
+    rig.modify(INIT, |_| ()).unwrap();
+    let it = rig.query();
+    assert_eq!(it.qp_access_flags, access::REMOTE_WRITE);
+    assert_eq!((it.max_rd_atomic, it.max_dest_rd_atomic, it.dest.is_global), (1, 1, 1));
+
+    rig.modify(RTR, |it| (it.dest.sl, it.dest.static_rate) = (3, 16)).unwrap();
+    rig.modify(RTS, |_| ()).unwrap();
+    let it = rig.query();
+    assert_eq!(it.qp_access_flags, RIGHTS & !access::LOCAL_WRITE);
+    assert_eq!((it.dest.sl, it.dest.static_rate, it.dest.dlid), (0, 0, 0));
+    assert_eq!(rig.modify(SQD, |_| ()), Err(EINVAL));
+    rig.modify(RESET, |_| ()).unwrap();
+    assert_eq!(rig.query().sq_sig_all, 1);
+}
+
+#[test]
+fn a_creation_flag_is_unsupported_or_else_unknown() {
+    let rig = Rig::new();
+    let create = |create_flags| {
+        let (pd_handle, send_cq_handle, recv_cq_handle) = (rig.pd, rig.cq, rig.cq);
+        let core = ExCreateQp { pd_handle, send_cq_handle, recv_cq_handle, ..Default::default() };
+        let core = ExCreateQp { qp_type: qp_type::RC, max_recv_wr: 4, create_flags, ..core };
+        let command = cmd::CREATE_QP | cmd::FLAG_EXTENDED;
+        rig.node.vendor::<ExCreateQpResp, ()>(command, &core, &rig.qp_data()).err()
+    };
+    assert_eq!([0, 1, 2].map(create), [None, Some(EINVAL), Some(EOPNOTSUPP)]);
 }
 
 #[test]

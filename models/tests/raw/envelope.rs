@@ -69,6 +69,8 @@ fn write_commands_are_sized() {
     let wide: ExQueryDeviceResp =
         node.command(cmd::QUERY_DEVICE | cmd::FLAG_EXTENDED, &0_u64).unwrap();
     assert_eq!((wide.base, wide.response_length), (plain, 304));
+    // An extended command has no least sizes.
+    assert_eq!(node.command(cmd::QUERY_DEVICE | cmd::FLAG_EXTENDED, &0_u32), Ok(plain.fw_ver));
     assert_eq!(plain.atomic_cap, atomic_cap::HCA);
 }
 

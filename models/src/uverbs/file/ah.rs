@@ -22,12 +22,15 @@ impl<D: Driver> File<D> {
             traffic_class,
             dlid,
             is_global,
+            static_rate: request.static_rate,
             ..QpDest::default()
         };
         let (card, pd) = (self.card.clone(), request.pd_handle.into());
-        let pdn = lookup!(self, pd, Object::Pd { pdn } => *pdn);
+        self.context()?;
         require(request.port_num == PORT_NUMBER, EINVAL, "the only port is 1")?;
+        let pdn = lookup!(self, pd, Object::Pd { pdn } => *pdn);
         card.port.check_path(&av)?;
+        D::check_path(&av)?;
         let path = card.path_to(&av, 0)?.for_datagrams();
         let (driver, context) = self.driver()?;
         let vendor = driver.create_ah(context, pdn, &path, udata)?;

@@ -18,7 +18,7 @@ use std::sync::Arc;
 
 use bellpull_hw_specs::uverbs::{
     AllocPdResp, CreateCqResp, DestroyCqResp, DestroyQpResp, ModifyQp, QpCap, QueryDeviceResp,
-    QueryQpResp, RegMrResp, ResizeCq, ResizeCqResp, atomic_cap, qp_state, qp_type,
+    QueryPortResp, QueryQpResp, RegMrResp, ResizeCq, ResizeCqResp, atomic_cap, qp_state, qp_type,
 };
 use bellpull_roce::{DatagramSettings, Mtu, Path};
 use nix::errno::Errno::{EBUSY, EINVAL, ENOENT, ENOMEM, EOPNOTSUPP};
@@ -58,6 +58,9 @@ pub(super) struct NewQp {
     pub(super) recv_cq: i64,
     pub(super) srq: Option<i64>,
     pub(super) cap: QpCap,
+    pub(super) signals_all: bool,
+    /// Whether it has a creation flag that the core knows. Neither card takes any.
+    pub(super) has_flags: bool,
     pub(super) event_fd: Option<i64>,
 }
 
@@ -209,6 +212,7 @@ impl<D: Driver> File<D> {
     }
 
     pub(super) fn query_device(&self, caller: Caller) -> Result<QueryDeviceResp> {
+        self.context()?;
         let attributes = self.card.driver.attributes();
         let atomic_cap = match self.card.nic.has_atomics() {
             false => atomic_cap::NONE,
@@ -220,10 +224,15 @@ impl<D: Driver> File<D> {
             atomic_cap,
             node_guid: self.card.guid.into(),
             sys_image_guid: self.card.guid.into(),
-            max_pkeys: self.port()?.pkey_table_len(),
             phys_port_cnt: 1,
             ..attributes
         })
+    }
+
+    pub(super) fn query_port(&self, port_num: u8) -> Result<QueryPortResp> {
+        let mut response = self.port()?.attributes(port_num)?;
+        D::query_port(&mut response);
+        Ok(response)
     }
 
     pub(super) fn alloc_pd(&mut self, udata: Udata<'_>) -> Result<AllocPdResp> {
@@ -265,6 +274,7 @@ impl<D: Driver> File<D> {
 
     pub(super) fn create_cq(&mut self, new: NewCq, call: &Bundle<'_>) -> Result<CreateCqResp> {
         require(new.comp_vector < COMP_VECTORS, EINVAL, "there is no such completion vector")?;
+        self.context()?;
         let caller = call.udata().caller;
         let channel = new.channel.map(|fd| self.event_files.find(caller, Kind::Completion, fd));
         let channel = Source::new(channel.transpose()?, new.user_handle);
@@ -317,25 +327,25 @@ impl<D: Driver> File<D> {
             0xff => return Err(lacks("DC")),
             _ => return Err(refuse(EINVAL, "the type of queue pair is unknown")),
         };
+        self.context()?;
         let (recv_cqn, send_cqn) = (self.cqn(new.recv_cq)?, self.cqn(new.send_cq)?);
         let pdn = lookup!(self, new.pd, Object::Pd { pdn } => *pdn);
         let events = self.async_source(udata.caller, new.event_fd, new.user_handle)?;
 
         let shared = new.srq.map(|srq| self.srq(srq)).transpose()?;
+        require(!new.has_flags, EOPNOTSUPP, "the model has no QP creation flags")?;
 
-        let mut cap = new.cap;
-        if shared.is_some() {
-            (cap.max_recv_wr, cap.max_recv_sge) = (0, 0);
-        }
-        let init =
-            QpInit { pdn, has_srq: shared.is_some(), router: is_ud.then(|| self.card.router()) };
+        let NewQp { mut cap, signals_all, .. } = new;
+        let router = is_ud.then(|| self.card.router());
+        let init = QpInit { pdn, has_srq: shared.is_some(), signals_all, router };
         let (driver, context) = self.driver()?;
         let rings = driver.create_qp(context, &mut cap, init, udata)?;
         let allocation = driver.allocate(Counted::Qp)?;
         let parts = Parts { rings, shared, pdn, send_cqn, recv_cqn, events: events.clone() };
         let qpn = self.card.nic.create_qp(parts)?;
         D::created_qp(qpn, udata);
-        let object = Object::Qp { qpn, is_ud, attributes: Box::default(), events };
+        let attributes = QueryQpResp { sq_sig_all: signals_all.into(), ..Default::default() };
+        let object = Object::Qp { qpn, is_ud, attributes: attributes.into(), events };
         let uses = [&[new.pd, new.send_cq, new.recv_cq], new.srq.as_slice()].concat();
         Ok(CreatedQp { handle: self.insert_counted(object, &uses, allocation), qpn, cap })
     }
@@ -343,13 +353,16 @@ impl<D: Driver> File<D> {
     pub(super) fn modify_qp(&mut self, request: &ModifyQp, udata: Udata<'_>) -> Result<()> {
         let card = self.card.clone();
         let (qpn, is_ud, now) = lookup!(self, request.qp_handle.into(), Object::Qp { qpn, is_ud, attributes, .. } => (*qpn, *is_ud, attributes));
-        let mut next = transition::apply(&card.port, is_ud, now, request)?;
+        let mut next = transition::apply::<D>(&card.port, is_ud, now, request)?;
         card.driver.modify_qp(&card.port, request.attr_mask, &mut next, udata)?;
         let datagrams = is_ud.then(|| DatagramSettings {
             qkey: next.qkey,
             pkey: card.port.pkey(next.pkey_index.into()),
             mtu: D::DATAGRAM_MTU.or(Mtu::from_code(card.port.active_mtu)).unwrap_or(Mtu::MIN),
         });
+        if let (Some(settings), qp_state::RTR) = (datagrams, next.qp_state) {
+            next.path_mtu = settings.mtu.code();
+        }
         card.nic
             .modify_qp(qpn, &silicon::qp_attributes(&next, datagrams), || card.path_of(&next))?;
         **now = next;
@@ -361,13 +374,15 @@ impl<D: Driver> File<D> {
         let card = self.card.clone();
         let (qpn, now) =
             lookup!(self, handle, Object::Qp { qpn, attributes, .. } => (*qpn, attributes));
+        let mut response = **now;
         card.nic.query_qp(qpn, |rings, failed| {
             if failed {
                 (now.qp_state, now.cur_qp_state) = (qp_state::ERR, qp_state::ERR);
             }
-            D::query_qp(rings, now);
+            response = **now;
+            D::query_qp(rings, &card.port, &mut response);
         });
-        Ok(**now)
+        Ok(response)
     }
 
     pub(super) fn destroy_qp(&mut self, handle: i64) -> Result<DestroyQpResp> {

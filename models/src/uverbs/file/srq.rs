@@ -27,13 +27,14 @@ impl<D: Driver> File<D> {
         new: NewSrq,
         udata: Udata<'_>,
     ) -> Result<(u32, QuerySrqResp)> {
+        self.context()?;
         let pdn = lookup!(self, new.pd, Object::Pd { pdn } => *pdn);
         let events = self.async_source(udata.caller, new.event_fd, new.user_handle)?;
         let init =
             SrqInit { pdn, max_wr: new.max_wr, max_sge: new.max_sge, events: events.clone() };
         let (driver, context) = self.driver()?;
-        let queue = driver.create_srq(context, init, udata)?;
-        let capacities = queue.query().into();
+        let (queue, max_wr) = driver.create_srq(context, init, udata)?;
+        let capacities = QuerySrqResp { max_wr, ..queue.query().into() };
         Ok((self.insert(Object::Srq { queue, events }, &[new.pd]), capacities))
     }
 
@@ -44,6 +45,7 @@ impl<D: Driver> File<D> {
     pub(in crate::uverbs) fn modify_srq(&mut self, request: ModifySrq) -> Result<()> {
         let queue = lookup!(self, request.srq_handle.into(), Object::Srq { queue, .. } => queue);
         require(request.attr_mask & srq_mask::MAX_WR == 0, EINVAL, "an SRQ cannot be resized")?;
+        D::check_srq_mask(request.attr_mask)?;
         if request.attr_mask & srq_mask::LIMIT == 0 {
             Ok(())
         } else {

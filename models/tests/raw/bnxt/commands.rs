@@ -2,14 +2,14 @@
 
 use bellpull_hw_specs::bnxt::uctx_mask::*;
 use bellpull_hw_specs::bnxt::{self, AtomicHdr, req_status, wqe_type};
-use bellpull_hw_specs::uverbs::{self, access, atomic_cap, cmd, qp_state};
+use bellpull_hw_specs::uverbs::{self, access, atomic_cap, cmd, mtu, qp_mask, qp_state, srq_mask};
 use bellpull_models::Model::{BnxtP5, BnxtP7};
 use memmap2::MmapOptions;
-use nix::errno::Errno::{EFAULT, EINVAL};
+use nix::errno::Errno::{EFAULT, EINVAL, EIO};
 use zerocopy::transmute;
 
 use super::rig::{CHIPS, CQES, Rig};
-use crate::node::{Node, event_file, options};
+use crate::node::{Node, Pages, event_file, options};
 
 #[test]
 fn a_library_gets_only_the_modes_that_it_asks_for() {
@@ -55,8 +55,17 @@ fn the_table_after_the_ring_is_pinned_too() {
 }
 
 #[test]
+fn a_ring_of_slots_must_be_pinned_as_far_as_it_is_rounded() {
+    let rig = Rig::new(BnxtP7);
+    let create = |slots| rig.create_qp(|_, vendor| vendor.sq_slots = slots).err();
+    // Linux pins whole pages, and a large one holds all of the smallest ring.
+    let refusal = (bellpull_base::os::page_size() == 4096).then_some(EIO);
+    assert_eq!([1, 256].map(create), [refusal, None]);
+}
+
+#[test]
 fn the_driver_overrides_rights_and_depths_and_forgets_the_flow_label() {
-    let rig = Rig::new(BnxtP5);
+    let rig = Rig::with(BnxtP5, &options(|it| it.jumbo_frames = false));
     let qp = rig.create_qp(|core, _| core.max_inline_data = 1).unwrap();
     assert_eq!(qp.max_inline_data, 96);
     rig.node.modify(&qp, qp_state::INIT, |it| it.qp_access_flags = 0).unwrap();
@@ -75,6 +84,56 @@ fn the_driver_overrides_rights_and_depths_and_forgets_the_flow_label() {
     );
     assert_eq!((it.max_dest_rd_atomic, it.max_rd_atomic, it.dest.flow_label), (1, 126, 0));
     assert_eq!((it.max_send_wr, it.max_recv_wr), (137, 5));
+}
+
+#[test]
+fn any_partition_index_mtu_code_or_stated_state_will_do_and_a_query_gives_none_back() {
+    let rig = Rig::new(BnxtP5);
+    let qp = rig.create_qp(|core, _| core.sq_sig_all = 1).unwrap();
+    rig.node.modify(&qp, qp_state::INIT, |it| it.pkey_index = 7).unwrap();
+    rig.node.modify(&qp, qp_state::RTR, |it| (it.path_mtu, it.dest.sl) = (0, 3)).unwrap();
+    let stating = |state| {
+        rig.node.modify(&qp, qp_state::RTS, |it| {
+            (it.attr_mask, it.cur_qp_state) = (it.attr_mask | qp_mask::CUR_STATE, state);
+        })
+    };
+    assert_eq!([qp_state::ERR + 1, qp_state::INIT].map(stating), [Err(EINVAL), Ok(())]);
+
+    let query = uverbs::QueryQp { qp_handle: qp.qp_handle, ..Default::default() };
+    let it: uverbs::QueryQpResp = rig.node.command(cmd::QUERY_QP, &query).unwrap();
+    assert_eq!((it.qp_state, it.cur_qp_state), (qp_state::RTS, qp_state::RESET));
+    assert_eq!(
+        (it.pkey_index, it.path_mtu, it.dest.sl, it.sq_sig_all),
+        (0xffff, mtu::MTU_256, 0, 0)
+    );
+}
+
+#[test]
+fn a_shared_queue_reports_its_ring_and_spares_no_check() {
+    let (rig, ring) = (Rig::new(BnxtP5), Pages::new(4096));
+    let core =
+        uverbs::CreateSrq { pd_handle: rig.pd, max_wr: 10, max_sge: 1, ..Default::default() };
+    let vendor = bnxt::SrqReq { srqva: ring.address(0), srq_handle: 0 };
+    let (srq, _): (uverbs::CreateSrqResp, bnxt::SrqResp) =
+        rig.node.vendor(cmd::CREATE_SRQ, &core, &vendor).unwrap();
+    let srq_handle = srq.srq_handle;
+    let query = uverbs::QuerySrq { srq_handle, ..Default::default() };
+    let found: uverbs::QuerySrqResp = rig.node.command(cmd::QUERY_SRQ, &query).unwrap();
+    assert_eq!((srq.max_wr, found.max_wr), (10, 11));
+
+    let modify = |attr_mask| {
+        let request = uverbs::ModifySrq { srq_handle, attr_mask, max_wr: 0, srq_limit: 1 };
+        rig.node.command::<()>(cmd::MODIFY_SRQ, &request)
+    };
+    let masks = [0, srq_mask::LIMIT | 4, srq_mask::LIMIT];
+    assert_eq!(masks.map(modify), [Err(EINVAL), Err(EINVAL), Ok(())]);
+
+    let sharing = |depth| {
+        let qp = rig
+            .create_qp(|it, _| (it.is_srq, it.srq_handle, it.max_recv_wr) = (1, srq_handle, depth));
+        qp.map(|it| it.max_recv_wr)
+    };
+    assert_eq!([4, u32::MAX].map(sharing), [Ok(4), Err(EINVAL)]);
 }
 
 #[test]
