@@ -124,7 +124,11 @@ impl Vendor {
 
     /// For structs that hw-specs lacks, since our providers never send them.
     fn only_mlx5(self, request: &[(&str, usize)], response: &[(&str, usize)]) -> Udata {
-        self.is_mlx5().then(|| (Fields::new(request), Fields::new(response))).unwrap_or_default()
+        if self.is_mlx5() {
+            (Fields::new(request), Fields::new(response))
+        } else {
+            Udata::default()
+        }
     }
 }
 

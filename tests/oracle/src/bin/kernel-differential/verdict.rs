@@ -86,3 +86,41 @@ fn outcomes(replies: &[Reply; 2]) -> Vec<String> {
         .map(|it| it.as_ref().map_or_else(|errno| format!("{errno:?}"), |_| "ok".into()));
     Vec::from_iter((kernel != model).then(|| format!("result: {kernel} vs {model}")))
 }
+
+#[cfg(test)]
+mod tests {
+    use nix::errno::Errno::{EINVAL, EOPNOTSUPP, EPERM};
+
+    use super::*;
+
+    /// One that has compared enough, and has needed each entry.
+    fn passing() -> Verdict {
+        let mut verdict = Verdict::new(Model::Mlx5);
+        (0..LEAST_COMMANDS).for_each(|_| verdict.compare("any", "any", &[Err(EPERM), Err(EPERM)]));
+        verdict.entries.iter_mut().for_each(|(_, needed)| *needed = true);
+        verdict
+    }
+
+    #[test]
+    fn only_a_listed_difference_passes() {
+        let passes = |replies: [Reply; 2]| {
+            let mut verdict = passing();
+            verdict.compare("create_qp", "qp_type = 0x8", &replies);
+            verdict.pronounce().is_ok()
+        };
+        let reply = |value: &str| Ok(vec![("max_send_wr".into(), value.into())]);
+        assert!(passes([Err(EPERM), Err(EOPNOTSUPP)]) && passes([reply("1"), reply("1")]));
+        assert!(!passes([Err(EPERM), Err(EINVAL)]) && !passes([reply("1"), reply("2")]));
+    }
+
+    #[test]
+    fn an_idle_entry_or_too_few_commands_fail() {
+        let spoilers: [fn(&mut Verdict); 3] =
+            [|it| it.entries[0].1 = false, |it| it.commands -= 1, |it| it.refused = 0];
+        for spoil in spoilers {
+            let mut verdict = passing();
+            spoil(&mut verdict);
+            assert!(verdict.pronounce().is_err());
+        }
+    }
+}
