@@ -18,6 +18,7 @@
 
 mod allocator;
 mod devices;
+mod dma_buf;
 mod harness;
 #[cfg(doctest)]
 mod memory_rules;
@@ -27,6 +28,7 @@ use std::time::Duration;
 
 pub use allocator::{Counting, allocations_in};
 pub use devices::{devices, in_guest, is_emulated};
+pub use dma_buf::dma_buf;
 pub use harness::{Case, Outcome, Stop, run, run_on_devices, trial};
 pub use scheduling::{Stopwatch, Task};
 

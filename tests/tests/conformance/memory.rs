@@ -1,15 +1,11 @@
 //! Each kind of memory can be registered and used, or is refused with the reason.
 
-use std::fs::File;
-use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 use std::sync::Arc;
 use std::time::Instant;
 
 use bellpull::ErrorKind;
-use bellpull::verbs::{Access, DeviceKind, DmaBuf, Operation, Region, Registration, Request};
+use bellpull::verbs::{Access, DeviceKind, Operation, Region, Registration, Request};
 use bellpull_tests::{Outcome, PATIENCE, Stop, assert_same, pattern};
-use nix::fcntl::{FcntlArg, SealFlag, fcntl};
-use nix::sys::memfd::{MFdFlags, memfd_create};
 
 use crate::rig::{End, Rig, contents};
 
@@ -65,38 +61,11 @@ pub fn by_pointer(rig: &Rig) -> Outcome {
     Ok(())
 }
 
-/// A dma-buf over ordinary memory, from the kernel's udmabuf driver.
-fn export(memory: &File, size: u64) -> Outcome<OwnedFd> {
-    #[repr(C)]
-    struct Create {
-        memfd: i32,
-        flags: u32,
-        offset: u64,
-        size: u64,
-    }
-    nix::ioctl_write_ptr!(create, b'u', 0x42, Create);
-    const CLOEXEC: u32 = 1;
-
-    let driver = File::options().read(true).write(true).open("/dev/udmabuf");
-    let driver = driver.map_err(|error| Stop::HostLacks(format!("/dev/udmabuf: {error}")))?;
-    fcntl(memory, FcntlArg::F_ADD_SEALS(SealFlag::F_SEAL_SHRINK))?;
-    let request = Create { memfd: memory.as_raw_fd(), flags: CLOEXEC, offset: 0, size };
-    // SAFETY: the request is a `struct udmabuf_create`, and the result a new descriptor.
-    Ok(unsafe { OwnedFd::from_raw_fd(create(driver.as_raw_fd(), &request)?) })
-}
-
 pub fn dma_buf(rig: &Rig) -> Outcome {
     const SIZE: u64 = 1 << 16;
     let (mut a, b) = rig.pair()?;
-    let flags = MFdFlags::MFD_CLOEXEC | MFdFlags::MFD_ALLOW_SEALING;
-    let memory = File::from(memfd_create(c"dma-buf", flags)?);
-    memory.set_len(SIZE)?;
-    // Only a NIC's driver can tell that a memfd is no dma-buf.
-    let fd = match b.device.kind() {
-        DeviceKind::Hardware => export(&memory, SIZE)?,
-        _ => memory.try_clone()?.into(),
-    };
-    let registered = b.domain.register_dma_buf(&DmaBuf::new(fd)?, 4096 + 8.., READ_WRITE);
+    let (exported, memory) = bellpull_tests::dma_buf(b.device.kind(), SIZE as usize)?;
+    let registered = b.domain.register_dma_buf(&exported, 4096 + 8.., READ_WRITE);
     if matches!(b.device.kind(), DeviceKind::Kernel | DeviceKind::Embedded) {
         let error = registered.unwrap_err();
         assert!(

@@ -5,10 +5,9 @@ use std::os::unix::fs::FileExt;
 use std::time::Duration;
 
 use bellpull::ErrorKind::{Closed, InvalidInput, Malformed, QueueFull, Unsupported};
-use bellpull::verbs::{DeviceKind, DmaBuf};
+use bellpull::verbs::DeviceKind;
 use bellpull::{Access, Signal, WorkerOptions};
-use bellpull_tests::{Outcome, PATIENCE, Stop, assert_same, is_emulated, pattern};
-use nix::sys::memfd::{MFdFlags, memfd_create};
+use bellpull_tests::{Outcome, PATIENCE, assert_same, is_emulated, pattern};
 
 use crate::rig::{
     READ_WRITE, Setting, Target, Way, contents, kind_of, poll_until, refused, rounds,
@@ -242,28 +241,19 @@ pub fn statistics(setting: &Setting) -> Outcome {
     Ok(())
 }
 
-/// The models take a memfd for one.
 pub fn dma_buf(setting: &Setting) -> Outcome {
     const LEN: usize = 1 << 16;
     let (target, mut origin) = setting.pair(8)?;
-    let exported = || {
-        let file = File::from(memfd_create(c"dma-buf", MFdFlags::MFD_CLOEXEC)?);
-        file.set_len(LEN as u64)?;
-        Outcome::Ok((DmaBuf::new(file.try_clone()?.into())?, file))
-    };
+    let exported = || bellpull_tests::dma_buf(kind_of(&target.engine), LEN);
     let read = |file: &File| {
         let mut bytes = vec![0; LEN];
         file.read_exact_at(&mut bytes, 0).map(|()| bytes)
     };
     let ((theirs, far), (ours, near)) = (exported()?, exported()?);
     let theirs = target.engine.register_dma_buf(theirs);
-    match kind_of(&target.engine) {
-        DeviceKind::Model => {}
-        DeviceKind::Hardware => return Err(Stop::HostLacks("a GPU".into())),
-        _ => {
-            refused(theirs, Unsupported);
-            return Ok(());
-        }
+    if !matches!(kind_of(&target.engine), DeviceKind::Model | DeviceKind::Hardware) {
+        refused(theirs, Unsupported);
+        return Ok(());
     }
     let (theirs, ours) = (theirs?, origin.worker.engine().register_dma_buf(ours)?);
     refused(theirs.grant(.., Access::WRITE), InvalidInput);
