@@ -18,14 +18,31 @@ pub struct Explanation {
     commands: Texts,
     changes: Texts,
     outcomes: Texts,
+    /// It covers none whose change or outcome holds one of these.
+    exceptions: Texts,
+}
+
+/// Whether `text` holds one of `parts`. A number at the end of a part must be there whole.
+fn holds(text: &str, parts: Texts) -> bool {
+    parts.iter().any(|part| {
+        let last_word = part.rsplit([' ', '+']).next().unwrap_or(part);
+        let is_number = last_word.starts_with(|first: char| first.is_ascii_digit());
+        let goes_on = |rest: &str| rest.starts_with(|next: char| next.is_ascii_hexdigit());
+        text.match_indices(part).any(|(at, _)| !is_number || !goes_on(&text[at + part.len()..]))
+    })
 }
 
 impl Explanation {
+    const fn except(self, exceptions: Texts) -> Self {
+        Self { exceptions, ..self }
+    }
+
     pub fn covers(&self, Difference { command, change, outcome }: Difference<'_>) -> bool {
-        let holds = |text: &str, parts: &[&str]| parts.iter().any(|part| text.contains(part));
         holds(command, self.commands)
             && holds(change, self.changes)
             && holds(outcome, self.outcomes)
+            && !holds(change, self.exceptions)
+            && !holds(outcome, self.exceptions)
     }
 }
 
@@ -37,7 +54,7 @@ const fn entry(
     changes: Texts,
     outcomes: Texts,
 ) -> Explanation {
-    Explanation { models, commands, changes, outcomes }
+    Explanation { models, commands, changes, outcomes, exceptions: &[] }
 }
 
 const ALL: &[Model] = Model::ALL;
@@ -53,6 +70,7 @@ const NEW_SRQ: Texts = &["create_srq", "SRQ_CREATE"];
 const PATH: Texts = &["create_ah", "RC INIT to RTR"];
 /// Each of these is followed by a query of the queue pair, or is one.
 const QUERIES: Texts = &["after ", "query_qp"];
+const NARROW_FIELDS: Texts = &["dest_qp_num", "min_rnr_timer", "retry", "timeout"];
 
 pub const EXPLAINED: &[Explanation] = &[
     // ---- What the model lacks.
@@ -75,7 +93,8 @@ pub const EXPLAINED: &[Explanation] = &[
     // takes 0.0.0.0 to the loopback interface, which is not the GID's.
     entry(ALL, PATH, &["dgid ="], &["ok vs ENETUNREACH", "ENODEV vs ENETUNREACH"]),
     // Memory windows, fast registration, XRC and the like, which both drivers advertise.
-    entry(ALL, DEVICE, ANY, &["device_cap_flags"]),
+    entry(MLX5, DEVICE, ANY, &["flags: 0x24301c20 vs 0x1c00", "flags_ex: 0x24301c20 vs 0x1c00"]),
+    entry(BNXT, DEVICE, ANY, &["flags: 0x1225d81 vs 0x1c80", "flags_ex: 0x1225d81 vs 0x1c80"]),
     // Multicast, on-demand paging, RSS, work queues and CQ moderation. `rss_caps` is all that
     // follows the flags.
     entry(MLX5, DEVICE, ANY, &["max_mcast_grp", "odp_caps", "rss_caps"]),
@@ -120,7 +139,8 @@ pub const EXPLAINED: &[Explanation] = &[
         &["ok vs EFAULT"],
     ),
     // `bnxt_re` gives the NIC the pages of a ring, and drops its offset in the first.
-    entry(BNXT, &["create_", "resize_cq"], &["va = Rings+"], &["ok vs EINVAL"]),
+    entry(BNXT, &["create_", "resize_cq"], &["va = Rings+"], &["ok vs EINVAL"])
+        .except(&["Rings+4096"]),
     // Its method `ALLOC_PAGE` offers the pages for pacing even where they do not exist.
     entry(BNXT, &["ALLOC_PAGE"], &["type = 0x1", "type = 0x2"], &["ok vs EOPNOTSUPP"]),
     // `set_rq_size` checks a receive ring only for overflow. The firmware gets the low bits of its
@@ -130,9 +150,11 @@ pub const EXPLAINED: &[Explanation] = &[
         &["create_qp"],
         &["udata.rq_wqe_count", "udata.rq_wqe_shift"],
         &["EFAULT vs EINVAL", "ok vs EINVAL"],
-    ),
+    )
+    .except(&["count = 0x1", "count = 0x2", "shift = 0x4", "shift = 0x9"]),
     // `resize_user` pins for any size of CQE, and the firmware is told 128 for each but 64.
-    entry(MLX5, &["resize_cq"], &["udata.cqe_size"], &["EFAULT vs EINVAL", "ok vs EINVAL"]),
+    entry(MLX5, &["resize_cq"], &["udata.cqe_size"], &["EFAULT vs EINVAL", "ok vs EINVAL"])
+        .except(&["= 0x80"]),
     // ---- Which of two faults is found, or who finds it.
 
     // The model checks all buffers first, so that it never has an object to undo. Linux finds a bad
@@ -152,7 +174,7 @@ pub const EXPLAINED: &[Explanation] = &[
     // ---- What the model keeps otherwise, and no library reads.
 
     // A model's LID is its UDP port, on Ethernet too.
-    entry(ALL, PORT, ANY, &["lid: 0x0 vs"]),
+    entry(ALL, PORT, ANY, &["lid: 0x0 vs"]).except(&["sm_lid"]),
     // The kernel remembers a count that is no power of two. The model reports what the NIC uses.
     entry(MLX5, &["after create_qp"], &["udata.rq_wqe_count"], &["max_recv_wr"]),
     // `bnxt_re_query_qp` takes the GID's index from its own record, which a reset does not clear.
@@ -168,18 +190,20 @@ pub const EXPLAINED: &[Explanation] = &[
     entry(ALL, CONTEXT, ANY, &["num_comp_vectors"]),
     entry(MLX5, DEVICE, ANY, &["max_cq:", "max_mr:", "max_pd:", "max_srq:"]),
     entry(BNXT, DEVICE, ANY, &["max_cq:", "max_qp:", "max_srq:", "hw_ver"]),
-    entry(BNXT, CONTEXT, ANY, &["udata.max_qp", "udata.chip_id0: 0x17"]),
+    entry(
+        BNXT,
+        CONTEXT,
+        ANY,
+        &["udata.max_qp", "chip_id0: 0x1750 vs 0x1011750", "chip_id0: 0x1760 vs 0x1011760"],
+    ),
     entry(BNXT, PORT, ANY, &["gid_tbl_len"]),
     // Until a read depth is set the firmware has no slots for it, which Linux turns into -1.
     entry(BNXT, QUERIES, ANY, &["rd_atomic: 0xff vs 0x0"]),
     // The firmware gives back the flow label, and bits that the silicon ignores. The model gives back
     // what is in effect.
-    entry(
-        BNXT,
-        &["after modify_qp"],
-        &["flow_label", "dest_qp_num", "min_rnr_timer", "retry", "timeout"],
-        &["flow_label", "dest_qp_num", "min_rnr_timer", "retry", "timeout"],
-    ),
+    entry(BNXT, &["after modify_qp"], &["flow_label"], &["flow_label"]),
+    entry(BNXT, &["after modify_qp"], NARROW_FIELDS, NARROW_FIELDS)
+        .except(&["= 0x0", "= 0x1", "= 0x2"]),
     // The firmware refuses a zero-based registration. The model ignores that flag, as `mlx5_ib` does.
     entry(BNXT, &["reg_mr"], &["access_flags bit 5"], &["EIO vs ok"]),
 ];

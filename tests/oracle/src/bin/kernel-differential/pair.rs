@@ -55,7 +55,9 @@ impl Pair {
 
     fn rebuild(&mut self) -> Result<()> {
         self.sides = self.open()?;
-        for (side, owner) in self.sides.iter_mut().zip(["the kernel", "the model"]) {
+        for (side, owner) in
+            self.sides.iter_mut().zip(["the kernel, which must be 6.12", "the model"])
+        {
             fixture::build(side, self.vendor, &self.context).context(owner)?;
         }
         Ok(())

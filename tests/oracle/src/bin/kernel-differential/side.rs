@@ -84,7 +84,7 @@ impl Side {
 
     fn buffer(&self, attribute: &Attribute) -> Vec<u8> {
         let len = attribute.len.max(attribute.fields.size()) + SLACK;
-        if attribute.kind == Kind::Output {
+        if matches!(attribute.kind, Kind::Output | Kind::Created) {
             return vec![MARKER; len];
         }
         let mut bytes = attribute.fields.bytes(&self.names);

@@ -114,6 +114,13 @@ mod tests {
     }
 
     #[test]
+    fn a_listed_number_covers_no_longer_one() {
+        let mut verdict = passing();
+        verdict.compare("create_qp", "qp_type = 0x80", &[Err(EPERM), Err(EOPNOTSUPP)]);
+        assert!(verdict.pronounce().is_err());
+    }
+
+    #[test]
     fn an_idle_entry_or_too_few_commands_fail() {
         let spoilers: [fn(&mut Verdict); 3] =
             [|it| it.entries[0].1 = false, |it| it.commands -= 1, |it| it.refused = 0];

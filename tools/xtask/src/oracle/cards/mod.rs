@@ -151,7 +151,7 @@ impl Job {
     fn provokes(self, line: &str) -> bool {
         match self {
             Quick | Suites => line.contains("is overrun"),
-            Differential => line.contains("is refused"),
+            Differential => line.contains(" WARN ") && line.contains("is refused"),
             Removal | Pair => false,
         }
     }
