@@ -71,7 +71,7 @@ pub fn checks() -> Vec<Check> {
 fn every_kernel(lab: &Lab) -> Result<()> {
     let kernels = bellpull_vm::offered_kernels()?;
     let [_, .., newest] = &kernels[..] else { bail!("apt offers only {kernels:?}") };
-    let mut failures = String::new();
+    let mut failed = Vec::new();
     for kernel in kernels.iter().rev() {
         let nics = ["mlx5", "bnxt-p7", "bnxt-p5", "rxe"];
         for &nic in &nics[..if kernel == newest { 4 } else { 2 }] {
@@ -86,11 +86,12 @@ fn every_kernel(lab: &Lab) -> Result<()> {
                 _ => boot(lab, &machine, &[Quick]),
             };
             if let Err(error) = outcome {
-                failures += &format!("{machine}: {error:#}\n");
+                println!("{error:#}\n");
+                failed.push(machine);
             }
         }
     }
-    ensure!(failures.is_empty(), "{failures}");
+    ensure!(failed.is_empty(), "these failed: {failed:?}");
     Ok(())
 }
 

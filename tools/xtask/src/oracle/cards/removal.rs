@@ -1,5 +1,6 @@
 //! The card leaves while Bellpull moves data over it: first unbound from its driver, then taken off
 //! the bus. Nothing may hang, nothing may stay pinned, and the card must work when it is back.
+//! Linux itself warns of any object that is left when a device goes, and that fails the guest.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -30,7 +31,7 @@ pub fn run(lab: &Lab) -> Result<()> {
         command.env("BELLPULL_PATH", "rdma");
         command
     };
-    let idle = Usage::now()?;
+    let idle = pinned_pages()?;
     for (leave, come_back, word) in ways {
         let mut server = Process::start(&mut bellpull("serve --size 1M"))?;
         server.await_text("listening")?;
@@ -40,8 +41,7 @@ pub fn run(lab: &Lab) -> Result<()> {
             ensure!(count.trim().parse::<u64>()? > 0, "the adder has not begun");
             Ok(())
         })?;
-        let busy = Usage::now()?;
-        ensure!(busy.pinned_pages > idle.pinned_pages, "the load does not show: {busy:?}");
+        ensure!(pinned_pages()? > idle, "the load has pinned nothing");
 
         fs::write(&leave, word).with_context(|| leave.display().to_string())?;
         // The adder may hear of the server's end before it hears of the device's.
@@ -58,34 +58,19 @@ pub fn run(lab: &Lab) -> Result<()> {
         })?;
         tool::output(IP.command()?.args(["link", "set", "eth0", "up"]))?;
         eventually(|| expect(&tool::text(RDMA.command()?.arg("link"))?, "state ACTIVE"))?;
-        eventually(|| {
-            let usage = Usage::now()?;
-            ensure!(usage == idle, "{} has leaked: {idle:?}, then {usage:?}", leave.display());
-            Ok(())
-        })?;
+        let pinned = pinned_pages()?;
+        ensure!(pinned <= idle, "{} has left {pinned} pages pinned, not {idle}", leave.display());
     }
     process::run(&mut bellpull("selftest")).map(drop)
 }
 
-/// What the kernel holds for the device and its users.
-#[derive(Debug, PartialEq)]
-struct Usage {
-    pinned_pages: i64,
-    /// How many of each kind of object there are.
-    objects: String,
-}
-
-impl Usage {
-    fn now() -> Result<Self> {
-        let statistics = fs::read_to_string("/proc/vmstat")?;
-        let count = |name: &str| -> Result<i64> {
-            let value = statistics.lines().find_map(|line| line.strip_prefix(name));
-            Ok(value.context("the kernel does not count pins")?.trim().parse()?)
-        };
-        let pinned_pages = count("nr_foll_pin_acquired")? - count("nr_foll_pin_released")?;
-        // The line starts with the device's index, which grows each time that it comes back.
-        let summary = tool::text(RDMA.command()?.arg("resource"))?;
-        let objects = summary.split_once(": ").context("there is no device")?.1.into();
-        Ok(Self { pinned_pages, objects })
-    }
+fn pinned_pages() -> Result<i64> {
+    // Each CPU otherwise keeps a part of the counts to itself for a second.
+    fs::write("/proc/sys/vm/stat_refresh", "1")?;
+    let statistics = fs::read_to_string("/proc/vmstat")?;
+    let count = |name: &str| -> Result<i64> {
+        let value = statistics.lines().find_map(|line| line.strip_prefix(name));
+        Ok(value.context("the kernel does not count pins")?.trim().parse()?)
+    };
+    Ok(count("nr_foll_pin_acquired")? - count("nr_foll_pin_released")?)
 }
