@@ -403,7 +403,7 @@ impl Driver for Bnxt {
             next.qp_access_flags |=
                 access::LOCAL_WRITE | access::REMOTE_WRITE | access::REMOTE_READ;
         }
-        // The firmware does not keep the label, so it chooses no UDP source port.
+        // On this chip the label chooses no UDP source port, so the model drops it.
         next.dest.flow_label = 0;
         Ok(())
     }

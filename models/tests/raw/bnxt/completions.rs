@@ -33,6 +33,15 @@ fn terminal(rig: &mut Rig) -> u16 {
 }
 
 #[test]
+fn a_queue_pair_that_signals_all_completes_an_unsignaled_request() {
+    let mut rig = Rig::new(BnxtP5);
+    rig.qp = rig.create_qp(|core, _| core.sq_sig_all = 1).unwrap();
+    rig.connect();
+    rig.post(unsignaled(rig.header(RDMA_WRITE, 0, 0)), &[]);
+    assert_eq!(rig.sent(), (OK, 1));
+}
+
+#[test]
 fn every_ring_goes_round_many_times() {
     for model in CHIPS {
         let mut rig = Rig::new(model);

@@ -102,13 +102,18 @@ impl Rig {
         let vendor = bnxt::CqReq { cq_va: rig.cq_ring.address(0), ..Default::default() };
         rig.cq = rig.node.vendor(cmd::CREATE_CQ, &core, &vendor).unwrap();
         rig.qp = rig.create_qp(|_, _| ()).unwrap();
+        rig.connect();
+        rig
+    }
+
+    /// Connects its queue pair to itself.
+    pub fn connect(&self) {
         for state in [qp_state::INIT, qp_state::RTR, qp_state::RTS] {
             let psns = |it: &mut uverbs::ModifyQp| {
                 (it.sq_psn, it.rq_psn, it.rnr_retry) = (FIRST_PSN, FIRST_PSN, 7);
             };
-            rig.node.modify(&rig.qp, state, psns).unwrap();
+            self.node.modify(&self.qp, state, psns).unwrap();
         }
-        rig
     }
 
     pub fn create_qp(
