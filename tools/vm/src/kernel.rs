@@ -80,13 +80,14 @@ pub fn offered_kernels() -> Result<Vec<String>> {
     };
     let named = images.iter().map(String::as_str).filter(is_metapackage);
     let mut packages = host.dependencies(&Vec::from_iter(named.chain([PLAIN_METAPACKAGE])))?;
-    packages.extend(Apt::of_backports(staging.path())?.names("linux-image-")?);
+    packages.extend(whole_images(&Apt::of_backports(staging.path())?.names("linux-")?));
     let series = |package: &String| -> Option<(u32, u32)> {
         let mut numbers = package.strip_prefix("linux-image-")?.split('.');
         Some((numbers.next()?.parse().ok()?, numbers.next()?.parse().ok()?))
     };
     let all = BTreeSet::from_iter(packages.iter().filter_map(series));
-    Ok(all.into_iter().map(|(major, minor)| format!("{major}.{minor}")).collect())
+    let names = all.into_iter().map(|(major, minor)| format!("{major}.{minor}"));
+    Ok(names.filter(|series| newest(series, &packages).is_some()).collect())
 }
 
 fn is_series(name: &str) -> bool {
@@ -103,7 +104,7 @@ fn fetch(series: &str, staging: &Path) -> Result<PathBuf> {
         .context("apt knows no kernel of Debian's; on Debian, run `apt-get update`")?;
     if newest(series, &offered).is_none() {
         apt = Apt::of_backports(staging)?;
-        offered = apt.names("linux-image-")?;
+        offered = whole_images(&apt.names("linux-")?);
     }
     let version = newest(series, &offered)
         .with_context(|| format!("neither the host's release nor {BACKPORTS} has it"))?;
@@ -129,6 +130,15 @@ fn fetch(series: &str, staging: &Path) -> Result<PathBuf> {
     Ok(root)
 }
 
+/// The kernels' packages among these. An archive can go on listing the signed image of an old kernel
+/// whose modules, a package of their own, are gone.
+fn whole_images(packages: &[String]) -> Vec<String> {
+    let has = |part, version| packages.contains(&format!("linux-{part}-{version}"));
+    let is_whole = |version| has("modules", version) || !has("binary", version);
+    let images = packages.iter().filter(|it| it.strip_prefix("linux-image-").is_some_and(is_whole));
+    images.cloned().collect()
+}
+
 /// The latest version of a series among these packages, such as `6.12.9+deb12-amd64`.
 fn newest<'a>(series: &str, packages: &'a [String]) -> Option<&'a str> {
     let versions = packages.iter().filter_map(|package| package.strip_prefix("linux-image-"));
@@ -149,6 +159,13 @@ mod tests {
     fn a_series_is_told_from_a_path() {
         assert!(["6.1", "6.12", "5.10"].into_iter().all(is_series));
         assert!(!["6", "6.", "6.1.0", "./6.1", "vmlinuz-6.1", ""].into_iter().any(is_series));
+    }
+
+    #[test]
+    fn a_kernel_whose_modules_are_gone_is_not_offered() {
+        let listed = ["image-1", "image-2", "binary-2", "image-3", "binary-3", "modules-3"];
+        let listed = listed.map(|name| format!("linux-{name}"));
+        assert_eq!(whole_images(&listed), ["linux-image-1", "linux-image-3"]);
     }
 
     #[test]
