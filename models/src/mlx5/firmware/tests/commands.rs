@@ -66,12 +66,11 @@ fn an_object_needs_those_that_it_uses_and_they_outlive_it() {
         (op::DESTROY_EQ, queues.eq.number),
         (op::DESTROY_RMP, rmp),
         (op::DEALLOC_PD, queues.pd),
-        (op::DEALLOC_UAR, queues.uar),
     ];
     let mut destroy = |(opcode, number)| queues.driver.order(opcode, number).map(drop);
     in_order[1..].iter().for_each(|&it| assert_eq!(destroy(it), Err(BAD_RES_STATE_ERR), "{it:x?}"));
-    assert_eq!(in_order.map(&mut destroy), [Ok(()); 6]);
-    assert_eq!(in_order.map(&mut destroy), [Err(BAD_RES_ERR); 6]);
+    assert_eq!(in_order.map(&mut destroy), [Ok(()); 5]);
+    assert_eq!(in_order.map(&mut destroy), [Err(BAD_RES_ERR); 5]);
 }
 
 /// `ibv_close_device` frees the UARs of the queues that a program has left open.
