@@ -17,7 +17,7 @@ use super::lab::Lab;
 use super::process::{Process, expect};
 use super::{Check, MODELS};
 use crate::guest::{self, suites};
-use Job::{Differential, Pair, Quick, Removal, Suites};
+use Job::{Differential, NoCm, Pair, Quick, Removal, Suites};
 
 /// A boot that takes this long has hung.
 const PATIENCE: Duration = Duration::from_secs(1800);
@@ -30,7 +30,7 @@ const SLOW: &[(&str, &[Job])] = &[
     ("mlx5 --iommu", &[Quick, Removal]),
     ("bnxt-p7 --iommu", &[Quick, Removal]),
     ("mlx5 --variant vf", &[Quick]),
-    ("mlx5 --variant infiniband", &[Quick]),
+    ("mlx5 --variant infiniband", &[NoCm]),
     ("mlx5 --peer mlx5", &[Pair]),
     ("bnxt-p7 --peer bnxt-p7", &[Pair]),
     ("mlx5 --peer bnxt-p5", &[Pair]),
@@ -42,6 +42,8 @@ const SLOW: &[(&str, &[Job])] = &[
 enum Job {
     /// `selftest`, a file there and back, a shared counter, and the conformance suite.
     Quick,
+    /// The same without rdma_cm, which on InfiniBand would need IPoIB and a subnet manager.
+    NoCm,
     /// Every suite that uses a device, and the services among the examples.
     Suites,
     /// The same commands, to the driver and to our model of it.
@@ -133,11 +135,12 @@ impl Job {
             let xtask = env::current_exe()?;
             Ok(try_join([&*xtask.to_string_lossy(), "cards", check, "--built", &built])?)
         };
+        let quick = |skip| {
+            suites::script(&["command", "conformance"].map(String::from), Some(device), skip)
+        };
         match self {
-            Quick => {
-                let only = ["command", "conformance"].map(String::from);
-                suites::script(&only, Some(device), &["_by_p2p", "bench::"])
-            }
+            Quick => quick(&["_by_p2p", "bench::"]),
+            NoCm => quick(&["_by_p2p", "bench::", "::cm::"]),
             Suites => suites::script(&[], None, guest::NOT_ON_A_CARD),
             Differential => {
                 let program = format!("{built}/kernel-differential");
@@ -151,7 +154,7 @@ impl Job {
     /// Whether it is meant to make the card log this line.
     fn provokes(self, line: &str) -> bool {
         match self {
-            Quick | Suites => line.contains("is overrun"),
+            Quick | NoCm | Suites => line.contains("is overrun"),
             Differential => line.contains(" WARN ") && line.contains("is refused"),
             Removal | Pair => false,
         }
@@ -160,7 +163,9 @@ impl Job {
     /// What it must have printed. A filter that selects nothing would otherwise pass.
     fn proofs(self) -> &'static [&'static str] {
         match self {
-            Quick => &["selftest::passes", "a_large_file", "four_adders", "transfers::write"],
+            Quick | NoCm => {
+                &["selftest::passes", "a_large_file", "four_adders", "transfers::write"]
+            }
             Suites => &["selftest::passes", "transfers::write", "/rdma::messages::", "keys::"],
             Differential => &["commands compared"],
             Removal | Pair => &["1 of 1 checks passed"],
