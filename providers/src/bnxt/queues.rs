@@ -20,6 +20,8 @@ use crate::provider::{
 };
 use crate::verbs::Data;
 
+const STATIC_INLINE: u32 = ((abi::STATIC_WQE_SLOTS - abi::HEADER_SLOTS) * abi::SLOT) as u32;
+
 pub(crate) struct Queues {
     send: SendQueue,
     send_doorbell: Doorbell,
@@ -54,13 +56,17 @@ impl Queues {
             sq_slots: if send.variable { send.size } else { 0 },
             ..Default::default()
         };
+        // Some kernels, such as 6.16, hold a queue pair to the inline bytes of a static WQE, though variable
+        // ones take more. It sizes their ring by `sq_slots` alone, and never tells the NIC this number.
+        let mut init = *init;
+        init.limits.inline = limits.inline.min(STATIC_INLINE);
         let mut response = abi::QpResp::default();
         // SAFETY: `memory` goes into the queues, which are dropped only after the queue pair is
         // destroyed. The rings, the table and the stage lie within it.
         unsafe {
             let (request, reply) = (request.as_bytes(), response.as_mut_bytes());
             let (handle, number) =
-                context.uverbs.create_qp(cq, init, memory.len(), request, reply)?;
+                context.uverbs.create_qp(cq, &init, memory.len(), request, reply)?;
             let tracker = Tracker::new(id, memory.clone(), send, limits.send_depth);
             let queues = Self {
                 send: SendQueue::new(start, start.add(stage_at), send),

@@ -250,6 +250,7 @@ const BNXT: Cases = cases![
     bnxt::buffers_wait_for_the_kernel,
     bnxt::flush_needs_no_terminal_entry,
     bnxt::unknown_chip,
+    vintages::linux_6_16_allows_a_bnxt_96_inline_bytes,
     srq::a_refused_doorbell_fails_the_queue,
     datagrams::a_handle_is_freed_when_its_work_ends,
     cards::a_hidden_msn_table_is_refused,
