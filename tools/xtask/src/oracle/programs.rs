@@ -61,9 +61,7 @@ pub fn checks() -> Vec<Check> {
         }));
     }
     checks.extend(UCX_TESTS.map(|test| Check::new(format!("ucx {test}"), |lab| uct(lab, test))));
-    checks.extend(UCP_TESTS.map(|test| {
-        Check::new(format!("ucp {test}"), |lab| ucp(lab, test)).slow_if(test != UCP_TESTS[0])
-    }));
+    checks.extend(UCP_TESTS.map(|test| Check::new(format!("ucp {test}"), |lab| ucp(lab, test))));
     checks
 }
 
@@ -149,7 +147,8 @@ fn uct(lab: &Lab, test: &str) -> Result<()> {
 }
 
 fn ucp(lab: &Lab, test: &str) -> Result<()> {
-    ucx(lab, test, |command| command.env("UCX_TLS", "rc_x"))
+    // A strong fence reads through a key that only DEVX could create.
+    ucx(lab, test, |command| command.env("UCX_TLS", "rc_x").env("UCX_FENCE_MODE", "weak"))
 }
 
 /// UCX's own mlx5 driver, which writes its entries and rings its doorbells without libmlx5.
