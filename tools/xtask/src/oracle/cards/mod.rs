@@ -17,7 +17,7 @@ use super::lab::Lab;
 use super::process::{Process, expect};
 use super::{Check, MODELS};
 use crate::guest::{self, suites};
-use Job::{Differential, NoCm, Pair, Quick, Removal, Suites};
+use Job::{Differential, Pair, Quick, QuickWithout, Removal, Suites};
 
 /// A boot that takes this long has hung.
 const PATIENCE: Duration = Duration::from_secs(1800);
@@ -30,7 +30,7 @@ const SLOW: &[(&str, &[Job])] = &[
     ("mlx5 --iommu", &[Quick, Removal]),
     ("bnxt-p7 --iommu", &[Quick, Removal]),
     ("mlx5 --variant vf", &[Quick]),
-    ("mlx5 --variant infiniband", &[NoCm]),
+    ("mlx5 --variant infiniband", &[QuickWithout("::cm::", "it has no IP address")]),
     ("mlx5 --peer mlx5", &[Pair]),
     ("bnxt-p7 --peer bnxt-p7", &[Pair]),
     ("mlx5 --peer bnxt-p5", &[Pair]),
@@ -38,12 +38,12 @@ const SLOW: &[(&str, &[Job])] = &[
     ("bnxt-p5 --peer rxe", &[Pair]),
 ];
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy)]
 enum Job {
     /// `selftest`, a file there and back, a shared counter, and the conformance suite.
     Quick,
-    /// The same without rdma_cm, which on InfiniBand would need IPoIB and a subnet manager.
-    NoCm,
+    /// The same, but for the cases whose names hold this, and the reason.
+    QuickWithout(&'static str, &'static str),
     /// Every suite that uses a device, and the services among the examples.
     Suites,
     /// The same commands, to the driver and to our model of it.
@@ -60,7 +60,7 @@ pub fn checks() -> Vec<Check> {
         ];
     }
     let check = |machine: &'static str, jobs: &'static [Job]| {
-        let names = Vec::from_iter(jobs.iter().map(|job| format!("{job:?}").to_lowercase()));
+        let names = Vec::from_iter(jobs.iter().map(|job| job.name()));
         Check::new(format!("{machine}: {}", names.join(", ")), move |lab| boot(lab, machine, jobs))
     };
     let quick = MODELS.map(|nic| check(nic, &[Quick, Differential, Removal]));
@@ -84,6 +84,7 @@ fn every_kernel(lab: &Lab) -> Result<()> {
                     println!("       NOT RUN: Debian builds this kernel without bnxt_re");
                     continue;
                 }
+                (_, "6.1") => boot(lab, &machine, &[QuickWithout("dma_buf", "it has no udmabuf")]),
                 ("rxe", _) => on_rxe(kernel),
                 _ => boot(lab, &machine, &[Quick]),
             };
@@ -129,18 +130,32 @@ fn boot(lab: &Lab, machine: &str, jobs: &[Job]) -> Result<()> {
 }
 
 impl Job {
+    fn name(self) -> &'static str {
+        match self {
+            Quick | QuickWithout(..) => "quick",
+            Suites => "suites",
+            Differential => "differential",
+            Removal => "removal",
+            Pair => "pair",
+        }
+    }
+
     fn script(self, lab: &Lab, nic: &str) -> Result<String> {
         let (built, device) = (lab.built.to_string_lossy(), guest::vendor(nic).device());
         let this_task = |check| -> Result<String> {
             let xtask = env::current_exe()?;
             Ok(try_join([&*xtask.to_string_lossy(), "cards", check, "--built", &built])?)
         };
-        let quick = |skip| {
-            suites::script(&["command", "conformance"].map(String::from), Some(device), skip)
+        let quick = |without: Option<&str>| {
+            let skip = Vec::from_iter(["_by_p2p", "bench::"].into_iter().chain(without));
+            suites::script(&["command", "conformance"].map(String::from), Some(device), &skip)
         };
         match self {
-            Quick => quick(&["_by_p2p", "bench::"]),
-            NoCm => quick(&["_by_p2p", "bench::", "::cm::"]),
+            Quick => quick(None),
+            QuickWithout(cases, why) => {
+                println!("       NOT RUN: {cases}, since {why}");
+                quick(Some(cases))
+            }
             Suites => suites::script(&[], None, guest::NOT_ON_A_CARD),
             Differential => {
                 let program = format!("{built}/kernel-differential");
@@ -154,7 +169,7 @@ impl Job {
     /// Whether it is meant to make the card log this line.
     fn provokes(self, line: &str) -> bool {
         match self {
-            Quick | NoCm | Suites => line.contains("is overrun"),
+            Quick | QuickWithout(..) | Suites => line.contains("is overrun"),
             Differential => line.contains(" WARN ") && line.contains("is refused"),
             Removal | Pair => false,
         }
@@ -163,7 +178,7 @@ impl Job {
     /// What it must have printed. A filter that selects nothing would otherwise pass.
     fn proofs(self) -> &'static [&'static str] {
         match self {
-            Quick | NoCm => {
+            Quick | QuickWithout(..) => {
                 &["selftest::passes", "a_large_file", "four_adders", "transfers::write"]
             }
             Suites => &["selftest::passes", "transfers::write", "/rdma::messages::", "keys::"],
