@@ -29,7 +29,7 @@ const CLOSED_PIPE: u8 = 141;
 const FAULT_TAINTS: u32 = 1 << 5 | 1 << 7 | 1 << 9;
 
 /// Internal: runs the command in a guest with `nic`, and in a second if there is a `peer`. Returns
-/// the first status that is not 0.
+/// the first status that is not 0. The process must then exit, since the time limit still applies to it.
 pub fn run(options: &Options, nic: Nic, peer: Option<Nic>) -> Result<u8> {
     ensure!(cfg!(target_arch = "x86_64"), "the guest runs the host's programs, and is x86-64");
     let has_peer = peer.is_some();
@@ -60,13 +60,12 @@ pub fn run(options: &Options, nic: Nic, peer: Option<Nic>) -> Result<u8> {
     let outcome = booted.and_then(|()| supervise(&machines, events, options.time_limit, removal));
 
     machines.iter_mut().for_each(Machine::kill);
+    if let (Ok(None), Some(limit)) = (&outcome, options.time_limit) {
+        note(format_args!("bellpull vm: stopped after {limit:?}; --timeout allows more"));
+    }
     let shows_console = !matches!(outcome, Ok(Some(0 | CLOSED_PIPE)));
     machines.into_iter().for_each(|machine| machine.finish(shows_console));
-    Ok(outcome?.unwrap_or_else(|| {
-        let limit = options.time_limit.unwrap_or_default();
-        note(format_args!("bellpull vm: stopped after {limit:?}; --timeout allows more"));
-        TIMED_OUT
-    }))
+    Ok(outcome?.unwrap_or(TIMED_OUT))
 }
 
 /// A reader of the output that has stalled would otherwise hold the process up for ever, in the midst
