@@ -56,8 +56,8 @@ impl Queues {
             sq_slots: if send.variable { send.size } else { 0 },
             ..Default::default()
         };
-        // Some kernels, such as 6.16, hold a queue pair to the inline bytes of a static WQE, though variable
-        // ones take more. It sizes their ring by `sq_slots` alone, and never tells the NIC this number.
+        // Some kernels, such as 6.16, allow only the inline bytes of a static WQE, though variable ones
+        // take more. Linux sizes their ring by `sq_slots` alone, and never has the NIC apply this number.
         let mut init = *init;
         init.limits.inline = limits.inline.min(STATIC_INLINE);
         let mut response = abi::QpResp::default();

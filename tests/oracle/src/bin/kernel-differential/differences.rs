@@ -70,7 +70,11 @@ const NEW_SRQ: Texts = &["create_srq", "SRQ_CREATE"];
 const PATH: Texts = &["create_ah", "RC INIT to RTR"];
 /// Each of these is followed by a query of the queue pair, or is one.
 const QUERIES: Texts = &["after ", "query_qp"];
-const NARROW_FIELDS: Texts = &["dest_qp_num", "min_rnr_timer", "retry", "timeout"];
+
+/// A bnxt's query after this field was given a value that is too wide for it.
+const fn high_bits(field: Texts) -> Explanation {
+    entry(BNXT, &["after modify_qp"], field, field).except(&["= 0x0", "= 0x1", "= 0x2"])
+}
 
 pub const EXPLAINED: &[Explanation] = &[
     // ---- What the model lacks.
@@ -202,8 +206,11 @@ pub const EXPLAINED: &[Explanation] = &[
     // The firmware gives back the flow label, and bits that the silicon ignores. The model gives back
     // what is in effect.
     entry(BNXT, &["after modify_qp"], &["flow_label"], &["flow_label"]),
-    entry(BNXT, &["after modify_qp"], NARROW_FIELDS, NARROW_FIELDS)
-        .except(&["= 0x0", "= 0x1", "= 0x2"]),
+    high_bits(&["dest_qp_num"]),
+    high_bits(&["min_rnr_timer"]),
+    high_bits(&["retry_cnt"]),
+    high_bits(&["rnr_retry"]),
+    high_bits(&["timeout"]),
     // The firmware refuses a zero-based registration. The model ignores that flag, as `mlx5_ib` does.
     entry(BNXT, &["reg_mr"], &["access_flags bit 5"], &["EIO vs ok"]),
 ];

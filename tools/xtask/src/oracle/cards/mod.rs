@@ -5,11 +5,12 @@
 mod pair;
 mod removal;
 
-use std::env;
+use std::path::Path;
 use std::process::Command;
 use std::time::Duration;
+use std::{env, fs};
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use shlex::try_join;
 
 use super::kernel::is_guest;
@@ -63,10 +64,11 @@ pub fn checks() -> Vec<Check> {
         let names = Vec::from_iter(jobs.iter().map(|job| job.name()));
         Check::new(format!("{machine}: {}", names.join(", ")), move |lab| boot(lab, machine, jobs))
     };
-    let quick = MODELS.map(|nic| check(nic, &[Quick, Differential, Removal]));
+    // The refusals that the differential test provokes would hide any of the other jobs'.
+    let quick = MODELS.map(|nic| [check(nic, &[Quick, Removal]), check(nic, &[Differential])]);
     let slow = SLOW.iter().map(|(machine, jobs)| check(machine, jobs).slow_if(true));
     let kernels = Check::new("every kernel", every_kernel).slow_if(true);
-    quick.into_iter().chain(slow).chain([kernels]).collect()
+    quick.into_iter().flatten().chain(slow).chain([kernels]).collect()
 }
 
 /// Each series that Debian offers today, with a card of each vendor. The newest gets every NIC.
@@ -191,4 +193,16 @@ impl Job {
 /// One of the variables that `bellpull vm` sets in its guest.
 fn vm_variable(name: &str) -> Result<String> {
     Ok(env::var(format!("BELLPULL_VM_{name}"))?)
+}
+
+/// The index of the RoCE v2 GID that holds this guest's IPv4 address.
+fn gid_index() -> Result<String> {
+    let port = Path::new("/sys/class/infiniband").join(vm_variable("DEVICE")?).join("ports/1");
+    let has = |folder: &str, index: &str, text| {
+        fs::read_to_string(port.join(folder).join(index)).is_ok_and(|it| it.contains(text))
+    };
+    let is_it = |index: &String| {
+        has("gids", index, ":0000:ffff:") && has("gid_attrs/types", index, "RoCE v2")
+    };
+    (0..8).map(|index| index.to_string()).find(is_it).context("no GID has the IPv4 address")
 }

@@ -5,12 +5,11 @@
 use std::fs::{self, File};
 use std::io::{Read, Write};
 use std::net::{TcpListener, TcpStream};
-use std::path::Path;
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 
-use super::vm_variable;
+use super::{gid_index, vm_variable};
 use crate::oracle::emulated_cm::{self, ROUNDS};
 use crate::oracle::lab::{Lab, Library};
 use crate::oracle::process::{self, Process, eventually, expect};
@@ -98,18 +97,6 @@ impl<'a> Guest<'a> {
         Command::new(self.lab.built.join("examples").join(name))
     }
 
-    /// The index of the RoCE v2 GID that holds this guest's IPv4 address.
-    fn gid_index(&self) -> Result<String> {
-        let port = Path::new("/sys/class/infiniband").join(&self.device).join("ports/1");
-        let has = |folder: &str, index: &str, text| {
-            fs::read_to_string(port.join(folder).join(index)).is_ok_and(|it| it.contains(text))
-        };
-        let is_it = |index: &String| {
-            has("gids", index, ":0000:ffff:") && has("gid_attrs/types", index, "RoCE v2")
-        };
-        (0..8).map(|index| index.to_string()).find(is_it).context("no GID has the IPv4 address")
-    }
-
     /// librdmacm's against itself, and then against ours at either end.
     fn rping(&self) -> Result<()> {
         let role = if self.is_server { "-s" } else { "-c" };
@@ -132,7 +119,7 @@ impl<'a> Guest<'a> {
     fn perftest(&self) -> Result<()> {
         for test in ["write_bw", "write_lat", "read_bw", "read_lat", "atomic_bw", "atomic_lat"] {
             let mut command = self.theirs(&format!("ib_{test}"));
-            command.args(programs::PERFTEST_OPTIONS).args(["-x", &self.gid_index()?]);
+            command.args(programs::PERFTEST_OPTIONS).args(["-x", &gid_index()?]);
             // perftest would give its card the other card's limit on reads, which may be too high.
             command.args((!test.starts_with("write")).then_some("--outs=4"));
             let printed = self.play(&mut command)?;
@@ -152,7 +139,7 @@ impl<'a> Guest<'a> {
                 let mut theirs = Command::new(self.lab.program(Library::CondaForge, name));
                 theirs.args(["-c", "-e"]);
                 let end = if is_ours { &mut ours } else { &mut theirs };
-                end.args(["-n", "50", "-g", &self.gid_index()?]).args(programs::size_for(name));
+                end.args(["-n", "50", "-g", &gid_index()?]).args(programs::size_for(name));
                 programs::has_played(&self.play(end)?)?;
             }
         }

@@ -3,12 +3,13 @@
 //! Linux itself warns of any object that is left when a device goes, and that fails the guest.
 
 use std::fs;
+use std::num::NonZero;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 
-use super::vm_variable;
+use super::{gid_index, vm_variable};
 use crate::oracle::lab::Lab;
 use crate::oracle::process::{self, Process, eventually, expect};
 use crate::tool::{self, IP, RDMA};
@@ -36,11 +37,11 @@ pub fn run(lab: &Lab) -> Result<()> {
         let mut server = Process::start(&mut bellpull("serve --size 1M"))?;
         server.await_text("listening")?;
         let adder = Process::start(&mut bellpull("atomic localhost add 1 --repeat 1000000000"))?;
-        eventually(|| {
-            let count = tool::text(&mut bellpull("atomic localhost add 0"))?;
-            ensure!(count.trim().parse::<u64>()? > 0, "the adder has not begun");
-            Ok(())
-        })?;
+        let count = || -> Result<u64> {
+            Ok(tool::text(&mut bellpull("atomic localhost add 0"))?.trim().parse()?)
+        };
+        let earlier = eventually(|| NonZero::new(count()?).context("the adder has not begun"))?;
+        ensure!(count()? > earlier.get(), "the adder has stopped");
         ensure!(pinned_pages()? > idle, "the load has pinned nothing");
 
         fs::write(&leave, word).with_context(|| leave.display().to_string())?;
@@ -58,6 +59,7 @@ pub fn run(lab: &Lab) -> Result<()> {
         })?;
         tool::output(IP.command()?.args(["link", "set", "eth0", "up"]))?;
         eventually(|| expect(&tool::text(RDMA.command()?.arg("link"))?, "state ACTIVE"))?;
+        eventually(gid_index)?;
         let pinned = pinned_pages()?;
         ensure!(pinned <= idle, "{} has left {pinned} pages pinned, not {idle}", leave.display());
     }
