@@ -13,18 +13,30 @@ use std::{env, fs};
 use anyhow::{Context, Result, bail, ensure};
 use shlex::try_join;
 
+use super::Check;
 use super::kernel::is_guest;
 use super::lab::Lab;
 use super::process::{Process, expect};
-use super::{Check, MODELS};
 use crate::guest::{self, suites};
 use Job::{Differential, Pair, Quick, QuickWithout, Removal, Suites};
 
 /// A boot that takes this long has hung.
 const PATIENCE: Duration = Duration::from_secs(1800);
 
-/// The words after `bellpull vm --nic`, and what runs there, in the boots that CI leaves out.
-const SLOW: &[(&str, &[Job])] = &[
+/// The words after `bellpull vm --nic`, and what runs there.
+type Boot = (&'static str, &'static [Job]);
+
+/// The differential test has boots of its own, since the refusals that it provokes would hide others.
+const IN_CI: &[Boot] = &[
+    ("mlx5", &[Quick, Removal]),
+    ("mlx5", &[Differential]),
+    ("bnxt-p7", &[Quick, Removal]),
+    ("bnxt-p7", &[Differential]),
+];
+
+const SLOW: &[Boot] = &[
+    ("bnxt-p5", &[Quick, Removal]),
+    ("bnxt-p5", &[Differential]),
     ("mlx5", &[Suites]),
     ("bnxt-p5", &[Suites]),
     ("bnxt-p7", &[Suites]),
@@ -64,11 +76,10 @@ pub fn checks() -> Vec<Check> {
         let names = Vec::from_iter(jobs.iter().map(|job| job.name()));
         Check::new(format!("{machine}: {}", names.join(", ")), move |lab| boot(lab, machine, jobs))
     };
-    // The refusals that the differential test provokes would hide any of the other jobs'.
-    let quick = MODELS.map(|nic| [check(nic, &[Quick, Removal]), check(nic, &[Differential])]);
+    let quick = IN_CI.iter().map(|(machine, jobs)| check(machine, jobs));
     let slow = SLOW.iter().map(|(machine, jobs)| check(machine, jobs).slow_if(true));
     let kernels = Check::new("every kernel", every_kernel).slow_if(true);
-    quick.into_iter().flatten().chain(slow).chain([kernels]).collect()
+    quick.chain(slow).chain([kernels]).collect()
 }
 
 /// Each series that Debian offers today, with a card of each vendor. The newest gets every NIC.
