@@ -19,6 +19,8 @@ const AT_LEAST: usize = 60;
 const PASSED: &str = "passed";
 const SKIPPED: &str = "skipped";
 const FAILED: &str = "failed";
+/// For a test that has a race of its own. Every verdict starts with this.
+const NOT_JUDGED: &str = "";
 
 /// Parts of tests' names, and their verdicts on each of [`DEVICES`]. The first match counts.
 const DIFFERENCES: &[(&[&str], [&str; 3])] = &[
@@ -26,8 +28,9 @@ const DIFFERENCES: &[(&[&str], [&str; 3])] = &[
     (&["test_mr_rereg"], [SKIPPED, SKIPPED, SKIPPED]),
     // The models have no memory windows.
     (&["MWTest", "bind_mw"], [PASSED, SKIPPED, SKIPPED]),
-    // It expects an error that rxe does not give. This version of libbnxt_re cannot resize.
-    (&["test_resize_cq"], [FAILED, PASSED, SKIPPED]),
+    // It expects a queue to be too full to shrink, and does not wait until rxe has filled it. This
+    // version of libbnxt_re cannot resize.
+    (&["test_resize_cq"], [NOT_JUDGED, PASSED, SKIPPED]),
     // Neither card has atomic writes.
     (&["rc_atomic_write"], [PASSED, SKIPPED, SKIPPED]),
     // This version of libbnxt_re has no extended queues. The first test happens to ask for none.
