@@ -294,7 +294,12 @@ fn outlive(mut scene: Scene<'_>, remove: impl FnOnce(&End) -> Outcome) -> Outcom
         outcome => expect(outcome, gone, "removed"),
     }
     expect(scene.listener.wait(PATIENCE), gone, "removed");
-    expect(request.accept(cq, *id, &[]), gone, device.name());
+    match request.accept(cq, *id, &[]) {
+        // The same holds for the client that is asking.
+        Err(error)
+            if device.kind() == DeviceKind::Kernel && error.kind() == ErrorKind::PeerFailed => {}
+        outcome => expect(outcome, gone, device.name()),
+    }
     Ok(())
 }
 
